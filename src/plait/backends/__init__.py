@@ -1,0 +1,1 @@
+"""Graph in, callable out."""

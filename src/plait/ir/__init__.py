@@ -1,0 +1,24 @@
+"""Graphs of typed values. This package knows no particular operation."""
+
+from plait.ir.builder import Builder, build_graph, current_builder, inline
+from plait.ir.checker import check
+from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune
+from plait.ir.source import Source, located, user_source
+
+__all__ = [
+    "Builder",
+    "Graph",
+    "Node",
+    "Op",
+    "Shape",
+    "Source",
+    "Type",
+    "Value",
+    "build_graph",
+    "check",
+    "current_builder",
+    "inline",
+    "located",
+    "prune",
+    "user_source",
+]

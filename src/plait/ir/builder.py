@@ -1,0 +1,61 @@
+"""Building graphs. Calling an op adds a node to the thread's current builder."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+from plait.ir.graph import Graph, Node, Op, Type, Value, emitting, prune
+from plait.ir.source import Source
+
+
+class Builder:
+    """Collects nodes. Inside `with builder:`, ops are emitted here."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.source: Source | None = None  # given to each node that is emitted
+        self._outer: list[Builder | None] = []
+
+    def __enter__(self) -> Self:
+        self._outer.append(emitting.builder)
+        emitting.builder = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        emitting.builder = self._outer.pop()
+
+    def input(self, type: Type) -> Value:
+        self.inputs.append(Value(type))
+        return self.inputs[-1]
+
+    def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        types = op.infer(*[value.type for value in inputs])
+        outputs = tuple(map(Value, types)) if isinstance(types, list) else (Value(types),)
+        self.nodes.append(Node(op, inputs, outputs, self.source))
+        return outputs
+
+    def finish(self, outputs: Iterable[Value]) -> Graph:
+        return prune(Graph(self.inputs, self.nodes, outputs))
+
+
+def current_builder() -> Builder:
+    return emitting.builder
+
+
+def build_graph(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Graph:
+    """The graph of `fn`, a function from values of the given types to a sequence of values."""
+    with Builder() as builder:
+        return builder.finish(fn(*[builder.input(type) for type in types]))
+
+
+def inline(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    """Emit the nodes of `graph` applied to `inputs`, and return its outputs."""
+    builder = current_builder()
+    caller = builder.source
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        builder.source = node.source or caller
+        results = builder.emit(node.op, tuple([values[value] for value in node.inputs]))
+        values.update(zip(node.outputs, results))
+    builder.source = caller
+    return [values[value] for value in graph.outputs]

@@ -1,0 +1,48 @@
+"""The line of the user's program that a node, an error or a warning belongs to."""
+
+import linecache
+import os
+import sys
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<plait",
+)
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+
+
+@lru_cache(maxsize=4096)
+def is_library_file(file: str) -> bool:
+    """Whether `file` is part of PyTorch or of plait."""
+    return file.startswith(_LIBRARIES)
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that is neither PyTorch's nor plait's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not is_library_file(file):
+            return Source(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def located(problem: str, advice: str = "", source: Source | None = None) -> str:
+    """A message that says what happened, on which line (the caller's by default), and what to do."""
+    source = source or user_source()
+    return "\n".join(part for part in (problem, source and f"  {source}", advice) if part)

@@ -1,0 +1,115 @@
+"""The rules that a primitive declares, and the three ways to give its derivative."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait.ir import Graph, Op, Type, Value
+
+# A tangent or cotangent. None is a zero that is never computed.
+Tangent = Value | None
+Runner = Callable[..., tuple[Tensor, ...]]
+Backend = Callable[[Graph], Runner]
+
+
+class Primitive(Op):
+    """An op that back ends run and passes transform.
+
+    A rule returns one item for an op with one result, and a sequence otherwise.
+    """
+
+    # Whether `run` may return a view of its first input.
+    is_view = False
+
+    @property
+    def autograd_agrees(self) -> bool:
+        """Whether PyTorch's autograd, watching `run`, finds this op's derivatives at all orders."""
+        return True
+
+    def run(self, *inputs: Any, **_: Any) -> Any:
+        """Compute the result with ATen. Inputs may have any strides, and are never written."""
+        raise NotImplementedError
+
+    def bind(self, backend: Backend) -> Callable[..., Any]:
+        """The function that a back end calls. An op that nests graphs builds them here."""
+        return self.run
+
+    def batch(self, *inputs: Any, **_: Any) -> Any:
+        """The op over inputs that all have a mapped axis in front, as the results will.
+
+        `NotImplemented` makes the batching pass loop over the examples.
+        """
+        return NotImplemented
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        """Like `batch`, for an op that gains from knowing which inputs all examples share."""
+        return NotImplemented
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        """The tangents of `outputs`, built from ops that are linear in `tangents`.
+
+        At least one tangent is not None, and only differentiable inputs have one.
+        """
+        raise NotImplementedError(f"{self.name} has no derivative")
+
+    def linearize(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        """The linear map that reverse mode transposes. It is the `jvp` for nearly every op."""
+        return self.jvp(inputs, outputs, tangents)
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        """The transpose: a cotangent for each input that the op is being linear in.
+
+        Those inputs are given as a `Type`, and the others as a `Value`. The transpose is taken
+        under the real inner product, so complex factors are conjugated, as in PyTorch.
+        """
+        raise NotImplementedError(f"{self.name} is not linear")
+
+
+class LinearOp(Primitive):
+    """A linear function of one input. It is its own JVP."""
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        raise NotImplementedError
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return self(*tangents)
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return [self.transpose(cotangents[0], inputs[0])]
+
+
+class PullbackOp(Primitive):
+    """An op that is known by its reverse-mode derivative. Forward mode is derived from that."""
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Tangent],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        """One cotangent for each input. Those that are not `wanted` may be None."""
+        raise NotImplementedError
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return NotImplemented
+
+
+def is_linear(operand: Value | Type) -> bool:
+    """In `pull`, whether the op is being transposed with respect to this operand."""
+    return isinstance(operand, Type)
+
+
+def type_of(operand: Value | Type) -> Type:
+    return operand if isinstance(operand, Type) else operand.type
+
+
+def shifted(dims: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, once a mapped axis stands in front."""
+    return tuple(dim + 1 for dim in dims)
+
+
+def as_sequence(results: Any) -> Sequence[Any]:
+    """What a rule or `run` returned, as a sequence."""
+    return results if isinstance(results, tuple | list) else (results,)

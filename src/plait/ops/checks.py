@@ -1,0 +1,47 @@
+"""Ops that have no result, and raise if the values are wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from plait._torch import check_linalg_info
+from plait.ir import Type, Value
+from plait.ops.base import Primitive
+
+
+class Check(Primitive):
+    """A test of every element, so one more leading axis changes nothing."""
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return []
+
+    def batch(self, *inputs: Value) -> Any:
+        return self.emit(*inputs)
+
+
+@dataclass(frozen=True)
+class CheckInfo(Check):
+    """Raise PyTorch's `LinAlgError` if the factorisation by `function` failed."""
+
+    function: str
+
+    def run(self, info: Tensor) -> tuple[()]:
+        check_linalg_info(info, self.function, is_matrix=info.ndim == 0)
+        return ()
+
+
+@dataclass(frozen=True)
+class CheckIndex(Check):
+    """Raise on a negative index, for the operators that do not count from the end."""
+
+    function: str
+
+    def run(self, index: Tensor) -> tuple[()]:
+        if index.numel() and not index.is_meta and (lowest := int(index.min())) < 0:
+            raise IndexError(f"{self.function}: index {lowest} is out of bounds")
+        return ()

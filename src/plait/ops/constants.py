@@ -1,0 +1,104 @@
+"""Ops with no inputs."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import Primitive, Tangent
+from plait.ops.layout import broadcast
+
+Number = bool | int | float | complex
+
+
+@dataclass(frozen=True)
+class Literal(Primitive):
+    """A number, as a tensor with no axes."""
+
+    value: Number = field(compare=False)
+    dtype: torch.dtype = field(repr=False)
+    device: torch.device = field(repr=False)
+    # Compared in place of the value, since 0.0 == -0.0 and nan != nan.
+    text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", _kind_of(self.dtype)(self.value))
+        object.__setattr__(self, "text", repr(self.value))
+
+    def infer(self) -> Type:
+        return Type((), self.dtype, self.device)
+
+    def run(self) -> Tensor:
+        # Through the widest dtype, so that a value out of range becomes inf as in arithmetic.
+        wide = torch.float64 if self.dtype.is_floating_point else self.dtype
+        return torch.full((), self.value, dtype=wide).to(self.device, self.dtype)
+
+
+@dataclass(frozen=True)
+class Zero(Primitive):
+    """A derivative that is zero by structure. Unlike a literal 0, it absorbs inf and NaN."""
+
+    dtype: torch.dtype = field(repr=False)
+    device: torch.device = field(repr=False)
+
+    def infer(self) -> Type:
+        return Type((), self.dtype, self.device)
+
+    def run(self) -> Tensor:
+        return torch.zeros((), dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Basis(Primitive):
+    """The identity matrix that seeds a Jacobian. Its zeros are structural."""
+
+    size: int
+    dtype: torch.dtype = field(repr=False)
+    device: torch.device = field(repr=False)
+
+    def infer(self) -> Type:
+        return Type((self.size, self.size), self.dtype, self.device)
+
+    def run(self) -> Tensor:
+        return torch.eye(self.size, dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """The integers from 0 to `size - 1`."""
+
+    size: int
+    device: torch.device = field(repr=False)
+
+    def infer(self) -> Type:
+        return Type((self.size,), torch.int64, self.device)
+
+    def run(self) -> Tensor:
+        return torch.arange(self.size, device=self.device)
+
+
+def _kind_of(dtype: torch.dtype) -> type:
+    if dtype.is_complex:
+        return complex
+    if dtype.is_floating_point:
+        return float
+    return bool if dtype == torch.bool else int
+
+
+def full(type: Type, value: Number) -> Value:
+    return broadcast(Literal(value, type.dtype, type.device)(), type.shape, ())
+
+
+def zeros(type: Type) -> Value:
+    """Structural zeros. A zero that the user wrote is `full(type, 0)`."""
+    return broadcast(Zero(type.dtype, type.device)(), type.shape, ())
+
+
+def or_zeros(tangent: Tangent, type: Type) -> Value:
+    return zeros(type) if tangent is None else tangent
+
+
+def positions(type: Type, dim: int) -> Value:
+    """Each element's index along `dim`, shaped like `type`."""
+    return broadcast(Iota(type.shape[dim], type.device)(), type.shape, (dim % type.ndim,))

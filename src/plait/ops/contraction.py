@@ -1,0 +1,132 @@
+"""Sums of products of two tensors: every matrix product, dot product and outer product."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from string import ascii_letters
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.pointwise import add_all, conj
+
+Labels = tuple[int, ...]
+
+# `bmm` pays a fixed cost for each matrix. With a sum this short, broadcasting is faster.
+_SHORT_SUM = 4
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """An einsum of two operands, with an integer label on each axis.
+
+    A label appears once in at least two of the three lists. Build it with `contract`.
+    """
+
+    left: Labels
+    right: Labels
+    result: Labels
+
+    def attributes(self) -> dict[str, Any]:
+        left, right, result = (
+            "".join(ascii_letters[label % 52] for label in labels)
+            for labels in (self.left, self.right, self.result)
+        )
+        return {"axes": f"{left},{right}->{result}"}
+
+    @cached_property
+    def summed(self) -> Labels:
+        return tuple(label for label in self.left if label not in self.result)
+
+    def lengths(self, a: Sequence[int], b: Sequence[int]) -> dict[int, int]:
+        """The length of each label, given the operands' shapes."""
+        return dict(zip(self.left + self.right, (*a, *b), strict=True))
+
+    def infer(self, a: Type, b: Type) -> Type:
+        lengths = self.lengths(a.shape, b.shape)
+        assert a.dtype == b.dtype and a.shape == tuple(lengths[i] for i in self.left), (a, b, self)
+        return a.with_shape(lengths[label] for label in self.result)
+
+    def run(self, a: Tensor, b: Tensor) -> Tensor:
+        plan = self._plan
+        if plan.swapped:
+            a, b = b, a
+        a, b = a.permute(plan.first), b.permute(plan.second)
+        batch, terms = plan.batch_rank, len(self.summed)
+        shared, rows = a.shape[:batch], a.shape[batch : a.ndim - terms]
+        columns, depth = b.shape[batch + terms :], math.prod(b.shape[batch : batch + terms])
+        a = a.reshape(*shared, math.prod(rows), depth)
+        b = b.reshape(*shared, depth, math.prod(columns))
+        if depth == 1:
+            product = a * b
+        elif a.shape[-2] == b.shape[-1] == 1 and batch:
+            product = (a * b.mT).sum(-1, dtype=a.dtype)
+        elif 0 < depth <= _SHORT_SUM and batch:
+            product = a[..., :1] * b[..., :1, :]
+            for k in range(1, depth):
+                product.addcmul_(a[..., k : k + 1], b[..., k : k + 1, :])
+        else:
+            product = torch.matmul(a, b)
+        return product.reshape((*shared, *rows, *columns)).permute(plan.order)
+
+    @cached_property
+    def _plan(self) -> "_MatmulPlan":
+        batch = [label for label in self.result if label in self.left and label in self.right]
+        free = [label for label in self.result if label not in batch]
+        # The operand that owns the last axis supplies the columns, which saves a transposed result.
+        swapped = bool(free) and free[-1] in self.left
+        first, second = (self.right, self.left) if swapped else (self.left, self.right)
+        rows = [label for label in free if label in first]
+        columns = [label for label in free if label in second]
+        return _MatmulPlan(
+            swapped,
+            [first.index(label) for label in (*batch, *rows, *self.summed)],
+            [second.index(label) for label in (*batch, *self.summed, *columns)],
+            len(batch),
+            [(batch + rows + columns).index(label) for label in self.result],
+        )
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Value:
+        left = (-1, *self.left) if mapped[0] else self.left
+        right = (-1, *self.right) if mapped[1] else self.right
+        return contract(inputs[0], left, inputs[1], right, (-1, *self.result))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
+        (a, b), (da, db) = inputs, tangents
+        return add_all([da and self(da, b), db and self(a, db)])
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        (a, b), (cotangent,) = inputs, cotangents
+        if is_linear(a):
+            return [contract(cotangent, self.result, conj(b), self.right, self.left), None]
+        return [None, contract(conj(a), self.left, cotangent, self.result, self.right)]
+
+
+@dataclass(frozen=True)
+class _MatmulPlan:
+    """How to permute a contraction into `(batch, rows, sum) @ (batch, sum, columns)` and back."""
+
+    swapped: bool
+    first: list[int]
+    second: list[int]
+    batch_rank: int
+    order: list[int]
+
+
+def contract(
+    a: Value, left: Sequence[Any], b: Value, right: Sequence[Any], result: Sequence[Any]
+) -> Value:
+    """`einsum(a, left, b, right, result)`. Labels are renumbered, so equal products are equal ops."""
+    number = {label: i for i, label in enumerate(dict.fromkeys((*left, *right)))}
+    op = Contract(*(tuple(number[label] for label in labels) for labels in (left, right, result)))
+    return op(a, b)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """The product of two stacks of matrices with the same leading axes."""
+    stack = range(a.ndim - 2)
+    return contract(a, [*stack, "i", "k"], b, [*stack, "k", "j"], [*stack, "i", "j"])

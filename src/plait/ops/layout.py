@@ -1,0 +1,224 @@
+"""Ops that rearrange a tensor's axes without arithmetic, and sums, which undo a broadcast."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from plait.ir import Shape, Type, Value
+from plait.ops.base import LinearOp, shifted
+
+
+@dataclass(frozen=True)
+class Broadcast(LinearOp):
+    """Axis `i` of the input becomes axis `dims[i]` of `shape`; it is repeated along the others.
+
+    An axis never changes its length. With no new axes this is a permutation.
+    """
+
+    shape: Shape
+    dims: tuple[int, ...]
+
+    is_view = True
+
+    @cached_property
+    def new_dims(self) -> tuple[int, ...]:
+        return tuple(d for d in range(len(self.shape)) if d not in self.dims)
+
+    @cached_property
+    def repeats(self) -> bool:
+        return any(self.shape[d] != 1 for d in self.new_dims)
+
+    @cached_property
+    def _order(self) -> list[int] | None:
+        order = sorted(range(len(self.dims)), key=self.dims.__getitem__)
+        return None if order == sorted(order) else order
+
+    @cached_property
+    def _aligned(self) -> list[int] | None:
+        """The shape to view before expanding, unless `expand` can add the new axes itself."""
+        if self.new_dims == tuple(range(len(self.new_dims))):
+            return None
+        return [n if d in self.dims else 1 for d, n in enumerate(self.shape)]
+
+    def infer(self, x: Type) -> Type:
+        assert x.shape == tuple(self.shape[d] for d in self.dims), (x, self)
+        return x.with_shape(self.shape)
+
+    def run(self, x: Tensor) -> Tensor:
+        if self._order:
+            x = x.permute(self._order)
+        if self._aligned:
+            x = x.view(self._aligned)
+        return x.expand(self.shape) if self.new_dims else x
+
+    def batch(self, x: Value) -> Value:
+        return Broadcast((x.shape[0], *self.shape), (0, *shifted(self.dims)))(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        kept = sorted(self.dims)
+        return permute(total(cotangent, self.new_dims), [kept.index(d) for d in self.dims])
+
+
+@dataclass(frozen=True)
+class Sum(LinearOp):
+    """Sum over `dims`, which are sorted, not empty, and dropped. The dtype is kept."""
+
+    dims: tuple[int, ...]
+
+    def infer(self, x: Type) -> Type:
+        return x.with_shape(without(x.shape, self.dims))
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.sum(self.dims, dtype=x.dtype)
+
+    def batch(self, x: Value) -> Value:
+        return Sum(shifted(self.dims))(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return spread(cotangent, x.shape, self.dims)
+
+
+@dataclass(frozen=True)
+class Reshape(LinearOp):
+    shape: Shape
+
+    is_view = True
+
+    def infer(self, x: Type) -> Type:
+        assert x.size == math.prod(self.shape), (x, self)
+        return x.with_shape(self.shape)
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
+
+    def batch(self, x: Value) -> Value:
+        return Reshape((x.shape[0], *self.shape))(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return Reshape(x.shape)(cotangent)
+
+
+@dataclass(frozen=True)
+class Flip(LinearOp):
+    dims: tuple[int, ...]
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.flip(self.dims)
+
+    def batch(self, x: Value) -> Value:
+        return Flip(shifted(self.dims))(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return self(cotangent)
+
+
+@dataclass(frozen=True)
+class Diagonal(LinearOp):
+    """The diagonal of the last two axes, which have equal length."""
+
+    is_view = True
+
+    def infer(self, x: Type) -> Type:
+        assert x.shape[-1] == x.shape[-2], x
+        return x.with_shape(x.shape[:-1])
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.diagonal(0, -2, -1)
+
+    def batch(self, x: Value) -> Value:
+        return self(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return Embed()(cotangent)
+
+
+@dataclass(frozen=True)
+class Embed(LinearOp):
+    """The last axis as the diagonal of a matrix of structural zeros."""
+
+    def infer(self, x: Type) -> Type:
+        return x.with_shape((*x.shape, x.shape[-1]))
+
+    def run(self, x: Tensor) -> Tensor:
+        return torch.diag_embed(x)
+
+    def batch(self, x: Value) -> Value:
+        return self(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return Diagonal()(cotangent)
+
+
+@dataclass(frozen=True)
+class Copy(LinearOp):
+    """The same value in contiguous memory of its own. Only a program's results need it."""
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def batch(self, x: Value) -> Value:
+        return self(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return cotangent
+
+
+def without(items: Iterable[int], dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(item for d, item in enumerate(items) if d not in dims)
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    shape = tuple(shape)
+    return x if x.shape == shape else Reshape(shape)(x)
+
+
+def broadcast(x: Value, shape: Iterable[int], dims: Iterable[int]) -> Value:
+    shape, dims = tuple(shape), tuple(dims)
+    return x if dims == tuple(range(len(shape))) else Broadcast(shape, dims)(x)
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    """Like `torch.permute`: axis `i` of the result is axis `order[i]` of `x`."""
+    return broadcast(x, [x.shape[d] for d in order], [order.index(d) for d in range(x.ndim)])
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    order = list(range(x.ndim))
+    order.insert(target % x.ndim, order.pop(source))
+    return permute(x, order)
+
+
+def matrix_transpose(x: Value) -> Value:
+    return move_axis(x, -1, -2)
+
+
+def spread(x: Value, shape: Shape, new_dims: Sequence[int]) -> Value:
+    """Repeat `x` along `new_dims` of `shape`, as if to undo a reduction over them."""
+    return broadcast(x, shape, without(range(len(shape)), new_dims))
+
+
+def repeat_in_front(x: Value, size: int) -> Value:
+    return spread(x, (size, *x.shape), (0,))
+
+
+def expand(x: Value, shape: Iterable[int]) -> Value:
+    """Broadcast by PyTorch's rule: shapes align on the right, and axes of length 1 stretch."""
+    shape = tuple(shape)
+    dims = [d for d, n in enumerate(x.shape, len(shape) - x.ndim) if n == shape[d]]
+    return broadcast(reshape(x, [shape[d] for d in dims]), shape, dims)
+
+
+def total(x: Value, dims: Iterable[int] | None = None) -> Value:
+    """Sum over `dims`, or over every axis."""
+    dims = range(x.ndim) if dims is None else [d % x.ndim for d in dims]
+    return Sum(tuple(sorted(dims)))(x) if dims else x

@@ -1,0 +1,186 @@
+"""Factorisations of stacks of square matrices. Operands have the same leading axes.
+
+None of these raises. Those that can fail also return LAPACK's `info`, which `CheckInfo` reads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import Primitive, Tangent
+from plait.ops.constants import positions, zeros
+from plait.ops.contraction import contract, matmul
+from plait.ops.layout import matrix_transpose
+from plait.ops.pointwise import (
+    add_all,
+    cast,
+    conj,
+    eq,
+    ge,
+    gt,
+    imag_part,
+    keep_where,
+    le,
+    lt,
+    make_complex,
+    real,
+    where,
+)
+
+
+class MatrixOp(Primitive):
+    """An op on the last axes of its operands, so one more leading axis changes nothing."""
+
+    def batch(self, *inputs: Value) -> Any:
+        return self.emit(*inputs)
+
+
+def _per_matrix(a: Type) -> Type:
+    assert a.shape[-1] == a.shape[-2], a
+    return a.with_shape(a.shape[:-2])
+
+
+def _info(a: Type) -> Type:
+    return _per_matrix(a).with_dtype(torch.int32)
+
+
+def adjoint(a: Value) -> Value:
+    return conj(matrix_transpose(a))
+
+
+def inverse(a: Value) -> Value:
+    return Inverse().emit(a)[0]
+
+
+def triangle(a: Value, upper: bool, *, strict: bool = False) -> Value:
+    """One triangle of a tangent, with structural zeros in the other."""
+    test = (lt if strict else le) if upper else (gt if strict else ge)
+    return keep_where(test(positions(a.type, -2), positions(a.type, -1)), a)
+
+
+def _log_det_tangent(a: Value, da: Value) -> Value:
+    """Jacobi's formula: the trace of `inverse(a) @ da`."""
+    stack = range(a.ndim - 2)
+    return contract(inverse(a), [*stack, "i", "j"], da, [*stack, "j", "i"], stack)
+
+
+@dataclass(frozen=True)
+class Slogdet(MatrixOp):
+    """The determinant's sign and the logarithm of its modulus."""
+
+    def infer(self, a: Type) -> list[Type]:
+        return [_per_matrix(a), _per_matrix(a).with_dtype(a.dtype.to_real())]
+
+    def run(self, a: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.linalg.slogdet(a))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        change = _log_det_tangent(inputs[0], tangents[0])
+        if not change.dtype.is_complex:
+            return None, change
+        turn = imag_part(change)
+        return make_complex(zeros(turn.type), turn) * outputs[0], real(change)
+
+
+@dataclass(frozen=True)
+class Det(MatrixOp):
+    @property
+    def autograd_agrees(self) -> bool:
+        return False  # PyTorch's higher derivatives are NaN at repeated singular values
+
+    def infer(self, a: Type) -> Type:
+        return _per_matrix(a)
+
+    def run(self, a: Tensor) -> Tensor:
+        return torch.linalg.det(a)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        return _log_det_tangent(inputs[0], tangents[0]) * outputs[0]
+
+
+@dataclass(frozen=True)
+class Inverse(MatrixOp):
+    def infer(self, a: Type) -> list[Type]:
+        return [a, _info(a)]
+
+    def run(self, a: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.linalg.inv_ex(a))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return matmul(matmul(-outputs[0], tangents[0]), outputs[0]), None
+
+
+@dataclass(frozen=True)
+class Solve(MatrixOp):
+    """The matrix `x` with `a @ x == b`."""
+
+    def infer(self, a: Type, b: Type) -> list[Type]:
+        assert a.shape[:-1] == b.shape[:-1], (a, b)
+        return [b, _info(a)]
+
+    def run(self, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.linalg.solve_ex(a, b))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        da, db = tangents
+        return self.emit(inputs[0], _residual_tangent(da, db, outputs[0]))[0], None
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return [None, self.emit(adjoint(inputs[0]), cotangents[0])[0]]
+
+
+@dataclass(frozen=True)
+class TriangularSolve(MatrixOp):
+    """The matrix `x` with `a @ x == b`, reading one triangle of `a` (and a diagonal of ones)."""
+
+    upper: bool
+    unit_diagonal: bool = False
+
+    def infer(self, a: Type, b: Type) -> Type:
+        assert a.shape[:-1] == b.shape[:-1], (a, b)
+        return b
+
+    def run(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(
+            a, b, upper=self.upper, unitriangular=self.unit_diagonal
+        )
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        da, db = tangents
+        da = da and triangle(da, self.upper, strict=self.unit_diagonal)
+        return self(inputs[0], _residual_tangent(da, db, outputs[0]))
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        flipped = TriangularSolve(not self.upper, self.unit_diagonal)
+        return [None, flipped(adjoint(inputs[0]), cotangents[0])]
+
+
+def _residual_tangent(da: Tangent, db: Tangent, x: Value) -> Value:
+    """`db - da @ x`, which is `a @ dx`."""
+    change = add_all([db, da and matmul(da, -x)])
+    assert change is not None
+    return change
+
+
+@dataclass(frozen=True)
+class Cholesky(MatrixOp):
+    """The lower factor, from the lower triangle. As in PyTorch, tangents are symmetrised."""
+
+    def infer(self, a: Type) -> list[Type]:
+        return [a, _info(a)]
+
+    def run(self, a: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.linalg.cholesky_ex(a))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        # dL = L Φ(L⁻¹ dA L⁻ᴴ), where Φ keeps the lower triangle and half of the diagonal.
+        factor, solve = outputs[0], TriangularSolve(upper=False)
+        change = (tangents[0] + adjoint(tangents[0])) * 0.5
+        inner = solve(factor, adjoint(solve(factor, change)))
+        diagonal = eq(positions(inner.type, -2), positions(inner.type, -1))
+        halved = cast(real(inner), inner.dtype) * 0.5
+        return matmul(factor, where(diagonal, halved, triangle(inner, upper=False))), None

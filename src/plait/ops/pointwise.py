@@ -1,0 +1,294 @@
+"""Ops that work element by element, on operands of one shape and one dtype."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import LinearOp, Primitive, Tangent, is_linear
+from plait.ops.constants import Number, full, or_zeros, zeros
+
+
+class Elementwise(Primitive):
+    """An op that commutes with every rearrangement of its operands."""
+
+    def batch(self, *inputs: Value) -> Any:
+        return self.emit(*inputs)
+
+
+def _same_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def _boolean(dtype: torch.dtype) -> torch.dtype:
+    return torch.bool
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Elementwise):
+    """One of the named functions below. Calling it turns Python numbers into literals.
+
+    `derivative` holds one rule for each operand: `rule(tangent, result, *operands)` is that
+    operand's share of the result's tangent. `transposed(cotangent, *operands)` gives the
+    cotangents of a function that is linear in some operands.
+    """
+
+    label: str = field(repr=False)
+    kernel: Callable[..., Tensor] = field(repr=False)
+    derivative: tuple[Callable[..., Value] | None, ...] = field(default=(), repr=False)
+    transposed: Callable[..., Sequence[Tangent]] | None = field(default=None, repr=False)
+    result_dtype: Callable[[torch.dtype], torch.dtype] = field(default=_same_dtype, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def __call__(self, *operands: Value | Number) -> Value:
+        like = next(x for x in reversed(operands) if isinstance(x, Value)).type
+        return self.emit(*[x if isinstance(x, Value) else full(like, x) for x in operands])[0]
+
+    def infer(self, *operands: Type) -> Type:
+        last = operands[-1]
+        assert all(x == last for x in operands[self.label == "where" :]), (self.label, operands)
+        assert operands[0].shape == last.shape, (self.label, operands)
+        return last.with_dtype(self.result_dtype(last.dtype))
+
+    def run(self, *operands: Tensor) -> Tensor:
+        return self.kernel(*operands)
+
+    def bind(self, backend: Any) -> Callable[..., Tensor]:
+        return self.kernel
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
+        # These two take one op for both operands, where adding shares would take more.
+        if self is where:
+            return where(inputs[0], *[or_zeros(t, outputs[0].type) for t in tangents[1:]])
+        if self is sub and None not in tangents:
+            return sub(*tangents)
+        return add_all(
+            rule(tangent, outputs[0], *inputs)
+            for rule, tangent in zip(self.derivative, tangents)
+            if rule is not None and tangent is not None
+        )
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        if self.transposed is None:
+            return super().pull(inputs, cotangents)
+        return self.transposed(cotangents[0], *inputs)
+
+
+@dataclass(frozen=True)
+class Power(Elementwise):
+    """`x ** exponent` for a fixed real exponent."""
+
+    exponent: int | float
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.pow(self.exponent)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
+        if self.exponent == 0:
+            return None
+        return tangents[0] * (self.exponent * power(inputs[0], self.exponent - 1))
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise, LinearOp):
+    """Convert to another dtype. Use `cast`, which takes the real part first where it must."""
+
+    dtype: torch.dtype
+
+    is_view = True
+
+    def infer(self, x: Type) -> Type:
+        return x.with_dtype(self.dtype)
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return cast(cotangent, x.dtype)
+
+
+@dataclass(frozen=True)
+class ToDevice(Elementwise, LinearOp):
+    device: torch.device
+
+    is_view = True
+
+    def infer(self, x: Type) -> Type:
+        return x._replace(device=self.device)
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.to(self.device)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return to_device(cotangent, x.device)
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype.is_complex and not dtype.is_complex and dtype != torch.bool:
+        x = real(x)
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def to_device(x: Value, device: torch.device) -> Value:
+    return x if x.type.device == device else ToDevice(device)(x)
+
+
+def power(x: Value, exponent: int | float) -> Value:
+    if exponent == 0:
+        return full(x.type, 1)
+    if exponent == 1:
+        return x
+    return x * x if exponent == 2 else Power(exponent)(x)
+
+
+def conj(x: Value) -> Value:
+    return conjugate(x) if x.dtype.is_complex else x
+
+
+def real(x: Value) -> Value:
+    return real_part(x) if x.dtype.is_complex else x
+
+
+def add_all(terms: Iterable[Tangent]) -> Tangent:
+    result = None
+    for term in terms:
+        if term is not None:
+            result = term if result is None else result + term
+    return result
+
+
+def keep_where(mask: Value, tangent: Value) -> Value:
+    return where(mask, tangent, zeros(tangent.type))
+
+
+def _unary(name: str, slope: Callable[[Value, Value], Value]) -> Pointwise:
+    """A function whose derivative at `x`, where it has the value `y`, is `slope(x, y)`."""
+    return Pointwise(name, getattr(torch, name), (lambda t, y, x: t * slope(x, y),))
+
+
+def _step(name: str) -> Pointwise:
+    """A function that is flat wherever it has a derivative."""
+    return Pointwise(name, getattr(torch, name))
+
+
+def _test(name: str) -> Pointwise:
+    return Pointwise(name, getattr(torch, name), result_dtype=_boolean)
+
+
+def _extreme(name: str, loses: Pointwise) -> Pointwise:
+    """`maximum` or `minimum`. A tie shares the derivative equally, as in PyTorch."""
+
+    def share(t: Value, own: Value, other: Value) -> Value:
+        return where(loses(own, other), zeros(t.type), where(eq(own, other), t * 0.5, t))
+
+    rules = (lambda t, y, a, b: share(t, a, b), lambda t, y, a, b: share(t, b, a))
+    return Pointwise(name, getattr(torch, name), rules)
+
+
+def _transpose_mul(cotangent: Value, a: Any, b: Any) -> Sequence[Tangent]:
+    return [cotangent * conj(b), None] if is_linear(a) else [None, cotangent * conj(a)]
+
+
+def _transpose_where(cotangent: Value, mask: Value, a: Any, b: Any) -> Sequence[Tangent]:
+    nothing = zeros(cotangent.type)
+    return [None, where(mask, cotangent, nothing), where(mask, nothing, cotangent)]
+
+
+def _sign_tangent(t: Value, y: Value, x: Value) -> Value:
+    if not x.dtype.is_complex:
+        return zeros(t.type)
+    # Only the part of `t` across the unit circle's radius turns the phase.
+    radius = cast(absolute(x), x.dtype)
+    turn = (t - y * cast(real(conj(y) * t), x.dtype)) / where(eq(radius, 0), 1, radius)
+    return keep_where(ne(radius, 0), turn)
+
+
+def _pow_base_tangent(t: Value, y: Value, base: Value, exponent: Value) -> Value:
+    # x ** 0 is flat even at x = 0, where x ** -1 is infinite.
+    flat = bitwise_and(eq(exponent, 0), eq(base, 0))
+    return t * (exponent * tensor_power(where(flat, 1, base), exponent - 1))
+
+
+def _pow_exponent_tangent(t: Value, y: Value, base: Value, exponent: Value) -> Value:
+    flat = bitwise_and(eq(base, 0), ge(real(exponent), 0))
+    return t * (y * log(where(flat, 1, base)))
+
+
+def _identity(t: Value, *_: Value) -> Value:
+    return t
+
+
+eq, ne, lt, le, gt, ge = map(_test, ["eq", "ne", "lt", "le", "gt", "ge"])
+bitwise_and, bitwise_or = _step("bitwise_and"), _step("bitwise_or")
+bitwise_xor, bitwise_not = _step("bitwise_xor"), _step("bitwise_not")
+floor, ceil, rounded, trunc = map(_step, ["floor", "ceil", "round", "trunc"])
+
+add = Pointwise("add", torch.add, (_identity, _identity), lambda c, a, b: [c, c])
+sub = Pointwise("sub", torch.sub, (_identity, lambda t, *_: -t), lambda c, a, b: [c, -c])
+neg = Pointwise("neg", torch.neg, (lambda t, *_: -t,), lambda c, x: [-c])
+mul = Pointwise(
+    "mul", torch.mul, (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a), _transpose_mul
+)
+div = Pointwise(
+    "div",
+    torch.div,
+    (lambda t, y, a, b: t / b, lambda t, y, a, b: t * -(y / b)),
+    lambda c, a, b: [c / conj(b), None],
+)
+where = Pointwise("where", torch.where, transposed=_transpose_where)
+maximum, minimum = _extreme("maximum", lt), _extreme("minimum", gt)
+tensor_power = Pointwise("pow", torch.pow, (_pow_base_tangent, _pow_exponent_tangent))
+
+exp = _unary("exp", lambda x, y: y)
+expm1 = _unary("expm1", lambda x, y: y + 1)
+log = Pointwise("log", torch.log, (lambda t, y, x: t / x,))
+log1p = Pointwise("log1p", torch.log1p, (lambda t, y, x: t / (x + 1),))
+sqrt = _unary("sqrt", lambda x, y: 0.5 / y)
+rsqrt = _unary("rsqrt", lambda x, y: -0.5 * (y * y * y))
+sin = _unary("sin", lambda x, y: cos(x))
+cos = _unary("cos", lambda x, y: -sin(x))
+tanh = _unary("tanh", lambda x, y: 1 - y * y)
+sigmoid = _unary("sigmoid", lambda x, y: y * (1 - y))
+erf = _unary("erf", lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
+relu = Pointwise("relu", torch.relu, (lambda t, y, x: where(le(y, 0), zeros(t.type), t),))
+
+sign = Pointwise("sign", torch.sgn, (_sign_tangent,))
+absolute = Pointwise(
+    "abs", torch.abs, (lambda t, y, x: real(t * conj(sign(x))),), None, torch.dtype.to_real
+)
+
+# These four copy, so that no result carries a conjugate or negative bit or a borrowed stride.
+conjugate = Pointwise("conj", torch.conj_physical, (lambda t, *_: conj(t),), lambda c, x: [conj(c)])
+real_part = Pointwise(
+    "real",
+    lambda z: z.real.clone(),
+    (lambda t, *_: real(t),),
+    lambda c, z: [cast(c, z.dtype)],
+    torch.dtype.to_real,
+)
+imag_part = Pointwise(
+    "imag",
+    lambda z: z.imag.clone(),
+    (lambda t, *_: imag_part(t),),
+    lambda c, z: [make_complex(zeros(c.type), c)],
+    torch.dtype.to_real,
+)
+make_complex = Pointwise(
+    "complex",
+    torch.complex,
+    (lambda t, y, *_: cast(t, y.dtype), lambda t, *_: make_complex(zeros(t.type), t)),
+    lambda c, a, b: [real(c), imag_part(c)],
+    torch.dtype.to_complex,
+)
+
+Value.arithmetic.update(add=add, sub=sub, mul=mul, div=div, neg=neg)

@@ -1,0 +1,106 @@
+"""Reductions and scans other than the plain sum."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import LinearOp, Primitive, shifted
+from plait.ops.constants import full
+from plait.ops.layout import permute, reshape, spread, total, without
+from plait.ops.pointwise import cast, eq
+from plait.ops.slicing import concat, narrow, resized, select
+
+
+@dataclass(frozen=True)
+class Extremum(Primitive):
+    """The largest or smallest element over `dims`, which are sorted and dropped. NaN wins."""
+
+    dims: tuple[int, ...]
+    largest: bool
+
+    def infer(self, x: Type) -> Type:
+        return x.with_shape(without(x.shape, self.dims))
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.amax(self.dims) if self.largest else x.amin(self.dims)
+
+    def batch(self, x: Value) -> Value:
+        return Extremum(shifted(self.dims), self.largest)(x)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        (x,) = inputs
+        ties = cast(eq(x, spread(outputs[0], x.shape, self.dims)), x.dtype)
+        return total(tangents[0] * ties, self.dims) / total(ties, self.dims)
+
+
+@dataclass(frozen=True)
+class ArgExtremum(Primitive):
+    """The first position along `dim` of the largest or smallest element. NaN wins."""
+
+    dim: int
+    largest: bool
+
+    def infer(self, x: Type) -> Type:
+        return Type(without(x.shape, (self.dim,)), torch.int64, x.device)
+
+    def run(self, x: Tensor) -> Tensor:
+        return x.argmax(self.dim) if self.largest else x.argmin(self.dim)
+
+    def batch(self, x: Value) -> Value:
+        return ArgExtremum(self.dim + 1, self.largest)(x)
+
+
+@dataclass(frozen=True)
+class Cumsum(LinearOp):
+    """The running sum along `dim`, from its end if `reverse`."""
+
+    dim: int
+    reverse: bool = False
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        if self.reverse:
+            return x.flip(self.dim).cumsum(self.dim, dtype=x.dtype).flip(self.dim)
+        return x.cumsum(self.dim, dtype=x.dtype)
+
+    def batch(self, x: Value) -> Value:
+        return Cumsum(self.dim + 1, self.reverse)(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return Cumsum(self.dim, not self.reverse)(cotangent)
+
+
+def merge_to_last(x: Value, dims: Sequence[int]) -> Value:
+    """`x` with the axes `dims` flattened into one last axis."""
+    merged = math.prod(x.shape[d] for d in dims)
+    order = [*without(range(x.ndim), dims), *dims]
+    return reshape(permute(x, order), (*without(x.shape, dims), merged))
+
+
+def product(x: Value, dims: Sequence[int]) -> Value:
+    """A tree of multiplications. It never divides, so derivatives are right at zero factors."""
+    x = merge_to_last(x, dims)
+    if x.shape[-1] == 0:
+        return full(x.type.with_shape(x.shape[:-1]), 1)
+    while (length := x.shape[-1]) > 1:
+        half = length // 2
+        pairs = narrow(x, -1, 0, half) * narrow(x, -1, half, half)
+        x = concat([pairs, narrow(x, -1, length - 1, 1)], -1) if length % 2 else pairs
+    return select(x, -1, 0)
+
+
+def running_product(x: Value, dim: int) -> Value:
+    """`cumprod` by doubling the reach of each element at every step. It never divides."""
+    length, reach = x.shape[dim], 1
+    while reach < length:
+        ones = full(resized(x.type, dim, reach), 1)
+        x = x * concat([ones, narrow(x, dim, 0, length - reach)], dim)
+        reach *= 2
+    return x

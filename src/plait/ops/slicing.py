@@ -1,0 +1,155 @@
+"""Ops that cut and join tensors along one axis, at positions known in advance."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.base import LinearOp, Primitive, Tangent, type_of
+from plait.ops.constants import or_zeros, zeros
+from plait.ops.layout import reshape, spread, without
+
+
+def resized(x: Type, dim: int, length: int) -> Type:
+    return x.with_shape((*x.shape[:dim], length, *x.shape[dim + 1 :]))
+
+
+@dataclass(frozen=True)
+class Slice(LinearOp):
+    """The positions `range(start, stop, step)` of axis `dim`. They are in bounds and ascend."""
+
+    dim: int
+    start: int
+    stop: int
+    step: int = 1
+
+    is_view = True
+
+    @cached_property
+    def index(self) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.dim, slice(self.start, self.stop, self.step))
+
+    def infer(self, x: Type) -> Type:
+        assert 0 <= self.start <= self.stop <= x.shape[self.dim], (x, self)
+        return resized(x, self.dim, len(range(self.start, self.stop, self.step)))
+
+    def run(self, x: Tensor) -> Tensor:
+        return x[self.index]
+
+    def batch(self, x: Value) -> Value:
+        return Slice(self.dim + 1, self.start, self.stop, self.step)(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return Pad(self.dim, self.start, self.stop, self.step, x.shape[self.dim])(cotangent)
+
+
+@dataclass(frozen=True)
+class Pad(LinearOp):
+    """The input at `range(start, stop, step)` of an axis of `length` structural zeros."""
+
+    dim: int
+    start: int
+    stop: int
+    step: int
+    length: int
+
+    @cached_property
+    def window(self) -> Slice:
+        return Slice(self.dim, self.start, self.stop, self.step)
+
+    def infer(self, x: Type) -> Type:
+        result = resized(x, self.dim, self.length)
+        assert self.window.infer(result) == x, (x, self)
+        return result
+
+    def run(self, x: Tensor) -> Tensor:
+        result = x.new_zeros((*x.shape[: self.dim], self.length, *x.shape[self.dim + 1 :]))
+        result[self.window.index] = x
+        return result
+
+    def batch(self, x: Value) -> Value:
+        return Pad(self.dim + 1, self.start, self.stop, self.step, self.length)(x)
+
+    def transpose(self, cotangent: Value, x: Type) -> Value:
+        return self.window(cotangent)
+
+
+@dataclass(frozen=True)
+class Update(Primitive):
+    """`base` with the positions `range(start, stop, step)` of axis `dim` replaced by `new`."""
+
+    dim: int
+    start: int
+    stop: int
+    step: int = 1
+
+    @cached_property
+    def window(self) -> Slice:
+        return Slice(self.dim, self.start, self.stop, self.step)
+
+    def infer(self, base: Type, new: Type) -> Type:
+        assert self.window.infer(base) == new, (base, new, self)
+        return base
+
+    def run(self, base: Tensor, new: Tensor) -> Tensor:
+        result = base.clone(memory_format=torch.contiguous_format)
+        result[self.window.index] = new
+        return result
+
+    def batch(self, base: Value, new: Value) -> Value:
+        return Update(self.dim + 1, self.start, self.stop, self.step)(base, new)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        return self(*[or_zeros(t, x.type) for t, x in zip(tangents, inputs)])
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return [self(cotangents[0], zeros(type_of(inputs[1]))), self.window(cotangents[0])]
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    dim: int
+
+    def infer(self, *pieces: Type) -> Type:
+        assert len({resized(piece, self.dim, 0) for piece in pieces}) == 1, pieces
+        return resized(pieces[0], self.dim, sum(piece.shape[self.dim] for piece in pieces))
+
+    def run(self, *pieces: Tensor) -> Tensor:
+        return torch.cat(pieces, self.dim)
+
+    def batch(self, *pieces: Value) -> Value:
+        return Concat(self.dim + 1)(*pieces)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        return self(*[or_zeros(t, x.type) for t, x in zip(tangents, inputs)])
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return split(cotangents[0], self.dim, [type_of(x).shape[self.dim] for x in inputs])
+
+
+def narrow(x: Value, dim: int, start: int, length: int) -> Value:
+    return x if length == x.shape[dim] else Slice(dim % x.ndim, start, start + length)(x)
+
+
+def select(x: Value, dim: int, index: int) -> Value:
+    return reshape(narrow(x, dim, index, 1), without(x.shape, (dim % x.ndim,)))
+
+
+def split(x: Value, dim: int, lengths: Sequence[int]) -> list[Value]:
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, dim, start, length) for start, length in zip(starts, lengths)]
+
+
+def concat(pieces: Sequence[Value], dim: int) -> Value:
+    return pieces[0] if len(pieces) == 1 else Concat(dim % pieces[0].ndim)(*pieces)
+
+
+def stack(pieces: Sequence[Value], dim: int) -> Value:
+    dim %= pieces[0].ndim + 1
+    shape = (*pieces[0].shape[:dim], 1, *pieces[0].shape[dim:])
+    return concat([spread(piece, shape, (dim,)) for piece in pieces], dim)

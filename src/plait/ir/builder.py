@@ -29,8 +29,7 @@ class Builder:
         return self.inputs[-1]
 
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        types = op.infer(*[value.type for value in inputs])
-        outputs = tuple(map(Value, types)) if isinstance(types, list) else (Value(types),)
+        outputs = tuple(map(Value, op.result_types(inputs)))
         self.nodes.append(Node(op, inputs, outputs, self.source))
         return outputs
 

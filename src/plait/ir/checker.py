@@ -19,8 +19,7 @@ def check(graph: Graph) -> None:
     define(graph.inputs)
     for op, inputs, outputs, _ in graph.nodes:
         require(defined.issuperset(inputs), f"{op.name} reads an undefined value")
-        inferred = op.infer(*[value.type for value in inputs])
-        inferred = inferred if isinstance(inferred, list) else [inferred]
+        inferred = op.result_types(inputs)
         require(inferred == [value.type for value in outputs], f"{op.name} should give {inferred}")
         define(outputs)
         for attribute in op.attributes().values():

@@ -116,6 +116,10 @@ class Op:
         """The type of the result, or a list for any other number of results."""
         raise NotImplementedError
 
+    def result_types(self, inputs: Sequence[Value]) -> list[Type]:
+        types = self.infer(*[value.type for value in inputs])
+        return types if isinstance(types, list) else [types]
+
     def emit(self, *inputs: Value) -> tuple[Value, ...]:
         """Add a node to the graph being built, and return its results."""
         return emitting.builder.emit(self, inputs)

@@ -1,0 +1,83 @@
+"""The back end that calls one PyTorch kernel for each node, from a generated Python function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from plait.ir import Graph, Node, Value, prune
+from plait.ops.base import Backend, Runner
+from plait.ops.layout import Broadcast
+from plait.ops.pointwise import Pointwise
+
+# Constants up to this many elements are computed once and kept.
+_LARGEST_KEPT_CONSTANT = 4096
+
+
+def build(graph: Graph, nested: Backend | None = None) -> Runner:
+    """A function that runs a flat graph, and frees each value after its last use.
+
+    Autograd sees the kernels if it is on. Graphs inside nodes are built by `nested`.
+    """
+    scope: dict[str, Any] = {}
+    names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
+    nodes = []
+    for node in _with_implicit_broadcasts(graph):
+        names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
+        kernel = node.op.bind(nested or build)
+        if _is_small_constant(node, names, scope):
+            # A tensor made in inference mode could not be saved for a later backward.
+            with torch.inference_mode(False):
+                scope[names[node.outputs[0]]] = kernel(*[scope[names[x]] for x in node.inputs])
+        else:
+            scope[f"op{len(nodes)}"] = kernel
+            nodes.append(node)
+
+    last_use = {x: i for i, node in enumerate(nodes) for x in (*node.outputs, *node.inputs)}
+    kept = {*graph.outputs, *(x for x in last_use if names[x] in scope)}
+    lines = [f"def run({_listed(graph.inputs, names)}):"]
+    for i, node in enumerate(nodes):
+        target = _listed(node.outputs, names)
+        if _returns_a_sequence(node):
+            target = f"[{target}]"
+        lines.append(f" {target} = op{i}({_listed(node.inputs, names)})")
+        touched = dict.fromkeys((*node.inputs, *node.outputs))
+        if dead := [x for x in touched if last_use[x] == i and x not in kept]:
+            lines.append(f" del {_listed(dead, names)}")
+    lines.append(f" return ({''.join(names[y] + ',' for y in graph.outputs)})")
+    exec(compile("\n".join(lines), "<plait aten>", "exec"), scope)
+    return scope["run"]
+
+
+def _listed(values: Sequence[Value], names: dict[Value, str]) -> str:
+    return ", ".join(names[value] for value in values)
+
+
+def _returns_a_sequence(node: Node) -> bool:
+    if isinstance(node.op, Pointwise):
+        return False
+    return isinstance(node.op.infer(*[x.type for x in node.inputs]), list)
+
+
+def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any]) -> bool:
+    if node.op.has_effects or not all(names[x] in scope for x in node.inputs):
+        return False
+    if _returns_a_sequence(node) or not node.op.autograd_agrees:
+        return False
+    return isinstance(node.op, Broadcast) or node.outputs[0].type.size <= _LARGEST_KEPT_CONSTANT
+
+
+def _with_implicit_broadcasts(graph: Graph) -> Sequence[Node]:
+    """Leave it to pointwise kernels to add leading axes. It saves a call, and scalars are fast."""
+    leading = {
+        node.outputs[0]: node.inputs[0]
+        for node in graph.nodes
+        if isinstance(node.op, Broadcast)
+        and node.op.dims == tuple(range(len(node.op.new_dims), len(node.op.shape)))
+    }
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node.op, Pointwise) and not all(x in leading for x in node.inputs):
+            node = node._replace(inputs=tuple(leading.get(x, x) for x in node.inputs))
+        nodes.append(node)
+    return prune(Graph(graph.inputs, nodes, graph.outputs)).nodes

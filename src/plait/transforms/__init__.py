@@ -1,0 +1,1 @@
+"""Graph in, graph out: batching, differentiation and simplification. Every pass is pure."""

@@ -1,0 +1,82 @@
+"""Questions about which values depend on which, and cutting a graph along the answer."""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import TypeVar
+
+from plait.ir import Graph, Value, prune
+from plait.ops.markers import Detach
+
+T = TypeVar("T")
+Flags = tuple[bool, ...]
+
+
+def pick(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
+    return list(compress(items, flags))
+
+
+def unpick(picked: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
+    """The inverse of `pick`, with None in the gaps."""
+    rest = iter(picked)
+    return [next(rest) if flag else None for flag in flags]
+
+
+def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
+    """The flagged inputs, and every value that is computed from them."""
+    found = set(pick(graph.inputs, inputs))
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def outputs_depending_on(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    found = dependents(graph, inputs)
+    return tuple(value in found for value in graph.outputs)
+
+
+def outputs_with_gradient(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    """The outputs that would require grad if the flagged inputs did."""
+    found = set(pick(graph.inputs, inputs))
+    for node in graph.nodes:
+        if not isinstance(node.op, Detach) and not found.isdisjoint(node.inputs):
+            found.update(value for value in node.outputs if value.type.is_differentiable)
+    return tuple(value in found for value in graph.outputs)
+
+
+def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
+    """The values whose tangents can reach the flagged outputs."""
+    found = {value for value in pick(graph.outputs, outputs) if value.type.is_differentiable}
+    for node in reversed(graph.nodes):
+        if type(node.op) is not Detach and not found.isdisjoint(node.outputs):
+            found.update(value for value in node.inputs if value.type.is_differentiable)
+    return found
+
+
+def partition(graph: Graph, late: Sequence[bool], deferred: Sequence[bool]) -> tuple[Graph, Graph]:
+    """Cut a graph into what can run before its `late` inputs are known, and the rest.
+
+    The first graph maps the other inputs to the outputs that are not `deferred`, then residuals.
+    The second maps the late inputs, then the residuals, to the deferred outputs.
+    """
+    waiting = dependents(graph, late)
+    first, second = [], []
+    for node in graph.nodes:
+        is_early = waiting.isdisjoint(node.inputs)
+        if is_early:
+            first.append(node)
+        # Constants and views are free to repeat, and as residuals they would be filled in.
+        is_free = not node.inputs or (node.op.is_view and node.op.autograd_agrees)
+        if not is_early or (is_free and not node.op.has_effects):
+            second.append(node)
+    late_inputs = pick(graph.inputs, late)
+    rest = prune(Graph(late_inputs, second, pick(graph.outputs, deferred)))
+    defined = {value for node in rest.nodes for value in node.outputs}.union(late_inputs)
+    used = [value for node in rest.nodes for value in node.inputs] + list(rest.outputs)
+    residuals = [value for value in dict.fromkeys(used) if value not in defined]
+    early_inputs = [value for value in graph.inputs if value not in waiting]
+    early_outputs = pick(graph.outputs, [not flag for flag in deferred])
+    return (
+        prune(Graph(early_inputs, first, early_outputs + residuals)),
+        Graph(late_inputs + residuals, rest.nodes, rest.outputs),
+    )

@@ -1,0 +1,194 @@
+"""Mapping a graph over a leading axis: all at once by each op's rule, or in a loop."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Graph, Source, Type, Value, current_builder, inline, located, prune
+from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
+from plait.ops.layout import move_axis, repeat_in_front
+from plait.transforms.analysis import Flags, partition, pick, unpick
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.simplify import build_flat, flatten, memoised
+
+
+def stacked(types: Sequence[Type], mapped: Sequence[bool], size: int) -> list[Type]:
+    return [t.with_shape((size, *t.shape)) if flag else t for t, flag in zip(types, mapped)]
+
+
+@memoised
+def batch_graph(
+    graph: Graph, mapped: Flags, size: int, shared: Flags = (), chunk: int | None = None
+) -> Graph:
+    """`graph` for `size` examples, which stand along axis 0 of the `mapped` inputs.
+
+    Each output has that axis too, except the `shared` ones, which must not depend on the example.
+    With `chunk`, at most that many examples are worked on at once.
+    """
+    graph = flatten(graph)
+    shared = shared or (False,) * len(graph.outputs)
+
+    def apply(*inputs: Value) -> list[Value]:
+        if chunk is None or chunk >= size:
+            return _all_at_once(graph, inputs, mapped, size, shared)
+        return _in_chunks(graph, inputs, mapped, size, shared, chunk)
+
+    return build_flat(apply, stacked(graph.input_types, mapped, size))
+
+
+def _all_at_once(
+    graph: Graph, inputs: Sequence[Value], mapped: Flags, size: int, shared: Flags
+) -> list[Value]:
+    builder = current_builder()
+    values = dict(zip(graph.inputs, inputs))
+    varying = set(pick(graph.inputs, mapped))
+    for node in graph.nodes:
+        builder.source = node.source
+        operands = [values[x] for x in node.inputs]
+        flags = tuple(x in varying for x in node.inputs)
+        if any(flags):
+            results = _batch_op(node.op, operands, flags, size)
+            varying.update(node.outputs)
+        else:
+            results = node.op.emit(*operands)
+        values.update(zip(node.outputs, results))
+    builder.source = None
+    return [
+        values[y] if y in varying or is_shared else repeat_in_front(values[y], size)
+        for y, is_shared in zip(graph.outputs, shared)
+    ]
+
+
+def _batch_op(op: Any, inputs: list[Value], mapped: Flags, size: int) -> Sequence[Value]:
+    results = op.batch_some(inputs, mapped, size)
+    if results is NotImplemented:
+        results = op.batch(*[x if m else repeat_in_front(x, size) for x, m in zip(inputs, mapped)])
+    if results is not NotImplemented:
+        return as_sequence(results)
+    source = current_builder().source
+    _warn_of_loop(op.name, source)
+
+    def one_example(*values: Value) -> Sequence[Value]:
+        current_builder().source = source
+        return op.emit(*values)
+
+    types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(inputs, mapped)]
+    body = build_flat(one_example, types)
+    return Loop(body, mapped, (False,) * len(body.outputs), size, 1).emit(*inputs)
+
+
+@lru_cache(maxsize=1024)
+def _warn_of_loop(name: str, source: Source | None) -> None:
+    problem = f"plait has no batching rule for {name}, so it runs once for each example."
+    advice = "The answer is right, but slow. If it matters, express it with other operators."
+    warnings.warn(located(problem, advice, source), stacklevel=2)
+
+
+def _in_chunks(
+    graph: Graph, inputs: Sequence[Value], mapped: Flags, size: int, shared: Flags, chunk: int
+) -> list[Value]:
+    looped = [not flag for flag in shared]
+    before, body = partition(graph, mapped, looped)
+    early = inline(before, pick(inputs, [not flag for flag in mapped]))
+    residuals = early[sum(shared) :]
+    flags = (True,) * sum(mapped) + (False,) * len(residuals)
+    loop = Loop(body, flags, (False,) * len(body.outputs), size, chunk)
+    once, each = iter(early), iter(loop.emit(*pick(inputs, mapped), *residuals))
+    return [next(once if is_shared else each) for is_shared in shared]
+
+
+@dataclass(frozen=True)
+class Loop(PullbackOp):
+    """`body` on each of `size` examples, `chunk` at a time. Outputs are stacked, or `summed`.
+
+    Its derivatives are loops too, so they hold no more at once than it does.
+    """
+
+    body: Graph
+    mapped: Flags
+    summed: Flags
+    size: int
+    chunk: int
+
+    @property
+    def has_effects(self) -> bool:
+        return self.body.has_effects
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return False  # it would keep every chunk's intermediates
+
+    @cached_property
+    def _is_stacked(self) -> Flags:
+        return tuple(not flag for flag in self.summed)
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        assert list(inputs) == stacked(self.body.input_types, self.mapped, self.size), inputs
+        return stacked(self.body.output_types, self._is_stacked, self.size)
+
+    def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
+        if self.chunk == 1:
+            steps = {1: backend(self.body)}
+        else:
+            lengths = {self.chunk, self.size % self.chunk} - {0}
+            steps = {n: backend(batch_graph(self.body, self.mapped, n)) for n in lengths}
+        types = stacked(self.body.output_types, self._is_stacked, self.size)
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            results = [
+                (torch.zeros if summed else torch.empty)(t.shape, dtype=t.dtype, device=t.device)
+                for t, summed in zip(types, self.summed)
+            ]
+            for start in range(0, self.size, self.chunk):
+                self._step(steps[min(self.chunk, self.size - start)], start, inputs, results)
+            return results
+
+        return run
+
+    def _step(self, step: Any, start: int, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
+        rows = start if self.chunk == 1 else slice(start, start + self.chunk)
+        parts = step(*[x[rows] if mapped else x for x, mapped in zip(inputs, self.mapped)])
+        for result, part, summed in zip(results, parts, self.summed):
+            if summed:
+                result += part if self.chunk == 1 else part.sum(0)
+            else:
+                result[rows] = part
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        body = batch_graph(self.body, tuple(mapped), size)
+        swapped = [
+            move_axis(x, 0, 1) if outer and inner else x
+            for x, outer, inner in zip(inputs, mapped, self.mapped)
+        ]
+        results = Loop(body, self.mapped, self.summed, self.size, self.chunk).emit(*swapped)
+        return [y if summed else move_axis(y, 0, 1) for y, summed in zip(results, self.summed)]
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        wrt = tuple(t is not None for t in tangents)
+        of = tuple(y.type.is_differentiable for y in outputs)
+        body = jvp_graph(self.body, wrt, of)
+        loop = self._derived(body, pick(self.mapped, wrt), pick(self.summed, of))
+        return unpick(loop.emit(*inputs, *pick(tangents, wrt)), of)
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Any],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        of = tuple(c is not None for c in cotangents)
+        body = vjp_graph(self.body, tuple(wanted), of)
+        summed = [not flag for flag in pick(self.mapped, wanted)]
+        loop = self._derived(body, pick(self._is_stacked, of), summed)
+        return unpick(loop.emit(*inputs, *pick(cotangents, of)), wanted)
+
+    def _derived(self, body: Graph, mapped: list[bool], summed: list[bool]) -> "Loop":
+        """A loop over the derivatives that `body` returns after this loop's own outputs."""
+        body = prune(body, body.outputs[len(self.summed) :], effects=False)
+        return Loop(body, (*self.mapped, *mapped), tuple(summed), self.size, self.chunk)

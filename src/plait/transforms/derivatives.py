@@ -1,0 +1,188 @@
+"""Forward mode, and reverse mode as its transpose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline
+from plait.ops.base import Primitive, PullbackOp, Tangent, as_sequence, is_linear
+from plait.ops.constants import or_zeros, zeros
+from plait.ops.pointwise import add_all
+from plait.ops.slicing import Slice, concat, resized
+from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.simplify import build_flat, flatten, memoised
+
+Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
+
+
+@memoised
+def jvp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
+    """`(*inputs, *tangents) -> (*outputs, *tangents)`, for the flagged inputs and outputs."""
+    graph, count = flatten(graph), len(graph.inputs)
+
+    def push(*values: Value) -> list[Value]:
+        outputs, tangents = _propagate(graph, values[:count], unpick(values[count:], wrt), of, _jvp)
+        return outputs + [or_zeros(t, y.type) for t, y in pick(zip(tangents, outputs), of)]
+
+    return build_flat(push, graph.input_types + pick(graph.input_types, wrt))
+
+
+@memoised
+def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
+    """`(*inputs, *cotangents of outputs) -> (*outputs, *cotangents of inputs)`, as flagged."""
+    graph, count = flatten(graph), len(graph.inputs)
+
+    def pull(*values: Value) -> list[Value]:
+        linear = Builder()
+        seeds = [linear.input(type) for type in pick(graph.input_types, wrt)]
+
+        def linearize(op: Primitive, *operands: Any) -> Any:
+            linear.source = current_builder().source
+            with linear:
+                return _linearize(op, *operands)
+
+        outputs, tangents = _propagate(graph, values[:count], unpick(seeds, wrt), of, linearize)
+        cotangents = _transpose(linear, pick(tangents, of), values[count:])
+        return outputs + [or_zeros(c, seed.type) for c, seed in zip(cotangents, seeds)]
+
+    return build_flat(pull, graph.input_types + pick(graph.output_types, of))
+
+
+def _propagate(
+    graph: Graph, inputs: Sequence[Value], seeds: Sequence[Tangent], of: Flags, rule: Rule
+) -> tuple[list[Value], list[Tangent]]:
+    """Emit `graph`, and apply `rule` to each node that lies between the seeds and the outputs."""
+    builder, useful = current_builder(), influences(graph, of)
+    values = dict(zip(graph.inputs, inputs))
+    tangents = {x: seed for x, seed in zip(graph.inputs, seeds) if x.type.is_differentiable}
+    for node in graph.nodes:
+        builder.source = node.source
+        operands = [values[x] for x in node.inputs]
+        results = node.op.emit(*operands)
+        values.update(zip(node.outputs, results))
+        incoming = [tangents.get(x) for x in node.inputs]
+        if any(incoming) and not useful.isdisjoint(node.outputs):
+            outgoing = as_sequence(rule(node.op, operands, results, incoming))
+            tangents.update((y, t) for y, t in zip(node.outputs, outgoing) if y in useful)
+    builder.source = None
+    return [values[y] for y in graph.outputs], [tangents.get(y) for y in graph.outputs]
+
+
+def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+    result = op.jvp(inputs, outputs, tangents)
+    if result is not NotImplemented:
+        return result
+    # The pullback is linear in its cotangents, so its own pullback, anywhere, is the JVP.
+    wanted = tuple(t is not None for t in tangents)
+    smooth = tuple(y.type.is_differentiable for y in outputs)
+    known = [*inputs, *outputs]
+    origin = [zeros(y.type) for y in pick(outputs, smooth)]
+
+    def pullback(*values: Value) -> list[Value]:
+        xs, ys, seeds = values[: len(inputs)], values[len(inputs) : len(known)], values[len(known) :]
+        current_builder().source = source
+        found = op.pullback(xs, ys, unpick(seeds, smooth), wanted)
+        return [or_zeros(c, x.type) for c, x in pick(zip(found, xs), wanted)]
+
+    source = current_builder().source
+    backward = build_flat(pullback, [value.type for value in known + origin])
+    wrt = (False,) * len(known) + (True,) * len(origin)
+    twice = vjp_graph(backward, wrt, (True,) * sum(wanted))
+    return unpick(inline(twice, known + origin + pick(tangents, wanted))[sum(wanted) :], smooth)
+
+
+def _linearize(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+    if not isinstance(op, PullbackOp):
+        return op.linearize(inputs, outputs, tangents)
+    wanted = tuple(t is not None for t in tangents)
+    return _Linearized(op, wanted, len(outputs)).emit(*inputs, *outputs, *pick(tangents, wanted))
+
+
+@dataclass(frozen=True)
+class _Linearized(Primitive):
+    """The JVP of an op that has only a pullback. It exists to be transposed, and never runs."""
+
+    op: PullbackOp
+    wanted: Flags
+    results: int
+
+    def infer(self, *operands: Type) -> list[Type]:
+        return list(operands[len(self.wanted) :][: self.results])
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        count = len(self.wanted)
+        outputs = inputs[count : count + self.results]
+        found = self.op.pullback(inputs[:count], outputs, cotangents, self.wanted)
+        return [None] * (count + self.results) + pick(found, self.wanted)
+
+
+def _transpose(
+    linear: Builder, outputs: Sequence[Tangent], cotangents: Sequence[Value]
+) -> list[Tangent]:
+    """Emit the transpose of the linear map in `linear`, and return its inputs' cotangents."""
+    builder = current_builder()
+    sums = {x: _Cotangent(x.type) for x in linear.inputs}
+    coefficients: dict[Value, Node] = {}
+    for node in linear.nodes:
+        if any(x in sums for x in node.inputs):
+            sums.update((y, _Cotangent(y.type)) for y in node.outputs)
+        else:
+            coefficients.update(dict.fromkeys(node.outputs, node))
+
+    def operand(x: Value) -> Any:
+        # A coefficient such as cos(x) is computed where it is used, so only x is held until then.
+        if (node := coefficients.get(x)) is not None:
+            return node.op.emit(*map(operand, node.inputs))[node.outputs.index(x)]
+        return x.type if x in sums else x
+
+    for output, cotangent in zip(outputs, cotangents):
+        if output in sums:
+            sums[output].add(cotangent)
+    for node in reversed(linear.nodes):
+        builder.source = node.source
+        incoming = [sums[y].total() for y in node.outputs if y in sums]
+        if not any(incoming):
+            continue
+        if isinstance(node.op, Slice) and node.op.step == 1:
+            sums[node.inputs[0]].add_window(node.op, *incoming)
+            continue
+        operands = [operand(x) for x in node.inputs]
+        for x, given, share in zip(node.inputs, operands, node.op.pull(operands, incoming)):
+            if is_linear(given):
+                sums[x].add(share)
+    builder.source = None
+    return [sums[x].total() for x in linear.inputs]
+
+
+class _Cotangent:
+    """A sum of shares. Shares of disjoint slices are joined, since padding each is quadratic."""
+
+    def __init__(self, type: Type) -> None:
+        self.type = type
+        self.whole: Tangent = None
+        self.windows: dict[Slice, Any] = {}
+
+    def add(self, share: Tangent) -> None:
+        self.whole = add_all([self.whole, share])
+
+    def add_window(self, window: Slice, share: Tangent) -> None:
+        self.windows[window] = add_all([self.windows.get(window), share])
+
+    def total(self) -> Tangent:
+        while self.windows:
+            self.add(self._join_disjoint_windows())
+        return self.whole
+
+    def _join_disjoint_windows(self) -> Value:
+        dim = next(iter(self.windows)).dim
+        chosen: list[Slice] = []
+        for window in sorted((w for w in self.windows if w.dim == dim), key=lambda w: w.start):
+            if not chosen or chosen[-1].stop <= window.start:
+                chosen.append(window)
+        if len(chosen) == 1:
+            return chosen[0].transpose(self.windows.pop(chosen[0]), self.type)
+        pieces, end = [], 0
+        for window in chosen:
+            pieces += [zeros(resized(self.type, dim, window.start - end)), self.windows.pop(window)]
+            end = window.stop
+        return concat([*pieces, zeros(resized(self.type, dim, self.type.shape[dim] - end))], dim)

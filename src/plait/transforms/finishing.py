@@ -1,0 +1,46 @@
+"""The last passes before a back end."""
+
+from collections.abc import Sequence
+
+from plait.ir import Builder, Graph, Value, inline
+from plait.ops.constants import full
+from plait.ops.layout import Broadcast, Copy, Reshape
+from plait.ops.pointwise import Cast, ToDevice
+from plait.transforms.analysis import dependents
+from plait.transforms.simplify import build_flat
+
+
+def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
+    """`graph`, flat, with the inputs at the keys of `numbers` fixed. They stay as unused inputs."""
+
+    def apply(*inputs: Value) -> Sequence[Value]:
+        fixed = [full(x.type, numbers[i]) if i in numbers else x for i, x in enumerate(inputs)]
+        return inline(graph, fixed)
+
+    return build_flat(apply, graph.input_types)
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """Copy each output that would share memory with an input, a constant, another or itself.
+
+    Simplification makes `x * 1` the same value as `x`, but a caller may write to either.
+    """
+    producers = {y: node for node in graph.nodes for y in node.outputs}
+    varying = dependents(graph, [True] * len(graph.inputs))
+    taken = set(graph.inputs)
+
+    def owns_memory(value: Value) -> bool:
+        while (node := producers.get(value)) and node.op.is_view:
+            if isinstance(node.op, Cast | ToDevice):
+                break
+            if not isinstance(node.op, Reshape | Broadcast) or getattr(node.op, "repeats", False):
+                return False
+            value = node.inputs[0]
+        if value in taken or value not in varying:
+            return False
+        taken.add(value)
+        return True
+
+    with Builder() as builder:
+        outputs = [y if owns_memory(y) else Copy()(y) for y in graph.outputs]
+    return Graph(graph.inputs, [*graph.nodes, *builder.nodes], outputs)

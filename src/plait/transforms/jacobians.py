@@ -1,0 +1,106 @@
+"""Jacobians: one mode of differentiation, mapped over a basis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ops.constants import Basis, Iota, full
+from plait.ops.layout import move_axis, reshape, spread
+from plait.ops.pointwise import cast, eq
+from plait.ops.slicing import split
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.batching import batch_graph
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.simplify import Composite, build_flat, flatten, memoised
+
+# A sweep for each leaf skips what the leaf does not reach, but repeats the graph for each.
+_MOST_SEPARATE_SWEEPS = 4
+
+
+@dataclass(frozen=True)
+class Jacobian(Composite):
+    """The outputs of `body`, then a block for each output in `of` and each input in `wrt`.
+
+    Blocks come output by output, with shape `(*output.shape, *input.shape)`. The gradient is the
+    Jacobian of a scalar in `reverse` mode.
+    """
+
+    body: Graph
+    wrt: Flags
+    of: Flags
+    reverse: bool
+    chunk: int | None = None
+
+    @property
+    def has_effects(self) -> bool:
+        return self.body.has_effects
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return self.body.output_types + [
+            (x if self.reverse else y).with_shape((*y.shape, *x.shape))
+            for y in pick(self.body.output_types, self.of)
+            for x in pick(inputs, self.wrt)
+        ]
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        outputs = inline(flatten(self.body), inputs)
+        seeded = pick(range(len(outputs)), self.of) if self.reverse else pick(range(len(inputs)), self.wrt)
+        is_joint = len(seeded) > _MOST_SEPARATE_SWEEPS and self.chunk is None
+        groups = [seeded] if is_joint else [[leaf] for leaf in seeded]
+        rows = [row for group in groups for row in self._sweep(group, inputs)]
+        if not self.reverse:
+            rows = [[move_axis(part, 0, -1) for part in column] for column in zip(*rows)]
+        types = self.result_types(inputs)[len(outputs) :]
+        parts = [part for row in rows for part in row]
+        return outputs + [reshape(part, type.shape) for part, type in zip(parts, types)]
+
+    def _sweep(self, leaves: list[int], inputs: Sequence[Value]) -> list[list[Value]]:
+        """For each of `leaves`, the derivatives that its elements seed, stacked along axis 0."""
+        flags = tuple(i in leaves for i in range(len(self.of if self.reverse else self.wrt)))
+        if self.reverse:
+            graph = vjp_graph(self.body, self.wrt, flags)
+        else:
+            graph = jvp_graph(self.body, flags, self.of)
+        graph = prune(graph, graph.outputs[len(self.of) :], effects=False)
+        seeds = graph.input_types[len(inputs) :]
+        sizes = [seed.size for seed in seeds]
+        count = sum(sizes)
+        if sizes == [1]:
+            results = inline(graph, [*inputs, full(seeds[0], 1)])
+            return [[spread(y, (1, *y.shape), (0,)) for y in results]]
+        if self.chunk is not None and self.chunk < count:
+            mapped = (False,) * len(inputs) + (True,)
+            looped = batch_graph(_seeded_by_index(graph), mapped, count, chunk=self.chunk)
+            return [inline(looped, [*inputs, Iota(count, seeds[0].device)()])]
+        basis = [
+            reshape(split(Basis(count, t.dtype, t.device)(), 1, sizes)[i], (count, *t.shape))
+            for i, t in enumerate(seeds)
+        ]
+        mapped = (False,) * len(inputs) + (True,) * len(seeds)
+        results = inline(batch_graph(graph, mapped, count), [*inputs, *basis])
+        by_result = [split(y, 0, sizes) for y in results]
+        return [[parts[i] for parts in by_result] for i in range(len(leaves))]
+
+
+def _seeded_by_index(graph: Graph) -> Graph:
+    """`graph` with its last input, a unit vector, made from the position of its 1.
+
+    A loop over positions then holds only its own chunk of the basis.
+    """
+    *types, seed = graph.input_types
+
+    def apply(*values: Value) -> list[Value]:
+        places = Iota(seed.size, seed.device)()
+        unit = cast(eq(places, spread(values[-1], places.shape, (0,))), seed.dtype)
+        return inline(graph, [*values[:-1], reshape(unit, seed.shape)])
+
+    return build_flat(apply, [*types, Type((), torch.int64, seed.device)])
+
+
+@memoised
+def jacobian_graph(
+    graph: Graph, wrt: Flags, of: Flags, reverse: bool, chunk: int | None = None
+) -> Graph:
+    return build_graph(Jacobian(graph, wrt, of, reverse, chunk).emit, graph.input_types)

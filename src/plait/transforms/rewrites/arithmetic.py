@@ -1,0 +1,113 @@
+"""Rewrites of elementwise ops, and the spread of structural zeros."""
+
+from typing import Any
+
+from plait.ir import Value
+from plait.ops import pointwise as p
+from plait.ops.base import LinearOp, Primitive
+from plait.ops.constants import Literal, Zero, full, zeros
+from plait.ops.contraction import Contract
+from plait.ops.indexing import Gather, Scatter, ScatterAdd
+from plait.ops.layout import Broadcast, Reshape, broadcast, reshape
+from plait.ops.markers import Detach
+from plait.ops.slicing import Concat, Update
+from plait.transforms.rewrites.matching import (
+    is_zero,
+    made_by,
+    merged_axes,
+    number_in,
+    rewrites,
+    unbroadcast,
+)
+
+_LINEAR_IN_ALL = (p.neg, p.conjugate, p.real_part, p.imag_part, p.make_complex)
+
+
+@rewrites(LinearOp, p.Pointwise, Detach, Contract, Concat, Update, Gather, ScatterAdd, Scatter)
+def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
+    zero = [is_zero(x) for x in inputs]
+    if not any(zero) or isinstance(op, Broadcast):
+        return None
+    if op is p.mul or isinstance(op, Contract):
+        vanishes = True
+    elif op is p.where:
+        vanishes = zero[1] and zero[2]
+    elif isinstance(op, p.Pointwise):
+        vanishes = zero[0] if op is p.div else op in _LINEAR_IN_ALL and all(zero)
+    else:
+        vanishes = all(z or not x.type.is_differentiable for z, x in zip(zero, inputs))
+    return zeros(op.result_types(inputs)[0]) if vanishes else None
+
+
+@rewrites(p.Pointwise)
+def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
+    a, b = inputs[0], inputs[-1]
+    if op is p.add or op is p.sub:
+        if is_zero(b) or (number_in(b) == 0 and not is_zero(a)):
+            return a
+        if is_zero(a) or (number_in(a) == 0 and op is p.add):
+            return b if op is p.add else -b
+        if negated := made_by(b, p.neg):
+            return (p.sub if op is p.add else p.add)(a, *negated.inputs)
+    elif op is p.mul or op is p.div:
+        for x, factor in [(a, b), (b, a)] if op is p.mul else [(a, b)]:
+            if number_in(factor) in (1, -1):
+                return x if number_in(factor) == 1 else -x
+    elif op is p.neg or op is p.conjugate:
+        if twice := made_by(a, op):
+            return twice.inputs[0]
+    elif op is p.where and (choice := number_in(a)) is not None:
+        return inputs[1] if choice else b
+    return None
+
+
+@rewrites(Detach)
+def detach_once(op: Detach, x: Value) -> Value | None:
+    inner = made_by(x, Detach)
+    return x if not x.type.is_differentiable or (inner and inner.op == op) else None
+
+
+@rewrites(p.Elementwise)
+def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
+    nodes = [made_by(x, Literal) or made_by(x, Zero) for x in inputs]
+    if not all(nodes):
+        return None
+    result, *others = op.result_types(inputs)
+    if others or any(x.device.type != "cpu" for x in (result, *(x.type for x in inputs))):
+        return None
+    try:
+        return full(result, op.run(*[node.op.run() for node in nodes if node]).item())
+    except RuntimeError:  # such as an integer division by zero, which the run will report
+        return None
+
+
+@rewrites(p.Elementwise)
+def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
+    if not all(made_by(x, Broadcast) for x in inputs):
+        return None
+    shape = inputs[0].shape
+    cores = [unbroadcast(x) for x in inputs]
+    used = sorted({d for _, dims in cores for d in dims})
+    # An operand that has all the axes in use sets their order, so it needs no permuting.
+    order = next((dims for _, dims in cores if len(dims) == len(used)), None)
+    if order is None and len(used) == len(shape):
+        return None
+    order = tuple(used) if order is None else order
+    small = [shape[d] for d in order]
+    results = op.emit(*[broadcast(x, small, map(order.index, dims)) for x, dims in cores])
+    return [broadcast(result, shape, order) for result in results]
+
+
+@rewrites(p.Elementwise)
+def compute_before_merge(op: p.Elementwise, *inputs: Value) -> Any:
+    """Keep axes apart where PyTorch flattened them, as `linear` does around its bias."""
+    merge = next((node for x in inputs if (node := made_by(x, Reshape))), None)
+    if merge is None or not (merged := merged_axes(merge)):
+        return None
+    apart = merge.inputs[0].shape
+    for x in inputs:
+        other = made_by(x, Reshape)
+        is_constant_along = other is None and merged.keys().isdisjoint(unbroadcast(x)[1])
+        if not is_constant_along and not (other and other.inputs[0].shape == apart):
+            return None
+    return [reshape(y, inputs[0].shape) for y in op.emit(*[reshape(x, apart) for x in inputs])]

@@ -1,0 +1,102 @@
+"""Flattening a graph to primitives, and simplifying it on the way."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from plait.ir import Builder, Graph, Node, Op, Type, Value, inline
+from plait.ops.base import as_sequence
+from plait.ops.markers import Marker
+from plait.ops.pointwise import add, mul
+from plait.transforms.rewrites import rewrite
+
+Pass = TypeVar("Pass", bound=Callable[..., Any])
+
+
+def memoised(graph_pass: Pass) -> Pass:
+    """Remember a pass's most recent results, by the structure of its graph."""
+    return lru_cache(maxsize=256)(graph_pass)  # type: ignore[return-value]
+
+
+class Composite(Op):
+    """An op that is defined by other ops. Only traced graphs hold one; passes see its expansion."""
+
+    def expand(self, *inputs: Any, **_: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Composite):
+    """A nested graph. Calls compare by identity, which is quick; `call_of` makes equal ones one."""
+
+    body: Graph
+
+    @property
+    def has_effects(self) -> bool:
+        return self.body.has_effects
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return self.body.output_types
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        return inline(self.body, inputs)
+
+
+@lru_cache(maxsize=8192)
+def call_of(body: Graph) -> Call:
+    return Call(body)
+
+
+class Simplifier(Builder):
+    """A builder that expands composites, applies the rewrites, and computes each value once.
+
+    Nested derivatives repeat most of the primal program, so every pass builds in one of these.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.producers: dict[Value, Node] = {}
+        self._seen: dict[tuple[Op, Any], tuple[Value, ...]] = {}
+
+    def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        key = (op, frozenset(inputs) if op is add or op is mul else inputs)
+        outputs = self._seen.get(key)
+        if outputs is None:
+            outputs = self._seen[key] = self._emit_new(op, inputs)
+        return outputs
+
+    def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        if isinstance(op, Composite):
+            return tuple(as_sequence(op.expand(*inputs)))
+        if (simpler := rewrite(op, *inputs)) is not None:
+            return tuple(as_sequence(simpler))
+        outputs = super().emit(op, inputs)
+        self.producers.update(dict.fromkeys(outputs, self.nodes[-1]))
+        return outputs
+
+
+class _Unmarking(Simplifier):
+    def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        if isinstance(op, Marker):
+            return inputs[: len(op.result_types(inputs))]
+        return super().emit(op, inputs)
+
+
+def build_flat(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Graph:
+    """Like `build_graph`, but the result is simplified and holds only primitives."""
+    with Simplifier() as builder:
+        return builder.finish(fn(*[builder.input(type) for type in types]))
+
+
+@memoised
+def flatten(graph: Graph) -> Graph:
+    """The same function, with the same derivatives, as simplified primitives."""
+    return build_flat(lambda *inputs: inline(graph, inputs), graph.input_types)
+
+
+@memoised
+def drop_markers(graph: Graph) -> Graph:
+    """A flat graph with the same values, for code that will not be differentiated."""
+    with _Unmarking() as builder:
+        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))

@@ -1,5 +1,186 @@
 """Every private PyTorch name that plait uses. No other module may reach for one."""
 
-import torch
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+import torch
+import torch._decomp
+import torch.autograd.forward_ad
+import torch.overrides
+import torch.utils._mode_utils
+import torch.utils._python_dispatch
+import torch.utils._pytree
+
+_C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Operators
+
+OpOverload = torch._ops.OpOverload
 check_linalg_info = torch.ops.aten._linalg_check_errors.default
+decompositions: dict[Any, Callable[..., Any]] = torch._decomp.decomposition_table
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def aten_operator(name: str) -> Any:
+    """The packet `"add"`, or the overload `"add.Tensor"`. Many names begin with an underscore."""
+    return functools.reduce(getattr, name.split("."), torch.ops.aten)
+
+
+def has_kernel(op: OpOverload) -> bool:
+    """False for the overloads that exist only in TorchScript."""
+    return _C._dispatch_has_kernel(op.name())
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines `op` by other operators, and differentiates through those."""
+    return has_kernel(op) and _C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), _C.DispatchKey.CompositeImplicitAutograd
+    )
+
+
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Tensors
+
+make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
+set_conjugate_bit = _C._set_conj
+set_negative_bit = _C._set_neg
+share_storage = _C._is_alias_of
+swap_implementations = _C._swap_tensor_impl
+
+
+def overwrite_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Give a tensor without data the storage, shape and strides of another such."""
+    with _C._PreserveDispatchKeyGuard(), torch.no_grad():
+        _C._set_meta_in_tls_dispatch_include(True)
+        storage = like.untyped_storage()
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            tensor, storage, like.storage_offset(), like.shape, like.stride()
+        )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+# Modes
+
+no_dispatch = torch.utils._mode_utils.no_dispatch
+without_torch_function = _C.DisableTorchFunction
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports Dynamo; `hidden_from_dynamo` stands in
+
+
+def pop_dispatch_mode() -> Any:
+    return _C._pop_torch_dispatch_stack(None)
+
+
+def dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+dispatch_mode_count = _C._len_torch_dispatch_stack
+
+
+@functools.cache
+def _default_dispatch_keys() -> tuple[Any, Any]:
+    def read() -> tuple[Any, Any]:
+        return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+    with ThreadPoolExecutor(1) as fresh_thread:
+        return fresh_thread.submit(read).result()
+
+
+@contextlib.contextmanager
+def pristine_dispatcher() -> Iterator[None]:
+    """PyTorch as a new thread finds it: no modes, no autocast, no inference mode, autograd on.
+
+    Inside a dispatch mode autograd is otherwise off, whatever the grad mode says.
+    """
+    dispatch = [pop_dispatch_mode() for _ in range(dispatch_mode_count())]
+    function = [pop_function_mode() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._InferenceMode(False), _C._ForceDispatchKeyGuard(*_default_dispatch_keys()):
+            yield
+    finally:
+        for mode in reversed(function):
+            push_function_mode(mode)
+        for mode in reversed(dispatch):
+            push_dispatch_mode(mode)
+
+
+# Autograd and autocast
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+autocast_off = _C._DisableAutocast
+is_multithreaded_backward = _C._is_multithreading_enabled
+set_multithreaded_backward = _C._set_multithreading_enabled
+# Returns the previous setting.
+suspend_saved_tensor_hooks = _C._autograd._saved_tensors_hooks_set_tracing
+
+
+def detach_is_the_users() -> bool:
+    """In a dispatch mode: whether `detach` was called by code, not by autograd saving a result."""
+    return _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot)
+
+
+def has_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, past every Python layer, plait's own included."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
+
+
+# Dynamo
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Make `torch.compile` run `function`, and all that it calls, as plain Python."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
+# Containers and modules
+
+pytree_nodes: dict[Any, Any] = torch.utils._pytree.SUPPORTED_NODES
+pytree_node_type: Callable[[Any], Any] = torch.utils._pytree._get_node_type
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def share_state(module: torch.nn.Module, source: torch.nn.Module) -> None:
+    """Make `module` hold the very parameters, buffers and children of `source`."""
+    for table in "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules":
+        vars(module)[table] = getattr(source, table)

@@ -1,5 +1,8 @@
 """Ops that have no result, and raise if the values are wrong."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,4 +47,35 @@ class CheckIndex(Check):
     def run(self, index: Tensor) -> tuple[()]:
         if index.numel() and not index.is_meta and (lowest := int(index.min())) < 0:
             raise IndexError(f"{self.function}: index {lowest} is out of bounds")
+        return ()
+
+
+class GuardMiss(Exception):
+    """A value that Python read during tracing has changed, so the graph does not apply."""
+
+
+class _Guarding(threading.local):
+    is_on = False
+
+
+_guarding = _Guarding()
+
+
+@contextlib.contextmanager
+def guarding() -> Iterator[None]:
+    """Make guards live. They rest otherwise: right after tracing, only rounding could fail one."""
+    was_on, _guarding.is_on = _guarding.is_on, True
+    try:
+        yield
+    finally:
+        _guarding.is_on = was_on
+
+
+@dataclass(frozen=True)
+class Guard(Check):
+    """Raise `GuardMiss` unless `holds` is true everywhere."""
+
+    def run(self, holds: Tensor) -> tuple[()]:
+        if _guarding.is_on and not holds.all():
+            raise GuardMiss
         return ()

@@ -78,6 +78,19 @@ class Iota(Primitive):
         return torch.arange(self.size, device=self.device)
 
 
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    """A table that belongs to an operator's definition. A user's tensor is always an input."""
+
+    tensor: Tensor = field(repr=False)
+
+    def infer(self) -> Type:
+        return Type.of(self.tensor)
+
+    def run(self) -> Tensor:
+        return self.tensor
+
+
 def _kind_of(dtype: torch.dtype) -> type:
     if dtype.is_complex:
         return complex

@@ -9,7 +9,7 @@ from plait.ops.base import Primitive, PullbackOp, Tangent, as_sequence, is_linea
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.pointwise import add_all
 from plait.ops.slicing import Slice, concat, resized
-from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.analysis import Flags, influences, partition, pick, unpick
 from plait.transforms.simplify import build_flat, flatten, memoised
 
 Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
@@ -48,6 +48,13 @@ def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
     return build_flat(pull, graph.input_types + pick(graph.output_types, of))
 
 
+@memoised
+def split_vjp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
+    """`inputs -> (*outputs, *residuals)` and `(*cotangents, *residuals) -> cotangents`."""
+    late = (False,) * len(wrt) + (True,) * sum(of)
+    return partition(vjp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(wrt))
+
+
 def _propagate(
     graph: Graph, inputs: Sequence[Value], seeds: Sequence[Tangent], of: Flags, rule: Rule
 ) -> tuple[list[Value], list[Tangent]]:
@@ -79,7 +86,11 @@ def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: A
     origin = [zeros(y.type) for y in pick(outputs, smooth)]
 
     def pullback(*values: Value) -> list[Value]:
-        xs, ys, seeds = values[: len(inputs)], values[len(inputs) : len(known)], values[len(known) :]
+        xs, ys, seeds = (
+            values[: len(inputs)],
+            values[len(inputs) : len(known)],
+            values[len(known) :],
+        )
         current_builder().source = source
         found = op.pullback(xs, ys, unpick(seeds, smooth), wanted)
         return [or_zeros(c, x.type) for c, x in pick(zip(found, xs), wanted)]

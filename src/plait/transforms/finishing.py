@@ -2,22 +2,29 @@
 
 from collections.abc import Sequence
 
-from plait.ir import Builder, Graph, Value, inline
+from plait.ir import Builder, Graph, Value, inline, prune
 from plait.ops.constants import full
 from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
-from plait.transforms.analysis import dependents
-from plait.transforms.simplify import build_flat
+from plait.transforms.analysis import Flags, dependents, pick
+from plait.transforms.simplify import build_flat, memoised
 
 
 def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
-    """`graph`, flat, with the inputs at the keys of `numbers` fixed. They stay as unused inputs."""
+    """`graph`, flat, with literals in place of the inputs at the keys of `numbers`."""
+    types = graph.input_types
 
     def apply(*inputs: Value) -> Sequence[Value]:
-        fixed = [full(x.type, numbers[i]) if i in numbers else x for i, x in enumerate(inputs)]
-        return inline(graph, fixed)
+        rest = iter(inputs)
+        given = [full(t, numbers[i]) if i in numbers else next(rest) for i, t in enumerate(types)]
+        return inline(graph, given)
 
-    return build_flat(apply, graph.input_types)
+    return build_flat(apply, [t for i, t in enumerate(types) if i not in numbers])
+
+
+@memoised
+def with_outputs(graph: Graph, kept: Flags, effects: bool = True) -> Graph:
+    return prune(graph, pick(graph.outputs, kept), effects=effects)
 
 
 def with_own_outputs(graph: Graph) -> Graph:

@@ -98,7 +98,11 @@ def contract_before_merge(op: Contract, a: Value, b: Value) -> Value | None:
     if not parts:
         return None
     left, right, result = (
-        {(label, i): n for label in labels for i, n in enumerate(parts.get(label, [lengths[label]]))}
+        {
+            (label, i): n
+            for label in labels
+            for i, n in enumerate(parts.get(label, [lengths[label]]))
+        }
         for labels in (op.left, op.right, op.result)
     )
     a, b = reshape(a, left.values()), reshape(b, right.values())

@@ -3,6 +3,7 @@
 import math
 
 from plait.ir import Value
+from plait.ops.constants import zeros
 from plait.ops.layout import (
     Broadcast,
     Diagonal,
@@ -15,7 +16,6 @@ from plait.ops.layout import (
     total,
     without,
 )
-from plait.ops.constants import zeros
 from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.transforms.rewrites.matching import made_by, reshape_groups, rewrites, unbroadcast
 

@@ -42,7 +42,9 @@ def made_by(value: Value, kind: type | Op) -> Node | None:
     node = current_builder().producers.get(value)  # type: ignore[attr-defined]
     if node is None:
         return None
-    return node if (isinstance(node.op, kind) if isinstance(kind, type) else node.op is kind) else None
+    return (
+        node if (isinstance(node.op, kind) if isinstance(kind, type) else node.op is kind) else None
+    )
 
 
 def unbroadcast(value: Value) -> tuple[Value, tuple[int, ...]]:

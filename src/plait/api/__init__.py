@@ -1,0 +1,1 @@
+"""The public functions: argument checks, pytrees and docstrings. Import them from `plait`."""

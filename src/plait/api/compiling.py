@@ -1,0 +1,122 @@
+"""`compile` and `memory_efficient_fusion`."""
+
+import enum
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plait import _torch, backends
+from plait.api import trees
+from plait.ir import located
+from plait.tracing.reuse import TraceCache
+
+_COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
+
+
+def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = False) -> Any:
+    """Make a function or a module fast. It may stand anywhere in a nest of transforms.
+
+    The Python runs once, and again only when something that it depends on has changed: the
+    arguments' structure, shapes or dtypes, or a tensor, number or flag that it can reach.
+
+    Args:
+        backend: `"native"` makes SIMD kernels for the CPU, `"aten"` calls PyTorch's kernels, and
+            `"auto"` chooses.
+        check: Whether to run the Python on every call, and raise if a change went unnoticed.
+    """
+    if backend not in backends.NAMES:
+        problem = f"compile: unknown backend {backend!r}."
+        raise ValueError(located(problem, f"Choose one of {', '.join(map(repr, backends.NAMES))}."))
+    if not callable(fn):
+        raise TypeError(located(f"Expected a function to compile, got {type(fn).__name__}."))
+    compiled = Compiled(fn, backend, check)
+    return CompiledModule(fn, compiled) if isinstance(fn, nn.Module) else compiled
+
+
+def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
+    """functorch's name for `compile`. For a backward pass it saves only the inputs.
+
+    `backend` and `check` mean what they do for `compile`. The other options configured
+    functorch's compilers, and have no effect.
+    """
+    return compile(fn, options.get("backend", "auto"), check=options.get("check", False))
+
+
+class Compiled:
+    """A function that is traced once for each kind of call."""
+
+    def __init__(self, fn: Callable[..., Any], backend: str, check: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.backend, self.check = fn, backend, check
+        self.traces = TraceCache(backend, check)
+
+    @_torch.hidden_from_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        others = []
+        key: Any = (structure, bool(kwargs))
+        if len(tensors) < len(leaves):
+            others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+            key = (key, *map(_key_of, leaves))
+
+        def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
+            filled = trees.Skeleton(leaves, structure).fill(tracers)
+            return trees.take_tensors(
+                self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
+            )
+
+        results, skeleton = self.traces.call(key, body, tensors, [self.fn, *others])
+        return skeleton.fill(results)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return Compiled, (self.fn, self.backend, self.check)
+
+
+def _key_of(leaf: Any) -> Any:
+    """What must be equal for an argument to give the same trace."""
+    if isinstance(leaf, Tensor):
+        return None
+    if isinstance(leaf, _COMPARED_BY_VALUE):
+        return type(leaf), leaf
+    if isinstance(leaf, float | complex | slice):
+        return type(leaf), repr(leaf)
+    if isinstance(leaf, types.MethodType):
+        return id(leaf.__self__), id(leaf.__func__)
+    return id(leaf)  # the trace's guards hold the object, so its id is not used again
+
+
+class CompiledModule(nn.Module):
+    """A module whose calls are compiled. It has the original's parameters, under their names."""
+
+    def __init__(self, module: nn.Module, compiled: Compiled) -> None:
+        super().__init__()
+        _torch.share_state(self, module)
+        self.training = module.training
+        self.compiled = compiled
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compiled(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "CompiledModule":
+        self.compiled.fn.train(mode)  # type: ignore[attr-defined]
+        self.training = mode
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if "compiled" not in vars(self):
+            return super().__getattr__(name)
+        return getattr(self.compiled.fn, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "compiled" in vars(self) and name != "training":
+            setattr(self.compiled.fn, name, value)
+        else:
+            super().__setattr__(name, value)

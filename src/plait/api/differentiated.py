@@ -1,0 +1,129 @@
+"""Tracing a call to be differentiated, and the checks that all derivatives share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.api import trees
+from plait.ir import located
+from plait.tracing.capture import Traced, capture
+from plait.transforms.analysis import Flags
+
+Argnums = int | tuple[int, ...]
+
+
+def positions_of(argnums: Any, count: int) -> list[int]:
+    """The positions among `count` arguments that `argnums` means."""
+    if not isinstance(argnums, int | tuple):
+        raise RuntimeError(located(f"argnums must be int or Tuple[int, ...], got {argnums!r}."))
+    given = (argnums,) if isinstance(argnums, int) else argnums
+    if not given:
+        raise RuntimeError(located("argnums must be non-empty."))
+    for argnum in given:
+        if not isinstance(argnum, int):
+            raise RuntimeError(located(f"Each argnum must be int, got {argnum!r}."))
+        if not -count <= argnum < count:
+            problem = f"Got argnum={argnum}, but only {count} positional inputs."
+            raise RuntimeError(located(problem, "Pass what is differentiated by position."))
+    positions = [argnum % count for argnum in given]
+    if len(set(positions)) < len(positions):
+        raise RuntimeError(located(f"argnums elements must be unique, got {argnums}."))
+    return positions
+
+
+class Differentiated:
+    """One call of `func`, traced with respect to the arguments that `argnums` selects.
+
+    `title` opens each error message. The graph's first results are the leaves of the output,
+    and the tensors in `aux` follow.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        argnums: Argnums,
+        has_aux: bool,
+        *,
+        reverse: bool = True,
+    ) -> None:
+        self.title, self.has_aux = title, has_aux
+        positions = positions_of(argnums, len(args))
+        self.inputs, structure = trees.flatten(tuple(args[i] for i in positions))
+        self.input_structure = structure[2][0] if isinstance(argnums, int) else structure
+        self._check_inputs(structure, positions, reverse)
+
+        def body(*tracers: Tensor) -> tuple[list[Tensor], Any]:
+            filled = list(args)
+            for position, tree in zip(positions, trees.unflatten(structure, tracers)):
+                filled[position] = tree
+            output, aux = self._split_aux(func(*filled, **kwargs))
+            (outputs, self.output), (extras, self.aux) = map(trees.take_tensors, (output, aux))
+            return outputs + extras, None
+
+        # Reverse mode differentiates under `no_grad` and in inference mode too.
+        if reverse and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                self.traced: Traced = capture(body, self.inputs, differentiated=True)
+        else:
+            with torch.set_grad_enabled(reverse or torch.is_grad_enabled()):
+                self.traced = capture(body, self.inputs, differentiated=reverse)
+        self.output_types = self.traced.graph.output_types[: self.output.count]
+
+    @property
+    def wrt(self) -> Flags:
+        return self.traced.input_flags([True] * len(self.inputs))
+
+    @property
+    def of(self) -> Flags:
+        return self.traced.output_flags([True] * self.output.count)
+
+    def error(self, problem: str, advice: str = "") -> RuntimeError:
+        return RuntimeError(located(f"{self.title}: {problem}", advice))
+
+    def _check_inputs(self, structure: Any, positions: list[int], reverse: bool) -> None:
+        counts = map(trees.count_leaves, structure[2])
+        owners = [position for position, n in zip(positions, counts) for _ in range(n)]
+        for leaf, position in zip(self.inputs, owners):
+            if not isinstance(leaf, Tensor):
+                problem = f"argument {position} must be Tensor to be differentiated, or hold only"
+                problem += f" tensors, but has a {type(leaf).__name__}."
+                raise ValueError(located(f"{self.title}: {problem}", "Leave it out of argnums."))
+            if reverse and not (leaf.is_floating_point() or leaf.is_complex()):
+                raise self.error(
+                    "only Tensors of floating point dtype (or complex) can be differentiated, "
+                    f"but argument {position} has {leaf.dtype}.",
+                    "Convert it with .float(), or leave it out of argnums.",
+                )
+
+    def _split_aux(self, result: Any) -> tuple[Any, Any]:
+        if not self.has_aux:
+            return result, None
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise self.error(
+                "output of function f should be a tuple: (output, aux) if has_aux is True"
+            )
+        return result
+
+    def require_tensor_outputs(self, differentiable: bool) -> None:
+        if not self.output.leaves:
+            raise self.error("Expected f to be a function that has non-empty output.")
+        for leaf, is_tensor in zip(self.output.leaves, self.output.is_tensor):
+            if not is_tensor:
+                raise self.error(
+                    f"expected f(*primals) to return only tensors, got {type(leaf)}.",
+                    "Return other results as aux, with has_aux=True.",
+                )
+        for type_ in self.output_types:
+            if differentiable and not type_.is_differentiable:
+                raise self.error(
+                    f"All outputs of f must be floating-point or complex Tensors, got {type_.dtype}.",
+                    "Return other results as aux, with has_aux=True.",
+                )
+
+    def with_aux(self, result: Any, aux_tensors: Sequence[Tensor]) -> Any:
+        return (result, self.aux.fill(aux_tensors)) if self.has_aux else result

@@ -1,0 +1,175 @@
+"""`grad`, `grad_and_value`, `vjp` and `jvp`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.api import trees
+from plait.api.differentiated import Argnums, Differentiated
+from plait.api.wrapping import transformed
+from plait.ir import Type, located
+from plait.tracing.program import Program
+from plait.transforms.analysis import outputs_depending_on
+from plait.transforms.derivatives import jvp_graph, split_vjp
+from plait.transforms.jacobians import jacobian_graph
+from plait.transforms.simplify import flatten
+
+_SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
+
+
+def grad(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The gradient of `func`, which returns a real scalar.
+
+    Args:
+        argnums: Which argument to differentiate. A tuple gives a tuple of gradients.
+        has_aux: Whether `func` returns `(scalar, aux)`. The result is then `(gradient, aux)`.
+    """
+
+    def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, aux, gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=1)
+        return call.with_aux(gradient, aux)
+
+    return transformed(func, apply)
+
+
+def grad_and_value(
+    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but the result is `(gradient, value)`, or `(gradient, (value, aux))`."""
+
+    def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, (value, *aux), gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=0)
+        return gradient, call.with_aux(value, aux)
+
+    return transformed(func, apply)
+
+
+def _gradient(
+    func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, skip: int
+) -> tuple[Differentiated, Sequence[Tensor], Any]:
+    call = Differentiated("grad_and_value(f)(*args)", func, args, kwargs, argnums, has_aux)
+    require_real_scalar(call)
+    graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
+    results, gradients = call.traced.run(graph, skip=skip)
+    return call, results, trees.unflatten(call.input_structure, gradients)
+
+
+def require_real_scalar(call: Differentiated) -> None:
+    if call.output.structure is not None or not call.output.count:
+        got = type(call.output.fill([torch.empty(0)] * call.output.count)).__name__
+        advice = "Return one scalar, and anything else as aux with has_aux=True."
+        raise call.error(f"Expected f(*args) to return a Tensor, got {got}.", advice)
+    (output,) = call.output_types
+    if output.shape:
+        problem = f"Expected f(*args) to return a scalar Tensor, got shape {output.shape}."
+        raise call.error(problem, _SCALAR_ADVICE)
+    if output.dtype.is_complex:
+        problem = "a gradient exists only for real scalar outputs, and f(*args) is complex."
+        raise call.error(problem, "Take its real part or its modulus, or use vjp.")
+
+
+@_torch.hidden_from_dynamo
+def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`func(*primals)`, and a function that multiplies cotangents by its Jacobian.
+
+    Returns `(output, vjp_fn)`, or `(output, vjp_fn, aux)`. `vjp_fn(cotangents)` takes a tree like
+    the output and returns a tuple like `primals`. It may be called any number of times.
+    """
+    if not primals:
+        raise RuntimeError(located("vjp(f, *primals): Expected at least one primal."))
+    call = Differentiated("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
+    call.require_tensor_outputs(differentiable=True)
+    forward, backward = split_vjp(call.traced.graph, call.wrt, call.of)
+    results, residuals = call.traced.run(forward)
+    pull = Program(backward, (), call.traced.backend)
+    inputs, output, types = call.input_structure, call.output, call.output_types
+
+    @_torch.hidden_from_dynamo
+    def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        seeds, structure = trees.flatten(cotangents)
+        if structure != output.structure:
+            problem = (
+                "Expected pytree structure of cotangents to be the same as that of the outputs, "
+                f"but got {trees.describe(structure)} and {trees.describe(output.structure)}."
+            )
+            raise RuntimeError(located(problem))
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() if create_graph is None else create_graph
+        ):
+            seeds = [_conformed("cotangent", "output", *pair) for pair in zip(seeds, types)]
+            return trees.unflatten(inputs, pull(*seeds, *residuals))
+
+    result = output.fill(results), vjp_fn
+    return (*result, call.aux.fill(results[output.count :])) if has_aux else result
+
+
+@_torch.hidden_from_dynamo
+def jvp(
+    func: Callable[..., Any],
+    primals: Any,
+    tangents: Any,
+    *,
+    strict: bool = False,
+    has_aux: bool = False,
+) -> tuple[Any, ...]:
+    """`func(*primals)`, and its Jacobian times `tangents`, by forward mode.
+
+    Returns `(output, tangent)`, or `(output, tangent, aux)`. With `strict`, an output that does
+    not depend on the primals is an error.
+    """
+    title = "jvp(f, primals, tangents)"
+    seeds = checked_tangents(title, primals, tangents)
+    call = Differentiated(title, func, primals, {}, _all(primals), has_aux, reverse=False)
+    call.require_tensor_outputs(differentiable=False)
+    count = call.output.count
+    if strict and not all(outputs_depending_on(flatten(call.traced.graph), call.wrt)[:count]):
+        raise call.error("The output of f is independent of the inputs, which strict=True forbids.")
+    results, changes = call.traced.run(jvp_graph(call.traced.graph, call.wrt, call.of), seeds)
+    result = call.output.fill(results), call.output.fill(changes)
+    return (*result, call.aux.fill(results[count:])) if has_aux else result
+
+
+def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
+    """The leaves of `tangents`, each with the shape and dtype of its primal."""
+    if not isinstance(primals, tuple):
+        problem = f"{title}: Expected primals to be a tuple, got {type(primals).__name__}."
+        raise RuntimeError(located(problem, "Write one argument as (x,)."))
+    (points, structure), (seeds, other) = trees.flatten(primals), trees.flatten(tangents)
+    if structure != other:
+        problem = (
+            f"{title}: Expected primals and tangents to have the same python structure, but got "
+            f"{trees.describe(structure)} and {trees.describe(other)}."
+        )
+        raise RuntimeError(located(problem))
+    if not points:
+        raise RuntimeError(located(f"{title}: Expected primals to be a non-empty tuple."))
+    for leaf in points + seeds:
+        if not isinstance(leaf, Tensor):
+            problem = f"{title}: Expected primals and tangents to only contain Tensors"
+            raise RuntimeError(located(f"{problem}, got {type(leaf).__name__}."))
+    for point in points:
+        if not Type.of(point).is_differentiable:
+            problem = f"{title}: Expected primals of floating point dtype (or complex), got {point.dtype}."
+            raise RuntimeError(located(problem, "Close over what is not differentiated."))
+    return [_conformed("tangent", "primal", t, Type.of(x)) for t, x in zip(seeds, points)]
+
+
+def _conformed(role: str, partner: str, seed: Any, like: Type) -> Tensor:
+    if not isinstance(seed, Tensor) or seed.shape != like.shape:
+        got = f"shape {tuple(seed.shape)}" if isinstance(seed, Tensor) else type(seed).__name__
+        problem = (
+            f"Mismatch in shape: a {role} has {got}, but its {partner} has shape {like.shape}."
+        )
+        raise RuntimeError(located(problem))
+    if seed.dtype.is_complex and not like.dtype.is_complex:
+        raise RuntimeError(located(f"A {role} has {seed.dtype}, but its {partner} is real."))
+    return seed if Type.of(seed) == like else seed.to(like.device, like.dtype)
+
+
+def _all(primals: tuple[Any, ...]) -> tuple[int, ...]:
+    return tuple(range(len(primals)))

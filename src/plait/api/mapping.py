@@ -1,0 +1,164 @@
+"""`vmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait.api import trees
+from plait.api.wrapping import check_chunk_size, name_of, transformed
+from plait.ir import located
+from plait.tracing.mapping import map_examples
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """Map `func` over an axis of its arguments, as a loop and `torch.stack` would.
+
+    Args:
+        func: Takes one example. Keyword arguments are passed to it whole.
+        in_dims: The axis to map over, for all arguments or as a tuple that is a prefix of their
+            tree. `None` gives every example the whole argument.
+        out_dims: Where the mapped axis goes in the results, likewise. `None` passes on a result
+            that is the same for every example.
+        randomness: What a random operation does: raise an `"error"`, draw the `"same"` numbers
+            for all examples, or draw `"different"` ones.
+        chunk_size: The most examples to work on at once. It bounds memory.
+    """
+    check_randomness(randomness)
+    check_chunk_size("vmap", chunk_size)
+    dims, _ = trees.flatten(out_dims)
+    if not all(isinstance(dim, int) for dim in dims):
+        problem = "`out_dims` must be an int, None or a python collection of ints"
+        raise ValueError(located(f"vmap({name_of(func)}, out_dims={out_dims}): {problem}."))
+
+    def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = _MappedArguments(func, in_dims, args)
+
+        def one_example(*rows: Tensor) -> tuple[list[Tensor], _Results]:
+            return _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
+
+        tensors, results = map_examples(one_example, inputs.batches, randomness, chunk_size)
+        return results.skeleton.fill(map(_placed, tensors, results.dims))
+
+    return transformed(func, apply)
+
+
+def check_randomness(randomness: str) -> None:
+    if randomness not in ("error", "different", "same"):
+        allowed = "Only allowed values for randomness are 'error', 'different', or 'same'"
+        raise RuntimeError(located(f"{allowed}. Got {randomness!r}."))
+
+
+class _MappedArguments:
+    """The tensors to map over, each with its mapped axis first, and the rest of the arguments."""
+
+    def __init__(self, func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...]) -> None:
+        self.func, self.in_dims, self.args = func, in_dims, args
+        if not isinstance(in_dims, int | tuple):
+            kind = type(in_dims).__name__
+            raise self.error(
+                f"expected `in_dims` to be int or a (potentially nested) tuple, not {kind}."
+            )
+        if not args:
+            raise self.error("got no inputs.", "Pass the tensors to map over by position.")
+        if isinstance(in_dims, tuple) and len(in_dims) != len(args):
+            raise self.mismatch()
+        self.batches: list[Tensor] = []
+        self.trees: dict[int, tuple[list[Any], trees.Structure, list[int]]] = {}
+        for position, arg in enumerate(args):
+            dims = in_dims if isinstance(in_dims, int) else in_dims[position]
+            if dims is not None:
+                self.take(position, arg, dims)
+        if not self.batches:
+            raise self.error("Expected at least one Tensor to vmap over.")
+        if len({batch.shape[0] for batch in self.batches}) > 1:
+            sizes = [batch.shape[0] for batch in self.batches]
+            raise self.error(
+                f"Expected all tensors to have the same size in the mapped dimension, got {sizes}.",
+                "Give in_dims None for an argument that all examples share.",
+            )
+
+    def take(self, position: int, arg: Any, prefix: Any) -> None:
+        leaves, structure = trees.flatten(arg)
+        dims = trees.spread_prefix(prefix, structure)
+        if dims is None:
+            raise self.mismatch()
+        mapped = []
+        for i, (leaf, dim) in enumerate(zip(leaves, dims)):
+            got = f"Got in_dim={dim} for argument {position}"
+            if dim is not None and not isinstance(dim, int):
+                raise self.error(f"{got}, but in_dim must be either an integer dimension or None.")
+            if dim is None or (structure is not None and not isinstance(leaf, Tensor)):
+                continue
+            if not isinstance(leaf, Tensor):
+                problem = (
+                    f"{got}, a {type(leaf).__name__}. We cannot vmap over non-Tensor arguments."
+                )
+                raise self.error(problem, "Use None as its in_dim.")
+            if not -leaf.ndim <= dim < leaf.ndim:
+                raise self.error(f"{got}, but it is a Tensor of dimensionality {leaf.ndim}.")
+            self.batches.append(leaf.movedim(dim, 0) if dim else leaf)
+            mapped.append(i)
+        self.trees[position] = leaves, structure, mapped
+
+    def fill(self, rows: Sequence[Tensor]) -> list[Any]:
+        args, rest = list(self.args), iter(rows)
+        for position, (leaves, structure, mapped) in self.trees.items():
+            leaves = list(leaves)
+            for i in mapped:
+                leaves[i] = next(rest)
+            args[position] = trees.unflatten(structure, leaves)
+        return args
+
+    def error(self, problem: str, advice: str = "") -> ValueError:
+        call = f"vmap({name_of(self.func)}, in_dims={self.in_dims}, ...)(<inputs>)"
+        return ValueError(located(f"{call}: {problem}", advice))
+
+    def mismatch(self) -> ValueError:
+        structure = trees.describe(trees.flatten(self.args)[1])
+        return self.error(f"in_dims is not compatible with the structure of `inputs`, {structure}.")
+
+
+class _Results(NamedTuple):
+    """What one trace of the function returned, but for the tensors."""
+
+    skeleton: trees.Skeleton
+    dims: list[int | None]  # for each tensor
+
+    @property
+    def shared(self) -> list[bool]:
+        return [dim is None for dim in self.dims]
+
+    def agrees_with(self, other: "_Results") -> bool:
+        ours, theirs = self.skeleton, other.skeleton
+        return (ours.structure, ours.leaves) == (theirs.structure, theirs.leaves)
+
+
+def _take_results(func: Any, out_dims: Any, result: Any) -> tuple[list[Tensor], _Results]:
+    tensors, skeleton = trees.take_tensors(result)
+    is_wrapped = skeleton.structure is None and type(out_dims) is tuple and len(out_dims) == 1
+    dims = trees.spread_prefix(out_dims[0] if is_wrapped else out_dims, skeleton.structure)
+    if dims is None:
+        problem = (
+            f"vmap({name_of(func)}, ..., out_dims={out_dims})(<inputs>): out_dims is not compatible "
+            f"with the structure of `outputs`, {trees.describe(skeleton.structure)}."
+        )
+        raise ValueError(located(problem))
+    dims = [dim for dim, is_tensor in zip(dims, skeleton.is_tensor) if is_tensor]
+    for tensor, dim in zip(tensors, dims):
+        if dim is not None and not -tensor.ndim - 1 <= dim <= tensor.ndim:
+            problem = f"Dimension out of range: out_dim={dim} for a result of shape {tuple(tensor.shape)}."
+            raise IndexError(located(f"vmap({name_of(func)}, ...): {problem}"))
+    return tensors, _Results(skeleton, dims)
+
+
+def _placed(batch: Tensor, dim: int | None) -> Tensor:
+    return torch.movedim(batch, 0, dim) if dim else batch

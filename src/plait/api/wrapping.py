@@ -1,0 +1,36 @@
+"""What every transformed function has in common."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from plait import _torch
+from plait.api.compiling import Compiled
+from plait.ir import located
+
+
+def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that calls `apply(func, args, kwargs)`, under the name of `func`."""
+    if not callable(func):
+        raise TypeError(located(f"Expected a function to transform, got {type(func).__name__}."))
+
+    @_torch.hidden_from_dynamo
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return apply(func, args, kwargs)
+
+    functools.update_wrapper(wrapper, func, updated=())
+    if isinstance(func, Compiled):
+        # No Python of the user's stands between the two, so compiling both changes nothing,
+        # and saves tracing the outer one on every call.
+        return Compiled(wrapper, func.backend, func.check)
+    return wrapper
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    return getattr(func, "__name__", type(func).__name__)
+
+
+def check_chunk_size(transform: str, chunk_size: int | None) -> None:
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size <= 0):
+        problem = f"{transform}: chunk_size should be None or greater than 0, got {chunk_size!r}."
+        raise ValueError(located(problem))

@@ -1,0 +1,1 @@
+"""Python and PyTorch in, graph out."""

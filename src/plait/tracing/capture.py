@@ -1,0 +1,203 @@
+"""Tracing one call of a function, and giving the outside world the effects that it had."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Value
+from plait.tracing import demand, masks, overrides  # noqa: F401  (they register handlers)
+from plait.tracing.modes import Recording
+from plait.tracing.program import Program
+from plait.tracing.trace import Batch, Trace, tracing
+from plait.tracing.tracer import Tracer
+from plait.transforms.analysis import Flags, outputs_depending_on, pick
+from plait.transforms.finishing import with_outputs
+from plait.transforms.simplify import flatten, memoised
+
+# Takes a tracer for each argument. Returns tensors, and whatever else the caller wants to keep.
+Body = Callable[..., tuple[Sequence[Tensor], Any]]
+
+
+@dataclass
+class Traced:
+    """A function's graph, with what it needs to run.
+
+    The graph takes `numbers`, then `operands`: the arguments first, then what was captured.
+    It returns the function's `results`, then new values for `written` operands and `survivors`.
+    """
+
+    graph: Graph
+    numbers: tuple[float, ...]
+    operands: list[Tensor]
+    mapped: Flags  # for each operand
+    results: int
+    written: dict[int, bool]  # operand's position, and whether autograd saw the write
+    survivors: list[Tracer]  # tracers that the user's code kept
+    static: Any
+    backend: str | None
+    has_guards: bool
+    is_single_use: bool
+
+    def input_flags(self, operands: Sequence[bool]) -> Flags:
+        """Flags for the graph's inputs, given those for the first operands."""
+        rest = len(self.operands) - len(operands)
+        return (False,) * len(self.numbers) + tuple(operands) + (False,) * rest
+
+    def output_flags(self, results: Sequence[bool]) -> Flags:
+        """Flags for the graph's outputs, given those for the first results."""
+        return tuple(results) + (False,) * (len(self.graph.outputs) - len(results))
+
+    def run(
+        self, graph: Graph, extra: Sequence[Tensor] = (), skip: int = 0
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Run a transform of the graph that appends inputs and outputs to it, with its effects.
+
+        Returns the function's results but for the first `skip`, and the appended outputs.
+        """
+        if skip:
+            graph = with_outputs(graph, (False,) * skip + (True,) * (len(graph.outputs) - skip))
+        program = Program(graph, self.numbers, self.backend)
+        outputs = program(*unshared(self.operands, self.written), *extra)
+        results, own = self.results - skip, len(self.graph.outputs) - skip
+        self.apply_effects(outputs[results:own])
+        return outputs[:results], outputs[own:]
+
+    def apply_effects(self, values: Sequence[Tensor]) -> None:
+        write_back(self.operands, self.written, values)
+        for survivor, value in zip(self.survivors, values[len(self.written) :]):
+            _become(survivor, value)
+        self.survivors = []
+
+
+def unshared(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[Tensor]:
+    """The operands, with copies of those to be overwritten, since autograd may save them."""
+    if not written:
+        return operands
+    return [x.clone() if i in written else x for i, x in enumerate(operands)]
+
+
+def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequence[Tensor]) -> None:
+    for (i, is_recorded), value in zip(written.items(), new):
+        with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
+            operands[i].copy_(value)
+
+
+def _become(survivor: Tracer, value: Tensor) -> None:
+    """Turn an escaped tracer into its value, in place."""
+    _torch.swap_implementations(survivor, value)
+    survivor.__class__, value.__class__ = value.__class__, survivor.__class__  # type: ignore[assignment]
+    survivor.__dict__, value.__dict__ = value.__dict__, survivor.__dict__
+    if type(survivor) is Tracer:
+        survivor.traced.cell.trace.watch(survivor)
+
+
+def capture(
+    body: Body,
+    arguments: Sequence[Tensor],
+    *,
+    batch: Batch | None = None,
+    differentiated: bool = False,
+    is_reused: bool = False,
+) -> Traced:
+    """Trace `body` on `arguments`, or with a `batch` on one row of each.
+
+    If they are `differentiated` they require grad inside, whatever they do outside.
+    """
+    trace = Trace(tracing.trace, batch, is_reused)
+    try:
+        try:
+            with Recording(trace):
+                results, static = _record(trace, body, arguments, differentiated)
+        finally:
+            _forget_traced_history(trace)
+        return _finish(trace, results, static)
+    finally:
+        trace.close()
+
+
+def _record(
+    trace: Trace, body: Body, arguments: Sequence[Tensor], differentiated: bool
+) -> tuple[list[Value], Any]:
+    """A frame of its own, so that afterwards only the user's code can hold a tracer."""
+    tracers = [_enter(trace, x, differentiated) for x in arguments]
+    results, static = body(*tracers)
+    return [trace.view_of(y).read() for y in results], static
+
+
+def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
+    with _torch.without_torch_function():
+        view = trace.add_operand(argument, is_mapped=trace.batch is not None)
+        if not argument.requires_grad:
+            tracer = Tracer.of(view)
+            tracer.requires_grad = differentiated
+            return tracer
+        with torch.enable_grad():
+            return _link(view, argument)
+
+
+class _Link(torch.autograd.Function):
+    """An argument's tracer, joined to the argument's history for `autograd.grad` to follow."""
+
+    @staticmethod
+    def forward(ctx: Any, view: Any, argument: Tensor) -> Tensor:
+        ctx.trace = view.cell.trace
+        return Tracer.of(view)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        trace = ctx.trace
+        trace.mark_single_use()  # the history outside belongs to this call's arguments
+        if trace.batch is None:
+            return None, cotangent
+        rows = torch.arange(trace.batch.size, device=cotangent.device)
+        is_own = rows == demand.example_index(trace, cotangent.device)
+        return None, torch.where(is_own.view(-1, *[1] * cotangent.ndim), cotangent, 0)
+
+
+_link = _torch.direct_apply(_Link)
+
+
+def _forget_traced_history(trace: Trace) -> None:
+    """A write gave the outer tensor a `grad_fn` that is full of this trace's tracers."""
+    for operand in trace.operands:
+        if operand.is_written and not operand.had_history and operand.tensor.requires_grad:
+            with _torch.without_torch_function(), _torch.no_dispatch():
+                _torch.base_of(operand.tensor).detach_()
+
+
+def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
+    operands = trace.operands
+    written = {i: x.view.cell.is_recorded for i, x in enumerate(operands) if x.is_written}
+    outputs = results + [operands[i].view.cell.value for i in written]
+    inputs = [*trace.numbers, *trace.inputs]
+    mapped = tuple([x.is_mapped for x in operands])
+    survivors = trace.live_tracers()
+    kept = [tracer.traced.read() for tracer in survivors]
+    if survivors and trace.batch is not None:
+        # One that differs between examples has no value outside, and stays a dead tracer.
+        flags = (False,) * len(trace.numbers) + mapped
+        shared = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
+        survivors, kept = pick(survivors, shared), pick(kept, shared)
+    return Traced(
+        Graph(inputs, trace.nodes, outputs + kept),
+        tuple(trace.numbers.values()),
+        [x.tensor for x in operands],
+        mapped,
+        len(results),
+        written,
+        survivors,
+        static,
+        trace.backend,
+        trace.has_guards,
+        trace.is_single_use,
+    )
+
+
+@memoised
+def varying_outputs(graph: Graph, mapped: Flags) -> Flags:
+    """Which outputs may differ between examples."""
+    return outputs_depending_on(flatten(graph), mapped)

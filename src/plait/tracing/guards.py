@@ -1,0 +1,242 @@
+"""Noticing that Python state which a traced function may read has changed.
+
+After a trace, everything reachable from the function is written down: closures, globals,
+attributes and containers. Each later call checks that those places hold the same objects.
+"""
+
+import functools
+import operator
+import os
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from plait.ir.source import is_library_file
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# A container or array that is longer than this holds data, not settings: only its length counts.
+_LONGEST_GUARDED = 4096
+_MOST_PLACES = 200_000
+_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+# Code that mentions one of these can read attributes whose names it does not spell out.
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "asdict", "attrgetter"})
+
+
+class CodeWatcher:
+    """Collects the code that runs, with its globals. What no code names cannot matter."""
+
+    def __init__(self) -> None:
+        self.codes: dict[types.CodeType, dict[str, Any]] = {}
+
+    def __enter__(self) -> Self:
+        self._previous = sys.gettrace()
+        sys.settrace(self._on_call)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if sys.gettrace() == self._on_call:  # else a debugger has started, and stays
+            sys.settrace(self._previous)
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        self.codes[frame.f_code] = frame.f_globals
+        if self._previous is None:
+            return None
+        local = self._previous(frame, event, arg)
+        sys.settrace(self._on_call)  # a coverage tool takes the hook back when it is called
+        return local
+
+
+def _is_users(file: str) -> bool:
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
+    return not is_standard and not is_library_file(file)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
+
+
+class Snapshot:
+    """The places that `roots` and the globals of `codes` lead to, with what each holds."""
+
+    def __init__(self, roots: Sequence[Any], codes: dict[types.CodeType, dict[str, Any]]) -> None:
+        self._roots = roots
+        self._tables: list[Any] = []
+        self._keys: list[Any] = []
+        self._cells: list[types.CellType] = []
+        self._containers: list[Any] = []
+        self._arrays: list[np.ndarray] = []
+        self._sets: list[set[Any]] = []
+        _Walk(self, codes).visit_all(roots)
+        self._held = self._read()
+        self._summary = self._summarise()
+
+    def _read(self) -> list[Any]:
+        held = list(map(operator.getitem, self._tables, self._keys))
+        return held + [cell.cell_contents for cell in self._cells]
+
+    def _summarise(self) -> tuple[Any, ...]:
+        return (
+            list(map(len, self._containers)),
+            self._arrays and [array.tobytes() for array in self._arrays],
+            self._sets and list(map(frozenset, self._sets)),
+        )
+
+    def holds(self) -> bool:
+        try:
+            held = self._read()
+        except (LookupError, ValueError):
+            return False
+        if not all(map(operator.is_, held, self._held)) and not all(map(_same, held, self._held)):
+            return False
+        return self._summarise() == self._summary
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b))
+
+
+class _Walk:
+    """Fills a snapshot, breadth first."""
+
+    def __init__(self, snapshot: Snapshot, codes: dict[types.CodeType, dict[str, Any]]) -> None:
+        self.snapshot, self.codes = snapshot, codes
+        self.queue: deque[Any] = deque()
+        self.seen: dict[int, Any] = {}
+        self.noted: set[tuple[int, Any]] = set()
+        users = [code for code in codes if _is_users(code.co_filename)]
+        layers = [code for code in codes if f"{os.sep}nn{os.sep}" in code.co_filename]
+        self.names = set().union(*map(_names_in, users))
+        self.is_reflective = not self.names.isdisjoint(_REFLECTION)
+        self.attributes = self.names.union(*map(_names_in, codes if self.is_reflective else layers))
+        self.library_names = set().union(*(code.co_names for code in codes))
+        for code in users:
+            self.note_named(codes[code], code.co_names)
+
+    def visit_all(self, roots: Iterable[Any]) -> None:
+        self.queue += roots
+        while self.queue and len(self.noted) < _MOST_PLACES:
+            item = self.queue.popleft()
+            if not isinstance(item, (*_PLAIN, Tensor)) and id(item) not in self.seen:
+                self.seen[id(item)] = item
+                self.visit(item)
+
+    def note(self, table: Any, key: Any) -> None:
+        if (id(table), key) not in self.noted:
+            self.noted.add((id(table), key))
+            self.snapshot._tables.append(table)
+            self.snapshot._keys.append(key)
+            self.queue.append(table[key])
+
+    def note_named(self, table: Any, names: Iterable[str]) -> None:
+        for name in names:
+            if name in table:
+                self.note(table, name)
+
+    def visit(self, item: Any) -> None:
+        if isinstance(item, tuple | frozenset):
+            self.queue += item if len(item) <= _LONGEST_GUARDED else ()
+        elif isinstance(item, dict | list | deque):
+            self.visit_container(item)
+        elif isinstance(item, set) and len(item) <= _LONGEST_GUARDED:
+            self.snapshot._sets.append(item)
+        elif isinstance(item, np.ndarray) and item.size <= _LONGEST_GUARDED:
+            self.snapshot._arrays.append(item)
+        elif isinstance(item, types.FunctionType):
+            self.visit_function(item)
+        elif isinstance(item, types.MethodType):
+            self.queue += item.__self__, item.__func__
+        elif isinstance(item, functools.partial):
+            self.queue += item.func, item.args, item.keywords
+        elif isinstance(item, staticmethod | classmethod):
+            self.queue.append(item.__func__)
+        elif isinstance(item, property):
+            self.queue.append(item.fget)
+        elif isinstance(item, types.ModuleType | type):
+            return self.visit_namespace(item)
+        if not isinstance(item, types.FunctionType | types.MethodType):
+            self.visit_attributes(item)
+
+    def visit_container(self, item: Any) -> None:
+        self.snapshot._containers.append(item)
+        # A defaultdict would grow if a key that has gone were looked up in it.
+        table = item if type(item) in (dict, list, deque) else _Plainly(item)
+        if len(item) <= _LONGEST_GUARDED:
+            for key in list(item) if isinstance(item, dict) else range(len(item)):
+                self.note(table, key)
+
+    def visit_function(self, function: types.FunctionType) -> None:
+        if function.__code__ not in self.codes:
+            return
+        self.queue += function.__defaults__, function.__kwdefaults__
+        for cell in function.__closure__ or ():
+            try:
+                self.queue.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                continue
+            self.snapshot._cells.append(cell)
+
+    def visit_namespace(self, item: types.ModuleType | type) -> None:
+        module = item if isinstance(item, types.ModuleType) else sys.modules.get(item.__module__)
+        name = getattr(module, "__name__", "").partition(".")[0]
+        if name in sys.builtin_module_names or name == "numpy":
+            return
+        if _is_users(getattr(module, "__dict__", {}).get("__file__") or ""):
+            self.note_named(vars(item), self.names | {"__call__", "forward"})
+            self.queue += item.__bases__ if isinstance(item, type) else ()
+
+    def visit_attributes(self, item: Any) -> None:
+        kind = type(item)
+        if kind.__module__.startswith("plait.") and not isinstance(item, nn.Module):
+            self.queue.append(getattr(item, "__wrapped__", None))
+            return
+        self.queue.append(kind)
+        table = getattr(item, "__dict__", None) if kind.__dictoffset__ else None
+        if isinstance(table, dict):
+            for name, value in list(table.items()):
+                is_state = isinstance(value, Tensor | nn.Module)
+                if (
+                    is_state
+                    or name in self.attributes
+                    or self.is_reflective
+                    or (name in self.library_names and not isinstance(value, _PLAIN))
+                ):
+                    self.note(table, name)
+            # An attribute that is set later may hide the class's.
+            self.snapshot._containers.append(table)
+        slots = [name for name in self.names if isinstance(getattr(kind, name, None), _SLOT)]
+        for name in slots if not isinstance(item, functools.partial) else ():
+            if hasattr(item, name):
+                self.note(_Attributes(item), name)
+
+
+_SLOT = types.MemberDescriptorType
+
+
+class _Attributes:
+    """An object's slots, as a table."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.item, name, None)
+
+
+class _Plainly:
+    """A subclass of a container, read past whatever it overrides."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+        self.kind = next(kind for kind in (dict, list, deque) if isinstance(item, kind))
+
+    def __getitem__(self, key: Any) -> Any:
+        return (
+            dict.get(self.item, key) if self.kind is dict else self.kind.__getitem__(self.item, key)
+        )

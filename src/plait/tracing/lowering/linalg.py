@@ -1,0 +1,90 @@
+"""Lowerings of matrix products and factorisations."""
+
+from typing import Any
+
+from plait.ir import Type, Value
+from plait.ops import linalg
+from plait.ops import pointwise as p
+from plait.ops.checks import CheckInfo
+from plait.ops.contraction import contract, matmul
+from plait.ops.layout import expand, matrix_transpose, reshape
+from plait.tracing.lowering.rules import broadcast_shape, coerce, lowers
+
+lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
+lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i"))
+lowers("dot")(lambda out, a, b: contract(a, "i", b, "i", ""))
+lowers("vdot")(lambda out, a, b: contract(p.conj(a), "i", b, "i", ""))
+
+
+def _plus(out: Type, bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
+    """`beta * bias + alpha * product`. With `beta=0` not even a NaN in `bias` is read."""
+    return product * alpha if beta == 0 else product * alpha + coerce(bias, out) * beta
+
+
+@lowers("addmm.default", "baddbmm.default")
+def _addmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    return _plus(out, bias, matmul(a, b), beta, alpha)
+
+
+@lowers("addmv")
+def _addmv(out: Type, bias: Value, a: Value, x: Value, beta: Any, alpha: Any) -> Value:
+    return _plus(out, bias, contract(a, "ij", x, "j", "i"), beta, alpha)
+
+
+def _factors(a: Value) -> list[Value]:
+    """The LU factors and pivots that PyTorch's determinants and solvers also return.
+
+    They are for its own backward formulas, so nearly every graph drops them.
+    """
+    return list(linalg.Factors().emit(a))
+
+
+lowers("_linalg_slogdet")(lambda out, a: [*linalg.Slogdet().emit(a), *_factors(a)])
+lowers("_linalg_det")(lambda out, a: [linalg.Det()(a), *_factors(a)])
+
+
+@lowers("_linalg_check_errors")
+def _check(out: None, info: Value, function: str, *_: Any) -> tuple[Value, ...]:
+    return CheckInfo(function).emit(info)
+
+
+def _checked(info: Value, function: str, check: bool) -> Value:
+    if check:
+        CheckInfo(function).emit(info)
+    return info
+
+
+@lowers("linalg_inv_ex")
+def _inverse(out: Type, a: Value, check: bool) -> list[Value]:
+    result, info = linalg.Inverse().emit(a)
+    return [result, _checked(info, "linalg.inv_ex", check)]
+
+
+@lowers("linalg_cholesky_ex")
+def _cholesky(out: Type, a: Value, upper: bool, check: bool) -> list[Value]:
+    flip = linalg.adjoint if upper else lambda x: x
+    factor, info = linalg.Cholesky().emit(flip(a))
+    return [flip(factor), _checked(info, "linalg.cholesky_ex", check)]
+
+
+def _stacked_alike(a: Value, b: Value) -> list[Value]:
+    stack = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    return [expand(x, stack + x.shape[-2:]) for x in (a, b)]
+
+
+@lowers("_linalg_solve_ex")
+def _solve(out: Type, a: Value, b: Value, left: bool, check: bool) -> list[Value]:
+    if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]):
+        b = reshape(b, (*b.shape, 1))
+    flip = (lambda x: x) if left else matrix_transpose
+    x, info = linalg.Solve().emit(*_stacked_alike(flip(a), flip(b)))
+    if info.shape != a.shape[:-2]:
+        info = linalg.Inverse().emit(a)[1]
+    return [flip(x), *_factors(a), _checked(info, "linalg.solve_ex", check)]
+
+
+@lowers("linalg_solve_triangular")
+def _solve_triangular(out: Type, a: Value, b: Value, upper: bool, left: bool, unit: bool) -> Value:
+    flip = (lambda x: x) if left else matrix_transpose
+    a, b = _stacked_alike(flip(p.cast(a, out.dtype)), flip(p.cast(b, out.dtype)))
+    return flip(linalg.TriangularSolve(upper == left, unit)(a, b))

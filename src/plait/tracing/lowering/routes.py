@@ -1,0 +1,178 @@
+"""Choosing how to lower an ATen call, once for each signature."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Builder, Graph, Type, Value, build_graph, current_builder, inline, located
+from plait.ops.base import as_sequence
+from plait.ops.constants import Constant, zeros
+from plait.ops.layout import expand, reshape
+from plait.ops.opaque import Aten
+from plait.ops.pointwise import cast
+from plait.tracing.lowering.rules import LIFTS_FLOATS, RULES, Float
+from plait.tracing.lowering.signature import (
+    Signature,
+    packer,
+    probe,
+    split_arguments,
+    tensors_in,
+)
+from plait.tracing.modes import Recording, untraced
+from plait.tracing.trace import NUMBER, Trace
+from plait.tracing.tracer import Layout
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.simplify import Call, call_of
+
+
+class Lowered(NamedTuple):
+    call: Call
+    layouts: list[Layout]
+    offsets: list[int]  # of views, from their base's
+    pack: Callable[[Sequence[Tensor]], Any]
+
+
+def unsupported_error(op: Any, advice: str = "", source: Any = None) -> NotImplementedError:
+    advice = advice or "Compute it outside the transform, or express it with other operators."
+    return NotImplementedError(located(f"plait does not support {op} here.", advice, source))
+
+
+def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple[Value, ...]]:
+    """The graph for a call, and the values in `trace` to apply it to."""
+    taken: list[Any] = []
+    lifts = op in LIFTS_FLOATS and not trace.is_definition
+    template = split_arguments((*args, *kwargs.values()) if kwargs else args, lifts, taken)
+    layouts = [None if type(x) is float else trace.view_of(x).layout for x in taken]
+    signature = Signature(op, template, tuple(kwargs))
+    lowered = _lower(signature, tuple(layouts), torch.get_default_dtype())
+    inputs = [trace.add_number(x) if type(x) is float else trace.read(x) for x in taken]
+    return lowered, tuple(inputs)
+
+
+@lru_cache(maxsize=8192)
+def _lower(
+    signature: Signature, layouts: tuple[Layout | None, ...], default_dtype: torch.dtype
+) -> Lowered:
+    """`layouts` holds None for a float. The default dtype decides the type of some results."""
+    op = signature.op
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op not in RULES
+    if is_dynamic or torch.Tag.data_dependent_output in op.tags or op.namespace != "aten":
+        raise unsupported_error(op)
+    with untraced(), torch.no_grad():
+        result = probe(signature, [layout or 1.0 for layout in layouts])
+        tensors = tensors_in(result)
+        results = [_at_home(Layout.of(tensor), signature, layouts) for tensor in tensors]
+        types = [layout.type for layout in results]
+        graph = (
+            _by_rule(signature, layouts, types)
+            or _by_decomposition(signature, layouts, types)
+            or _as_opaque(signature, layouts, types)
+        )
+        return Lowered(
+            call_of(graph), results, [x.storage_offset() for x in tensors], packer(result)
+        )
+
+
+def _at_home(result: Layout, signature: Signature, operands: Sequence[Layout | None]) -> Layout:
+    """Undo a probe's move to the meta device."""
+    if result.type.device.type != "meta" or result.type.device in signature.template:
+        return result
+    devices = [x.type.device for x in operands if x is not None] or [result.type.device]
+    home = next((device for device in devices if device.type != "cpu"), devices[0])
+    return result._replace(type=result.type._replace(device=home))
+
+
+def _conformed(values: Sequence[Value], types: Sequence[Type]) -> list[Value]:
+    return [reshape(cast(y, type.dtype), type.shape) for y, type in zip(values, types, strict=True)]
+
+
+def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+    rule = RULES.get(signature.op)
+    if rule is None:
+        return None
+    with Builder() as builder:
+        builder.inputs += [Value(x.type) if x else Float(NUMBER) for x in layouts]
+        results = rule(types[0] if types else None, *signature.in_schema_order(builder.inputs))
+        if results is NotImplemented:
+            assert None not in layouts, "a rule that takes floats as inputs cannot decline"
+            return None
+        return builder.finish(_conformed(as_sequence(results), types))
+
+
+def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
+    """The graph of a function of placeholders, apart from any trace in progress."""
+    trace = Trace(is_definition=True)
+    with untraced(), Recording(trace):
+        results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
+        graph = trace.finish([trace.view_of(y).read() for y in results])
+    tables = [Constant(operand.tensor) for operand in trace.operands]
+    types = [layout.type for layout in layouts]
+    return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
+
+
+_decomposing: set[Any] = set()
+
+
+def _by_decomposition(
+    signature: Signature, layouts: Sequence[Any], types: list[Type]
+) -> Graph | None:
+    decomposition = _torch.decompositions.get(signature.op)
+    is_pointwise = torch.Tag.pointwise in signature.op.tags
+    if decomposition is None or is_pointwise or not types or signature in _decomposing:
+        return None
+    _decomposing.add(signature)
+    try:
+        graph = trace_definition(
+            lambda *xs: tensors_in(signature.apply(decomposition, xs)), layouts
+        )
+    except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
+        return None
+    finally:
+        _decomposing.discard(signature)
+    if [type.shape for type in graph.output_types] != [type.shape for type in types]:
+        return None
+    return build_graph(lambda *xs: _conformed(inline(graph, xs), types), graph.input_types)
+
+
+def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
+    op = Aten(signature.op, signature, tuple(types), signature.call, _trace_backward)
+
+    def apply(*inputs: Value) -> Sequence[Value]:
+        if torch.Tag.pointwise not in signature.op.tags or len({x.dtype for x in inputs}) > 1:
+            return op.emit(*inputs)
+        return op.emit(*[expand(x, types[0].shape) for x in inputs])
+
+    return build_graph(apply, [layout.type for layout in layouts])
+
+
+@lru_cache(maxsize=1024)
+def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Flags) -> Graph:
+    """PyTorch's formula: `(*inputs, *given cotangents) -> wanted cotangents`."""
+
+    def backward(*tensors: Tensor) -> Sequence[Tensor]:
+        inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
+        leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
+        pairs = [
+            (y, c) for y, c in zip(pick(op.call(*inputs), given), cotangents) if y.requires_grad
+        ]
+        if not pairs:
+            return []
+        outputs, seeds = zip(*pairs)
+        return torch.autograd.grad(
+            outputs, leaves, seeds, create_graph=True, materialize_grads=True
+        )
+
+    operands = [*types, *pick(op.results, given)]
+    try:
+        graph = trace_definition(backward, [Layout.contiguous(type) for type in operands])
+    except Exception as error:
+        problem = f"plait cannot differentiate {op.name}: {error}"
+        advice = "Detach its inputs, or express it with other operators."
+        raise NotImplementedError(located(problem, advice, current_builder().source)) from error
+    if graph.outputs:
+        return graph
+    return build_graph(lambda *_: [zeros(type) for type in pick(types, wanted)], operands)

@@ -1,0 +1,136 @@
+"""Tracing a function for one example and running it for all: once, or once for each path."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from plait.ir import Source, located, user_source
+from plait.tracing.capture import Traced, capture, unshared, varying_outputs
+from plait.tracing.modes import untraced
+from plait.tracing.program import Program
+from plait.tracing.trace import Batch, tracing
+from plait.transforms.batching import batch_graph
+
+
+class Results(Protocol):
+    """What the function returns beside its tensors."""
+
+    @property
+    def shared(self) -> list[bool]:
+        """For each tensor, whether it is passed on as it is, with no mapped axis."""
+
+    def agrees_with(self, other: Self) -> bool: ...
+
+
+R = TypeVar("R", bound=Results)
+
+
+def map_examples(
+    body: Callable[..., tuple[Sequence[Tensor], R]],
+    batches: Sequence[Tensor],
+    randomness: str,
+    chunk: int | None,
+) -> tuple[Sequence[Tensor], R]:
+    """`body` on each row of the `batches`, with its tensors stacked along axis 0."""
+    size = batches[0].shape[0]
+    todo: Tensor | None = None  # the examples that no trace has spoken for; at first, all
+    groups: list[tuple[Tensor, Sequence[Tensor]]] = []
+    while todo is None or len(todo):
+        batch = Batch(size if todo is None else len(todo), randomness)
+        rows = batches if todo is None else [x[todo] for x in batches]
+        traced = capture(body, rows, batch=batch)
+        tensors = _run(traced, batch, chunk)
+        if todo is None and batch.active is None:
+            return tensors, traced.static
+        with untraced():
+            todo = torch.arange(size) if todo is None else todo
+            done = todo if batch.active is None else todo[batch.active]
+            rest = todo[~torch.isin(todo, done)]
+        if rows is not batches:
+            for position in filter(lambda i: i < len(rows), traced.written):
+                batches[position][todo] = rows[position]
+        if not groups:
+            results = traced.static
+        else:
+            _check_alike(results, groups[0][1], traced.static, tensors)
+        groups.append((done, tensors))
+        todo = rest
+    return _in_original_order(groups, results.shared), results
+
+
+def _run(traced: Traced, batch: Batch, chunk: int | None) -> Sequence[Tensor]:
+    """Run the trace for the examples that it holds for."""
+    mapped = traced.input_flags(traced.mapped)
+    is_outer = [not traced.mapped[i] for i in traced.written]
+    shared = (*traced.static.shared, *is_outer, *[True] * len(traced.survivors))
+    varying = varying_outputs(traced.graph, mapped) if any(shared) else shared
+    clashes = [a and b for a, b in zip(shared, varying)]
+    if any(clashes[: traced.results]):
+        problem = "vmap: the function cannot return a tensor that differs between examples"
+        raise ValueError(located(f"{problem} when out_dim is None.", "Give it an integer out_dim."))
+    if any(clashes):
+        _one_at_a_time(batch)
+
+    operands = list(unshared(traced.operands, traced.written))
+    size = batch.size if batch.active is None else len(batch.active)
+    if batch.active is not None:
+        operands = [x[batch.active] if m else x for x, m in zip(operands, traced.mapped)]
+    unbatched = tuple(a and not b for a, b in zip(shared, clashes))
+    graph = batch_graph(traced.graph, mapped, size, unbatched, chunk)
+    outputs = Program(graph, traced.numbers, traced.backend)(*operands)
+
+    effects = [y[0] if clash else y for y, clash in zip(outputs, clashes)][traced.results :]
+    if batch.active is not None:
+        for at, i in enumerate(traced.written):
+            if traced.mapped[i]:
+                effects[at] = traced.operands[i].index_put((batch.active,), effects[at])
+    traced.apply_effects(effects)
+    return outputs[: traced.results]
+
+
+def _one_at_a_time(batch: Batch) -> None:
+    """Each example must see what the one before it wrote to a tensor that they share."""
+    _warn_of_shared_write(user_source())
+    with untraced():
+        batch.active = (torch.arange(batch.size) if batch.active is None else batch.active)[:1]
+    if tracing.trace is not None:
+        tracing.trace.mark_single_use()
+
+
+@lru_cache(maxsize=1024)
+def _warn_of_shared_write(source: Source | None) -> None:
+    problem = "vmap: each example writes its own value to one outer tensor, so they run in a loop."
+    advice = "Return the value instead, and combine the results outside."
+    warnings.warn(located(problem, advice, source), stacklevel=2)
+
+
+def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[Tensor]) -> None:
+    if not first.agrees_with(other):
+        problem = (
+            "vmap: the function must only return Tensors, or what is the same for all examples."
+        )
+        raise ValueError(located(problem, "Return the part that differs as a tensor."))
+    for a, b, is_shared in zip(firsts, others, first.shared):
+        if not is_shared and a.shape[1:] != b.shape[1:]:
+            raise RuntimeError(
+                located(
+                    f"vmap: dynamic shape. One example returns shape {tuple(a.shape[1:])} and "
+                    f"another {tuple(b.shape[1:])}, so they cannot be stacked.",
+                    "Reduce the result inside the function, or keep its size with torch.where.",
+                )
+            )
+        if is_shared and not torch.equal(a, b):
+            raise ValueError(
+                located("vmap: a result differs between examples when out_dim is None.")
+            )
+
+
+def _in_original_order(groups: list[tuple[Tensor, Any]], shared: list[bool]) -> list[Tensor]:
+    with untraced():
+        order = torch.cat([done for done, _ in groups]).argsort()
+    columns = zip(*[tensors for _, tensors in groups])
+    return [parts[0] if flag else torch.cat(parts)[order] for parts, flag in zip(columns, shared)]

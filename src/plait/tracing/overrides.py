@@ -1,0 +1,149 @@
+"""The Python calls that no ATen operator reveals, or reveals too late."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.tracing.demand import evaluate, value_of
+from plait.tracing.dispatch import hidden_write
+from plait.tracing.modes import overrides, untraced
+from plait.tracing.trace import Trace
+from plait.tracing.tracer import Tracer, View
+from plait.tracing.writes import DETACH
+
+_Tensor: Any = Tensor  # for its descriptors
+
+
+@overrides(_Tensor.data.__get__)
+def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
+    return x.detach()
+
+
+@overrides(_Tensor.data.__set__)
+def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
+    hidden_write(trace, x, new)
+
+
+@overrides(Tensor.detach_, torch.detach_)
+def _detach_in_place(trace: Trace, func: Any, x: Tensor) -> Tensor:
+    if not isinstance(x, Tracer):
+        with untraced():
+            return func(x)
+    view = x.traced
+    (value,) = view.cell.trace.emit(DETACH.op, (view.read(),))
+    func(x)
+    x.traced = View(view.cell, (*view.path, DETACH), view.layout, view.offset, value)
+    return x
+
+
+@overrides(Tensor.__deepcopy__)
+def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+@overrides(Tensor.tolist, Tensor.__format__)
+def _read(trace: Trace, func: Any, x: Tensor, *args: Any) -> Any:
+    if func is Tensor.__format__ and (x.ndim or not args[0]):
+        rows = evaluate(trace, x)
+        if rows.levels or x.ndim:
+            return _show(trace, Tensor.__repr__, x)
+    value = value_of(trace, x)
+    with untraced():
+        return func(value, *args)
+
+
+@overrides(Tensor.numpy, Tensor.__array__)
+def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    value = value_of(trace, x)
+    with untraced():
+        # As in eager code, NumPy is refused a tensor whose gradient it would drop.
+        value = value.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
+        array = func(value, *args, **kwargs)
+    array.flags.writeable = False  # a write would not reach the tensor
+    return array
+
+
+@overrides(Tensor.__repr__)
+def _show(trace: Trace, func: Any, x: Tensor, **kwargs: Any) -> str:
+    rows = evaluate(trace, x)
+    with untraced():
+        text = func(rows.tensor if isinstance(x, Tracer) else x, **kwargs)
+    return "mapped(" * len(rows.levels) + text + ")" * len(rows.levels)
+
+
+def _is_position(index: Any) -> bool:
+    is_scalar = isinstance(index, Tensor) and index.ndim == 0
+    return is_scalar and index.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
+
+
+def _indexes_by_position(index: Any) -> bool:
+    """Whether tensors that hold one position, whose values PyTorch would ask for, stand alone.
+
+    Beside other index tensors they are left to PyTorch, since the result's axes would move.
+    """
+    items = index if isinstance(index, tuple) else (index,)
+    rest = [i for i in items if not (i is None or i is ... or type(i) in (int, slice))]
+    return bool(rest) and all(map(_is_position, rest))
+
+
+def _positions_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """A view of `x` after the basic indices, whose first axes are the ones that tensors index."""
+    view = x[tuple(slice(None) if _is_position(item) else item for item in items)]
+    kept = [item for item in items if type(item) is not int]
+    ellipsis = next((i for i, item in enumerate(kept) if item is ...), len(kept))
+    axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_position(k)]
+    positions = tuple(item.long()[None] for item in kept if _is_position(item))
+    return view.movedim(axes, list(range(len(axes)))), positions
+
+
+@overrides(Tensor.__getitem__)
+def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
+    if not _indexes_by_position(index):
+        return func(x, _as_tensors(index))
+    view, positions = _positions_first(x, index if isinstance(index, tuple) else (index,))
+    return view[positions][0]
+
+
+@overrides(Tensor.__setitem__)
+def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
+    if not _indexes_by_position(index):
+        return func(x, _as_tensors(index), new)
+    view, positions = _positions_first(x, index if isinstance(index, tuple) else (index,))
+    view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
+
+
+def _holds_tensor(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_holds_tensor, data))
+    return isinstance(data, Tensor)
+
+
+def _as_tensors(index: Any) -> Any:
+    """Stack the lists of tensors in an index, which PyTorch would read from their storage."""
+    if not isinstance(index, tuple):
+        return index
+    return tuple(_stacked(i) if type(i) is list and _holds_tensor(i) else i for i in index)
+
+
+def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.detach()
+    if not _holds_tensor(data):
+        return torch.tensor(data, dtype=dtype)
+    # PyTorch reads each tensor in a list as one number.
+    items = [x.reshape(()) if isinstance(x, Tensor) else x for x in data]
+    parts = [_stacked(item, dtype) for item in items]
+    device = next((part.device for part in parts if part.device.type != "cpu"), "cpu")
+    return torch.stack([part.to(device) for part in parts])
+
+
+@overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def _from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    at = int(func is Tensor.new_tensor)
+    if len(args) > at and isinstance(args[at], list | tuple) and _holds_tensor(args[at]):
+        dtype = kwargs.get("dtype", args[0].dtype if at else None)
+        like = {"dtype": dtype, "device": kwargs.get("device", args[0].device if at else None)}
+        result = _stacked(args[at], dtype).to(**like)
+        return result.requires_grad_(kwargs.get("requires_grad", False))
+    return func(*args, **kwargs)

@@ -1,0 +1,162 @@
+"""Using one trace for later calls, for as long as nothing that it depends on has changed."""
+
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import located
+from plait.ops.checks import GuardMiss, guarding
+from plait.tracing.capture import Body, Traced, capture, unshared, write_back
+from plait.tracing.guards import CodeWatcher, Snapshot
+from plait.tracing.program import Program
+from plait.tracing.trace import tracing
+from plait.tracing.tracer import Tracer
+from plait.tracing.writes import shares_memory
+from plait.transforms.finishing import with_outputs
+
+_MOST_KINDS_OF_CALL = 64
+_MOST_TRACES_OF_A_KIND = 4
+
+
+def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
+
+
+def _modes() -> tuple[Any, ...]:
+    autocast = _torch.is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    )
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+
+
+class _Entry:
+    """A trace, and all that must be as it was for the trace to hold."""
+
+    def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
+        kept = traced.output_flags([True] * (traced.results + len(traced.written)))
+        self.program = Program(with_outputs(traced.graph, kept), traced.numbers, traced.backend)
+        self.results, self.written, self.static = traced.results, traced.written, traced.static
+        self.has_guards = traced.has_guards
+        self.snapshot = snapshot
+        self.captured = traced.operands[len(arguments) :]
+        self.captured_kinds = _describe(self.captured)
+
+    def holds(self, arguments: Sequence[Tensor]) -> bool:
+        if not self.snapshot.holds():
+            return False
+        if self.captured and _describe(self.captured) != self.captured_kinds:
+            return False
+        return not self.written or not _is_aliased([*arguments, *self.captured], self.written)
+
+    def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.written:
+            return self.program(*arguments, *self.captured)
+        operands = [*arguments, *self.captured]
+        outputs = self.program(*unshared(operands, self.written))
+        write_back(operands, self.written, outputs[self.results :])
+        return outputs[: self.results]
+
+
+def _is_aliased(operands: Sequence[Tensor], written: dict[int, bool]) -> bool:
+    return any(
+        shares_memory(operands[i], x) for i in written for j, x in enumerate(operands) if i != j
+    )
+
+
+class TraceCache:
+    """The traces of one compiled function."""
+
+    def __init__(self, backend: str, check: bool) -> None:
+        self.backend, self.check = backend, check
+        self._entries: dict[Hashable, list[_Entry]] = {}
+        self._lock = threading.Lock()
+
+    def call(
+        self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
+    ) -> tuple[Sequence[Tensor], Any]:
+        """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read."""
+        key = (key, _describe(arguments), _modes())
+        # An outer trace that will be reused must see all that the Python reads, to guard it.
+        outer = tracing.trace
+        may_reuse = outer is None or not any(trace.is_reused for trace in outer.lineage())
+        for entry in self._entries.get(key, ()) if may_reuse else ():
+            if not entry.holds(arguments):
+                continue
+            if self.check:
+                return self._trace(key, body, arguments, roots, entry)
+            if not entry.has_guards:
+                return entry.run(arguments), entry.static
+            if outer is None:
+                try:
+                    with guarding():
+                        return entry.run(arguments), entry.static
+                except GuardMiss:
+                    continue
+        return self._trace(key, body, arguments, roots)
+
+    def _trace(
+        self,
+        key: Hashable,
+        body: Body,
+        arguments: Sequence[Tensor],
+        roots: Sequence[Any],
+        expected: _Entry | None = None,
+    ) -> tuple[Sequence[Tensor], Any]:
+        with CodeWatcher() as watcher:
+            traced = capture(body, arguments, is_reused=True)
+        if expected is not None:
+            _check_unchanged(expected, traced, len(arguments))
+        # Code made for one call's split of the batch would cost more to compile than it saves.
+        traced.backend = None if traced.is_single_use else self.backend
+        if traced.survivors:
+            results, _ = traced.run(traced.graph)
+            return results, traced.static
+        entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes))
+        if expected is None and _is_reusable(traced, entry):
+            self._keep(key, entry)
+        return entry.run(arguments), traced.static
+
+    def _keep(self, key: Hashable, entry: _Entry) -> None:
+        with self._lock:
+            others = self._entries.pop(key, [])
+            self._entries[key] = [entry, *others[: _MOST_TRACES_OF_A_KIND - 1]]
+            if len(self._entries) > _MOST_KINDS_OF_CALL:
+                del self._entries[next(iter(self._entries))]
+
+
+def _is_reusable(traced: Traced, entry: _Entry) -> bool:
+    if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
+        return False
+    if traced.has_guards and tracing.trace is not None:
+        return False  # only an outermost trace is sure to have recorded its guards
+    return not _is_aliased(traced.operands, traced.written)
+
+
+def _check_unchanged(entry: _Entry, traced: Traced, arguments: int) -> None:
+    if entry.has_guards or traced.has_guards:
+        return  # the values that Python read may rightly lead it elsewhere
+    kept = traced.output_flags([True] * (traced.results + len(traced.written)))
+    captured = traced.operands[arguments:]
+    if with_outputs(traced.graph, kept) != entry.program.graph:
+        change = "the operations that it performs"
+    elif repr(traced.numbers) != repr(entry.program.numbers):
+        change = "a Python float"
+    elif not all(a is b or _are_equal(a, b) for a, b in zip(captured, entry.captured)):
+        change = "a tensor that it reads"
+    else:
+        return
+    raise RuntimeError(
+        located(
+            f"compile(check=True): the function has changed in a way that no guard saw: {change}.",
+            "Pass what changes as an argument, or keep it in a variable or attribute.",
+        )
+    )
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return not isinstance(a, Tracer) and bool(((a == b) | ((a != a) & (b != b))).all())

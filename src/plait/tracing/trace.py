@@ -1,0 +1,156 @@
+"""A trace in progress: its graph so far, and what each of the graph's inputs stands for."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Builder, Type, Value
+from plait.ops.markers import NoGrad
+from plait.tracing.tracer import Layout, Tracer, View, escaped_error
+from plait.tracing.writes import refresh_alias
+
+NUMBER = Type((), torch.float64, torch.device("cpu"))
+
+
+@dataclass
+class Batch:
+    """The examples of a `vmap` that one trace speaks for."""
+
+    size: int
+    randomness: str
+    # The examples that have agreed on every value that Python asked for. None means all.
+    active: Tensor | None = None
+
+
+@dataclass
+class Operand:
+    """A tensor from outside the trace, and the graph input that stands for it inside."""
+
+    tensor: Tensor
+    view: View
+    value: Value
+    is_mapped: bool  # whether the input is one row of `tensor`
+    had_history: bool
+
+    @property
+    def is_written(self) -> bool:
+        return self.view.cell.value is not self.value
+
+
+@dataclass(eq=False)
+class Trace(Builder):
+    parent: Trace | None = None
+    batch: Batch | None = None
+    # Whether the graph will serve later calls, without the Python running again.
+    is_reused: bool = False
+    # Whether this traces the definition of an operator: floats are literals, and nothing has a value.
+    is_definition: bool = False
+
+    operands: list[Operand] = field(default_factory=list)
+    numbers: dict[Value, float] = field(default_factory=dict)
+    # The back end of any compiled function called here. It then compiles the whole graph.
+    backend: str | None = None
+    # Whether Python has read a value, and whether the graph holds for this call only.
+    has_guards: bool = False
+    is_single_use: bool = False
+    # What values on demand have computed so far.
+    known: dict[Value, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._captured: dict[int, View] = {}
+        self._tracers: list[weakref.ref[Tracer]] = []
+        self._has_written = False
+
+    def lineage(self) -> Iterator[Trace]:
+        """This trace and those around it, innermost first."""
+        trace: Trace | None = self
+        while trace is not None:
+            yield trace
+            trace = trace.parent
+
+    def mark_single_use(self) -> None:
+        for trace in self.lineage():
+            trace.is_single_use = True
+
+    def add_operand(self, tensor: Tensor, *, is_mapped: bool = False) -> View:
+        """A new input that is given `tensor`, or under `vmap` one row of it."""
+        if isinstance(tensor, Tracer):
+            if tensor.traced.cell.trace not in self.lineage():
+                raise escaped_error()
+            layout = tensor.traced.layout
+        else:
+            layout = Layout.of(tensor)
+        if is_mapped:
+            row = layout.type.with_shape(layout.type.shape[1:])
+            layout = layout._replace(type=row, strides=layout.strides[1:])
+        value = self.input(layout.type)
+        view = View.fresh(self, value, layout, tensor.storage_offset())
+        operand = Operand(tensor, view, value, is_mapped, tensor.requires_grad)
+        if self._has_written:
+            for other in self.operands:
+                if other.is_written:
+                    refresh_alias(operand, other)
+        self.operands.append(operand)
+        return view
+
+    def add_number(self, number: float) -> Value:
+        """A Python float as an input, so that a new value of it makes the same graph."""
+        value = Value(NUMBER)
+        self.numbers[value] = number
+        return value
+
+    def view_of(self, tensor: Tensor) -> View:
+        """What `tensor` is in this trace. One from outside is captured, as an extra input."""
+        if type(tensor) is Tracer and tensor.traced.cell.trace is self:
+            return tensor.traced
+        view = self._captured.get(id(tensor))
+        if view is None:
+            view = self._captured[id(tensor)] = self.add_operand(tensor)
+        return view
+
+    def read(self, tensor: Tensor) -> Value:
+        """The value of `tensor` as an operand, under the current grad mode."""
+        value = self.view_of(tensor).read()
+        if torch.is_grad_enabled() or not tensor.requires_grad:
+            return value
+        return self.emit(NoGrad(), (value,))[0]
+
+    def wrap(self, value: Value, layout: Layout | None = None) -> Tracer:
+        """A tracer for `value`, in memory of its own."""
+        return Tracer.of(View.fresh(self, value, layout or Layout.contiguous(value.type)))
+
+    def note_write(self, view: View) -> None:
+        """Bring up to date the operands that share memory with the one that was written."""
+        written = next((x for x in self.operands if x.view.cell is view.cell), None)
+        if written is not None:
+            self._has_written = True
+            for other in self.operands:
+                if other is not written:
+                    refresh_alias(other, written)
+
+    def watch(self, tracer: Tracer) -> None:
+        self._tracers.append(weakref.ref(tracer))
+
+    def live_tracers(self) -> list[Tracer]:
+        live = [tracer for ref in self._tracers if (tracer := ref()) is not None]
+        self._tracers = [weakref.ref(tracer) for tracer in live]
+        return live
+
+    def close(self) -> None:
+        """Let go of the operands now. Cells point back here, so they would wait for the collector."""
+        self.operands, self._captured, self.known, self.parent = [], {}, {}, None
+
+
+class _Tracing(threading.local):
+    trace: Trace | None = None
+
+
+tracing = _Tracing()

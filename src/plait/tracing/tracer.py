@@ -1,0 +1,139 @@
+"""The tensor that user code computes with while it is traced, and the memory that it stands for."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Op, Type, Value, located
+
+
+class Layout(NamedTuple):
+    """All that PyTorch can ask of a tensor, short of its values and its storage offset.
+
+    Graphs have no strides. Tracing needs them because they decide whether `reshape` aliases.
+    """
+
+    type: Type
+    strides: tuple[int, ...]
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            problem = "plait does not support sparse, nested or quantized tensors here."
+            raise NotImplementedError(located(problem, "Pass a dense tensor instead."))
+        return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+
+    @staticmethod
+    def contiguous(type: Type) -> Layout:
+        strides, step = [], 1
+        for length in reversed(type.shape):
+            strides.append(step)
+            step *= max(length, 1)
+        return Layout(type, tuple(reversed(strides)))
+
+    def span(self) -> int:
+        """How many elements of storage lie between the first and the last."""
+        if self.type.size == 0:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.type.shape, self.strides))
+
+    def mark(self, tensor: Tensor) -> None:
+        if self.is_conj:
+            _torch.set_conjugate_bit(tensor, True)
+        if self.is_neg:
+            _torch.set_negative_bit(tensor, True)
+
+
+class Step(NamedTuple):
+    """One view op on the way from a base to a view: result `index` of `op`."""
+
+    op: Op
+    index: int = 0
+    name: str = ""
+
+
+class Cell:
+    """A piece of memory. A write gives it a new value, which all its views then see."""
+
+    __slots__ = ("base", "is_recorded", "offset", "trace", "value")
+
+    def __init__(self, trace: Any, value: Value, base: Layout, offset: int = 0) -> None:
+        self.trace = trace
+        self.value = value
+        self.base = base
+        self.offset = offset
+        self.is_recorded = False  # whether autograd saw any write to it
+
+
+class View:
+    """A tensor in a trace: the steps that lead to it from a cell."""
+
+    __slots__ = ("_seen", "_value", "cell", "layout", "offset", "path")
+
+    def __init__(
+        self, cell: Cell, path: tuple[Step, ...], layout: Layout, offset: int, value: Value
+    ) -> None:
+        self.cell = cell
+        self.path = path
+        self.layout = layout
+        self.offset = offset
+        self._value = value
+        self._seen = cell.value
+
+    @staticmethod
+    def fresh(trace: Any, value: Value, layout: Layout, offset: int = 0) -> View:
+        return View(Cell(trace, value, layout, offset), (), layout, offset, value)
+
+    def read(self) -> Value:
+        """The current value. After a write to the cell, the path is replayed."""
+        cell = self.cell
+        if self._seen is not cell.value:
+            value = self._seen = cell.value
+            for step in self.path:
+                value = cell.trace.emit(step.op, (value,))[step.index]
+            self._value = value
+        return self._value
+
+
+class Tracer(Tensor):
+    """A tensor with no data. It has a true shape and strides, and autograd records on it."""
+
+    traced: View
+
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def of(view: View) -> Tracer:
+        layout = view.layout
+        shape, dtype, device = layout.type
+        tracer = _torch.make_wrapper_subclass(
+            Tracer, shape, layout.strides, view.offset, dtype=dtype, device=device
+        )
+        _torch.forbid_data_pointer(tracer)
+        layout.mark(tracer)
+        tracer.traced = view
+        view.cell.trace.watch(tracer)
+        return tracer
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise escaped_error()
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self  # PyTorch's own would lose the trace, unseen by any mode
+
+
+def escaped_error() -> RuntimeError:
+    return RuntimeError(
+        located(
+            "This tensor may have escaped from a function under vmap, from a transform that "
+            "raised, or to another thread. It has no value here.",
+            "Return it from the transformed function instead of keeping it aside.",
+        )
+    )

@@ -1,0 +1,61 @@
+"""Planning a graph, and joining its parts into one function."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from plait.backends import aten
+from plait.backends.native.form import Form
+from plait.backends.native.lowering.expr import TooLarge
+from plait.backends.native.planning.plan import Kernel, Stretch, plan
+from plait.backends.native.runtime.compiled import compiled
+from plait.backends.native.runtime.launch import launcher
+from plait.backends.native.target import Target, host
+from plait.ir import Graph, Value
+from plait.ops.base import Runner
+
+_MOST_WORKER_BYTES = 64 * 2**20
+
+
+def parts(graph: Graph, target: Target | None = None) -> list[Kernel | Stretch]:
+    """How `build` runs a flat graph: its kernels and stretches of ATen, in order."""
+    target = target or host()
+    return plan(graph, target, partial(_appraise, target))
+
+
+def _appraise(target: Target, form: Form) -> tuple[float, float] | str:
+    try:
+        needs = compiled(form, target).needs
+    except TooLarge:
+        return "its kernel would take too long to compile"
+    if needs.worker_bytes > _MOST_WORKER_BYTES:
+        return "one example's values are too large for a kernel's scratch"
+    return needs.per_block / needs.width, needs.once
+
+
+def build(graph: Graph, target: Target | None = None) -> Runner:
+    """A function that runs a flat graph, with autograd off. Its results are contiguous."""
+    target = target or host()
+    nested = partial(build, target=target)
+    scope: dict[str, Any] = {}
+    names: dict[Value, str] = {}
+
+    def listed(values: Sequence[Value]) -> str:
+        return "".join(names.setdefault(value, f"v{len(names)}") + ", " for value in values)
+
+    found = parts(graph, target)
+    last_use = {x: i for i, part in enumerate(found) for x in part.graph.inputs}
+    lines = [f"def run({listed(graph.inputs)}):"]
+    for i, part in enumerate(found):
+        if isinstance(part, Kernel):
+            scope[f"part{i}"] = launcher(part, compiled(part.form, target))
+        else:
+            scope[f"part{i}"] = aten.build(part.graph, nested)
+        lines.append(f" [{listed(part.graph.outputs)}] = part{i}({listed(part.graph.inputs)})")
+        if dead := [x for x in set(part.graph.inputs) - set(graph.outputs) if last_use[x] == i]:
+            lines.append(f" del {listed(dead)}")
+    dense = {y for part in found if isinstance(part, Kernel) for y in part.graph.outputs}
+    results = [names[y] + ("," if y in dense else ".contiguous(),") for y in graph.outputs]
+    lines.append(f" return ({''.join(results)})")
+    exec(compile("\n".join(lines), "<plait native>", "exec"), scope)
+    return scope["run"]

@@ -1,0 +1,109 @@
+"""One pointwise expression as instructions, on vectors or on scalars."""
+
+from collections.abc import Sequence
+
+from plait.backends.native.codegen.text import Code, constant, vector
+from plait.backends.native.form import BOOL, BYTES, FLOATS
+from plait.backends.native.lowering.expr import COMPARISONS, Expr
+
+_INTRINSICS = {
+    "abs": "fabs",
+    "fma": "fmuladd",
+    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "roundeven", "copysign", "pow")},
+}
+_FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+
+
+def compare(code: Code, op: str, a: str, b: str, dtype: str, width: int) -> str:
+    if dtype in FLOATS:
+        return code.let(f"fcmp {_FLOAT_TESTS[op]} {vector(dtype, width)} {a}, {b}")
+    signedness = "" if op in ("eq", "ne") else "u" if dtype == BOOL else "s"
+    return code.let(f"icmp {signedness}{op} {vector(dtype, width)} {a}, {b}")
+
+
+def reduce(code: Code, op: str, total: str, x: str, dtype: str, width: int) -> str:
+    """One step of a reduction. A NaN wins a comparison, and then stays."""
+    if op == "sum":
+        return code.plus(total, x, dtype, width)
+    wins = compare(code, "lt", *((total, x) if op == "max" else (x, total)), dtype, width)
+    if dtype in FLOATS:
+        wins = code.let(
+            f"or {vector(BOOL, width)} {wins}, {compare(code, 'ne', x, x, dtype, width)}"
+        )
+    return code.select(wins, x, total, dtype, width)
+
+
+def neutral(op: str, dtype: str, width: int) -> str:
+    if op == "sum":
+        return constant(0, dtype, width)
+    if dtype == BOOL:
+        return constant(op == "min", dtype, width)
+    largest = float("inf") if dtype in FLOATS else 2 ** (8 * BYTES[dtype] - 1) - 1
+    return constant(largest if op == "min" else -largest - 1, dtype, width)
+
+
+def compute(code: Code, x: Expr, args: Sequence[str], width: int, has_fma: bool) -> str:
+    op, dtype = x.op, x.dtype
+    kind, is_float = vector(dtype, width), dtype in FLOATS
+    if op == "add":
+        return code.plus(args[0], args[1], dtype, width)
+    if op == "mul":
+        return code.let(f"{'fmul contract' if is_float else 'mul'} {kind} {args[0]}, {args[1]}")
+    if op == "scale" and x.data == -1:
+        return code.let(f"fneg contract {kind} {args[0]}")
+    if op == "scale":
+        return code.let(f"fmul contract {kind} {args[0]}, {constant(x.data, dtype, width)}")
+    if op == "div":
+        return code.let(f"fdiv {kind} {args[0]}, {args[1]}")
+    if op == "select":
+        return code.select(args[0], args[1], args[2], dtype, width)
+    if op in COMPARISONS:
+        return compare(code, op, args[0], args[1], x.args[0].dtype, width)
+    if op == "abs" and not is_float:
+        negated = code.let(f"sub {kind} zeroinitializer, {args[0]}")
+        return code.intrinsic("smax", dtype, width, args[0], negated)
+    if op in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[op], dtype, width, *args)
+    if op == "repeat":
+        return args[0]
+    if op == "bitcast":
+        return code.let(f"bitcast {vector(x.args[0].dtype, width)} {args[0]} to {kind}")
+    if op == "cast":
+        return _cast(code, args[0], x.args[0].dtype, dtype, width)
+    if op == "unless_large":
+        return _unless_large(code, x, args, width, has_fma)
+    return code.let(f"{op} {kind} {args[0]}, {args[1]}")
+
+
+def _cast(code: Code, value: str, old: str, new: str, width: int) -> str:
+    widens = BYTES[new] > BYTES[old]
+    if old in FLOATS:
+        op = ("fpext" if widens else "fptrunc") if new in FLOATS else "fptosi"
+    elif new in FLOATS:
+        op = "uitofp" if old == BOOL else "sitofp"
+    else:
+        op = "zext" if old == BOOL else "sext" if widens else "trunc"
+    result = code.let(f"{op} {vector(old, width)} {value} to {vector(new, width)}")
+    # Out of range the result is undefined. Frozen, it is at least one value that can be checked.
+    return code.let(f"freeze {vector(new, width)} {result}") if op == "fptosi" else result
+
+
+def _unless_large(code: Code, x: Expr, args: Sequence[str], width: int, has_fma: bool) -> str:
+    """The inline result, except in lanes whose argument only the C library reduces exactly."""
+    (name, limit), dtype, (argument, inline) = x.data, x.dtype, args
+    bound = constant(limit if has_fma else 0.5, dtype, width)
+    is_large = compare(
+        code, "lt", bound, code.intrinsic("fabs", dtype, width, argument), dtype, width
+    )
+    some = code.any(is_large, width)
+    before, slow, after = code.block, code.name(), code.name()
+    code.do(
+        f'br i1 {some}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}'
+    )
+    code.start(slow)
+    patched = code.select(
+        is_large, code.intrinsic(name, dtype, width, argument), inline, dtype, width
+    )
+    code.do(f"br label %{after}")
+    code.start(after)
+    return code.let(f"phi {vector(dtype, width)} [{inline}, %{before}], [{patched}, %{slow}]")

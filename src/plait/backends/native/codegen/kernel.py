@@ -1,0 +1,236 @@
+"""A whole kernel as an LLVM module.
+
+`run` does the uniform work, starts the workers, and adds up their sums. Each worker claims slices
+of the batch, and calls every unit on each block of a slice. A slice has sums of its own, which are
+added in order, so a result does not depend on which thread was quicker.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from plait.backends.native.codegen import products, transposes
+from plait.backends.native.codegen.factorisations import write_routine
+from plait.backends.native.codegen.frame import PARAMETERS, Field, Frame, field, rounded_up
+from plait.backends.native.codegen.nests import write_nest
+from plait.backends.native.codegen.schedule import Nest, Product, Schedule, Unit, schedule
+from plait.backends.native.codegen.text import Code, Module, Operand, vector
+from plait.backends.native.form import BYTES, FLOATS, Form
+from plait.backends.native.lowering.expr import Expr
+from plait.backends.native.lowering.program import lower
+from plait.backends.native.target import Target
+
+ENTRY = "run"
+
+# A kernel with fewer instructions than this would spend its time calling units.
+_TINY = 100
+
+
+class Needs(NamedTuple):
+    """What a caller must know of a kernel."""
+
+    width: int  # examples in a block
+    shared_bytes: int
+    worker_bytes: int
+    slice_bytes: int
+    per_block: int  # instructions
+    once: int
+
+
+def generate(form: Form, target: Target) -> tuple[str, Needs]:
+    roots = lower(form)
+    plan = schedule(roots, target, target.accumulators)
+    native = _native_width(plan, target)
+    vectors = _vectors_per_block(plan)
+    if vectors > 1:
+        plan = schedule(roots, target, target.accumulators // vectors)
+    frame, module = Frame(form, plan, target, native * vectors), Module()
+    once, per_block = (
+        [*filter(None, (_define(module, frame, u) for u in units))] for units in plan[:2]
+    )
+    needs = Needs(
+        frame.width,
+        frame.shared_bytes,
+        # Workers' slots must not meet, even through a prefetch of the next line.
+        rounded_up(frame.scratch_bytes + frame.temporary_bytes + 128),
+        frame.partial_bytes,
+        sum(map(_instructions, plan.per_block)) * vectors,
+        sum(map(_instructions, plan.once)),
+    )
+    worker = _define_worker(module, frame, needs, per_block) if plan.per_block else None
+    _define_entry(module, frame, needs, once, worker)
+    return module.text(), needs
+
+
+def _instructions(unit: Unit) -> int:
+    if isinstance(unit, Nest):
+        count = sum(100 if x.op == "pow" else x.op not in ("scale", "sum") for x in unit.nodes)
+        return max(count, 1) * unit.nodes[0].algebra.volume(unit.outer | unit.inner)
+    if isinstance(unit, Product):
+        return sum(x.algebra.volume(x.axes | x.data) for x in unit.rows)
+    if unit.op == "outer":
+        pairs = zip(unit.args[::2], unit.args[1::2])
+        return sum(unit.algebra.volume(a.axes | b.axes) for a, b in pairs)
+    if unit.op == "routine":
+        return unit.data.size * unit.data.rows
+    return 2 * unit.data.size if unit.op in ("input", "pack") and unit.varying else 0
+
+
+def _native_width(plan: Schedule, target: Target) -> int:
+    """How many of the prevailing floats fill a register."""
+    counts: Counter[str] = Counter()
+    for unit in plan.per_block:
+        nodes = (
+            unit.nodes
+            if isinstance(unit, Nest)
+            else [*unit.rows]
+            if isinstance(unit, Product)
+            else [unit]
+        )
+        for x in nodes:
+            counts[x.dtype] += _instructions(unit) if len(nodes) < 2 else x.algebra.volume(x.axes)
+    return target.vector_bytes // BYTES[max(FLOATS, key=counts.__getitem__)]
+
+
+def _vectors_per_block(plan: Schedule) -> int:
+    """Two vectors at once use each weight twice, where a block has only one row to multiply."""
+    total = sum(map(_instructions, plan.per_block))
+    if total < _TINY:
+        return 4 if total < _TINY // 2 else 2
+    lone = [
+        unit
+        for unit in plan.per_block
+        if isinstance(unit, Product) and [x.axes.bit_count() for x in unit.rows] == [1]
+    ]
+    return 2 if 4 * sum(map(_instructions, lone)) > total else 1
+
+
+def _define(module: Module, frame: Frame, unit: Unit) -> str | None:
+    code = Code(module)
+    if isinstance(unit, Nest):
+        write_nest(code, frame, unit)
+    elif isinstance(unit, Product):
+        products.write_product(code, frame, unit)
+    elif unit.op == "outer":
+        products.write_outer(code, frame, unit)
+    elif unit.op == "routine":
+        write_routine(code, frame, unit)
+    elif unit.op == "pack" and unit.data.has_gaps:
+        code.clear(frame.address(code, unit), unit.data.size * frame.element_bytes(unit))
+    elif unit.op == "input" and unit.varying:
+        transposes.write_input(code, frame, unit)
+    elif unit.op == "export" and unit.varying and not unit.data.is_summed:
+        transposes.write_export(code, frame, unit)
+    else:
+        return None
+    code.do("ret void")
+    return module.define(code, PARAMETERS)
+
+
+def _call(code: Code, units: list[str], *arguments: Operand) -> None:
+    kinds = [parameter.split()[0] for parameter in PARAMETERS.split(",")]
+    listed = ", ".join(f"{kind} {argument}" for kind, argument in zip(kinds, arguments))
+    for unit in units:
+        code.do(f"call void {unit}({listed})")
+
+
+def _claim(code: Code, counter: Field) -> str:
+    return code.let(f"atomicrmw add ptr {code.at('%table', int(counter), 8)}, i64 1 monotonic")
+
+
+def _partials(code: Code, needs: Needs, memory: str) -> str:
+    return code.at(
+        code.at(memory, needs.shared_bytes), field(code, Field.THREADS), needs.worker_bytes
+    )
+
+
+def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[str]) -> str:
+    code, width = Code(module), frame.width
+    memory, batch = field(code, Field.MEMORY, "ptr"), field(code, Field.BATCH)
+    slices, partials = field(code, Field.SLICES), _partials(code, needs, memory)
+    offset = code.add(
+        code.mul(_claim(code, Field.NEXT_WORKER), needs.worker_bytes), needs.shared_bytes
+    )
+    code.do(f"%scratch = getelementptr i8, ptr {memory}, i64 {offset}")
+    blocks = code.let(f"udiv i64 {code.add(batch, width - 1)}, {width}")
+    code.do("br label %claim")
+    code.start("claim")
+    number = _claim(code, Field.NEXT_SLICE)
+    with code.when(code.compare("slt", number, slices)):
+        start, stop = (
+            code.mul(code.let(f"udiv i64 {code.mul(edge, blocks)}, {slices}"), width)
+            for edge in (number, code.add(number, 1))
+        )
+        partial = code.at(partials, number, needs.slice_bytes)
+        if frame.partials:
+            code.clear(partial, needs.slice_bytes)
+        for (pack,) in (total.args for total in frame.totals):
+            code.clear(frame.address(code, pack), pack.data.size * frame.element_bytes(pack))
+        with code.each(stop, start, width) as first:
+            count = code.least(code.sub(batch, first), width)
+            _call(code, units, "%scratch", memory, "%table", partial, first, count)
+        for total in frame.totals:
+            _fold_lanes(code, frame, total, partial)
+        code.do("br label %claim")
+        code.start(code.name())
+    code.do("ret void")
+    return module.define(code, "ptr %table")
+
+
+def _fold_lanes(code: Code, frame: Frame, total: Expr, partial: str) -> None:
+    (pack,), dtype, width = total.args, total.dtype, frame.width
+    result = code.at(partial, frame.partials[total.data.number] + total.data.start * BYTES[dtype])
+    source = frame.address(code, pack)
+    with code.each(pack.data.size) as i:
+        lanes = code.load(code.at(source, i, frame.element_bytes(pack)), dtype, width)
+        while width > 2:
+            halves = (range(width // 2), range(width // 2, width))
+            low, high = (code.shuffle(lanes, "poison", dtype, width, half) for half in halves)
+            width //= 2
+            lanes = code.plus(low, high, dtype, width)
+        low, high = (
+            code.let(f"extractelement {vector(dtype, 2)} {lanes}, i64 {n}") for n in (0, 1)
+        )
+        code.store(code.plus(low, high, dtype, 1), code.at(result, i, BYTES[dtype]), dtype)
+
+
+def _define_entry(
+    module: Module, frame: Frame, needs: Needs, once: list[str], worker: str | None
+) -> None:
+    code = Code(module)
+    entries = frame.output_field(len(frame.form.outputs))
+    code.do(f"%table = alloca [{entries} x i64], align 64")
+    with code.each(entries) as i:
+        code.store(code.load(code.at("%arguments", i, 8), "i64"), code.at("%table", i, 8), "i64")
+    memory, threads = field(code, Field.MEMORY, "ptr"), field(code, Field.THREADS)
+    _call(code, once, "null", memory, "%table", "null", 0, 0)
+    if worker:
+        with code.when(code.compare("eq", threads, 1)):
+            code.do(f"call void {worker}(ptr %table)")
+        with code.when(code.compare("ne", threads, 1)):
+            parallel, team = (
+                field(code, Field.PARALLEL, "ptr"),
+                code.let(f"trunc i64 {threads} to i32"),
+            )
+            code.do(f"call void {parallel}(ptr {worker}, ptr %table, i32 {team}, i32 0)")
+    for number in frame.partials:
+        _add_slices(code, frame, needs, number, _partials(code, needs, memory))
+    code.do(f"ret i64 {field(code, Field.FAULT)}")
+    module.define(code, "ptr %arguments", ENTRY, "i64")
+
+
+def _add_slices(code: Code, frame: Frame, needs: Needs, number: int, partials: str) -> None:
+    slot = frame.form.outputs[number]
+    dtype, size, length = slot.dtype, BYTES[slot.dtype], frame.form.around_lanes(slot)[1]
+    source, slices = code.at(partials, frame.partials[number]), field(code, Field.SLICES)
+    tensor = field(code, frame.output_field(number), "ptr")
+    wide = 2 * frame.target.vector_bytes // size
+    whole = length - length % wide
+    for start, stop, width in ((0, whole, wide), (whole, length, 1)):
+        if start < stop:
+            with code.each(stop, start, width) as i:
+                with code.loop(slices, carried=[(vector(dtype, width), "zeroinitializer")]) as loop:
+                    at = code.at(code.at(source, i, size), loop.index, needs.slice_bytes)
+                    loop.values = [
+                        code.plus(loop.values[0], code.load(at, dtype, width), dtype, width)
+                    ]
+                code.store(loop.values[0], code.at(tensor, i, size), dtype, width)

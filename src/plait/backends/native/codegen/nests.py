@@ -1,0 +1,235 @@
+"""A loop nest as a function. With no loops it is straight-line code."""
+
+import itertools
+from contextlib import ExitStack
+
+from plait.backends.native.codegen import arithmetic
+from plait.backends.native.codegen.frame import Field, Frame, field
+from plait.backends.native.codegen.schedule import REDUCTIONS, Nest, is_leaf
+from plait.backends.native.codegen.text import Code, Operand, constant, in_memory, vector
+from plait.backends.native.form import BOOL, BYTES, I64
+from plait.backends.native.lowering.buffers import Place, natural
+from plait.backends.native.lowering.expr import Expr, members
+
+_LONGEST_TILED_BODY = 48
+
+# Within a tile, the position along each tiled axis.
+Corner = tuple[tuple[int, int], ...]
+
+
+def write_nest(code: Code, frame: Frame, nest: Nest) -> None:
+    _Writer(code, frame, nest).write()
+
+
+class _Writer:
+    def __init__(self, code: Code, frame: Frame, nest: Nest) -> None:
+        self.code, self.frame, self.nest = code, frame, nest
+        self.width = frame.width if nest.nodes[0].varying else 1
+        self.lengths = nest.nodes[0].algebra.lengths
+        self.reductions = [x for x in nest.nodes if x.op in REDUCTIONS]
+        self.indices: dict[int, Operand] = {}
+        self.values: dict[tuple[Expr, Corner], str] = {}
+        self.pointers: dict[object, str] = {}
+        self.valid = ""  # which lanes hold an example
+
+    def write(self) -> None:
+        code, nest, width = self.code, self.nest, self.width
+        tile = self._tile()
+        corners = [tuple(zip(tile, at)) for at in itertools.product(*map(range, tile.values()))]
+        self._prepare()
+        with ExitStack() as outer:
+            for axis in members(nest.outer):
+                length, step = self.lengths[axis], tile.get(axis, 1)
+                index = outer.enter_context(code.each(length, step=step))
+                # The last tile overlaps the one before it.
+                self.indices[axis] = code.least(index, length - step) if length % step else index
+            sums = [(x, corner) for x in self.reductions for corner in corners]
+            kinds = [vector(x.dtype, width) for x, _ in sums]
+            totals = [arithmetic.neutral(x.op, x.dtype, width) for x, _ in sums]
+            with ExitStack() as inner:
+                loops = []
+                for axis in members(nest.inner):
+                    step, carried = tile.get(axis, 1), list(zip(kinds, totals))
+                    loops.append(
+                        inner.enter_context(code.loop(self.lengths[axis], 0, step, carried))
+                    )
+                    self.indices[axis], totals = loops[-1].index, loops[-1].values
+                running = dict(zip(sums, totals))
+                for corner in corners:
+                    for x in nest.nodes:
+                        self._emit(x, corner, running)
+                for loop in loops:
+                    loop.values = list(running.values())
+            self._finish(running)
+
+    def _tile(self) -> dict[int, int]:
+        """Axes to unroll, so that independent sums hide latency and share their operands."""
+        nest, frame = self.nest, self.frame
+        if not self.reductions or any(x.op in ("accumulate", "store") for x in nest.nodes):
+            return {}
+        registers = max(1, frame.element_bytes(self.reductions[0]) // frame.target.vector_bytes)
+        room = frame.target.accumulators // registers // len(self.reductions)
+        room = min(room, _LONGEST_TILED_BODY // len(nest.nodes))
+        outer = list(members(nest.outer))[-2:]
+        if not outer:
+            last = nest.inner.bit_length() - 1
+            return {
+                last: max(
+                    n for n in range(1, 5) if n == 1 or (n <= room and self.lengths[last] % n == 0)
+                )
+            }
+        across = min(max(room, 1), 4 if len(outer) > 1 else 8)
+        sizes = [max(room // across, 1), across][-len(outer) :]
+        return {axis: min(size, self.lengths[axis]) for axis, size in zip(outer, sizes)}
+
+    def _prepare(self) -> None:
+        """Fetch, before any loop, the addresses that are in the table."""
+        code = self.code
+        for x in self.nest.nodes:
+            if x.op == "accumulate" and not self.valid:
+                count = code.splat(code.let("trunc i64 %count to i32"), "i32", self.width)
+                self.valid = arithmetic.compare(
+                    code, "lt", self._lanes("i32"), count, "i32", self.width
+                )
+            loaded = [arg.args[0] for arg in (x, *x.args) if arg.op == "load"]
+            for buffer in [*loaded, self.frame.packs[x]] if x in self.frame.packs else loaded:
+                base = self.frame.home(buffer)[0]
+                if base not in self.pointers and isinstance(base, int):
+                    self.pointers[base] = field(code, base, "ptr")
+
+    def _finish(self, running: dict[tuple[Expr, Corner], str]) -> None:
+        totals: dict[tuple[Expr, Corner], str] = {}
+        for (x, corner), total in running.items():
+            key = (x, self._own(x, corner))
+            if key in totals:
+                total = arithmetic.reduce(self.code, x.op, totals[key], total, x.dtype, self.width)
+            totals[key] = total
+        for (x, corner), total in totals.items():
+            self._store(total, x, self._address(x, natural(x), corner))
+
+    @staticmethod
+    def _own(x: Expr, corner: Corner) -> Corner:
+        return corner and tuple(pair for pair in corner if x.axes >> pair[0] & 1)
+
+    def _emit(self, x: Expr, corner: Corner, running: dict[tuple[Expr, Corner], str]) -> None:
+        code, width = self.code, self.width
+        if x.op in REDUCTIONS:
+            term = self._value(x.args[0], corner)
+            running[x, corner] = arithmetic.reduce(
+                code, x.op, running[x, corner], term, x.dtype, width
+            )
+        elif x.op == "store" or x.op == "accumulate":
+            self._write(x, corner)
+        elif x.op == "fault":
+            with code.when(code.any(self._value(x.args[0], corner), width)):
+                code.store(1, code.at("%table", int(Field.FAULT), 8), I64)
+        else:
+            value = self.values[x, corner] = self._compute(x, corner)
+            if x in self.nest.kept:
+                self._store(value, x, self._address(x, natural(x), corner))
+
+    def _compute(self, x: Expr, corner: Corner) -> str:
+        code, width = self.code, self.width
+        if x.op == "index":
+            return str(code.add(self.indices[x.data], dict(corner).get(x.data, 0)))
+        if x.op == "example":
+            last = code.splat(code.sub("%count", 1), I64, width)
+            lanes = code.intrinsic("smin", I64, width, self._lanes(I64), last)
+            return code.plus(code.splat("%first", I64, width), lanes, I64, width)
+        if x.op == "load":
+            return self._fetch_shifted(x.args[0], x.data, x.args[1], corner)[0]
+        args = [self._operand(arg, x, corner) for arg in x.args]
+        return arithmetic.compute(code, x, args, width, self.frame.target.has_fma)
+
+    def _operand(self, x: Expr, user: Expr, corner: Corner) -> str:
+        """`b - a` is held as `-(a - b)`. Where the sign of a zero can show, it is put right."""
+        value = self._value(x, corner)
+        is_difference = x.op == "scale" and x.data < 0 and x.args[0].op == "add"
+        if is_difference and (user.op == "pow" or (user.op == "div" and x is user.args[1])):
+            return self.code.plus(value, constant(0, x.dtype, self.width), x.dtype, self.width)
+        return value
+
+    def _value(self, x: Expr, corner: Corner) -> str:
+        if x.is_constant:
+            return constant(x.data, x.dtype, self.width)
+        key = (x, self._own(x, corner))
+        if key not in self.values:
+            buffer, place = (x.args[0], x.data) if is_leaf(x) else (x, natural(x))
+            self.values[key] = self._load(buffer, self._address(buffer, place, corner))
+        return self.values[key]
+
+    def _address(self, buffer: Expr, place: Place, corner: Corner) -> str:
+        code, size = self.code, self.frame.element_bytes(buffer)
+        base, offset = self.frame.home(buffer)
+        key = (base, size, place.strides)
+        if key not in self.pointers:
+            pointer = base if isinstance(base, str) else self.pointers[base]
+            for axis, stride in place.strides:
+                pointer = code.at(pointer, self.indices[axis], stride * size)
+            self.pointers[key] = pointer
+        within = sum(at * dict(place.strides).get(axis, 0) for axis, at in corner)
+        return code.at(self.pointers[key], offset + (place.offset + within) * size)
+
+    def _load(self, buffer: Expr, pointer: str) -> str:
+        code, stored = self.code, in_memory(buffer.dtype)
+        if buffer.varying:
+            return self._from_memory(code.load(pointer, stored, self.width, aligned=True), buffer)
+        return self._from_memory(code.splat(code.load(pointer, stored), stored, self.width), buffer)
+
+    def _from_memory(self, value: str, buffer: Expr) -> str:
+        if buffer.dtype != BOOL:
+            return value
+        return self.code.let(f"icmp ne {vector('i8', self.width)} {value}, zeroinitializer")
+
+    def _store(self, value: str, buffer: Expr, pointer: str) -> None:
+        code, width = self.code, self.width
+        if buffer.dtype == BOOL:
+            value = code.let(f"zext {vector(BOOL, width)} {value} to {vector('i8', width)}")
+        code.store(value, pointer, in_memory(buffer.dtype), width, aligned=True)
+
+    def _write(self, x: Expr, corner: Corner) -> None:
+        code, width, pack = self.code, self.width, self.frame.packs[x]
+        value = self._value(x.args[0], corner)
+        if len(x.args) > 1:
+            old, pointers = self._fetch_shifted(pack, x.data, x.args[1], corner)
+            total = code.plus(old, value, x.dtype, width)
+            if len(pointers) == 1:
+                return self._store(total, pack, pointers[0])
+            for lane, pointer in enumerate(pointers):
+                element = code.let(f"extractelement {vector(x.dtype, width)} {total}, i64 {lane}")
+                code.store(element, pointer, x.dtype)
+            return None
+        pointer = self._address(pack, x.data, corner)
+        if x.op == "accumulate":
+            value = code.select(self.valid, value, "zeroinitializer", x.dtype, width)
+            value = code.plus(self._load(pack, pointer), value, x.dtype, width)
+        return self._store(value, pack, pointer)
+
+    def _fetch_shifted(
+        self, buffer: Expr, place: Place, shift: Expr, corner: Corner
+    ) -> tuple[str, list[str]]:
+        """The elements at a shifted place, and their address, or one address for each lane."""
+        code, width, size = self.code, self.width, self.frame.element_bytes(buffer)
+        start, shifts = self._address(buffer, place, corner), self._value(shift, corner)
+
+        def pointer(lane: int) -> str:
+            if width == 1:
+                return code.at(start, shifts, size)
+            at = code.at(
+                start, code.let(f"extractelement <{width} x i64> {shifts}, i64 {lane}"), size
+            )
+            return code.at(at, lane * BYTES[buffer.dtype] * buffer.varying)
+
+        pointers = [pointer(lane) for lane in range(width if shift.varying else 1)]
+        if not shift.varying:
+            return self._load(buffer, pointers[0]), pointers
+        stored, result = in_memory(buffer.dtype), "poison"
+        for lane, at in enumerate(pointers):
+            element = f"{stored} {code.load(at, stored)}"
+            result = code.let(
+                f"insertelement {vector(stored, width)} {result}, {element}, i64 {lane}"
+            )
+        return self._from_memory(result, buffer), pointers
+
+    def _lanes(self, dtype: str) -> str:
+        return "<" + ", ".join(f"{dtype} {lane}" for lane in range(self.width)) + ">"

@@ -1,0 +1,222 @@
+"""Register-blocked matrix products: rows times shared weights, and sums of outer products."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from plait.backends.native.codegen.frame import Frame, field, rounded_up
+from plait.backends.native.codegen.schedule import Product
+from plait.backends.native.codegen.text import Code, Operand, vector
+from plait.backends.native.codegen.transposes import Matrix, transpose
+from plait.backends.native.form import BYTES, I64
+from plait.backends.native.lowering.buffers import Place, located, natural
+from plait.backends.native.lowering.expr import Expr, members
+
+# Weights beyond this size are taken a few rows at a time, which every row of the block then uses.
+_MOST_WEIGHT_BYTES = 128 * 1024
+_WEIGHT_ROWS = 64
+_MOST_OUTER_DEPTH = 128
+
+
+class _Panel(NamedTuple):
+    """The operands along one side of a tile. Each moves by `step` bytes along the summed axis."""
+
+    pointers: list[str]
+    step: int
+    widths: Sequence[int] = ()  # of vectors
+
+
+def _tile(
+    code: Code,
+    dtype: str,
+    vectors: _Panel,
+    scalars: _Panel,
+    results: list[list[str]],
+    depth: Operand,
+    adds: bool | str,
+) -> None:
+    """`results[i][j]` becomes, or if `adds` gains, the sum over `depth` of vector i times scalar j."""
+    cells = [(width, at) for width, row in zip(vectors.widths, results) for at in row]
+    carried = []
+    for width, pointer in cells:
+        kind = vector(dtype, width)
+        first = code.load(pointer, dtype, width) if adds else "zeroinitializer"
+        if isinstance(adds, str):
+            first = code.let(f"select i1 {adds}, {kind} {first}, {kind} zeroinitializer")
+        carried.append((kind, first))
+    with code.loop(depth, carried=carried) as loop:
+        lines = [
+            code.load(code.at(pointer, loop.index, vectors.step), dtype, width)
+            for pointer, width in zip(vectors.pointers, vectors.widths)
+        ]
+        for j, pointer in enumerate(scalars.pointers):
+            scalar = code.load(code.at(pointer, loop.index, scalars.step), dtype)
+            splats = {width: code.splat(scalar, dtype, width) for width in vectors.widths}
+            for i, (line, width) in enumerate(zip(lines, vectors.widths)):
+                at = i * len(scalars.pointers) + j
+                terms = (line, splats[width], loop.values[at])
+                loop.values[at] = code.intrinsic("fmuladd", dtype, width, *terms)
+    for (width, pointer), total in zip(cells, loop.values):
+        code.store(total, pointer, dtype, width)
+
+
+def _spans(code: Code, length: int, size: int) -> Iterator[tuple[Operand, int]]:
+    """The start and size of each tile: a loop over the whole ones, and then what is left."""
+    whole = length - length % size
+    if whole:
+        with code.each(whole, step=size) as start:
+            yield start, size
+    if whole < length:
+        yield whole, length - whole
+
+
+def _tile_shape(vectors: int, scalars: int, registers: int, each: int = 1) -> tuple[int, int]:
+    """The counts of vectors and scalars that take the fewest cycles. A vector fills `each` registers."""
+
+    def cycles(shape: tuple[int, int]) -> float:
+        def parts(length: int, size: int) -> list[tuple[int, int]]:
+            return [(length // size, size), (length % size > 0, length % size)]
+
+        return sum(
+            m * n * (max(a * each * b, 1.2 * (a * each + b), 9) + 0.1 * (a * each + b))
+            for m, a in parts(vectors, shape[0])
+            for n, b in parts(scalars, shape[1])
+        )
+
+    shapes = [
+        (a, b)
+        for a in range(1, 7)
+        for b in range(1, 13)
+        if a * each * (b + 1) + 1 <= registers or (a, b) == (1, 1)
+    ]
+    return min(shapes, key=cycles)
+
+
+def _offsets(frame: Frame, buffer: Expr, place: Place, axes: int) -> list[int]:
+    """The byte offsets in scratch of `place`, at each position of `axes`."""
+    strides = dict(place.strides)
+    along = Place(place.offset, tuple((axis, strides.get(axis, 0)) for axis in members(axes)))
+    addresses = along.addresses(buffer.algebra).ravel() * frame.element_bytes(buffer)
+    return (addresses + frame.home(buffer)[1]).tolist()
+
+
+def _looked_up(code: Code, table: str, index: Operand) -> str:
+    return code.load(code.at(table, index, 8), I64)
+
+
+def write_product(code: Code, frame: Frame, product: Product) -> None:
+    weights, width = product.weights, frame.width
+    dtype, lengths = weights.buffer.dtype, weights.buffer.algebra.lengths
+    size, depth, columns = BYTES[dtype], lengths[weights.depth], lengths[weights.column]
+    sources, targets = [], []
+    for result, row in product.rows.items():
+        others = row.axes & ~(1 << weights.depth)
+        sources += _offsets(frame, *located(row), others)
+        targets += _offsets(frame, result, natural(result), others)
+    source_table, target_table = code.module.table(sources), code.module.table(targets)
+    strides = dict(weights.place.strides)
+    down, across = strides[weights.depth] * size, strides[weights.column] * size
+    source_step, target_step = (
+        weights.row_stride * width * size,
+        weights.result_stride * width * size,
+    )
+    each = max(1, width * size // frame.target.vector_bytes)
+    matrix = frame.address(code, weights.buffer, weights.place.offset)
+
+    chunk = depth
+    if depth * columns * size > _MOST_WEIGHT_BYTES:
+        chunk = math.ceil(depth / math.ceil(depth / (_WEIGHT_ROWS * (4 if down == size else 1))))
+    height, _ = _tile_shape(len(sources), columns, frame.target.registers, each)
+    with code.each(depth, step=chunk) as top:
+        adds = chunk < depth and code.compare("ne", top, 0)
+        remaining = code.least(code.sub(depth, top), chunk)
+        for first, count in _spans(code, len(sources), height):
+            numbers = [code.add(first, i) for i in range(count)]
+            rows = [code.at("%scratch", _looked_up(code, source_table, n)) for n in numbers]
+            results = [code.at("%scratch", _looked_up(code, target_table, n)) for n in numbers]
+            vectors = _Panel(
+                [code.at(row, top, source_step) for row in rows], source_step, [width] * count
+            )
+            breadth = min(12, max(1, (frame.target.registers - 1) // (count * each) - 1))
+            breadth = math.ceil(columns / math.ceil(columns / breadth))
+            for left, span in _spans(code, columns, breadth):
+                corner = code.at(code.at(matrix, top, down), left, across)
+                scalars = _Panel([code.at(corner, j, across) for j in range(span)], down)
+                starts = [code.at(result, left, target_step) for result in results]
+                cells = [[code.at(start, j, target_step) for j in range(span)] for start in starts]
+                _tile(code, dtype, vectors, scalars, cells, remaining, adds)
+
+
+def write_outer(code: Code, frame: Frame, x: Expr) -> None:
+    """Both factors go back to rows, so the product is summed over terms, and maybe over examples."""
+    outer, width, size = x.data, frame.width, BYTES[x.dtype]
+    height, breadth = x.algebra.lengths[outer.row], x.algebra.lengths[outer.column]
+    sides: list[tuple[list[int], list[int]]] = [([], []), ([], [])]
+    for pair in zip(x.args[::2], x.args[1::2]):
+        summed = (pair[0].axes | pair[1].axes) & ~(1 << outer.row | 1 << outer.column)
+        for factor, axis, (offsets, steps) in zip(pair, (outer.row, outer.column), sides):
+            buffer, place = located(factor)
+            offsets += _offsets(frame, buffer, place, summed)
+            steps += [dict(place.strides)[axis] * width * size] * (len(offsets) - len(steps))
+    terms = len(sides[0][0])
+    chunk = math.ceil(terms / math.ceil(terms / max(1, _MOST_OUTER_DEPTH // width)))
+    left_bytes = rounded_up(height * size)
+    pitch = (left_bytes + rounded_up(breadth * size)) | 64
+    rows = frame.temporary(code, width * chunk * pitch)
+
+    with code.each(terms, step=chunk) as start:
+        count = code.least(code.sub(terms, start), chunk)
+        with code.each(count) as term:
+            for (offsets, steps), length, shift in zip(sides, (height, breadth), (0, left_bytes)):
+                number = code.add(start, term)
+                pointer = code.at("%scratch", _looked_up(code, code.module.table(offsets), number))
+                is_even = len(set(steps)) == 1
+                step = steps[0] if is_even else _looked_up(code, code.module.table(steps), number)
+                target = Matrix(code.at(code.at(rows, term, pitch), shift), code.mul(count, pitch))
+                transpose(code, frame, x.dtype, Matrix(pointer, step), length, width, target)
+        if outer.is_summed:
+            result = code.at("%partial", frame.partials[outer.number] + outer.start * size)
+            _multiply_rows(
+                code, frame, x, Matrix(rows, pitch), code.mul(count, "%count"), result, True
+            )
+        else:
+            adds = chunk < terms and code.compare("ne", start, 0)
+            tensor = code.at(
+                field(code, frame.output_field(outer.number), "ptr"), outer.start, size
+            )
+            example_bytes = frame.form.around_lanes(frame.form.outputs[outer.number])[1] * size
+            with code.each("%count") as lane:
+                result = code.at(tensor, code.add("%first", lane), example_bytes)
+                own = Matrix(code.at(rows, lane, code.mul(count, pitch)), pitch)
+                _multiply_rows(code, frame, x, own, count, result, adds)
+
+
+def _multiply_rows(
+    code: Code, frame: Frame, x: Expr, rows: Matrix, depth: Operand, result: str, adds: bool | str
+) -> None:
+    """Each of `depth` rows holds one factor and then the other. `result` gets their products."""
+    size, lengths = BYTES[x.dtype], x.algebra.lengths
+    height, breadth, native = (
+        lengths[x.data.row],
+        lengths[x.data.column],
+        frame.target.vector_bytes // size,
+    )
+    across, down = _tile_shape(math.ceil(breadth / native), height, frame.target.registers)
+    right = code.at(rows.pointer, rounded_up(height * size))
+    assert isinstance(rows.pitch, int)
+    for top, count in _spans(code, height, down):
+        column = code.at(rows.pointer, top, size)
+        scalars = _Panel([code.at(column, i, size) for i in range(count)], rows.pitch)
+        for left, span in _spans(code, breadth, across * native):
+            widths = [native] * (span // native) + [
+                1 << b for b in range(6, -1, -1) if span % native >> b & 1
+            ]
+            starts = [sum(widths[:i]) for i in range(len(widths))]
+            line = code.at(right, left, size)
+            vectors = _Panel([code.at(line, start, size) for start in starts], rows.pitch, widths)
+            corner = code.at(code.at(result, top, breadth * size), left, size)
+            cells = [
+                [code.at(corner, start + i * breadth, size) for i in range(count)]
+                for start in starts
+            ]
+            _tile(code, x.dtype, vectors, scalars, cells, depth, adds)

@@ -1,0 +1,1 @@
+"""From a form to expressions on single elements, with long axes left as loops."""

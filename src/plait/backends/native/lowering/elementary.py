@@ -1,0 +1,260 @@
+"""Pointwise functions as plain arithmetic, since LLVM would call libm once for each lane.
+
+Each reduces its argument to a short interval and sums a series there. Clamps are written as
+selections, which pass a NaN on.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.backends.native.form import BOOL, F32, F64, FLOATS, I32, I64
+from plait.backends.native.lowering.expr import Expr
+
+_LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
+_HALF_PI = Decimal("1.570796326794896619231321691639751442098584699687552910")
+
+
+class _Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sine_terms: int
+    largest_angle: float  # beyond it, three terms of pi/2 are too few
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, and leaves that integer, biased, in the low bits."""
+        return 1.5 * 2**self.fraction_bits + self.bias
+
+
+_FORMATS = {F32: _Format(I32, 23, 127, 7, 4, 5, 1e5), F64: _Format(I64, 52, 1023, 13, 10, 9, 1e9)}
+
+
+def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return a.apply("fma", b, c)
+
+
+def _bits(x: Expr) -> Expr:
+    return x.algebra.make("bitcast", (x,), _FORMATS[x.dtype].integer)
+
+
+def _float(bits: Expr) -> Expr:
+    return bits.algebra.make("bitcast", (bits,), F32 if bits.dtype == I32 else F64)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    x = (x > high).where(high, x)
+    return (x < low).where(low, x)
+
+
+def _reduce(x: Expr, period: Decimal, terms: int) -> tuple[Expr, Expr]:
+    """The nearest multiple of `period`, counted in the rounder's low bits, and the remainder."""
+    rounder = _FORMATS[x.dtype].rounder
+    marked = _fma(x, float(1 / period), rounder)
+    count = marked - rounder
+    for _ in range(terms):
+        part = x.like(float(period)).data
+        x, period = _fma(count, -part, x), period - Decimal(part)
+    return marked, x
+
+
+def _power_of_two(marked: Expr) -> Expr:
+    return _float(_bits(marked).apply("shl", _FORMATS[marked.dtype].fraction_bits))
+
+
+def _small_expm1(r: Expr) -> Expr:
+    series = [1 / math.factorial(n) for n in range(2, _FORMATS[r.dtype].exp_terms + 1)]
+    return _fma(r * r, _polynomial(r, series), r)
+
+
+def exp(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    low, high = -(form.bias + form.fraction_bits + 2), form.bias + 2
+    marked, r = _reduce(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
+    # The power of two comes in two halves, so that it can underflow gradually and overflow.
+    half = _fma(marked - form.rounder, 0.5, form.rounder)
+    first, second = _power_of_two(half), _power_of_two(marked - (half - form.rounder))
+    return _fma(_small_expm1(r), first, first) * second
+
+
+def _moderate_expm1(x: Expr) -> Expr:
+    marked, r = _reduce(x, _LN2, 2)
+    power = _power_of_two(marked)
+    return _fma(_small_expm1(r), power, power - 1)
+
+
+def expm1(x: Expr) -> Expr:
+    return (x > 50).where(exp(x), _moderate_expm1(_clamp(x, -50, 50)))
+
+
+def tanh(x: Expr) -> Expr:
+    size = x.apply("abs")
+    grown = _moderate_expm1((size > 20).where(20, size) * 2)
+    return (grown / (grown + 2)).apply("copysign", x)
+
+
+def log(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    unit = 2**form.fraction_bits
+    is_denormal = x < 2.0 ** (1 - form.bias)
+    # Offsetting the bits by those of sqrt(1/2) puts the mantissa between that and sqrt(2).
+    offset = round((2 - math.sqrt(2)) * unit)
+    bits = _bits(is_denormal.where(x * float(unit), x)) + offset
+    f = _float((bits & (unit - 1)) + (form.bias * unit - offset)) - 1
+    biased = _float(
+        bits.apply("lshr", form.fraction_bits) | (form.bias + form.fraction_bits) * unit
+    )
+    zero = float(unit + form.bias)
+    exponent = biased - is_denormal.where(x.like(zero + form.fraction_bits), zero)
+    s = f / (f + 2)
+    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    result = _fma(exponent, math.log(2), _fma(s, _fma(s * s, series, -f), f))
+    at_edge = x.apply("eq", 0).where(x.like(-math.inf), math.nan)
+    return (x > 0).where((x < math.inf).where(result, x), at_edge)
+
+
+def log1p(x: Expr) -> Expr:
+    u = x + 1
+    lost = (x - (u - 1)) / u
+    return log(u) + ((u > 0) & (u < math.inf)).where(lost, 0)
+
+
+def _sine(name: str, x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    marked, r = _reduce(x, _HALF_PI, 3)
+    terms = range(1, form.sine_terms)
+    square = r * r
+    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
+    quadrant = _bits(marked) + ((name == "cos") - form.bias)
+    near = (quadrant & 1).apply("eq", 0).where(_fma(r * square, odd, r), even)
+    sign = (quadrant & 2).apply("shl", 30 if x.dtype == F32 else 62)
+    fast = _float(_bits(near).apply("xor", sign))
+    return x.algebra.make("unless_large", (x, fast), x.dtype, (name, form.largest_angle))
+
+
+@cache
+def _fit(function: Callable[[float], float], degree: int) -> list[float]:
+    """The polynomial through Chebyshev's points of [-1, 1]."""
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(function), degree)
+    return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
+
+
+def _erf_near(t: float) -> float:
+    x = math.sqrt((t + 1) / 2)
+    return math.erf(x) / x
+
+
+def _erf_far(t: float) -> float:
+    x = 12 / (5 * t + 7)
+    return math.erfc(x) * math.exp(x * x)
+
+
+def erf(x: Expr) -> Expr:
+    size, square = x.apply("abs"), x * x
+    near = x * _polynomial(_fma(square, 2, -1), _fit(_erf_near, 6 if x.dtype == F32 else 11))
+    tail = _polynomial(2.4 / size - 1.4, _fit(_erf_far, 7 if x.dtype == F32 else 20))
+    return (size < 1).where(near, (1 - exp(-square) * tail).apply("copysign", x))
+
+
+def power(x: Expr, exponent: float) -> Expr:
+    if exponent == 0:
+        return x.like(1)
+    if abs(exponent) == 0.5:
+        return x.apply("sqrt") if exponent > 0 else 1 / x.apply("sqrt")
+    if x.dtype in FLOATS and (abs(exponent) > 64 or exponent % 0.5):
+        return _fractional_power(x, exponent)
+    if exponent % 1:
+        base = x if exponent > 0 else 1 / x
+        result = power(base, abs(exponent) // 1) * base.apply("sqrt")
+        return x.apply("eq", -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
+    if exponent < 0:
+        return power(1 / x, -exponent)
+    half = power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _fractional_power(x: Expr, exponent: float) -> Expr:
+    if x.dtype == F64 or not math.isfinite(exponent) or exponent % 1 == 0:
+        return x.apply("pow", exponent)
+    # The logarithm's rounding error is magnified, so it is taken in double precision.
+    wide = x.algebra.cast(x.apply("eq", -math.inf).where(math.inf, x), F64)
+    return x.algebra.cast(exp(log(wide) * x.like(exponent).data), F32)
+
+
+def _sign(x: Expr) -> Expr:
+    return x if x.dtype == BOOL else (x > 0).where(1, (x < 0).where(x.like(-1), 0))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return a.apply("ne", a).where(a, (a > b).where(a, b))
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return a.apply("ne", a).where(a, (a < b).where(a, b))
+
+
+def _native(op: str) -> Callable[..., Expr]:
+    return lambda x, *others: x.apply(op, *others)
+
+
+def _rounding(op: str) -> Callable[[Expr], Expr]:
+    return lambda x: x.apply(op) if x.dtype in FLOATS else x
+
+
+# By the name of the primitive. The first table holds for every element type.
+GENERAL: dict[str, Callable[..., Expr]] = {
+    "add": Expr.__add__,
+    "sub": Expr.__sub__,
+    "mul": Expr.__mul__,
+    "neg": Expr.__neg__,
+    "abs": Expr.__abs__,
+    "sign": _sign,
+    "where": Expr.where,
+    "maximum": maximum,
+    "minimum": minimum,
+    "relu": lambda x: (x < 0).where(0, x),
+    "gt": Expr.__gt__,
+    "ge": lambda a, b: b.apply("le", a),
+    "bitwise_not": Expr.__invert__,
+    "round": _rounding("roundeven"),
+    **{op: _native(op) for op in ("eq", "ne", "lt", "le")},
+    **{f"bitwise_{op}": _native(op) for op in ("and", "or", "xor")},
+    **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},
+}
+FLOATING: dict[str, Callable[..., Expr]] = {
+    "div": Expr.__truediv__,
+    "sqrt": _native("sqrt"),
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "tanh": tanh,
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "sin": partial(_sine, "sin"),
+    "cos": partial(_sine, "cos"),
+    "erf": erf,
+    "pow": _native("pow"),
+}
+
+# About how many instructions the costly functions take.
+OPERATIONS = {
+    **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
+    **dict.fromkeys(("log", "log1p", "expm1", "erf"), 36),
+}

@@ -1,0 +1,177 @@
+"""Sums over looped axes, reordered so that outer products are never formed.
+
+A per-example weight gradient is a short list of outer products. Scaling it, squaring it and
+summing it all act on the factors: the squared norm of `u ⊗ v` is `(u · u) (v · v)`.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from plait.backends.native.form import FLOATS
+from plait.backends.native.lowering.buffers import (
+    Place,
+    located,
+    pieces_of,
+    substituted,
+    whole_pack,
+)
+from plait.backends.native.lowering.expr import Expr, members, split
+
+_MOST_TERMS = 256
+_MOST_PIECES = 8
+_DEEPEST = 200
+
+
+class Term(NamedTuple):
+    """The product of `factors`, summed over the axes `summed`."""
+
+    factors: tuple[Expr, ...]
+    summed: int = 0
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    """Factors with fewer axes are multiplied first, outside the loops of the others."""
+    return functools.reduce(operator.mul, sorted(factors, key=lambda x: x.axes.bit_count()))
+
+
+def outer_terms(x: Expr, depth: int = 0) -> list[Term] | None:
+    """`x` as a sum of products whose factors each lack one of its axes, if it is one."""
+    if x.axes.bit_count() < 2 or x.dtype not in FLOATS or depth > _DEEPEST:
+        return None
+    return x.algebra.shared(("terms", x), lambda: _expand(x, depth + 1))
+
+
+def _expand(x: Expr, depth: int) -> list[Term] | None:
+    def terms(arg: Expr) -> list[Term] | None:
+        return outer_terms(arg, depth) if arg.axes & x.axes == x.axes else [Term((arg,))]
+
+    if x.op == "scale":
+        return _multiplied([Term((x.like(x.data),))], terms(x.args[0]))
+    if x.op == "mul":
+        return _multiplied(*map(terms, x.args))
+    if x.op == "div" and x.args[1].axes != x.axes:
+        return _multiplied([Term((1 / x.args[1],))], terms(x.args[0]))
+    # Expanding the square of `a[i] - b[j]` would cancel badly, so terms must have all the axes.
+    if x.op == "add" and x.args[0].axes == x.args[1].axes:
+        first, second = map(terms, x.args)
+        return first + second if first and second and len(first + second) <= _MOST_TERMS else None
+    if x.op == "sum":
+        body = x.args[0]
+        factors = body.args if body.op == "mul" else (body,)
+        if all(factor.axes & x.axes != x.axes for factor in factors):
+            return [Term(factors, x.data)]
+    return None
+
+
+def _axes_of(factors: Iterable[Expr]) -> int:
+    return functools.reduce(operator.or_, (factor.axes for factor in factors), 0)
+
+
+def _multiplied(left: list[Term] | None, right: list[Term] | None) -> list[Term] | None:
+    if not left or not right or len(left) * len(right) > _MOST_TERMS:
+        return None
+    return [_times(a, b) for a in left for b in right]
+
+
+def _times(a: Term, b: Term) -> Term:
+    a = _renamed(a, a.summed & _axes_of(b.factors), _axes_of(a.factors + b.factors))
+    b = _renamed(b, b.summed & _axes_of(a.factors), _axes_of(a.factors + b.factors))
+    return Term(a.factors + b.factors, a.summed | b.summed)
+
+
+def _renamed(term: Term, axes: int, taken: int) -> Term:
+    """`term` with new names, not among `taken`, for the summed `axes`."""
+    algebra = term.factors[0].algebra
+    for axis in members(axes):
+        twin = axis
+        while taken >> twin & 1:
+            twin = algebra.shared(("twin", twin), functools.partial(algebra.new_axis, like=axis))
+        taken |= 1 << twin
+        factors = tuple(substituted(x, {axis: Place(0, ((twin, 1),))}) for x in term.factors)
+        term = Term(factors, term.summed ^ (1 << axis) | 1 << twin)
+    return term
+
+
+def loop_sum(x: Expr, axes: int) -> Expr:
+    """The sum of `x` over the looped `axes`."""
+    algebra = x.algebra
+    if repeats := axes & ~x.axes:
+        return loop_sum(x, axes & x.axes) * algebra.volume(repeats)
+    if not axes:
+        return x
+    factor, x = split(x)
+    result = algebra.shared(
+        ("sum", x, axes), lambda: _by_pieces(x, axes) or _by_factors(x, axes) or _plain(x, axes)
+    )
+    return algebra.scale(factor, result)
+
+
+def _plain(x: Expr, axes: int) -> Expr:
+    factor, x = split(x)
+    return x.algebra.scale(factor, x.algebra.make("sum", (x,), x.dtype, axes, x.axes & ~axes))
+
+
+def _by_pieces(x: Expr, axes: int) -> Expr | None:
+    """A product with a concatenation, piece by piece: pieces are often shared, or zero."""
+    if x.op != "mul" or axes.bit_count() != 1:
+        return None
+    (axis,) = members(axes)
+    for joined, other in (x.args, x.args[::-1]):
+        pack = whole_pack(joined)
+        if pack is None or joined.axes != axes or located(other)[0].op != "input":
+            continue
+        pieces = pieces_of(pack)
+        if len(pieces) > _MOST_PIECES or any(piece.place.axes & other.axes for piece in pieces):
+            continue
+        parts = (
+            loop_sum(value * substituted(other, {axis: place}), place.axes)
+            for value, place, _ in pieces
+        )
+        return x.algebra.add_all(parts, x.dtype)
+    return None
+
+
+def _by_factors(x: Expr, axes: int) -> Expr | None:
+    """The sum taken one axis at a time over only the factors that have it, if that is cheaper."""
+    algebra = x.algebra
+    if x.axes.bit_count() < 2:
+        return None
+    terms = outer_terms(x)
+    if terms is None and x.op == "mul":
+        terms = _multiplied(*[outer_terms(arg) or [Term((arg,))] for arg in x.args])
+    if terms is None:
+        return None
+    terms = [_renamed(term, term.summed & x.axes, _axes_of((x, *term.factors))) for term in terms]
+    plans = [_elimination(term.factors, axes | term.summed) for term in terms]
+    cost = sum(work for plan in plans for _, work in plan) + len(terms) * algebra.volume(
+        x.axes & ~axes
+    )
+    dense = algebra.volume(x.axes) * max(algebra.volume(term.summed) for term in terms) ** 0.5
+    if 2 * cost > dense:
+        return None
+    parts = []
+    for (factors, _), plan in zip(terms, plans):
+        for summed, _ in plan:
+            inside = product(factor for factor in factors if factor.axes & summed)
+            outside = [factor for factor in factors if not factor.axes & summed]
+            factors = (*outside, _plain(inside, summed))
+        parts.append(product(factors))
+    return algebra.add_all(parts, x.dtype)
+
+
+def _elimination(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:
+    """A greedy order in which to sum over `axes`: each axis as a bit, and the work that it takes."""
+    volume = factors[0].algebra.volume
+    spans, plan = [factor.axes for factor in factors], []
+
+    def joint(bit: int) -> int:
+        return functools.reduce(operator.or_, (span for span in spans if span & bit))
+
+    while axes:
+        bit = min((1 << axis for axis in members(axes)), key=lambda bit: volume(joint(bit)))
+        plan.append((bit, volume(joint(bit))))
+        spans = [span for span in spans if not span & bit] + [joint(bit) ^ bit]
+        axes ^= bit
+    return plan

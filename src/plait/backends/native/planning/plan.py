@@ -1,0 +1,262 @@
+"""Cutting a graph into kernels and stretches of ATen, by estimated time."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from plait.backends.native.form import LANES, Axes, Form, Slot, Step
+from plait.backends.native.planning import cost
+from plait.backends.native.planning.axes import Task, tasks_of
+from plait.backends.native.planning.signatures import ELEMENT_TYPES
+from plait.backends.native.planning.stages import Fusion, Lanes, Staging, Use
+from plait.backends.native.target import Target
+from plait.ir import Graph, Node, Source, Value
+
+_CANDIDATES = 3
+_SHORTEST_TANGENT_LANES = 65
+_SLOWER = "ATen is faster"
+
+# A form's instructions for each example and for each call, or why it cannot be compiled.
+Appraiser = Callable[[Form], tuple[float, float] | str]
+
+
+class Kernel(NamedTuple):
+    """A part of the graph that is one native call."""
+
+    graph: Graph
+    form: Form
+    batch: int
+
+
+class Stretch(NamedTuple):
+    """A part of the graph that runs on ATen, with the reason for each node that does work."""
+
+    graph: Graph
+    reasons: list[tuple[str, str, Source | None]]  # the op's name, why, and the user's line
+
+
+class _Pending(NamedTuple):
+    tasks: list[Task]
+    tried: frozenset[frozenset[int]]
+
+
+def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Stretch]:
+    """The parts in order. Their graphs' inputs and outputs are values of `graph`, or new ones."""
+    tasks = tasks_of(graph)
+    tangents = frozenset(axis for task in tasks if task.kind == "basis" for axis in task.lengths)
+    needed = set(graph.outputs)
+    # Parts are settled from the last to the first, so each knows what is needed of it.
+    stack: list[_Pending | Fusion] = [_Pending(tasks, frozenset())]
+    settled: list[Kernel | list[Task]] = []
+    while stack:
+        segment = stack.pop()
+        if isinstance(segment, Fusion):
+            kernel = _kernel(segment, needed, tangents, target, appraise)
+            if isinstance(kernel, Kernel):
+                settled.append(kernel)
+                needed.update(kernel.graph.inputs)
+                continue
+            for task in segment.own:
+                task.reason = kernel
+            before = stack.pop()
+            assert isinstance(before, _Pending)
+            stack.append(_Pending(before.tasks + segment.own, before.tried))
+            continue
+        live = _live(segment.tasks, needed)
+        if best := _best_split(live, segment.tried, needed, tangents, target):
+            lanes, segments = best
+            tried = segment.tried | {lanes.classes}
+            stack += [s if isinstance(s, Fusion) else _Pending(s, tried) for s in segments]
+        elif live:
+            needed.update(x for task in live for x in task.node.inputs)
+            later = settled.pop() if settled and not isinstance(settled[-1], Kernel) else []
+            settled.append([*live, *later])  # type: ignore[list-item]
+
+    parts: list[Kernel | Stretch] = []
+    needed = set(graph.outputs)
+    for part in settled:
+        parts.append(part if isinstance(part, Kernel) else _stretch(part, needed))
+        needed.update(parts[-1].graph.inputs)
+    return parts[::-1]
+
+
+def _live(tasks: list[Task], needed: set[Value]) -> list[Task]:
+    wanted: set[Value] = set()
+    kept = []
+    for task in reversed(tasks):
+        if task.node.op.has_effects or any(y in needed or y in wanted for y in task.node.outputs):
+            wanted.update(task.node.inputs)
+            kept.append(task)
+    return kept[::-1]
+
+
+def _best_split(
+    tasks: list[Task],
+    tried: frozenset[frozenset[int]],
+    needed: set[Value],
+    tangents: frozenset[int],
+    target: Target,
+) -> tuple[Lanes, list[list[Task] | Fusion]] | None:
+    best, most = None, 0.0
+    for lanes in _candidates(tasks, tried, tangents, target):
+        segments = Staging(tasks, lanes, tangents, target).segments(needed)
+        wanted, gain = set(needed), 0.0
+        for segment in reversed(segments):
+            if not isinstance(segment, Fusion):
+                wanted.update(x for task in _live(segment, wanted) for x in task.node.inputs)
+                continue
+            inputs, outputs = segment.boundary(wanted)
+            wanted.update(value for value, _ in inputs)
+            work = sum(cost.in_kernel(task, lanes.batch_of(task), target) for task in segment.tasks)
+            gain += max(0, _saving(segment, inputs + outputs, work, target))
+        if gain > most:
+            best, most = (lanes, segments), gain
+    return best
+
+
+def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:
+    """How much sooner than ATen a kernel is done, if its arithmetic takes the time `work`."""
+    distinct = {id(task.original): task for task in fusion.tasks}.values()
+    moving = sum(
+        cost.crossing(x, fusion.lanes.batch, target) if dims else 300 for x, dims in boundary
+    )
+    return sum(cost.on_aten(task, target) for task in distinct) - cost.KERNEL_CALL - moving - work
+
+
+def _candidates(
+    tasks: list[Task], tried: frozenset[frozenset[int]], tangents: frozenset[int], target: Target
+) -> Iterator[Lanes]:
+    """The classes that run through the most work, and then no lanes at all."""
+    covered: Counter[int] = Counter()
+    lengths: dict[int, int] = {}
+    excluded = {axis for classes in tried for axis in classes}
+    for task in tasks:
+        time = int(cost.on_aten(task, target))
+        lengths.update(task.lengths)
+        for axis, length in task.lengths.items():
+            shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
+            if length >= shortest and axis not in task.mixed and axis not in excluded:
+                covered[axis] += time
+    for axis, _ in covered.most_common(_CANDIDATES):
+        if axis not in excluded:
+            classes = _with_companions(axis, tasks, tangents)
+            excluded |= classes
+            yield Lanes(classes, math.prod(lengths[member] for member in classes))
+    if tasks and frozenset() not in tried:
+        yield Lanes()
+
+
+def _with_companions(axis: int, tasks: list[Task], tangents: frozenset[int]) -> frozenset[int]:
+    """`axis` and the classes that are always next to it, so that they can be flattened with it."""
+    sides = {side for task in tasks for side in task.operands + task.results}
+    mixed = {task.mixed for task in tasks}
+    model = min(side for side in sides if axis in side)
+    classes = {axis}
+    for step in (-1, 1):
+        dim = model.index(axis)
+        while 0 <= dim + step < len(model) and model[dim + step] not in tangents:
+            first, second = model[min(dim, dim + step)], model[max(dim, dim + step)]
+            touching = [side for side in sides if first in side or second in side]
+            if not all((first, second) in zip(side, side[1:]) for side in touching):
+                break
+            if any(model[dim + step] in axes for axes in mixed):
+                break
+            dim += step
+            classes.add(model[dim])
+    return frozenset(classes)
+
+
+def _kernel(
+    fusion: Fusion,
+    needed: set[Value],
+    tangents: frozenset[int],
+    target: Target,
+    appraise: Appraiser,
+) -> Kernel | str:
+    inputs, outputs = fusion.boundary(needed)
+    if _saving(fusion, inputs + outputs, 0, target) <= 0:
+        return "there is too little to fuse it with"
+    form, inputs = _form(fusion, inputs, outputs, tangents)
+    appraisal = appraise(form)
+    if isinstance(appraisal, str):
+        return appraisal
+    batch, (each, once) = fusion.lanes.batch, appraisal
+    width = target.vector_bytes // 4
+    work = (each * math.ceil(batch / width) * width + once) * cost.PRODUCT_INSTRUCTION
+    if _saving(fusion, inputs + outputs, work, target) <= 0:
+        return _SLOWER
+    return Kernel(
+        _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, batch
+    )
+
+
+def _form(
+    fusion: Fusion, inputs: list[Use], outputs: list[Use], tangents: frozenset[int]
+) -> tuple[Form, list[Use]]:
+    """The form, and the inputs in its order. Numbering follows the structure and nothing else."""
+    lanes, tasks = fusion.lanes, fusion.tasks
+    depths: dict[int, list[int]] = {}
+    for side in (side for task in tasks for side in task.operands + task.results):
+        for dim, axis in enumerate(side):
+            depths.setdefault(axis, []).append(len(side) - dim)
+    # Loops nest in the order of their numbers, so axes that tend to come last get the highest.
+    order = sorted(depths, key=lambda axis: -sum(depths[axis]) / len(depths[axis]))
+    numbers = {axis: number for number, axis in enumerate(order)}
+    lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
+    slots: dict[Use, Slot] = {}
+
+    def slot(use: Use, axes: Axes) -> Slot:
+        number = slots[use].value if use in slots else len(slots)
+        found = Slot(number, tuple(numbers[axis] for axis in axes), ELEMENT_TYPES[use[0].dtype])
+        slots.setdefault(use, found)
+        return found
+
+    steps = tuple(
+        Step(
+            task.kind,
+            task.attributes,
+            tuple(map(slot, lanes.reads(task), task.operands)),
+            tuple(map(slot, lanes.writes(task), task.results)),
+        )
+        for task in tasks
+    )
+    inputs = sorted(inputs, key=lambda use: slots[use].value)
+    form = Form(
+        tuple(LANES if axis in lanes.classes else lengths[axis] for axis in order),
+        tuple(numbers[axis] for axis in order if axis in tangents),
+        tuple(slots[use] for use in inputs),
+        steps,
+        tuple(slots[use] for use in outputs),
+        tuple(slots[use].value for use in outputs if use[0] in fusion.summed),
+    )
+    return form, inputs
+
+
+def _graph(tasks: list[Task], inputs: list[Value], outputs: list[Value]) -> Graph:
+    """The tasks as a graph, in which the copies of a node are one again."""
+    kept = {*inputs, *outputs}
+    same: dict[Value, Value] = {}
+    first: dict[tuple[int, tuple[Value, ...]], Node] = {}
+    nodes = []
+    for task in tasks:
+        node = task.node._replace(inputs=tuple(same.get(x, x) for x in task.node.inputs))
+        twin = first.setdefault((id(task.original), node.inputs), node)
+        if twin is node or not kept.isdisjoint(node.outputs):
+            nodes.append(node)
+        else:
+            same.update(zip(node.outputs, twin.outputs))
+    return Graph(inputs, nodes, outputs)
+
+
+def _stretch(tasks: list[Task], needed: set[Value]) -> Stretch:
+    defined = [y for task in tasks for y in task.node.outputs]
+    used = dict.fromkeys(x for task in tasks for x in task.node.inputs)
+    inputs = used.keys() - set(defined)
+    graph = _graph(tasks, [x for x in used if x in inputs], [y for y in defined if y in needed])
+    reasons = [
+        (task.node.op.name, task.reason or _SLOWER, task.node.source)
+        for task in tasks
+        if task.kind not in cost.VIEWS | cost.CONSTANTS
+    ]
+    return Stretch(graph, reasons)

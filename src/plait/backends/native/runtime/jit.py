@@ -1,0 +1,61 @@
+"""LLVM IR to object code, and object code to a function, inside this process."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from plait.backends.native.codegen.kernel import ENTRY
+from plait.backends.native.target import Target
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_lock = threading.Lock()
+
+
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding  # slow to import, and many programs never compile
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def _machine(target: Target) -> Any:
+    # The text is already simplified, so no IR pass runs, and more effort here gains nothing.
+    return (
+        _llvm()
+        .Target.from_triple(target.triple)
+        .create_target_machine(target.cpu, target.features, opt=1, reloc="pic", codemodel="small")
+    )
+
+
+def _parsed(text: str, target: Target, machine: Any) -> Any:
+    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{target.triple}"\n'
+    # A context of its own frees the module's constants along with it.
+    module = _llvm().parse_assembly(header + text, _llvm().create_context())
+    module.verify()
+    return module
+
+
+def assemble(text: str, target: Target) -> bytes:
+    with _lock:
+        machine = _machine(target)
+        module = _parsed(text, target, machine)
+        with module:
+            return machine.emit_object(module)
+
+
+def link(code: bytes, target: Target) -> Callable[[bytes], int]:
+    """The kernel's entry point. LLVM would crash on damaged `code`, so it must be checked first."""
+    with _lock:
+        llvm, machine = _llvm(), _machine(target)
+        empty = llvm.parse_assembly(f'target triple = "{target.triple}"')
+        # llvmlite's memory manager keeps code and constants within reach of 32-bit offsets.
+        engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        function = _SIGNATURE(engine.get_function_address(ENTRY))
+    function.engine = engine  # type: ignore[attr-defined]  # it owns the code's memory
+    return function

@@ -1,0 +1,79 @@
+"""Calling a kernel on tensors, on PyTorch's threads."""
+
+import ctypes
+import struct
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.backends import aten
+from plait.backends.native.codegen.frame import Field
+from plait.backends.native.codegen.kernel import Needs
+from plait.backends.native.planning.plan import Kernel
+from plait.backends.native.runtime import memory
+from plait.backends.native.runtime.compiled import Compiled
+from plait.ops.base import Runner
+
+_INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
+_SLICES_PER_THREAD = 8
+_MOST_SPLIT_SUM_BYTES = 4096  # larger sums are costly to clear and add, so they get fewer slices
+_LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
+_MOST_PARTIAL_BYTES = 32 * 2**20
+
+
+@cache
+def _parallel_entry() -> int:
+    """The address of `GOMP_parallel` in PyTorch's own OpenMP runtime, or 0 if it has none."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+    except (OSError, AttributeError):
+        return 0
+
+
+def _division(needs: Needs, batch: int, available: int) -> tuple[int, int, int]:
+    """How many slices and threads to use, and how many bytes of scratch that takes."""
+    blocks = -(-batch // needs.width)
+    worthwhile = blocks * needs.per_block // _INSTRUCTIONS_PER_THREAD
+    threads = max(1, min(available, blocks, worthwhile)) if _parallel_entry() else 1
+    is_split = threads > 1 and needs.slice_bytes <= _MOST_SPLIT_SUM_BYTES
+    slices = threads * _SLICES_PER_THREAD if is_split else threads
+    if needs.slice_bytes:
+        for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // needs.slice_bytes)
+        slices = max(slices, for_accuracy // threads * threads)
+    slices = min(slices, blocks)
+    size = needs.shared_bytes + threads * needs.worker_bytes + slices * needs.slice_bytes
+    return slices, threads, size
+
+
+def launcher(kernel: Kernel, code: Compiled) -> Runner:
+    graph, batch, function = kernel.graph, kernel.batch, code.function
+    expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
+    allocators = [memory.allocator(y.type) for y in graph.outputs]
+    pack = struct.Struct(f"{len(Field) + len(expected) + len(allocators)}Q").pack
+    parallel = _parallel_entry()
+    division = cache(lambda available: _division(code.needs, batch, available))
+    # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
+    fallback = cache(lambda: aten.build(graph))
+
+    def launch(*inputs: Any) -> tuple[Tensor, ...]:
+        addresses, copies = [], []
+        for x, (shape, dtype) in zip(inputs, expected, strict=True):
+            if x.shape != shape or x.dtype is not dtype or not x.is_cpu:
+                return fallback()(*inputs)
+            if not x.is_contiguous() or x.is_neg():
+                x = x.resolve_neg().contiguous()
+                copies.append(x)
+            addresses.append(x.data_ptr())
+        if 0 in addresses:
+            return fallback()(*inputs)
+        outputs = tuple([allocate() for allocate in allocators])
+        addresses += [y.data_ptr() for y in outputs]
+        slices, threads, size = division(torch.get_num_threads())
+        scratch, _holder = memory.scratch(size)
+        if function(pack(batch, slices, threads, parallel, scratch, 0, 0, 0, *addresses)):
+            return fallback()(*inputs)
+        return outputs
+
+    return launch

@@ -1,0 +1,92 @@
+"""Scratch for kernels, and large results whose memory is used again once the caller lets go.
+
+Fresh pages cost a fault each, which for a large result takes longer than computing it.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.ir import Type
+
+SMALLEST_POOLED = 128 * 1024
+MOST_POOLED_BYTES = 512 * 2**20
+_MOST_BLOCKS = 64
+_MOST_KEPT_SCRATCH = 64 * 2**20
+_ALIGNMENT = 64
+
+
+def _aligned_bytes(size: int) -> np.ndarray:
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]
+
+
+class _Scratch(threading.local):
+    """Kernels release the GIL, so each calling thread has its own."""
+
+    size, address = -1, 0
+    block: np.ndarray | None = None
+
+
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> tuple[int, object]:
+    """The address of `size` bytes, and what must be held while they are in use."""
+    own = _scratch
+    if size <= own.size:
+        return own.address, own.block
+    block = _aligned_bytes(size)
+    if size <= _MOST_KEPT_SCRATCH:
+        own.size, own.address, own.block = size, block.ctypes.data, block
+    return block.ctypes.data, block
+
+
+class _Pool:
+    """A tensor's storage holds the array that it was made from, so a dead array is a free block."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest last
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
+        with self._lock:
+            lent = self._lent
+            for i in range(len(lent) - 1, -1, -1):
+                if lent[i][0].size == size and lent[i][1]() is None:
+                    block = lent.pop(i)[0]
+                    break
+            else:
+                block = _aligned_bytes(size)
+                total = size + sum(other.size for other, _ in lent)
+                while lent and (total > MOST_POOLED_BYTES or len(lent) >= _MOST_BLOCKS):
+                    total -= lent.pop(0)[0].size
+            array = np.ndarray(shape, dtype, block)
+            if size <= MOST_POOLED_BYTES:
+                lent.append((block, weakref.ref(array)))
+        return array
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
+
+
+def allocator(type: Type) -> Callable[[], Tensor]:
+    """A function that returns an uninitialised tensor that nothing else refers to."""
+    shape, dtype, device = type
+    size = type.size * dtype.itemsize
+    if size < SMALLEST_POOLED:
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    element = np.dtype(str(dtype).removeprefix("torch."))
+    return lambda: torch.from_numpy(_pool.array(shape, element, size))

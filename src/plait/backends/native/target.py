@@ -1,0 +1,35 @@
+"""The processor that code is generated for."""
+
+from functools import cache
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int  # vector registers
+    has_fma: bool = True
+
+    @property
+    def accumulators(self) -> int:
+        """How many registers a loop may fill with running sums. The rest hold its operands."""
+        return self.registers * 3 // 4
+
+
+@cache
+def host() -> Target:
+    from llvmlite import binding
+
+    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
+    try:
+        features = binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them
+        features = binding.FeatureMap()
+    if not triple.startswith("x86_64"):
+        return Target(triple, cpu, features.flatten(), 16, 32)
+    if features.get("avx512f"):
+        return Target(triple, cpu, features.flatten(), 64, 32)
+    vector_bytes = 32 if features.get("avx2") else 16
+    return Target(triple, cpu, features.flatten(), vector_bytes, 16, bool(features.get("fma")))

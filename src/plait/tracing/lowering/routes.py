@@ -64,6 +64,7 @@ def _lower(
         raise unsupported_error(op)
     with untraced(), torch.no_grad():
         result = probe(signature, [layout or 1.0 for layout in layouts])
+        result = signature.wanted(result)
         tensors = tensors_in(result)
         results = [_at_home(Layout.of(tensor), signature, layouts) for tensor in tensors]
         types = [layout.type for layout in results]
@@ -100,7 +101,7 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
         if results is NotImplemented:
             assert None not in layouts, "a rule that takes floats as inputs cannot decline"
             return None
-        return builder.finish(_conformed(as_sequence(results), types))
+        return builder.finish(_conformed(list(filter(None, as_sequence(results))), types))
 
 
 def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
@@ -126,9 +127,7 @@ def _by_decomposition(
         return None
     _decomposing.add(signature)
     try:
-        graph = trace_definition(
-            lambda *xs: tensors_in(signature.apply(decomposition, xs)), layouts
-        )
+        graph = trace_definition(lambda *xs: signature.tensors_from(decomposition, xs), layouts)
     except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
         return None
     finally:

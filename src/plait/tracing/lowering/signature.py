@@ -1,6 +1,7 @@
 """An operator call with its tensors taken out, and what it would return."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +81,21 @@ class Signature(NamedTuple):
 
     def call(self, *items: Any) -> list[Tensor]:
         """The tensors that the operator returns."""
-        return tensors_in(self.apply(self.op, items))
+        return self.tensors_from(self.op, items)
+
+    def tensors_from(self, function: Callable[..., Any], items: Sequence[Any]) -> list[Tensor]:
+        return tensors_in(self.wanted(self.apply(function, items)))
+
+    def wanted(self, result: Any) -> Any:
+        """A backward kernel may return more than its `output_mask` asks for. Drop that."""
+        if not isinstance(result, tuple) or not _has_output_mask(self.op):
+            return result
+        return tuple(y if flag.number else None for y, flag in zip(result, self.template[-1]))
+
+
+@cache
+def _has_output_mask(op: Any) -> bool:
+    return [a.name for a in _torch.schema_of(op).arguments[-1:]] == ["output_mask"]
 
 
 def tensors_in(result: Any) -> list[Tensor]:

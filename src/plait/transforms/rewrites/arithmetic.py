@@ -7,6 +7,7 @@ from plait.ops import pointwise as p
 from plait.ops.base import LinearOp, Primitive
 from plait.ops.constants import Literal, Zero, full, zeros
 from plait.ops.contraction import Contract
+from plait.ops.convolution import Convolve
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Reshape, broadcast, reshape
 from plait.ops.markers import Detach
@@ -23,12 +24,13 @@ from plait.transforms.rewrites.matching import (
 _LINEAR_IN_ALL = (p.neg, p.conjugate, p.real_part, p.imag_part, p.make_complex)
 
 
-@rewrites(LinearOp, p.Pointwise, Detach, Contract, Concat, Update, Gather, ScatterAdd, Scatter)
+@rewrites(LinearOp, p.Pointwise, Detach, Concat, Update, Gather, ScatterAdd, Scatter)
+@rewrites(Contract, Convolve)
 def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
     zero = [is_zero(x) for x in inputs]
     if not any(zero) or isinstance(op, Broadcast):
         return None
-    if op is p.mul or isinstance(op, Contract):
+    if op is p.mul or isinstance(op, Contract | Convolve):
         vanishes = True
     elif op is p.where:
         vanishes = zero[1] and zero[2]

@@ -1,0 +1,121 @@
+"""Convolution, and its transposes with respect to the signal and to the kernel.
+
+A convolution ties three tensors together, and is linear in each. One op computes any of them from
+the other two, so the family is closed under derivatives. Their layouts are PyTorch's.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Shape, Type, Value
+from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.constants import zeros
+from plait.ops.layout import move_axis, reshape
+from plait.ops.pointwise import add_all
+
+
+class Role(enum.IntEnum):
+    SIGNAL = 0
+    KERNEL = 1
+    RESPONSE = 2
+
+
+# What the two leading axes of each tensor hold. The spatial axes follow.
+_AXES = {
+    Role.SIGNAL: (("examples",), ("groups", "ins")),
+    Role.KERNEL: (("groups", "outs"), ("ins",)),
+    Role.RESPONSE: (("examples",), ("groups", "outs")),
+}
+
+
+def _labels(role: Role) -> list[str]:
+    return [label for axis in _AXES[role] for label in axis]
+
+
+@dataclass(frozen=True)
+class Convolve(Primitive):
+    """The real tensor of `shape` in the role `result`, from the other two in `Role`'s order."""
+
+    result: Role
+    shape: Shape
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @property
+    def operands(self) -> list[Role]:
+        return [role for role in Role if role != self.result]
+
+    def infer(self, a: Type, b: Type) -> Type:
+        assert a.dtype == b.dtype and a.ndim == b.ndim == len(self.shape), (a, b, self)
+        return a.with_shape(self.shape)
+
+    def run(self, a: Tensor, b: Tensor) -> Tensor:
+        window = self.stride, self.padding, self.dilation
+        no_extra = [0] * len(self.stride)
+        if self.result is Role.RESPONSE:
+            return torch.convolution(a, b, None, *window, False, no_extra, self.groups)
+        if self.result is Role.SIGNAL:
+            sides = zip(self.shape[2:], a.shape[2:], *window)
+            unread = [(n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sides]
+            return torch.convolution(b, a, None, *window, True, unread, self.groups)
+        kernel = a.new_empty(self.shape)  # only its shape is read
+        return torch.ops.aten.convolution_backward.default(
+            b, a, kernel, None, *window, False, no_extra, self.groups, (False, True, False)
+        )[1]
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Value:
+        """The examples join the axis that the result shares with exactly the mapped operands."""
+        if size == 0:
+            return zeros(inputs[0].type.with_shape((0, *self.shape)))
+        (label,) = [
+            label
+            for label in _labels(self.result)
+            if all((label in _labels(role)) == flag for role, flag in zip(self.operands, mapped))
+        ]
+        merged = [
+            self._merge(x, role, label) if flag else x
+            for x, role, flag in zip(inputs, self.operands, mapped)
+        ]
+        groups = self.groups * size if label == "groups" else self.groups
+        op = replace(self, shape=_grown(self.shape, self.result, label, size), groups=groups)
+        apart, at = self._apart(self.shape, self.result), _labels(self.result).index(label)
+        result = reshape(op(*merged), (*apart[:at], size, *apart[at:]))
+        return reshape(move_axis(result, at, 0), (size, *self.shape))
+
+    def _apart(self, shape: Shape, role: Role) -> Shape:
+        """`shape` with the groups on an axis of their own."""
+        at = _labels(role).index("groups")
+        return (*shape[:at], self.groups, shape[at] // self.groups, *shape[at + 1 :])
+
+    def _merge(self, x: Value, role: Role, label: str) -> Value:
+        size, shape = x.shape[0], x.shape[1:]
+        x = move_axis(reshape(x, (size, *self._apart(shape, role))), 0, _labels(role).index(label))
+        return reshape(x, _grown(shape, role, label, size))
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
+        (a, b), (da, db) = inputs, tangents
+        return add_all([da and self(da, b), db and self(a, db)])
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        known = {**dict(zip(self.operands, inputs)), self.result: cotangents[0]}
+        return [
+            self.solve_for(role, x.shape, known) if is_linear(x) else None
+            for role, x in zip(self.operands, inputs)
+        ]
+
+    def solve_for(self, role: Role, shape: Shape, known: dict[Role, Value]) -> Value:
+        """The same convolution's tensor in another role."""
+        op = replace(self, result=role, shape=shape)
+        return op(*[known[other] for other in op.operands])
+
+
+def _grown(shape: Shape, role: Role, label: str, size: int) -> Shape:
+    at = 0 if label in _AXES[role][0] else 1
+    return (*shape[:at], shape[at] * size, *shape[at + 1 :])

@@ -121,7 +121,7 @@ class Differentiated:
         for type_ in self.output_types:
             if differentiable and not type_.is_differentiable:
                 raise self.error(
-                    f"All outputs of f must be floating-point or complex Tensors, got {type_.dtype}.",
+                    f"All outputs of f must be floating-point or complex, got {type_.dtype}.",
                     "Return other results as aux, with has_aux=True.",
                 )
 

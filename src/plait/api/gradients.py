@@ -154,7 +154,7 @@ def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
             raise RuntimeError(located(f"{problem}, got {type(leaf).__name__}."))
     for point in points:
         if not Type.of(point).is_differentiable:
-            problem = f"{title}: Expected primals of floating point dtype (or complex), got {point.dtype}."
+            problem = f"{title}: Expected primals of floating point dtype, got {point.dtype}."
             raise RuntimeError(located(problem, "Close over what is not differentiated."))
     return [_conformed("tangent", "primal", t, Type.of(x)) for t, x in zip(seeds, points)]
 

@@ -148,14 +148,14 @@ def _take_results(func: Any, out_dims: Any, result: Any) -> tuple[list[Tensor], 
     dims = trees.spread_prefix(out_dims[0] if is_wrapped else out_dims, skeleton.structure)
     if dims is None:
         problem = (
-            f"vmap({name_of(func)}, ..., out_dims={out_dims})(<inputs>): out_dims is not compatible "
-            f"with the structure of `outputs`, {trees.describe(skeleton.structure)}."
+            f"vmap({name_of(func)}, ..., out_dims={out_dims})(<inputs>): out_dims is not "
+            f"compatible with the structure of `outputs`, {trees.describe(skeleton.structure)}."
         )
         raise ValueError(located(problem))
     dims = [dim for dim, is_tensor in zip(dims, skeleton.is_tensor) if is_tensor]
     for tensor, dim in zip(tensors, dims):
         if dim is not None and not -tensor.ndim - 1 <= dim <= tensor.ndim:
-            problem = f"Dimension out of range: out_dim={dim} for a result of shape {tuple(tensor.shape)}."
+            problem = f"Dimension out of range: out_dim={dim} for shape {tuple(tensor.shape)}."
             raise IndexError(located(f"vmap({name_of(func)}, ...): {problem}"))
     return tensors, _Results(skeleton, dims)
 

@@ -80,8 +80,10 @@ def _tied(given: Mapping[str, Tensor], own: dict[str, Tensor]) -> Mapping[str, T
     for name in given.keys() & own.keys():
         first = by_original.setdefault(id(own[name]), name)
         if given[first] is not given[name]:
-            problem = f"functional_call got multiple values for keys {sorted([first, name])}, which are tied."
-            raise ValueError(located(problem, "Give one of them, or pass tie_weights=False."))
+            problem = f"functional_call got multiple values for keys {sorted([first, name])}"
+            raise ValueError(
+                located(f"{problem}, which are tied.", "Give one, or tie_weights=False.")
+            )
     followers = {name: given[by_original[id(x)]] for name, x in own.items() if id(x) in by_original}
     return {**given, **followers}
 

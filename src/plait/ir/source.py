@@ -43,6 +43,6 @@ def user_source() -> Source | None:
 
 
 def located(problem: str, advice: str = "", source: Source | None = None) -> str:
-    """A message that says what happened, on which line (the caller's by default), and what to do."""
+    """A message: what happened, on which line (the caller's by default), and what to do."""
     source = source or user_source()
     return "\n".join(part for part in (problem, source and f"  {source}", advice) if part)

@@ -120,7 +120,7 @@ class _MatmulPlan:
 def contract(
     a: Value, left: Sequence[Any], b: Value, right: Sequence[Any], result: Sequence[Any]
 ) -> Value:
-    """`einsum(a, left, b, right, result)`. Labels are renumbered, so equal products are equal ops."""
+    """`einsum(a, left, b, right, result)`. Labels are renumbered, to make equal ops."""
     number = {label: i for i, label in enumerate(dict.fromkeys((*left, *right)))}
     op = Contract(*(tuple(number[label] for label in labels) for labels in (left, right, result)))
     return op(a, b)

@@ -50,7 +50,7 @@ class Trace(Builder):
     batch: Batch | None = None
     # Whether the graph will serve later calls, without the Python running again.
     is_reused: bool = False
-    # Whether this traces the definition of an operator: floats are literals, and nothing has a value.
+    # Whether this traces an operator's definition: floats are literals, and nothing has a value.
     is_definition: bool = False
 
     operands: list[Operand] = field(default_factory=list)
@@ -145,7 +145,7 @@ class Trace(Builder):
         return live
 
     def close(self) -> None:
-        """Let go of the operands now. Cells point back here, so they would wait for the collector."""
+        """Let go of the operands now: cells point back here, so only the collector would."""
         self.operands, self._captured, self.known, self.parent = [], {}, {}, None
 
 

@@ -46,7 +46,8 @@ def is_composite(op: OpOverload) -> bool:
 
 
 def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    with _C.DisableTorchFunction():  # a function mode would call the operator afresh
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 # Tensors

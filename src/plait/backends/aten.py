@@ -7,7 +7,7 @@ import torch
 
 from plait.ir import Graph, Node, Value, prune
 from plait.ops.base import Backend, Runner
-from plait.ops.layout import Broadcast
+from plait.ops.layout import Broadcast, Copy
 from plait.ops.pointwise import Pointwise
 
 # Constants up to this many elements are computed once and kept.
@@ -60,7 +60,11 @@ def _returns_a_sequence(node: Node) -> bool:
 
 
 def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any]) -> bool:
-    if node.op.has_effects or not all(names[x] in scope for x in node.inputs):
+    if (
+        node.op.has_effects
+        or isinstance(node.op, Copy)
+        or not all(names[x] in scope for x in node.inputs)
+    ):
         return False
     if _returns_a_sequence(node) or not node.op.autograd_agrees:
         return False

@@ -4,6 +4,7 @@ After a trace, everything reachable from the function is written down: closures,
 attributes and containers. Each later call checks that those places hold the same objects.
 """
 
+import contextlib
 import functools
 import operator
 import os
@@ -74,8 +75,12 @@ class Snapshot:
         self._arrays: list[np.ndarray] = []
         self._sets: list[set[Any]] = []
         _Walk(self, codes).visit_all(roots)
-        self._held = self._read()
-        self._summary = self._summarise()
+        self.accept_changes()
+
+    def accept_changes(self) -> None:
+        """Take what the places hold now for what they must hold. One that is gone never will."""
+        with contextlib.suppress(LookupError, ValueError):
+            self._held, self._summary = self._read(), self._summarise()
 
     def _read(self) -> list[Any]:
         held = list(map(operator.getitem, self._tables, self._keys))

@@ -1,7 +1,7 @@
 """Using one trace for later calls, for as long as nothing that it depends on has changed."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from plait import _torch
 from plait.ir import located
 from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.capture import Body, Traced, capture, unshared, write_back
+from plait.tracing.draws import drawn, may_reseed, undone_on
 from plait.tracing.guards import CodeWatcher, Snapshot
 from plait.tracing.program import Program
 from plait.tracing.trace import tracing
@@ -43,7 +44,10 @@ class _Entry:
         self.results, self.written, self.static = traced.results, traced.written, traced.static
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
-        self.captured = traced.operands[len(arguments) :]
+        self.draws = traced.draws
+        self.captured = _captured(traced, len(arguments))
+        # The positions of the written tensors, not counting the draws.
+        self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
         self.captured_kinds = _describe(self.captured)
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
@@ -51,18 +55,27 @@ class _Entry:
             return False
         if self.captured and _describe(self.captured) != self.captured_kinds:
             return False
-        return not self.written or not _is_aliased([*arguments, *self.captured], self.written)
+        return not self.written or not _is_aliased([*arguments, *self.captured], self.written_here)
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self.written:
-            return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
+        for position, draw in self.draws.items():
+            operands.insert(position, drawn(tracing.trace, draw))
+        return self.run_on(operands)
+
+    def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.written:
+            return self.program(*operands)
         outputs = self.program(*unshared(operands, self.written))
         write_back(operands, self.written, outputs[self.results :])
         return outputs[: self.results]
 
 
-def _is_aliased(operands: Sequence[Tensor], written: dict[int, bool]) -> bool:
+def _captured(traced: Traced, arguments: int) -> list[Tensor]:
+    return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in traced.draws]
+
+
+def _is_aliased(operands: Sequence[Tensor], written: Iterable[int]) -> bool:
     return any(
         shares_memory(operands[i], x) for i in written for j, x in enumerate(operands) if i != j
     )
@@ -93,7 +106,7 @@ class TraceCache:
                 return entry.run(arguments), entry.static
             if outer is None:
                 try:
-                    with guarding():
+                    with guarding(), undone_on(GuardMiss, entry.draws.values()):
                         return entry.run(arguments), entry.static
                 except GuardMiss:
                     continue
@@ -107,10 +120,16 @@ class TraceCache:
         roots: Sequence[Any],
         expected: _Entry | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
+        snapshots = [x.snapshot for kind in list(self._entries.values()) for x in kind]
+        valid = [snapshot for snapshot in snapshots if snapshot.holds()]
         with CodeWatcher() as watcher:
             traced = capture(body, arguments, is_reused=True)
+        # The function's own side effects, such as counting its calls, undo no other trace.
+        for snapshot in valid:
+            snapshot.accept_changes()
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
+        traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
         # Code made for one call's split of the batch would cost more to compile than it saves.
         traced.backend = None if traced.is_single_use else self.backend
         if traced.survivors:
@@ -119,12 +138,11 @@ class TraceCache:
         entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes))
         if expected is None and _is_reusable(traced, entry):
             self._keep(key, entry)
-        return entry.run(arguments), traced.static
+        return entry.run_on(traced.operands), traced.static
 
-    def _keep(self, key: Hashable, entry: _Entry) -> None:
+    def _keep(self, key: Hashable, entries: list[_Entry]) -> None:
         with self._lock:
-            others = self._entries.pop(key, [])
-            self._entries[key] = [entry, *others[: _MOST_TRACES_OF_A_KIND - 1]]
+            self._entries[key] = (entries + self._entries.pop(key, []))[:_MOST_TRACES_OF_A_KIND]
             if len(self._entries) > _MOST_KINDS_OF_CALL:
                 del self._entries[next(iter(self._entries))]
 
@@ -141,11 +159,13 @@ def _check_unchanged(entry: _Entry, traced: Traced, arguments: int) -> None:
     if entry.has_guards or traced.has_guards:
         return  # the values that Python read may rightly lead it elsewhere
     kept = traced.output_flags([True] * (traced.results + len(traced.written)))
-    captured = traced.operands[arguments:]
+    captured = _captured(traced, arguments)
     if with_outputs(traced.graph, kept) != entry.program.graph:
         change = "the operations that it performs"
     elif repr(traced.numbers) != repr(entry.program.numbers):
         change = "a Python float"
+    elif traced.draws != entry.draws:
+        change = "the distribution of a random number"
     elif not all(a is b or _are_equal(a, b) for a, b in zip(captured, entry.captured)):
         change = "a tensor that it reads"
     else:

@@ -27,6 +27,12 @@ class Batch:
     randomness: str
     # The examples that have agreed on every value that Python asked for. None means all.
     active: Tensor | None = None
+    # After a split: the size of the whole batch, and where in it these examples stand.
+    whole: int = 0
+    examples: Tensor | None = None
+    # How many random draws this trace has made, and the outcomes that all its traces share.
+    drawn: int = 0
+    outcomes: dict[Any, list[Any]] = field(default_factory=dict)
 
 
 @dataclass
@@ -60,6 +66,9 @@ class Trace(Builder):
     # Whether Python has read a value, and whether the graph holds for this call only.
     has_guards: bool = False
     is_single_use: bool = False
+    # Whether a random operation is an error, and in a reused trace the draw behind each operand.
+    refuses_draws: bool = False
+    draws: dict[int, Any] = field(default_factory=dict)
     # What values on demand have computed so far.
     known: dict[Value, Any] = field(default_factory=dict)
 
@@ -93,6 +102,7 @@ class Trace(Builder):
             layout = layout._replace(type=row, strides=layout.strides[1:])
         value = self.input(layout.type)
         view = View.fresh(self, value, layout, tensor.storage_offset())
+        view.cell.origin = tensor
         operand = Operand(tensor, view, value, is_mapped, tensor.requires_grad)
         if self._has_written:
             for other in self.operands:

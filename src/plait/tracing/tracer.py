@@ -61,13 +61,14 @@ class Step(NamedTuple):
 class Cell:
     """A piece of memory. A write gives it a new value, which all its views then see."""
 
-    __slots__ = ("base", "is_recorded", "offset", "trace", "value")
+    __slots__ = ("base", "is_recorded", "offset", "origin", "trace", "value")
 
     def __init__(self, trace: Any, value: Value, base: Layout, offset: int = 0) -> None:
         self.trace = trace
         self.value = value
         self.base = base
         self.offset = offset
+        self.origin: Tensor | None = None  # the tensor outside the trace that it stands for
         self.is_recorded = False  # whether autograd saw any write to it
 
 

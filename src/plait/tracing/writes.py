@@ -13,8 +13,8 @@ from plait.ops.constants import Iota, full, positions
 from plait.ops.indexing import Gather, Scatter
 from plait.ops.layout import Broadcast, Reshape, reshape
 from plait.ops.markers import Detach, NoGrad, Overwrite
-from plait.ops.slicing import Slice, Update, select, stack
-from plait.tracing.tracer import Layout, Step, Tracer, View
+from plait.ops.slicing import Slice, Update, concat, select, split, stack
+from plait.tracing.tracer import Cell, Layout, Step, Tracer, View
 from plait.transforms.simplify import Composite, flatten
 
 DETACH, NO_GRAD = Step(Detach(), name="detach"), Step(NoGrad(), name="no_grad")
@@ -128,16 +128,25 @@ class ThroughStorage(Composite):
 
     def expand(self, *operands: Value) -> Value:
         size = max(offset + layout.span() for layout, offset in (*self.sources, self.target))
-        storage = full(operands[0].type.with_shape([size]), 0)
-        for source, operand in zip(self.sources, operands):
-            storage = Scatter(0)(storage, operand, addresses(*source))
-        return Gather(0)(storage, addresses(*self.target))
+        elements = concat([reshape(x, [x.type.size]) for x in operands], 0)
+        order = positions(elements.type, 0)
+        # Which element lies at each address. Reading one that holds none is out of bounds.
+        owners = full(order.type.with_shape([size]), order.type.size)
+        for source, part in zip(self.sources, split(order, 0, [x.type.size for x in operands])):
+            owners = Scatter(0)(owners, reshape(part, source[0].type.shape), addresses(*source))
+        return Gather(0)(elements, Gather(0)(owners, addresses(*self.target)))
 
 
 def shares_memory(a: Any, b: Any) -> bool:
-    if isinstance(a, Tracer) and isinstance(b, Tracer):
-        return a.traced.cell is b.traced.cell
-    return _torch.share_storage(a, b)
+    a, b = _memory_of(a), _memory_of(b)
+    return a is b if isinstance(a, Cell) or isinstance(b, Cell) else _torch.share_storage(a, b)
+
+
+def _memory_of(tensor: Any) -> Any:
+    """The real tensor whose memory a tracer stands for, or the cell that some trace made."""
+    while isinstance(tensor, Tracer) and tensor.traced.cell.origin is not None:
+        tensor = tensor.traced.cell.origin
+    return tensor.traced.cell if isinstance(tensor, Tracer) else tensor
 
 
 def refresh_alias(stale: Any, written: Any) -> None:

@@ -1,0 +1,254 @@
+"""`compile` skips the Python, and still sees every change that users make between calls."""
+
+import copy
+import dataclasses
+import functools
+import os
+import pickle
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+from oracles import check, derivative, loop, weight_grads
+from torch import nn
+
+import plait
+from plait import backends
+
+SCALE = 1.0
+
+
+class Model(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU(0.1))
+        self.register_buffer("shift", torch.zeros(3))
+        self.beta, self.powers, self.activation = 0.5, [1, 2], torch.tanh
+        self.table = torch.ones(3)
+
+    def forward(self, x):
+        y = self.activation(self.beta * self.layers(x) + self.shift) * self.table * self.gain
+        return sum(y**power for power in self.powers) * (2 if self.training else 3) * SCALE
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    clip: float = 0.9
+
+
+def make_world():
+    world = types.SimpleNamespace(model=Model(), settings=Settings(), options={"bias": 0.0})
+    world.array, world.library = np.ones(3), types.ModuleType("library")
+    world.library.offset = 0.0
+    temperature = 1.0
+
+    def set_temperature(value):
+        nonlocal temperature
+        temperature = value
+
+    def fn(x):
+        y = world.model(x / temperature).clamp(max=world.settings.clip) + world.options["bias"]
+        return y * torch.tensor(world.array) + world.library.offset + world.options.get("more", 0)
+
+    world.set_temperature = set_temperature
+    return world, fn
+
+
+def optimizer_step(world):
+    world.model(torch.ones(3)).sum().backward()
+    torch.optim.SGD(world.model.parameters(), lr=0.5).step()
+
+
+CHANGES = {
+    "optimizer_step": optimizer_step,
+    "attribute": lambda w: setattr(w.model, "beta", 0.7),
+    "attribute_of_a_stock_layer": lambda w: setattr(w.model.layers[1], "negative_slope", 0.6),
+    "attribute_hiding_the_class": lambda w: setattr(w.model, "gain", 0.2),
+    "training_flag": lambda w: w.model.eval(),
+    "replaced_parameter": lambda w: setattr(w.model.layers[0], "bias", nn.Parameter(torch.ones(3))),
+    "parameter_data": lambda w: setattr(w.model.layers[0].bias, "data", torch.ones(3)),
+    "loaded_state": lambda w: w.model.load_state_dict(Model().state_dict()),
+    "replaced_buffer": lambda w: setattr(w.model, "shift", torch.ones(3)),
+    "replaced_tensor": lambda w: setattr(w.model, "table", torch.rand(3)),
+    "reshaped_tensor": lambda w: setattr(w.model.table, "data", torch.rand(1)),
+    "replaced_layer": lambda w: w.model.layers.__setitem__(1, nn.Sigmoid()),
+    "appended_layer": lambda w: w.model.layers.append(nn.Sigmoid()),
+    "replaced_function": lambda w: setattr(w.model, "activation", torch.sin),
+    "replaced_model": lambda w: setattr(w, "model", Model()),
+    "forward_hook": lambda w: w.model.layers.register_forward_hook(lambda m, x, y: -y),
+    "list_item": lambda w: w.model.powers.__setitem__(0, 3),
+    "list_length": lambda w: w.model.powers.append(3),
+    "slot": lambda w: setattr(w.settings, "clip", 0.1),
+    "dict_item": lambda w: w.options.update(bias=2.0),
+    "new_dict_item": lambda w: w.options.update(more=1),
+    "array": lambda w: w.array.__imul__(2),
+    "module_attribute": lambda w: setattr(w.library, "offset", 1.0),
+    "closure": lambda w: w.set_temperature(2.0),
+    "global": lambda w: setattr(sys.modules[__name__], "SCALE", 0.3),
+    "class_attribute": lambda w: setattr(Model, "gain", 0.4),
+}
+
+
+@pytest.mark.parametrize("checked", [False, True])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_calls_is_seen(change, checked, monkeypatch):
+    monkeypatch.setattr(Model, "gain", 1.0)
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 1.0)
+    (world, fn), xs = make_world(), torch.randn(20, 3)
+    compiled = plait.vmap(plait.compile(fn, "aten", check=checked))
+    before = loop(fn, xs)
+    check((compiled(xs), compiled(xs)), (before, before))
+    change(world)
+    assert not torch.allclose(loop(fn, xs), before)
+    check(compiled(xs), loop(fn, xs))
+
+
+def counted(fn):
+    """`fn`, and a list whose length is how often its Python has run."""
+    calls = []
+
+    def wrapper(*args, **kwargs):
+        calls.append(None)
+        return fn(*args, **kwargs)
+
+    return wrapper, calls
+
+
+def test_python_runs_again_only_for_a_new_kind_of_call():
+    fn, calls = counted(lambda x, power, *, shift: x**power + shift)
+    compiled, x = plait.compile(fn, "aten"), torch.randn(3)
+    kinds = [(x, 2, 0.5), (x, 3, 0.5), (x, 2, 0.25), (x[:2], 2, 0.5), (x.float(), 2, 0.5)]
+    kinds += [(x.clone().requires_grad_(), 2, 0.5), (x, 2.0, 0.5)]
+    for _ in range(3):
+        for x, power, shift in kinds:
+            check(compiled(x, power, shift=shift), x**power + shift)
+    assert len(calls) == len(kinds)
+
+
+def test_an_attribute_that_no_code_reads_does_not_retrace():
+    model, x = Model(), torch.randn(3)
+    model.steps_taken = 0
+    fn, calls = counted(model)
+    compiled = plait.compile(fn, "aten")
+    for _ in range(3):
+        model.steps_taken += 1
+        compiled(x)
+    assert len(calls) == 1
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    graphs, build = [], backends.build
+    monkeypatch.setattr(backends, "build", lambda *args: graphs.append(args) or build(*args))
+    return graphs
+
+
+def test_an_annealed_float_compiles_at_most_twice(builds):
+    model, xs = Model().requires_grad_(False), torch.randn(33, 3)
+    compiled = plait.compile(plait.vmap(plait.jacrev(model)))
+    for step in range(30):
+        model.beta = 0.9**step
+        got = compiled(xs)
+    assert len(builds) <= 2
+    check(got, loop(derivative(model), xs))
+
+
+def test_check_raises_on_a_change_that_no_guard_sees(monkeypatch):
+    compiled = plait.compile(lambda x: x * float(os.getenv("GAIN")), "aten", check=True)
+    monkeypatch.setenv("GAIN", "2")
+    check((compiled(torch.ones(())), compiled(torch.ones(()))), (torch.tensor(2.0),) * 2)
+    monkeypatch.setenv("GAIN", "3")
+    with pytest.raises(RuntimeError, match=r"no guard saw(.|\n)*test_compile\.py"):
+        compiled(torch.ones(()))
+
+
+def test_python_that_reads_values_is_never_stale():
+    def fn(x):
+        return x.sin() * int(x[0]) if x.sum() > 0 else x.cos()
+
+    compiled = plait.compile(fn)
+    for values in [[1.5, 1.0], [-1.0, 0.5], [2.5, 1.0], [1.2, 0.0], [-3.0, 0.5]]:
+        check(compiled(torch.tensor(values)), fn(torch.tensor(values)))
+
+
+def test_a_write_happens_once_on_each_call():
+    count = torch.zeros(())
+    compiled = plait.compile(lambda x: x * count.add_(1))
+    check([compiled(torch.ones(())) for _ in range(3)], list(torch.tensor([1.0, 2.0, 3.0])))
+
+
+def test_setting_up_on_the_first_call_is_not_repeated():
+    state = types.SimpleNamespace(centre=torch.zeros(2), is_ready=False, last=None)
+
+    def centred(x):
+        if not state.is_ready:
+            state.centre.copy_(x)
+            state.is_ready = True
+        state.last = x - state.centre
+        return state.last
+
+    fn, calls = counted(centred)
+    compiled, xs = plait.compile(fn, "aten"), torch.randn(5, 2)
+    check(loop(compiled, xs), xs - xs[0])
+    assert len(calls) == 2
+
+
+def test_a_compiled_module_stands_in_for_the_original():
+    model, x = Model(), torch.randn(5, 3)
+    fused = plait.memory_efficient_fusion(model)
+    assert isinstance(fused, nn.Module) and fused.state_dict().keys() == model.state_dict().keys()
+    fused.eval().beta = 0.3
+    assert (model.training, model.beta) == (False, 0.3)
+    check(weight_grads(fused(x).sum(), fused), weight_grads(model(x).sum(), model))
+    params = {name: torch.randn_like(p) for name, p in model.named_parameters()}
+    check(plait.functional_call(fused, params, x), plait.functional_call(model, params, x))
+    for twin in copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)):
+        twin.layers[0].bias.data += 1
+        assert not torch.allclose(twin(x), model(x))
+    check(fused(x), model(x))
+
+
+def test_a_method_can_be_compiled():
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @plait.compile
+        def scale(self, x):
+            """Multiply."""
+            return x * self.factor
+
+    x = torch.randn(3)
+    check([Scaler(factor).scale(x) for factor in (2.0, 3.0, 4.0)], [2 * x, 3 * x, 4 * x])
+    assert (Scaler.scale.__name__, Scaler.scale.__doc__) == ("scale", "Multiply.")
+
+
+def test_a_partial_is_guarded():
+    settings, x = Settings(), torch.randn(4)
+    compiled = plait.compile(functools.partial(lambda s, x: x.clamp(max=s.clip), settings), "aten")
+    compiled(x)
+    settings.clip = -0.2
+    check(compiled(x), x.clamp(max=-0.2))
+
+
+def test_autograd_differentiates_compiled_code_in_both_modes_and_twice():
+    compiled = plait.compile(plait.vmap(plait.grad(lambda x: (x.tanh() * x.flip(0)).sum())))
+    x = torch.randn(3, 2, requires_grad=True)
+    assert torch.autograd.gradcheck(compiled, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(compiled, x)
+
+
+def test_a_compiled_part_compiles_the_whole_nest(builds):
+    part = plait.compile(lambda x: (x.sin() * 0.123).sum())
+    xs = torch.randn(17, 2)
+    check(plait.vmap(plait.grad(lambda x: part(x) * 2))(xs), 0.246 * xs.cos())
+    assert [backend for _, backend in builds] == ["auto"]
+
+
+def test_an_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="'native'"):
+        plait.compile(torch.sin, "fast")

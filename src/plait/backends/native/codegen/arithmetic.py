@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from plait.backends.native.codegen.frame import Field, field
 from plait.backends.native.codegen.text import Code, constant, vector
-from plait.backends.native.form import BOOL, BYTES, FLOATS
+from plait.backends.native.form import BOOL, BYTES, F64, FLOATS
 from plait.backends.native.lowering.expr import COMPARISONS, Expr
 
 _INTRINSICS = {
     "abs": "fabs",
     "fma": "fmuladd",
-    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "roundeven", "copysign", "pow")},
+    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "roundeven", "copysign")},
 }
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
 
@@ -64,6 +65,8 @@ def compute(code: Code, x: Expr, args: Sequence[str], width: int, has_fma: bool)
         return code.intrinsic("smax", dtype, width, args[0], negated)
     if op in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[op], dtype, width, *args)
+    if op == "pow":
+        return _lane_by_lane(code, op, args, dtype, width)
     if op == "repeat":
         return args[0]
     if op == "bitcast":
@@ -88,6 +91,31 @@ def _cast(code: Code, value: str, old: str, new: str, width: int) -> str:
     return code.let(f"freeze {vector(new, width)} {result}") if op == "fptosi" else result
 
 
+def _lane_by_lane(code: Code, name: str, args: Sequence[str], dtype: str, width: int) -> str:
+    """The C library's double-precision function `name`, called for each lane."""
+    kind, body = f"<{width} x double>", Code(code.module)
+    function = field(body, Field[name.upper()], "ptr")
+    with body.loop(width, carried=[(kind, "poison")]) as loop:
+        lanes = [
+            body.let(f"extractelement {kind} %x{i}, i64 {loop.index}") for i in range(len(args))
+        ]
+        value = body.let(f"call double {function}({', '.join(f'double {x}' for x in lanes)})")
+        loop.values = [
+            body.let(f"insertelement {kind} {loop.values[0]}, double {value}, i64 {loop.index}")
+        ]
+    body.do(f"ret {kind} {loop.values[0]}")
+    parameters = "".join(f", {kind} %x{i}" for i in range(len(args)))
+    helper = code.module.define(body, f"ptr %table{parameters}", result=kind)
+
+    listed = ""
+    for arg in args:
+        wide = arg if dtype == F64 else _cast(code, arg, dtype, F64, width)
+        listed += f", {kind} {code.let(f'bitcast {vector(F64, width)} {wide} to {kind}')}"
+    result = code.let(f"call {kind} {helper}(ptr %table{listed})")
+    result = code.let(f"bitcast {kind} {result} to {vector(F64, width)}")
+    return result if dtype == F64 else _cast(code, result, F64, dtype, width)
+
+
 def _unless_large(code: Code, x: Expr, args: Sequence[str], width: int, has_fma: bool) -> str:
     """The inline result, except in lanes whose argument only the C library reduces exactly."""
     (name, limit), dtype, (argument, inline) = x.data, x.dtype, args
@@ -101,9 +129,8 @@ def _unless_large(code: Code, x: Expr, args: Sequence[str], width: int, has_fma:
         f'br i1 {some}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}'
     )
     code.start(slow)
-    patched = code.select(
-        is_large, code.intrinsic(name, dtype, width, argument), inline, dtype, width
-    )
+    exact = _lane_by_lane(code, name, [argument], dtype, width)
+    patched = code.select(is_large, exact, inline, dtype, width)
     code.do(f"br label %{after}")
     code.start(after)
     return code.let(f"phi {vector(dtype, width)} [{inline}, %{before}], [{patched}, %{slow}]")

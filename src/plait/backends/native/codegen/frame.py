@@ -27,6 +27,10 @@ class Field(enum.IntEnum):
     NEXT_WORKER = 5
     NEXT_SLICE = 6
     FAULT = 7
+    # Functions of the C library. With their addresses given, object code needs no linking.
+    SIN = 8
+    COS = 9
+    POW = 10
 
 
 def field(code: Code, number: int, kind: str = "i64") -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from plait.backends.native.form import Axes
@@ -31,7 +32,7 @@ class Task:
     def is_copy(self) -> bool:
         return self.node is not self.original
 
-    @property
+    @cached_property
     def volume(self) -> int:
         """The number of positions that the node visits."""
         if self.kind == "contract":

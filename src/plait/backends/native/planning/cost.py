@@ -14,7 +14,7 @@ FACTORISATIONS = frozenset({"slogdet", "det", "inverse", "solve", "triangular_so
 KERNEL_CALL = 4000.0
 INSTRUCTION = 0.25
 PRODUCT_INSTRUCTION = 0.18
-_ATEN_CALL = 2500.0
+ATEN_CALL = 2500.0
 _ATEN_BYTE = 0.04
 _CACHE_BYTES = 2**20
 _MOST_WEIGHT_BYTES = 2**23  # beyond this, each block of examples would wait for the weights
@@ -47,7 +47,7 @@ def on_aten(task: Task, target: Target) -> float:
     if not task.kind or task.kind in CONSTANTS:
         return 0
     if task.kind in VIEWS:
-        return 0 if task.is_copy else _ATEN_CALL / 2
+        return 0 if task.is_copy else ATEN_CALL / 2
     values = task.node.inputs + task.node.outputs
     moving = _ATEN_BYTE * sum(min(_bytes(x), task.volume * x.dtype.itemsize) for x in values)
     vectors = task.volume / _width(task, target)
@@ -55,13 +55,13 @@ def on_aten(task: Task, target: Target) -> float:
         left, right = task.operands
         shared = [axis for axis in task.results[0] if axis in left and axis in right]
         matrices = math.prod(task.lengths[axis] for axis in shared)
-        return 3 * _ATEN_CALL + 10 * matrices + moving + vectors * 0.21
+        return 3 * ATEN_CALL + 10 * matrices + moving + vectors * 0.21
     if task.kind in FACTORISATIONS:
         order = task.node.inputs[0].shape[-1]
-        return 6 * _ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
+        return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
     if task.kind in ("gather", "scatter", "scatter_add"):
-        return 4 * _ATEN_CALL + moving + 2 * task.volume
-    return _ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
+        return 4 * ATEN_CALL + moving + 2 * task.volume
+    return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
 
 
 def in_kernel(task: Task, batch: int, target: Target) -> float:

@@ -1,7 +1,7 @@
 """Cutting a graph into kernels and stretches of ATen, by estimated time."""
 
+import heapq
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -99,7 +99,9 @@ def _best_split(
     target: Target,
 ) -> tuple[Lanes, list[list[Task] | Fusion]] | None:
     best, most = None, 0.0
-    for lanes in _candidates(tasks, tried, tangents, target):
+    for lanes, at_most in _candidates(tasks, tried, tangents, target):
+        if at_most <= most:
+            continue
         segments = Staging(tasks, lanes, tangents, target).segments(needed)
         wanted, gain = set(needed), 0.0
         for segment in reversed(segments):
@@ -126,25 +128,28 @@ def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) ->
 
 def _candidates(
     tasks: list[Task], tried: frozenset[frozenset[int]], tangents: frozenset[int], target: Target
-) -> Iterator[Lanes]:
-    """The classes that run through the most work, and then no lanes at all."""
-    covered: Counter[int] = Counter()
+) -> Iterator[tuple[Lanes, float]]:
+    """The classes that run through the most work, and then no lanes, each with ATen's time."""
+    covered: dict[int, float] = {}
     lengths: dict[int, int] = {}
+    small = 0.0
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
-        time = int(cost.on_aten(task, target))
+        time = cost.on_aten(task, target)
+        if task.kind and cost.in_kernel(task, 1, target) < time:
+            small += time
         lengths.update(task.lengths)
         for axis, length in task.lengths.items():
             shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
             if length >= shortest and axis not in task.mixed and axis not in excluded:
-                covered[axis] += time
-    for axis, _ in covered.most_common(_CANDIDATES):
+                covered[axis] = covered.get(axis, 0) + time
+    for axis in heapq.nlargest(_CANDIDATES, covered, key=covered.__getitem__):
         if axis not in excluded:
             classes = _with_companions(axis, tasks, tangents)
             excluded |= classes
-            yield Lanes(classes, math.prod(lengths[member] for member in classes))
-    if tasks and frozenset() not in tried:
-        yield Lanes()
+            yield Lanes(classes, math.prod(lengths[member] for member in classes)), covered[axis]
+    if frozenset() not in tried:
+        yield Lanes(), small
 
 
 def _with_companions(axis: int, tasks: list[Task], tangents: frozenset[int]) -> frozenset[int]:

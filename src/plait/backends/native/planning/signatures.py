@@ -85,6 +85,8 @@ def _elementwise(node: Node) -> Signature | None:
             kind = ("check", "ne")
         case checks.CheckIndex():
             kind = ("check", "lt")
+        case checks.Guard():
+            kind = ("check", "eq")
         case constants.Literal():
             kind = ("literal", repr(op.value if is_float else int(op.value.real)))
         case constants.Zero():

@@ -147,7 +147,7 @@ class Staging:
         if not self._is_lowerable(task) or task.is_copy or task.kind in cost.CONSTANTS:
             return False
         if lanes.classes and not lanes.run_through(task):
-            return False
+            return task.kind == "check" and task.volume == 1
         if task.kind in cost.VIEWS:
             return self._is_from_kernel(task.node.inputs[0])
         return cost.in_kernel(task, lanes.batch, self.target) < 1.1 * cost.on_aten(
@@ -211,23 +211,21 @@ class Staging:
 
     def _delay_growth(self, needed: set[Value], count: int) -> None:
         """Move a task to the kernel that uses it, if its operands are the smaller to pass on."""
-        deadlines = dict.fromkeys(needed, count - 1)  # the last kernel that may compute it
+        deadlines: dict[Value, int] = {}  # the first kernel that uses it
         as_tensor = set(needed)
         for task in reversed(self.tasks):
             outputs = task.node.outputs
             level = min((deadlines.get(y, count) for y in outputs), default=count)
+            is_passed_on = not as_tensor.isdisjoint(outputs)
             if task in self.kernel_of:
-                if level < count and self._grows(task):
-                    self.kernel_of[task] = max(level, self.kernel_of[task])
+                if self.kernel_of[task] < level < count and not is_passed_on and self._grows(task):
+                    self.kernel_of[task] = level
                 level = self.kernel_of[task]
-            elif task not in self.borrowable or not as_tensor.isdisjoint(outputs):
-                level = self.stretch_of[task] - 1
+            elif is_passed_on or task not in self.borrowable:
                 as_tensor.update(task.node.inputs)
-                deadlines.update({x: min(level, deadlines.get(x, count)) for x in task.node.inputs})
             for use in self.lanes.reads(task):
-                is_direct = use in self._inside
-                deadlines[use[0]] = min(level - (not is_direct), deadlines.get(use[0], count))
-                if not is_direct:
+                deadlines[use[0]] = min(level, deadlines.get(use[0], count))
+                if use not in self._inside:
                     as_tensor.add(use[0])
 
     def _grows(self, task: Task) -> bool:

@@ -1,6 +1,7 @@
 """Calling a kernel on tensors, on PyTorch's threads."""
 
 import ctypes
+import os
 import struct
 from functools import cache
 from typing import Any
@@ -32,6 +33,13 @@ def _parallel_entry() -> int:
         return 0
 
 
+@cache
+def _library_functions() -> tuple[int | None, ...]:
+    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    names = [entry.name.lower() for entry in Field if entry > Field.FAULT]
+    return tuple(ctypes.cast(library[name], ctypes.c_void_p).value for name in names)
+
+
 def _division(needs: Needs, batch: int, available: int) -> tuple[int, int, int]:
     """How many slices and threads to use, and how many bytes of scratch that takes."""
     blocks = -(-batch // needs.width)
@@ -52,7 +60,7 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
     allocators = [memory.allocator(y.type) for y in graph.outputs]
     pack = struct.Struct(f"{len(Field) + len(expected) + len(allocators)}Q").pack
-    parallel = _parallel_entry()
+    parallel, library = _parallel_entry(), _library_functions()
     division = cache(lambda available: _division(code.needs, batch, available))
     # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
     fallback = cache(lambda: aten.build(graph))
@@ -72,7 +80,7 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
         addresses += [y.data_ptr() for y in outputs]
         slices, threads, size = division(torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
-        if function(pack(batch, slices, threads, parallel, scratch, 0, 0, 0, *addresses)):
+        if function(pack(batch, slices, threads, parallel, scratch, 0, 0, 0, *library, *addresses)):
             return fallback()(*inputs)
         return outputs
 

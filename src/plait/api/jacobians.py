@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from plait.api import trees
-from plait.api.differentiated import Argnums, Differentiated
-from plait.api.mapping import check_randomness
+from plait.api.differentiated import Argnums, Differentiated, positions_of
+from plait.api.gradients import checked_tangents, jvp
+from plait.api.mapping import check_randomness, vmap
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
+from plait.tracing.trace import tracing
 from plait.transforms.jacobians import jacobian_graph
 
 
@@ -41,9 +46,12 @@ def jacfwd(
     randomness: str = "error",
     chunk_size: int | None = None,
 ) -> Callable[..., Any]:
-    """Like `jacrev`, but column by column in forward mode. It suits few inputs and many outputs."""
+    """Like `jacrev`, but column by column in forward mode. It suits few inputs and many outputs.
+
+    `randomness` is as for `vmap`, with a column in place of an example.
+    """
     check_randomness(randomness)
-    return _jacobian("jacfwd", func, argnums, has_aux, chunk_size)
+    return _jacobian("jacfwd", func, argnums, has_aux, chunk_size, randomness)
 
 
 def hessian(
@@ -52,17 +60,25 @@ def hessian(
     """The second derivatives of `func`: `jacfwd(jacrev(func))`."""
     check_chunk_size("hessian", chunk_size)
     slopes = jacrev(func, argnums, chunk_size=chunk_size)
-    return jacfwd(slopes, argnums, chunk_size=chunk_size)
+    return jacfwd(slopes, argnums, randomness="same", chunk_size=chunk_size)
 
 
 def _jacobian(
-    name: str, func: Callable[..., Any], argnums: Argnums, has_aux: bool, chunk_size: int | None
+    name: str,
+    func: Callable[..., Any],
+    argnums: Argnums,
+    has_aux: bool,
+    chunk_size: int | None,
+    randomness: str = "same",
 ) -> Callable[..., Any]:
     check_chunk_size(name, chunk_size)
     reverse = name == "jacrev"
     title = "jacrev: vjp(f, *primals)" if reverse else "jacfwd: jvp(f, primals, tangents)"
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if randomness == "different":
+            return _column_by_column(func, args, kwargs, argnums, has_aux, chunk_size)
+        func = _without_draws(func) if randomness == "error" else func
         call = Differentiated(title, func, args, kwargs, argnums, has_aux, reverse=reverse)
         call.require_tensor_outputs(differentiable=reverse)
         _require_real(name, "inputs", [Type.of(x) for x in call.inputs])
@@ -74,6 +90,47 @@ def _jacobian(
         return call.with_aux(call.output.fill(rows), aux)
 
     return transformed(func, apply)
+
+
+def _without_draws(func: Callable[..., Any]) -> Callable[..., Any]:
+    def refusing(*args: Any, **kwargs: Any) -> Any:
+        assert tracing.trace is not None
+        tracing.trace.refuses_draws = True
+        return func(*args, **kwargs)
+
+    return refusing
+
+
+def _column_by_column(
+    func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, chunk_size: int | None
+) -> Any:
+    """`jacfwd` where each column draws its own numbers, and so evaluates a function of its own."""
+    positions = positions_of(argnums, len(args))
+    primals = tuple(args[i] for i in positions)
+    inputs, structure = trees.flatten(primals)
+    checked_tangents("jacfwd", primals, primals)
+    _require_real("jacfwd", "inputs", [Type.of(x) for x in inputs])
+    sizes = [x.numel() for x in inputs]
+
+    def selected(*chosen: Any) -> Any:
+        given = dict(zip(positions, chosen))
+        return func(*[given.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+
+    def column(position: Tensor) -> Any:
+        units = (torch.arange(sum(sizes), device=position.device) == position).split(sizes)
+        tangents = [unit.reshape(x.shape).to(x) for unit, x in zip(units, inputs)]
+        return jvp(selected, primals, trees.unflatten(structure, tangents), has_aux=has_aux)[1:]
+
+    def blocks(columns: Tensor) -> Any:
+        parts = zip(columns.movedim(0, -1).split(sizes, -1), inputs)
+        tree = trees.unflatten(structure, [y.reshape(y.shape[:-1] + x.shape) for y, x in parts])
+        return tree[0] if isinstance(argnums, int) else tree
+
+    every_column = vmap(column, randomness="different", chunk_size=chunk_size)
+    columns, *aux = every_column(torch.arange(sum(sizes), device=inputs[0].device))
+    _require_real("jacfwd", "outputs", [Type.of(y) for y in trees.flatten(columns)[0]])
+    jacobian = trees.map_tensors(blocks, columns)
+    return (jacobian, trees.map_tensors(lambda y: y[0], aux[0])) if has_aux else jacobian
 
 
 def _require_real(name: str, side: str, types: list[Type]) -> None:

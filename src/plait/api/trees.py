@@ -4,7 +4,7 @@ PyTorch's own flattening costs more than a small compiled call, so only its regi
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -146,6 +146,11 @@ class Skeleton:
         rest = iter(tensors)
         leaves = [next(rest) if flag else leaf for leaf, flag in zip(self.leaves, self.is_tensor)]
         return unflatten(self.structure, leaves)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    tensors, skeleton = take_tensors(tree)
+    return skeleton.fill(map(function, tensors))
 
 
 def take_tensors(tree: Any) -> tuple[list[Tensor], Skeleton]:

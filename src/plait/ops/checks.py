@@ -50,6 +50,18 @@ class CheckIndex(Check):
         return ()
 
 
+@dataclass(frozen=True)
+class Require(Check):
+    """Raise a `RuntimeError` unless `holds` is true everywhere."""
+
+    message: str
+
+    def run(self, holds: Tensor) -> tuple[()]:
+        if not holds.is_meta and not holds.all():
+            raise RuntimeError(self.message)
+        return ()
+
+
 class GuardMiss(Exception):
     """A value that Python read during tracing has changed, so the graph does not apply."""
 

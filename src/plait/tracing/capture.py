@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Value
-from plait.tracing import demand, masks, overrides  # noqa: F401  (they register handlers)
+from plait.tracing import demand, masks, overrides, sampling  # noqa: F401  (they register handlers)
 from plait.tracing.modes import Recording
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
@@ -41,6 +41,7 @@ class Traced:
     backend: str | None
     has_guards: bool
     is_single_use: bool
+    draws: dict[int, Any]  # the position of each random operand, and how to draw it again
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Flags for the graph's inputs, given those for the first operands."""
@@ -194,6 +195,7 @@ def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
         trace.backend,
         trace.has_guards,
         trace.is_single_use,
+        trace.draws,
     )
 
 

@@ -25,7 +25,7 @@ def _by_schema(op: Any) -> Handler:
         return _call_definition
     if torch.Tag.inplace_view in op.tags:
         return _change_layout
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if torch.Tag.nondeterministic_seeded in op.tags and not schema.is_mutable:
         return _refuse_random
     if schema.is_mutable:
         return _write

@@ -39,8 +39,10 @@ def map_examples(
     size = batches[0].shape[0]
     todo: Tensor | None = None  # the examples that no trace has spoken for; at first, all
     groups: list[tuple[Tensor, Sequence[Tensor]]] = []
+    outcomes: dict[Any, list[Any]] = {}
     while todo is None or len(todo):
-        batch = Batch(size if todo is None else len(todo), randomness)
+        count = size if todo is None else len(todo)
+        batch = Batch(count, randomness, whole=size, examples=todo, outcomes=outcomes)
         rows = batches if todo is None else [x[todo] for x in batches]
         traced = capture(body, rows, batch=batch)
         tensors = _run(traced, batch, chunk)

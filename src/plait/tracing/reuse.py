@@ -137,7 +137,7 @@ class TraceCache:
             return results, traced.static
         entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes))
         if expected is None and _is_reusable(traced, entry):
-            self._keep(key, entry)
+            self._keep(key, [entry])
         return entry.run_on(traced.operands), traced.static
 
     def _keep(self, key: Hashable, entries: list[_Entry]) -> None:

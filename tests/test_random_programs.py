@@ -15,9 +15,9 @@ def square(a):
 
 def written(a, b, w):
     result = torch.zeros_like(a)
-    row = result[-1]
     result += a
-    row.mul_(b[0].clone())
+    row = result[-1]
+    row += b[0] * a[0]
     result[:, 0] = b[:, -1].sin()
     return result + row
 

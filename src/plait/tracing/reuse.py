@@ -132,12 +132,13 @@ class TraceCache:
         traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
         # Code made for one call's split of the batch would cost more to compile than it saves.
         traced.backend = None if traced.is_single_use else self.backend
-        if traced.survivors:
-            results, _ = traced.run(traced.graph)
-            return results, traced.static
+        # A first call that leaves tensors behind may be setting something up, once.
+        is_settled = key in self._entries or not (traced.survivors or traced.written)
         entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes))
-        if expected is None and _is_reusable(traced, entry):
-            self._keep(key, [entry])
+        if expected is None:
+            self._keep(key, [entry] if is_settled and _is_reusable(traced, entry) else [])
+        if traced.survivors:
+            return traced.run(traced.graph)[0], traced.static
         return entry.run_on(traced.operands), traced.static
 
     def _keep(self, key: Hashable, entries: list[_Entry]) -> None:

@@ -13,7 +13,7 @@ from plait.tracing.capture import Traced, capture, unshared, varying_outputs
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, tracing
-from plait.transforms.batching import batch_graph
+from plait.transforms.laplacian.traces import mapped_graph
 
 
 class Results(Protocol):
@@ -82,7 +82,7 @@ def _run(traced: Traced, batch: Batch, chunk: int | None) -> Sequence[Tensor]:
     if batch.active is not None:
         operands = [x[batch.active] if m else x for x, m in zip(operands, traced.mapped)]
     unbatched = tuple(a and not b for a, b in zip(shared, clashes))
-    graph = batch_graph(traced.graph, mapped, size, unbatched, chunk)
+    graph = mapped_graph(traced.graph, mapped, size, unbatched, chunk)
     outputs = Program(graph, traced.numbers, traced.backend)(*operands)
 
     effects = [y[0] if clash else y for y, clash in zip(outputs, clashes)][traced.results :]

@@ -4,8 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import TypeVar
 
-from plait.ir import Graph, Value, prune
+import torch
+
+from plait.ir import Graph, Node, Value, prune
+from plait.ops.base import Primitive, as_sequence
 from plait.ops.markers import Detach
+from plait.ops.opaque import Aten
+from plait.ops.pointwise import Elementwise
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
@@ -19,6 +24,14 @@ def unpick(picked: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
     """The inverse of `pick`, with None in the gaps."""
     rest = iter(picked)
     return [next(rest) if flag else None for flag in flags]
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of the results comes from the same element of the operands."""
+    if not isinstance(node.op, Aten):
+        return isinstance(node.op, Elementwise)
+    shapes = {value.shape for value in (*node.inputs, *node.outputs)}
+    return torch.Tag.pointwise in node.op.operator.tags and len(shapes) == 1
 
 
 def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
@@ -80,3 +93,13 @@ def partition(graph: Graph, late: Sequence[bool], deferred: Sequence[bool]) -> t
         prune(Graph(early_inputs, first, early_outputs + residuals)),
         Graph(late_inputs + residuals, rest.nodes, rest.outputs),
     )
+
+
+def evaluated(graph: Graph, value: Value) -> torch.Tensor | None:
+    """A value that depends on none of the graph's inputs, on the CPU. None if it cannot be had."""
+    tensors: dict[Value, torch.Tensor] = {}
+    for op, inputs, outputs, _ in prune(graph, [value], effects=False).nodes:
+        if not isinstance(op, Primitive) or type(op).run is Primitive.run:
+            return None
+        tensors.update(zip(outputs, as_sequence(op.run(*[tensors[x] for x in inputs]))))
+    return None if tensors[value].is_meta else tensors[value].cpu()

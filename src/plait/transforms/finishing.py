@@ -7,7 +7,7 @@ from plait.ops.constants import full
 from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
 from plait.transforms.analysis import Flags, dependents, pick
-from plait.transforms.simplify import build_flat, memoised
+from plait.transforms.simplify import build_flat, memoised, restated
 
 
 def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
@@ -17,7 +17,7 @@ def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
     def apply(*inputs: Value) -> Sequence[Value]:
         rest = iter(inputs)
         given = [full(t, numbers[i]) if i in numbers else next(rest) for i, t in enumerate(types)]
-        return inline(graph, given)
+        return inline(restated(graph), given)
 
     return build_flat(apply, [t for i, t in enumerate(types) if i not in numbers])
 

@@ -88,6 +88,12 @@ class Jacobian(Composite):
         return [[parts[i] for parts in by_result] for i in range(len(leaves))]
 
 
+def unit_vector(type: Type, position: Value) -> Value:
+    """Zeros, but for a 1 at the flat `position`."""
+    places = Iota(type.size, type.device)()
+    return reshape(cast(eq(places, spread(position, places.shape, (0,))), type.dtype), type.shape)
+
+
 def _seeded_by_index(graph: Graph) -> Graph:
     """`graph` with its last input, a unit vector, made from the position of its 1.
 
@@ -96,9 +102,7 @@ def _seeded_by_index(graph: Graph) -> Graph:
     *types, seed = graph.input_types
 
     def apply(*values: Value) -> list[Value]:
-        places = Iota(seed.size, seed.device)()
-        unit = cast(eq(places, spread(values[-1], places.shape, (0,))), seed.dtype)
-        return inline(graph, [*values[:-1], reshape(unit, seed.shape)])
+        return inline(graph, [*values[:-1], unit_vector(seed, values[-1])])
 
     return build_flat(apply, [*types, Type((), torch.int64, seed.device)])
 

@@ -89,10 +89,21 @@ def build_flat(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Gra
         return builder.finish(fn(*[builder.input(type) for type in types]))
 
 
+# Rewrites that must see whole composites and all their readers. Their modules add them.
+restatements: list[Callable[[Graph], Graph]] = []
+
+
+def restated(graph: Graph) -> Graph:
+    """The same function, with composites replaced where their readers need less than they give."""
+    for restate in restatements:
+        graph = restate(graph)
+    return graph
+
+
 @memoised
 def flatten(graph: Graph) -> Graph:
     """The same function, with the same derivatives, as simplified primitives."""
-    return build_flat(lambda *inputs: inline(graph, inputs), graph.input_types)
+    return build_flat(lambda *inputs: inline(restated(graph), inputs), graph.input_types)
 
 
 @memoised

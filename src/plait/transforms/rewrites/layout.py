@@ -155,3 +155,11 @@ def concat_before_broadcast(op: Concat, *pieces: Value) -> Value | None:
 def undo_embed(op: Diagonal, x: Value) -> Value | None:
     node = made_by(x, Embed)
     return node.inputs[0] if node else None
+
+
+@rewrites(Diagonal)
+def diagonal_before_broadcast(op: Diagonal, x: Value) -> Value | None:
+    core, dims = unbroadcast(x)
+    if x.ndim - 1 in dims and x.ndim - 2 in dims:
+        return None
+    return broadcast(core, x.shape[:-1], [min(d, x.ndim - 2) for d in dims])

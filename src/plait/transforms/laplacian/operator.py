@@ -1,0 +1,94 @@
+"""The Laplacian as a node of a traced graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ops.constants import Iota, or_zeros
+from plait.ops.layout import Diagonal, reshape, total
+from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.batching import Loop
+from plait.transforms.derivatives import jvp_graph
+from plait.transforms.jacobians import Jacobian, unit_vector
+from plait.transforms.laplacian.forward import forward_laplacian
+from plait.transforms.modes import modes_agree
+from plait.transforms.simplify import Composite, build_flat, flatten
+
+
+@dataclass(frozen=True)
+class Laplacian(Composite):
+    """What `Jacobian` gives in forward mode, then a Laplacian for each output in `of`."""
+
+    body: Graph
+    wrt: Flags
+    of: Flags
+    chunk: int | None = None
+
+    @property
+    def has_effects(self) -> bool:
+        return self.body.has_effects
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        first = Jacobian(self.body, self.wrt, self.of, reverse=False).infer(*inputs)
+        return first + pick(self.body.output_types, self.of)
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        body = flatten(self.body)
+        chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
+        if not all(modes_agree(graph, self.wrt) for graph in chosen):
+            found = [self._in_reverse(graph, inputs) for graph in chosen]
+        elif self.chunk is not None:
+            found = [self._in_chunks(graph, inputs, self.chunk) for graph in chosen]
+        else:
+            outputs, blocks, laplacians = forward_laplacian(body, inputs, self.wrt, self.of)
+            return outputs + blocks + laplacians
+        blocks = [block for parts in found for block in parts[:-1]]
+        return inline(body, inputs) + blocks + [parts[-1] for parts in found]
+
+    def _leaves(self) -> list[Flags]:
+        places = range(len(self.wrt))
+        return [tuple(i == leaf for i in places) for leaf in pick(places, self.wrt)]
+
+    def _in_reverse(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """One output's blocks and Laplacian, from its Hessian as autograd would find it."""
+        (y,) = graph.output_types
+        if y.dtype.is_complex:
+            parts = [
+                build_flat(lambda *xs, part=part: map(part, inline(graph, xs)), graph.input_types)
+                for part in (real, imag_part)
+            ]
+            return list(map(make_complex, *[self._in_reverse(part, inputs) for part in parts]))
+        blocks, traces = [], []
+        for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
+            first = build_graph(Jacobian(graph, leaf, (True,), True).emit, graph.input_types)
+            _, block, second = Jacobian(first, leaf, (False, True), True, self.chunk).emit(*inputs)
+            diagonal = Diagonal()(reshape(second, (*y.shape, x.type.size, x.type.size)))
+            blocks.append(cast(block, y.dtype))
+            traces.append(cast(total(diagonal, [-1]), y.dtype))
+        return [*blocks, or_zeros(add_all(traces), y)]
+
+    def _in_chunks(self, graph: Graph, inputs: Sequence[Value], chunk: int) -> list[Value]:
+        """One output's blocks and Laplacian, from a loop over the directions."""
+        sums = []
+        for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
+            if size := x.type.size:
+                mapped = (False,) * len(inputs) + (True,)
+                loop = Loop(_along_one_axis(graph, leaf), mapped, (True,), size, min(chunk, size))
+                sums += loop.emit(*inputs, Iota(size, x.type.device)())
+        _, *blocks = Jacobian(graph, self.wrt, (True,), False, chunk).emit(*inputs)
+        return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]
+
+
+def _along_one_axis(graph: Graph, leaf: Flags) -> Graph:
+    """`(*inputs, i) ->` the output's second derivative in element `i` of the leaf."""
+    (seed,) = pick(graph.input_types, leaf)
+    twice = jvp_graph(jvp_graph(graph, leaf, (True,)), (*leaf, False), (False, True))
+
+    def apply(*values: Value) -> list[Value]:
+        unit = unit_vector(seed, values[-1])
+        return inline(prune(twice, twice.outputs[-1:]), [*values[:-1], unit, unit])
+
+    return build_flat(apply, [*graph.input_types, Type((), torch.int64, seed.device)])

@@ -1,18 +1,36 @@
 """Composable function transforms for PyTorch."""
 
 from plait.api.compiling import compile, memory_efficient_fusion
-from plait.api.gradients import grad, grad_and_value, jvp, vjp
+from plait.api.gradients import grad, grad_and_value, jvp, linearize, vjp
+from plait.api.inspection import debug_unwrap, functionalize, make_fx
 from plait.api.jacobians import hessian, jacfwd, jacrev
-from plait.api.mapping import vmap
-from plait.api.modules import FunctionalModule, functional_call, make_functional
+from plait.api.mapping import chunk_vmap, vmap
+from plait.api.modules import functional_call, replace_all_batch_norm_modules_, stack_module_state
 from plait.api.physics import laplacian, value_grad_laplacian
+from plait.api.rearranging import rearrange
+from plait.api.stateless import (
+    FunctionalModule,
+    FunctionalModuleWithBuffers,
+    combine_state_for_ensemble,
+    functional_init,
+    functional_init_with_buffers,
+    make_functional,
+    make_functional_with_buffers,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FunctionalModule",
+    "FunctionalModuleWithBuffers",
+    "chunk_vmap",
+    "combine_state_for_ensemble",
     "compile",
+    "debug_unwrap",
     "functional_call",
+    "functional_init",
+    "functional_init_with_buffers",
+    "functionalize",
     "grad",
     "grad_and_value",
     "hessian",
@@ -20,8 +38,14 @@ __all__ = [
     "jacrev",
     "jvp",
     "laplacian",
+    "linearize",
     "make_functional",
+    "make_functional_with_buffers",
+    "make_fx",
     "memory_efficient_fusion",
+    "rearrange",
+    "replace_all_batch_norm_modules_",
+    "stack_module_state",
     "value_grad_laplacian",
     "vjp",
     "vmap",

@@ -185,3 +185,29 @@ def share_state(module: torch.nn.Module, source: torch.nn.Module) -> None:
     """Make `module` hold the very parameters, buffers and children of `source`."""
     for table in "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules":
         vars(module)[table] = getattr(source, table)
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+# make_fx
+
+
+def is_making_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool) -> Any:
+    """`run(*inputs)`, with the functional twin of each in-place operator that it calls."""
+    wrapped = [torch._to_functional_tensor(x) for x in inputs]
+    torch._enable_functionalization(reapply_views=keeps_views)
+    try:
+        results = run(*wrapped)
+        for result in filter(torch._is_functional_tensor, results):
+            torch._sync(result)
+    finally:
+        torch._disable_functionalization()
+    return [
+        torch._from_functional_tensor(y) if torch._is_functional_tensor(y) else y for y in results
+    ]

@@ -1,4 +1,4 @@
-"""`grad`, `grad_and_value`, `vjp` and `jvp`."""
+"""`grad`, `grad_and_value`, `vjp`, `jvp` and `linearize`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from plait.api.wrapping import transformed
 from plait.ir import Type, located
 from plait.tracing.program import Program
 from plait.transforms.analysis import outputs_depending_on
-from plait.transforms.derivatives import jvp_graph, split_vjp
+from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
 from plait.transforms.jacobians import jacobian_graph
 from plait.transforms.simplify import flatten
 
@@ -132,6 +132,42 @@ def jvp(
     results, changes = call.traced.run(jvp_graph(call.traced.graph, call.wrt, call.of), seeds)
     result = call.output.fill(results), call.output.fill(changes)
     return (*result, call.aux.fill(results[count:])) if has_aux else result
+
+
+@_torch.hidden_from_dynamo
+def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..., Any]]:
+    """`func(*primals)`, and a function `jvp_fn(*tangents)` that multiplies by its Jacobian.
+
+    Unlike `jvp`, it computes what does not depend on the tangents only once, and keeps it.
+    """
+    title = "linearize(f, *primals)"
+    checked_tangents(title, primals, primals)
+    call = Differentiated(title, func, primals, {}, _all(primals), False, reverse=False)
+    call.require_tensor_outputs(differentiable=False)
+    forward, linear = split_jvp(call.traced.graph, call.wrt, call.of)
+    results, residuals = call.traced.run(forward)
+    push = Program(linear, (), call.traced.backend)
+    inputs, output, types = call.input_structure, call.output, list(map(Type.of, call.inputs))
+
+    @_torch.hidden_from_dynamo
+    def jvp_fn(*tangents: Any) -> Any:
+        seeds, structure = trees.flatten(tangents)
+        if structure != inputs or not all(isinstance(seed, Tensor) for seed in seeds):
+            problem = (
+                f"Expected the tangents, {trees.describe(structure)}, to be tensors and to have "
+                f"the same argspec as the primals, {trees.describe(inputs)}."
+            )
+            raise RuntimeError(located(f"{title}: {problem}"))
+        for i, (seed, like) in enumerate(zip(seeds, types)):
+            for name, got, wanted in zip(Type._fields, Type.of(seed), like):
+                if got != wanted:
+                    problem = f"tangent {i} in flattened pytree doesn't match the {name}"
+                    raise RuntimeError(
+                        located(f"{title}: {problem} of its primal: {got}, not {wanted}.")
+                    )
+        return output.fill(push(*seeds, *residuals))
+
+    return output.fill(results), jvp_fn
 
 
 def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:

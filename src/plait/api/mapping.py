@@ -1,4 +1,4 @@
-"""`vmap`."""
+"""`vmap` and `chunk_vmap`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,8 +32,31 @@ def vmap(
             for all examples, or draw `"different"` ones.
         chunk_size: The most examples to work on at once. It bounds memory.
     """
-    check_randomness(randomness)
     check_chunk_size("vmap", chunk_size)
+    return _mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
+
+
+def chunk_vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    chunks: int = 2,
+) -> Callable[..., Any]:
+    """`vmap`, with the batch worked on in at most `chunks` parts."""
+    if not isinstance(chunks, int) or chunks <= 0:
+        raise ValueError(located(f"chunk_vmap: chunks should be greater than 0, got {chunks!r}."))
+    return _mapped(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
+
+
+def _mapped(
+    func: Callable[..., Any],
+    in_dims: Any,
+    out_dims: Any,
+    randomness: str,
+    chunk_for: Callable[[int], int | None],
+) -> Callable[..., Any]:
+    check_randomness(randomness)
     dims, _ = trees.flatten(out_dims)
     if not all(isinstance(dim, int) for dim in dims):
         problem = "`out_dims` must be an int, None or a python collection of ints"
@@ -45,7 +68,8 @@ def vmap(
         def one_example(*rows: Tensor) -> tuple[list[Tensor], _Results]:
             return _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
 
-        tensors, results = map_examples(one_example, inputs.batches, randomness, chunk_size)
+        chunk = chunk_for(inputs.batches[0].shape[0])
+        tensors, results = map_examples(one_example, inputs.batches, randomness, chunk)
         return results.skeleton.fill(map(_placed, tensors, results.dims))
 
     return transformed(func, apply)

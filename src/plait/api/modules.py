@@ -1,6 +1,5 @@
 """Calling a module with other tensors in place of its own."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -109,46 +108,53 @@ def _slot(module: nn.Module, name: str) -> Slot:
     return vars(owner), key
 
 
-class FunctionalModule(nn.Module):
-    """A module without its parameters. Call it as `fn(params, *args, **kwargs)`."""
+def stack_module_state(models: Sequence[nn.Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the buffers of like models, each stacked on axis 0, by name.
 
-    def __init__(self, stateless_model: nn.Module, param_names: Sequence[str]) -> None:
-        super().__init__()
-        self.stateless_model = stateless_model
-        self.param_names = tuple(param_names)
-
-    def forward(self, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-        state = _named(self.param_names, params, "parameters")
-        return functional_call(self.stateless_model, state, args, kwargs)
-
-
-def make_functional(
-    model: nn.Module, disable_autograd_tracking: bool = False
-) -> tuple[FunctionalModule, tuple[Tensor, ...]]:
-    """Split a module with no buffers into a function and copies of its parameters.
-
-    Returns `(fn, params)`, where `fn(params, *args)` is `model(*args)`. With
-    `disable_autograd_tracking` the copies do not require grad.
+    They are new leaves, ready for an optimizer and for `vmap` over `functional_call`.
     """
-    if next(model.buffers(), None) is not None:
-        problem = "make_functional(model): `model` has buffers."
-        raise RuntimeError(located(problem, "Use make_functional_with_buffers or functional_call."))
-    stateless = copy.deepcopy(model)
-    params = dict(stateless.named_parameters())
-    _hollow_out(stateless)
-    if disable_autograd_tracking:
-        for param in params.values():
-            param.requires_grad_(False)
-    return FunctionalModule(stateless, list(params)), tuple(params.values())
+    check_alike("stack_module_state", models)
+    params = _stacked([dict(model.named_parameters()) for model in models])
+    return params, _stacked([dict(model.named_buffers()) for model in models])
 
 
-def _named(names: Sequence[str], tensors: Sequence[Tensor], what: str) -> dict[str, Tensor]:
-    if len(tensors) != len(names):
-        raise ValueError(located(f"Expected {len(names)} {what}, {names}, but got {len(tensors)}."))
-    return dict(zip(names, tensors))
+def _stacked(states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    stacks = {}
+    for name, first in states[0].items():
+        if any(state[name].requires_grad != first.requires_grad for state in states):
+            problem = f"Expected {name} from each model to have the same .requires_grad."
+            raise RuntimeError(located(f"stack_module_state: {problem}"))
+        stack = torch.stack([state[name].detach() for state in states])
+        stacks[name] = stack.requires_grad_(first.requires_grad)
+    return stacks
 
 
-def _hollow_out(module: nn.Module) -> None:
+def check_alike(title: str, models: Sequence[nn.Module]) -> None:
+    """Raise unless one function can stand for all the models."""
+    if len(models) == 0:
+        expected = "at least one model, got 0"
+    elif len({model.training for model in models}) > 1:
+        expected = "all models to have the same training/eval mode"
+    elif len({type(model) for model in models}) > 1:
+        expected = "all models to be of the same class"
+    elif len({frozenset((k, x.shape) for k, x in _named_tensors(m)) for m in models}) > 1:
+        expected = "all models to have parameters and buffers of the same names and shapes"
+    else:
+        return
+    raise RuntimeError(located(f"{title}: Expected {expected}."))
+
+
+def replace_all_batch_norm_modules_(root: nn.Module) -> nn.Module:
+    """Make every batch norm in `root` keep no running statistics, in place, and return `root`."""
+    for module in root.modules():
+        if _torch.is_batch_norm(module):
+            for name in "running_mean", "running_var", "num_batches_tracked":
+                setattr(module, name, None)
+            module.track_running_stats = False  # type: ignore[assignment]
+    return root
+
+
+def hollow_out(module: nn.Module) -> None:
     """Replace each parameter and buffer by one on the meta device, keeping the ties."""
     hollow: dict[int, Tensor] = {}
     for name, tensor in list(_named_tensors(module)):

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+from plait import _torch
 from plait.backends import aten
 from plait.ir import Graph
 from plait.ops.base import Runner
@@ -10,6 +11,10 @@ from plait.transforms.finishing import with_own_outputs
 from plait.transforms.simplify import drop_markers
 
 NAMES = ("auto", "native", "aten")
+# ATen too, for `functionalize`: a dispatch mode that watches sees none of these.
+REMOVING = ("mutations", "mutations_and_views")
+# A dispatch mode, such as that of `make_fx`, would take other back ends' results for constants.
+VISIBLE = (None, "aten", *REMOVING)
 
 
 def build(graph: Graph, backend: str | None) -> Runner:
@@ -20,6 +25,10 @@ def build(graph: Graph, backend: str | None) -> Runner:
     if backend is None:
         return aten.build(with_own_outputs(graph))
     graph = with_own_outputs(drop_markers(graph))
+    if backend in REMOVING:
+        run = aten.build(graph)
+        pure = functools.partial(_torch.without_mutation, run, keeps_views=backend == "mutations")
+        return lambda *inputs: pure(inputs) if _torch.dispatch_mode_count() else run(*inputs)
     if backend == "aten" or not _has_llvm():
         return aten.build(graph)
     from plait.backends import native  # LLVM loads only for those who compile

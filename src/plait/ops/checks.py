@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plait._torch import check_linalg_info
+from plait._torch import aten_operator, check_linalg_info
 from plait.ir import Type, Value
 from plait.ops.base import Primitive
 
@@ -57,8 +57,7 @@ class Require(Check):
     message: str
 
     def run(self, holds: Tensor) -> tuple[()]:
-        if not holds.is_meta and not holds.all():
-            raise RuntimeError(self.message)
+        aten_operator("_assert_async.msg")(holds.all(), self.message)
         return ()
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from plait.ir import Shape, Source, located
 from plait.ir.source import is_library_file
 from plait.tracing.demand import NoValue
-from plait.tracing.modes import Recording, untraced
+from plait.tracing.modes import Recording, untraced, watched_by_others
 from plait.tracing.trace import Batch, Trace
 
 _RESEEDING = frozenset({"manual_seed", "set_rng_state", "set_state", "fork_rng", "Generator"})
@@ -41,7 +41,7 @@ class Draw:
 def drawn(trace: Trace | None, draw: Draw) -> Tensor:
     """The outcome of `draw`, as a tensor of `trace`."""
     if trace is None:
-        with untraced():
+        with watched_by_others():
             return draw.sample(draw.leading)
     if trace.is_definition:
         raise NoValue
@@ -100,7 +100,7 @@ def active_examples(batch: Batch) -> Tensor:
 
 @contextlib.contextmanager
 def undone_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
-    """If the block fails, rewind the generators, so that the next attempt meets the same numbers."""
+    """If the block fails, rewind the generators, so that another attempt meets the same numbers."""
     generators = {draw.generator or _default_generator(draw.device) for draw in draws}
     states = [(generator, generator.get_state()) for generator in generators]
     try:

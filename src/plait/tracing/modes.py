@@ -126,6 +126,20 @@ def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[b
 
 
 @contextlib.contextmanager
+def watched_by_others() -> Iterator[None]:
+    """Like `untraced`, but other dispatch modes, such as that of `make_fx`, go on watching."""
+    others = [mode for mode in _torch.dispatch_modes() if mode is not _OPERATORS]
+    with untraced():
+        for mode in others:
+            _torch.push_dispatch_mode(mode)
+        try:
+            yield
+        finally:
+            for _ in others:
+                _torch.pop_dispatch_mode()
+
+
+@contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Step outside every trace and every mode, to compute with real tensors."""
     outer, tracing.trace = tracing.trace, None

@@ -56,6 +56,8 @@ class Program:
         return [trace.wrap(value) for value in trace.emit(call_of(self.graph), tuple(values))]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:
+            return Program(self.graph, self.numbers, "aten").run(tensors)
         executable, numbers = self._bound or self._bind()
         if Tracer in map(type, tensors):
             raise escaped_error()

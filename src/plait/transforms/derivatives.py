@@ -49,6 +49,13 @@ def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
 
 
 @memoised
+def split_jvp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
+    """`inputs -> (*outputs, *residuals)` and `(*tangents, *residuals) -> tangents`."""
+    late = (False,) * len(wrt) + (True,) * sum(wrt)
+    return partition(jvp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(of))
+
+
+@memoised
 def split_vjp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
     """`inputs -> (*outputs, *residuals)` and `(*cotangents, *residuals) -> cotangents`."""
     late = (False,) * len(wrt) + (True,) * sum(of)

@@ -1,0 +1,69 @@
+"""Seeing what a transformed function does: `make_fx`, `functionalize` and `debug_unwrap`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait import _torch, backends
+from plait.api import trees
+from plait.api.wrapping import transformed
+from plait.ir import located
+from plait.tracing.capture import capture
+from plait.tracing.demand import evaluate
+from plait.tracing.trace import tracing
+from plait.tracing.tracer import Tracer, escaped_error
+
+
+def make_fx(
+    f: Callable[..., Any], decomposition_table: Mapping[Any, Any] | None = None, **options: Any
+) -> Callable[..., Any]:
+    """A function that calls `f` and returns the ATen operators that ran, as a `GraphModule`.
+
+    Transforms inside `f` appear as the operators that they compute with. The options are those
+    of PyTorch's `make_fx`, but a transform needs tensors whose sizes are plain integers.
+    """
+    from torch.fx.experimental import proxy_tensor  # it takes a second to import
+
+    return proxy_tensor.make_fx(f, decomposition_table, **options)
+
+
+def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:
+    """`func`, computed without in-place operators, as `make_fx` will show.
+
+    A write to an argument or to a captured tensor becomes one `copy_` at the end. With
+    `remove="mutations_and_views"` each view becomes a copy too.
+    """
+    if remove not in backends.REMOVING:
+        problem = f"functionalize(f, remove='mutations'): received invalid argument {remove=}."
+        raise RuntimeError(located(problem, "Choose 'mutations' or 'mutations_and_views'."))
+
+    def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def body() -> tuple[Sequence[Tensor], trees.Skeleton]:
+            return trees.take_tensors(func(*args, **kwargs))
+
+        traced = capture(body, ())
+        traced.backend = remove
+        results, _ = traced.run(traced.graph)
+        return traced.static.fill(results)
+
+    return transformed(func, apply)
+
+
+@_torch.hidden_from_dynamo
+def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
+    """The plain tensor behind one inside a transform, to look at. Do not compute with it.
+
+    Under `vmap` it holds every example, along a leading axis for each level. Without `recurse`,
+    an argument of the transformed function gives the tensor that was passed in.
+    """
+    if not isinstance(tensor, Tracer):
+        return tensor
+    view, trace = tensor.traced, tensor.traced.cell.trace
+    if tracing.trace is None or trace not in tracing.trace.lineage():
+        raise escaped_error()
+    trace.mark_single_use()
+    given = next((x for x in trace.operands if x.view is view and not x.is_written), None)
+    if given is None:
+        return evaluate(trace, tensor).tensor
+    return debug_unwrap(given.tensor) if recurse else given.tensor

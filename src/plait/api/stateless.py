@@ -1,0 +1,143 @@
+"""functorch's way to treat a module as a function of tuples of tensors."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plait.api.modules import check_alike, functional_call, hollow_out
+from plait.ir import located
+
+Tensors = tuple[Tensor, ...]
+
+
+class FunctionalModule(nn.Module):
+    """A module without its parameters. Call it as `fn(params, *args, **kwargs)`."""
+
+    def __init__(self, stateless_model: nn.Module, param_names: Sequence[str]) -> None:
+        super().__init__()
+        self.stateless_model = stateless_model
+        self.param_names = tuple(param_names)
+
+    def forward(self, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        state = _named(self.param_names, params, "parameters")
+        return functional_call(self.stateless_model, state, args, kwargs)
+
+
+class FunctionalModuleWithBuffers(nn.Module):
+    """A module without its state. Call it as `fn(params, buffers, *args, **kwargs)`."""
+
+    def __init__(
+        self, stateless_model: nn.Module, param_names: Sequence[str], buffer_names: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.stateless_model = stateless_model
+        self.param_names = tuple(param_names)
+        self.buffer_names = tuple(buffer_names)
+
+    def forward(
+        self, params: Sequence[Tensor], buffers: Sequence[Tensor], *args: Any, **kwargs: Any
+    ) -> Any:
+        state = _named(self.param_names, params, "parameters")
+        state |= _named(self.buffer_names, buffers, "buffers")
+        return functional_call(self.stateless_model, state, args, kwargs)
+
+
+def _named(names: Sequence[str], tensors: Sequence[Tensor], what: str) -> dict[str, Tensor]:
+    if len(tensors) != len(names):
+        raise ValueError(located(f"Expected {len(names)} {what}, {names}, but got {len(tensors)}."))
+    return dict(zip(names, tensors))
+
+
+def make_functional(
+    model: nn.Module, disable_autograd_tracking: bool = False
+) -> tuple[FunctionalModule, Tensors]:
+    """Split a module with no buffers into a function and copies of its parameters.
+
+    Returns `(fn, params)`, where `fn(params, *args)` is `model(*args)`. With
+    `disable_autograd_tracking` the copies do not require grad.
+    """
+    fn, params, buffers = make_functional_with_buffers(model, disable_autograd_tracking)
+    _require_none(buffers, "make_functional")
+    return FunctionalModule(fn.stateless_model, fn.param_names), params
+
+
+def _require_none(buffers: Tensors, name: str) -> None:
+    if buffers:
+        problem = f"{name}(model): `model` has buffers."
+        raise RuntimeError(located(problem, f"Use {name}_with_buffers or functional_call."))
+
+
+def make_functional_with_buffers(
+    model: nn.Module, disable_autograd_tracking: bool = False
+) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
+    """Like `make_functional`, but returns `(fn, params, buffers)` for `fn(params, buffers, x)`."""
+    stateless = copy.deepcopy(model)
+    params, buffers = dict(stateless.named_parameters()), dict(stateless.named_buffers())
+    hollow_out(stateless)
+    if disable_autograd_tracking:
+        for param in params.values():
+            param.requires_grad_(False)
+    fn = FunctionalModuleWithBuffers(stateless, list(params), list(buffers))
+    return fn, tuple(params.values()), tuple(buffers.values())
+
+
+def combine_state_for_ensemble(
+    models: Sequence[nn.Module],
+) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
+    """`(fn, params, buffers)` with the models' state stacked on axis 0, ready for `vmap(fn)`."""
+    check_alike("combine_state_for_ensemble", models)
+    fns, params, buffers = zip(*map(make_functional_with_buffers, models))
+    return fns[0], tuple(map(torch.stack, zip(*params))), tuple(map(torch.stack, zip(*buffers)))
+
+
+def functional_init(
+    model_class: Callable[..., nn.Module],
+    ensemble_shape: Sequence[int] = (),
+    device: torch.device | str = "cpu",
+) -> Callable[..., Any]:
+    """A function that takes the arguments of `model_class` and returns `(weights, fn, names)`.
+
+    The weights are those of freshly made models, stacked in `ensemble_shape`. One model is
+    called as `fn(weights, args)`, where `args` is a tuple.
+    """
+
+    def initialise(*args: Any, **kwargs: Any) -> Any:
+        make = functional_init_with_buffers(model_class, ensemble_shape, device)
+        weights, buffers, fn, names, _ = make(*args, **kwargs)
+        _require_none(buffers, "functional_init")
+        return weights, lambda weights, data: fn(weights, (), data), names
+
+    return initialise
+
+
+def functional_init_with_buffers(
+    model_class: Callable[..., nn.Module],
+    ensemble_shape: Sequence[int] = (),
+    device: torch.device | str = "cpu",
+) -> Callable[..., Any]:
+    """Like `functional_init`, but gives `(weights, buffers, fn, weight_names, buffer_names)`.
+
+    One model is called as `fn(weights, buffers, args)`.
+    """
+    shape = tuple(ensemble_shape)
+
+    def initialise(*args: Any, **kwargs: Any) -> Any:
+        if any(length <= 0 for length in shape):
+            raise ValueError(located(f"Each length in ensemble_shape should be > 0, got {shape}."))
+        models = [model_class(*args, **kwargs).to(device) for _ in range(math.prod(shape))]
+        if shape:
+            fn, *state = combine_state_for_ensemble(models)
+            weights, buffers = (tuple(x.detach().unflatten(0, shape) for x in xs) for xs in state)
+        else:
+            fn, weights, buffers = make_functional_with_buffers(models[0])
+
+        def call(weights: Tensors, buffers: Tensors, data: Sequence[Any]) -> Any:
+            return fn(weights, buffers, *data)
+
+        return weights, buffers, call, fn.param_names, fn.buffer_names
+
+    return initialise

@@ -211,3 +211,67 @@ def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool)
     return [
         torch._from_functional_tensor(y) if torch._is_functional_tensor(y) else y for y in results
     ]
+
+
+# Control flow
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often `tensor` was written to. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Compilers. They are slow to import.
+
+
+def trace_to_fx(function: Callable[..., Any], inputs: Any, decompositions: Any) -> Any:
+    """The ATen operators that `function` calls, found without computing anything."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def compile_with_inductor(module: Any, inputs: list[Any]) -> Callable[..., Any]:
+    from torch._inductor import compile as inductor_compile
+
+    return inductor_compile(module, inputs)
+
+
+# Foreign code
+
+flatten_tree = torch.utils._pytree.tree_flatten
+unflatten_tree = torch.utils._pytree.tree_unflatten
+spread_over_tree = torch.utils._pytree._broadcast_to_and_flatten
+OpOverloadPacket = torch._ops.OpOverloadPacket
+ModuleHookFunction = torch.nn.modules._functions.BackwardHookFunction
+ERROR_NODE = "torch::autograd::Error"
+next_node_number = _C._autograd._get_sequence_nr
+
+
+def intercept_apply(replacement: Callable[..., Any]) -> None:
+    """Send `Function.apply` to `replacement(cls, *args)`, even where it was bound earlier."""
+    torch.autograd.function._SingleLevelFunction.apply = classmethod(replacement)  # type: ignore[assignment,method-assign]
+
+
+def node_number(node: Any) -> int:
+    """A thread's autograd nodes are numbered in the order that they were made."""
+    return node._sequence_nr()
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
+    return tensor._backward_hooks or {}
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def operator_name(op: Any) -> str:
+    """`"library::name"`, for an overload or a packet."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name
+
+
+def python_rules_of(op: Any) -> tuple[Any, Any, Any]:
+    """The `setup_context`, `backward` and `vmap` of a `torch.library.custom_op`, or None."""
+    found = torch._library.custom_ops.OPDEFS.get(operator_name(op))
+    return (found._setup_context_fn, found._backward_fn, found._vmap_fn) if found else (None,) * 3

@@ -24,8 +24,8 @@ def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = Fals
     arguments' structure, shapes or dtypes, or a tensor, number or flag that it can reach.
 
     Args:
-        backend: `"native"` makes SIMD kernels for the CPU, `"aten"` calls PyTorch's kernels, and
-            `"auto"` chooses.
+        backend: `"native"` makes SIMD kernels for the CPU, `"inductor"` hands the graph to
+            Inductor, and `"aten"` calls PyTorch's kernels. `"auto"` chooses by the device.
         check: Whether to run the Python on every call, and raise if a change went unnoticed.
     """
     if backend not in backends.NAMES:
@@ -38,7 +38,7 @@ def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = Fals
 
 
 def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
-    """functorch's name for `compile`. For a backward pass it saves only the inputs.
+    """functorch's name for `compile`. For a backward pass it saves only what is costly to redo.
 
     `backend` and `check` mean what they do for `compile`. The other options configured
     functorch's compilers, and have no effect.
@@ -49,7 +49,7 @@ def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
 class Compiled:
     """A function that is traced once for each kind of call."""
 
-    def __init__(self, fn: Callable[..., Any], backend: str, check: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], backend: backends.Choice, check: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)

@@ -2,38 +2,77 @@
 
 import functools
 import warnings
+from typing import Protocol
 
-from plait import _torch
 from plait.backends import aten
 from plait.ir import Graph
 from plait.ops.base import Runner
+from plait.transforms.analysis import Flags
+from plait.transforms.control.base import settle
+from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_own_outputs
+from plait.transforms.recomputation import cheapest_to_save, split_at
 from plait.transforms.simplify import drop_markers
 
-NAMES = ("auto", "native", "aten")
-# ATen too, for `functionalize`: a dispatch mode that watches sees none of these.
-REMOVING = ("mutations", "mutations_and_views")
-# A dispatch mode, such as that of `make_fx`, would take other back ends' results for constants.
-VISIBLE = (None, "aten", *REMOVING)
+NAMES = ("auto", "native", "inductor", "aten")
+# The back ends whose every kernel is seen by a dispatch mode, such as that of `make_fx`.
+VISIBLE = (None, "aten")
 
 
-def build(graph: Graph, backend: str | None) -> Runner:
-    """A function that runs a flat graph, and whose results share memory with nothing.
+class Custom(Protocol):
+    """A compiler that the user supplies."""
 
-    With no `backend` it runs on ATen and autograd may watch. Compiled code has only values.
-    """
+    def build(self, graph: Graph) -> Runner: ...
+
+    def build_pair(self, joint: Graph, late: Flags, results: int) -> tuple[Runner, Runner]: ...
+
+
+# One of `NAMES`, or the user's own. None runs on ATen where autograd may watch, like eager code.
+Choice = str | Custom | None
+
+
+def build(graph: Graph, backend: Choice) -> Runner:
+    """A function that runs a flat graph, and whose results share memory with nothing."""
     if backend is None:
-        return aten.build(with_own_outputs(graph))
-    graph = with_own_outputs(drop_markers(graph))
-    if backend in REMOVING:
-        run = aten.build(graph)
-        pure = functools.partial(_torch.without_mutation, run, keeps_views=backend == "mutations")
-        return lambda *inputs: pure(inputs) if _torch.dispatch_mode_count() else run(*inputs)
-    if backend == "aten" or not _has_llvm():
-        return aten.build(graph)
-    from plait.backends import native  # LLVM loads only for those who compile
+        return aten.build(with_own_outputs(settle(graph)))
+    graph = for_values(graph)
+    # LLVM and Inductor are slow to load, so only those who use them wait.
+    match resolve(graph, backend):
+        case "native":
+            from plait.backends import native
 
-    return native.build(graph)
+            return native.build(graph)
+        case "inductor":
+            from plait.backends import inductor
+
+            return inductor.build(graph)
+        case str():
+            return aten.build(graph)
+        case custom:
+            return custom.build(graph)
+
+
+def build_pair(graph: Graph, wrt: Flags, of: Flags, backend: str | Custom) -> tuple[Runner, Runner]:
+    """`inputs -> (*outputs, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
+    joint = drop_markers(vjp_graph(graph, wrt, of))
+    cut = joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
+    if not isinstance(backend, str):
+        return backend.build_pair(*cut)
+    forward, backward = split_at(*cut, cheapest_to_save(*cut))
+    return build(forward, backend), build(backward, backend)
+
+
+def for_values(graph: Graph) -> Graph:
+    """The graph that a compiler gets. Nothing will differentiate it."""
+    return with_own_outputs(settle(drop_markers(graph)))
+
+
+def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
+    """The back end that will really run `graph`."""
+    if backend == "auto":
+        devices = {y.type.device.type for y in (*graph.inputs, *graph.outputs)}
+        backend = "inductor" if "cuda" in devices else "native" if devices <= {"cpu"} else "aten"
+    return "aten" if backend == "native" and not _has_llvm() else backend
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.backends import Choice
 from plait.ir import Graph, Value, located
 from plait.tracing import demand, masks, overrides, sampling  # noqa: F401  (they register handlers)
 from plait.tracing.modes import Recording
@@ -38,7 +39,7 @@ class Traced:
     written: dict[int, bool]  # operand's position, and whether autograd saw the write
     survivors: list[Tracer]  # tracers that the user's code kept
     static: Any
-    backend: str | None
+    backend: Choice
     has_guards: bool
     is_single_use: bool
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,15 +10,12 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait.ir import Graph, user_source
-from plait.ops.base import Runner
 from plait.ops.markers import NoGrad
-from plait.tracing.modes import untraced
+from plait.tracing.executables import Executable, bind
 from plait.tracing.trace import Trace, tracing
-from plait.tracing.tracer import Tracer, escaped_error
 from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
-from plait.transforms.batching import Loop
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.finishing import with_numbers, with_outputs
+from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import call_of, flatten, memoised
 
 
@@ -30,11 +25,11 @@ class Program:
     With no back end it runs on ATen, like eager code.
     """
 
-    def __init__(self, graph: Graph, numbers: Sequence[float], backend: str | None) -> None:
+    def __init__(self, graph: Graph, numbers: Sequence[float], backend: backends.Choice) -> None:
         self.graph = graph
         self.numbers = numbers
         self.backend = backend
-        self._bound: tuple[_Executable, list[Tensor]] | None = None
+        self._bound: tuple[Executable, list[Tensor]] | None = None
         self._derivatives: dict[Any, Program] = {}
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -58,20 +53,17 @@ class Program:
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:
             return Program(self.graph, self.numbers, "aten").run(tensors)
-        executable, numbers = self._bound or self._bind()
-        if Tracer in map(type, tensors):
-            raise escaped_error()
-        if _torch.is_any_autocast_enabled():  # the casts are in the graph already
-            with _torch.autocast_off():
-                return executable.run(*numbers, *tensors)
+        executable, numbers = self.bound()
         return executable.run(*numbers, *tensors)
 
-    def _bind(self) -> tuple[_Executable, list[Tensor]]:
-        self._bound = _variants(self.graph, len(self.numbers), self.backend).bind(self.numbers)
+    def bound(self) -> tuple[Executable, list[Tensor]]:
+        """The code, and the floats that it takes before the tensors."""
+        if self._bound is None:
+            self._bound = bind(self.graph, self.numbers, self.backend)
         return self._bound
 
     def _suits_autograd(self) -> bool:
-        return self.backend is None and (self._bound or self._bind())[0].suits_autograd
+        return self.backend is None and self.bound()[0].suits_autograd
 
     def derivative(self, transform: Any, wrt: Flags, of: Flags) -> Program:
         """The program for only the tangents or cotangents that `transform` appends."""
@@ -86,60 +78,6 @@ class Program:
         return self._derivatives[key]
 
 
-class _Executable:
-    def __init__(self, graph: Graph, backend: str | None) -> None:
-        self.suits_autograd = all(node.op.autograd_agrees for node in graph.nodes)
-        self._graph, self._backend = graph, backend
-        self._runner: Runner | None = None
-        # A loop bounds memory, and making its results contiguous would double it.
-        self._keeps_strides = any(isinstance(node.op, Loop) for node in graph.nodes)
-
-    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if self._runner is None:
-            with untraced(), torch.no_grad():
-                self._runner = backends.build(self._graph, self._backend)
-        results = self._runner(*inputs)
-        return results if self._keeps_strides else [y.contiguous() for y in results]
-
-
-class _Variants:
-    """The code for one graph. A float is a literal in it until it is seen with a second value."""
-
-    def __init__(self, graph: Graph, backend: str | None) -> None:
-        self.graph, self.backend = graph, backend
-        self.literals: dict[int, float] = {}
-        self.executable: _Executable | None = None
-        self.lock = threading.RLock()
-
-    def bind(self, numbers: Sequence[float]) -> tuple[_Executable, list[Tensor]]:
-        with self.lock:
-            if self.executable is None:
-                literals = dict(enumerate(numbers))
-            else:
-                literals = {i: x for i, x in self.literals.items() if _same(x, numbers[i])}
-            if self.executable is None or len(literals) < len(self.literals):
-                executable = _executable(with_numbers(self.graph, literals), self.backend)
-                self.executable, self.literals = executable, literals
-            executable = self.executable
-        if len(literals) == len(numbers):
-            return executable, []
-        with untraced():
-            changing = [x for i, x in enumerate(numbers) if i not in literals]
-            return executable, [torch.scalar_tensor(x, dtype=torch.float64) for x in changing]
-
-
-def _same(a: float, b: float) -> bool:
-    return a == b != 0 or repr(a) == repr(b)
-
-
-@lru_cache(maxsize=256)
-def _variants(graph: Graph, numbers: int, backend: str | None) -> _Variants:
-    return _Variants(graph, backend)
-
-
-_executable = memoised(_Executable)
-
-
 @memoised
 def _with_gradient(graph: Graph, inputs: Flags) -> Flags:
     return outputs_with_gradient(flatten(graph), inputs)
@@ -148,20 +86,22 @@ def _with_gradient(graph: Graph, inputs: Flags) -> Flags:
 class _ProgramFunction(torch.autograd.Function):
     """A program as one step of PyTorch's autograd. Its derivatives are programs again.
 
-    It saves only the inputs. Intermediates would have no history, and a second derivative
-    through them would be silently wrong.
+    It always saves the inputs. Saved intermediates serve a plain backward pass only: they have no
+    history, so a second derivative through them would be silently wrong.
     """
 
     @staticmethod
     def forward(ctx: Any, program: Program, is_grad_enabled: bool, *tensors: Tensor) -> Any:
+        ctx.program, ctx.pair = program, None
+        saved: Sequence[Tensor] = ()
         if (trace := tracing.trace) is not None:
             results = program.emit(trace, tensors, is_grad_enabled)
         else:
+            outputs, count = _run_for_backward(ctx, tensors), len(program.graph.outputs)
             # Autograd refuses a later write to a result that is a view of an intermediate.
-            results = [y.detach() for y in program.run(tensors)]
-        ctx.program = program
+            results, saved = [y.detach() for y in outputs[:count]], outputs[count:]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *saved)
         if _torch.has_dual_level():
             ctx.save_for_forward(*tensors)
         else:
@@ -173,8 +113,15 @@ class _ProgramFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         wrt, of = ctx.needs_input_grad[2:], tuple(c is not None for c in cotangents)
+        saved, seeds = ctx.saved_tensors, pick(cotangents, of)
+        if _is_compiled_and_real(ctx.program) and not torch.is_grad_enabled():
+            executable, numbers = ctx.program.bound()
+            if ctx.pair is not None and ctx.pair[0] == of:
+                gradients = executable.run_with(ctx.pair[1], [*numbers, *saved, *seeds])
+                return None, None, *unpick(gradients, wrt)
+            executable.expected_backward[(False,) * len(numbers) + wrt] = of
         pullback = ctx.program.derivative(vjp_graph, wrt, of)
-        return None, None, *unpick(pullback(*ctx.saved_tensors, *pick(cotangents, of)), wrt)
+        return None, None, *unpick(pullback(*saved[: len(wrt)], *seeds), wrt)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -182,6 +129,24 @@ class _ProgramFunction(torch.autograd.Function):
         of = tuple(type.is_differentiable for type in ctx.program.graph.output_types)
         push = ctx.program.derivative(jvp_graph, wrt, of)
         return tuple(unpick(push(*ctx.saved_tensors, *pick(tangents[2:], wrt)), of))
+
+
+def _is_compiled_and_real(program: Program) -> bool:
+    is_watched = _torch.dispatch_mode_count() or _torch.has_dual_level()
+    return program.backend is not None and not is_watched
+
+
+def _run_for_backward(ctx: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The program's results, then any values that it saves for a backward pass."""
+    program = ctx.program
+    if _is_compiled_and_real(program):
+        executable, numbers = program.bound()
+        wrt = (False,) * len(numbers) + ctx.needs_input_grad[2:]
+        if (of := executable.cotangents_expected(wrt)) is not None:
+            forward, backward = executable.pair(wrt, of)
+            ctx.pair = of, backward
+            return executable.run_with(forward, [*numbers, *tensors])
+    return program.run(tensors)
 
 
 _apply_as_function = _torch.direct_apply(_ProgramFunction)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.backends import Choice
 from plait.ir import located
 from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.capture import Body, Traced, capture, unshared, write_back
@@ -84,7 +85,7 @@ def _is_aliased(operands: Sequence[Tensor], written: Iterable[int]) -> bool:
 class TraceCache:
     """The traces of one compiled function."""
 
-    def __init__(self, backend: str, check: bool) -> None:
+    def __init__(self, backend: Choice, check: bool) -> None:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._lock = threading.Lock()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.ir import Builder, Type, Value
+from plait.backends import Choice
+from plait.ir import Builder, Source, Type, Value
 from plait.ops.markers import NoGrad
 from plait.tracing.tracer import Layout, Tracer, View, escaped_error
 from plait.tracing.writes import refresh_alias
@@ -33,6 +34,17 @@ class Batch:
     # How many random draws this trace has made, and the outcomes that all its traces share.
     drawn: int = 0
     outcomes: dict[Any, list[Any]] = field(default_factory=dict)
+
+
+@dataclass
+class Nested:
+    """What sets apart the trace of a branch or of a loop's body."""
+
+    placeholders: int  # the first operands
+    # In a loop, where one draw cannot serve all steps: `draw(trace, draw)` gives the outcome.
+    draw: Callable[..., Tensor] | None
+    # The line that asked for a value that is not known here.
+    lacked_value: Source | None = None
 
 
 @dataclass
@@ -62,13 +74,14 @@ class Trace(Builder):
     operands: list[Operand] = field(default_factory=list)
     numbers: dict[Value, float] = field(default_factory=dict)
     # The back end of any compiled function called here. It then compiles the whole graph.
-    backend: str | None = None
+    backend: Choice = None
     # Whether Python has read a value, and whether the graph holds for this call only.
     has_guards: bool = False
     is_single_use: bool = False
     # Whether a random operation is an error, and in a reused trace the draw behind each operand.
     refuses_draws: bool = False
     draws: dict[int, Any] = field(default_factory=dict)
+    nested: Nested | None = None
     # What values on demand have computed so far.
     known: dict[Value, Any] = field(default_factory=dict)
 

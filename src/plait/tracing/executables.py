@@ -1,0 +1,112 @@
+"""The code for each graph, built when it first runs and kept for the calls that follow."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from plait import _torch, backends
+from plait.ir import Graph
+from plait.ops.base import Runner
+from plait.tracing.modes import untraced
+from plait.tracing.tracer import Tracer, escaped_error
+from plait.transforms.analysis import Flags, outputs_with_gradient
+from plait.transforms.batching import Loop
+from plait.transforms.finishing import with_numbers
+from plait.transforms.simplify import memoised
+
+
+class Executable:
+    """A flat graph on one back end."""
+
+    def __init__(self, graph: Graph, backend: backends.Choice) -> None:
+        self.graph, self.backend = graph, backend
+        self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
+        self._runner: Runner | None = None
+        self._pairs: dict[tuple[Flags, Flags], tuple[Runner, Runner]] = {}
+        # For each set of inputs that require grad, the outputs that `backward` last came from.
+        self.expected_backward: dict[Flags, Flags] = {}
+        # A loop bounds memory, and making its results contiguous would double it.
+        self._keeps_strides = any(isinstance(node.op, Loop) for node in graph.nodes)
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self._runner is None:
+            with untraced(), torch.no_grad():
+                self._runner = backends.build(self.graph, self.backend)
+        return self.run_with(self._runner, inputs)
+
+    def run_with(self, runner: Runner, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if Tracer in map(type, inputs):
+            raise escaped_error()
+        if _torch.is_any_autocast_enabled():  # the casts are in the graph already
+            with _torch.autocast_off():
+                return self.run_with(runner, inputs)
+        results = runner(*inputs)
+        return results if self._keeps_strides else [y.contiguous() for y in results]
+
+    def cotangents_expected(self, wrt: Flags) -> Flags | None:
+        """The outputs that a backward pass is likely to start from, if one is likely at all.
+
+        Parameters often require grad where nobody will ask for it, so nothing is saved for a
+        backward pass until there has been one. The user's own compiler gets both passes at once.
+        """
+        if self.backend is None or isinstance(self.backend, str):
+            return self.expected_backward.get(wrt)
+        return outputs_with_gradient(self.graph, wrt)
+
+    def pair(self, wrt: Flags, of: Flags) -> tuple[Runner, Runner]:
+        """The forward pass that saves values, and the backward pass that reads them."""
+        if (wrt, of) not in self._pairs:
+            if len(self._pairs) >= 8:
+                self._pairs.clear()
+            with untraced(), torch.no_grad():
+                self._pairs[wrt, of] = backends.build_pair(
+                    self.graph, wrt, of, self.backend or "aten"
+                )
+        return self._pairs[wrt, of]
+
+
+def bind(
+    graph: Graph, numbers: Sequence[float], backend: backends.Choice
+) -> tuple[Executable, list[Tensor]]:
+    """The code for a graph whose first inputs are `numbers`, and those that it still takes."""
+    executable, literals = _variants(graph, len(numbers), backend).admit(numbers)
+    if len(literals) == len(numbers):
+        return executable, []
+    with untraced():
+        changing = [x for i, x in enumerate(numbers) if i not in literals]
+        return executable, [torch.scalar_tensor(x, dtype=torch.float64) for x in changing]
+
+
+class _Variants:
+    """A float is a literal in a graph's code until it is seen with a second value."""
+
+    def __init__(self, graph: Graph, backend: backends.Choice) -> None:
+        self.graph, self.backend = graph, backend
+        self.latest: tuple[Executable, dict[int, float]] | None = None
+        self.lock = threading.RLock()
+
+    def admit(self, numbers: Sequence[float]) -> tuple[Executable, dict[int, float]]:
+        with self.lock:
+            known = dict(enumerate(numbers)) if self.latest is None else self.latest[1]
+            literals = {i: x for i, x in known.items() if _same(x, numbers[i])}
+            if self.latest is None or len(literals) < len(known):
+                self.latest = (
+                    _executable(with_numbers(self.graph, literals), self.backend),
+                    literals,
+                )
+            return self.latest
+
+
+def _same(a: float, b: float) -> bool:
+    return a == b != 0 or repr(a) == repr(b)
+
+
+@lru_cache(maxsize=256)
+def _variants(graph: Graph, numbers: int, backend: backends.Choice) -> _Variants:
+    return _Variants(graph, backend)
+
+
+_executable = memoised(Executable)

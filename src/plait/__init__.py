@@ -1,9 +1,11 @@
 """Composable function transforms for PyTorch."""
 
+from plait.api.branches import cond, switch
 from plait.api.compiling import compile, memory_efficient_fusion
 from plait.api.gradients import grad, grad_and_value, jvp, linearize, vjp
 from plait.api.inspection import debug_unwrap, functionalize, make_fx
 from plait.api.jacobians import hessian, jacfwd, jacrev
+from plait.api.loops import scan, while_loop
 from plait.api.mapping import chunk_vmap, vmap
 from plait.api.modules import functional_call, replace_all_batch_norm_modules_, stack_module_state
 from plait.api.physics import laplacian, value_grad_laplacian
@@ -26,6 +28,7 @@ __all__ = [
     "chunk_vmap",
     "combine_state_for_ensemble",
     "compile",
+    "cond",
     "debug_unwrap",
     "functional_call",
     "functional_init",
@@ -45,8 +48,11 @@ __all__ = [
     "memory_efficient_fusion",
     "rearrange",
     "replace_all_batch_norm_modules_",
+    "scan",
     "stack_module_state",
+    "switch",
     "value_grad_laplacian",
     "vjp",
     "vmap",
+    "while_loop",
 ]

@@ -262,10 +262,6 @@ def tensor_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
     return tensor._backward_hooks or {}
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def operator_name(op: Any) -> str:
     """`"library::name"`, for an overload or a packet."""
     return getattr(op, "overloadpacket", op)._qualified_op_name

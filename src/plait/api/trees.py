@@ -116,12 +116,12 @@ def _in_order(node: tuple[Any, Any, Iterable[Any]], structure: Structure) -> lis
     )
 
 
-def describe(structure: Structure) -> str:
-    """The structure as the user would write it, with `*` for each leaf."""
+def describe(structure: Structure, leaves: Iterator[str] | None = None) -> str:
+    """The structure as the user would write it, with `*` for each leaf unless they are given."""
     if structure is None:
-        return "*"
+        return next(leaves) if leaves else "*"
     kind, context, parts = structure
-    items = [describe(part) for part in parts]
+    items = [describe(part, leaves) for part in parts]
     if kind is dict:
         return "{" + ", ".join(f"{key!r}: {item}" for key, item in zip(context, items)) + "}"
     if kind is list:

@@ -140,9 +140,15 @@ def _compute(trace: Trace, value: Value) -> None:
 def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
     for value in wanted & trace.numbers.keys():
         trace.known[value] = Rows(torch.tensor(trace.numbers[value], dtype=value.dtype), ())
-    for operand in trace.operands:
+    for position, operand in enumerate(trace.operands):
         if operand.value not in wanted:
             continue
+        # A body may not run at all for some of the values that the trace around it computes.
+        if (nested := trace.nested) and (
+            position < nested.placeholders or operand.is_mapped or type(operand.tensor) is Tracer
+        ):
+            nested.lacked_value = nested.lacked_value or user_source()
+            raise NoValue
         if trace.parent is None:
             tensor, levels = operand.tensor.detach(), tuple[Trace, ...]()
         else:

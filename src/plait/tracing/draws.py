@@ -45,6 +45,8 @@ def drawn(trace: Trace | None, draw: Draw) -> Tensor:
             return draw.sample(draw.leading)
     if trace.is_definition:
         raise NoValue
+    if trace.nested is not None and trace.nested.draw is not None:
+        return trace.nested.draw(trace, draw)
     batch = trace.batch
     if trace.refuses_draws or (batch is not None and batch.randomness == "error"):
         raise _refusal("vmap" if batch else "jacfwd")
@@ -101,7 +103,7 @@ def active_examples(batch: Batch) -> Tensor:
 @contextlib.contextmanager
 def undone_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
     """If the block fails, rewind the generators, so that another attempt meets the same numbers."""
-    generators = {draw.generator or _default_generator(draw.device) for draw in draws}
+    generators = {draw.generator or default_generator(draw.device) for draw in draws}
     states = [(generator, generator.get_state()) for generator in generators]
     try:
         yield
@@ -127,7 +129,7 @@ def _warn_of_reseeding(source: Source) -> None:
     warnings.warn(located(problem, advice, source), stacklevel=2)
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
+def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)

@@ -1,0 +1,109 @@
+"""Checking the functions that `cond` and the loops are given, and what they return."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy
+from torch import Tensor
+
+from plait import _torch
+from plait.api import trees
+from plait.ir import Type, located
+from plait.tracing.bodies import NeedsPython, mutation_error
+
+
+def require_functions(title: str, functions: dict[str, Any]) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            problem = f"{title}: {name} must be callable, got {type(function).__name__}."
+            raise RuntimeError(located(problem, "Pass a function, such as a lambda."))
+
+
+def require_tuple(title: str, name: str, operands: Any) -> None:
+    if not isinstance(operands, tuple | list):
+        problem = f"{title}: {name} must be a tuple or a list, got {type(operands).__name__}."
+        raise RuntimeError(located(problem, "Write (x,) for a single one."))
+
+
+def as_flag(title: str, name: str, pred: Any) -> bool | Tensor:
+    """A predicate as a bool, or as a boolean tensor with no axes."""
+    if isinstance(pred, Tensor) and pred.numel() == 1:
+        return pred.reshape(()).bool() if pred.ndim else pred.bool()
+    if isinstance(pred, bool | int | float | numpy.bool_):
+        return bool(pred)
+    got = Type.of(pred) if isinstance(pred, Tensor) else type(pred).__name__
+    problem = f"{title}: {name} must be a bool or a tensor with one element, got {got}."
+    advice = "Reduce it with .any() or .all(). To decide for each element, use vmap or torch.where."
+    raise RuntimeError(located(problem, advice))
+
+
+def call_without_writes(title: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """Call a body as plain Python, under the rule that holds when it is traced."""
+    tensors, _ = trees.take_tensors(operands)
+    before = list(map(_torch.version_of, tensors))
+    result = function(*operands)
+    if list(map(_torch.version_of, tensors)) != before:
+        raise mutation_error(title)
+    return result
+
+
+def fall_back(title: str, why: NeedsPython, in_python: Callable[[], Any]) -> Any:
+    result = in_python()
+    _warn_of_python(title, why)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _warn_of_python(title: str, why: NeedsPython) -> None:
+    problem = f"{title}: a function that it was given {why.reason}, so it runs as plain Python."
+    advice = "The answer is right, but slow. Keep to tensor operations, and return what changes."
+    warnings.warn(located(problem, advice, why.source), stacklevel=2)
+
+
+def take_tensors_like(tree: Any, like: trees.Structure) -> tuple[list[Tensor], trees.Skeleton]:
+    """`trees.take_tensors`, with the keys of each dict in the order that they have in `like`."""
+    leaves, structure = trees.flatten(tree)
+    if structure != like:
+        leaves, structure = _reordered(leaves, structure, like)
+    return [x for x in leaves if isinstance(x, Tensor)], trees.Skeleton(leaves, structure)
+
+
+def _reordered(
+    leaves: list[Any], structure: trees.Structure, like: trees.Structure
+) -> tuple[list[Any], trees.Structure]:
+    if structure is None or like is None or len(structure[2]) != len(like[2]):
+        return leaves, structure
+    (kind, context, parts), rest = structure, iter(leaves)
+    children = [([next(rest) for _ in range(trees.count_leaves(part))], part) for part in parts]
+    if kind is dict and like[0] is dict and set(context) == set(like[1]):
+        children, context = [children[context.index(key)] for key in like[1]], like[1]
+    children = [_reordered(*child, part) for child, part in zip(children, like[2])]
+    leaves = [leaf for own, _ in children for leaf in own]
+    return leaves, (kind, context, tuple(part for _, part in children))
+
+
+def same_structure(a: trees.Skeleton, b: trees.Skeleton) -> bool:
+    return a.structure == b.structure and a.is_tensor == b.is_tensor
+
+
+def same_leaves(a: trees.Skeleton, b: trees.Skeleton) -> bool:
+    """Whether the leaves that are not tensors agree, in trees of the same structure."""
+    return all(
+        x is y or (type(x) is type(y) and (x == y) is True) for x, y in zip(a.leaves, b.leaves)
+    )
+
+
+def shown(skeleton: trees.Skeleton, types: Iterable[Type]) -> str:
+    """A tree as the user would write it, with its tensors' types."""
+    rest = iter(types)
+    leaves = zip(skeleton.leaves, skeleton.is_tensor)
+    texts = [str(next(rest)) if is_tensor else repr(leaf) for leaf, is_tensor in leaves]
+    return trees.describe(skeleton.structure, iter(texts))
+
+
+def mismatch_error(problem: str, sides: dict[str, str]) -> RuntimeError:
+    lines = "".join(f"\n  {name}: {text}" for name, text in sides.items())
+    advice = "Make the two alike, for example with .to(dtype), .expand(shape) or torch.zeros_like."
+    return RuntimeError(located(problem + lines, advice))

@@ -1,0 +1,145 @@
+"""`cond` and `switch`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait import _torch
+from plait.api import trees
+from plait.api.bodies import (
+    as_flag,
+    call_without_writes,
+    fall_back,
+    mismatch_error,
+    require_functions,
+    require_tuple,
+    same_leaves,
+    same_structure,
+    shown,
+    take_tensors_like,
+)
+from plait.ir import Type, located, user_source
+from plait.tracing.bodies import NeedsPython, call_bodies, trace_body
+from plait.tracing.capture import Traced
+from plait.tracing.demand import NoValue, evaluate
+from plait.tracing.trace import Trace, tracing
+from plait.transforms.control.assembly import switch_graph
+
+
+@_torch.hidden_from_dynamo
+def cond(
+    pred: bool | Tensor,
+    true_fn: Callable[..., Any],
+    false_fn: Callable[..., Any],
+    operands: Sequence[Any] = (),
+) -> Any:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, without splitting a batch.
+
+    Under `vmap` each example takes its own branch, and a NaN in the other one reaches no value
+    and no derivative. Under `compile` one trace serves both outcomes.
+
+    Args:
+        pred: A bool, or a tensor with one element.
+        true_fn, false_fn: May close over tensors and modules, and may return an operand but not
+            write to one. Their results agree in structure, and also in shape and dtype once the
+            choice is mapped or compiled.
+        operands: A tuple of tensors, containers or anything else.
+    """
+    branches = {"false_fn": false_fn, "true_fn": true_fn}
+    return _choose("cond", as_flag("cond", "pred", pred), branches, operands)
+
+
+@_torch.hidden_from_dynamo
+def switch(
+    index: int | Tensor, branches: Sequence[Callable[..., Any]], operands: Sequence[Any] = ()
+) -> Any:
+    """`branches[index](*operands)`, with `index` clamped into range. All else is as in `cond`."""
+    named = {f"branch {i}": branch for i, branch in enumerate(branches)}
+    if not named:
+        raise ValueError(located("switch: there must be at least one branch."))
+    if isinstance(index, Tensor):
+        if index.numel() != 1 or index.is_floating_point() or index.is_complex():
+            problem = f"switch: the index must be one integer, got {Type.of(index)}."
+            raise RuntimeError(located(problem, "To choose for each row, use vmap."))
+        index = index.reshape(()).long().clamp(0, len(named) - 1)
+    elif hasattr(index, "__index__"):
+        index = min(max(int(index), 0), len(named) - 1)
+    else:
+        raise RuntimeError(located(f"switch: the index must be an int or a tensor, got {index!r}."))
+    return _choose("switch", index, named, operands)
+
+
+def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands: Any) -> Any:
+    require_functions(title, branches)
+    require_tuple(title, "operands", operands)
+    functions, trace = list(branches.values()), tracing.trace
+
+    def in_python() -> Any:
+        return call_without_writes(title, functions[int(index)], *operands)
+
+    if not isinstance(index, Tensor):
+        return in_python()
+    if trace is None:
+        result = in_python()
+        _check_other_branches(title, branches, int(index), operands, result)
+        return result
+
+    tensors, skeleton = trees.take_tensors(operands)
+    traces: list[Traced] = []
+    for function in functions:
+        like = traces[0].static.structure if traces else None
+        traced = trace_body(title, _body(function, skeleton, like), tensors)
+        if isinstance(traced, NeedsPython):
+            return fall_back(title, traced, in_python)
+        traces.append(traced)
+    first, (first_name, *names) = traces[0], branches
+    for name, other in zip(names, traces[1:]):
+        sides = {first_name: _result_of(first), name: _result_of(other)}
+        if not same_structure(first.static, other.static):
+            raise mismatch_error(f"{title}: the branches differ in structure.", sides)
+        if first.graph.output_types != other.graph.output_types:
+            if _is_known(trace, index):
+                return in_python()
+            raise mismatch_error(f"{title}: the branches differ in shape or dtype.", sides)
+    if not all(same_leaves(first.static, other.static) for other in traces):
+        reason = NeedsPython("returns a Python value of its own", user_source())
+        return fall_back(title, reason, in_python)
+    return first.static.fill(call_bodies(switch_graph, [index, *tensors], traces, len(tensors)))
+
+
+def _body(function: Callable[..., Any], operands: trees.Skeleton, like: trees.Structure) -> Any:
+    return lambda *tracers: take_tensors_like(function(*operands.fill(tracers)), like)
+
+
+def _result_of(traced: Traced) -> str:
+    return shown(traced.static, traced.graph.output_types)
+
+
+def _is_known(trace: Trace, index: Tensor) -> bool:
+    """Whether the choice is made once and for all: it is neither compiled nor mapped."""
+    try:
+        return not any(t.is_reused for t in trace.lineage()) and not evaluate(trace, index).levels
+    except NoValue:
+        return False
+
+
+def _check_other_branches(
+    title: str, branches: dict[str, Any], taken: int, operands: Any, result: Any
+) -> None:
+    """Outside any transform one branch runs, and the others are traced for their structure."""
+    (tensors, skeleton), (results, expected) = map(trees.take_tensors, (operands, result))
+    names = list(branches)
+    for name in names[:taken] + names[taken + 1 :]:
+        try:
+            body = _body(branches[name], skeleton, expected.structure)
+            traced = trace_body(title, body, tensors, _refuse_draw)
+        except Exception:  # a branch that is not taken need not be able to run
+            continue
+        if isinstance(traced, Traced) and not same_structure(expected, traced.static):
+            sides = {names[taken]: shown(expected, map(Type.of, results)), name: _result_of(traced)}
+            raise mismatch_error(f"{title}: the branches differ in structure.", sides)
+
+
+def _refuse_draw(*_: Any) -> Tensor:
+    raise NoValue  # it would move the generator

@@ -1,0 +1,1 @@
+"""Branches and loops as ops that nest graphs."""

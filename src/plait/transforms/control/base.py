@@ -1,0 +1,131 @@
+"""What branches and loops share, and the last pass over them before a back end."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from plait.ir import Graph, Node, Op, Value, current_builder, inline, prune
+from plait.ops.base import PullbackOp
+from plait.ops.markers import Detach
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.simplify import build_flat, drop_markers, memoised
+
+
+class Trimmed(NamedTuple):
+    """A smaller op, and which inputs and outputs of the original it has."""
+
+    op: "Control"
+    inputs: Flags
+    outputs: Flags
+
+
+class Control(PullbackOp):
+    """An op that decides at run time how often its nested graphs run.
+
+    Its derivatives are such ops again, so a graph's size never depends on a trip count.
+    """
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return False  # the nested graphs are built for their values only
+
+    def trimmed(self, needed: Flags) -> Trimmed:
+        """The op without the work that only the outputs that are not `needed` call for."""
+        raise NotImplementedError
+
+    def unfolded(self) -> Graph | None:
+        """Simpler ops that give the same values, though maybe not the same derivatives."""
+        return None
+
+
+def either(*flags: Iterable[bool]) -> Flags:
+    return tuple(map(any, zip(*flags)))
+
+
+def both(*flags: Iterable[bool]) -> Flags:
+    return tuple(map(all, zip(*flags)))
+
+
+def present(items: Iterable[object]) -> Flags:
+    return tuple(item is not None for item in items)
+
+
+def fixed_point(grow: Callable[[Flags], Flags], flags: Flags) -> Flags:
+    """Set what `grow` flags, until it flags nothing new. It may leave out the last flags."""
+    while (grown := either(flags, (*grow(flags), *[False] * len(flags)))) != flags:
+        flags = grown
+    return flags
+
+
+def inputs_read(graph: Graph) -> Flags:
+    read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
+    return tuple(x in read for x in graph.inputs)
+
+
+def outputs_with_tangent(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    found = {x for x in pick(graph.inputs, inputs) if x.type.is_differentiable}
+    for node in graph.nodes:
+        if type(node.op) is not Detach and not found.isdisjoint(node.inputs):
+            found.update(y for y in node.outputs if y.type.is_differentiable)
+    return tuple(y in found for y in graph.outputs)
+
+
+def with_inputs(graph: Graph, kept: Sequence[bool]) -> Graph:
+    """`graph` without some of the inputs that it does not read."""
+    return Graph(pick(graph.inputs, kept), graph.nodes, graph.outputs)
+
+
+def derivatives_only(derived: Graph, outputs: int) -> Graph:
+    """The graph of a JVP or a VJP, without the function's own `outputs` and its checks."""
+    return prune(derived, derived.outputs[outputs:], effects=False)
+
+
+@memoised
+def trim(graph: Graph, needed: Flags) -> Graph:
+    """Prune a flat graph to its `needed` outputs, inside its branches and loops too."""
+    outputs = pick(graph.outputs, needed)
+    live, kept = set(outputs), []
+    for node in reversed(graph.nodes):
+        if live.isdisjoint(node.outputs) and not node.op.has_effects:
+            continue
+        if isinstance(node.op, Control):
+            op, reads, gives = node.op.trimmed(tuple(y in live for y in node.outputs))
+            inputs, results = pick(node.inputs, reads), pick(node.outputs, gives)
+            node = Node(op, tuple(inputs), tuple(results), node.source)
+        live.update(node.inputs)
+        kept.append(node)
+    return Graph(graph.inputs, reversed(kept), outputs)
+
+
+def settle(graph: Graph) -> Graph:
+    """A flat graph with its branches and loops in their fastest form. Only its values hold."""
+    has_control = any(isinstance(node.op, Control) for node in graph.nodes)
+    return _settle(graph) if has_control else graph
+
+
+@memoised
+def _settle(graph: Graph) -> Graph:
+    graph = trim(graph, (True,) * len(graph.outputs))
+    if not any(_unfolded(node.op) for node in graph.nodes):
+        return graph
+
+    def unfold(*inputs: Value) -> list[Value]:
+        values = dict(zip(graph.inputs, inputs))
+        for node in graph.nodes:
+            current_builder().source = node.source
+            operands, simpler = [values[x] for x in node.inputs], _unfolded(node.op)
+            results = (
+                inline(drop_markers(simpler), operands) if simpler else node.op.emit(*operands)
+            )
+            values.update(zip(node.outputs, results))
+        return [values[y] for y in graph.outputs]
+
+    return settle(build_flat(unfold, graph.input_types))
+
+
+def _unfolded(op: Op) -> Graph | None:
+    return op.unfolded() if isinstance(op, Control) else None
+
+
+def settled_body(body: Graph) -> Graph:
+    """A flat graph as a back end should get it, when autograd will not watch."""
+    return settle(drop_markers(body))

@@ -1,0 +1,231 @@
+"""Running one of several graphs: the same one for all examples, or each example's own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Graph, Node, Type, Value, inline
+from plait.ops import pointwise as p
+from plait.ops.base import Backend, LinearOp, Tangent
+from plait.ops.constants import zeros
+from plait.ops.contraction import Contract
+from plait.ops.indexing import Gather
+from plait.ops.layout import broadcast, repeat_in_front, total
+from plait.ops.markers import Detach
+from plait.ops.reductions import ArgExtremum, Extremum
+from plait.ops.slicing import Concat, Update
+from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.batching import batch_graph, stacked
+from plait.transforms.control.base import (
+    Control,
+    Trimmed,
+    both,
+    derivatives_only,
+    either,
+    inputs_read,
+    outputs_with_tangent,
+    present,
+    settled_body,
+    trim,
+    with_inputs,
+)
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.finishing import with_own_outputs
+from plait.transforms.simplify import build_flat, drop_markers, memoised
+
+
+@dataclass(frozen=True)
+class Switch(Control):
+    """`branches[index](*operands)`. The branches are flat, and alike in all their types.
+
+    The index has no axes. It is an int64 in range, or a bool that chooses between two branches.
+    """
+
+    branches: tuple[Graph, ...]
+
+    @property
+    def has_effects(self) -> bool:
+        return any(branch.has_effects for branch in self.branches)
+
+    def infer(self, index: Type, *operands: Type) -> list[Type]:
+        assert not index.shape and list(operands) == self.branches[0].input_types, operands
+        return self.branches[0].output_types
+
+    def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
+        branches = [backend(with_own_outputs(settled_body(branch))) for branch in self.branches]
+        return lambda index, *operands: branches[index.item()](*operands)
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        if mapped[0]:
+            index = inputs[0].type.with_shape(())
+            return MappedSwitch(self, ((tuple(mapped), size),), index).emit(*inputs)
+        flags = tuple(mapped[1:])
+        return Switch(tuple(batch_graph(b, flags, size) for b in self.branches)).emit(*inputs)
+
+    def pushed(self, wrt: Flags) -> tuple["Switch", Flags]:
+        """The switch from the inputs and their tangents to tangents, and whose those are."""
+        of = either(*[outputs_with_tangent(branch, wrt[1:]) for branch in self.branches])
+        derived = [derivatives_only(jvp_graph(b, wrt[1:], of), len(of)) for b in self.branches]
+        return Switch(tuple(derived)), of
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        switch, of = self.pushed(present(tangents))
+        return unpick(switch.emit(*inputs, *filter(None, tangents)), of)
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Tangent],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        of = present(cotangents)
+        reached = [map(influences(b, of).__contains__, b.inputs) for b in self.branches]
+        wrt = both(wanted[1:], either(*reached))
+        derived = [derivatives_only(vjp_graph(b, wrt, of), len(of)) for b in self.branches]
+        return [None, *unpick(Switch(tuple(derived)).emit(*inputs, *filter(None, cotangents)), wrt)]
+
+    def trimmed(self, needed: Flags) -> Trimmed:
+        branches = [trim(branch, needed) for branch in self.branches]
+        read = either(*map(inputs_read, branches))
+        return Trimmed(Switch(tuple(with_inputs(b, read) for b in branches)), (True, *read), needed)
+
+
+@dataclass(frozen=True)
+class MappedSwitch(Control):
+    """`switch` for many examples, each with an index of its own.
+
+    `levels` has an entry for each `vmap`, innermost first: which inputs it maps, and its size. An
+    input has a leading axis for each level that maps it, outermost first. Outputs have them all.
+
+    All branches run on all examples, and a mask selects the results. That alone would be wrong
+    for a branch that can raise, or in reverse mode, where a zero cotangent would meet an infinite
+    slope. There the branch is fenced off from the examples that do not take it.
+    """
+
+    switch: Switch
+    levels: tuple[tuple[Flags, int], ...]
+    index: Type  # of one example
+
+    @property
+    def has_effects(self) -> bool:
+        return self.switch.has_effects
+
+    def attributes(self) -> dict[str, Any]:
+        return {"sizes": [size for _, size in self.levels], **self.switch.attributes()}
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        sizes = [size for _, size in reversed(self.levels)]
+        return [y.with_shape((*sizes, *y.shape)) for y in self.switch.branches[0].output_types]
+
+    def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
+        return backend(with_own_outputs(settled_body(self.unfolded())))
+
+    def unfolded(self) -> Graph:
+        return _masked(self, False)
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        return replace(self, levels=(*self.levels, (tuple(mapped), size))).emit(*inputs)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        wrt = present(tangents)
+        switch, of = self.switch.pushed(wrt)
+        levels = tuple(((*mapped, *pick(mapped, wrt)), size) for mapped, size in self.levels)
+        return unpick(
+            MappedSwitch(switch, levels, self.index).emit(*inputs, *filter(None, tangents)), of
+        )
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Tangent],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        derived = vjp_graph(_masked(self, True), tuple(wanted), present(cotangents))
+        operands = [*inputs, *filter(None, cotangents)]
+        return unpick(inline(derivatives_only(derived, len(outputs)), operands), wanted)
+
+    def trimmed(self, needed: Flags) -> Trimmed:
+        switch, read, _ = self.switch.trimmed(needed)
+        assert isinstance(switch, Switch)
+        levels = tuple((tuple(pick(mapped, read)), size) for mapped, size in self.levels)
+        return Trimmed(MappedSwitch(switch, levels, self.index), read, needed)
+
+
+def any_of(flags: Value) -> Value:
+    return p.gt(total(p.cast(flags, torch.int64)), 0) if flags.ndim else flags
+
+
+def _select(mask: Value, taken: Value, other: Value) -> Value:
+    return p.where(broadcast(p.to_device(mask, taken.type.device), taken.shape, (0,)), taken, other)
+
+
+@memoised
+def _masked(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
+    """The mapped switch as its branches on the whole batch, and a selection among the results."""
+    (mapped, size), *outer_levels = op.levels
+
+    def select(index: Value, *operands: Value) -> list[Value]:
+        results: list[Value] = []
+        for position, branch in enumerate(op.switch.branches):
+            mask = p.eq(index, position)
+            batched = batch_graph(branch, mapped[1:], size)
+            if branch.nodes and (for_reverse_mode or not _is_harmless(branch)):
+                own = _fenced(batched, mapped[1:], mask, operands)
+            else:
+                own = inline(batched, operands)
+            results = [_select(mask, *pair) for pair in zip(own, results)] if position else own
+        return results
+
+    graph = build_flat(
+        select, stacked([op.index, *op.switch.branches[0].input_types], mapped, size)
+    )
+    for flags, length in outer_levels:
+        graph = batch_graph(graph, flags, length)
+    return graph
+
+
+def _fenced(batched: Graph, mapped: Flags, mask: Value, operands: Sequence[Value]) -> list[Value]:
+    """A branch on a batch in which a copy of an example that takes it replaces all that do not.
+
+    It then meets only inputs that a loop would give it. The copies' results are discarded, so they
+    add zeros to the gradients of shared operands, and those need no per-example form.
+    """
+
+    def on_copies(mask: Value, *operands: Value) -> list[Value]:
+        first = ArgExtremum(0, largest=True)(p.cast(mask, torch.int64))
+
+        def filled(x: Value) -> Value:
+            copy = Gather(0)(Detach()(x), p.to_device(first, x.type.device))
+            return _select(mask, x, repeat_in_front(copy, x.shape[0]))
+
+        return inline(batched, [filled(x) if flag else x for x, flag in zip(operands, mapped)])
+
+    types = [x.type for x in (mask, *operands)]
+    skip = build_flat(lambda *_: [zeros(y) for y in batched.output_types], types)
+    if not mask.shape[0]:
+        return inline(skip, [mask, *operands])
+    return list(Switch((skip, build_flat(on_copies, types))).emit(any_of(mask), mask, *operands))
+
+
+_ARITHMETIC = (p.Elementwise, LinearOp, Contract, Concat, Update, Extremum, ArgExtremum)
+
+
+def _is_harmless(graph: Graph) -> bool:
+    """Whether the graph ends, and does not raise, whatever its inputs hold."""
+    return all(map(_is_harmless_node, drop_markers(graph).nodes))
+
+
+def _is_harmless_node(node: Node) -> bool:
+    op = node.op.switch if isinstance(node.op, MappedSwitch) else node.op
+    if isinstance(op, Switch):
+        return all(map(_is_harmless, op.branches))
+    if op.has_effects:
+        return False
+    if isinstance(op, p.Pointwise) and not node.inputs[-1].type.is_differentiable:
+        return not any(word in op.name for word in ("div", "remainder", "mod"))  # by zero
+    return not node.inputs or isinstance(op, _ARITHMETIC)

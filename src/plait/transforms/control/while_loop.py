@@ -1,0 +1,175 @@
+"""Loops whose number of steps depends on the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Graph, Type, Value
+from plait.ops import pointwise as p
+from plait.ops.base import Backend, Runner, Tangent
+from plait.ops.constants import Iota
+from plait.transforms.analysis import Flags, outputs_depending_on, unpick
+from plait.transforms.batching import batch_graph
+from plait.transforms.control.base import (
+    Control,
+    Trimmed,
+    derivatives_only,
+    outputs_with_tangent,
+    present,
+    settled_body,
+    trim,
+)
+from plait.transforms.control.scan import Recurrence, Scan, own_copies
+from plait.transforms.control.switch import Switch
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.finishing import with_own_outputs
+from plait.transforms.simplify import build_flat, memoised
+
+
+@dataclass(frozen=True)
+class While(Recurrence):
+    """Steps for as long as any element of the first carry, a bool, is set. There are no slices.
+
+    The second carry counts the steps, for the pullback. Once examples differ in their trip counts,
+    both have an axis for each such `vmap`, and the body is a `MappedSwitch` on the first, which
+    leaves the finished examples as they are.
+    """
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        assert list(inputs) == self.body.input_types, inputs
+        return self.body.output_types
+
+    @property
+    def is_masked(self) -> bool:
+        return self.body.inputs[0].ndim > 0
+
+    def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
+        prepare, step = self.build_step(backend)
+        goes_on = torch.any if self.is_masked else bool
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            carries, _, constants = self.grouped(inputs)
+            if goes_on(carries[0]):
+                constants = prepare(*constants)
+                while goes_on((carries := step(*carries, *constants))[0]):
+                    pass
+            return own_copies(carries)
+
+        return run
+
+    def step_if(self, holds: Value, *inputs: Value) -> Sequence[Value]:
+        """The carries after one step where `holds`, and as they are elsewhere."""
+        rest = Graph(self.body.inputs, (), self.body.inputs[: self.carries])
+        return Switch((rest, self.body)).emit(holds, *inputs)
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        loop = self
+        if not self.is_masked and self.reached(tuple(mapped), outputs_depending_on)[0][0]:
+            body = build_flat(lambda *xs: self.step_if(xs[0], *xs), self.body.input_types)
+            loop = replace(self, body=body)
+        return Recurrence.batch_some(loop, inputs, mapped, size)
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Tangent],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        steps = outputs[1]
+        replay = Replay(self, steps.type)
+        return replay.pullback([steps, *inputs], outputs, cotangents, [False, *wanted])[1:]
+
+    def trimmed(self, needed: Flags) -> Trimmed:
+        return super().trimmed((True, *needed[1:]))
+
+
+@dataclass(frozen=True)
+class Replay(Control):
+    """`loop` as a scan, after some `passes`. Its first input is the trip count, of type `steps`.
+
+    Reverse mode keeps each step's carries, so it needs a length, and graphs have fixed shapes. This
+    op therefore stands for one graph for each length, and chooses when it runs. Transforming it
+    only notes one more pass to apply to them all, which gives every order and nesting.
+    """
+
+    loop: While = field(repr=False)
+    steps: Type = field(repr=False)
+    # Each is a function of a graph, and then its other arguments.
+    passes: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
+
+    def attributes(self) -> dict[str, Any]:
+        return {"for_two_steps": _replayed(self, 2)}
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return _replayed(self, 2).output_types
+
+    def then(self, *graph_pass: Any) -> "Replay":
+        return replace(self, passes=(*self.passes, graph_pass))
+
+    def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
+        @lru_cache(maxsize=16)
+        def built(length: int) -> Runner:
+            return backend(with_own_outputs(settled_body(_replayed(self, length))))
+
+        def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+            return built(_rounded_up(int(steps.max()) if steps.numel() else 0))(steps, *inputs)
+
+        return run
+
+    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+        return self.then(batch_graph, tuple(mapped), size).emit(*inputs)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        wrt = present(tangents)
+        of = outputs_with_tangent(_replayed(self, 2), wrt)
+        pushed = self.then(jvp_graph, wrt, of).then(derivatives_only, len(of))
+        return unpick(pushed.emit(*inputs, *filter(None, tangents)), of)
+
+    def pullback(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        cotangents: Sequence[Tangent],
+        wanted: Sequence[bool],
+    ) -> Sequence[Tangent]:
+        of = present(cotangents)
+        pulled = self.then(vjp_graph, tuple(wanted), of).then(derivatives_only, len(of))
+        return unpick(pulled.emit(*inputs, *filter(None, cotangents)), wanted)
+
+    def trimmed(self, needed: Flags) -> Trimmed:
+        smaller = self if all(needed) else self.then(trim, needed)
+        return Trimmed(smaller, (True,) * len(_replayed(self, 2).inputs), needed)
+
+
+def _rounded_up(steps: int) -> int:
+    """The next of 0, 1, 2, 3, 4, 6, 8, 12, ...: few graphs, and at most a third of idle steps."""
+    unit = 1 << max(steps.bit_length() - 2, 0)
+    return -(-steps // unit) * unit
+
+
+@memoised
+def _replayed(replay: Replay, length: int) -> Graph:
+    """The graph that `replay` stands for while no trip count is above `length`."""
+    if replay.passes:
+        graph_pass, *arguments = replay.passes[-1]
+        return graph_pass(_replayed(replace(replay, passes=replay.passes[:-1]), length), *arguments)
+    loop, count = replay.loop, replay.loop.carries
+    carries, _, constants = loop.grouped(loop.body.input_types)
+
+    def step(*values: Value) -> Sequence[Value]:
+        position, steps = values[count : count + 2]
+        return loop.step_if(p.lt(position, steps), *values[:count], *values[count + 2 :])
+
+    def scan(steps: Value, *inputs: Value) -> Sequence[Value]:
+        if loop.is_masked:  # idle steps change nothing as it is
+            return Scan(loop.body, count, 0, length).with_history().emit(*inputs)[:count]
+        body = build_flat(step, [*carries, steps.type, steps.type, *constants])
+        operands = [*inputs[:count], Iota(length, steps.type.device)(), steps, *inputs[count:]]
+        return Scan(body, count, 1, length).with_history().emit(*operands)[:count]
+
+    return build_flat(scan, [replay.steps, *loop.body.input_types])

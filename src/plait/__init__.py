@@ -1,7 +1,9 @@
 """Composable function transforms for PyTorch."""
 
+from plait.api import torch_control  # noqa: F401  (it registers a patch)
 from plait.api.branches import cond, switch
 from plait.api.compiling import compile, memory_efficient_fusion
+from plait.api.explaining import explain
 from plait.api.gradients import grad, grad_and_value, jvp, linearize, vjp
 from plait.api.inspection import debug_unwrap, functionalize, make_fx
 from plait.api.jacobians import hessian, jacfwd, jacrev
@@ -30,6 +32,7 @@ __all__ = [
     "compile",
     "cond",
     "debug_unwrap",
+    "explain",
     "functional_call",
     "functional_init",
     "functional_init_with_buffers",

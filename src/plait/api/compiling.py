@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from plait import _torch, backends
 from plait.api import trees
 from plait.ir import located
+from plait.tracing.capture import Body
 from plait.tracing.reuse import TraceCache
 
 _COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
@@ -56,6 +57,11 @@ class Compiled:
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results, skeleton = self.traces.call(*self.prepare(args, kwargs))
+        return skeleton.fill(results)
+
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Body, list[Tensor], list[Any]]:
+        """A call as `TraceCache` takes it."""
         leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = []
@@ -70,8 +76,7 @@ class Compiled:
                 self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
             )
 
-        results, skeleton = self.traces.call(key, body, tensors, [self.fn, *others])
-        return skeleton.fill(results)
+        return key, body, tensors, [self.fn, *others]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

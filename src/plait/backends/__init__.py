@@ -4,6 +4,7 @@ import functools
 import warnings
 from typing import Protocol
 
+from plait import _torch
 from plait.backends import aten
 from plait.ir import Graph
 from plait.ops.base import Runner
@@ -15,8 +16,10 @@ from plait.transforms.recomputation import cheapest_to_save, split_at
 from plait.transforms.simplify import drop_markers
 
 NAMES = ("auto", "native", "inductor", "aten")
-# The back ends whose every kernel is seen by a dispatch mode, such as that of `make_fx`.
-VISIBLE = (None, "aten")
+# ATen too, for `functionalize`: a dispatch mode that watches sees none of these.
+REMOVING = ("mutations", "mutations_and_views")
+# A dispatch mode, such as that of `make_fx`, would take other back ends' results for constants.
+VISIBLE = (None, "aten", *REMOVING)
 
 
 class Custom(Protocol):
@@ -46,6 +49,12 @@ def build(graph: Graph, backend: Choice) -> Runner:
             from plait.backends import inductor
 
             return inductor.build(graph)
+        case str() if backend in REMOVING:
+            run = aten.build(graph)
+            pure = functools.partial(
+                _torch.without_mutation, run, keeps_views=backend == "mutations"
+            )
+            return lambda *inputs: pure(inputs) if _torch.dispatch_mode_count() else run(*inputs)
         case str():
             return aten.build(graph)
         case custom:

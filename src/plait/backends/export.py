@@ -1,6 +1,5 @@
 """A flat graph as a `torch.fx` graph of ATen operators, for compilers other than plait's own."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,9 @@ def example_inputs(graph: Graph) -> list[Tensor]:
     return [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in graph.input_types]
 
 
-def to_fx(graph: Graph, decompositions: Any = None) -> GraphModule:
+def to_fx(graph: Graph) -> GraphModule:
     """The module expects contiguous inputs, and returns a tuple."""
-    module = _torch.trace_to_fx(aten.build(graph), example_inputs(graph), decompositions)
+    module = _torch.trace_to_fx(aten.build(graph), example_inputs(graph), None)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module

@@ -71,6 +71,7 @@ class Snapshot:
         self._tables: list[Any] = []
         self._keys: list[Any] = []
         self._cells: list[types.CellType] = []
+        self._cell_names: list[str] = []
         self._containers: list[Any] = []
         self._arrays: list[np.ndarray] = []
         self._sets: list[set[Any]] = []
@@ -101,6 +102,17 @@ class Snapshot:
         if not all(map(operator.is_, held, self._held)) and not all(map(_same, held, self._held)):
             return False
         return self._summarise() == self._summary
+
+    def change(self) -> str:
+        """In words, why the snapshot no longer holds."""
+        with contextlib.suppress(LookupError, ValueError):
+            for name, new, old in zip(self._keys + self._cell_names, self._read(), self._held):
+                if not _same(new, old):
+                    shown = isinstance(old, _PLAIN) and isinstance(new, _PLAIN)
+                    return f"{name!r} " + (
+                        f"went from {old!r} to {new!r}" if shown else "was replaced"
+                    )
+        return "a container, an array or an object's set of attributes changed"
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -180,12 +192,13 @@ class _Walk:
         if function.__code__ not in self.codes:
             return
         self.queue += function.__defaults__, function.__kwdefaults__
-        for cell in function.__closure__ or ():
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             try:
                 self.queue.append(cell.cell_contents)
             except ValueError:  # not assigned yet
                 continue
             self.snapshot._cells.append(cell)
+            self.snapshot._cell_names.append(name)
 
     def visit_namespace(self, item: types.ModuleType | type) -> None:
         module = item if isinstance(item, types.ModuleType) else sys.modules.get(item.__module__)

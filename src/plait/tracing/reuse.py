@@ -1,6 +1,7 @@
 """Using one trace for later calls, for as long as nothing that it depends on has changed."""
 
 import threading
+from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import located
+from plait.ir import Source, located, user_source
 from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.capture import Body, Traced, capture, unshared, write_back
 from plait.tracing.draws import drawn, may_reseed, undone_on
@@ -58,6 +59,14 @@ class _Entry:
             return False
         return not self.written or not _is_aliased([*arguments, *self.captured], self.written_here)
 
+    def objection(self) -> str:
+        """In words, why this trace did not serve a call of its kind."""
+        if not self.snapshot.holds():
+            return self.snapshot.change()
+        if self.has_guards:
+            return "a value that Python read from a tensor changed"
+        return "a tensor that it captures changed its shape, or one that it writes to is aliased"
+
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
@@ -89,6 +98,8 @@ class TraceCache:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._lock = threading.Lock()
+        # Why each of the latest traces was made, and the line that called.
+        self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
 
     def call(
         self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
@@ -111,7 +122,27 @@ class TraceCache:
                         return entry.run(arguments), entry.static
                 except GuardMiss:
                     continue
+        reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
+        self.history.append((reason, user_source()))
         return self._trace(key, body, arguments, roots)
+
+    def _why_trace(self, key: Any) -> str:
+        if entries := self._entries.get(key):
+            return entries[0].objection()
+        if key in self._entries:
+            return "the trace before it held for one call only"
+        latest: Any = next(reversed(list(self._entries)), None)
+        if latest is None:
+            return "it is the first call"
+        if latest[0] != key[0]:
+            return "the arguments' structure, or one that is not a tensor, is new"
+        for i, (old, new) in enumerate(zip(latest[1], key[1])):
+            for name, a, b in zip(
+                ("shape", "dtype", "device", "requires_grad", "strides"), old, new
+            ):
+                if a != b:
+                    return f"the {name} of tensor {i} went from {a} to {b}"
+        return "the grad mode, autocast or the default dtype is new"
 
     def _trace(
         self,

@@ -1,0 +1,164 @@
+"""Handing the forward and backward graphs of a function to compilers of your own.
+
+These are the names of `functorch.compile`. A compiler takes a `torch.fx.GraphModule` of ATen
+operators and example inputs, and returns a function that computes the same.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from plait import _torch
+from plait.api.compiling import Compiled, CompiledModule, memory_efficient_fusion
+from plait.backends import aten
+from plait.backends.export import example_inputs, to_fx
+from plait.ir import Graph, Type, Value, prune
+from plait.ops.base import Runner, as_sequence
+from plait.tracing.lowering.routes import trace_definition
+from plait.tracing.tracer import Layout
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.finishing import with_own_outputs
+from plait.transforms.recomputation import all_that_is_read, cheapest_to_save, split_at
+from plait.transforms.simplify import drop_markers
+
+__all__ = [
+    "aot_function",
+    "aot_module",
+    "default_partition",
+    "make_boxed_func",
+    "memory_efficient_fusion",
+    "min_cut_rematerialization_partition",
+    "nop",
+]
+
+Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
+Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+def nop(graph: GraphModule, example_inputs: Any) -> GraphModule:
+    """The compiler that runs a graph as it is."""
+    return graph
+
+
+def make_boxed_func(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` as a function of one list of arguments, which a compiler may return as well."""
+
+    def boxed(args: Sequence[Any]) -> Any:
+        return f(*args)
+
+    vars(boxed)["_boxed_call"] = True
+    return boxed
+
+
+def default_partition(
+    joint_module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int
+) -> tuple[GraphModule, GraphModule]:
+    """Split a joint graph so that the backward pass computes nothing again.
+
+    `joint_inputs` is `(primals, cotangents)`. The forward graph returns its outputs, then what it
+    saves. The backward graph takes what was saved, then the cotangents.
+    """
+    return _partition(joint_module, joint_inputs, num_fwd_outputs, all_that_is_read)
+
+
+def min_cut_rematerialization_partition(
+    joint_module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int
+) -> tuple[GraphModule, GraphModule]:
+    """Like `default_partition`, but save the fewest bytes, computing again what is cheap."""
+    return _partition(joint_module, joint_inputs, num_fwd_outputs, cheapest_to_save)
+
+
+def _partition(
+    module: GraphModule, inputs: Any, results: int, choose: Callable[..., list[Value]]
+) -> tuple[GraphModule, GraphModule]:
+    primals, cotangents = inputs
+    layouts = [Layout.contiguous(Type.of(x)) for x in (*primals, *cotangents)]
+    joint = drop_markers(trace_definition(module, layouts))
+    cut = joint, (False,) * len(primals) + (True,) * len(cotangents), results
+    saved = choose(*cut)
+    forward, backward = split_at(*cut, saved)
+    read = {x for node in backward.nodes for x in node.inputs}.union(backward.outputs)
+    kept = [x for x in forward.inputs if x in read] + saved
+    forward = with_own_outputs(Graph(forward.inputs, forward.nodes, forward.outputs[:results]))
+    forward = Graph(forward.inputs, forward.nodes, [*forward.outputs, *kept])
+    backward = Graph([*kept, *joint.inputs[len(primals) :]], backward.nodes, backward.outputs)
+    return to_fx(forward), to_fx(with_own_outputs(backward))
+
+
+def aot_function(
+    fn: Callable[..., Any],
+    fw_compiler: Compiler,
+    bw_compiler: Compiler | None = None,
+    partition_fn: Partitioner = default_partition,
+    decompositions: dict[Any, Callable[..., Any]] | None = None,
+) -> Callable[..., Any]:
+    """Like `plait.compile`, with your compilers as the back end.
+
+    Args:
+        fw_compiler: Gets the forward graph, and every graph that a transform or a second
+            derivative makes of the function.
+        bw_compiler: Gets the backward graph when it is first needed. By default, `fw_compiler`.
+        partition_fn: Splits the joint graph in two, like `default_partition`.
+        decompositions: Functions to trace in place of some operators.
+    """
+    compilers = _Compilers(fw_compiler, bw_compiler or fw_compiler, partition_fn, decompositions)
+    return Compiled(fn, compilers, check=False)
+
+
+def aot_module(mod: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """`aot_function` for a module. The result shares its parameters."""
+    compiled = aot_function(mod, *args, **kwargs)
+    assert isinstance(compiled, Compiled)
+    return CompiledModule(mod, compiled)
+
+
+@dataclass(frozen=True, eq=False)
+class _Compilers:
+    forward: Compiler
+    backward: Compiler
+    partition: Partitioner
+    decompositions: Any
+
+    def build(self, graph: Graph) -> Runner:
+        module = to_fx(prune(graph, effects=False))
+        return _after_checks(graph, _runner(self.forward, module, self.decompositions))
+
+    def build_pair(self, joint: Graph, late: Flags, results: int) -> tuple[Runner, Runner]:
+        examples, count = example_inputs(joint), late.count(False)
+        halves = self.partition(
+            to_fx(prune(joint, effects=False)),
+            (examples[:count], examples[count:]),
+            num_fwd_outputs=results,
+        )
+        forward = _runner(self.forward, halves[0], self.decompositions)
+        backward = _runner(self.backward, halves[1], self.decompositions)
+        checks = Graph(pick(joint.inputs, [not flag for flag in late]), joint.nodes, ())
+        return _after_checks(checks, forward), lambda *inputs: backward(*inputs[count:])
+
+
+def _runner(compiler: Compiler, module: GraphModule, decompositions: Any) -> Runner:
+    """Compile on the first call, whose inputs are the examples."""
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        dense = [x.contiguous() for x in inputs]
+        if not code:
+            lowered = (
+                _torch.trace_to_fx(module, dense, decompositions) if decompositions else module
+            )
+            code.append(compiler(lowered, dense))
+        is_boxed = getattr(code[0], "_boxed_call", False)
+        return tuple(as_sequence(code[0](dense) if is_boxed else code[0](*dense)))
+
+    code: list[Callable[..., Any]] = []
+    return run
+
+
+def _after_checks(graph: Graph, run: Runner) -> Runner:
+    """Guards and assertions are not ATen operators, so they run apart from the user's compiler."""
+    if not graph.has_effects:
+        return run
+    check = aten.build(prune(graph, ()))
+    return lambda *inputs: check(*inputs) + run(*inputs)

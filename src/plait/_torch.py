@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -21,6 +23,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OpOverload = torch._ops.OpOverload
 check_linalg_info = torch.ops.aten._linalg_check_errors.default
+safe_softmax = torch.ops.aten._safe_softmax.default
+pad_packed_sequence = torch._pad_packed_sequence
 decompositions: dict[Any, Callable[..., Any]] = torch._decomp.decomposition_table
 
 
@@ -50,6 +54,12 @@ def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def call_explicit_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that serves every device. Some of these read their operands' storage."""
+    with _C.DisableTorchFunction():
+        return op._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 # Tensors
 
 make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -69,6 +79,19 @@ def overwrite_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
         torch.ops.aten.set_.source_Storage_storage_offset(
             tensor, storage, like.storage_offset(), like.shape, like.stride()
         )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A sparse matrix's entries, with their history, and their rows and columns."""
+    if matrix.requires_grad:
+        matrix = matrix.to_sparse_coo().coalesce()
+        return matrix.values(), matrix.indices()
+    matrix = matrix.to_sparse_coo()  # PyTorch's public getters would have it sorted first
+    return matrix._values(), matrix._indices()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -147,6 +170,9 @@ def detach_is_the_users() -> bool:
     return _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot)
 
 
+is_forward_mode_enabled = _C._is_fwd_grad_enabled
+
+
 def has_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -201,13 +227,14 @@ def is_making_fx() -> bool:
 def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool) -> Any:
     """`run(*inputs)`, with the functional twin of each in-place operator that it calls."""
     wrapped = [torch._to_functional_tensor(x) for x in inputs]
-    torch._enable_functionalization(reapply_views=keeps_views)
-    try:
-        results = run(*wrapped)
-        for result in filter(torch._is_functional_tensor, results):
-            torch._sync(result)
-    finally:
-        torch._disable_functionalization()
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
+        torch._enable_functionalization(reapply_views=keeps_views)
+        try:
+            results = run(*wrapped)
+            for result in filter(torch._is_functional_tensor, results):
+                torch._sync(result)
+        finally:
+            torch._disable_functionalization()
     return [
         torch._from_functional_tensor(y) if torch._is_functional_tensor(y) else y for y in results
     ]
@@ -219,6 +246,50 @@ def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool)
 def version_of(tensor: torch.Tensor) -> int:
     """How often `tensor` was written to. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+fx_cond = torch.ops.higher_order.cond
+fx_while_loop = torch.ops.higher_order.while_loop
+
+
+def is_making_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:
+    """While `applies()`, send `torch.cond` and its kind to `stand_in(name, *arguments)`."""
+    utils: Any = importlib.import_module("torch._higher_order_ops.utils")
+    original = utils._hop_compile_and_call
+
+    @hidden_from_dynamo
+    def intercepted(fn: Any, args: Any) -> Any:
+        return stand_in(*_as_the_user_called(fn, args))
+
+    def compile_and_call(fn: Any, args: Any, kwargs: Any = None) -> Any:
+        return intercepted(fn, args) if applies() else original(fn, args, kwargs)
+
+    utils._hop_compile_and_call = compile_and_call
+
+
+def _as_the_user_called(fn: Any, args: Any) -> tuple[Any, ...]:
+    """The operator's name, and its arguments as they were before PyTorch flattened them."""
+    unflatten = torch.utils._pytree.tree_unflatten
+    match fn.__name__:
+        case "_cond_op_wrapper":
+            return "cond", *args
+        case "_while_loop_op_wrapper":
+            test, step = (inspect.getclosurevars(flat).nonlocals for flat in args[:2])
+            carried, _ = unflatten(args[2], step["in_spec"])
+            return "while_loop", test["cond_fn"], step["body_fn"], carried
+        case "run_flattened_scan":
+            given = args[0].keywords
+            init, xs = unflatten(args[1], given["spec_init"]), unflatten(args[2], given["spec_xs"])
+            return "scan", given["combine_fn"], init, xs
+        case "run_flattened_map":
+            given = inspect.getclosurevars(fn).nonlocals
+            xs, rest = unflatten(args[1], given["xs_spec"]), unflatten(args[2], given["args_spec"])
+            return "map", lambda x: args[0](x, *rest), xs
+    return (fn.__name__,)
 
 
 # Compilers. They are slow to import.

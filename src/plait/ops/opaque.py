@@ -1,15 +1,16 @@
-"""An ATen operator that plait has no rules for, run as it is."""
+"""ATen operators that plait has no primitive for, run as they are."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from plait._torch import OpOverload
 from plait.ir import Graph, Type, Value, inline
 from plait.ops.base import PullbackOp, Tangent
+from plait.ops.constants import zeros
+from plait.ops.pointwise import Elementwise
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Aten(PullbackOp):
     call: Callable[..., Sequence[Tensor]] = field(compare=False, repr=False)
     # `(op, input types, wanted inputs, outputs with a cotangent)` to the graph of the formula.
     trace_backward: Callable[..., Graph] = field(compare=False, repr=False)
+    # `(op, input types with a mapped axis)` to the graph for all examples, or None.
+    trace_batched: Callable[..., Graph | None] = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -36,18 +39,14 @@ class Aten(PullbackOp):
     def infer(self, *inputs: Type) -> list[Type]:
         return list(self.results)
 
-    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def run(self, *inputs: Tensor) -> Any:
         return self.call(*inputs)
 
     def batch(self, *inputs: Value) -> Any:
-        if torch.Tag.pointwise not in self.operator.tags:
-            return NotImplemented
-        shape = inputs[0].shape
-        if any(x.shape != shape for x in inputs):
-            return NotImplemented
-        results = tuple(type.with_shape(shape) for type in self.results)
-        batched = Aten(self.operator, self.settings, results, self.call, self.trace_backward)
-        return batched.emit(*inputs)
+        if inputs[0].shape[0] == 0:  # few kernels accept an empty batch
+            return [zeros(type.with_shape((0, *type.shape))) for type in self.results]
+        graph = self.trace_batched(self, tuple(x.type for x in inputs))
+        return NotImplemented if graph is None else inline(graph, inputs)
 
     def pullback(
         self,
@@ -60,3 +59,11 @@ class Aten(PullbackOp):
         formula = self.trace_backward(self, tuple(x.type for x in inputs), tuple(wanted), given)
         found = iter(inline(formula, [*inputs, *filter(None, cotangents)]))
         return [next(found) if flag else None for flag in wanted]
+
+
+class ElementwiseAten(Elementwise, Aten):
+    """A pointwise operator on operands of one shape. Its `results` have no shape of their own."""
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        assert all(x.shape == inputs[0].shape for x in inputs), (self.name, inputs)
+        return [type.with_shape(inputs[0].shape) for type in self.results]

@@ -10,7 +10,7 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
-from plait.tracing import demand, masks, overrides, sampling  # noqa: F401  (they register handlers)
+from plait.tracing import demand, dynamic, layers, masks, metadata, overrides, sampling  # noqa: F401  (they register handlers)
 from plait.tracing.modes import Recording
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
@@ -43,6 +43,7 @@ class Traced:
     has_guards: bool
     is_single_use: bool
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again
+    relied_on: list[tuple[Tensor, int]]
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Flags for the graph's inputs, given those for the first operands."""
@@ -85,7 +86,9 @@ def unshared(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[T
 def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequence[Tensor]) -> None:
     for (i, is_recorded), value in zip(written.items(), new):
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
-            operands[i].copy_(value)
+            # Batch norm's statistics change behind autograd's back, which may have saved them.
+            is_seen = is_recorded or operands[i].requires_grad
+            (operands[i] if is_seen else operands[i].data).copy_(value)
 
 
 def _become(survivor: Tracer, value: Tensor) -> None:
@@ -200,6 +203,7 @@ def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
         trace.has_guards,
         trace.is_single_use,
         trace.draws,
+        trace.relied_on,
     )
 
 

@@ -1,5 +1,6 @@
 """What each kind of ATen operator does to a trace: compute, view, or write."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,9 +11,19 @@ from plait import _torch
 from plait.ir import located
 from plait.ops.base import as_sequence
 from plait.tracing.lowering import lower, unsupported_error
-from plait.tracing.modes import Handler, Recording, chooses_handler, handler_for, handles, untraced
+from plait.tracing.lowering.signature import in_schema_order
+from plait.tracing.modes import (
+    H,
+    Handler,
+    Recording,
+    chooses_handler,
+    handler_for,
+    handles,
+    untraced,
+)
+from plait.tracing.sparse import apply_sparse
 from plait.tracing.trace import Trace
-from plait.tracing.tracer import Layout, Step, Tracer, View
+from plait.tracing.tracer import Layout, NotDense, Step, Tracer, View
 from plait.tracing.writes import DETACH, NO_GRAD, ThroughStorage, write
 
 aten = torch.ops.aten
@@ -23,6 +34,10 @@ def _by_schema(op: Any) -> Handler:
     schema = _torch.schema_of(op)
     if _torch.is_composite(op):
         return _call_definition
+    if op.namespace == "prims":
+        return _call_in_aten
+    if op.name().startswith("aten::_foreach_"):
+        return _one_by_one
     if torch.Tag.inplace_view in op.tags:
         return _change_layout
     if torch.Tag.nondeterministic_seeded in op.tags and not schema.is_mutable:
@@ -36,7 +51,10 @@ def _by_schema(op: Any) -> Handler:
 
 def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Record an operator that makes new tensors, as one call of its lowered graph."""
-    lowered, inputs = lower(trace, op, args, kwargs)
+    try:
+        lowered, inputs = lower(trace, op, args, kwargs)
+    except NotDense:
+        return apply_sparse(trace, op, args, kwargs)
     values = trace.emit(lowered.call, inputs)
     return lowered.pack([trace.wrap(*result) for result in zip(values, lowered.layouts)])
 
@@ -46,10 +64,39 @@ def redispatch(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
     return handler_for(op)(trace, op, args, kwargs)
 
 
+def composes(*names: str) -> Callable[[H], H]:
+    """Register `function(*arguments)`: PyTorch code that is traced in place of these overloads.
+
+    Unlike a lowering it runs on every call, so it may read values and draw random numbers.
+    """
+
+    def register(function: H) -> H:
+        @handles(*names)
+        def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+            with Recording(trace):
+                return function(*in_schema_order(op, args, kwargs))
+
+        return function
+
+    return register
+
+
 def _call_definition(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Autograd opens these operators up. Where it is off, as in inference mode, they get here."""
     with Recording(trace):
         return _torch.call_composite(op, *args, **kwargs)
+
+
+def _call_in_aten(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """One of the `prims` that PyTorch's decompositions are written in."""
+    with Recording(trace):
+        return op.impl_aten(*args, **kwargs)
+
+
+def _one_by_one(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """An operator on lists of tensors, by its kernel that calls a plain operator on each."""
+    with Recording(trace):
+        return _torch.call_explicit_composite(op, *args, **kwargs)
 
 
 def _refuse_random(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
@@ -73,7 +120,10 @@ def _path_from(trace: Trace, x: Tensor) -> tuple[View, tuple[Step, ...]]:
 
 
 def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    lowered, inputs = lower(trace, op, args, kwargs)
+    try:
+        lowered, inputs = lower(trace, op, args, kwargs)
+    except NotDense:
+        return apply_sparse(trace, op, args, kwargs)
     if len(inputs) != 1:
         raise unsupported_error(op)
     base, path = _path_from(trace, args[0])
@@ -149,6 +199,8 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
         raise unsupported_error(op, "Do not reshape in place a tensor from outside the function.")
     if op is aten.detach_.default:
         return x
+    if op is aten.resize_as_.default:
+        op, args = aten.resize_.default, (x, args[1].shape)
     if op is aten.resize_.default and x.numel() == 0:
         _rebind(x, redispatch(trace, aten.new_zeros.default, x, args[1]).traced)
     elif op is aten.resize_.default:

@@ -47,6 +47,7 @@ class _Entry:
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
         self.draws = traced.draws
+        self.relied_on = traced.relied_on
         self.captured = _captured(traced, len(arguments))
         # The positions of the written tensors, not counting the draws.
         self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
@@ -54,6 +55,8 @@ class _Entry:
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         if not self.snapshot.holds():
+            return False
+        if self.relied_on and any(_torch.version_of(x) != seen for x, seen in self.relied_on):
             return False
         if self.captured and _describe(self.captured) != self.captured_kinds:
             return False

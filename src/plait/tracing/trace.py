@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.backends import Choice
+from plait import _torch
 from plait.ir import Builder, Source, Type, Value
-from plait.ops.markers import NoGrad
+from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.tracer import Layout, Tracer, View, escaped_error
 from plait.tracing.writes import refresh_alias
 
@@ -85,11 +87,15 @@ class Trace(Builder):
     # What values on demand have computed so far.
     known: dict[Value, Any] = field(default_factory=dict)
 
+    # Tensors that are not operands but were read, each with the version that was seen.
+    relied_on: list[tuple[Tensor, int]] = field(default_factory=list)
+
     def __post_init__(self) -> None:
         super().__init__()
         self._captured: dict[int, View] = {}
         self._tracers: list[weakref.ref[Tracer]] = []
         self._has_written = False
+        self._had_forward_mode = _torch.is_forward_mode_enabled()
 
     def lineage(self) -> Iterator[Trace]:
         """This trace and those around it, innermost first."""
@@ -101,6 +107,13 @@ class Trace(Builder):
     def mark_single_use(self) -> None:
         for trace in self.lineage():
             trace.is_single_use = True
+
+    def rely_on(self, tensor: Tensor) -> None:
+        """Note that operands were computed from `tensor`, so a write to it undoes the trace."""
+        if tensor.requires_grad or tensor.is_inference():
+            return self.mark_single_use()
+        for trace in self.lineage():
+            trace.relied_on.append((tensor, _torch.version_of(tensor)))
 
     def add_operand(self, tensor: Tensor, *, is_mapped: bool = False) -> View:
         """A new input that is given `tensor`, or under `vmap` one row of it."""
@@ -142,9 +155,16 @@ class Trace(Builder):
     def read(self, tensor: Tensor) -> Value:
         """The value of `tensor` as an operand, under the current grad mode."""
         value = self.view_of(tensor).read()
+        if not _torch.is_forward_mode_enabled() and self._stops_tangents():
+            (value,) = self.emit(NoTangent(), (value,))
         if torch.is_grad_enabled() or not tensor.requires_grad:
             return value
         return self.emit(NoGrad(), (value,))[0]
+
+    def _stops_tangents(self) -> bool:
+        """Whether the traced code switched forward mode off. A `Function` does so by itself."""
+        is_asked = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        return self._had_forward_mode and is_asked and not _torch.has_dual_level()
 
     def wrap(self, value: Value, layout: Layout | None = None) -> Tracer:
         """A tracer for `value`, in memory of its own."""

@@ -11,6 +11,10 @@ from plait import _torch
 from plait.ir import Op, Type, Value, located
 
 
+class NotDense(NotImplementedError):
+    """A tensor has no strides, so no tracer can stand for it."""
+
+
 class Layout(NamedTuple):
     """All that PyTorch can ask of a tensor, short of its values and its storage offset.
 
@@ -26,7 +30,7 @@ class Layout(NamedTuple):
     def of(tensor: Tensor) -> Layout:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             problem = "plait does not support sparse, nested or quantized tensors here."
-            raise NotImplementedError(located(problem, "Pass a dense tensor instead."))
+            raise NotDense(located(problem, "Pass a dense tensor instead."))
         return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Lowerings of arithmetic, comparisons, activations, conversions and factories."""
+"""Lowerings of arithmetic, comparisons, conversions and factories."""
 
 import math
 from collections.abc import Callable
@@ -21,11 +21,6 @@ def _operands(out: Type, *operands: Any) -> list[Value]:
 
 def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda out, *operands: function(*_operands(out, *operands))
-
-
-def _formula(function: Callable[..., Value]) -> Callable[..., Value]:
-    """A function of several steps. Half precision is rounded once, at the end."""
-    return lambda out, x, *settings: function(coerce(x, working(out)), *settings)
 
 
 def _comparison(function: p.Pointwise) -> Callable[..., Value]:
@@ -56,10 +51,7 @@ lowers("_neg_view")(_plain(p.neg))
 lowers("reciprocal")(_plain(lambda x: 1 / x))
 lowers("abs")(lambda out, x: p.absolute(x))
 lowers("isnan")(lambda out, x: p.ne(x, x))
-lowers("log2")(_formula(lambda x: p.log(x) / math.log(2)))
-lowers("log10")(_formula(lambda x: p.log(x) / math.log(10)))
-lowers("silu")(_formula(lambda x: x * p.sigmoid(x)))
-lowers("leaky_relu")(_formula(lambda x, slope: p.where(p.gt(x, 0), x, x * slope)))
+lowers("isinf")(lambda out, x: _is_infinite(x))
 lowers("view_as_real")(lambda out, z: stack([p.real(z), p.imag_part(z)], -1))
 lowers("view_as_complex")(lambda out, x: p.make_complex(select(x, -1, 0), select(x, -1, 1)))
 lowers("complex")(lambda out, *parts: p.make_complex(*_real_operands(out, parts)))
@@ -115,7 +107,7 @@ def _where(out: Type, mask: Value, a: Value, b: Value) -> Value:
 lowers("masked_fill", floats=True)(lambda out, x, mask, value: _where(out, mask, value, x))
 
 
-@lowers("clamp.default", floats=True)
+@lowers("clamp", floats=True)
 def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
     """Unlike with `maximum`, the whole derivative passes at a bound. A NaN bound gives NaN."""
     x = coerce(x, out)
@@ -126,38 +118,30 @@ def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
     return x
 
 
-lowers("clamp_min.default", floats=True)(lambda out, x, low: _clamp(out, x, low, None))
-lowers("clamp_max.default", floats=True)(lambda out, x, high: _clamp(out, x, None, high))
+lowers("clamp_min", floats=True)(lambda out, x, low: _clamp(out, x, low, None))
+lowers("clamp_max", floats=True)(lambda out, x, high: _clamp(out, x, None, high))
 
 
-@lowers("hardtanh")
-@_formula
-def _hardtanh(x: Value, low: float, high: float) -> Value:
-    return p.where(p.le(x, low), low, p.where(p.ge(x, high), high, x))
+def _is_infinite(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return p.bitwise_or(_is_infinite(p.real(x)), _is_infinite(p.imag_part(x)))
+    return p.eq(p.absolute(x), math.inf) if x.dtype.is_floating_point else p.ne(x, x)
 
 
-@lowers("softplus")
-@_formula
-def _softplus(x: Value, beta: float, threshold: float) -> Value:
-    # The branch not taken is given a harmless argument, or its derivative would be inf * 0.
-    is_linear = p.gt(x * beta, threshold)
-    return p.where(is_linear, x, p.log1p(p.exp(p.where(is_linear, 0, x * beta))) / beta)
+@lowers("nan_to_num")
+def _nan_to_num(out: Type, x: Value, nan: Any, high: Any, low: Any) -> Any:
+    if not out.dtype.is_floating_point:
+        return NotImplemented
+    limits = torch.finfo(out.dtype)
+    y = p.where(p.eq(x, math.inf), limits.max if high is None else high, x)
+    y = p.where(p.eq(x, -math.inf), limits.min if low is None else low, y)
+    return p.where(p.ne(x, x), nan or 0, y)
 
 
-@lowers("elu")
-@_formula
-def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    is_positive = p.gt(x, 0)
-    curve = p.expm1(p.where(is_positive, 0, x) * input_scale) * (alpha * scale)
-    return p.where(is_positive, x * scale, curve)
-
-
-@lowers("gelu")
-@_formula
-def _gelu(x: Value, approximate: str) -> Value:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
+@lowers("polar")
+def _polar(out: Type, radius: Value, angle: Value) -> Value:
+    radius, angle = _real_operands(out, (radius, angle))
+    return p.make_complex(radius * p.cos(angle), radius * p.sin(angle))
 
 
 # What PyTorch's own backward formulas call, for `autograd.grad` inside a function.
@@ -180,3 +164,11 @@ lowers(
 )(lambda out, *_: full(out, 0))
 lowers("eye")(lambda out, *_: p.eq(positions(out, 0), positions(out, 1)))
 lowers("arange.default")(lambda out, *_: Iota(out.size, out.device)())
+
+
+@lowers("arange.start", "arange.start_step")
+def _arange(out: Type, start: Any, end: Any, step: Any, *_: Any) -> Any:
+    step = step if isinstance(step, int | float) else 1  # the form without one has a dtype here
+    if type(start) is not int or type(step) is not int:
+        return NotImplemented
+    return Iota(out.size, out.device)() * step + start

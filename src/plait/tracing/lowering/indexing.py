@@ -8,10 +8,10 @@ import torch
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.checks import CheckIndex
-from plait.ops.constants import positions
+from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather, Scatter, ScatterAdd, take_along
-from plait.ops.layout import move_axis, permute, reshape, without
-from plait.ops.markers import NoGrad
+from plait.ops.layout import broadcast, move_axis, permute, reshape, without
+from plait.ops.markers import NoGrad, Overwrite
 from plait.ops.slicing import narrow
 from plait.tracing.lowering.rules import axis, broadcast_shape, coerce, lowers
 
@@ -78,11 +78,15 @@ def _index_select(out: Type, x: Value, dim: int, index: Value) -> Value:
 
 @lowers("embedding")
 def _embedding(out: Type, table: Value, index: Value, padding: int, by_count: bool, _: Any) -> Any:
-    if by_count:
-        return NotImplemented
+    index = _from_the_start(index, "embedding")
+    rows, dims = Gather(0)(table, index), range(index.ndim)
+    if by_count:  # only the gradient is divided
+        counts = ScatterAdd(0, table.shape[:1])(full(out.with_shape(index.shape), 1), index)
+        shares = rows / broadcast(Gather(0)(counts, index), rows.shape, dims)
+        rows = Overwrite(detached=False)(rows, shares)
     if padding >= 0:
-        table = p.where(p.eq(positions(table.type, 0), padding), NoGrad()(table), table)
-    return Gather(0)(table, _from_the_start(index, "embedding"))
+        rows = p.where(broadcast(p.eq(index, padding), rows.shape, dims), NoGrad()(rows), rows)
+    return rows
 
 
 def _cropped(x: Value, like: Value, spared: int | None = None) -> Value:

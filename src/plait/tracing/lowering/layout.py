@@ -1,6 +1,6 @@
 """Lowerings of views, and of the operators that join and rearrange tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait.ir import Type, Value
@@ -9,7 +9,9 @@ from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather
 from plait.ops.layout import (
     Diagonal,
+    Embed,
     Flip,
+    broadcast,
     expand,
     move_axis,
     permute,
@@ -18,7 +20,7 @@ from plait.ops.layout import (
     total,
     without,
 )
-from plait.ops.slicing import Slice, Update, concat, narrow, resized, select, split, stack
+from plait.ops.slicing import Pad, Slice, Update, concat, narrow, resized, select, split, stack
 from plait.tracing.lowering.rules import axes, axis, coerce, lowers
 
 # The result is reshaped to its type in any case.
@@ -105,6 +107,48 @@ def _pad(out: Type, x: Value, widths: Sequence[int], value: Any) -> Value:
         left, right = (coerce(value, resized(x.type, dim, max(n, 0))) for n in (before, after))
         x = concat([left, x, right], dim)
     return x
+
+
+def _padded_from_itself(x: Value, widths: Sequence[int], border: Callable[..., Value]) -> Value:
+    for i, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
+        dim, length = x.ndim - 1 - i, x.shape[-1 - i] + before + after
+        left, right = border(x, dim, max(before, 0), False), border(x, dim, max(after, 0), True)
+        x = narrow(concat([left, x, right], dim), dim, max(-before, 0), length)
+    return x
+
+
+def _mirror(x: Value, dim: int, width: int, at_end: bool) -> Value:
+    return Flip((dim,))(narrow(x, dim, x.shape[dim] - 1 - width if at_end else 1, width))
+
+
+def _edge(x: Value, dim: int, width: int, at_end: bool) -> Value:
+    edge = select(x, dim, x.shape[dim] - 1 if at_end else 0)
+    return spread(edge, resized(x.type, dim, width).shape, (dim,))
+
+
+for _rank in "123":
+    lowers(f"reflection_pad{_rank}d")(
+        lambda out, x, widths: _padded_from_itself(x, widths, _mirror)
+    )
+    lowers(f"replication_pad{_rank}d")(lambda out, x, widths: _padded_from_itself(x, widths, _edge))
+
+
+@lowers("roll")
+def _roll(out: Type, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    x = x if dims and x.ndim else reshape(x, [out.size])
+    for shift, dim in zip(shifts, dims or [0]) if out.size else ():
+        cut = -shift % x.shape[dim]
+        x = concat(split(x, dim, [cut, x.shape[dim] - cut])[::-1], dim)
+    return x
+
+
+@lowers("diag_embed")
+def _diag_embed(out: Type, x: Value, offset: int, first: int, second: int) -> Value:
+    matrix, length = Embed()(x), x.shape[-1]
+    for dim, start in (out.ndim - 2, max(-offset, 0)), (out.ndim - 1, max(offset, 0)):
+        matrix = Pad(dim, start, start + length, 1, length + abs(offset))(matrix)
+    pair = axis(matrix, first), axis(matrix, second)
+    return broadcast(matrix, out.shape, [*without(range(out.ndim), pair), *pair])
 
 
 @lowers("diagonal.default")

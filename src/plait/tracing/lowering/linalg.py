@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from plait.ir import Type, Value
 from plait.ops import linalg
 from plait.ops import pointwise as p
 from plait.ops.checks import CheckInfo
 from plait.ops.contraction import contract, matmul
-from plait.ops.layout import expand, matrix_transpose, reshape
-from plait.tracing.lowering.rules import broadcast_shape, coerce, lowers
+from plait.ops.layout import expand, matrix_transpose, reshape, without
+from plait.tracing.lowering.rules import broadcast_shape, coerce, defines, lowers
 
 lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
 lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i"))
@@ -88,3 +91,23 @@ def _solve_triangular(out: Type, a: Value, b: Value, upper: bool, left: bool, un
     flip = (lambda x: x) if left else matrix_transpose
     a, b = _stacked_alike(flip(p.cast(a, out.dtype)), flip(p.cast(b, out.dtype)))
     return flip(linalg.TriangularSolve(upper == left, unit)(a, b))
+
+
+@lowers("cholesky.default")
+def _old_cholesky(out: Type, a: Value, upper: bool) -> Value:
+    return _cholesky(out, a, upper, True)[0]
+
+
+@lowers("addbmm.default")
+def _addbmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    return _plus(out, bias, contract(a, "bik", b, "bkj", "ij"), beta, alpha)
+
+
+@defines("_trilinear.default")
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *settings: Any) -> Tensor:
+    """The sum of products behind `bilinear`. Each operand is told which axes it lacks."""
+    *lacking, summed, _ = settings
+    rank = a.ndim + len(lacking[0])
+    first, second, third, kept = (without(range(rank), dims) for dims in (*lacking, summed))
+    needed = sorted({*first, *second} & {*third, *kept})
+    return torch.einsum(torch.einsum(a, first, b, second, needed), needed, c, third, kept)

@@ -111,7 +111,13 @@ def _variance_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any)
 
 
 lowers("var.correction")(lambda *args: _variance_and_mean(*args)[0])
-lowers("std.correction")(lambda *args: _root(_variance_and_mean(*args)[0]))
+lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
+
+
+@lowers("std_mean.correction")
+def _deviation_and_mean(*arguments: Any) -> list[Value]:
+    variance, mean = _variance_and_mean(*arguments)
+    return [_root(variance), mean]
 
 
 @lowers("linalg_vector_norm")
@@ -151,6 +157,18 @@ def _softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
     dims = axes(x, dim)
     weights = p.exp(_shifted(out, x, dims))
     return weights / spread(total(weights, dims), x.shape, dims)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    """Attention's softmax, which gives zeros where a whole row is masked."""
+    x, dims = p.cast(x, working(out).dtype), axes(x, dim)
+    if x.type.size == 0:
+        return x
+    shift = _largest(x, dims)
+    is_masked = p.eq(shift, -math.inf)
+    weights = p.exp(x - spread(p.where(is_masked, 0, shift), x.shape, dims))
+    return weights / spread(p.where(is_masked, 1, total(weights, dims)), x.shape, dims)
 
 
 @lowers("_log_softmax")

@@ -1,5 +1,6 @@
 """Choosing how to lower an ATen call, once for each signature."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,11 +11,19 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Builder, Graph, Type, Value, build_graph, current_builder, inline, located
 from plait.ops.base import as_sequence
-from plait.ops.constants import Constant, zeros
+from plait.ops.constants import Constant, full, zeros
 from plait.ops.layout import expand, reshape
-from plait.ops.opaque import Aten
-from plait.ops.pointwise import cast
-from plait.tracing.lowering.rules import LIFTS_FLOATS, RULES, Float
+from plait.ops.opaque import Aten, ElementwiseAten
+from plait.ops.pointwise import cast, to_device
+from plait.tracing.lowering.rules import (
+    BATCH_RULES,
+    BLANK,
+    DEFINITIONS,
+    LIFTS_FLOATS,
+    RULES,
+    Float,
+    promoted,
+)
 from plait.tracing.lowering.signature import (
     Signature,
     packer,
@@ -48,7 +57,9 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
     template = split_arguments((*args, *kwargs.values()) if kwargs else args, lifts, taken)
     layouts = [None if type(x) is float else trace.view_of(x).layout for x in taken]
     signature = Signature(op, template, tuple(kwargs))
-    lowered = _lower(signature, tuple(layouts), torch.get_default_dtype())
+    key = signature, tuple(layouts)
+    is_recursive = trace.is_definition and key in _defining.calls
+    lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
     inputs = [trace.add_number(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
 
@@ -59,7 +70,7 @@ def _lower(
 ) -> Lowered:
     """`layouts` holds None for a float. The default dtype decides the type of some results."""
     op = signature.op
-    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op not in RULES
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op not in (RULES | BATCH_RULES)
     if is_dynamic or torch.Tag.data_dependent_output in op.tags or op.namespace != "aten":
         raise unsupported_error(op)
     with untraced(), torch.no_grad():
@@ -70,7 +81,7 @@ def _lower(
         types = [layout.type for layout in results]
         graph = (
             _by_rule(signature, layouts, types)
-            or _by_decomposition(signature, layouts, types)
+            or _by_definition(signature, layouts, types)
             or _as_opaque(signature, layouts, types)
         )
         return Lowered(
@@ -87,8 +98,15 @@ def _at_home(result: Layout, signature: Signature, operands: Sequence[Layout | N
     return result._replace(type=result.type._replace(device=home))
 
 
-def _conformed(values: Sequence[Value], types: Sequence[Type]) -> list[Value]:
-    return [reshape(cast(y, type.dtype), type.shape) for y, type in zip(values, types, strict=True)]
+def _conformed(values: Sequence[Any], types: Sequence[Type]) -> list[Value]:
+    return [
+        full(type, 0) if y is BLANK else reshape(cast(y, type.dtype), type.shape)
+        for y, type in zip(values, types, strict=True)
+    ]
+
+
+def _conforming(graph: Graph, types: Sequence[Type]) -> Graph:
+    return build_graph(lambda *xs: _conformed(inline(graph, xs), types), graph.input_types)
 
 
 def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
@@ -110,42 +128,98 @@ def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequenc
     with untraced(), Recording(trace):
         results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
         graph = trace.finish([trace.view_of(y).read() for y in results])
+    assert not trace.draws, "a definition's random numbers would be drawn only once"
     tables = [Constant(operand.tensor) for operand in trace.operands]
     types = [layout.type for layout in layouts]
     return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
 
 
-_decomposing: set[Any] = set()
+class _Defining(threading.local):
+    """The calls whose definitions this thread is tracing."""
+
+    calls: frozenset[Any] = frozenset()
+
+
+_defining = _Defining()
+
+
+def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+    outer = _defining.calls
+    if (signature, layouts) in outer:
+        return None
+    _defining.calls = outer | {(signature, layouts)}
+    try:
+        if definition := DEFINITIONS.get(signature.op):
+            graph = trace_definition(
+                lambda *xs: tensors_in(definition(*signature.in_schema_order(xs))), layouts
+            )
+            return _conforming(graph, types) if graph.outputs else None
+        return _by_decomposition(signature, layouts, types)
+    finally:
+        _defining.calls = outer
 
 
 def _by_decomposition(
     signature: Signature, layouts: Sequence[Any], types: list[Type]
 ) -> Graph | None:
-    decomposition = _torch.decompositions.get(signature.op)
-    is_pointwise = torch.Tag.pointwise in signature.op.tags
-    if decomposition is None or is_pointwise or not types or signature in _decomposing:
+    op = signature.op
+    decomposition = _torch.decompositions.get(op)
+    # Several pointwise backward kernels have no derivative of their own.
+    stays_whole = op in BATCH_RULES or (_is_pointwise(op) and "_backward" not in op.name())
+    if decomposition is None or stays_whole or not types or not layouts:
         return None
-    _decomposing.add(signature)
     try:
         graph = trace_definition(lambda *xs: signature.tensors_from(decomposition, xs), layouts)
     except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
         return None
-    finally:
-        _decomposing.discard(signature)
     if [type.shape for type in graph.output_types] != [type.shape for type in types]:
         return None
-    return build_graph(lambda *xs: _conformed(inline(graph, xs), types), graph.input_types)
+    return _conforming(graph, types)
+
+
+# Pointwise though not tagged so. Only the unreduced form of the loss stays whole.
+_UNTAGGED = ("floor_divide", "binary_cross_entropy", "hardshrink_backward", "softshrink_backward")
+
+
+def _is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _UNTAGGED
 
 
 def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
-    op = Aten(signature.op, signature, tuple(types), signature.call, _trace_backward)
-
     def apply(*inputs: Value) -> Sequence[Value]:
-        if torch.Tag.pointwise not in signature.op.tags or len({x.dtype for x in inputs}) > 1:
-            return op.emit(*inputs)
-        return op.emit(*[expand(x, types[0].shape) for x in inputs])
+        formulas = signature.call, _trace_backward, _trace_batched
+        if not inputs or not _is_pointwise(signature.op):
+            return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
+        results = tuple(type.with_shape(()) for type in types)
+        op = ElementwiseAten(signature.op, signature, results, *formulas)
+        return op.emit(*_broadcast_together(inputs, types[0]))
 
     return build_graph(apply, [layout.type for layout in layouts])
+
+
+def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
+    """A tensor with no axes counts for less in promotion, so it is converted before it gains any."""
+    by_rank = sorted(inputs, key=lambda x: -x.ndim)
+    if by_rank[0].ndim and not by_rank[-1].ndim:
+        inputs = [x if x.ndim else cast(x, promoted(*by_rank)) for x in inputs]
+    return [expand(to_device(x, out.device), out.shape) for x in inputs]
+
+
+@lru_cache(maxsize=1024)
+def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
+    rule, signature = BATCH_RULES.get(op.operator), op.settings
+    if rule is None:
+        return None
+    assert isinstance(signature, Signature)
+    names = [argument.name for argument in _torch.schema_of(op.operator).arguments]
+
+    def batched(*tensors: Tensor) -> list[Tensor]:
+        arguments = dict(zip(names, signature.in_schema_order(tensors)))
+        return tensors_in(signature.wanted(rule(op.operator, arguments)))
+
+    graph = trace_definition(batched, [Layout.contiguous(type) for type in types])
+    results = [type.with_shape((types[0].shape[0], *type.shape)) for type in op.results]
+    return _conforming(graph, results)
 
 
 @lru_cache(maxsize=1024)
@@ -165,7 +239,7 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
             outputs, leaves, seeds, create_graph=True, materialize_grads=True
         )
 
-    operands = [*types, *pick(op.results, given)]
+    operands = [*types, *pick(op.infer(*types), given)]
     try:
         graph = trace_definition(backward, [Layout.contiguous(type) for type in operands])
     except Exception as error:

@@ -1,5 +1,6 @@
-"""The table of direct lowerings, and PyTorch's conventions for their arguments."""
+"""The tables of lowerings, and PyTorch's conventions for their arguments."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,11 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
 LIFTS_FLOATS: set[Any] = set()
+DEFINITIONS: dict[Any, Callable[..., Any]] = {}
+BATCH_RULES: dict[Any, Callable[..., Any]] = {}
+
+# A rule's result that only a kernel's own backward would read. It is filled with zeros.
+BLANK = object()
 
 
 class Float(Value):
@@ -33,14 +39,42 @@ def lowers(*names: str, floats: bool = False) -> Callable[[Rule], Rule]:
     """
 
     def register(rule: Rule) -> Rule:
-        for name in names:
-            found = _torch.aten_operator(name)
-            ops = [found] if "." in name else [getattr(found, each) for each in found.overloads()]
-            RULES.update(dict.fromkeys(ops, rule))
-            (LIFTS_FLOATS.update if floats else LIFTS_FLOATS.difference_update)(ops)
+        ops = _overloads(names)
+        RULES.update(dict.fromkeys(ops, rule))
+        (LIFTS_FLOATS.update if floats else LIFTS_FLOATS.difference_update)(ops)
         return rule
 
     return register
+
+
+def defines(*names: str) -> Callable[[Rule], Rule]:
+    """Register `definition(*arguments)`: PyTorch code that reads no values, to be traced.
+
+    Arguments and results are treated as for `lowers`, but are tensors. If it calls the operator
+    with the very settings that it is defining, that call stays whole.
+    """
+    return _entry_in(DEFINITIONS, names)
+
+
+def batches(*names: str) -> Callable[[Rule], Rule]:
+    """Keep these operators whole, and register `rule(op, arguments)` to be traced under `vmap`."""
+    return _entry_in(BATCH_RULES, names)
+
+
+def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        table.update(dict.fromkeys(_overloads(names), rule))
+        return rule
+
+    return register
+
+
+def _overloads(names: Sequence[str]) -> list[Any]:
+    ops = []
+    for name in names:
+        found = _torch.aten_operator(name)
+        ops += [found] if "." in name else [getattr(found, each) for each in found.overloads()]
+    return ops
 
 
 def coerce(x: Any, like: Type) -> Value:
@@ -56,13 +90,16 @@ def working(out: Type) -> Type:
     return out.with_dtype(torch.float32) if is_half else out
 
 
-def promoted(a: Any, b: Any) -> torch.dtype:
+def promoted(*operands: Any) -> torch.dtype:
+    """The dtype of arithmetic on these numbers and values."""
+
     def stand_in(x: Any) -> Any:
         if isinstance(x, Float):
             return 0.0
         return torch.empty((0,)[: x.ndim], dtype=x.dtype) if isinstance(x, Value) else x
 
-    return torch.result_type(stand_in(a), stand_in(b))
+    first, *others = map(stand_in, operands)
+    return functools.reduce(torch.promote_types, [torch.result_type(first, x) for x in others])
 
 
 def axis(x: Value, dim: int) -> int:

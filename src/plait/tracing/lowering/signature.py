@@ -70,10 +70,7 @@ class Signature(NamedTuple):
         return filled[:positional], dict(zip(self.names, filled[positional:]))
 
     def in_schema_order(self, items: Sequence[Any]) -> list[Any]:
-        """Every argument by position, defaults included."""
-        args, kwargs = self.arguments(items)
-        rest = _torch.schema_of(self.op).arguments[len(args) :]
-        return args + [kwargs.get(argument.name, argument.default_value) for argument in rest]
+        return in_schema_order(self.op, *self.arguments(items))
 
     def apply(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
         args, kwargs = self.arguments(items)
@@ -96,6 +93,12 @@ class Signature(NamedTuple):
 @cache
 def _has_output_mask(op: Any) -> bool:
     return [a.name for a in _torch.schema_of(op).arguments[-1:]] == ["output_mask"]
+
+
+def in_schema_order(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Every argument by position, defaults included."""
+    rest = _torch.schema_of(op).arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 def tensors_in(result: Any) -> list[Tensor]:
@@ -125,11 +128,20 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
         except (RuntimeError, NotImplementedError):
             pass
     try:
-        return signature.apply(signature.op, [_stand_in(x) for x in operands])
+        return signature.apply(signature.op, _stand_ins(signature, operands))
     except RuntimeError as error:
         if not _is_about_values(error):
             raise
         return _probe_meta(signature, operands)
+
+
+def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list[Any]:
+    tensors = [_stand_in(x) for x in operands]
+    arguments = _torch.schema_of(signature.op).arguments
+    for argument, x in zip(arguments, signature.in_schema_order(tensors)):
+        if argument.name.endswith("pivots"):  # LAPACK counts from 1
+            x.fill_(1)
+    return tensors
 
 
 def _is_about_values(error: RuntimeError) -> bool:

@@ -1,0 +1,370 @@
+"""One entry of PyTorch's operator catalogue under each transform, against autograd in a loop.
+
+Forward mode and second derivatives are checked through the number `<u, J v>` for random `u` and
+`v`. Autograd gives it from the other side, and finite differences do where autograd cannot.
+"""
+
+import contextlib
+import functools
+import math
+import random
+import warnings
+from collections.abc import Callable
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as catalogue
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import plait
+
+EXAMPLES = 3
+LARGEST_SAMPLE = 3000
+DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool)
+TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.complex64: 1e-3}
+# Their results are uninitialised memory.
+UNINITIALISED = ("empty", "new_empty")
+
+ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
+
+
+class NotApplicable(Exception):
+    """PyTorch has no answer to compare with."""
+
+
+def is_differentiable(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+def pick(items, flags):
+    return tuple(item for item, flag in zip(items, flags) if flag)
+
+
+def inner(us, vs):
+    """The real inner product of two lists of tensors, and the size of its terms."""
+    terms = [(u.conj().to(torch.complex128) * v).real for u, v in zip(us, vs, strict=True)]
+    return sum(float(t.sum()) for t in terms), sum(float(t.abs().sum()) for t in terms)
+
+
+def autograd_vjp(fn, inputs, cotangents):
+    """Differentiable in turn, if an input requires grad."""
+    nested = any(x.requires_grad for x in inputs)
+    inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+    pairs = [(y, c) for y, c in zip(fn(*inputs), cotangents, strict=True) if y.requires_grad]
+    if not pairs:
+        return tuple(map(torch.zeros_like, inputs))
+    outputs, seeds = zip(*pairs)
+    found = torch.autograd.grad(outputs, inputs, seeds, create_graph=nested, materialize_grads=True)
+    return tuple(x if x.layout == torch.strided else x.to_dense() for x in found)
+
+
+def plait_vjp(fn, inputs, cotangents):
+    return plait.vjp(fn, *inputs)[1](tuple(cotangents))
+
+
+def plait_jvp(fn, inputs, tangents):
+    return plait.jvp(fn, tuple(inputs), tuple(tangents))[1]
+
+
+def seeded(fn, *args):
+    torch.manual_seed(1)
+    return fn(*args)
+
+
+def reference(fn, *args):
+    try:
+        return seeded(fn, *args)
+    except Exception as error:
+        raise NotApplicable from error
+
+
+def varied(x, example):
+    """Another operand that is valid wherever `x` is, or nearly always."""
+    if is_differentiable(x):
+        return x * (1 - example / 16)
+    # Pivots and offsets must keep their order.
+    is_ordered = x.dtype == torch.int32 or x.ndim == 0 or bool((x[..., 1:] >= x[..., :-1]).all())
+    return x.clone() if is_ordered or example % 2 == 0 else x.flip(-1)
+
+
+class Case:
+    """One sample, as a function of its tensors."""
+
+    def __init__(self, entry, sample, dtype, seed):
+        self.entry, self.random = entry, random.Random(seed)
+        self.generator = torch.Generator().manual_seed(self.random.getrandbits(32))
+        self.tolerance = TOLERANCES.get(dtype, 1e-7)
+        self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.is_operand = [
+            isinstance(x, torch.Tensor) and x.layout == torch.strided for x in self.leaves
+        ]
+        tensors = pick(self.leaves, self.is_operand)
+        self.operands = tuple(x.detach() for x in tensors)
+        self.wrt = [x.requires_grad for x in tensors]
+        self.leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        self.results = reference(self, *self.operands)
+        self.of = [is_differentiable(y) for y in self.results]
+
+    def __call__(self, *operands):
+        given = iter(operands)
+        leaves = [next(given) if flag else x for x, flag in zip(self.leaves, self.is_operand)]
+        first, args, kwargs = tree_unflatten(leaves, self.structure)
+        # An entry with running statistics writes to its operands.
+        if "_norm" in self.entry.name and "linalg" not in self.entry.name:
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+        results = tree_leaves(self.entry(first, *args, **kwargs))
+        results = [torch.as_tensor(y) for y in results if y is not None]
+        if self.entry.name.startswith(UNINITIALISED):
+            return tuple(map(torch.zeros_like, results))
+        return tuple(y if y.layout == torch.strided else y.to_dense() for y in results)
+
+    def like(self, tensors):
+        return tuple(torch.randn(x.shape, dtype=x.dtype, generator=self.generator) for x in tensors)
+
+    def smooth(self, operands):
+        """The function from the differentiable operands to the differentiable results."""
+        if not any(self.wrt) or not any(self.of):
+            raise NotApplicable
+
+        def fn(*inputs):
+            given = iter(inputs)
+            return pick(
+                self(*[next(given) if w else x for x, w in zip(operands, self.wrt)]), self.of
+            )
+
+        return fn, pick(operands, self.wrt)
+
+    def agree(self, got, want, *, where_finite=False):
+        for a, b in zip(got, want, strict=True):
+            if where_finite and a.shape == b.shape:  # autograd's NaN is often its own fault
+                a = torch.where(b.isfinite(), a, b)
+            finite = b[b.isfinite()] if is_differentiable(b) else b.new_zeros(0)
+            size = max(1.0, float(finite.abs().max())) if finite.numel() else 1.0
+            tolerance = max(self.tolerance, TOLERANCES.get(b.dtype, 0)) * is_differentiable(b)
+            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * size, equal_nan=True)
+
+    def check_bilinear(self, fn, inputs, tangents, cotangents, got):
+        """`got` must be `<cotangents, J tangents>`, where `J` is the Jacobian of `fn`."""
+
+        def by_autograd():
+            return inner(autograd_vjp(fn, inputs, cotangents), tangents)[0], self.tolerance
+
+        def by_differences(step=1e-6 if self.tolerance < 1e-6 else 1e-2):
+            ends = [
+                inner(cotangents, seeded(fn, *[x + h * t for x, t in zip(inputs, tangents)]))[0]
+                for h in (step, -step)
+            ]
+            return (ends[0] - ends[1]) / (2 * step), 1e-5 if step < 1e-3 else 1e-1
+
+        (value, size), wanted = got, []
+        for oracle in by_autograd, by_differences:
+            try:
+                want, tolerance = reference(oracle)
+            except NotApplicable:
+                continue
+            if not math.isfinite(want):  # a singular point
+                break
+            if abs(value - want) <= tolerance * max(1, size) < math.inf:
+                return
+            wanted.append(want)
+        if not wanted:
+            raise NotApplicable
+        raise AssertionError(f"<u, J v> is {value}, but should be {' or '.join(map(str, wanted))}")
+
+    def batch(self, fn, extras=()):
+        """Examples, and the arguments and `in_dims` that map over them.
+
+        A random subset of the operands is mapped, each on a random axis. `fn` must accept them all.
+        """
+        operands = (*self.operands, *extras)
+        if not operands:
+            raise NotApplicable
+        mapped = [self.random.random() < 0.6 for _ in operands]
+        mapped[self.random.randrange(len(operands))] = True
+        for change in varied, lambda x, _: x:
+            examples = [
+                [change(x, i) if flag and i else x for x, flag in zip(operands, mapped)]
+                for i in range(EXAMPLES)
+            ]
+            with contextlib.suppress(NotApplicable, RuntimeError):
+                want = [torch.stack(ys) for ys in zip(*[reference(fn, *x) for x in examples])]
+                dims = [
+                    self.random.randint(0, x.ndim) if m else None for x, m in zip(operands, mapped)
+                ]
+                args = [
+                    xs[0] if dim is None else torch.stack(xs).movedim(0, dim)
+                    for xs, dim in zip(zip(*examples), dims)
+                ]
+                return examples, want, args, tuple(dims)
+        raise NotApplicable
+
+    def derivative(self, product):
+        """`product(fn, inputs, seeds)` as a function of the operands and the seeds."""
+        count = len(self.operands)
+        return lambda *xs: product(*self.smooth(xs[:count]), xs[count:])
+
+    def cotangents(self):
+        return self.like(pick(self.results, self.of))
+
+
+def mapped(fn, dims):
+    return plait.vmap(fn, dims, randomness="same")
+
+
+def check_vmap(case, wrap=lambda fn: fn):
+    _, want, args, dims = case.batch(case)
+    case.agree(seeded(wrap(mapped(case, dims)), *args), want)
+
+
+def check_compiled_vmap(case):
+    check_vmap(case, plait.compile)
+
+
+def check_vjp(case):
+    (fn, inputs), cotangents = case.smooth(case.operands), case.cotangents()
+    want = reference(autograd_vjp, fn, inputs, cotangents)
+    case.agree(seeded(plait_vjp, fn, inputs, cotangents), want, where_finite=True)
+
+
+def check_jvp(case):
+    (fn, inputs), cotangents = case.smooth(case.operands), case.cotangents()
+    reference(autograd_vjp, fn, inputs, cotangents)
+    tangents = case.like(inputs)
+    got = inner(cotangents, seeded(plait_jvp, fn, inputs, tangents))
+    case.check_bilinear(fn, inputs, tangents, cotangents, got)
+
+
+def check_mapped_vjp(case, product=plait_vjp):
+    _, want, args, dims = case.batch(case.derivative(autograd_vjp), case.cotangents())
+    case.agree(seeded(mapped(case.derivative(product), dims), *args), want, where_finite=True)
+
+
+def check_mapped_autograd(case):
+    check_mapped_vjp(case, autograd_vjp)
+
+
+def check_mapped_jvp(case):
+    count, cotangents = len(case.operands), case.cotangents()
+    examples, _, args, dims = case.batch(
+        lambda *xs: autograd_vjp(*case.smooth(xs[:count]), cotangents),
+        case.like(pick(case.operands, case.wrt)),
+    )
+    found = seeded(mapped(case.derivative(plait_jvp), dims), *args)
+    for i, example in enumerate(examples):
+        got = inner(cotangents, [y[i] for y in found])
+        case.check_bilinear(*case.smooth(example[:count]), example[count:], cotangents, got)
+
+
+def check_vjp_of_vmap(case):
+    _, _, args, dims = case.batch(case)
+
+    def looped(*xs):
+        rows = [
+            [x if d is None else x.select(d, i) for x, d in zip(xs, dims)] for i in range(EXAMPLES)
+        ]
+        return [torch.stack(ys) for ys in zip(*[seeded(case, *row) for row in rows])]
+
+    def through(whole):
+        def fn(*inputs):
+            given = iter(inputs)
+            return pick(whole(*[next(given) if w else x for x, w in zip(args, case.wrt)]), case.of)
+
+        return fn, pick(args, case.wrt), cotangents
+
+    case.smooth(case.operands)
+    cotangents = case.like(pick(reference(looped, *args), case.of))
+    want = reference(autograd_vjp, *through(looped))
+    case.agree(seeded(plait_vjp, *through(mapped(case, dims))), want, where_finite=True)
+
+
+def check_second_order(case, forward):
+    """The derivative of the pullback, in the point and in the cotangent together."""
+    fn, inputs = case.smooth(case.operands)
+    count, point = len(inputs), (*inputs, *case.cotangents())
+
+    def pullback(product):
+        return lambda *xs: product(fn, xs[:count], xs[count:])
+
+    if not all(x.isfinite().all() for x in reference(pullback(autograd_vjp), *point)):
+        raise NotApplicable
+    tangents, cotangents = case.like(point), case.like(inputs)
+    if forward:
+        got = inner(cotangents, seeded(plait_jvp, pullback(plait_vjp), point, tangents))
+    else:
+        got = inner(seeded(plait_vjp, pullback(plait_vjp), point, cotangents), tangents)
+    case.check_bilinear(pullback(autograd_vjp), point, tangents, cotangents, got)
+
+
+CHECKS: dict[str, Callable[[Case], None]] = {
+    "vmap": check_vmap,
+    "vjp": check_vjp,
+    "jvp": check_jvp,
+    "vmap(vjp)": check_mapped_vjp,
+    "vmap(jvp)": check_mapped_jvp,
+    "vjp(vjp)": functools.partial(check_second_order, forward=False),
+    "jvp(vjp)": functools.partial(check_second_order, forward=True),
+    "compile(vmap)": check_compiled_vmap,
+    "vjp(vmap)": check_vjp_of_vmap,
+    "vmap(autograd.grad)": check_mapped_autograd,
+}
+
+
+def cases_of(entry, count, dtype=None, seed=0):
+    """Up to `count` of the entry's samples that PyTorch can run. The first is not a trivial one."""
+    supported = entry.supported_dtypes("cpu")
+    dtype = next((d for d in ([dtype] if dtype else DTYPES) if d in supported), None)
+    if dtype is None:
+        return []
+    torch.manual_seed(seed)
+    with_grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    with_grad = with_grad and (dtype.is_floating_point or dtype.is_complex)
+    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=with_grad))
+    random.Random(f"{entry.full_name}{seed}").shuffle(samples)
+
+    def size(sample):
+        leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+        return max((x.numel() for x in leaves if isinstance(x, torch.Tensor)), default=0)
+
+    samples.sort(key=lambda sample: size(sample) > LARGEST_SAMPLE)
+    plain = next((i for i, sample in enumerate(samples) if size(sample) > 3), 0)
+    cases = []
+    for i, sample in enumerate(samples[plain:] + samples[:plain]):
+        if len(cases) == count:
+            break
+        with contextlib.suppress(NotApplicable):
+            cases.append(Case(entry, sample, dtype, f"{entry.full_name}{seed}{i}"))
+    return cases
+
+
+@contextlib.contextmanager
+def plain_random_entries():
+    """The catalogue seeds inside each random entry. Here the seed is set outside the transform."""
+    with mock.patch.object(catalogue, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)):
+        yield
+
+
+def outcome(check, case):
+    """`(verdict, detail)`: passed, looped, split, skipped, raised or wrong."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            check(case)
+        except NotApplicable:
+            return "skipped", ""
+        except Exception as error:
+            is_wrong = isinstance(error, AssertionError) and _was_raised_outside_plait(error)
+            return (
+                "wrong" if is_wrong else "raised",
+                f"{type(error).__name__}: {' '.join(str(error).split())[:300]}",
+            )
+    for verdict, phrase in ("looped", "no batching rule"), ("split", "batch is split"):
+        if told := [str(w.message) for w in caught if phrase in str(w.message)]:
+            return verdict, told[0].splitlines()[0]
+    return "passed", ""
+
+
+def _was_raised_outside_plait(error):
+    frame = error.__traceback__
+    while frame and not frame.tb_frame.f_globals["__name__"].startswith("plait"):
+        frame = frame.tb_next
+    return frame is None

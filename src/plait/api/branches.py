@@ -20,7 +20,7 @@ from plait.api.bodies import (
     take_tensors_like,
 )
 from plait.ir import Type, located, user_source
-from plait.tracing.bodies import NeedsPython, call_bodies, trace_body
+from plait.tracing.bodies import NeedsPython, call_bodies, is_recording, trace_body
 from plait.tracing.capture import Traced
 from plait.tracing.demand import NoValue, evaluate
 from plait.tracing.trace import Trace, tracing
@@ -73,14 +73,14 @@ def switch(
 def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands: Any) -> Any:
     require_functions(title, branches)
     require_tuple(title, "operands", operands)
-    functions, trace = list(branches.values()), tracing.trace
+    functions = list(branches.values())
 
     def in_python() -> Any:
         return call_without_writes(title, functions[int(index)], *operands)
 
     if not isinstance(index, Tensor):
         return in_python()
-    if trace is None:
+    if not is_recording():
         result = in_python()
         _check_other_branches(title, branches, int(index), operands, result)
         return result
@@ -99,7 +99,7 @@ def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands:
         if not same_structure(first.static, other.static):
             raise mismatch_error(f"{title}: the branches differ in structure.", sides)
         if first.graph.output_types != other.graph.output_types:
-            if _is_known(trace, index):
+            if _is_known(tracing.trace, index):
                 return in_python()
             raise mismatch_error(f"{title}: the branches differ in shape or dtype.", sides)
     if not all(same_leaves(first.static, other.static) for other in traces):
@@ -116,10 +116,12 @@ def _result_of(traced: Traced) -> str:
     return shown(traced.static, traced.graph.output_types)
 
 
-def _is_known(trace: Trace, index: Tensor) -> bool:
+def _is_known(trace: Trace | None, index: Tensor) -> bool:
     """Whether the choice is made once and for all: it is neither compiled nor mapped."""
+    if trace is None or any(level.is_reused for level in trace.lineage()):
+        return False
     try:
-        return not any(t.is_reused for t in trace.lineage()) and not evaluate(trace, index).levels
+        return not evaluate(trace, index).levels
     except NoValue:
         return False
 

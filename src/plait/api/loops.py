@@ -26,6 +26,7 @@ from plait.tracing.bodies import (
     NeedsPython,
     call_bodies,
     drawn_for_each_step,
+    is_recording,
     placeholder,
     trace_body,
 )
@@ -113,7 +114,7 @@ def while_loop(
             tensors = call_without_writes(title, step, *tensors)
         return carry.skeleton.fill(tensors)
 
-    if tracing.trace is None:
+    if not is_recording():
         return in_python()
     arguments, traces = [placeholder(STEPS, False), *carry.placeholders()], []
     for body in (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Graph, Source, Type, located, user_source
 from plait.tracing.capture import Body, Traced, capture, varying_outputs
 from plait.tracing.demand import NoValue
@@ -28,6 +29,11 @@ class NeedsPython(NamedTuple):
 
     reason: str
     source: Source | None
+
+
+def is_recording() -> bool:
+    """Whether a graph is being made, by plait or by `make_fx`. If not, Python can decide."""
+    return tracing.trace is not None or _torch.is_making_fx()
 
 
 def placeholder(type: Type, requires_grad: bool) -> Tensor:

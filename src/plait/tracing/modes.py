@@ -5,6 +5,7 @@ autograd. The function mode sees the few Python calls that never become an opera
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ H = TypeVar("H", bound=Handler)
 _overrides: dict[Any, Handler] = {}
 _handlers: dict[Any, Handler] = {}
 _choosers: list[Callable[[Any], Handler | None]] = []
+_patches: list[Callable[[], None]] = []
+_patching = threading.Lock()
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
@@ -47,6 +50,19 @@ def chooses_handler(chooser: H) -> H:
     """Register `chooser(op)`, which returns a handler or None. The latest is asked first."""
     _choosers.insert(0, chooser)
     return chooser
+
+
+def before_first_trace(patch: Callable[[], None]) -> Callable[[], None]:
+    """Register a patch of PyTorch. It stays for good, so it must change nothing outside a trace."""
+    _patches.append(patch)
+    return patch
+
+
+def _apply_patches() -> None:
+    with _patching:
+        while _patches:
+            _patches[-1]()
+            _patches.pop()
 
 
 def handler_for(op: Any) -> Handler:
@@ -92,6 +108,8 @@ class Recording:
         self.trace = trace
 
     def __enter__(self) -> Trace:
+        if _patches:
+            _apply_patches()
         self.outer, tracing.trace = tracing.trace, self.trace
         self.pushes_operators = _OPERATORS not in _torch.dispatch_modes()
         self.pushes_functions = _FUNCTIONS not in _torch.function_modes()

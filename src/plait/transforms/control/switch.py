@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Graph, Node, Type, Value, inline
 from plait.ops import pointwise as p
-from plait.ops.base import Backend, LinearOp, Tangent
+from plait.ops.base import Backend, LinearOp, Runner, Tangent
 from plait.ops.constants import zeros
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
@@ -56,7 +57,13 @@ class Switch(Control):
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         branches = [backend(with_own_outputs(settled_body(branch))) for branch in self.branches]
-        return lambda index, *operands: branches[index.item()](*operands)
+
+        def run(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+                return _as_fx_cond(branches, index, *operands)
+            return branches[int(index)](*operands)
+
+        return run
 
     def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
         if mapped[0]:
@@ -92,6 +99,20 @@ class Switch(Control):
         branches = [trim(branch, needed) for branch in self.branches]
         read = either(*map(inputs_read, branches))
         return Trimmed(Switch(tuple(with_inputs(b, read) for b in branches)), (True, *read), needed)
+
+
+def _as_fx_cond(branches: Sequence[Runner], index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+    """The choice as PyTorch's own operator, so that `make_fx` records every branch."""
+
+    def first(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+        return tuple(y.contiguous() for y in branches[0](*operands))
+
+    def later(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+        return _as_fx_cond(branches[1:], index if len(branches) == 2 else index - 1, *operands)
+
+    if len(branches) == 1:
+        return first(index, *operands)
+    return _torch.fx_cond(index.bool(), later, first, (index, *operands))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Type, Value
+from plait import _torch
+from plait.ir import Graph, Type, Value, located
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import Iota
@@ -53,6 +54,8 @@ class While(Recurrence):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             carries, _, constants = self.grouped(inputs)
+            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+                return _as_fx_while_loop(step, carries, prepare(*constants))
             if goes_on(carries[0]):
                 constants = prepare(*constants)
                 while goes_on((carries := step(*carries, *constants))[0]):
@@ -88,6 +91,18 @@ class While(Recurrence):
         return super().trimmed((True, *needed[1:]))
 
 
+def _as_fx_while_loop(
+    step: Runner, carries: Sequence[Tensor], constants: Sequence[Tensor]
+) -> list[Tensor]:
+    """The loop as PyTorch's own operator, for `make_fx` to record."""
+    return _torch.fx_while_loop(
+        lambda goes_on, *_: goes_on.any(),
+        lambda *inputs: tuple(own_copies(step(*inputs))),
+        tuple(own_copies(carries)),
+        tuple(constants),
+    )
+
+
 @dataclass(frozen=True)
 class Replay(Control):
     """`loop` as a scan, after some `passes`. Its first input is the trip count, of type `steps`.
@@ -117,6 +132,9 @@ class Replay(Control):
             return backend(with_own_outputs(settled_body(_replayed(self, length))))
 
         def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+                problem = "An fx graph cannot hold reverse mode through a while_loop."
+                raise NotImplementedError(located(problem, "Use forward mode, or plait.scan."))
             return built(_rounded_up(int(steps.max()) if steps.numel() else 0))(steps, *inputs)
 
         return run

@@ -315,6 +315,7 @@ unflatten_tree = torch.utils._pytree.tree_unflatten
 spread_over_tree = torch.utils._pytree._broadcast_to_and_flatten
 OpOverloadPacket = torch._ops.OpOverloadPacket
 ModuleHookFunction = torch.nn.modules._functions.BackwardHookFunction
+forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 ERROR_NODE = "torch::autograd::Error"
 next_node_number = _C._autograd._get_sequence_nr
 

@@ -10,7 +10,8 @@ from plait import _torch
 from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.wrapping import transformed
-from plait.ir import Type, located
+from plait.ir import Graph, Type, located
+from plait.tracing.capture import Traced
 from plait.tracing.program import Program
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
@@ -85,7 +86,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     call = Differentiated("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
     call.require_tensor_outputs(differentiable=True)
     forward, backward = split_vjp(call.traced.graph, call.wrt, call.of)
-    results, residuals = call.traced.run(forward)
+    results, residuals = _run_for_later(call.traced, forward)
     pull = Program(backward, (), call.traced.backend)
     inputs, output, types = call.input_structure, call.output, call.output_types
 
@@ -145,7 +146,7 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     call = Differentiated(title, func, primals, {}, _all(primals), False, reverse=False)
     call.require_tensor_outputs(differentiable=False)
     forward, linear = split_jvp(call.traced.graph, call.wrt, call.of)
-    results, residuals = call.traced.run(forward)
+    results, residuals = _run_for_later(call.traced, forward)
     push = Program(linear, (), call.traced.backend)
     inputs, output, types = call.input_structure, call.output, list(map(Type.of, call.inputs))
 
@@ -170,6 +171,16 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     return output.fill(results), jvp_fn
 
 
+def _run_for_later(traced: Traced, forward: Graph) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """The results and the residuals. Those keep their history, for a later call may record."""
+    is_paused = not torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    if not is_paused or not any(x.requires_grad for x in traced.operands):
+        return traced.run(forward)
+    with torch.enable_grad():
+        results, residuals = traced.run(forward)
+    return [y.clone() for y in results], residuals
+
+
 def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
     """The leaves of `tangents`, each with the shape and dtype of its primal."""
     if not isinstance(primals, tuple):
@@ -183,7 +194,7 @@ def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
         )
         raise RuntimeError(located(problem))
     if not points:
-        raise RuntimeError(located(f"{title}: Expected primals to be a non-empty tuple."))
+        raise RuntimeError(located(f"{title}: Expected primals to hold at least one Tensor."))
     for leaf in points + seeds:
         if not isinstance(leaf, Tensor):
             problem = f"{title}: Expected primals and tangents to only contain Tensors"

@@ -32,5 +32,5 @@ def name_of(func: Callable[..., Any]) -> str:
 
 def check_chunk_size(transform: str, chunk_size: int | None) -> None:
     if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size <= 0):
-        problem = f"{transform}: chunk_size should be None or greater than 0, got {chunk_size!r}."
-        raise ValueError(located(problem))
+        problem = f"{transform}: `chunk_size` should be greater than 0. Got {chunk_size!r}."
+        raise ValueError(located(problem, "Give a positive int, or None for no chunks."))

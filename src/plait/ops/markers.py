@@ -43,6 +43,27 @@ class NoGrad(Detach):
 
 
 @dataclass(frozen=True)
+class NoTangent(Marker, Elementwise):
+    """A value read while forward mode is switched off: a constant for forward mode only."""
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return False
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        return x
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
+        return None
+
+    def linearize(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return tangents[0]
+
+
+@dataclass(frozen=True)
 class Overwrite(Marker, Elementwise):
     """A write that autograd does not see: the value of `new` with the history of `old`.
 

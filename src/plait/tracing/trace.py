@@ -13,7 +13,6 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait import _torch
 from plait.ir import Builder, Source, Type, Value
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.tracer import Layout, Tracer, View, escaped_error

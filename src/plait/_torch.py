@@ -197,6 +197,7 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 
 pytree_nodes: dict[Any, Any] = torch.utils._pytree.SUPPORTED_NODES
 pytree_node_type: Callable[[Any], Any] = torch.utils._pytree._get_node_type
+register_pytree_node = torch.utils._pytree.register_pytree_node
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

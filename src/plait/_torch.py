@@ -344,3 +344,20 @@ def python_rules_of(op: Any) -> tuple[Any, Any, Any]:
     """The `setup_context`, `backward` and `vmap` of a `torch.library.custom_op`, or None."""
     found = torch._library.custom_ops.OPDEFS.get(operator_name(op))
     return (found._setup_context_fn, found._backward_fn, found._vmap_fn) if found else (None,) * 3
+
+
+# Several processes
+
+
+def message_device(group: Any) -> Any:
+    """Where a process group's back end wants small messages."""
+    return torch.distributed.distributed_c10d._get_object_coll_device(group)
+
+
+def process_group(named: Any) -> Any:
+    resolve = torch.distributed.distributed_c10d._resolve_process_group
+    return resolve(named) if isinstance(named, str) else named  # type: ignore[arg-type]
+
+
+before_replica_forward: Any = torch.nn.parallel.DistributedDataParallel._pre_forward
+after_replica_forward: Any = torch.nn.parallel.DistributedDataParallel._post_forward

@@ -71,7 +71,9 @@ class Differentiated:
                 self.traced: Traced = capture(body, self.inputs, differentiated=True)
         else:
             with torch.set_grad_enabled(reverse or torch.is_grad_enabled()):
-                self.traced = capture(body, self.inputs, differentiated=reverse)
+                self.traced = capture(
+                    body, self.inputs, differentiated=reverse, is_forward=not reverse
+                )
         self.output_types = self.traced.graph.output_types[: self.output.count]
 
     @property

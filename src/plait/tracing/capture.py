@@ -11,10 +11,14 @@ from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
 from plait.tracing import demand, dynamic, layers, masks, metadata, overrides, sampling  # noqa: F401  (they register handlers)
+from plait.tracing.foreign import autograd, operators  # noqa: F401  (so do they)
+from plait.tracing.foreign.functions import intercept_functions
+from plait.tracing.foreign.tape import read_results
+from plait.tracing.foreign.whole import must_run_for_real, replayed
 from plait.tracing.modes import Recording
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
-from plait.tracing.tracer import Tracer
+from plait.tracing.tracer import Tracer, become
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import flatten, memoised
@@ -72,7 +76,7 @@ class Traced:
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         write_back(self.operands, self.written, values)
         for survivor, value in zip(self.survivors, values[len(self.written) :]):
-            _become(survivor, value)
+            become(survivor, value)
         self.survivors = []
 
 
@@ -91,32 +95,37 @@ def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequen
             (operands[i] if is_seen else operands[i].data).copy_(value)
 
 
-def _become(survivor: Tracer, value: Tensor) -> None:
-    """Turn an escaped tracer into its value, in place."""
-    _torch.swap_implementations(survivor, value)
-    survivor.__class__, value.__class__ = value.__class__, survivor.__class__  # type: ignore[assignment]
-    survivor.__dict__, value.__dict__ = value.__dict__, survivor.__dict__
-    if type(survivor) is Tracer:
-        survivor.traced.cell.trace.watch(survivor)
-
-
 def capture(
     body: Body,
     arguments: Sequence[Tensor],
     *,
     batch: Batch | None = None,
     differentiated: bool = False,
+    is_forward: bool = False,
     is_reused: bool = False,
 ) -> Traced:
     """Trace `body` on `arguments`, or with a `batch` on one row of each.
 
     If they are `differentiated` they require grad inside, whatever they do outside.
+    `is_forward` says that the graph will be differentiated in forward mode.
     """
-    trace = Trace(tracing.trace, batch, is_reused)
+    intercept_functions()
+    order = int(differentiated or is_forward)
+    settings = {"order": order, "is_forward": is_forward}
+    try:
+        return _trace(Trace(tracing.trace, batch, is_reused, **settings), body, arguments)
+    except Exception as error:
+        if batch is not None or not must_run_for_real(error):
+            raise
+    stand_in = replayed(body, arguments, bool(order))
+    return _trace(Trace(None, None, is_reused, **settings), stand_in, arguments)
+
+
+def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
     try:
         try:
             with Recording(trace):
-                results, static = _record(trace, body, arguments, differentiated)
+                results, static = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
         return _finish(trace, results, static)
@@ -124,13 +133,12 @@ def capture(
         trace.close()
 
 
-def _record(
-    trace: Trace, body: Body, arguments: Sequence[Tensor], differentiated: bool
-) -> tuple[list[Value], Any]:
+def _record(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> tuple[list[Value], Any]:
     """A frame of its own, so that afterwards only the user's code can hold a tracer."""
-    tracers = [_enter(trace, x, differentiated) for x in arguments]
+    since = _torch.next_node_number()
+    tracers = [_enter(trace, x, trace.order > 0 and not trace.is_forward) for x in arguments]
     results, static = body(*tracers)
-    return [trace.view_of(y).read() for y in results], static
+    return read_results(trace, tracers, results, since), static
 
 
 def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
@@ -150,10 +158,13 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, view: Any, argument: Tensor) -> Tensor:
         ctx.trace = view.cell.trace
+        ctx.set_materialize_grads(False)
         return Tracer.of(view)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Any:
+    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+        if cotangent is None:
+            return None, None
         trace = ctx.trace
         trace.mark_single_use()  # the history outside belongs to this call's arguments
         if trace.batch is None:

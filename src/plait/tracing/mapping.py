@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait.ir import Source, located, user_source
 from plait.tracing.capture import Traced, capture, unshared, varying_outputs
+from plait.tracing.foreign.whole import must_run_for_real, run_in_loop
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, tracing
@@ -44,7 +45,12 @@ def map_examples(
         count = size if todo is None else len(todo)
         batch = Batch(count, randomness, whole=size, examples=todo, outcomes=outcomes)
         rows = batches if todo is None else [x[todo] for x in batches]
-        traced = capture(body, rows, batch=batch)
+        try:
+            traced = capture(body, rows, batch=batch)
+        except Exception as error:
+            if not size or not must_run_for_real(error):
+                raise
+            return _in_a_loop(body, batches, randomness)
         tensors = _run(traced, batch, chunk)
         if todo is None and batch.active is None:
             return tensors, traced.static
@@ -62,6 +68,17 @@ def map_examples(
         groups.append((done, tensors))
         todo = rest
     return _in_original_order(groups, results.shared), results
+
+
+def _in_a_loop(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[list[Tensor], Any]:
+    groups = []
+    for i, (tensors, results) in enumerate(run_in_loop(body, batches, randomness)):
+        rows = [y if is_shared else y[None] for y, is_shared in zip(tensors, results.shared)]
+        groups.append((torch.tensor([i]), rows))
+        if i == 0:
+            first = results
+        _check_alike(first, groups[0][1], results, rows)
+    return _in_original_order(groups, first.shared), first
 
 
 def _run(traced: Traced, batch: Batch, chunk: int | None) -> Sequence[Tensor]:

@@ -27,7 +27,7 @@ _patching = threading.Lock()
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
-    """Register `override(trace, function, *args, **kwargs)` for these Python functions."""
+    """Register `override(trace, function, *args, **kwargs)` for Python functions, or types."""
 
     def register(override: H) -> H:
         _overrides.update(dict.fromkeys(functions, override))
@@ -85,7 +85,7 @@ class _Operators(_torch.DispatchMode):
 class _Functions(TorchFunctionMode):
     @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        override = _overrides.get(func)
+        override = _overrides.get(func) or _overrides.get(type(func))
         if override is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return override(tracing.trace, func, *args, **(kwargs or {}))

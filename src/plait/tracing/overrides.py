@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait.tracing.demand import evaluate, value_of
 from plait.tracing.dispatch import hidden_write
+from plait.tracing.foreign.storage import NeedsStorage, is_enclosed
 from plait.tracing.modes import overrides, untraced
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import Tracer, View
@@ -55,6 +56,8 @@ def _read(trace: Trace, func: Any, x: Tensor, *args: Any) -> Any:
 
 @overrides(Tensor.numpy, Tensor.__array__)
 def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if is_enclosed():
+        raise NeedsStorage("NumPy")
     value = value_of(trace, x)
     with untraced():
         # As in eager code, NumPy is refused a tensor whose gradient it would drop.
@@ -62,6 +65,11 @@ def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
         array = func(value, *args, **kwargs)
     array.flags.writeable = False  # a write would not reach the tensor
     return array
+
+
+@overrides(Tensor.data_ptr, Tensor.__dlpack__)
+def _point(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    raise NeedsStorage(func.__name__)
 
 
 @overrides(Tensor.__repr__)

@@ -72,6 +72,12 @@ class Trace(Builder):
     # Whether this traces an operator's definition: floats are literals, and nothing has a value.
     is_definition: bool = False
 
+    # How many derivatives the transform takes, and whether in forward mode. A rule uses one up: -1.
+    order: int = 0
+    is_forward: bool = False
+    # Whether autograd's record of the trace carries hooks.
+    has_hooks: bool = False
+
     operands: list[Operand] = field(default_factory=list)
     numbers: dict[Value, float] = field(default_factory=dict)
     # The back end of any compiled function called here. It then compiles the whole graph.

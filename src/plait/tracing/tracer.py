@@ -134,6 +134,15 @@ class Tracer(Tensor):
         return self  # PyTorch's own would lose the trace, unseen by any mode
 
 
+def become(survivor: Tracer, value: Tensor) -> None:
+    """Turn an escaped tracer into its value, in place."""
+    _torch.swap_implementations(survivor, value)
+    survivor.__class__, value.__class__ = value.__class__, survivor.__class__  # type: ignore[assignment]
+    survivor.__dict__, value.__dict__ = value.__dict__, survivor.__dict__
+    if type(survivor) is Tracer:
+        survivor.traced.cell.trace.watch(survivor)
+
+
 def escaped_error() -> RuntimeError:
     return RuntimeError(
         located(

@@ -1,0 +1,180 @@
+"""A call of foreign code, with its tensors taken out, as one node of the trace."""
+
+import contextlib
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Type, build_graph, located, user_source
+from plait.ops.foreign import Foreign, Kernel
+from plait.tracing.demand import NoValue, evaluate
+from plait.tracing.lowering.signature import HOLE
+from plait.tracing.modes import untraced
+from plait.tracing.program import Program
+from plait.tracing.trace import Trace
+
+_BY_VALUE = (int, str, bytes, type(None), range, torch.Size, torch.dtype, torch.device)
+
+
+class Tree:
+    """Nested containers with holes where their tensors were."""
+
+    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
+        leaves, self.structure = _torch.flatten_tree(tree, lambda x: type(x) is torch.Size)
+        tensors += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.leaves = [HOLE if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def fill(self, tensors: Sequence[Any], *, blank: bool = False) -> Any:
+        """The tree with `tensors` in its holes. If `blank`, the other leaves are None."""
+        rest = iter(tensors)
+        leaves = [next(rest) if x is HOLE else None if blank else x for x in self.leaves]
+        return _torch.unflatten_tree(leaves, self.structure)
+
+    def key(self) -> tuple[Hashable, ...]:
+        """The leaves, where an `id` stays unique for as long as the tree holds its object."""
+        return tuple(map(_key_of, self.leaves))
+
+
+def _key_of(leaf: Any) -> Hashable:
+    if isinstance(leaf, _BY_VALUE):
+        return type(leaf), leaf
+    return (type(leaf), repr(leaf)) if isinstance(leaf, float | complex | slice) else id(leaf)
+
+
+class Invocation(Kernel):
+    """`function(*args, **kwargs)`, as a function of the tensors among them.
+
+    It returns the tensors of the result, then those inputs that the call has `written`.
+    A call that `is_random` takes a seed last, so that its derivatives meet the same numbers.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        arguments: Tree,
+        has_jvp: bool = False,
+        written: tuple[int, ...] = (),
+        is_random: bool = False,
+    ) -> None:
+        self.function, self.name, self.arguments, self.has_jvp = function, name, arguments, has_jvp
+        self.written, self.is_random, self.source = written, is_random, user_source()
+        self._key = (function, arguments.key(), written, is_random)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Invocation) or self._key != other._key:
+            return False
+        return self.arguments.structure == other.arguments.structure
+
+    def call(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        """The result, and the copies that the function was given and may have written to."""
+        copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+        args, kwargs = self.arguments.fill(copies)
+        return self.function(*args, **kwargs), copies
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        if self.is_random:
+            with _generators_kept(seed=int(inputs[-1])):
+                result, copies = self.call(inputs[:-1])
+        else:
+            state = torch.get_rng_state()
+            result, copies = self.call(inputs)
+            if not torch.equal(state, torch.get_rng_state()):
+                problem = f"{self.name} draws random numbers, and plait must run it a second time."
+                advice = "Draw them outside it, and pass them in."
+                raise RuntimeError(located(problem, advice, self.source))
+        tensors: list[Tensor] = []
+        Tree(result, tensors)
+        return tensors + [copies[i] for i in self.written]
+
+
+def _generator_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _fingerprint(states: tuple[Any, ...]) -> Hashable:
+    return states[0].numpy().tobytes(), states[1][1].tobytes(), states[1][2:], states[2]
+
+
+@contextlib.contextmanager
+def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
+    states = _generator_states()
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+    try:
+        yield states
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def call_foreign(
+    trace: Trace, kernel: Invocation, tensors: Sequence[Tensor]
+) -> tuple[Any, dict[int, Tensor]]:
+    """Record a call as one node. Returns its result, and new values for inputs that it writes.
+
+    The call is tried once on the first example, to learn what it returns, writes and draws.
+    """
+    samples, are_real = _samples(trace, tensors)
+    with untraced(), torch.no_grad(), _generators_kept() as states:
+        try:
+            result, copies = kernel.call(samples)
+        except Exception as error:
+            if are_real:
+                raise
+            raise NoValue from error
+        is_random = _fingerprint(states) != _fingerprint(_generator_states())
+        written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
+        found: list[Tensor] = []
+        tree = Tree(result, found)
+        types = tuple(map(Type.of, found + [copies[i] for i in written]))
+    operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
+    kernel = Invocation(
+        kernel.function, kernel.name, kernel.arguments, kernel.has_jvp, written, is_random
+    )
+    graph = build_graph(Foreign(kernel, types).emit, map(Type.of, operands))
+    outputs = list(Program(graph, (), None)(*[x.clone() if written else x for x in operands]))
+    changes = dict(zip(written, outputs[len(found) :]))
+    # A result that is a written input stays that very tensor.
+    for i in written:
+        outputs[: len(found)] = [
+            tensors[i] if y is copies[i] else z for y, z in zip(found, outputs)
+        ]
+    return tree.fill(outputs), changes
+
+
+def write_changes(tensors: Sequence[Tensor], changes: dict[int, Tensor]) -> None:
+    for i, new in changes.items():
+        is_parameter = tensors[i].is_leaf and tensors[i].requires_grad
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+            tensors[i].copy_(new)
+
+
+def _is_changed(sample: Tensor, copy: Tensor) -> bool:
+    if _torch.version_of(copy) > 0:
+        return True
+    return not ((sample == copy) | (sample.isnan() & copy.isnan())).all()
+
+
+def _samples(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """Real values for the first example, and True. Where there are none, made-up ones."""
+    with contextlib.suppress(NoValue, IndexError):
+        rows = [evaluate(trace, x) for x in tensors]
+        with untraced():
+            return [x[(0,) * len(levels)] for x, levels in rows], True
+    types = list(map(Type.of, tensors))
+    with untraced():
+        generator = torch.Generator().manual_seed(0)
+        made_up = [torch.rand(type.shape, generator=generator) for type in types]
+        return [x.to(type.device, type.dtype) for x, type in zip(made_up, types)], False

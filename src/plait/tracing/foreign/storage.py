@@ -1,0 +1,45 @@
+"""Noticing that code wants a tensor's memory, which a tracer does not have."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from plait.ir import located
+from plait.tracing.demand import NoValue
+
+# What PyTorch and NumPy say when C++ reaches for a tracer's data, or Python writes to its array.
+_SYMPTOMS = ("Cannot access data pointer", "is read-only", "its data is not allocated yet")
+
+
+class NeedsStorage(NoValue):
+    """The code around this point must run on real tensors."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(located(f"{what} needs real tensors, and here there are none."))
+
+
+def needs_storage(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError | ValueError):
+        return any(symptom in str(error) for symptom in _SYMPTOMS)
+    return isinstance(error, NeedsStorage)
+
+
+class _Enclosed(threading.local):
+    depth = 0
+
+
+_enclosed = _Enclosed()
+
+
+@contextlib.contextmanager
+def enclosed() -> Iterator[None]:
+    """Trace code that can become one foreign node, which costs less than a trace per example."""
+    _enclosed.depth += 1
+    try:
+        yield
+    finally:
+        _enclosed.depth -= 1
+
+
+def is_enclosed() -> bool:
+    return _enclosed.depth > 0

@@ -1,0 +1,213 @@
+"""Values whose derivatives follow the user's rules, not the operations that computed them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from plait.ir import Graph, Type, Value, current_builder, inline, prune
+from plait.ops.base import PullbackOp, Tangent
+from plait.ops.constants import or_zeros, zeros
+from plait.ops.foreign import Foreign, undefined_derivative
+from plait.ops.layout import repeat_in_front, total
+from plait.ops.markers import Detach, Marker, Overwrite
+from plait.ops.pointwise import Elementwise
+from plait.transforms.analysis import Flags, dependents, pick, unpick
+from plait.transforms.batching import batch_graph
+from plait.transforms.derivatives import vjp_graph
+from plait.transforms.simplify import build_flat, drop_markers, flatten, memoised
+
+Values = Sequence[Value]
+Tangents = Sequence[Tangent]
+
+
+class Rules:
+    """The derivatives of a `Custom` node. They are hashable, and equal ones emit equal nodes."""
+
+    name: str
+
+    def pull(
+        self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags
+    ) -> Tangents:
+        raise NotImplementedError
+
+    def push(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+        raise NotImplementedError
+
+    def map(self, inputs: Values, mapped: Flags, size: int) -> Values | None:
+        """The outputs for a whole batch, if there is a rule of the user's for them."""
+        return None
+
+
+@dataclass(frozen=True)
+class Custom(Marker, PullbackOp):
+    """Its first `count` inputs, with the derivatives that `rules` give."""
+
+    rules: Rules = field(repr=False)
+    count: int = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"Custom[{self.rules.name}]"
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return False
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return list(inputs[: self.count])
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return inputs[: self.count]
+
+    def batch_some(self, inputs: Values, mapped: Sequence[bool], size: int) -> Any:
+        count, flags = self.count, tuple(mapped)
+        if (own := self.rules.map(inputs, flags, size)) is not None:
+            results = [Detach()(y) for y in own]
+        else:
+            results = [y if m else repeat_in_front(y, size) for y, m in zip(inputs[:count], flags)]
+        rules = _Batched(self.rules, (True,) * count + flags[count:], size)
+        return Custom(rules, count).emit(*results, *inputs[count:])
+
+    def jvp(self, inputs: Values, outputs: Values, tangents: Any) -> Any:
+        return self.rules.push(inputs, outputs, tangents)
+
+    def pullback(
+        self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Sequence[bool]
+    ) -> Tangents:
+        return self.rules.pull(inputs, outputs, cotangents, tuple(wanted))
+
+
+@dataclass(frozen=True)
+class _Batched(Rules):
+    """`rules` for each example. A rule need not be linear, so shared inputs are summed last."""
+
+    rules: Rules
+    mapped: Flags
+    size: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.rules.name
+
+    def pull(
+        self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags
+    ) -> Tangents:
+        def rule(*groups: Any) -> Tangents:
+            found = self.rules.pull(groups[0], groups[1], groups[2], wanted)
+            return unpick(pick(found, wanted), wanted)
+
+        found = self._for_each(rule, inputs, outputs, cotangents, (True,) * len(outputs))
+        return [c if c is None or m else total(c, [0]) for c, m in zip(found, self.mapped)]
+
+    def push(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+        return self._for_each(self.rules.push, inputs, outputs, tangents, self.mapped)
+
+    def _for_each(
+        self, rule: Callable[..., Tangents], xs: Values, ys: Values, seeds: Tangents, flags: Flags
+    ) -> Tangents:
+        given = [seed is not None for seed in seeds]
+        operands = [*xs, *ys, *filter(None, seeds)]
+        mapped = (*self.mapped, *[True] * len(ys), *pick(flags, given))
+        source, present = current_builder().source, list[bool]()
+
+        def one_example(*values: Value) -> list[Value]:
+            current_builder().source = source
+            known = len(xs) + len(ys)
+            found = rule(values[: len(xs)], values[len(xs) : known], unpick(values[known:], given))
+            present.extend(y is not None for y in found)
+            return list(filter(None, found))
+
+        types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(operands, mapped)]
+        graph = batch_graph(build_flat(one_example, types), mapped, self.size)
+        return unpick(inline(graph, operands), present)
+
+
+@dataclass(frozen=True)
+class Refuse(Marker, Elementwise):
+    """A value that a rule of `function` reads, where that rule has no derivative."""
+
+    function: str
+    is_marked: bool  # with `once_differentiable`
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return False
+
+    def infer(self, x: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor) -> Tensor:
+        return x
+
+    def jvp(self, inputs: Values, outputs: Values, tangents: Any) -> Any:
+        raise undefined_derivative(self.function, self.is_marked, current_builder().source)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A traced `backward` or `jvp`: `(*known values, *seeds) -> derivatives`.
+
+    It has seeds where `given` says, serves what `wanted` says, and returns those that are `found`.
+    """
+
+    graph: Graph
+    given: Flags
+    wanted: Flags
+    found: Flags
+    # Where its known values stand among the node's inputs and outputs.
+    slots: tuple[int, ...] = ()
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether it holds no foreign code, which may have no derivative to transpose it by."""
+        return not any(isinstance(node.op, Foreign) for node in flatten(self.graph).nodes)
+
+    def __call__(self, values: Values, seeds: Tangents) -> Tangents:
+        known = [values[i] for i in self.slots]
+        types = self.graph.input_types[len(known) :]
+        filled = [or_zeros(*pair) for pair in zip(pick(seeds, self.given), types)]
+        return unpick(inline(self.graph, [*known, *filled]), self.found)
+
+    def transposed(self, values: Values, seeds: Tangents) -> Tangents:
+        """The rule is linear in its seeds, so its own pullback, anywhere, is its transpose."""
+        of = tuple(seed is not None for seed in pick(seeds, self.found))
+        if not any(of):
+            return [None] * len(self.given)
+        known = [values[i] for i in self.slots]
+        wrt = (False,) * len(known) + (True,) * sum(self.given)
+        origin = [zeros(type) for type in self.graph.input_types[len(known) :]]
+        twice = vjp_graph(_unhindered(self.graph, wrt), wrt, of)
+        twice = prune(twice, twice.outputs[len(of) :], effects=False)
+        operands = [*known, *origin, *filter(None, pick(seeds, self.found))]
+        return unpick(inline(twice, operands), self.given)
+
+
+@memoised
+def _unhindered(graph: Graph, seeds: Flags) -> Graph:
+    """`graph` without the markers that would stop a derivative with respect to the seeds."""
+    graph = flatten(graph)
+    linear = dependents(graph, seeds)
+
+    def apply(*inputs: Value) -> list[Value]:
+        values = dict(zip(graph.inputs, inputs))
+        for op, xs, ys, source in graph.nodes:
+            current_builder().source = source
+            operands = [values[x] for x in xs]
+            is_hindrance = isinstance(op, Detach | Refuse | Overwrite) and xs[0] in linear
+            values.update(zip(ys, operands if is_hindrance else op.emit(*operands)))
+        return [values[y] for y in graph.outputs]
+
+    return build_flat(apply, graph.input_types)
+
+
+@memoised
+def final(graph: Graph, function: str, is_marked: bool) -> Graph:
+    """`graph`, as a rule that has no derivative of its own."""
+    plain = drop_markers(flatten(graph))
+
+    def apply(*inputs: Value) -> list[Value]:
+        return inline(plain, [Refuse(function, is_marked)(x) for x in inputs])
+
+    return build_flat(apply, graph.input_types)

@@ -61,7 +61,7 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
                 task.reason = kernel
             before = stack.pop()
             assert isinstance(before, _Pending)
-            stack.append(_Pending(before.tasks + segment.own, before.tried))
+            stack.append(_Pending(before.tasks + _own_and_views(segment), before.tried))
             continue
         live = _live(segment.tasks, needed)
         if best := _best_split(live, segment.tried, needed, tangents, target):
@@ -71,7 +71,7 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
         elif live:
             needed.update(x for task in live for x in task.node.inputs)
             later = settled.pop() if settled and not isinstance(settled[-1], Kernel) else []
-            settled.append([*live, *later])  # type: ignore[list-item]
+            settled.append(list(dict.fromkeys([*live, *later])))  # type: ignore[list-item]
 
     parts: list[Kernel | Stretch] = []
     needed = set(graph.outputs)
@@ -79,6 +79,17 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
         parts.append(part if isinstance(part, Kernel) else _stretch(part, needed))
         needed.update(parts[-1].graph.inputs)
     return parts[::-1]
+
+
+def _own_and_views(fusion: Fusion) -> list[Task]:
+    """What ATen must take over. Views of a kernel's values are borrowed from a later stretch."""
+    made: set[Value] = set()
+    tasks = []
+    for task in fusion.tasks:
+        if task not in fusion.borrowed or not made.isdisjoint(task.node.inputs):
+            made.update(task.node.outputs)
+            tasks.append(task)
+    return tasks
 
 
 def _live(tasks: list[Task], needed: set[Value]) -> list[Task]:

@@ -1,5 +1,6 @@
 """Composable function transforms for PyTorch."""
 
+from plait import distributed
 from plait.api import torch_control  # noqa: F401  (it registers a patch)
 from plait.api.branches import cond, switch
 from plait.api.compiling import compile, memory_efficient_fusion
@@ -10,7 +11,16 @@ from plait.api.jacobians import hessian, jacfwd, jacrev
 from plait.api.loops import scan, while_loop
 from plait.api.mapping import chunk_vmap, vmap
 from plait.api.modules import functional_call, replace_all_batch_norm_modules_, stack_module_state
-from plait.api.physics import laplacian, value_grad_laplacian
+from plait.api.physics import (
+    divergence,
+    hessdiag,
+    hvp,
+    jacdiag,
+    laplacian,
+    sparse_hessian,
+    sparse_jacobian,
+    value_grad_laplacian,
+)
 from plait.api.rearranging import rearrange
 from plait.api.stateless import (
     FunctionalModule,
@@ -32,6 +42,8 @@ __all__ = [
     "compile",
     "cond",
     "debug_unwrap",
+    "distributed",
+    "divergence",
     "explain",
     "functional_call",
     "functional_init",
@@ -39,7 +51,10 @@ __all__ = [
     "functionalize",
     "grad",
     "grad_and_value",
+    "hessdiag",
     "hessian",
+    "hvp",
+    "jacdiag",
     "jacfwd",
     "jacrev",
     "jvp",
@@ -52,6 +67,8 @@ __all__ = [
     "rearrange",
     "replace_all_batch_norm_modules_",
     "scan",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stack_module_state",
     "switch",
     "value_grad_laplacian",

@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from plait.tracing.capture import capture
+from plait.transforms.simplify import flatten
+
 
 def table(*shape):
     """The same weights on every call."""
@@ -115,3 +118,44 @@ def function_of(program):
         return values[-1]
 
     return run
+
+
+class Bent(torch.autograd.Function):
+    """A square whose stated derivative is not the true one."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].sin()
+
+
+def partly_frozen(x):
+    with torch.no_grad():
+        scale = x.cos()
+    return (scale * x**3).sum()
+
+
+ONE_SIDED = {
+    "no_grad": partly_frozen,
+    "detach": lambda x: (x.cos().detach() * x**3).sum(),
+    "function": lambda x: Bent.apply(x).exp().sum(),
+}
+
+
+def _stored_sizes(fn, x):
+    graph = flatten(capture(lambda x: ([fn(x)], None), [x]).graph)
+    stored = [y for node in graph.nodes if not node.op.is_view for y in node.outputs]
+    return [y.type.size for y in stored if y.type.is_differentiable]
+
+
+def largest_value(fn, x):
+    """The size of the largest floating-point tensor that `fn` computes."""
+    return max(_stored_sizes(fn, x))
+
+
+def operations_on(fn, x, size):
+    return sum(stored >= size for stored in _stored_sizes(fn, x))

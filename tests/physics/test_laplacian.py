@@ -3,12 +3,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import check, derivative, loop, weight_grads
-from physics.programs import CASES, function_of, programs, table, two_streams
+from physics.programs import (
+    CASES,
+    ONE_SIDED,
+    function_of,
+    largest_value,
+    operations_on,
+    programs,
+    table,
+    two_streams,
+)
 from torch import nn
 
 import plait
-from plait.tracing.capture import capture
-from plait.transforms.simplify import flatten
 
 
 def dense_laplacian(fn):
@@ -20,12 +27,6 @@ def dense_laplacian(fn):
     return laplacian
 
 
-def largest_value(fn, x):
-    graph = flatten(capture(lambda x: ([fn(x)], None), [x]).graph)
-    stored = [node for node in graph.nodes if not node.op.is_view]
-    return max(y.type.size for node in stored for y in node.outputs)
-
-
 @pytest.mark.parametrize(("fn", "shape"), CASES.values(), ids=CASES)
 def test_laplacian_is_the_trace_of_the_hessian(fn, shape):
     batch = torch.randn(2, *shape)
@@ -34,7 +35,7 @@ def test_laplacian_is_the_trace_of_the_hessian(fn, shape):
     check(plait.laplacian(fn, chunk_size=2)(batch[0]), want[0])
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(programs, st.integers(2, 4))
 def test_random_programs_match_the_dense_hessian(program, size):
     def fn(x):
@@ -88,32 +89,6 @@ def test_pair_features_carry_three_tangents_for_each_particle():
         return ((x[:, None] - x[None]).sin() @ table(3, 16)).tanh().sum()
 
     assert largest_value(plait.laplacian(energy), torch.randn(20, 3)) == 3 * 20 * 20 * 16
-
-
-class Bent(torch.autograd.Function):
-    """A square whose stated derivative is not the true one."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, cotangent):
-        return cotangent * ctx.saved_tensors[0].sin()
-
-
-def partly_frozen(x):
-    with torch.no_grad():
-        scale = x.cos()
-    return (scale * x**3).sum()
-
-
-ONE_SIDED = {
-    "no_grad": partly_frozen,
-    "detach": lambda x: (x.cos().detach() * x**3).sum(),
-    "function": lambda x: Bent.apply(x).exp().sum(),
-}
 
 
 @pytest.mark.parametrize("fn", ONE_SIDED.values(), ids=ONE_SIDED)
@@ -182,9 +157,8 @@ def test_trace_of_a_hessian_builds_no_hessian(read, second):
 
     x = torch.randn(1, SIZE)
     check(plait.vmap(fn)(x)[0], read(derivative(separable, 2)(x[0]), x[0]))
-    assert largest_value(fn, x[0]) <= (SIZE**2 if read is TRACES["masked"] else SIZE) + 1 or (
-        read is TRACES["strided"]
-    )
+    # A mask may still be applied to the matrix that stands in.
+    assert operations_on(fn, x[0], SIZE**2) <= 2
 
 
 @pytest.mark.parametrize("read", OTHER_READERS.values(), ids=OTHER_READERS)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait.ir import Type, Value
 from plait.ops.base import Primitive, Tangent
+from plait.ops.cofactors import cofactors
 from plait.ops.constants import positions, zeros
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import matrix_transpose
@@ -99,7 +100,8 @@ class Det(MatrixOp):
         return torch.linalg.det(a)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
-        return _log_det_tangent(inputs[0], tangents[0]) * outputs[0]
+        axes = range(inputs[0].ndim)
+        return contract(cofactors(inputs[0]), axes, tangents[0], axes, axes[:-2])
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,9 @@ def partition(graph: Graph, late: Sequence[bool], deferred: Sequence[bool]) -> t
     )
 
 
-def evaluated(graph: Graph, value: Value) -> torch.Tensor | None:
-    """A value that depends on none of the graph's inputs, on the CPU. None if it cannot be had."""
-    tensors: dict[Value, torch.Tensor] = {}
+def evaluated(graph: Graph, value: Value, known: dict[Value, torch.Tensor]) -> torch.Tensor | None:
+    """A value that depends only on the `known` inputs, on the CPU. None if it cannot be had."""
+    tensors = dict(known)
     for op, inputs, outputs, _ in prune(graph, [value], effects=False).nodes:
         if not isinstance(op, Primitive) or type(op).run is Primitive.run:
             return None

@@ -1,7 +1,7 @@
 """The forward Laplacian: each value carries its sparse Jacobian and its Laplacian.
 
-For `y = f(x)`, the Jacobian is `f'(x) J` and the Laplacian is `f'(x) L + Σ f''(x)[J_n, J_n]`, summed
-over the input's elements `n` (Li et al., 2023, arXiv:2307.08214). Both derivatives of `f` come from
+For `y = f(x)`, the Jacobian is `f'(x) J` and the Laplacian is `f'(x) L + Σ f''(x)[J_n, J_n]`,
+summed over the elements `n` of the input (arXiv:2307.08214). Both derivatives of `f` come from
 its JVP. Products, pointwise ops and log-determinants have quicker ways to the sum.
 """
 
@@ -20,9 +20,9 @@ from plait.ops.layout import Reshape, Sum, broadcast, move_axis, reshape, total
 from plait.ops.linalg import Slogdet, inverse
 from plait.ops.slicing import Concat, Update
 from plait.transforms.analysis import Flags, influences, is_elementwise, pick, unpick
+from plait.transforms.axes import carried_axes
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph
-from plait.transforms.laplacian.axes import carried_axes
 from plait.transforms.laplacian.terms import Term, Tie, gathered, inner, product
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import build_flat

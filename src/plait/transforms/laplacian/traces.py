@@ -20,13 +20,12 @@ from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import Broadcast, Copy, Diagonal, Flip, Reshape, Sum, reshape, spread
 from plait.ops.markers import NoGrad
-from plait.ops.opaque import Aten
 from plait.ops.slicing import Concat, Slice
 from plait.transforms.analysis import Flags, dependents, evaluated, pick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
-from plait.transforms.modes import modes_agree, varying_nodes
+from plait.transforms.modes import suits_forward_mode
 from plait.transforms.simplify import (
     Call,
     Composite,
@@ -133,11 +132,11 @@ def _hessian(op: Op) -> _Hessian | None:
         or _origin(point, producers, not op.reverse) is not x
         or x.type.size < 2
         or any(y.dtype != x.dtype for y in pick(first.outputs, inner.of))
-        or not _suits_forward_mode(inner)
+        or not suits_forward_mode(flatten(inner.body), inner.wrt, inner.of)
     ):
         return None
     with Builder() as builder:
-        *results, trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*first.inputs)
+        *_, trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*first.inputs)
         shape = (*trace.shape, x.type.size, x.type.size)
         matrix = spread(trace / x.type.size, shape, (trace.ndim, trace.ndim + 1))
         matrix = reshape(matrix, op.result_types(body.inputs)[-1].shape)
@@ -178,26 +177,6 @@ def _origin(value: Value, producers: dict[Value, Node], is_forward: bool = False
             break
         value = node.inputs[0]
     return value
-
-
-def _suits_forward_mode(jacobian: Jacobian) -> bool:
-    body = flatten(jacobian.body)
-    body = prune(body, pick(body.outputs, jacobian.of), effects=False)
-    # At `sqrt(relu(x))` forward mode multiplies 0 by inf, where reverse mode masks the inf.
-    masked: set[Value] = set()
-    varying = dependents(body, jacobian.wrt)
-    for op, inputs, outputs, _ in varying_nodes(body, jacobian.wrt):
-        is_steep = op in (p.sqrt, p.tensor_power) or (
-            isinstance(op, p.Power) and 0 < op.exponent < 2
-        )
-        if isinstance(op, Aten) or (is_steep and not masked.isdisjoint(inputs)):
-            return False
-        is_mask = op is p.relu or (
-            op in (p.where, p.maximum, p.minimum) and not varying.issuperset(inputs[-2:])
-        )
-        if is_mask or not masked.isdisjoint(inputs):
-            masked.update(outputs)
-    return modes_agree(body, jacobian.wrt)
 
 
 _REARRANGING = (Broadcast, Reshape, Copy, Diagonal, Slice, Flip, Sum, Concat)
@@ -280,4 +259,4 @@ class _Probe:
         return dependents(self._graph, [True] * len(self._graph.inputs))
 
     def _constant(self, x: Value) -> Tensor | None:
-        return None if x in self._unknown else evaluated(self._graph, x)
+        return None if x in self._unknown else evaluated(self._graph, x, {})

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from plait.ir import Node
+from plait.ops.cofactors import Cofactors
 from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum, without
@@ -34,9 +35,7 @@ def carried_axes(node: Node, position: int) -> Carried:
             return _in_place(without(axes, op.dims))
         case Cumsum():
             return _in_place(without(axes, (op.dim,)))
-        case Diagonal():
-            return _in_place(axes[:-2])
-        case MatrixOp():
+        case Diagonal() | MatrixOp() | Cofactors():
             return _in_place(axes[:-2])
         case Convolve() if Role.KERNEL not in (op.result, op.operands[position]):
             return _in_place(axes[:1])

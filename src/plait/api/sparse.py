@@ -1,0 +1,83 @@
+"""Sparse results. Graphs hold dense tensors only, so the matrix is put together outside them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import located
+from plait.tracing.trace import tracing
+from plait.transforms.sparsity.sets import Indices
+
+
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    indices: Indices
+    shape: tuple[int, int]
+
+    def __eq__(self, other: Any) -> bool:
+        return self.shape == other.shape and np.array_equal(self.indices, other.indices)
+
+
+class SparseMatrix:
+    """A sparse matrix inside a transform. Returned from the outermost, it becomes a COO tensor."""
+
+    def __init__(self, layout: _Layout, entries: Any, stack: Any) -> None:
+        self._layout = layout
+        self._entries = entries
+        self._stack = stack  # empty, and mapped like the entries, to show where new axes went
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._entries.shape[:-1], *self._layout.shape))
+
+    def indices(self) -> Tensor:
+        """A column for each entry, with its position along each axis."""
+        device = self._entries.device
+        own = torch.tensor(self._layout.indices, device=device)
+        stack = self._entries.shape[:-1]
+        if not stack:
+            return own
+        matrices = torch.arange(math.prod(stack), device=device).repeat_interleave(own.shape[1])
+        leading = [matrices // math.prod(stack[d + 1 :]) % n for d, n in enumerate(stack)]
+        return torch.stack([*leading, *own.repeat(1, math.prod(stack))])
+
+    def values(self) -> Tensor:
+        return self._entries.flatten()
+
+    def to_dense(self) -> Tensor:
+        return self._entries.new_zeros(self.shape).index_put(tuple(self.indices()), self.values())
+
+    def __getattr__(self, name: str) -> Any:
+        problem = f"Inside a transform, a sparse matrix has no attribute {name!r}."
+        raise AttributeError(
+            located(problem, "Use values(), indices() or to_dense(), or return it.")
+        )
+
+
+def sparse_matrix(indices: Indices, entries: Tensor, shape: tuple[int, int]) -> Any:
+    return _assembled([entries, entries.new_empty(0)], _Layout(indices, shape))
+
+
+def _assembled(children: Any, layout: _Layout) -> Any:
+    entries, stack = children
+    matrix = SparseMatrix(layout, entries, stack)
+    if not isinstance(entries, Tensor):
+        return matrix
+    if stack.shape != (*entries.shape[:-1], 0):
+        problem = "A sparse matrix can gain only leading axes."
+        raise RuntimeError(located(problem, "Use out_dims=0, or call to_dense() on it first."))
+    if tracing.trace is not None:
+        return matrix
+    return torch.sparse_coo_tensor(
+        matrix.indices(), matrix.values(), matrix.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+_torch.register_pytree_node(
+    SparseMatrix, lambda matrix: ([matrix._entries, matrix._stack], matrix._layout), _assembled
+)

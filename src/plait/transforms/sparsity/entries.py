@@ -1,0 +1,153 @@
+"""Graphs for a Jacobian's diagonal and for its nonzero entries, with one sweep for each colour."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Type, Value, inline, prune
+from plait.ops.constants import Constant, Iota, full, zeros
+from plait.ops.indexing import Gather
+from plait.ops.layout import reshape, spread, total
+from plait.ops.pointwise import eq, keep_where
+from plait.ops.slicing import split
+from plait.transforms.analysis import Flags, partition, pick
+from plait.transforms.batching import Loop, batch_graph
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.modes import suits_forward_mode
+from plait.transforms.simplify import build_flat, flatten, memoised
+from plait.transforms.sparsity.colouring import diagonal_colours, line_colours
+from plait.transforms.sparsity.pattern import find_pattern
+from plait.transforms.sparsity.sets import Indices
+
+# Without a `chunk_size`, sweeps run together until their largest value has this many elements.
+_ELEMENTS_AT_ONCE = 2**18
+_FEWEST_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """The contents of a graph's integer input. It compares by them, so patterns can be cached."""
+
+    position: int
+    tensor: Tensor = dataclasses.field(compare=False)
+    digest: bytes = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        contents = self.tensor.cpu().numpy().tobytes()
+        object.__setattr__(self, "digest", hashlib.sha256(contents).digest())
+
+
+@memoised
+def diagonal_graph(
+    graph: Graph, wrt: Flags, partners: tuple[int, ...], known: tuple[Known, ...], chunk: int | None
+) -> Graph:
+    """The outputs, then the diagonal for each input in `wrt` and its partner among the outputs."""
+    graph = flatten(graph)
+    field, of = prune(graph, [graph.outputs[i] for i in partners]), (True,) * len(partners)
+    leaves = pick(graph.input_types, wrt)
+    colours = diagonal_colours(*find_pattern(field, wrt, of, _tensors(known)))
+    count, table = _count(colours), _table(colours, leaves[0].device)
+    pullback = _appended(vjp_graph(field, wrt, of), of)
+
+    def one_colour(*values: Value) -> list[Value]:
+        masks = _members(table(), values[-1], leaves)
+        seeds = map(_ones_where, masks, field.output_types)
+        return list(map(keep_where, masks, inline(pullback, [*values[:-1], *seeds])))
+
+    def apply(*inputs: Value) -> list[Value]:
+        if count == 0:
+            return inline(graph, inputs) + [zeros(leaf) for leaf in leaves]
+        return inline(graph, inputs) + _sweeps(one_colour, inputs, leaves[0], count, chunk, True)
+
+    return build_flat(apply, graph.input_types)
+
+
+@memoised
+def entries_graph(
+    graph: Graph, wrt: Flags, of: Flags, known: tuple[Known, ...]
+) -> tuple[Graph, Indices]:
+    """The outputs, then the entries that may be nonzero in the one block. Also where they stand."""
+    graph = flatten(graph)
+    (x,), (y,) = pick(graph.input_types, wrt), pick(graph.output_types, of)
+    sets, numbers = find_pattern(graph, wrt, of, _tensors(known))
+    rows, columns = sets.members(numbers)
+    # The fullest row bounds the colours of the columns from below, and the other way round.
+    widest, tallest = (np.bincount(lines, minlength=1).max() for lines in (rows, columns))
+    is_forward = widest < tallest and suits_forward_mode(graph, wrt, of)
+    lines, places, seed, read = (columns, rows, x, y) if is_forward else (rows, columns, y, x)
+    colours = line_colours(lines, places, (seed.size, read.size))
+    count, table = _count(colours), _table(colours, x.device)
+    sweep = _appended((jvp_graph if is_forward else vjp_graph)(graph, wrt, of), of)
+
+    def one_colour(*values: Value) -> list[Value]:
+        (mask,) = _members(table(), values[-1], [seed])
+        return inline(sweep, [*values[:-1], _ones_where(mask, seed)])
+
+    def apply(*inputs: Value) -> list[Value]:
+        if len(rows) == 0:
+            return [*inline(graph, inputs), zeros(read.with_shape([0]))]
+        (sums,) = _sweeps(one_colour, inputs, x, count, None, False)
+        index = _table(colours[lines] * read.size + places, x.device)()
+        return [*inline(graph, inputs), Gather(0)(reshape(sums, [sums.type.size]), index)]
+
+    return build_flat(apply, graph.input_types), np.stack([rows, columns])
+
+
+def _tensors(known: Sequence[Known]) -> dict[int, Tensor]:
+    return {given.position: given.tensor for given in known}
+
+
+def _count(colours: Indices) -> int:
+    return int(colours.max(initial=-1)) + 1
+
+
+def _appended(derived: Graph, of: Flags) -> Graph:
+    return prune(derived, derived.outputs[len(of) :], effects=False)
+
+
+def _table(numbers: Indices, device: torch.device) -> Constant | Iota:
+    if np.array_equal(numbers, np.arange(len(numbers))):
+        return Iota(len(numbers), device)
+    # A tensor made in inference mode could not be saved for a later backward.
+    with _torch.pristine_dispatcher(), torch.inference_mode(False):
+        return Constant(torch.from_numpy(numbers).to(device))
+
+
+def _members(colours: Value, colour: Value, leaves: Sequence[Type]) -> list[Value]:
+    """For each leaf, where its elements have this colour."""
+    parts = split(colours, 0, [leaf.size for leaf in leaves])
+    parts = [reshape(part, leaf.shape) for part, leaf in zip(parts, leaves)]
+    return [eq(part, spread(colour, part.shape, range(part.ndim))) for part in parts]
+
+
+def _ones_where(mask: Value, type: Type) -> Value:
+    return keep_where(mask, full(type, 1))
+
+
+def _sweeps(
+    one_colour: Callable[..., list[Value]],
+    inputs: Sequence[Value],
+    like: Type,
+    count: int,
+    chunk: int | None,
+    summed: bool,
+) -> list[Value]:
+    """`one_colour(*inputs, colour)` for each colour, with the results stacked or `summed`."""
+    graph = build_flat(one_colour, [*(x.type for x in inputs), Type((), torch.int64, like.device)])
+    late = (False,) * len(inputs) + (True,)
+    shared, body = partition(graph, late, (True,) * len(graph.outputs))
+    largest = max([1, *(y.type.size for node in body.nodes for y in node.outputs)])
+    chunk = chunk or max(_FEWEST_AT_ONCE, _ELEMENTS_AT_ONCE // largest)
+    colours = Iota(count, like.device)()
+    if chunk >= count:
+        results = inline(batch_graph(graph, late, count), [*inputs, colours])
+        return [total(y, [0]) if summed else y for y in results]
+    residuals = inline(shared, inputs)
+    mapped = (True,) + (False,) * len(residuals)
+    loop = Loop(body, mapped, (summed,) * len(body.outputs), count, chunk)
+    return list(loop.emit(colours, *residuals))

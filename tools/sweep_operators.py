@@ -12,6 +12,7 @@ that warnings which plait gives once are seen for each entry.
 import argparse
 import collections
 import fnmatch
+import gc
 import json
 import multiprocessing
 import sys
@@ -161,8 +162,12 @@ def main():
     if options.failed:
         names = [name for name in names if failing(results.get(name, {}), ("looped", *FAILURES))]
 
-    for name in ("nn.functional.nll_loss", "tanh"):  # imports, which every child would repeat
+    for name in (
+        "nn.functional.nll_loss",
+        "nn.functional.layer_norm",
+    ):  # imports, which every child would repeat
         run_entry(name, options)
+    gc.freeze()  # or each child's collector copies the whole catalogue
     for name in names:
         row = results[name] = run_apart(name, options)
         path.write_text(json.dumps(results))

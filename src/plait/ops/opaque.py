@@ -10,7 +10,7 @@ from plait._torch import OpOverload
 from plait.ir import Graph, Type, Value, inline
 from plait.ops.base import PullbackOp, Tangent
 from plait.ops.constants import zeros
-from plait.ops.pointwise import Elementwise
+from plait.ops.pointwise import Elementwise, add_all, cast
 
 
 @dataclass(frozen=True)
@@ -67,3 +67,18 @@ class ElementwiseAten(Elementwise, Aten):
     def infer(self, *inputs: Type) -> list[Type]:
         assert all(x.shape == inputs[0].shape for x in inputs), (self.name, inputs)
         return [type.with_shape(inputs[0].shape) for type in self.results]
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        """A real diagonal Jacobian is its own transpose, so the formula serves as it stands.
+
+        Transposing it would multiply by the NaN in a branch that it masks out afterwards.
+        """
+        if len(outputs) > 1 or any(x.dtype.is_complex for x in inputs):
+            return NotImplemented
+        (y,), count = outputs, len(inputs)
+        shares = [
+            self.pullback(inputs, outputs, [cast(t, y.dtype)], [j == i for j in range(count)])[i]
+            for i, t in enumerate(tangents)
+            if t is not None
+        ]
+        return add_all(share and cast(share, y.dtype) for share in shares)

@@ -185,7 +185,7 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: A
     by_count, mode, _, weights, has_end, padding = settings
     indices, count = indices.long(), len(offsets) - has_end
     places = torch.arange(len(indices), device=indices.device)
-    bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     kept = torch.where(indices == padding, count, bags)  # a spare bag takes what is left out
     sizes = bags.new_zeros(count + 1).scatter_add(0, kept, torch.ones_like(bags))[:count]
     rows = F.embedding(indices, table, scale_grad_by_freq=by_count)

@@ -26,7 +26,7 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     for x in filter(_is_sparse, tensors):
         trace.rely_on(x)
     if tensors and all(map(_is_sparse, tensors)):
-        with untraced(), torch.no_grad():
+        with _torch.without_torch_function():
             return op(*args, **kwargs)
     matrices = [x for x in tensors if _is_sparse(x) and x.ndim == x.sparse_dim() == 2]
     if (

@@ -107,6 +107,7 @@ batches(
 batches(
     *("lu_unpack", "linalg_lu_solve", "linalg_ldl_solve", "linalg_householder_product", "ormqr")
 )(_stack_of_matrices(2, 1, 2))
+batches("view.dtype")(_stack_of_matrices(0))
 batches("linalg_pinv.atol_rtol_tensor")(_stack_of_matrices(2, 0, 0))
 
 
@@ -115,7 +116,7 @@ def _search(op: Any, arguments: Arguments) -> Tensor:
     values = arguments["self"]
     if arguments["sorted_sequence"].ndim == 2:
         values = values.reshape(len(values), values.numel() // len(values))
-    return op(**_changed(arguments | {"self": values}, Tensor.contiguous))
+    return op(**arguments | {"self": values})
 
 
 @batches("nonzero_static")

@@ -96,10 +96,11 @@ def _squared_modulus(x: Value) -> Value:
     return p.real(x * p.conj(x))
 
 
-def _root(square: Value) -> Value:
-    """A square root whose derivative at 0 is 0, as for PyTorch's norms."""
-    is_zero = p.eq(square, 0)
-    return p.where(is_zero, 0, p.sqrt(p.where(is_zero, 1, square)))
+def _flat_at_zero(x: Value, exponent: float) -> Value:
+    """A positive power whose derivative at 0 is 0, as for PyTorch's norms."""
+    is_zero = p.eq(x, 0)
+    x = p.where(is_zero, 1, x)
+    return p.where(is_zero, 0, p.sqrt(x) if exponent == 0.5 else p.power(x, exponent))
 
 
 @lowers("var_mean.correction")
@@ -117,18 +118,20 @@ lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
 @lowers("std_mean.correction")
 def _deviation_and_mean(*arguments: Any) -> list[Value]:
     variance, mean = _variance_and_mean(*arguments)
-    return [_root(variance), mean]
+    return [_flat_at_zero(variance, 0.5), mean]
 
 
 @lowers("linalg_vector_norm")
 def _norm(out: Type, x: Value, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
     x, dims = p.cast(x, dtype or working(x.type).dtype), axes(x, dims)
     if order == 2:
-        return _root(total(_squared_modulus(x), dims))
+        return _flat_at_zero(total(_squared_modulus(x), dims), 0.5)
     if order == 1:
         return total(p.absolute(x), dims)
     if math.isinf(order) and x.type.size:
         return _extremum(p.absolute(x), dims, order > 0)
+    if 0 < order < math.inf:
+        return _flat_at_zero(total(_flat_at_zero(p.absolute(x), order), dims), 1 / order)
     return NotImplemented
 
 

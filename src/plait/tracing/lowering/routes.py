@@ -187,7 +187,7 @@ def _is_pointwise(op: Any) -> bool:
 
 def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
     def apply(*inputs: Value) -> Sequence[Value]:
-        formulas = signature.call, _trace_backward, _trace_batched
+        formulas = _kernel(signature), _trace_backward, _trace_batched
         if not inputs or not _is_pointwise(signature.op):
             return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
         results = tuple(type.with_shape(()) for type in types)
@@ -197,8 +197,17 @@ def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) 
     return build_graph(apply, [layout.type for layout in layouts])
 
 
+def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
+    """The call, made safe for what a graph allows: any strides, and no result that is a view."""
+    if signature.op is torch.ops.aten.view.dtype:
+        return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
+    if signature.op.overloadpacket is torch.ops.aten.searchsorted:  # it would warn
+        return lambda *xs: signature.call(*map(Tensor.contiguous, xs))
+    return signature.call
+
+
 def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
-    """A tensor with no axes counts for less in promotion, so it is converted before it gains any."""
+    """A tensor with no axes counts for less in promotion, so it is cast before it gains any."""
     by_rank = sorted(inputs, key=lambda x: -x.ndim)
     if by_rank[0].ndim and not by_rank[-1].ndim:
         inputs = [x if x.ndim else cast(x, promoted(*by_rank)) for x in inputs]

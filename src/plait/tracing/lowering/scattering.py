@@ -73,7 +73,7 @@ def segment_reduce(x: Tensor, how: str, bounds: Tensor, axis: int, initial: Any)
     places = torch.arange(x.shape[axis], device=x.device).repeat(*bounds.shape[:-1], 1)
     rest = (...,) + (None,) * (x.ndim - bounds.ndim)
     # What lies before the first bound or after the last goes to a spare segment at either end.
-    segments = torch.searchsorted(bounds.long().contiguous(), places, right=True)[rest]
+    segments = torch.searchsorted(bounds.long(), places, right=True)[rest]
     shape = (*x.shape[:axis], bounds.shape[-1] + 1, *x.shape[axis + 1 :])
     start = x.new_full(shape, _NEUTRAL[how] if initial is None else initial)
     kind = {"mean": "sum", "max": "amax", "min": "amin"}.get(how, how)
@@ -103,6 +103,6 @@ defines("median.default")(lambda x: _median(x, torch.median))
 defines("nanmedian.default")(lambda x: _median(x, torch.nanmedian))
 defines("bucketize.Tensor")(
     lambda x, edges, out_int32, right: torch.searchsorted(
-        edges.contiguous(), x.contiguous(), out_int32=out_int32, right=right
+        edges, x, out_int32=out_int32, right=right
     )
 )

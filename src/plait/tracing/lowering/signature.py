@@ -139,7 +139,7 @@ def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list
     tensors = [_stand_in(x) for x in operands]
     arguments = _torch.schema_of(signature.op).arguments
     for argument, x in zip(arguments, signature.in_schema_order(tensors)):
-        if argument.name.endswith("pivots"):  # LAPACK counts from 1
+        if argument.name.endswith("pivots") and isinstance(x, Tensor):  # LAPACK counts from 1
             x.fill_(1)
     return tensors
 

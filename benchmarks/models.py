@@ -1,0 +1,90 @@
+"""Per-example gradients of a ResNet-18 and of distilgpt2, by plait and by torch.func, uncompiled.
+
+Needs `transformers`. The weights are random: they do not change the time. Each result is first
+checked against a loop with autograd.
+
+    python benchmarks/models.py [resnet18 | distilgpt2] [--batch N] [--repeats N]
+"""
+
+import argparse
+import time
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import plait
+
+
+def resnet18(size):
+    config = transformers.ResNetConfig(
+        depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=10
+    )
+
+    def loss(call, image, label):
+        return F.cross_entropy(call(image[None]).logits, label[None])
+
+    batch = torch.randn(size, 3, 64, 64), torch.randint(10, (size,))
+    return transformers.ResNetForImageClassification(config), loss, batch
+
+
+def distilgpt2(size):
+    config = transformers.GPT2Config(n_layer=6, use_cache=False)
+
+    def loss(call, tokens):
+        return F.cross_entropy(call(tokens[None]).logits[0, :-1], tokens[1:])
+
+    return transformers.GPT2LMHeadModel(config), loss, (torch.randint(50257, (size, 32)),)
+
+
+MODELS = {"resnet18": (resnet18, 8), "distilgpt2": (distilgpt2, 2)}
+
+
+def per_example_gradients(library, model, loss, batch):
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+
+    def one(weights, *example):
+        return loss(lambda x: library.functional_call(model, weights, (x,)), *example)
+
+    mapped = library.vmap(library.grad(one), (None, *[0] * len(batch)))
+    return lambda: mapped(weights, *batch)
+
+
+def check(got, model, loss, batch):
+    for i, example in enumerate(zip(*batch)):
+        want = torch.autograd.grad(loss(model, *example), list(model.parameters()))
+        for a, b in zip(got.values(), want, strict=True):
+            assert (a[i] - b).norm() <= 1e-3 * b.norm() + 1e-6
+
+
+def seconds(fn):
+    """CPU time, which other processes disturb less than the clock's."""
+    start = time.process_time()
+    fn()
+    return time.process_time() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", choices=MODELS)
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    for name in [options.model] if options.model else MODELS:
+        torch.manual_seed(0)
+        build, size = MODELS[name]
+        model, loss, batch = build(options.batch or size)
+        ours, theirs = (
+            per_example_gradients(x, model.eval(), loss, batch) for x in (plait, torch.func)
+        )
+        check(ours(), model, loss, batch)
+        theirs()
+        rounds = [(seconds(ours), seconds(theirs)) for _ in range(options.repeats)]
+        a, b = map(min, zip(*rounds))
+        print(
+            f"{name}, batch {len(batch[0])}: plait {a:.3f} s, torch.func {b:.3f} s, ratio {a / b:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

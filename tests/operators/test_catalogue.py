@@ -1,0 +1,52 @@
+"""A seeded sample of the sweep in tools/sweep_operators.py."""
+
+import random
+
+import pytest
+import torch
+from operator_checks import CHECKS, ENTRIES, cases_of, outcome, plain_random_entries
+
+import plait
+
+# One entry for each family of batching rules and each kind of definition.
+REPRESENTATIVES = [
+    *("sort", "fft.rfft2", "linalg.svd", "linalg.lu_solve", "searchsorted", "atan2", "median"),
+    *("scatter_reduce.prod", "masked_scatter", "logcumsumexp", "nn.functional.max_pool2d"),
+    *("nn.functional.interpolate.bilinear", "nn.functional.grid_sample", "nn.functional.bilinear"),
+    *("nn.functional.conv_transpose2d", "nn.functional.embedding_bag", "nn.functional.group_norm"),
+]
+DRAWN = random.Random(0).sample(sorted(name for name in ENTRIES if "." not in name), 12)
+
+
+def verdicts(name, dtype=None, checks=CHECKS):
+    with plain_random_entries():
+        (case,) = cases_of(ENTRIES[name], 1, dtype)
+        return {key: outcome(CHECKS[key], case) for key in checks}
+
+
+def require_passes(found):
+    assert found["vmap"][0] == "passed"
+    assert {key: x for key, x in found.items() if x[0] not in ("passed", "skipped")} == {}
+
+
+@pytest.mark.parametrize("name", REPRESENTATIVES + DRAWN)
+def test_entry_passes_without_a_loop(name):
+    require_passes(verdicts(name))
+
+
+@pytest.mark.parametrize("name", ["linalg.qr", "pow", "var", "nn.functional.conv1d", "sgn"])
+def test_complex_entry_passes(name):
+    require_passes(verdicts(name, torch.complex128, ["vmap", "vjp", "jvp", "jvp(vjp)"]))
+
+
+@pytest.mark.parametrize("key", CHECKS)
+def test_each_check_notices_a_wrong_answer(key, monkeypatch):
+    def spoiled(transform):
+        def run(fn, *args, **kwargs):
+            return transform(lambda *xs: tuple(1.01 * y for y in fn(*xs)), *args, **kwargs)
+
+        return run
+
+    for name in "vmap", "vjp", "jvp":
+        monkeypatch.setattr(plait, name, spoiled(getattr(plait, name)))
+    assert verdicts("sin", checks=[key])[key][0] == "wrong"

@@ -1,0 +1,54 @@
+"""Sparse matrices that a function closes over, against their dense twins."""
+
+import pytest
+import torch
+from oracles import check, derivative, loop
+
+import plait
+from plait import grad, hessian, vmap
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "error:.*no batching rule")
+
+PRODUCTS = {
+    "vector": lambda a, x: a @ x[:, 0],
+    "matrix": lambda a, x: torch.mm(a, x),
+    "from_the_right": lambda a, x: x.T @ a.t(),
+    "with_a_bias": lambda a, x: torch.addmm(x[:3], a, x, beta=2, alpha=3),
+    "namespace": lambda a, x: torch.sparse.mm(a, x),
+    "scaled": lambda a, x: (a * 2) @ x + a.to_dense() @ x,
+}
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_match_the_dense_ones(name, layout):
+    dense, xs = torch.randn(3, 4).relu(), torch.randn(3, 4, 2)
+    sparse = dense.to_sparse(layout=layout)
+    product = PRODUCTS["matrix" if name == "namespace" else name]
+    want = loop(derivative(lambda x: product(dense, x).sin().sum(), 2), xs)
+    check(vmap(hessian(lambda x: PRODUCTS[name](sparse, x).sin().sum()))(xs), want)
+
+
+def test_compile_follows_a_write_to_the_matrix():
+    dense, xs = torch.randn(3, 4).relu(), torch.randn(2, 4)
+    sparse = dense.to_sparse()
+    product = plait.compile(vmap(lambda x: sparse @ x))
+    for _ in range(4):
+        check(product(xs), xs @ dense.T)
+        sparse.add_(torch.eye(3, 4).to_sparse())
+        dense += torch.eye(3, 4)
+
+
+def test_autograd_reaches_the_entries():
+    entries, xs = torch.randn(3, requires_grad=True), torch.randn(2, 3)
+    sparse = torch.sparse_coo_tensor([[0, 1, 1], [2, 0, 1]], entries, (2, 3))
+    got = vmap(grad(lambda x: (sparse @ x).sin().sum()))(xs)
+    want = loop(derivative(lambda x: (sparse.to_dense() @ x).sin().sum()), xs)
+    check(*(torch.autograd.grad(y.square().sum(), entries, retain_graph=True) for y in (got, want)))
+
+
+@pytest.mark.parametrize("use", [lambda a, x: x + a, lambda a, x: x.to_sparse() @ a])
+def test_other_uses_are_refused(use):
+    sparse = torch.eye(2).to_sparse()
+    with pytest.raises(NotImplementedError, match=r"sparse(.|\n)*test_sparse.py"):
+        vmap(lambda x: use(sparse, x))(torch.ones(3, 2, 2))

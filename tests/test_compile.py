@@ -140,6 +140,18 @@ def test_an_attribute_that_no_code_reads_does_not_retrace():
     assert len(calls) == 1
 
 
+def test_a_library_imported_by_the_first_call_is_not_guarded(tmp_path, monkeypatch):
+    (tmp_path / "noisy.py").write_text("ticks = 0\nstart = ticks\nfactor = 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "noisy", raising=False)
+    fn, calls = counted(lambda x: x * __import__("noisy").factor)
+    compiled = plait.compile(fn, "aten")
+    for _ in range(3):
+        check(compiled(torch.ones(())), torch.tensor(2.0))
+        sys.modules["noisy"].ticks += 1
+    assert len(calls) == 1
+
+
 @pytest.fixture
 def builds(monkeypatch):
     graphs, build = [], backends.build

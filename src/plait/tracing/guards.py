@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -22,6 +23,10 @@ from torch import Tensor, nn
 from plait.ir.source import is_library_file
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# What PyTorch and plait compute with. These hold no setting of the user's, and much else.
+_DEPENDENCY = re.compile(
+    r"-packages[/\\](numpy|scipy|sympy|mpmath|networkx|llvmlite|torchgen)[/\\]"
+)
 # A container or array that is longer than this holds data, not settings: only its length counts.
 _LONGEST_GUARDED = 4096
 _MOST_PLACES = 200_000
@@ -35,6 +40,7 @@ class CodeWatcher:
 
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, dict[str, Any]] = {}
+        self._import: types.FrameType | None = None  # the frame of an import under way
 
     def __enter__(self) -> Self:
         self._previous = sys.gettrace()
@@ -46,17 +52,27 @@ class CodeWatcher:
             sys.settrace(self._previous)
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        self.codes[frame.f_code] = frame.f_globals
+        # A first call may import whole libraries, whose set-up says nothing of the function.
+        if self._import is None and frame.f_code.co_name == "_find_and_load":
+            self._import = frame
+            return self._on_import_event
+        if self._import is None:
+            self.codes[frame.f_code] = frame.f_globals
         if self._previous is None:
             return None
         local = self._previous(frame, event, arg)
         sys.settrace(self._on_call)  # a coverage tool takes the hook back when it is called
         return local
 
+    def _on_import_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if event == "return":
+            self._import = None
+        return self._on_import_event
+
 
 def _is_users(file: str) -> bool:
     is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
-    return not is_standard and not is_library_file(file)
+    return not is_standard and not is_library_file(file) and not _DEPENDENCY.search(file)
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -129,7 +145,7 @@ class _Walk:
         self.noted: set[tuple[int, Any]] = set()
         users = [code for code in codes if _is_users(code.co_filename)]
         layers = [code for code in codes if f"{os.sep}nn{os.sep}" in code.co_filename]
-        self.names = set().union(*map(_names_in, users))
+        self.names = {"__call__", "forward"}.union(*map(_names_in, users))
         self.is_reflective = not self.names.isdisjoint(_REFLECTION)
         self.attributes = self.names.union(*map(_names_in, codes if self.is_reflective else layers))
         self.library_names = set().union(*(code.co_names for code in codes))
@@ -203,10 +219,10 @@ class _Walk:
     def visit_namespace(self, item: types.ModuleType | type) -> None:
         module = item if isinstance(item, types.ModuleType) else sys.modules.get(item.__module__)
         name = getattr(module, "__name__", "").partition(".")[0]
-        if name in sys.builtin_module_names or name == "numpy":
+        if name in sys.builtin_module_names:
             return
         if _is_users(getattr(module, "__dict__", {}).get("__file__") or ""):
-            self.note_named(vars(item), self.names | {"__call__", "forward"})
+            self.note_named(vars(item), [name for name in vars(item) if name in self.names])
             self.queue += item.__bases__ if isinstance(item, type) else ()
 
     def visit_attributes(self, item: Any) -> None:
@@ -228,13 +244,17 @@ class _Walk:
                     self.note(table, name)
             # An attribute that is set later may hide the class's.
             self.snapshot._containers.append(table)
-        slots = [name for name in self.names if isinstance(getattr(kind, name, None), _SLOT)]
-        for name in slots if not isinstance(item, functools.partial) else ():
-            if hasattr(item, name):
+        for name in _slots_of(kind):
+            if name in self.names and hasattr(item, name):
                 self.note(_Attributes(item), name)
 
 
-_SLOT = types.MemberDescriptorType
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[str]:
+    members = [
+        pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items()
+    ]
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 class _Attributes:

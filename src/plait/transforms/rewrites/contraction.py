@@ -6,7 +6,8 @@ from plait.ir import Value
 from plait.ops.constants import Basis
 from plait.ops.contraction import Contract, contract
 from plait.ops.layout import Broadcast, Reshape, Sum, broadcast, reshape, total
-from plait.ops.pointwise import mul
+from plait.ops.pointwise import add_all, mul
+from plait.ops.slicing import Concat, split
 from plait.transforms.rewrites.matching import (
     made_by,
     merged_axes,
@@ -14,6 +15,9 @@ from plait.transforms.rewrites.matching import (
     rewrites,
     unbroadcast,
 )
+
+# Each piece of a split product costs a pass over the result, which so many saved terms repay.
+_SAVED_FOR_EACH_PIECE = 4
 
 
 def _arranged(x: Value, labels: Any, target: Any, lengths: dict[int, int]) -> Value:
@@ -108,6 +112,26 @@ def contract_before_merge(op: Contract, a: Value, b: Value) -> Value | None:
     a, b = reshape(a, left.values()), reshape(b, right.values())
     product = contract(a, list(left), b, list(right), list(result))
     return reshape(product, map(lengths.__getitem__, op.result))
+
+
+@rewrites(Contract)
+def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
+    """A layer that reads `cat([own, shared.expand(...)])` need multiply the shared part once."""
+    for x, labels, other, other_labels in _sides(op, a, b):
+        node = made_by(x, Concat)
+        if node is None or (label := labels[node.op.dim]) not in op.summed:
+            continue
+        lengths = [piece.shape[node.op.dim] for piece in node.inputs]
+        saved = sum(
+            length
+            for piece, length in zip(node.inputs, lengths)
+            if (made := made_by(piece, Broadcast)) and made.op.repeats
+        )
+        if saved >= _SAVED_FOR_EACH_PIECE * len(lengths):
+            pairs = zip(node.inputs, split(other, other_labels.index(label), lengths))
+            parts = [contract(u, labels, v, other_labels, op.result) for u, v in pairs]
+            return add_all(sorted(parts, key=lambda part: unbroadcast(part)[0].type.size))
+    return None
 
 
 @rewrites(Sum)

@@ -27,3 +27,15 @@ def finite_difference(fn, x, direction, step=1e-3):
 
 def weight_grads(scalar, module):
     return torch.autograd.grad(scalar, list(module.parameters()), materialize_grads=True)
+
+
+def peak_bytes(fn):
+    """The most that the CPU allocator hands out during a call, once caches are warm."""
+    fn()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        fn()
+    held = peak = 0
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        held += event.nbytes() if event.name() == "[memory]" else 0
+        peak = max(peak, held)
+    return peak

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -185,12 +187,48 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 # Dynamo
 
 
+_frames = _C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """Make `torch.compile` run `function`, and all that it calls, as plain Python."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
+    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    # The strategy covers a frame that starts. This keeps Dynamo from inlining a call.
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="plait traces this")
     return function
+
+
+class _DynamoPause:
+    """While any thread traces, functions under `torch.compile` run as they were written.
+
+    One that was first called under a dispatch mode would otherwise never be compiled.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.holders, self.stance = threading.Lock(), 0, None
+
+    def begin(self) -> bool:
+        """Whether there was a Dynamo to pause, so that `end` must follow."""
+        dynamo = sys.modules.get("torch._dynamo.eval_frame")
+        if not hasattr(dynamo, "_stance"):
+            return False
+        with self.lock:
+            self.dynamo: Any = dynamo
+            if not self.holders:
+                self.stance = self.dynamo._stance
+                self.dynamo._stance = self.dynamo.DynamoStance("force_eager")
+            self.holders += 1
+        return True
+
+    def end(self) -> None:
+        with self.lock:
+            self.holders -= 1
+            if not self.holders:
+                self.dynamo._stance = self.stance
+
+
+dynamo_pause = _DynamoPause()
 
 
 # Containers and modules

@@ -31,7 +31,12 @@ def functional_call(
         tie_weights: Whether a tensor given for one name also replaces the names tied to it.
         strict: Whether the names must be exactly those of the module's parameters and buffers.
     """
+    if not isinstance(module, nn.Module):
+        got = type(module).__name__
+        raise TypeError(located(f"functional_call: Expected module to be an nn.Module, got {got}."))
     given = _merged(parameter_and_buffer_dicts)
+    if others := [name for name, x in given.items() if not isinstance(x, Tensor | None)]:
+        raise TypeError(located(f"functional_call: Expected the values of {others} to be Tensors."))
     own = dict(_named_tensors(module))
     state = _tied(given, own) if tie_weights else given
     if strict:

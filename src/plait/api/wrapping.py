@@ -9,6 +9,7 @@ from plait.api.compiling import Compiled
 from plait.ir import located
 
 
+@_torch.hidden_from_dynamo
 def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable[..., Any]:
     """The function that calls `apply(func, args, kwargs)`, under the name of `func`."""
     if not callable(func):

@@ -1,10 +1,12 @@
 """The back end that calls one PyTorch kernel for each node, from a generated Python function."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from plait import _torch
 from plait.ir import Graph, Node, Value, prune
 from plait.ops.base import Backend, Runner
 from plait.ops.layout import Broadcast, Copy
@@ -19,13 +21,27 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
 
     Autograd sees the kernels if it is on. Graphs inside nodes are built by `nested`.
     """
-    scope: dict[str, Any] = {}
+
+    @functools.cache
+    def watched() -> Runner:
+        with _torch.pristine_dispatcher():
+            return _generate(graph, nested or build, None)
+
+    return _generate(graph, nested or build, watched)
+
+
+def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | None) -> Runner:
+    """Small constants are kept if `watched()` is there to stand in under a dispatch mode.
+
+    Such a mode, as that of `make_fx` or of fake tensors, must see every tensor being made.
+    """
+    scope: dict[str, Any] = {"watched": watched, "is_watched": _torch.dispatch_mode_count}
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
     nodes = []
     for node in _with_implicit_broadcasts(graph):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
-        kernel = node.op.bind(nested or build)
-        if _is_small_constant(node, names, scope):
+        kernel = node.op.bind(nested)
+        if watched and _is_small_constant(node, names, scope):
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
                 scope[names[node.outputs[0]]] = kernel(*[scope[names[x]] for x in node.inputs])
@@ -36,6 +52,8 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     last_use = {x: i for i, node in enumerate(nodes) for x in (*node.outputs, *node.inputs)}
     kept = {*graph.outputs, *(x for x in last_use if names[x] in scope)}
     lines = [f"def run({_listed(graph.inputs, names)}):"]
+    if watched:
+        lines.append(f" if is_watched(): return watched()({_listed(graph.inputs, names)})")
     for i, node in enumerate(nodes):
         target = _listed(node.outputs, names)
         if _returns_a_sequence(node):

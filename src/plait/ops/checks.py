@@ -3,13 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from plait._torch import aten_operator, check_linalg_info
-from plait.ir import Type, Value
+from plait._torch import aten_operator, check_linalg_info, dispatch_mode_count
+from plait.ir import Source, Type, Value
 from plait.ops.base import Primitive
 
 
@@ -45,6 +45,8 @@ class CheckIndex(Check):
     function: str
 
     def run(self, index: Tensor) -> tuple[()]:
+        if dispatch_mode_count():  # `make_fx` can record an assertion, but not an `if`
+            return Require(f"{self.function}: index is out of bounds").run(index >= 0)
         if index.numel() and not index.is_meta and (lowest := int(index.min())) < 0:
             raise IndexError(f"{self.function}: index {lowest} is out of bounds")
         return ()
@@ -86,7 +88,9 @@ def guarding() -> Iterator[None]:
 class Guard(Check):
     """Raise `GuardMiss` unless `holds` is true everywhere."""
 
+    source: Source | None = field(default=None, repr=False)  # the line that read the value
+
     def run(self, holds: Tensor) -> tuple[()]:
         if _guarding.is_on and not holds.all():
-            raise GuardMiss
+            raise GuardMiss(self.source)
         return ()

@@ -8,9 +8,10 @@ from typing import Any
 from plait.tracing.modes import Handler, chooses_handler
 from plait.tracing.trace import Trace
 
-_QUESTIONS = frozenset(
-    ["device", "dim", "is_contiguous", "is_non_overlapping_and_dense", "is_strides_like_format", "layout", "numel", "size", "storage_offset", "stride"]
-)
+_QUESTIONS = {
+    *("device", "dim", "layout", "numel", "size", "storage_offset", "stride"),
+    *("is_contiguous", "is_non_overlapping_and_dense", "is_strides_like_format"),
+}
 
 
 @chooses_handler

@@ -119,11 +119,14 @@ class Recording:
             _torch.push_function_mode(_FUNCTIONS)
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
+            self.pauses_dynamo = _torch.dynamo_pause.begin()
         return self.trace
 
     def __exit__(self, *exception: object) -> None:
         if self.outer is None:
             _apply_settings(*self.settings)
+            if self.pauses_dynamo:
+                _torch.dynamo_pause.end()
         if self.pushes_functions:
             _torch.pop_function_mode()
         if self.pushes_operators:

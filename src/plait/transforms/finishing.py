@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from plait.ir import Builder, Graph, Value, inline, prune
+from plait.ir import Builder, Graph, Value, inline, prune, prune_derivative
 from plait.ops.constants import full
 from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
 from plait.transforms.analysis import Flags, dependents, pick
+from plait.transforms.batching import Loop
 from plait.transforms.simplify import build_flat, memoised, restated
 
 
@@ -24,7 +25,7 @@ def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
 
 @memoised
 def with_outputs(graph: Graph, kept: Flags, effects: bool = True) -> Graph:
-    return prune(graph, pick(graph.outputs, kept), effects=effects)
+    return (prune if effects else prune_derivative)(graph, pick(graph.outputs, kept))
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -33,7 +34,9 @@ def with_own_outputs(graph: Graph) -> Graph:
     Simplification makes `x * 1` the same value as `x`, but a caller may write to either.
     """
     producers = {y: node for node in graph.nodes for y in node.outputs}
-    varying = dependents(graph, [True] * len(graph.inputs))
+    # A back end may keep a constant between calls, but a loop always fills new tensors.
+    fresh = dependents(graph, [True] * len(graph.inputs))
+    fresh.update(y for node in graph.nodes if isinstance(node.op, Loop) for y in node.outputs)
     taken = set(graph.inputs)
 
     def owns_memory(value: Value) -> bool:
@@ -43,7 +46,7 @@ def with_own_outputs(graph: Graph) -> Graph:
             if not isinstance(node.op, Reshape | Broadcast) or getattr(node.op, "repeats", False):
                 return False
             value = node.inputs[0]
-        if value in taken or value not in varying:
+        if value in taken or value not in fresh:
             return False
         taken.add(value)
         return True

@@ -1,6 +1,7 @@
 """`vmap` and `chunk_vmap`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from plait.api import trees
 from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
 from plait.tracing.mapping import map_examples
+from plait.tracing.trace import Sharding
 
 
 def vmap(
@@ -33,7 +35,7 @@ def vmap(
         chunk_size: The most examples to work on at once. It bounds memory.
     """
     check_chunk_size("vmap", chunk_size)
-    return _mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
+    return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
 
 
 def chunk_vmap(
@@ -46,15 +48,16 @@ def chunk_vmap(
     """`vmap`, with the batch worked on in at most `chunks` parts."""
     if not isinstance(chunks, int) or chunks <= 0:
         raise ValueError(located(f"chunk_vmap: chunks should be greater than 0, got {chunks!r}."))
-    return _mapped(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
+    return mapped(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
 
 
-def _mapped(
+def mapped(
     func: Callable[..., Any],
     in_dims: Any,
     out_dims: Any,
     randomness: str,
     chunk_for: Callable[[int], int | None],
+    divided: Callable[[], AbstractContextManager[Sharding | None]] = nullcontext,
 ) -> Callable[..., Any]:
     check_randomness(randomness)
     dims, _ = trees.flatten(out_dims)
@@ -63,13 +66,23 @@ def _mapped(
         raise ValueError(located(f"vmap({name_of(func)}, out_dims={out_dims}): {problem}."))
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = _MappedArguments(func, in_dims, args)
-
         def one_example(*rows: Tensor) -> tuple[list[Tensor], _Results]:
-            return _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
+            tensors, results = _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
+            if reduce:  # a sum of small integers or of flags needs a wider type
+                tensors = [y if s else y[None].sum(0) for y, s in zip(tensors, results.shared)]
+            return tensors, results
 
-        chunk = chunk_for(inputs.batches[0].shape[0])
-        tensors, results = map_examples(one_example, inputs.batches, randomness, chunk)
+        with divided() as sharding:
+            inputs, reduce = _MappedArguments(func, in_dims, args), sharding and sharding.reduce
+            size = inputs.batches[0].shape[0]
+            tensors, results = map_examples(
+                one_example, inputs.batches, randomness, chunk_for(size), sharding
+            )
+        if reduce:
+            return results.skeleton.fill(
+                y if is_shared else y.sum(0) if reduce == "sum" else y.sum(0) / size
+                for y, is_shared in zip(tensors, results.shared)
+            )
         return results.skeleton.fill(map(_placed, tensors, results.dims))
 
     return transformed(func, apply)

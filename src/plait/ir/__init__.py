@@ -2,7 +2,7 @@
 
 from plait.ir.builder import Builder, build_graph, current_builder, inline
 from plait.ir.checker import check
-from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune
+from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
 from plait.ir.source import Source, located, user_source
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "inline",
     "located",
     "prune",
+    "prune_derivative",
     "user_source",
 ]

@@ -112,6 +112,10 @@ class Op:
         """Whether the op must run, in order, even if nothing reads its results."""
         return False
 
+    # Whether other processes wait for it, so that even a derivative, which repeats no other
+    # effect of its function, must keep it.
+    is_awaited = False
+
     def infer(self, *inputs: Any, **_: Any) -> Type | list[Type]:
         """The type of the result, or a list for any other number of results."""
         raise NotImplementedError
@@ -213,3 +217,9 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, effects: bool
             needed.update(node.inputs)
             kept.append(node)
     return Graph(graph.inputs, reversed(kept), outputs)
+
+
+def prune_derivative(graph: Graph, outputs: Sequence[Value]) -> Graph:
+    """Keep what `outputs` need, without the effects that the function itself has had already."""
+    awaited = [y for node in graph.nodes if node.op.is_awaited for y in node.outputs]
+    return Graph(graph.inputs, prune(graph, [*outputs, *awaited], effects=False).nodes, outputs)

@@ -1,5 +1,6 @@
 """Tracing one call of a function, and giving the outside world the effects that it had."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,11 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
-from plait.tracing import demand, dynamic, layers, masks, metadata, overrides, sampling  # noqa: F401  (they register handlers)
+from plait.tracing import caught, demand, dynamic, layers, masks, metadata, overrides, sampling  # noqa: F401  (they register handlers)
+from plait.tracing import collectives, replicas  # noqa: F401
 from plait.tracing.foreign import autograd, operators  # noqa: F401  (so do they)
 from plait.tracing.foreign.functions import intercept_functions
+from plait.tracing.foreign.rules import settle
 from plait.tracing.foreign.tape import read_results
 from plait.tracing.foreign.whole import must_run_for_real, replayed
 from plait.tracing.modes import Recording
@@ -129,6 +132,12 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
         finally:
             _forget_traced_history(trace)
         return _finish(trace, results, static)
+    except Exception:
+        # A cache that the function filled must not be left with tensors that have no value.
+        unknown = [x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped]
+        with contextlib.suppress(Exception):
+            settle(trace, unknown)
+        raise
     finally:
         trace.close()
 
@@ -212,7 +221,8 @@ def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
         static,
         trace.backend,
         trace.has_guards,
-        trace.is_single_use,
+        # A guard may miss on one rank alone, after collectives that it would then repeat.
+        trace.is_single_use or (trace.has_guards and trace.communicates),
         trace.draws,
         trace.relied_on,
     )

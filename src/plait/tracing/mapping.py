@@ -3,18 +3,21 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from plait.ir import Source, located, user_source
 from plait.tracing.capture import Traced, capture, unshared, varying_outputs
+from plait.tracing.demand import common_size, padded
 from plait.tracing.foreign.whole import must_run_for_real, run_in_loop
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
-from plait.tracing.trace import Batch, tracing
+from plait.tracing.trace import Batch, Sharding, tracing
+from plait.tracing.writes import shares_memory
 from plait.transforms.laplacian.traces import mapped_graph
+from plait.transforms.sharding import sharded_graph
 
 
 class Results(Protocol):
@@ -35,29 +38,35 @@ def map_examples(
     batches: Sequence[Tensor],
     randomness: str,
     chunk: int | None,
+    sharding: Sharding | None = None,
 ) -> tuple[Sequence[Tensor], R]:
-    """`body` on each row of the `batches`, with its tensors stacked along axis 0."""
+    """`body` on each row of the `batches`, with its tensors stacked along axis 0.
+
+    If the `sharding` reduces, that axis may hold partial sums instead, in any order.
+    """
     size = batches[0].shape[0]
     todo: Tensor | None = None  # the examples that no trace has spoken for; at first, all
     groups: list[tuple[Tensor, Sequence[Tensor]]] = []
+    accesses: list[_Accesses] = []
     outcomes: dict[Any, list[Any]] = {}
     while todo is None or len(todo):
         count = size if todo is None else len(todo)
-        batch = Batch(count, randomness, whole=size, examples=todo, outcomes=outcomes)
-        rows = batches if todo is None else [x[todo] for x in batches]
+        batch = Batch(count, randomness, whole=size, examples=todo, outcomes=outcomes, chunk=chunk)
+        batch.sharding = sharding
+        rows = batches if todo is None else [_take(x, todo) for x in batches]
         try:
             traced = capture(body, rows, batch=batch)
         except Exception as error:
             if not size or not must_run_for_real(error):
                 raise
             return _in_a_loop(body, batches, randomness)
-        tensors = _run(traced, batch, chunk)
+        tensors = _run(traced, batch)
         if todo is None and batch.active is None:
             return tensors, traced.static
         with untraced():
             todo = torch.arange(size) if todo is None else todo
-            done = todo if batch.active is None else todo[batch.active]
-            rest = todo[~torch.isin(todo, done)]
+            done = todo if batch.active is None else _take(todo, batch.active)
+            rest = todo[:0] if batch.active is None else _without(todo, batch.active)
         if rows is not batches:
             for position in filter(lambda i: i < len(rows), traced.written):
                 batches[position][todo] = rows[position]
@@ -65,9 +74,57 @@ def map_examples(
             results = traced.static
         else:
             _check_alike(results, groups[0][1], traced.static, tensors)
+        todo = _with_stale_examples(rest, groups, accesses, traced, done)
         groups.append((done, tensors))
-        todo = rest
+        accesses.append(_Accesses.of(traced))
+    if sharding and sharding.reduce:
+        return _joined(groups, results.shared), results
     return _in_original_order(groups, results.shared), results
+
+
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows.to(x.device))
+
+
+def _without(x: Tensor, rows: Tensor) -> Tensor:
+    return _take(
+        x, torch.ones(len(x), dtype=torch.bool).index_fill_(0, rows, False).nonzero()[:, 0]
+    )
+
+
+class _Accesses(NamedTuple):
+    """What a group of examples did to the tensors outside."""
+
+    shared: list[Tensor]  # those that it read or wrote, and that all examples share
+    has_written: bool
+
+    @staticmethod
+    def of(traced: Traced) -> "_Accesses":
+        shared = [x for x, is_mapped in zip(traced.operands, traced.mapped) if not is_mapped]
+        return _Accesses(shared, bool(traced.written))
+
+
+def _with_stale_examples(
+    todo: Tensor, groups: list[Any], earlier: list[_Accesses], traced: Traced, writer: Tensor
+) -> Tensor:
+    """Take back the examples that ran ahead of a write that they would see in a loop."""
+    written = [traced.operands[i] for i in traced.written if not traced.mapped[i]]
+    for at, (accesses, (done, tensors)) in enumerate(zip(earlier, groups) if written else ()):
+        with untraced():
+            kept = len(done) if len(done) == 1 else int((done < writer[0]).sum())
+            if kept == len(done) or not any(
+                shares_memory(a, b) for a in written for b in accesses.shared
+            ):
+                continue
+            if accesses.has_written:
+                problem = "vmap: one example writes to a tensor that later ones have already read."
+                raise RuntimeError(located(problem, "Return the value instead, or use a loop."))
+            todo, done = torch.cat([todo, done[kept:]]).sort().values, done[:kept]
+        groups[at] = (
+            done,
+            [y if flag else y[:kept] for y, flag in zip(tensors, traced.static.shared)],
+        )
+    return todo
 
 
 def _in_a_loop(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[list[Tensor], Any]:
@@ -81,7 +138,7 @@ def _in_a_loop(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[l
     return _in_original_order(groups, first.shared), first
 
 
-def _run(traced: Traced, batch: Batch, chunk: int | None) -> Sequence[Tensor]:
+def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
     """Run the trace for the examples that it holds for."""
     mapped = traced.input_flags(traced.mapped)
     is_outer = [not traced.mapped[i] for i in traced.written]
@@ -91,17 +148,33 @@ def _run(traced: Traced, batch: Batch, chunk: int | None) -> Sequence[Tensor]:
     if any(clashes[: traced.results]):
         problem = "vmap: the function cannot return a tensor that differs between examples"
         raise ValueError(located(f"{problem} when out_dim is None.", "Give it an integer out_dim."))
-    if any(clashes):
+    # Where Python decided by an example's value, the example may have chosen to write.
+    if any(clashes) or (batch.has_steered and any(is_outer)):
         _one_at_a_time(batch)
 
     operands = list(unshared(traced.operands, traced.written))
     size = batch.size if batch.active is None else len(batch.active)
     if batch.active is not None:
-        operands = [x[batch.active] if m else x for x, m in zip(operands, traced.mapped)]
+        operands = [_take(x, batch.active) if m else x for x, m in zip(operands, traced.mapped)]
     unbatched = tuple(a and not b for a, b in zip(shared, clashes))
-    graph = mapped_graph(traced.graph, mapped, size, unbatched, chunk)
+    summed, count = 0, size
+    if batch.is_split and batch.sharding is None and tracing.trace is None:
+        size = common_size(count)
+        operands = [padded(x, 0, size) if m else x for x, m in zip(operands, traced.mapped)]
+    if batch.sharding and batch.sharding.ranks and size:
+        summed = traced.results if batch.sharding.reduce else 0
+        ranks = batch.sharding.ranks
+        graph = sharded_graph(traced.graph, mapped, size, unbatched, batch.chunk, ranks, summed)
+    else:
+        graph = mapped_graph(traced.graph, mapped, size, unbatched, batch.chunk)
     outputs = Program(graph, traced.numbers, traced.backend)(*operands)
+    if size > count:
+        outputs = [y if flag else y[:count] for y, flag in zip(outputs, unbatched)]
+    if summed:
+        outputs = [y[None] if i < summed and not shared[i] else y for i, y in enumerate(outputs)]
 
+    if not size and batch.active is not None:
+        return outputs[: traced.results]  # no example wrote anything
     effects = [y[0] if clash else y for y, clash in zip(outputs, clashes)][traced.results :]
     if batch.active is not None:
         for at, i in enumerate(traced.written):
@@ -150,6 +223,11 @@ def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[
 
 def _in_original_order(groups: list[tuple[Tensor, Any]], shared: list[bool]) -> list[Tensor]:
     with untraced():
-        order = torch.cat([done for done, _ in groups]).argsort()
+        done = torch.cat([done for done, _ in groups])
+        order = torch.empty_like(done).scatter_(0, done, torch.arange(len(done)))
+    return [y if flag else _take(y, order) for y, flag in zip(_joined(groups, shared), shared)]
+
+
+def _joined(groups: list[tuple[Tensor, Any]], shared: list[bool]) -> list[Tensor]:
     columns = zip(*[tensors for _, tensors in groups])
-    return [parts[0] if flag else torch.cat(parts)[order] for parts, flag in zip(columns, shared)]
+    return [parts[0] if flag else torch.cat(parts) for parts, flag in zip(columns, shared)]

@@ -14,11 +14,20 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Builder, Source, Type, Value
+from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.tracer import Layout, Tracer, View, escaped_error
 from plait.tracing.writes import refresh_alias
 
 NUMBER = Type((), torch.float64, torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How `distributed.vmap` divides its examples, and combines their results."""
+
+    ranks: Ranks | None  # None for a process that works alone
+    reduce: str | None
 
 
 @dataclass
@@ -35,6 +44,14 @@ class Batch:
     # How many random draws this trace has made, and the outcomes that all its traces share.
     drawn: int = 0
     outcomes: dict[Any, list[Any]] = field(default_factory=dict)
+    chunk: int | None = None
+    # Whether Python has read a value that could differ between the examples.
+    has_steered: bool = False
+    sharding: Sharding | None = None
+
+    @property
+    def is_split(self) -> bool:
+        return self.active is not None or self.examples is not None
 
 
 @dataclass
@@ -85,6 +102,9 @@ class Trace(Builder):
     # Whether Python has read a value, and whether the graph holds for this call only.
     has_guards: bool = False
     is_single_use: bool = False
+    # Whether the graph holds a collective at any depth, and how many this trace made itself.
+    communicates: bool = False
+    collectives: int = 0
     # Whether a random operation is an error, and in a reused trace the draw behind each operand.
     refuses_draws: bool = False
     draws: dict[int, Any] = field(default_factory=dict)
@@ -188,7 +208,9 @@ class Trace(Builder):
         self._tracers.append(weakref.ref(tracer))
 
     def live_tracers(self) -> list[Tracer]:
-        live = [tracer for ref in self._tracers if (tracer := ref()) is not None]
+        # `become` leaves a tracer of an inner trace in the object that stood for its value.
+        found = [ref() for ref in self._tracers]
+        live = [x for x in found if type(x) is Tracer and x.traced.cell.trace is self]
         self._tracers = [weakref.ref(tracer) for tracer in live]
         return live
 

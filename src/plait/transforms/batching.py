@@ -2,14 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Source, Type, Value, current_builder, inline, located, prune
+from plait.ir import (
+    Graph,
+    Source,
+    Type,
+    Value,
+    current_builder,
+    inline,
+    located,
+    prune_derivative,
+)
 from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import Flags, partition, pick, unpick
@@ -36,7 +45,13 @@ def batch_graph(
     def apply(*inputs: Value) -> list[Value]:
         if chunk is None or chunk >= size:
             return _all_at_once(graph, inputs, mapped, size, shared)
-        return _in_chunks(graph, inputs, mapped, size, shared, chunk)
+        return in_loop(
+            graph,
+            inputs,
+            mapped,
+            shared,
+            lambda body, flags: Loop(body, flags, (False,) * len(body.outputs), size, chunk),
+        )
 
     return build_flat(apply, stacked(graph.input_types, mapped, size))
 
@@ -89,15 +104,20 @@ def _warn_of_loop(name: str, source: Source | None) -> None:
     warnings.warn(located(problem, advice, source), stacklevel=2)
 
 
-def _in_chunks(
-    graph: Graph, inputs: Sequence[Value], mapped: Flags, size: int, shared: Flags, chunk: int
+def in_loop(
+    graph: Graph,
+    inputs: Sequence[Value],
+    mapped: Flags,
+    shared: Flags,
+    make_loop: Callable[[Graph, Flags], "Loop"],
 ) -> list[Value]:
+    """Emit what all examples share once, and the rest as `make_loop(body, mapped inputs)`."""
     looped = [not flag for flag in shared]
     before, body = partition(graph, mapped, looped)
     early = inline(before, pick(inputs, [not flag for flag in mapped]))
     residuals = early[sum(shared) :]
     flags = (True,) * sum(mapped) + (False,) * len(residuals)
-    loop = Loop(body, flags, (False,) * len(body.outputs), size, chunk)
+    loop = make_loop(body, flags)
     once, each = iter(early), iter(loop.emit(*pick(inputs, mapped), *residuals))
     return [next(once if is_shared else each) for is_shared in shared]
 
@@ -165,7 +185,7 @@ class Loop(PullbackOp):
             move_axis(x, 0, 1) if outer and inner else x
             for x, outer, inner in zip(inputs, mapped, self.mapped)
         ]
-        results = Loop(body, self.mapped, self.summed, self.size, self.chunk).emit(*swapped)
+        results = replace(self, body=body).emit(*swapped)
         return [y if summed else move_axis(y, 0, 1) for y, summed in zip(results, self.summed)]
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
@@ -190,5 +210,5 @@ class Loop(PullbackOp):
 
     def _derived(self, body: Graph, mapped: list[bool], summed: list[bool]) -> "Loop":
         """A loop over the derivatives that `body` returns after this loop's own outputs."""
-        body = prune(body, body.outputs[len(self.summed) :], effects=False)
-        return Loop(body, (*self.mapped, *mapped), tuple(summed), self.size, self.chunk)
+        body = prune_derivative(body, body.outputs[len(self.summed) :])
+        return replace(self, body=body, mapped=(*self.mapped, *mapped), summed=tuple(summed))

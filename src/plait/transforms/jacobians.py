@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ir import Graph, Type, Value, build_graph, inline, prune_derivative
 from plait.ops.constants import Basis, Iota, full
 from plait.ops.layout import move_axis, reshape, spread
 from plait.ops.pointwise import cast, eq
@@ -67,7 +67,7 @@ class Jacobian(Composite):
             graph = vjp_graph(self.body, self.wrt, flags)
         else:
             graph = jvp_graph(self.body, flags, self.of)
-        graph = prune(graph, graph.outputs[len(self.of) :], effects=False)
+        graph = prune_derivative(graph, graph.outputs[len(self.of) :])
         seeds = graph.input_types[len(inputs) :]
         sizes = [seed.size for seed in seeds]
         count = sum(sizes)

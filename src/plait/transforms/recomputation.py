@@ -8,7 +8,7 @@ tradeoffs in checkpointing by being fusion aware", MLSys 2023).
 import math
 from collections.abc import Sequence
 
-from plait.ir import Graph, Node, Value, prune
+from plait.ir import Graph, Node, Value, prune, prune_derivative
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import Diagonal, Flip, Sum
@@ -88,4 +88,4 @@ def split_at(
         for node in joint.nodes
     ]
     given = [*inputs, *saved, *pick(joint.inputs, late)]
-    return forward, prune(Graph(given, nodes, joint.outputs[results:]), effects=False)
+    return forward, prune_derivative(Graph(given, nodes, ()), joint.outputs[results:])

@@ -1,6 +1,6 @@
 """Operators from outside ATen: `torch.library`, and C++ extensions that register theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from plait.tracing.modes import Handler, Recording, chooses_handler, overrides, 
 from plait.tracing.trace import Trace, tracing
 
 _PYTORCHS_OWN = ("aten::", "prim::", "prims::")
+# PyTorch code that is traced in place of the operator of that name.
+stand_ins: dict[str, Callable[..., Any]] = {}
 
 
 @overrides(_torch.OpOverload, _torch.OpOverloadPacket)
@@ -22,6 +24,8 @@ def _call(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Seen from Python, above the operator's own autograd."""
     if _torch.operator_name(op).startswith(_PYTORCHS_OWN):
         return op(*args, **kwargs)
+    if stand_in := stand_ins.get(_torch.operator_name(op)):
+        return stand_in(*args, **kwargs)
     rules = _torch.python_rules_of(op)
     function = _as_function(getattr(op, "default", op), *rules) if any(rules) else None
     with Recording(trace):

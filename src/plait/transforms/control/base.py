@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from plait.ir import Graph, Node, Op, Value, current_builder, inline, prune
+from plait.ir import Graph, Node, Op, Value, current_builder, inline, prune_derivative
 from plait.ops.base import PullbackOp
 from plait.ops.markers import Detach
 from plait.transforms.analysis import Flags, pick
@@ -76,7 +76,7 @@ def with_inputs(graph: Graph, kept: Sequence[bool]) -> Graph:
 
 def derivatives_only(derived: Graph, outputs: int) -> Graph:
     """The graph of a JVP or a VJP, without the function's own `outputs` and its checks."""
-    return prune(derived, derived.outputs[outputs:], effects=False)
+    return prune_derivative(derived, derived.outputs[outputs:])
 
 
 @memoised

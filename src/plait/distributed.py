@@ -1,0 +1,63 @@
+"""`vmap` with the examples divided among the ranks of a `torch.distributed` process group."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from plait.api.mapping import mapped
+from plait.api.wrapping import check_chunk_size
+from plait.ir import located
+from plait.ops.collectives import Ranks
+from plait.tracing.collectives import check_not_sharded
+from plait.tracing.demand import NoValue
+from plait.tracing.trace import Sharding, tracing
+
+__all__ = ["vmap"]
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+    reduce: str | None = None,
+    group: Any = None,
+) -> Callable[..., Any]:
+    """`plait.vmap`, with each rank computing its share of the examples.
+
+    Every rank passes the same arguments, and gets the results and the derivatives that one
+    process would. With no process group it runs in this process alone.
+
+    Args:
+        reduce: `"sum"` or `"mean"` combines the examples' results, which are then never sent.
+            A result whose `out_dims` is None is passed on as it is.
+        group: The process group, by default that of all ranks.
+
+    The other arguments are those of `plait.vmap`.
+    """
+    if reduce not in (None, "sum", "mean"):
+        problem = f"distributed.vmap: `reduce` should be None, 'sum' or 'mean'. Got {reduce!r}."
+        raise ValueError(located(problem))
+    check_chunk_size("vmap", chunk_size)
+    divided = functools.partial(_divided, group, reduce)
+    return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size, divided)
+
+
+@contextlib.contextmanager
+def _divided(group: Any, reduce: str | None) -> Iterator[Sharding]:
+    """The context of one call. An exception in it reaches the other ranks."""
+    check_not_sharded(tracing.trace, "Another distributed.vmap")
+    has_group = group is not None or (dist.is_available() and dist.is_initialized())
+    ranks = Ranks.of(group) if has_group and dist.get_world_size(group) != 1 else None
+    try:
+        yield Sharding(ranks, reduce)
+    except Exception as error:
+        # `NoValue` is no failure: a transform around this one traces again, in another way.
+        if ranks and not isinstance(error, NoValue):
+            ranks.announce(error)
+        raise

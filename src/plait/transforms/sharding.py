@@ -1,0 +1,96 @@
+"""Mapping a graph with the examples divided among the ranks of a process group."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from plait.ir import Graph, Value, inline
+from plait.ops.base import Backend
+from plait.ops.collectives import Ranks, packed
+from plait.ops.layout import total
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.batching import Loop, batch_graph, in_loop, stacked
+from plait.transforms.simplify import build_flat, flatten, memoised
+
+
+@memoised
+def sharded_graph(
+    graph: Graph,
+    mapped: Flags,
+    size: int,
+    shared: Flags,
+    chunk: int | None,
+    ranks: Ranks,
+    summed: int,
+) -> Graph:
+    """Like `batch_graph`. The first `summed` outputs are added up over the examples."""
+    graph = flatten(graph)
+    sums = tuple(i < summed for i, flag in enumerate(shared) if not flag)
+
+    def loop(body: Graph, flags: Flags) -> Loop:
+        return Sharded(body, flags, sums, size, min(chunk or size, size), ranks)
+
+    def apply(*inputs: Value) -> list[Value]:
+        return in_loop(graph, inputs, mapped, shared, loop)
+
+    return build_flat(apply, stacked(graph.input_types, mapped, size))
+
+
+@dataclass(frozen=True)
+class Sharded(Loop):
+    """A loop of which each rank runs one stretch. All ranks have all its inputs and outputs.
+
+    So every rank holds the same graph, and passes cannot make the ranks' collectives differ.
+    """
+
+    ranks: Ranks
+
+    def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
+        ranks = self.ranks
+        ends = [-(-self.size * i // ranks.count) for i in range(ranks.count + 1)]
+        lengths = [stop - start for start, stop in pairwise(ends)]
+        rows, length = slice(ends[ranks.own], ends[ranks.own + 1]), lengths[ranks.own]
+        step = backend(self._stretch(length)) if length else None
+        types = stacked(self.body.output_types, self._is_stacked, self.size)
+        plan = "maps to " + ", ".join(f"{type.dtype}{list(type.shape)}" for type in types)
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            own = [x[rows] if mapped else x for x, mapped in zip(inputs, self.mapped)]
+            try:
+                parts = step(*own) if step else self._nothing()
+            except Exception as error:
+                ranks.announce(error)
+                raise
+            ranks.agree(f"{plan} over {self.size} examples")
+            sums = iter(packed(ranks.summed, pick(parts, self.summed)))
+            padded = [_padded(part, max(lengths)) for part in pick(parts, self._is_stacked)]
+            stacks = (
+                torch.cat([part[:n] for part, n in zip(parts, lengths)])
+                for parts in packed(ranks.gathered, padded)
+            )
+            return [next(sums).clone() if summed else next(stacks) for summed in self.summed]
+
+        return run
+
+    def _stretch(self, length: int) -> Graph:
+        """The loop over `length` examples. Its sums are in the graph, where they can be fused."""
+
+        def apply(*inputs: Value) -> Sequence[Value]:
+            if self.chunk < length:
+                return Loop(self.body, self.mapped, self.summed, length, self.chunk).emit(*inputs)
+            results = inline(batch_graph(self.body, self.mapped, length), inputs)
+            return [total(y, [0]) if summed else y for y, summed in zip(results, self.summed)]
+
+        return build_flat(apply, stacked(self.body.input_types, self.mapped, length))
+
+    def _nothing(self) -> list[Tensor]:
+        types = stacked(self.body.output_types, self._is_stacked, 0)
+        return [torch.zeros(type.shape, dtype=type.dtype, device=type.device) for type in types]
+
+
+def _padded(part: Tensor, length: int) -> Tensor:
+    missing = length - len(part)
+    return torch.cat([part, part.new_zeros((missing, *part.shape[1:]))]) if missing else part

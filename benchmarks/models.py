@@ -81,9 +81,7 @@ def main():
         theirs()
         rounds = [(seconds(ours), seconds(theirs)) for _ in range(options.repeats)]
         a, b = map(min, zip(*rounds))
-        print(
-            f"{name}, batch {len(batch[0])}: plait {a:.3f} s, torch.func {b:.3f} s, ratio {a / b:.2f}"
-        )
+        print(f"{name} x {len(batch[0])}: plait {a:.3f} s, torch.func {b:.3f} s, ratio {a / b:.2f}")
 
 
 if __name__ == "__main__":

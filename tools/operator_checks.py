@@ -260,7 +260,8 @@ def check_vjp_of_vmap(case):
 
     def looped(*xs):
         rows = [
-            [x if d is None else x.select(d, i) for x, d in zip(xs, dims)] for i in range(EXAMPLES)
+            [x if d is None else x.select(d, i).clone() for x, d in zip(xs, dims)]
+            for i in range(EXAMPLES)
         ]
         return [torch.stack(ys) for ys in zip(*[seeded(case, *row) for row in rows])]
 

@@ -83,6 +83,12 @@ def overwrite_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
         )
 
 
+def write_unseen(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """A write that leaves no history and does not count as a new version."""
+    with _C._AutoDispatchBelowADInplaceOrView():
+        tensor.detach().copy_(value)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -127,6 +133,7 @@ def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
 
+function_mode_count = _C._len_torch_function_stack
 dispatch_mode_count = _C._len_torch_dispatch_stack
 
 

@@ -49,13 +49,17 @@ def scores(layer, x):
 
 def resnet():
     transformers = pytest.importorskip("transformers")
-    config = transformers.ResNetConfig(3, 2, [2, 3], [1, 1], "basic")
+    config = transformers.ResNetConfig(
+        embedding_size=2, hidden_sizes=[2, 3], depths=[1, 1], layer_type="basic"
+    )
     return Wrapped(transformers.ResNetForImageClassification(config).eval(), first)
 
 
 def gpt2():
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(7, 8, 4, 1, 2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=7, n_embd=4, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     return Wrapped(transformers.GPT2LMHeadModel(config).eval(), first)
 
 
@@ -154,7 +158,6 @@ def standardised(x):
     return (x - x.mean()) / (x.var(correction=0) + 0.1).sqrt()
 
 
-@pytest.mark.parametrize("outer", [jacrev, jacfwd])
 @pytest.mark.parametrize(
     "norm",
     [
@@ -164,9 +167,11 @@ def standardised(x):
         lambda x: F.instance_norm(x[None, None], eps=0.1)[0, 0],
     ],
 )
-def test_norms_to_third_order(norm, outer):
-    x = torch.randn(3)
-    check(outer(jacrev(jacfwd(norm)))(x), derivative(standardised, 3)(x))
+def test_norms_to_third_order(norm):
+    x, seed = torch.randn(2, 3)
+    want = derivative(lambda x: standardised(x) @ seed, 3)(x)
+    for outer in jacrev, jacfwd:
+        check(outer(jacrev(jacfwd(lambda x: norm(x) @ seed)))(x), want)
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, plait.compile])

@@ -1,6 +1,7 @@
 """Tracing one call of a function, and giving the outside world the effects that it had."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from plait.tracing.foreign.tape import read_results
 from plait.tracing.foreign.whole import must_run_for_real, replayed
 from plait.tracing.modes import Recording
 from plait.tracing.program import Program
-from plait.tracing.trace import Batch, Trace, tracing
+from plait.tracing.trace import Batch, NeedsTape, Trace, tracing
 from plait.tracing.tracer import Tracer, become
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
@@ -93,9 +94,10 @@ def unshared(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[T
 def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequence[Tensor]) -> None:
     for (i, is_recorded), value in zip(written.items(), new):
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
-            # Batch norm's statistics change behind autograd's back, which may have saved them.
-            is_seen = is_recorded or operands[i].requires_grad
-            (operands[i] if is_seen else operands[i].data).copy_(value)
+            if is_recorded or operands[i].requires_grad:
+                operands[i].copy_(value)
+            else:  # such as batch norm's statistics, which autograd may have saved
+                _torch.write_unseen(operands[i], value)
 
 
 def capture(
@@ -114,14 +116,21 @@ def capture(
     """
     intercept_functions()
     order = int(differentiated or is_forward)
-    settings = {"order": order, "is_forward": is_forward}
+    start = functools.partial(
+        Trace, tracing.trace, batch, is_reused, order=order, is_forward=is_forward
+    )
     try:
-        return _trace(Trace(tracing.trace, batch, is_reused, **settings), body, arguments)
+        try:
+            return _trace(first := start(tracks_arguments=differentiated), body, arguments)
+        except NeedsTape as need:
+            if need.args[0] is not first:
+                raise
+        with torch.inference_mode(False), torch.enable_grad():
+            return _trace(start(tracks_arguments=True), body, arguments)
     except Exception as error:
         if batch is not None or not must_run_for_real(error):
             raise
-    stand_in = replayed(body, arguments, bool(order))
-    return _trace(Trace(None, None, is_reused, **settings), stand_in, arguments)
+    return _trace(start(), replayed(body, arguments, bool(order)), arguments)
 
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
@@ -132,7 +141,7 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
         finally:
             _forget_traced_history(trace)
         return _finish(trace, results, static)
-    except Exception:
+    except (Exception, NeedsTape):
         # A cache that the function filled must not be left with tensors that have no value.
         unknown = [x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped]
         with contextlib.suppress(Exception):
@@ -145,7 +154,7 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
 def _record(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> tuple[list[Value], Any]:
     """A frame of its own, so that afterwards only the user's code can hold a tracer."""
     since = _torch.next_node_number()
-    tracers = [_enter(trace, x, trace.order > 0 and not trace.is_forward) for x in arguments]
+    tracers = [_enter(trace, x, trace.tracks_arguments) for x in arguments]
     results, static = body(*tracers)
     return read_results(trace, tracers, results, since), static
 
@@ -155,7 +164,7 @@ def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
         view = trace.add_operand(argument, is_mapped=trace.batch is not None)
         if not argument.requires_grad:
             tracer = Tracer.of(view)
-            tracer.requires_grad = differentiated
+            tracer.requires_grad = differentiated and view.layout.type.is_differentiable
             return tracer
         with torch.enable_grad():
             return _link(view, argument)

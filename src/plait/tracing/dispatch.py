@@ -175,6 +175,20 @@ def _as_strided(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     return _tracer_viewing(x, View(cell, tuple(steps), layout, offset, value))
 
 
+# These two depend on where a tensor lies in its storage, which a lowering cannot know.
+composes("as_strided_copy.default")(
+    lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
+)
+
+
+@composes("as_strided_scatter.default")
+def _as_strided_scatter(x: Tensor, new: Tensor, *window: Any) -> Tensor:
+    offset = int(x.storage_offset())
+    copy = x.new_zeros(offset + Layout.of(x).span()).as_strided(x.shape, x.stride(), offset)
+    copy.copy_(x).as_strided(*window).copy_(new)
+    return copy.clone()
+
+
 @handles("lift_fresh.default", "lift_fresh_copy.default")
 def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     """`torch.tensor` and `from_numpy`. The graph runs later, by when a NumPy buffer may change."""

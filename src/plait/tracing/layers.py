@@ -1,6 +1,7 @@
 """The layers of `torch.nn` whose fused kernels hide a write, read values or have no derivative."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from plait.tracing.trace import Trace
 
 aten = torch.ops.aten
 
-# Batch normalisation
+# Normalisation
 
 
 @handles("native_batch_norm.default", "_native_batch_norm_legit.default")
@@ -34,17 +35,37 @@ def _batch_norm(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     return results
 
 
+def _public_forms(*names: str) -> Iterator[Any]:
+    for name in names:
+        packet = _torch.aten_operator(name)
+        yield from (getattr(torch, name, packet), packet)
+        yield from (getattr(packet, overload) for overload in packet.overloads())
+
+
+@overrides(
+    *_public_forms("native_layer_norm", "native_group_norm", "native_batch_norm"),
+    *_public_forms("_native_batch_norm_legit", "_batch_norm_with_update"),
+)
+def _with_constant_statistics(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """To a caller they are constants. Backward formulas get them with their derivatives."""
+    result, *statistics = func(*args, **kwargs)
+    return result, *[x.detach() for x in statistics]
+
+
 def _with_a_reserve(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return *results, results[0].new_zeros(0, dtype=torch.uint8)
 
 
-composes("_native_batch_norm_legit.no_stats")(
-    lambda x, weight, bias, *rest: torch.native_batch_norm(x, weight, bias, None, None, *rest)
-)
+def _normalise(*arguments: Any) -> tuple[Tensor, ...]:
+    with _torch.without_torch_function():
+        return torch.native_batch_norm(*arguments)
+
+
+composes("_native_batch_norm_legit.no_stats")(lambda *xs: _normalise(*xs[:3], None, None, *xs[3:]))
+composes("cudnn_batch_norm.default")(lambda *xs: _with_a_reserve(_normalise(*xs)))
 composes("_batch_norm_with_update.default")(
-    lambda *args: _with_a_reserve(torch.native_batch_norm(*args[:5], True, *args[5:]))  # type: ignore[call-arg]
+    lambda *xs: _with_a_reserve(_normalise(*xs[:5], True, *xs[5:]))
 )
-composes("cudnn_batch_norm.default")(lambda *args: _with_a_reserve(torch.native_batch_norm(*args)))
 
 # Attention
 
@@ -143,18 +164,46 @@ def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ..
 
 @overrides(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch spells these out itself, but for an LSTM on whole sequences, which it fuses."""
+    is_fused = func is torch.lstm and not kwargs and x.numel()
     if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
-        return func(x, value_of(trace, args[0]), *args[1:], **kwargs)
-    if func is not torch.lstm or kwargs or not x.is_cpu or x.numel() == 0:
+        sizes = value_of(trace, args[0])
+        with untraced():
+            is_fused = is_fused and bool(sizes[0] == sizes[-1])
+        if not is_fused:
+            return func(x, sizes, *args[1:], **kwargs)
+        y, *state = _lstm(x.unflatten(0, (len(sizes), -1)), *args[1:])
+        return y.flatten(0, 1), *state
+    if not is_fused:
         return func(x, *args, **kwargs)
-    # Only for a packed sequence does PyTorch pass over oneDNN's fused kernel.
     *settings, batch_first = args
-    x = x.transpose(0, 1) if batch_first else x
-    with untraced():
-        sizes = torch.tensor([x.shape[1]] * len(x))
-    y, *state = func(x.flatten(0, 1), sizes, *settings)
-    y = y.unflatten(0, x.shape[:2])
+    y, *state = _lstm(x.transpose(0, 1) if batch_first else x, *settings)
     return y.transpose(0, 1) if batch_first else y, *state
+
+
+def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -> Any:
+    layers, dropout, training, is_bidirectional = settings
+    directions, finals = 1 + is_bidirectional, []
+    count = len(weights) // (layers * directions)
+    for layer in range(layers):
+        x, halves = torch.dropout(x, dropout if layer else 0.0, training), []
+        for i in range(layer * directions, (layer + 1) * directions):
+            order, own = (
+                slice(None, None, -1 if i % directions else 1),
+                weights[i * count :][:count],
+            )
+            from_input, from_state = own[2:4] if has_bias else (None, None)
+            (hidden, cell), outputs = (part[i] for part in state), []
+            for drive in F.linear(x, own[0], from_input).unbind()[order]:
+                admit, keep, new, show = (drive + F.linear(hidden, own[1], from_state)).chunk(4, -1)
+                cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+                hidden = show.sigmoid() * cell.tanh()
+                hidden = F.linear(hidden, own[-1]) if count % 2 else hidden  # a projection
+                outputs.append(hidden)
+            halves.append(torch.stack(outputs[order]))
+            finals.append((hidden, cell))
+        x = torch.cat(halves, -1)
+    return x, *map(torch.stack, zip(*finals))
 
 
 @handles("_pack_padded_sequence.default")

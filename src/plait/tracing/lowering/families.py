@@ -82,8 +82,10 @@ def _image_by_image(op: Any, arguments: Arguments) -> Any:
 @batches(*_with_backward("fractional_max_pool2d", "fractional_max_pool3d"))
 def _fractional_pool(op: Any, arguments: Arguments) -> Any:
     """Its random samples have an axis for the stack even where the image has none."""
-    rank = len(arguments["kernel_size"]) + 2
-    return op(**_changed(arguments, lambda x: x if x.ndim == rank else x.flatten(0, 1)))
+    is_stack = arguments["self"].ndim == len(arguments["kernel_size"]) + 3
+    if "random_samples" in arguments and not is_stack:
+        return op(**arguments | {"random_samples": arguments["random_samples"].flatten(0, 1)})
+    return _image_by_image(op, arguments)
 
 
 def _stack_of_matrices(*ranks: int) -> Callable[[Any, Arguments], Any]:

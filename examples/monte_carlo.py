@@ -1,0 +1,221 @@
+"""Ground states by variational Monte Carlo, with a neural network inside a determinant.
+
+    python examples/monte_carlo.py helium
+    torchrun --nproc-per-node 2 examples/monte_carlo.py lithium
+
+The physics is written for one walker, which is one position for every particle. plait takes the
+Laplacian and the parameter gradient, maps them over the walkers, and compiles the result.
+Everything is in atomic units.
+"""
+
+import argparse
+from dataclasses import dataclass
+from functools import partial
+
+import matplotlib.pyplot as plt
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from tqdm import trange
+
+import plait
+import plait.distributed
+
+
+@dataclass(frozen=True)
+class System:
+    spins: tuple[int, ...]
+    dimensions: int
+    charge: int  # of the nucleus; 0 means free particles in a harmonic trap
+    exact: float
+
+
+SYSTEMS = {
+    "trap": System((1, 1, 1, 1), dimensions=1, charge=0, exact=4**2 / 2),
+    "helium": System((1, -1), dimensions=3, charge=2, exact=-2.903724),
+    "lithium": System((1, 1, -1), dimensions=3, charge=3, exact=-7.478060),
+}
+
+
+def separations(x):
+    """The distance between every two particles. The diagonal is 1, so that it has a derivative."""
+    return ((x[:, None] - x).square().sum(-1) + torch.eye(len(x))).sqrt()
+
+
+def rounded(r):
+    """Like `r` far away but flat at 0, so a function of it leaves the cusps as they are."""
+    return r * r / (1 + r)
+
+
+class Wavefunction(nn.Module):
+    """log|ψ|, a determinant of orbitals that each see all the particles."""
+
+    def __init__(self, system, width=16, pair_width=8):
+        super().__init__()
+        self.charge = system.charge
+        self.register_buffer("spins", torch.tensor(system.spins, dtype=torch.get_default_dtype()))
+        self.pair = nn.Linear(4, pair_width)
+        self.first = nn.Linear(3 + pair_width, width)
+        self.second = nn.Linear(width, width)
+        self.orbitals = nn.Linear(width, len(system.spins))
+        self.log_decay = nn.Parameter(torch.zeros(len(system.spins)))
+        if system.charge:  # start near the shells of a hydrogen-like atom
+            shell = (self.spins[:, None] == self.spins).tril().sum(1)
+            self.log_decay.data = (system.charge / shell**2).log()
+            nn.init.zeros_(self.orbitals.weight)
+            nn.init.ones_(self.orbitals.bias)
+
+    def forward(self, x):
+        r, apart, others = x.norm(dim=1), separations(x), 1 - torch.eye(len(x))
+        alike = (self.spins[:, None] == self.spins).to(x.dtype)
+        place = rounded(r) if self.charge else x[:, 0]
+        pairs = torch.stack(
+            torch.broadcast_tensors(rounded(apart), place[:, None], place, alike), -1
+        )
+        felt = (self.pair(pairs).tanh() * others[..., None]).sum(1)
+        own = torch.stack([place, torch.log1p(r * r), self.spins], -1)
+        h = self.first(torch.cat([own, felt], 1)).tanh()
+        h = h + self.second(h).tanh()
+        reach = rounded(r) if self.charge else r * r / 2
+        matrix = self.orbitals(h) * torch.exp(-reach[:, None] * self.log_decay.exp()) * alike
+        log_psi = torch.linalg.slogdet(matrix)[1]
+        if not self.charge:
+            return log_psi
+        # Kato's cusps cancel the infinities of the Coulomb energy where two charges meet.
+        repulsion = (others * (2 - alike) / 8 * apart / (1 + apart)).sum()
+        return log_psi + repulsion - self.charge * (r / (1 + r)).sum()
+
+
+def potential(system, x):
+    if not system.charge:
+        return x.square().sum() / 2
+    return (1 / separations(x)).triu(1).sum() - system.charge * (1 / x.norm(dim=1)).sum()
+
+
+def local_energy(system, net, x):
+    """Hψ/ψ, which is the same everywhere if ψ is exact."""
+    _, slope, curvature = plait.value_grad_laplacian(net)(x)
+    return potential(system, x) - (curvature + slope.square().sum()) / 2
+
+
+def score(net, x):
+    """The gradient of log|ψ| in all the parameters, as one vector."""
+    grads = plait.grad(plait.functional_call, 1)(net, dict(net.named_parameters()), x)
+    return parameters_to_vector(grads.values())
+
+
+def metropolis(net, x, moves=10):
+    """Move a walker so that it comes to be distributed as ψ²."""
+
+    def move(state, stride):
+        x, log_psi = state
+        trial = x + stride * torch.randn_like(x)
+        trial_log_psi = net(trial)
+        accept = torch.rand(()).log() < 2 * (trial_log_psi - log_psi)
+        return (torch.where(accept, trial, x), torch.where(accept, trial_log_psi, log_psi)), None
+
+    # Each particle has a stride of its own each time, to suit both inner and outer shells.
+    strides = 0.05 * 30 ** torch.rand(moves, len(x), 1)
+    (x, _), _ = plait.scan(move, (x, net(x)), strides)
+    return x
+
+
+def reconfiguration(scores, energies, previous, damping=1e-4, momentum=0.9):
+    """The change of parameters that best imitates a step in imaginary time."""
+    spread = 5 * (energies - energies.median()).abs().mean()
+    energies = energies.clamp(energies.median() - spread, energies.median() + spread)
+    scores, guess = scores - scores.mean(0), momentum * previous
+    target = energies.mean() - energies - scores @ guess
+    overlap = (scores @ scores.T).double() + damping * len(scores) * torch.eye(len(scores))
+    return guess + torch.linalg.solve(overlap, target.double()).to(scores.dtype) @ scores
+
+
+def blocked_error(series):
+    """The standard error of the mean of a series whose neighbours are correlated.
+
+    Averaging neighbours in pairs, over and over, raises the naive error until the blocks are
+    independent. This is the largest that it gets while there are still 32 blocks.
+    """
+    errors = [series.std() / len(series) ** 0.5]
+    while len(series) >= 64:
+        series = series[: len(series) // 2 * 2].view(-1, 2).mean(1)
+        errors.append(series.std() / len(series) ** 0.5)
+    return max(errors).item()
+
+
+def over_walkers(fn, *fixed):
+    """`fn` for every walker. Under torchrun each process does a share, and all get the result."""
+    return plait.compile(plait.distributed.vmap(partial(fn, *fixed), randomness="different"))
+
+
+def solve(system, steps, walkers, measurements, quiet):
+    """Train a wavefunction. Returns the mean energy at each step of training, then of a new run."""
+    net = Wavefunction(system).requires_grad_(False)
+    walk, scores = over_walkers(metropolis, net), over_walkers(score, net)
+    energies = over_walkers(local_energy, system, net)
+
+    def chain(length, title):
+        x = torch.randn(walkers, len(system.spins), system.dimensions)
+        for _ in range(100):
+            x = walk(x)
+        for step in trange(length, desc=title, disable=quiet):
+            x = walk(x)
+            yield step, x
+
+    training, change = [], torch.zeros_like(parameters_to_vector(net.parameters()))
+    for step, x in chain(steps, "training"):
+        local = energies(x)
+        change = reconfiguration(scores(x), local, change)
+        rate = 0.15 / (1 + 4 * step / steps)
+        vector = parameters_to_vector(net.parameters()) + min(rate, 0.2 / change.norm()) * change
+        vector_to_parameters(vector, net.parameters())
+        training.append(local.mean())
+    measured = [energies(x).double().mean() for _, x in chain(measurements, "measuring")]
+    return torch.stack(training), torch.stack(measured)
+
+
+def plot(name, training, energy, error, path):
+    figure, axes = plt.subplots(layout="constrained")
+    excess = 1e3 * (training - SYSTEMS[name].exact)
+    axes.plot(excess, ".", markersize=2, label="training")
+    final = 1e3 * (energy - SYSTEMS[name].exact)
+    axes.errorbar(len(training), final, 1e3 * error, fmt="o", label="new run after training")
+    axes.axhline(0, color="black", linewidth=0.8, label="exact")
+    axes.set_yscale("symlog", linthresh=10)
+    axes.set(xlabel="step", ylabel="energy above the exact one (mHa)", title=name)
+    axes.legend()
+    figure.savefig(path)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("system", choices=SYSTEMS)
+    parser.add_argument("--steps", type=int, default=1000, help="steps of training")
+    parser.add_argument("--measurements", type=int, default=2048, help="steps after training")
+    parser.add_argument("--walkers", type=int, default=256)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", default="monte_carlo.png", help="where to save the plot")
+    args = parser.parse_args(argv)
+
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+    quiet = dist.is_initialized() and dist.get_rank() > 0
+    torch.manual_seed(args.seed)
+    system = SYSTEMS[args.system]
+    training, measured = solve(system, args.steps, args.walkers, args.measurements, quiet)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if quiet:
+        return None
+
+    energy, error = measured.mean().item(), blocked_error(measured)
+    plot(args.system, training, energy, error, args.plot)
+    print(f"energy      {energy:10.5f} ± {error:.5f} Ha")
+    print(f"exact       {system.exact:10.5f} Ha")
+    print(f"difference  {1e3 * (energy - system.exact):10.2f} ± {1e3 * error:.2f} mHa")
+    return energy, error
+
+
+if __name__ == "__main__":
+    main()

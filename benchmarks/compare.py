@@ -77,7 +77,8 @@ def map_leaves(fn, tree):
 
 
 def measure(job, contender, dtype, seconds):
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
+    if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] <= MEMORY_LIMIT:  # keep a tighter one
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
     is_jax = contender in ("JAX", "folx")
     fx, xp, finish = jax_library(contender, dtype) if is_jax else torch_library(contender)
     fn, shapes = job(fx, xp)

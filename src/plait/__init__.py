@@ -1,6 +1,6 @@
 """Composable function transforms for PyTorch."""
 
-from plait import distributed
+from plait import aot, compat, distributed
 from plait.api import torch_control  # noqa: F401  (it registers a patch)
 from plait.api.branches import cond, switch
 from plait.api.compiling import compile, memory_efficient_fusion
@@ -37,8 +37,10 @@ __version__ = "0.1.0"
 __all__ = [
     "FunctionalModule",
     "FunctionalModuleWithBuffers",
+    "aot",
     "chunk_vmap",
     "combine_state_for_ensemble",
+    "compat",
     "compile",
     "cond",
     "debug_unwrap",

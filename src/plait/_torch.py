@@ -4,10 +4,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -89,10 +89,6 @@ def write_unseen(tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.detach().copy_(value)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A sparse matrix's entries, with their history, and their rows and columns."""
     if matrix.requires_grad:
@@ -137,13 +133,17 @@ function_mode_count = _C._len_torch_function_stack
 dispatch_mode_count = _C._len_torch_dispatch_stack
 
 
+def _dispatch_keys() -> tuple[Any, Any]:
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
 @functools.cache
 def _default_dispatch_keys() -> tuple[Any, Any]:
-    def read() -> tuple[Any, Any]:
-        return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-
-    with ThreadPoolExecutor(1) as fresh_thread:
-        return fresh_thread.submit(read).result()
+    found: list[tuple[Any, Any]] = []
+    fresh = threading.Thread(target=lambda: found.append(_dispatch_keys()))
+    fresh.start()
+    fresh.join()
+    return found[0]
 
 
 @contextlib.contextmanager
@@ -213,29 +213,67 @@ class _DynamoPause:
     """
 
     def __init__(self) -> None:
-        self.lock, self.holders, self.stance = threading.Lock(), 0, None
+        self.lock, self.stance = threading.Lock(), None
+        self.holders: set[int] = set()  # threads
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_other_threads)
+
+    def _forget_other_threads(self) -> None:
+        self.lock = threading.Lock()
+        self.holders &= {threading.get_ident()}
+        if not self.holders:
+            self.end()
+
+    def is_held(self) -> bool:
+        return threading.get_ident() in self.holders
 
     def begin(self) -> bool:
         """Whether there was a Dynamo to pause, so that `end` must follow."""
         dynamo = sys.modules.get("torch._dynamo.eval_frame")
-        if not hasattr(dynamo, "_stance"):
+        if not hasattr(dynamo, "_stance") or self.is_held():
             return False
         with self.lock:
             self.dynamo: Any = dynamo
-            if not self.holders:
+            if self.stance is None:
                 self.stance = self.dynamo._stance
                 self.dynamo._stance = self.dynamo.DynamoStance("force_eager")
-            self.holders += 1
+            self.holders.add(threading.get_ident())
         return True
 
     def end(self) -> None:
         with self.lock:
-            self.holders -= 1
-            if not self.holders:
-                self.dynamo._stance = self.stance
+            self.holders.discard(threading.get_ident())
+            if not self.holders and self.stance is not None:
+                self.dynamo._stance, self.stance = self.stance, None
 
 
 dynamo_pause = _DynamoPause()
+
+
+def thread_state() -> tuple[Any, ...]:
+    """All of this thread's settings that tracing changes."""
+    hooks_off = suspend_saved_tensor_hooks(False)
+    suspend_saved_tensor_hooks(hooks_off)
+    flags = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), is_multithreaded_backward()
+    return dispatch_modes(), function_modes(), hooks_off, flags, dynamo_pause.is_held()
+
+
+def restore_thread_state(state: tuple[Any, ...]) -> None:
+    dispatch, function, hooks_off, flags, is_paused = state
+    while dispatch_mode_count():
+        pop_dispatch_mode()
+    while _C._len_torch_function_stack():
+        pop_function_mode()
+    for mode in dispatch:
+        push_dispatch_mode(mode)
+    for mode in function:
+        push_function_mode(mode)
+    suspend_saved_tensor_hooks(hooks_off)
+    setters = torch.set_grad_enabled, torch.set_autocast_cache_enabled, set_multithreaded_backward
+    for setter, flag in zip(setters, flags):
+        setter(flag)
+    if not is_paused:
+        dynamo_pause.end()
 
 
 # Containers and modules
@@ -296,10 +334,6 @@ def version_of(tensor: torch.Tensor) -> int:
 
 fx_cond = torch.ops.higher_order.cond
 fx_while_loop = torch.ops.higher_order.while_loop
-
-
-def is_making_fx() -> bool:
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
 def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:

@@ -39,6 +39,12 @@ def aten_operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops.aten)
 
 
+def was_removed(name: str) -> bool:
+    """Whether this is an operator that only the older of the tested versions have."""
+    packet = name.partition(".")[0]
+    return packet == "cholesky" and not hasattr(torch.ops.aten, packet)
+
+
 def has_kernel(op: OpOverload) -> bool:
     """False for the overloads that exist only in TorchScript."""
     return _C._dispatch_has_kernel(op.name())
@@ -440,3 +446,8 @@ def process_group(named: Any) -> Any:
 
 before_replica_forward: Any = torch.nn.parallel.DistributedDataParallel._pre_forward
 after_replica_forward: Any = torch.nn.parallel.DistributedDataParallel._post_forward
+
+
+def copy_of_script(script: Any) -> Any:
+    """A TorchScript function that has never run. A method's copy takes the module first."""
+    return _C._create_function_from_graph(script.name, script.inlined_graph.copy())

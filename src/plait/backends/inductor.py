@@ -1,7 +1,6 @@
 """The back end that hands a transformed graph to Inductor, PyTorch's code generator."""
 
 import itertools
-import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ from plait import _torch
 from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
 from plait.ir import Graph, Node, Type, located
+from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
 from plait.ops.checks import Check
 from plait.ops.pointwise import Pointwise
+from plait.transforms.control.base import Control
 
 # Under this many elements a GPU kernel is over sooner than it can be launched.
 _LAUNCH_BOUND_ELEMENTS = 1 << 20
@@ -30,7 +31,9 @@ def build(graph: Graph) -> Runner:
 
 def segmented(graph: Graph) -> Graph:
     # Checks have no results, so they can wait until the end and cut nothing in two.
-    nodes = sorted(graph.nodes, key=lambda node: isinstance(node.op, Check))
+    # But a loop may end only for the values that a guard lets through.
+    may_wait = not any(isinstance(node.op, Control) for node in graph.nodes)
+    nodes = sorted(graph.nodes, key=lambda node: may_wait and isinstance(node.op, Check))
     runs = [(fits, list(run)) for fits, run in itertools.groupby(nodes, _fits)]
     needed, grouped = set(graph.outputs), []
     for fits, run in reversed(runs):
@@ -100,7 +103,7 @@ class _Replayed:
     """Launches recorded as a CUDA graph, which reads and writes buffers of its own."""
 
     def __init__(self, run: Runner, graph: Graph) -> None:
-        self.run, self.lock = run, threading.Lock()
+        self.run, self.lock = run, new_lock()
         self.inputs = example_inputs(graph)
         self.recording: Any = None
 

@@ -1,7 +1,6 @@
 """Ops that have no result, and raise if the values are wrong."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from plait._torch import aten_operator, check_linalg_info, dispatch_mode_count
 from plait.ir import Source, Type, Value
+from plait.ir.threads import Local
 from plait.ops.base import Primitive
 
 
@@ -67,7 +67,7 @@ class GuardMiss(Exception):
     """A value that Python read during tracing has changed, so the graph does not apply."""
 
 
-class _Guarding(threading.local):
+class _Guarding(Local):
     is_on = False
 
 

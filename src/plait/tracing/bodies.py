@@ -12,6 +12,7 @@ from plait.ir import Graph, Source, Type, located, user_source
 from plait.tracing.capture import Body, Traced, capture, varying_outputs
 from plait.tracing.demand import NoValue
 from plait.tracing.draws import Draw, drawn
+from plait.tracing.foreign.storage import needs_storage
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import Nested, Trace, tracing
@@ -68,7 +69,8 @@ def trace_body(
             return body(*tracers)
         except Exception as error:
             # What Python did with a value, it might never do where the body really runs.
-            if not (isinstance(error, NoValue) or nested.lacked_value or trace.has_guards):
+            lacks = isinstance(error, NoValue) or needs_storage(error) or nested.lacked_value
+            if not (lacks or trace.has_guards):
                 raise
             nested.lacked_value = nested.lacked_value or user_source()
             return [], NoValue

@@ -12,16 +12,29 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
-from plait.tracing import caught, demand, dynamic, layers, masks, metadata, overrides, sampling  # noqa: F401  (they register handlers)
-from plait.tracing import collectives, replicas  # noqa: F401
+from plait.tracing import (  # noqa: F401  (they register handlers)  # noqa: F401
+    caught,
+    collectives,
+    demand,
+    determinants,
+    dynamic,
+    layers,
+    masks,
+    metadata,
+    overrides,
+    replicas,
+    sampling,
+)
 from plait.tracing.foreign import autograd, operators  # noqa: F401  (so do they)
 from plait.tracing.foreign.functions import intercept_functions
 from plait.tracing.foreign.rules import settle
+from plait.tracing.foreign.scripts import intercept_scripts
 from plait.tracing.foreign.tape import read_results
 from plait.tracing.foreign.whole import must_run_for_real, replayed
+from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.modes import Recording
 from plait.tracing.program import Program
-from plait.tracing.trace import Batch, NeedsTape, Trace, tracing
+from plait.tracing.trace import Batch, Trace, tracing
 from plait.tracing.tracer import Tracer, become
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
@@ -100,6 +113,7 @@ def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequen
                 _torch.write_unseen(operands[i], value)
 
 
+@undone_if_interrupted
 def capture(
     body: Body,
     arguments: Sequence[Tensor],
@@ -115,6 +129,7 @@ def capture(
     `is_forward` says that the graph will be differentiated in forward mode.
     """
     intercept_functions()
+    intercept_scripts()
     order = int(differentiated or is_forward)
     start = functools.partial(
         Trace, tracing.trace, batch, is_reused, order=order, is_forward=is_forward
@@ -122,8 +137,8 @@ def capture(
     try:
         try:
             return _trace(first := start(tracks_arguments=differentiated), body, arguments)
-        except NeedsTape as need:
-            if need.args[0] is not first:
+        except Exception:
+            if not first.lacks_tape:
                 raise
         with torch.inference_mode(False), torch.enable_grad():
             return _trace(start(tracks_arguments=True), body, arguments)
@@ -140,8 +155,10 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
                 results, static = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
+        if trace.lacks_tape:
+            raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, results, static)
-    except (Exception, NeedsTape):
+    except Exception:
         # A cache that the function filled must not be left with tensors that have no value.
         unknown = [x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped]
         with contextlib.suppress(Exception):

@@ -12,6 +12,7 @@ from plait.ir import Source, located, user_source
 from plait.tracing.capture import Traced, capture, unshared, varying_outputs
 from plait.tracing.demand import common_size, padded
 from plait.tracing.foreign.whole import must_run_for_real, run_in_loop
+from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Sharding, tracing
@@ -33,6 +34,7 @@ class Results(Protocol):
 R = TypeVar("R", bound=Results)
 
 
+@undone_if_interrupted
 def map_examples(
     body: Callable[..., tuple[Sequence[Tensor], R]],
     batches: Sequence[Tensor],
@@ -56,11 +58,11 @@ def map_examples(
         rows = batches if todo is None else [_take(x, todo) for x in batches]
         try:
             traced = capture(body, rows, batch=batch)
+            tensors = _run(traced, batch)
         except Exception as error:
             if not size or not must_run_for_real(error):
                 raise
             return _in_a_loop(body, batches, randomness)
-        tensors = _run(traced, batch)
         if todo is None and batch.active is None:
             return tensors, traced.static
         with untraced():

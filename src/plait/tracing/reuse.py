@@ -1,6 +1,5 @@
 """Using one trace for later calls, for as long as nothing that it depends on has changed."""
 
-import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -11,10 +10,13 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Source, located, user_source
+from plait.ir.threads import new_lock
 from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.capture import Body, Traced, capture, unshared, write_back
+from plait.tracing.demand import warn_of_demand
 from plait.tracing.draws import drawn, may_reseed, undone_on
 from plait.tracing.guards import CodeWatcher, Snapshot
+from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.program import Program
 from plait.tracing.trace import tracing
 from plait.tracing.tracer import Tracer
@@ -34,7 +36,10 @@ def _modes() -> tuple[Any, ...]:
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         for device in ("cpu", "cuda")
     )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast
+    # Code that calls autograd may read from `requires_grad` that no derivative is wanted.
+    outer = tracing.trace
+    is_forward = outer is not None and any(trace.is_forward for trace in outer.lineage())
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
 
 
 class _Entry:
@@ -100,7 +105,7 @@ class TraceCache:
     def __init__(self, backend: Choice, check: bool) -> None:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[_Entry]] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
 
@@ -121,10 +126,12 @@ class TraceCache:
                 return entry.run(arguments), entry.static
             if outer is None:
                 try:
-                    with guarding(), undone_on(GuardMiss, entry.draws.values()):
+                    with guarding(), undone_on(Exception, entry.draws.values()):
                         return entry.run(arguments), entry.static
-                except GuardMiss:
-                    continue
+                except GuardMiss as miss:
+                    warn_of_demand(miss.args[0], "compile", "calls, so each needs its own trace")
+                except Exception:
+                    continue  # it may come from ahead of a guard; if not, tracing meets it again
         reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
         self.history.append((reason, user_source()))
         return self._trace(key, body, arguments, roots)
@@ -147,6 +154,7 @@ class TraceCache:
                     return f"the {name} of tensor {i} went from {a} to {b}"
         return "the grad mode, autocast or the default dtype is new"
 
+    @undone_if_interrupted
     def _trace(
         self,
         key: Hashable,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Builder, Source, Type, Value
+from plait.ir.threads import Local
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.tracer import Layout, Tracer, View, escaped_error
@@ -92,7 +92,11 @@ class Trace(Builder):
     # How many derivatives the transform takes, and whether in forward mode. A rule uses one up: -1.
     order: int = 0
     is_forward: bool = False
-    # Whether autograd's record of the trace carries hooks.
+    # Whether the arguments are made to require grad, and whether they should have been.
+    tracks_arguments: bool = False
+    lacks_tape: bool = False
+    # Whether C++ ran operations with autograd off, and whether autograd's record carries hooks.
+    has_hidden_operations: bool = False
     has_hooks: bool = False
 
     operands: list[Operand] = field(default_factory=list)
@@ -140,6 +144,12 @@ class Trace(Builder):
         for trace in self.lineage():
             trace.relied_on.append((tensor, _torch.version_of(tensor)))
 
+    def require_tape(self) -> None:
+        """Autograd's record is about to be used, and forward mode starts out without one."""
+        for trace in self.lineage():
+            if trace.is_forward and not trace.tracks_arguments:
+                trace.lacks_tape = True
+
     def add_operand(self, tensor: Tensor, *, is_mapped: bool = False) -> View:
         """A new input that is given `tensor`, or under `vmap` one row of it."""
         if isinstance(tensor, Tracer):
@@ -182,7 +192,12 @@ class Trace(Builder):
         value = self.view_of(tensor).read()
         if not _torch.is_forward_mode_enabled() and self._stops_tangents():
             (value,) = self.emit(NoTangent(), (value,))
-        if torch.is_grad_enabled() or not tensor.requires_grad:
+        if torch.is_grad_enabled():
+            return value
+        if _torch.function_mode_count():  # Python's calls pop the mode, so C++ turned grad off
+            self.has_hidden_operations = True
+            self.require_tape()
+        if not tensor.requires_grad:
             return value
         return self.emit(NoGrad(), (value,))[0]
 
@@ -219,7 +234,7 @@ class Trace(Builder):
         self.operands, self._captured, self.known, self.parent = [], {}, {}, None
 
 
-class _Tracing(threading.local):
+class _Tracing(Local):
     trace: Trace | None = None
 
 

@@ -24,6 +24,9 @@ DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.boo
 TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.complex64: 1e-3}
 # Their results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty")
+# Their distribution depends on an operand, so `vmap` cannot give all examples one draw, and no
+# loop draws the same numbers. Under `vmap` only their shapes and dtypes are compared.
+DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
 
 ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
 
@@ -90,10 +93,9 @@ def varied(x, example):
 class Case:
     """One sample, as a function of its tensors."""
 
-    def __init__(self, entry, sample, dtype, seed):
+    def __init__(self, entry, sample, seed):
         self.entry, self.random = entry, random.Random(seed)
         self.generator = torch.Generator().manual_seed(self.random.getrandbits(32))
-        self.tolerance = TOLERANCES.get(dtype, 1e-7)
         self.leaves, self.structure = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.is_operand = [
             isinstance(x, torch.Tensor) and x.layout == torch.strided for x in self.leaves
@@ -103,6 +105,9 @@ class Case:
         self.wrt = [x.requires_grad for x in tensors]
         self.leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in self.leaves]
         self.results = reference(self, *self.operands)
+        self.tolerance = max(
+            [1e-7, *(TOLERANCES.get(x.dtype, 0) for x in (*self.operands, *self.results))]
+        )
         self.of = [is_differentiable(y) for y in self.results]
 
     def __call__(self, *operands):
@@ -140,7 +145,7 @@ class Case:
                 a = torch.where(b.isfinite(), a, b)
             finite = b[b.isfinite()] if is_differentiable(b) else b.new_zeros(0)
             size = max(1.0, float(finite.abs().max())) if finite.numel() else 1.0
-            tolerance = max(self.tolerance, TOLERANCES.get(b.dtype, 0)) * is_differentiable(b)
+            tolerance = self.tolerance * is_differentiable(b)
             torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * size, equal_nan=True)
 
     def check_bilinear(self, fn, inputs, tangents, cotangents, got):
@@ -203,17 +208,25 @@ class Case:
         count = len(self.operands)
         return lambda *xs: product(*self.smooth(xs[:count]), xs[count:])
 
+    def mapped(self, fn, dims):
+        if self.entry.name not in DRAWN_BY_VALUE:
+            return plait.vmap(fn, dims, randomness="same")
+
+        def compare_types(*args):
+            got = plait.vmap(fn, dims, randomness="different")(*args)
+            want = fn(*[x if dim is None else x.select(dim, 0) for x, dim in zip(args, dims)])
+            assert [(y.shape[1:], y.dtype) for y in got] == [(y.shape, y.dtype) for y in want]
+            raise NotApplicable
+
+        return compare_types
+
     def cotangents(self):
         return self.like(pick(self.results, self.of))
 
 
-def mapped(fn, dims):
-    return plait.vmap(fn, dims, randomness="same")
-
-
 def check_vmap(case, wrap=lambda fn: fn):
     _, want, args, dims = case.batch(case)
-    case.agree(seeded(wrap(mapped(case, dims)), *args), want)
+    case.agree(seeded(wrap(case.mapped(case, dims)), *args), want)
 
 
 def check_compiled_vmap(case):
@@ -236,7 +249,7 @@ def check_jvp(case):
 
 def check_mapped_vjp(case, product=plait_vjp):
     _, want, args, dims = case.batch(case.derivative(autograd_vjp), case.cotangents())
-    case.agree(seeded(mapped(case.derivative(product), dims), *args), want, where_finite=True)
+    case.agree(seeded(case.mapped(case.derivative(product), dims), *args), want, where_finite=True)
 
 
 def check_mapped_autograd(case):
@@ -249,7 +262,7 @@ def check_mapped_jvp(case):
         lambda *xs: autograd_vjp(*case.smooth(xs[:count]), cotangents),
         case.like(pick(case.operands, case.wrt)),
     )
-    found = seeded(mapped(case.derivative(plait_jvp), dims), *args)
+    found = seeded(case.mapped(case.derivative(plait_jvp), dims), *args)
     for i, example in enumerate(examples):
         got = inner(cotangents, [y[i] for y in found])
         case.check_bilinear(*case.smooth(example[:count]), example[count:], cotangents, got)
@@ -275,7 +288,7 @@ def check_vjp_of_vmap(case):
     case.smooth(case.operands)
     cotangents = case.like(pick(reference(looped, *args), case.of))
     want = reference(autograd_vjp, *through(looped))
-    case.agree(seeded(plait_vjp, *through(mapped(case, dims))), want, where_finite=True)
+    case.agree(seeded(plait_vjp, *through(case.mapped(case, dims))), want, where_finite=True)
 
 
 def check_second_order(case, forward):
@@ -333,7 +346,7 @@ def cases_of(entry, count, dtype=None, seed=0):
         if len(cases) == count:
             break
         with contextlib.suppress(NotApplicable):
-            cases.append(Case(entry, sample, dtype, f"{entry.full_name}{seed}{i}"))
+            cases.append(Case(entry, sample, f"{entry.full_name}{seed}{i}"))
     return cases
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from string import ascii_letters
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
+from plait.ir.threads import cached_property
 from plait.ops.base import Primitive, Tangent, is_linear
 from plait.ops.pointwise import add_all, conj
 

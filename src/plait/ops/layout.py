@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from plait.ir import Shape, Type, Value
+from plait.ir.threads import cached_property
 from plait.ops.base import LinearOp, shifted
 
 

@@ -105,20 +105,6 @@ class Det(MatrixOp):
 
 
 @dataclass(frozen=True)
-class Factors(MatrixOp):
-    """LAPACK's packed LU factors and pivots, as constants. PyTorch's own formulas read them."""
-
-    def infer(self, a: Type) -> list[Type]:
-        return [a, Type(a.shape[:-1], torch.int32, a.device)]
-
-    def run(self, a: Tensor) -> tuple[Tensor, ...]:
-        return tuple(torch.linalg.lu_factor_ex(a.detach())[:2])
-
-    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-        return None, None
-
-
-@dataclass(frozen=True)
 class Inverse(MatrixOp):
     def infer(self, a: Type) -> list[Type]:
         return [a, _info(a)]

@@ -1,9 +1,9 @@
 """From one ATen call to a graph of primitives.
 
-The routes are tried in order: a rule that emits primitives, a definition in terms of other
-operators (this package's, or else PyTorch's decomposition), traced, and an opaque node that runs
-the operator and borrows its backward formula. An operator that is pointwise or belongs to a family
-of batching rules is never decomposed: its own kernel is faster, and its formula is the authority.
+The routes are tried in order: this package's definition in terms of other operators, a rule that
+emits primitives, PyTorch's decomposition, and an opaque node that runs the operator and borrows
+its backward formula. An operator that is pointwise or belongs to a family of batching rules is
+never decomposed: its own kernel is faster, and its formula is the authority.
 """
 
 from plait.tracing.lowering import (  # noqa: F401  (they fill the tables)

@@ -98,7 +98,7 @@ def _cropped(x: Value, like: Value, spared: int | None = None) -> Value:
 @lowers("gather.default")
 def _gather(out: Type, x: Value, dim: int, index: Value, *_: Any) -> Any:
     if out.size == 0:
-        return NotImplemented
+        return full(out, 0)
     x, index = _with_an_axis(x), _from_the_start(_with_an_axis(index), "gather")
     return take_along(_cropped(x, index, axis(x, dim)), axis(x, dim), index)
 

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type, Value
 from plait.ops import linalg
 from plait.ops import pointwise as p
 from plait.ops.checks import CheckInfo
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
-from plait.tracing.lowering.rules import broadcast_shape, coerce, defines, lowers
+from plait.tracing.lowering.rules import BLANK, broadcast_shape, coerce, defines, lowers
 
 lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
 lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i"))
@@ -34,16 +35,27 @@ def _addmv(out: Type, bias: Value, a: Value, x: Value, beta: Any, alpha: Any) ->
     return _plus(out, bias, contract(a, "ij", x, "j", "i"), beta, alpha)
 
 
-def _factors(a: Value) -> list[Value]:
-    """The LU factors and pivots that PyTorch's determinants and solvers also return.
+def _with_factors(name: str, at: int) -> None:
+    """Determinants and solvers also return LU factors, for PyTorch's backward formulas alone.
 
-    They are for its own backward formulas, so nearly every graph drops them.
+    So nearly every graph drops them. A determinant's are those of the transpose, if that is free.
     """
-    return list(linalg.Factors().emit(a))
+
+    @defines(name)
+    def definition(a: Tensor, *operands: Any) -> list[Tensor]:
+        operator = _torch.aten_operator(name)
+        keywords = [argument.name for argument in _torch.schema_of(operator).arguments[1:]]
+        results = list(operator(a, **dict(zip(keywords, operands))))
+        is_transposed = "det" in name and a.is_contiguous() and not a.is_complex()
+        results[at : at + 2] = torch.linalg.lu_factor_ex(a.mT if is_transposed else a)[:2]
+        return results
 
 
-lowers("_linalg_slogdet")(lambda out, a: [*linalg.Slogdet().emit(a), *_factors(a)])
-lowers("_linalg_det")(lambda out, a: [linalg.Det()(a), *_factors(a)])
+_with_factors("_linalg_det.default", 1)
+_with_factors("_linalg_slogdet.default", 2)
+_with_factors("_linalg_solve_ex.default", 1)
+lowers("_linalg_slogdet")(lambda out, a: [*linalg.Slogdet().emit(a), BLANK, BLANK])
+lowers("_linalg_det")(lambda out, a: [linalg.Det()(a), BLANK, BLANK])
 
 
 @lowers("_linalg_check_errors")
@@ -83,7 +95,7 @@ def _solve(out: Type, a: Value, b: Value, left: bool, check: bool) -> list[Value
     x, info = linalg.Solve().emit(*_stacked_alike(flip(a), flip(b)))
     if info.shape != a.shape[:-2]:
         info = linalg.Inverse().emit(a)[1]
-    return [flip(x), *_factors(a), _checked(info, "linalg.solve_ex", check)]
+    return [flip(x), BLANK, BLANK, _checked(info, "linalg.solve_ex", check)]
 
 
 @lowers("linalg_solve_triangular")

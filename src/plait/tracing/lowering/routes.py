@@ -1,6 +1,5 @@
 """Choosing how to lower an ATen call, once for each signature."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Builder, Graph, Type, Value, build_graph, current_builder, inline, located
+from plait.ir.threads import Local
 from plait.ops.base import as_sequence
 from plait.ops.constants import Constant, full, zeros
 from plait.ops.layout import expand, reshape
@@ -80,8 +80,9 @@ def _lower(
         results = [_at_home(Layout.of(tensor), signature, layouts) for tensor in tensors]
         types = [layout.type for layout in results]
         graph = (
-            _by_rule(signature, layouts, types)
-            or _by_definition(signature, layouts, types)
+            _by_definition(signature, layouts, types)
+            or _by_rule(signature, layouts, types)
+            or _by_decomposition(signature, layouts, types)
             or _as_opaque(signature, layouts, types)
         )
         return Lowered(
@@ -134,7 +135,7 @@ def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequenc
     return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
 
 
-class _Defining(threading.local):
+class _Defining(Local):
     """The calls whose definitions this thread is tracing."""
 
     calls: frozenset[Any] = frozenset()
@@ -143,20 +144,28 @@ class _Defining(threading.local):
 _defining = _Defining()
 
 
-def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+def _trace_in_place_of(
+    signature: Signature, layouts: Sequence[Any], function: Callable[..., Sequence[Tensor]]
+) -> Graph | None:
+    """The graph of `function`, unless it is `function` itself that makes this call."""
     outer = _defining.calls
     if (signature, layouts) in outer:
         return None
     _defining.calls = outer | {(signature, layouts)}
     try:
-        if definition := DEFINITIONS.get(signature.op):
-            graph = trace_definition(
-                lambda *xs: tensors_in(definition(*signature.in_schema_order(xs))), layouts
-            )
-            return _conforming(graph, types) if graph.outputs else None
-        return _by_decomposition(signature, layouts, types)
+        return trace_definition(function, layouts)
     finally:
         _defining.calls = outer
+
+
+def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+    definition = DEFINITIONS.get(signature.op)
+    if definition is None:
+        return None
+    graph = _trace_in_place_of(
+        signature, layouts, lambda *xs: tensors_in(definition(*signature.in_schema_order(xs)))
+    )
+    return _conforming(graph, types) if graph and graph.outputs else None
 
 
 def _by_decomposition(
@@ -169,10 +178,12 @@ def _by_decomposition(
     if decomposition is None or stays_whole or not types or not layouts:
         return None
     try:
-        graph = trace_definition(lambda *xs: signature.tensors_from(decomposition, xs), layouts)
+        graph = _trace_in_place_of(
+            signature, layouts, lambda *xs: signature.tensors_from(decomposition, xs)
+        )
     except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
         return None
-    if [type.shape for type in graph.output_types] != [type.shape for type in types]:
+    if not graph or [type.shape for type in graph.output_types] != [type.shape for type in types]:
         return None
     return _conforming(graph, types)
 

@@ -1,6 +1,7 @@
 """The tables of lowerings, and PyTorch's conventions for their arguments."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ def defines(*names: str) -> Callable[[Rule], Rule]:
     """Register `definition(*arguments)`: PyTorch code that reads no values, to be traced.
 
     Arguments and results are treated as for `lowers`, but are tensors. If it calls the operator
-    with the very settings that it is defining, that call stays whole.
+    with the very settings that it is defining, that call takes the next route.
     """
     return _entry_in(DEFINITIONS, names)
 
@@ -71,7 +72,7 @@ def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], R
 
 def _overloads(names: Sequence[str]) -> list[Any]:
     ops = []
-    for name in names:
+    for name in itertools.filterfalse(_torch.was_removed, names):
         found = _torch.aten_operator(name)
         ops += [found] if "." in name else [getattr(found, each) for each in found.overloads()]
     return ops

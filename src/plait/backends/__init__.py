@@ -13,6 +13,7 @@ from plait.transforms.control.base import settle
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_own_outputs
 from plait.transforms.recomputation import cheapest_to_save, split_at
+from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
 
 NAMES = ("auto", "native", "inductor", "aten")
@@ -73,7 +74,7 @@ def build_pair(graph: Graph, wrt: Flags, of: Flags, backend: str | Custom) -> tu
 
 def for_values(graph: Graph) -> Graph:
     """The graph that a compiler gets. Nothing will differentiate it."""
-    return with_own_outputs(settle(drop_markers(graph)))
+    return with_own_outputs(settle(reorder_sums(drop_markers(graph))))
 
 
 def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
@@ -87,10 +88,12 @@ def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
 @functools.cache
 def _has_llvm() -> bool:
     try:
-        import llvmlite.binding  # noqa: F401
-    except (ImportError, OSError) as error:
+        from plait.backends.native.runtime import jit
+
+        jit.try_out()
+    except Exception as error:  # missing, of another version, or forbidden executable memory
         warnings.warn(
-            f"plait.compile cannot load llvmlite ({error}), so it runs on ATen, which is slower. "
+            f"plait.compile cannot use llvmlite ({error}), so it runs on ATen, which is slower. "
             "Reinstall llvmlite to get native kernels.",
             stacklevel=2,
         )

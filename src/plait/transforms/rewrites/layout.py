@@ -17,7 +17,13 @@ from plait.ops.layout import (
     without,
 )
 from plait.ops.slicing import Concat, Pad, Slice, Update
-from plait.transforms.rewrites.matching import made_by, reshape_groups, rewrites, unbroadcast
+from plait.transforms.rewrites.matching import (
+    made_by,
+    merged_axes,
+    reshape_groups,
+    rewrites,
+    unbroadcast,
+)
 
 
 @rewrites(Broadcast)
@@ -81,6 +87,19 @@ def drop_unit_sums(op: Sum, x: Value) -> Value | None:
         return None
     rest = without(range(x.ndim), units)
     return total(reshape(x, without(x.shape, units)), [rest.index(d) for d in op.dims if d in rest])
+
+
+@rewrites(Sum)
+def sum_before_merge(op: Sum, x: Value) -> Value | None:
+    """Sum `x.flatten()` over the axes that were flattened."""
+    node = made_by(x, Reshape)
+    if node is None or x.type.size == 0 or merged_axes(node).keys().isdisjoint(op.dims):
+        return None
+    (apart,) = node.inputs
+    groups = [pair for pair in reshape_groups(apart.shape, x.shape) if {*pair[1]} & {*op.dims}]
+    if any(len(news) > 1 for _, news in groups):
+        return None
+    return reshape(total(apart, [d for olds, _ in groups for d in olds]), without(x.shape, op.dims))
 
 
 @rewrites(Slice)

@@ -256,16 +256,24 @@ class _DynamoPause:
 dynamo_pause = _DynamoPause()
 
 
+_THREAD_FLAGS = {
+    torch.is_grad_enabled: _C._set_grad_enabled,
+    _C._is_fwd_grad_enabled: _C._set_fwd_grad_enabled,
+    torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
+    is_multithreaded_backward: set_multithreaded_backward,
+}
+
+
 def thread_state() -> tuple[Any, ...]:
     """All of this thread's settings that tracing changes."""
     hooks_off = suspend_saved_tensor_hooks(False)
     suspend_saved_tensor_hooks(hooks_off)
-    flags = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), is_multithreaded_backward()
-    return dispatch_modes(), function_modes(), hooks_off, flags, dynamo_pause.is_held()
+    flags, is_paused = [read() for read in _THREAD_FLAGS], dynamo_pause.is_held()
+    return _dispatch_keys(), dispatch_modes(), function_modes(), hooks_off, flags, is_paused
 
 
 def restore_thread_state(state: tuple[Any, ...]) -> None:
-    dispatch, function, hooks_off, flags, is_paused = state
+    keys, dispatch, function, hooks_off, flags, is_paused = state
     while dispatch_mode_count():
         pop_dispatch_mode()
     while _C._len_torch_function_stack():
@@ -275,9 +283,14 @@ def restore_thread_state(state: tuple[Any, ...]) -> None:
     for mode in function:
         push_function_mode(mode)
     suspend_saved_tensor_hooks(hooks_off)
-    setters = torch.set_grad_enabled, torch.set_autocast_cache_enabled, set_multithreaded_backward
-    for setter, flag in zip(setters, flags):
+    for setter, flag in zip(_THREAD_FLAGS.values(), flags):
         setter(flag)
+    # Only a guard can set the keys. The second remembers the first one's, and is left last.
+    guards = [_C._ForceDispatchKeyGuard(*keys) for _ in range(2)]
+    for guard in guards:
+        guard.__enter__()
+    for guard in guards:
+        guard.__exit__(None, None, None)
     if not is_paused:
         dynamo_pause.end()
 

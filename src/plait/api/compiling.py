@@ -1,7 +1,6 @@
 """`compile` and `memory_efficient_fusion`."""
 
 import enum
-import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 
 from plait import _torch, backends
 from plait.api import trees
+from plait.api.wrapper import Wrapper
 from plait.ir import located
 from plait.tracing.capture import Body
+from plait.tracing.foreign.whole import must_run_for_real
 from plait.tracing.reuse import TraceCache
 
 _COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
@@ -47,17 +48,23 @@ def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
     return compile(fn, options.get("backend", "auto"), check=options.get("check", False))
 
 
-class Compiled:
+class Compiled(Wrapper):
     """A function that is traced once for each kind of call."""
 
     def __init__(self, fn: Callable[..., Any], backend: backends.Choice, check: bool) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        super().__init__(fn)
+        self.recipe = Compiled, (fn, backend, check), {}
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results, skeleton = self.traces.call(*self.prepare(args, kwargs))
+        try:
+            results, skeleton = self.traces.call(*self.prepare(args, kwargs))
+        except RuntimeError as error:
+            if not must_run_for_real(error):
+                raise
+            return self.fn(*args, **kwargs)
         return skeleton.fill(results)
 
     def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Body, list[Tensor], list[Any]]:
@@ -77,12 +84,6 @@ class Compiled:
             )
 
         return key, body, tensors, [self.fn, *others]
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        return Compiled, (self.fn, self.backend, self.check)
 
 
 def _key_of(leaf: Any) -> Any:

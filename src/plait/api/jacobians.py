@@ -10,12 +10,14 @@ from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated, positions_of
 from plait.api.gradients import checked_tangents, jvp
 from plait.api.mapping import check_randomness, vmap
+from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
 from plait.tracing.trace import tracing
 from plait.transforms.jacobians import jacobian_graph
 
 
+@transform
 def jacrev(
     func: Callable[..., Any],
     argnums: Argnums = 0,
@@ -38,6 +40,7 @@ def jacrev(
     return _jacobian("jacrev", func, argnums, has_aux, chunk_size)
 
 
+@transform
 def jacfwd(
     func: Callable[..., Any],
     argnums: Argnums = 0,
@@ -54,6 +57,7 @@ def jacfwd(
     return _jacobian("jacfwd", func, argnums, has_aux, chunk_size, randomness)
 
 
+@transform
 def hessian(
     func: Callable[..., Any], argnums: Argnums = 0, *, chunk_size: int | None = None
 ) -> Callable[..., Any]:
@@ -94,8 +98,8 @@ def _jacobian(
 
 def _without_draws(func: Callable[..., Any]) -> Callable[..., Any]:
     def refusing(*args: Any, **kwargs: Any) -> Any:
-        assert tracing.trace is not None
-        tracing.trace.refuses_draws = True
+        if tracing.trace is not None:
+            tracing.trace.refuses_draws = True
         return func(*args, **kwargs)
 
     return refusing

@@ -160,7 +160,9 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
         return _finish(trace, results, static)
     except Exception:
         # A cache that the function filled must not be left with tensors that have no value.
-        unknown = [x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped]
+        unknown = [
+            x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped
+        ]
         with contextlib.suppress(Exception):
             settle(trace, unknown)
         raise

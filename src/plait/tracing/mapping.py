@@ -148,8 +148,9 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
     varying = varying_outputs(traced.graph, mapped) if any(shared) else shared
     clashes = [a and b for a, b in zip(shared, varying)]
     if any(clashes[: traced.results]):
-        problem = "vmap: the function cannot return a tensor that differs between examples"
-        raise ValueError(located(f"{problem} when out_dim is None.", "Give it an integer out_dim."))
+        problem = "vmap: the function can not return a BatchedTensor when out_dim is None"
+        advice = "Give that result an integer out_dim."
+        raise ValueError(located(f"{problem}, and a result differs between examples.", advice))
     # Where Python decided by an example's value, the example may have chosen to write.
     if any(clashes) or (batch.has_steered and any(is_outer)):
         _one_at_a_time(batch)

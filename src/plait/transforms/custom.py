@@ -1,18 +1,20 @@
 """Values whose derivatives follow the user's rules, not the operations that computed them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from plait.ir import Graph, Type, Value, current_builder, inline, prune
+from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, prune
+from plait.ops import pointwise as p
 from plait.ops.base import PullbackOp, Tangent
-from plait.ops.constants import or_zeros, zeros
+from plait.ops.constants import Basis, or_zeros, zeros
+from plait.ops.contraction import contract
 from plait.ops.foreign import Foreign, undefined_derivative
-from plait.ops.layout import repeat_in_front, total
+from plait.ops.layout import repeat_in_front, reshape, total
 from plait.ops.markers import Detach, Marker, Overwrite
-from plait.ops.pointwise import Elementwise
 from plait.transforms.analysis import Flags, dependents, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import vjp_graph
@@ -125,7 +127,7 @@ class _Batched(Rules):
 
 
 @dataclass(frozen=True)
-class Refuse(Marker, Elementwise):
+class Refuse(Marker, p.Elementwise):
     """A value that a rule of `function` reads, where that rule has no derivative."""
 
     function: str
@@ -159,11 +161,6 @@ class Rule:
     # Where its known values stand among the node's inputs and outputs.
     slots: tuple[int, ...] = ()
 
-    @property
-    def is_transparent(self) -> bool:
-        """Whether it holds no foreign code, which may have no derivative to transpose it by."""
-        return not any(isinstance(node.op, Foreign) for node in flatten(self.graph).nodes)
-
     def __call__(self, values: Values, seeds: Tangents) -> Tangents:
         known = [values[i] for i in self.slots]
         types = self.graph.input_types[len(known) :]
@@ -172,23 +169,51 @@ class Rule:
 
     def transposed(self, values: Values, seeds: Tangents) -> Tangents:
         """The rule is linear in its seeds, so its own pullback, anywhere, is its transpose."""
-        of = tuple(seed is not None for seed in pick(seeds, self.found))
+        known, seeds = [values[i] for i in self.slots], pick(seeds, self.found)
+        of = tuple(seed is not None for seed in seeds)
         if not any(of):
             return [None] * len(self.given)
-        known = [values[i] for i in self.slots]
         wrt = (False,) * len(known) + (True,) * sum(self.given)
         origin = [zeros(type) for type in self.graph.input_types[len(known) :]]
-        twice = vjp_graph(_unhindered(self.graph, wrt), wrt, of)
+        if (graph := _unhindered(self.graph, wrt)) is None:
+            rows = [self._by_rows(known, origin, i, seeds) for i in range(len(origin))]
+            return unpick(rows, self.given)
+        twice = vjp_graph(graph, wrt, of)
         twice = prune(twice, twice.outputs[len(of) :], effects=False)
-        operands = [*known, *origin, *filter(None, pick(seeds, self.found))]
-        return unpick(inline(twice, operands), self.given)
+        return unpick(inline(twice, [*known, *origin, *filter(None, seeds)]), self.given)
+
+    def _by_rows(self, known: Values, origin: Values, at: int, seeds: Tangents) -> Value:
+        """One result of the transpose, from the rule's matrix. This asks only for its values."""
+        like = origin[at].type
+        basis = reshape(Basis(like.size, like.dtype, like.device)(), (like.size, *like.shape))
+        mapped = tuple(i == len(known) + at for i in range(len(self.graph.inputs)))
+        graph = batch_graph(self.graph, mapped, like.size)
+
+        def products(units: Value) -> Value:
+            blocks = inline(graph, [*known, *origin[:at], units, *origin[at + 1 :]])
+            sums = []
+            for block, seed in zip(blocks, seeds):
+                if seed is not None:
+                    axes = range(1, block.ndim)
+                    product = contract(p.conj(block), range(block.ndim), seed, axes, [0])
+                    sums.append(p.cast(p.real(product), like.dtype.to_real()))
+            return reshape(functools.reduce(p.add, sums), like.shape)
+
+        if not like.dtype.is_complex:
+            return products(basis)
+        return p.make_complex(products(basis), products(basis * 1j))
 
 
 @memoised
-def _unhindered(graph: Graph, seeds: Flags) -> Graph:
-    """`graph` without the markers that would stop a derivative with respect to the seeds."""
+def _unhindered(graph: Graph, seeds: Flags) -> Graph | None:
+    """`graph` without the markers that would stop a derivative with respect to the seeds.
+
+    None if the seeds pass through code that may not have that derivative.
+    """
     graph = flatten(graph)
     linear = dependents(graph, seeds)
+    if not all(_can_transpose(node, linear) for node in graph.nodes):
+        return None
 
     def apply(*inputs: Value) -> list[Value]:
         values = dict(zip(graph.inputs, inputs))
@@ -200,6 +225,22 @@ def _unhindered(graph: Graph, seeds: Flags) -> Graph:
         return [values[y] for y in graph.outputs]
 
     return build_flat(apply, graph.input_types)
+
+
+def _can_transpose(node: Node, linear: set[Value]) -> bool:
+    op, inputs, outputs, _ = node
+    wanted = [x in linear and x.type.is_differentiable for x in inputs]
+    if not isinstance(op, Custom | Foreign) or not any(wanted):
+        return True
+    if isinstance(op, Foreign):
+        return False
+    wanted[: op.count] = [False] * op.count
+    cotangents = [y if y.type.is_differentiable else None for y in outputs]
+    try:
+        with Builder():
+            return all(pick(op.pullback(inputs, outputs, cotangents, wanted), wanted))
+    except NotImplementedError:
+        return False
 
 
 @memoised

@@ -20,6 +20,7 @@ _Tensor: Any = Tensor  # for its descriptors
 
 def _traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Call `func` with the function mode still on, since the user's backward code runs in it."""
+    trace.require_tape()
     with Recording(trace):
         return redispatch_function(func, (), args, kwargs)
 

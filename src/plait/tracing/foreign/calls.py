@@ -13,6 +13,7 @@ from plait import _torch
 from plait.ir import Type, build_graph, located, user_source
 from plait.ops.foreign import Foreign, Kernel
 from plait.tracing.demand import NoValue, evaluate
+from plait.tracing.foreign.storage import NeedsStorage, enclosed, needs_storage
 from plait.tracing.lowering.signature import HOLE
 from plait.tracing.modes import untraced
 from plait.tracing.program import Program
@@ -34,6 +35,10 @@ class Tree:
         rest = iter(tensors)
         leaves = [next(rest) if x is HOLE else None if blank else x for x in self.leaves]
         return _torch.unflatten_tree(leaves, self.structure)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(leaf is not HOLE and leaf is not None for leaf in self.leaves)
 
     def key(self) -> tuple[Hashable, ...]:
         """The leaves, where an `id` stays unique for as long as the tree holds its object."""
@@ -85,9 +90,9 @@ class Invocation(Kernel):
             with _generators_kept(seed=int(inputs[-1])):
                 result, copies = self.call(inputs[:-1])
         else:
-            state = torch.get_rng_state()
+            state = _fingerprint(_generator_states())
             result, copies = self.call(inputs)
-            if not torch.equal(state, torch.get_rng_state()):
+            if state != _fingerprint(_generator_states()):
                 problem = f"{self.name} draws random numbers, and plait must run it a second time."
                 advice = "Draw them outside it, and pass them in."
                 raise RuntimeError(located(problem, advice, self.source))
@@ -119,10 +124,27 @@ def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
         random.setstate(states[2])
 
 
-def call_foreign(
-    trace: Trace, kernel: Invocation, tensors: Sequence[Tensor]
-) -> tuple[Any, dict[int, Tensor]]:
-    """Record a call as one node. Returns its result, and new values for inputs that it writes.
+@contextlib.contextmanager
+def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Try to trace a call on `tensors`. If it needs storage, undo its writes and go on."""
+    cells = [
+        view.cell for view in [*map(trace.view_of, tensors), *(x.view for x in trace.operands)]
+    ]
+    values, known = [cell.value for cell in cells], len(trace.operands)
+    try:
+        with enclosed():
+            yield
+    except Exception as error:
+        if not needs_storage(error):
+            raise
+        for cell, value in zip(cells, values):
+            cell.value = value
+        for operand in trace.operands[known:]:
+            operand.view.cell.value = operand.value
+
+
+def call_foreign(trace: Trace, kernel: Invocation, tensors: Sequence[Tensor]) -> Any:
+    """Record a call as one node, with its writes to `tensors`.
 
     The call is tried once on the first example, to learn what it returns, writes and draws.
     """
@@ -131,6 +153,8 @@ def call_foreign(
         try:
             result, copies = kernel.call(samples)
         except Exception as error:
+            if "may have escaped" in str(error):  # it closes over a tracer
+                raise NeedsStorage(kernel.name) from error
             if are_real:
                 raise
             raise NoValue from error
@@ -139,26 +163,25 @@ def call_foreign(
         found: list[Tensor] = []
         tree = Tree(result, found)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
+    speaks_for_many = not are_real or any(x.batch or x.is_reused for x in trace.lineage())
+    if tree.has_objects and speaks_for_many:
+        raise NeedsStorage(f"{kernel.name}, which returns more than tensors,")
     operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
     kernel = Invocation(
         kernel.function, kernel.name, kernel.arguments, kernel.has_jvp, written, is_random
     )
     graph = build_graph(Foreign(kernel, types).emit, map(Type.of, operands))
     outputs = list(Program(graph, (), None)(*[x.clone() if written else x for x in operands]))
-    changes = dict(zip(written, outputs[len(found) :]))
+    for i, new in zip(written, outputs[len(found) :]):
+        is_parameter = tensors[i].is_leaf and tensors[i].requires_grad
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+            tensors[i].copy_(new)
     # A result that is a written input stays that very tensor.
     for i in written:
         outputs[: len(found)] = [
             tensors[i] if y is copies[i] else z for y, z in zip(found, outputs)
         ]
-    return tree.fill(outputs), changes
-
-
-def write_changes(tensors: Sequence[Tensor], changes: dict[int, Tensor]) -> None:
-    for i, new in changes.items():
-        is_parameter = tensors[i].is_leaf and tensors[i].requires_grad
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
-            tensors[i].copy_(new)
+    return tree.fill(outputs)
 
 
 def _is_changed(sample: Tensor, copy: Tensor) -> bool:

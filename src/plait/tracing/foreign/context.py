@@ -10,8 +10,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from plait import _torch
 from plait.ir import Type
-from plait.tracing.foreign.calls import Invocation, Tree, call_foreign, write_changes
-from plait.tracing.foreign.storage import enclosed, needs_storage
+from plait.tracing.foreign.calls import Invocation, Tree, attempt, call_foreign
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import View
 from plait.transforms.analysis import Flags
@@ -90,35 +89,17 @@ class Application:
 
     def forward(self, trace: Trace, wanted: Flags) -> None:
         """Trace the values, as one foreign node if need be. That may leave no `ctx`."""
-        assert self.ctx is not None
-        function, ctx = self.function, self.ctx
+        ctx = self.ctx
+        assert ctx is not None
         ctx.needs_input_grad = self._needs(wanted)
         views = [trace.view_of(x) for x in self.inputs]
         before = [view.read() for view in views]
-        cells = [(view.cell, view.cell.value) for view in views]
-        cells += [(x.view.cell, x.view.cell.value) for x in trace.operands]
-        is_split = defines(function, "setup_context")
-        with torch.no_grad():
-            try:
-                with enclosed():
-                    result = function.forward(*[ctx][is_split:], *self.args, **self.kwargs)
-            except Exception as error:
-                if not needs_storage(error):
-                    raise
-                for cell, value in cells:
-                    cell.value = value
-                result, self.ctx = None, ctx if is_split else None
-                is_foreign = True
-            else:
-                is_foreign = False
-            if is_foreign:
-                result, changes = call_foreign(trace, self.kernel, self.inputs)
-                write_changes(self.inputs, changes)
-            if is_split:
-                function.setup_context(ctx, self.args, result)
+        result = self._values(trace, ctx)
+        if self.ctx and defines(self.function, "setup_context"):
+            with torch.no_grad():
+                self.function.setup_context(ctx, self.args, result)
         self.result = Tree(result, self.outputs)
-        self.is_tuple = isinstance(result, tuple)
-        self.result_places = _places(result if self.is_tuple else [result])
+        self.result_places = _places(result if isinstance(result, tuple) else [result])
         self.smooth_outputs = tuple(
             i in self.result_places
             and Type.of(y).is_differentiable
@@ -134,6 +115,17 @@ class Application:
         self.dirty = list(ctx.dirty_tensors)
         if self.ctx is None:
             self.dirty = [self.inputs[i] for i in written]
+
+    def _values(self, trace: Trace, ctx: Context) -> Any:
+        takes_context = not defines(self.function, "setup_context")
+        args = (ctx, *self.args) if takes_context else self.args
+        with attempt(trace, self.inputs), torch.no_grad():
+            return self.function.forward(*args, **self.kwargs)
+        result = call_foreign(trace, self.kernel, self.inputs)
+        # An object in the result, such as an array, belongs to one run of the kernel.
+        if takes_context or Tree(result, []).has_objects:
+            self.ctx = None
+        return result
 
     def _needs(self, wanted: Flags) -> tuple[bool, ...]:
         return tuple(at is not None and wanted[at] for at in self.places)

@@ -59,6 +59,8 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     call = Application(function, args, kwargs)
     tracked = tuple(flag and x.requires_grad for flag, x in zip(call.smooth_inputs, call.inputs))
     lineage = list(trace.lineage())
+    if defines(function, "vmap") and any(level.batch for level in lineage):
+        _check_vmap_rule(call)
     # In a rule, saved outputs have a derivative without requiring grad.
     is_in_rule = any(level.order < 0 for level in lineage)
     is_forward = any(level.is_forward for level in lineage)
@@ -67,7 +69,9 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     )
     call.forward(trace, wanted)
     is_only_mapped = all(level.batch for level in lineage) and not _torch.has_dual_level()
-    if not call.outputs or (is_only_mapped and not any(tracked) and not defines(function, "vmap")):
+    # A foreign node has the Function's derivatives already.
+    needs_no_rule = call.ctx is None or (is_only_mapped and not any(tracked))
+    if not call.outputs or (needs_no_rule and not defines(function, "vmap")):
         return call.result.fill(call.outputs)
 
     backward = jvp = None
@@ -87,12 +91,24 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     return call.result.fill(outputs)
 
 
+def _check_vmap_rule(call: Application) -> None:
+    name = call.kernel.name
+    if call.function.generate_vmap_rule:
+        problem = f"{name} has both generate_vmap_rule=True and a vmap staticmethod."
+        raise RuntimeError(located(problem, "Remove one of the two."))
+    if any(isinstance(x, Tensor) for x in call.kwargs.values()):
+        problem = f"The vmap staticmethod of {name} gets no in_dims for kwarg-only Tensor args."
+        raise NotImplementedError(located(problem, "Pass tensors by position."))
+
+
 def _marked(
     trace: Trace, call: Application, backward: Traced | None, jvp: Traced | None
 ) -> list[Tensor]:
     """The outputs, through a node whose inputs are `(*outputs, *inputs, *what rules read)`."""
     count = len(call.outputs)
-    tensors = [*(y.detach() for y in call.outputs), *call.originals]
+    # Copies, so that autograd does not object if the caller writes to one of these later.
+    tensors: list[Tensor] = [trace.wrap(trace.view_of(y).read()) for y in call.outputs]
+    tensors += [x.clone() if x.requires_grad else x for x in call.originals]
     traced = [rule for rule in (backward, jvp) if rule]
     for rule in traced:
         tensors += rule.residuals
@@ -110,7 +126,8 @@ def _marked(
     )
 
     def mark(*values: Value) -> list[Value]:
-        marked = Custom(rules, count).emit(*values[len(numbers) :], *values[: len(numbers)])
+        floats, rest = values[: len(numbers)], values[len(numbers) :]
+        marked = Custom(rules, count).emit(*map(Detach(), rest[:count]), *rest[count:], *floats)
         return [y if flag else Detach()(y) for y, flag in zip(marked, call.smooth_outputs)]
 
     graph = build_graph(mark, [*[NUMBER] * len(numbers), *map(Type.of, tensors)])
@@ -122,7 +139,7 @@ def _is_complete(call: Application, backward: Rule | None, materializes: bool) -
     if backward is None or call.kernel.has_jvp or defines(call.function, "vmap"):
         return False
     has_one_pattern = materializes or sum(call.smooth_outputs) == 1
-    return has_one_pattern and backward.wanted == call.smooth_inputs and backward.is_transparent
+    return has_one_pattern and backward.wanted == call.smooth_inputs
 
 
 def _within(some: Sequence[bool], others: Sequence[bool]) -> bool:
@@ -188,7 +205,7 @@ class _FunctionRules(Rules):
         else:
             self._require_backward("neither jvp nor backward")
             rule = self._rule(False, self.smooth, wrt)
-            if rule and rule.is_transparent:
+            if rule:
                 return rule.transposed([*inputs, *outputs], seeds)
         return self._foreign(outputs).jvp(self._own(inputs), outputs, seeds)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.tracing.foreign.calls import Invocation, Tree, call_foreign, write_changes
+from plait.tracing.foreign.calls import Invocation, Tree, call_foreign
 from plait.tracing.foreign.functions import apply_function
 from plait.tracing.foreign.storage import NeedsStorage
 from plait.tracing.modes import Handler, Recording, chooses_handler, overrides, untraced
@@ -42,9 +42,7 @@ def _as_node(trace: Trace, op: Any, args: Sequence[Any], kwargs: dict[str, Any])
     if kernel.name.startswith("profiler::"):
         with untraced():
             return op(*args, **kwargs)
-    result, changes = call_foreign(trace, kernel, tensors)
-    write_changes(tensors, changes)
-    return result
+    return call_foreign(trace, kernel, tensors)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Tracing a derivative rule, whose seeds are placeholders."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +14,14 @@ from plait.ir import Graph, Type, Value, build_graph, inline, prune
 from plait.ops.base import Primitive
 from plait.ops.checks import Guard
 from plait.ops.constants import Constant, full
+from plait.ops.foreign import history
 from plait.tracing.demand import NoValue
-from plait.tracing.foreign.storage import enclosed
+from plait.tracing.foreign.storage import NeedsStorage, enclosed
 from plait.tracing.modes import Recording, untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import NUMBER, Trace
 from plait.tracing.tracer import Tracer, become, escaped_error
-from plait.transforms.analysis import outputs_depending_on, pick
+from plait.transforms.analysis import dependents, pick
 from plait.transforms.simplify import flatten
 
 
@@ -68,49 +70,65 @@ def trace_closure(
     placeholders = [Value(type) for type in types]
     try:
         with Recording(trace), enclosed(), torch.enable_grad(), _torch.autocast_off():
-            results = [trace.view_of(y).read() for y in body(*map(trace.wrap, placeholders))]
+            results = _values(trace, body, placeholders)
         if any(operand.is_written for operand in trace.operands):
             raise NoValue
-        inputs = [*trace.numbers, *trace.inputs, *placeholders]
-        numbers, operands = tuple(trace.numbers.values()), [x.tensor for x in trace.operands]
-        kept = _settle(trace, inputs, numbers, operands)
+        kept = settle(trace, placeholders)
         if kept:
             trace.mark_single_use()
             publish = _Publish(list(map(weakref.ref, kept)))
             values = [tracer.traced.read() for tracer in kept]
             results = [trace.emit(publish, (y, *values))[0] for y in results]
-        return Closure(prune(Graph(inputs, trace.nodes, results)), numbers, operands, bool(kept))
+        graph = prune(Graph([*trace.numbers, *trace.inputs, *placeholders], trace.nodes, results))
+        operands = [x.tensor for x in trace.operands]
+        return Closure(graph, tuple(trace.numbers.values()), operands, bool(kept))
     except Exception:
-        inputs = [*trace.numbers, *trace.inputs, *placeholders]
-        _settle(trace, inputs, tuple(trace.numbers.values()), [x.tensor for x in trace.operands])
+        with contextlib.suppress(Exception):
+            settle(trace, placeholders)
         raise
     finally:
         trace.close()
 
 
-def _settle(
-    trace: Trace, inputs: list[Value], numbers: tuple[float, ...], operands: list[Tensor]
-) -> list[Tracer]:
-    """Do now what needs no placeholder: check guards, and fill caches such as a mask's.
+def _values(
+    trace: Trace, body: Callable[..., Sequence[Tensor]], inputs: list[Value]
+) -> list[Value]:
+    since = _torch.next_node_number()
+    results = body(*map(trace.wrap, inputs))
+    if has_foreign_nodes(trace, results, since):
+        raise NeedsStorage("A C++ Function in a rule")
+    return [trace.view_of(y).read() for y in results]
+
+
+def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
+    """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
+    return trace.has_hidden_operations and any(
+        "CppNode" in node.name() for node in history(results, since)
+    )
+
+
+def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
+    """Do now what needs no `unknown` value: check guards, and fill caches such as a mask's.
 
     Returns the tracers that are still alive and do need one.
     """
     alive = trace.live_tracers()
     if not alive and not trace.has_guards:
         return []
+    operands = [x for x in trace.operands if x.value not in unknown]
+    known = [*trace.numbers, *(x.value for x in operands)]
     values = [tracer.traced.read() for tracer in alive]
-    graph, known = flatten(Graph(inputs, trace.nodes, values)), len(numbers) + len(operands)
-    waits = outputs_depending_on(graph, [i >= known for i in range(len(inputs))])
-    is_ready = [not flag for flag in waits]
+    graph = flatten(Graph([*known, *unknown], trace.nodes, values))
+    waiting = dependents(graph, [False] * len(known) + [True] * len(unknown))
+    is_ready = [y not in waiting for y in graph.outputs]
     ready = pick(graph.outputs, is_ready)
-    guarded = [x for node in graph.nodes if isinstance(node.op, Guard) for x in node.inputs]
-    needed = prune(graph, ready + guarded, effects=False)
-    nodes = [*needed.nodes, *(node for node in graph.nodes if isinstance(node.op, Guard))]
-    early = Graph(graph.inputs[:known], nodes, ready)
-    with torch.no_grad():
-        for tracer, value in zip(pick(alive, is_ready), Program(early, numbers, None)(*operands)):
-            become(tracer, value)
-    return pick(alive, waits)
+    guards = [x for x in graph.nodes if isinstance(x.op, Guard) and waiting.isdisjoint(x.inputs)]
+    needed = prune(graph, ready + [x for node in guards for x in node.inputs], effects=False)
+    early = Graph(graph.inputs[: len(known)], [*needed.nodes, *guards], ready)
+    results = Program(early, tuple(trace.numbers.values()), None)(*[x.tensor for x in operands])
+    for tracer, value in zip(pick(alive, is_ready), results):
+        become(tracer, value)
+    return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
 
 
 def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
@@ -136,6 +154,6 @@ def expected_order(trace: Trace, is_tracked: bool) -> int:
     lineage = list(trace.lineage())
     asked = sum(level.order for level in lineage if level.order > 0)
     if is_tracked:
-        outside = lineage[-1].operands
+        outside = (x for level in lineage for x in level.operands if type(x.tensor) is not Tracer)
         asked += not asked or any(operand.had_history for operand in outside)
     return asked + sum(level.order for level in lineage if level.order < 0)

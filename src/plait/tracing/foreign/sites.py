@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Type, Value, inline, located
+from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
 from plait.tracing.demand import NoValue
 from plait.tracing.foreign.calls import Invocation, Tree
@@ -94,7 +94,7 @@ class VmapInfo(NamedTuple):
     randomness: str
 
 
-class _Asking(threading.local):
+class _Asking(Local):
     site: "Site | None" = None
 
 
@@ -181,9 +181,6 @@ class Site:
         """The outputs by the Function's `vmap`, if it has one."""
         if not defines(self.function, "vmap"):
             return None
-        if self.function.generate_vmap_rule:
-            problem = f"{self.kernel.name} has both generate_vmap_rule=True and a vmap method."
-            raise RuntimeError(located(problem, "Remove one of the two.", self.kernel.source))
         rule = self._answer(self._trace_map, mapped, size)
         return inline(rule, inputs) if isinstance(rule, Graph) else rule and rule.emit(*inputs)
 
@@ -197,8 +194,10 @@ class Site:
             if not isinstance(error, NoValue) and not needs_storage(error):
                 raise
         holes = Tree(([torch.empty(0)] * len(mapped), {}), [])
-        types = stacked(self.output_types, [True] * len(self.output_types), size)
-        return Foreign(Invocation(run, self.kernel.name, holes), tuple(types))
+        return Foreign(Invocation(run, self.kernel.name, holes), self._stacked_outputs(size))
+
+    def _stacked_outputs(self, size: int) -> tuple[Type, ...]:
+        return tuple(type.with_shape((size, *type.shape)) for type in self.output_types)
 
     def _run_vmap(self, mapped: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
         arguments = self.kernel.arguments
@@ -222,14 +221,10 @@ class Site:
             for y, dim in zip(leaves, dims)
             if isinstance(y, Tensor)
         ]
-        got, want = (
-            list(map(Type.of, results)),
-            stacked(self.output_types, [True] * len(results), size),
-        )
-        if got != want or len(results) != len(self.output_types):
-            raise self._vmap_error(
-                f"to return {', '.join(map(str, want))} as forward does, not {', '.join(map(str, got))}"
-            )
+        got = ", ".join(str(Type.of(y)) for y in results)
+        want = ", ".join(map(str, self._stacked_outputs(size)))
+        if got != want:
+            raise self._vmap_error(f"to return {want} as forward does, not {got}")
         return results
 
     def _vmap_error(self, expectation: str) -> RuntimeError:
@@ -238,7 +233,7 @@ class Site:
 
 
 _sites: dict[Any, Site] = {}
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def site_of(trace: Trace, call: Application) -> Site:

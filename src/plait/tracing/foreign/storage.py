@@ -1,14 +1,22 @@
 """Noticing that code wants a tensor's memory, which a tracer does not have."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from plait.ir import located
+from plait.ir.threads import Local
 from plait.tracing.demand import NoValue
 
 # What PyTorch and NumPy say when C++ reaches for a tracer's data, or Python writes to its array.
-_SYMPTOMS = ("Cannot access data pointer", "is read-only", "its data is not allocated yet")
+# The last is plait's own: a graph cannot hold a kernel whose shapes vary.
+_SYMPTOMS = (
+    "Cannot access data pointer",
+    "its data is not allocated yet",
+    "is not supported for tensor subclasses",
+    "is read-only",
+    "failed in the TorchScript interpreter",  # which hides the cause; a real run shows it
+    "returns shapes that depend on the values",
+)
 
 
 class NeedsStorage(NoValue):
@@ -24,7 +32,7 @@ def needs_storage(error: BaseException) -> bool:
     return isinstance(error, NeedsStorage)
 
 
-class _Enclosed(threading.local):
+class _Enclosed(Local):
     depth = 0
 
 

@@ -1,28 +1,25 @@
-"""Gradients that only PyTorch's autograd knows: hooks, C++ Functions and optimised TorchScript.
+"""Gradients that only PyTorch's autograd knows: those of hooks and of C++ Functions.
 
 Autograd has recorded the whole trace. Where its record says more than the operations do, the
 results get one marker, whose rule is autograd's own backward pass, traced.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value, current_builder, located
-from plait.ops.foreign import history
-from plait.ops.markers import Detach
-from plait.tracing.foreign.rules import expected_order, trace_closure
+from plait.tracing.foreign.rules import Closure, expected_order, has_foreign_nodes, trace_closure
 from plait.tracing.foreign.storage import NeedsStorage
 from plait.tracing.trace import Trace
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import Flags, influences, pick, unpick
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
-
-_FOREIGN_NODES = ("CppNode", "DifferentiableGraphBackward")
+from plait.transforms.simplify import flatten
 
 
 def read_results(
@@ -30,22 +27,21 @@ def read_results(
 ) -> list[Value]:
     """The values of `results`, with the derivatives that autograd's nodes from `since` on give."""
     values = [trace.view_of(y).read() for y in results]
-    # A C++ Function hides its operations from autograd, which leaves a marker in the trace.
-    if not trace.has_hooks and not any(isinstance(node.op, Detach) for node in trace.nodes):
+    is_foreign = has_foreign_nodes(trace, results, since)
+    if not trace.has_hooks and not is_foreign:
         return values
-    names = {node.name() for node in history(results, since)}
-    is_foreign = any(kind in name for name in names for kind in _FOREIGN_NODES)
     sources = [*arguments, *(x.tensor for x in trace.operands[len(arguments) :])]
     is_live = [x.requires_grad for x in sources]
-    if not (trace.has_hooks or is_foreign) or not any(is_live):
+    is_tracked = [y.requires_grad for y in results]
+    if not any(is_live) or not any(is_tracked):
         return values
     if any(x.is_written and x.view.cell.is_recorded for x in pick(trace.operands, is_live)):
         raise NeedsStorage("A backward pass through an input that is overwritten")
-    order = expected_order(trace, True)
-    if not any(level.order for level in trace.lineage()):
-        order = 2  # autograd is outside, and may differentiate its gradient
-    with _sealed(pick(sources, is_live), pick(sources, is_live)[sum(is_live[: len(arguments)]) :]):
-        return _Tape(trace, sources, is_foreign).marked(results, order)
+    captured = pick(sources[len(arguments) :], is_live[len(arguments) :])
+    with _sealed(pick(sources, is_live), captured):
+        tape = _Tape(trace, sources, len(arguments))
+        marked = iter(tape.marked(pick(results, is_tracked), is_foreign))
+    return [next(marked) if flag else value for value, flag in zip(values, is_tracked)]
 
 
 @contextlib.contextmanager
@@ -65,58 +61,102 @@ def _sealed(sources: Sequence[Tensor], captured: Sequence[Tensor]) -> Iterator[N
             handle.remove()
 
 
+class _Pass(NamedTuple):
+    """One backward pass, traced from the `seeded` ones among the marked tensors."""
+
+    closure: Closure
+    seeded: Flags
+    found: Flags
+
+
 class _Tape:
-    def __init__(self, trace: Trace, sources: list[Tensor], is_foreign: bool) -> None:
-        self.trace, self.sources, self.is_foreign = trace, sources, is_foreign
-        self.inputs = [x.value for x in trace.operands]
+    """Marks the results together with what autograd has saved on the way to them.
+
+    A backward pass reads only saved tensors, so one that may start from any of them serves every
+    order. Hooks can tell a missing gradient from a zero, so likely starts get their own passes.
+    """
+
+    def __init__(self, trace: Trace, sources: list[Tensor], arguments: int) -> None:
+        self.trace, self.sources, self.arguments = trace, sources, arguments
         self.wanted = tuple(x.requires_grad for x in sources)
 
-    def marked(self, tensors: Sequence[Tensor], order: int) -> list[Value]:
-        """The values of `tensors`, with autograd's derivatives up to `order`."""
-        trace = self.trace
-        values = [trace.view_of(y).read() for y in tensors]
-        live = [y.requires_grad for y in tensors]
-        if not any(live):
-            return values
-        rule, residuals = self._backward(pick(tensors, live), order) if order else (None, [])
-        inputs = (*pick(values, live), *self.inputs, *residuals)
-        marker = Custom(_TapeRules(rule, len(self.inputs), self.is_foreign), sum(live))
-        found = iter(trace.emit(marker, inputs))
-        return [next(found) if flag else value for value, flag in zip(values, live)]
+    def marked(self, results: list[Tensor], is_foreign: bool) -> list[Value]:
+        trace, tensors = self.trace, list(results)
+        passes = [self._backward(tensors, (True,) * len(results))]
+        first = passes[0].closure
+        # Another pass would run the hooks again, and hand out tensors that never get a value.
+        if not first.publishes and self._may_differentiate_twice():
+            known = {_identity(x) for x in self.sources}
+            saved = {
+                _identity(x): x for x in first.operands if x.grad_fn and _identity(x) not in known
+            }
+            tensors += saved.values()
+            used = self._used_for_arguments(passes[0])
+            if trace.has_hooks and used & saved.keys():
+                seeded = (False,) * len(results) + tuple(key in used for key in saved)
+                passes.append(self._backward(tensors, seeded))
+            passes.append(self._backward(tensors, (True,) * len(tensors)))
+        inputs = [*(trace.view_of(y).read() for y in tensors)]
+        inputs += [x.value for x in trace.operands[: len(self.sources)]]
+        places = {_identity(y): i - len(tensors) for i, y in enumerate(tensors)}
+        sources = set(map(_identity, self.sources))
+        rules = []
+        for closure, seeded, found in passes:
+            slots = [*range(len(inputs), len(inputs) + len(closure.numbers))]
+            inputs += map(trace.add_number, closure.numbers)
+            for x in closure.operands:
+                if len(passes) > 1 and _identity(x) in places:
+                    slots.append(places[_identity(x)])
+                    continue
+                value = trace.view_of(x).read()
+                if len(passes) == 1 and x.requires_grad and _identity(x) not in sources:
+                    (value,) = trace.emit(Custom(_TapeRules((), 0, False), 1), (value,))
+                slots.append(len(inputs))
+                inputs.append(value)
+            seeded += (False,) * (len(tensors) - len(seeded))
+            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots)))
+        marker = Custom(_TapeRules(tuple(rules), len(self.sources), is_foreign), len(tensors))
+        return list(trace.emit(marker, tuple(inputs))[: len(results)])
 
-    def _backward(self, ys: list[Tensor], order: int) -> tuple[Rule, list[Value]]:
-        trace, found = self.trace, list[bool]()
+    def _may_differentiate_twice(self) -> bool:
+        lineage = list(self.trace.lineage())
+        is_open = lineage[-1].is_reused or not any(level.order for level in lineage)
+        return is_open or expected_order(self.trace, True) > 1
+
+    def _backward(self, tensors: list[Tensor], seeded: Flags) -> _Pass:
+        ys, found = pick(tensors, seeded), list[bool]()
 
         def backward(*seeds: Tensor) -> list[Any]:
             xs = pick(self.sources, self.wanted)
-            grads = iter(torch.autograd.grad(ys, xs, seeds, True, True, allow_unused=True))
-            spread = [next(grads) if flag else None for flag in self.wanted]
-            found[:] = [g is not None for g in spread]
-            return pick(spread, found)
+            grads = torch.autograd.grad(ys, xs, seeds, True, True, allow_unused=True)
+            found[:] = [g is not None for g in unpick(grads, self.wanted)]
+            return [g for g in grads if g is not None]
 
         try:
-            closure = trace_closure(trace, backward, list(map(Type.of, ys)), order=-1)
+            closure = trace_closure(self.trace, backward, list(map(Type.of, ys)), order=-1)
         except Exception as error:
             raise NeedsStorage("A backward hook or a C++ Function") from error
-        # Another pass would run the hooks again, and hand out tensors that never get a value.
-        deeper = 0 if closure.publishes else order - 1
-        own = {id(x) for x in self.sources}
-        is_inner = [id(x) not in own for x in closure.operands]
-        inner = iter(self.marked(pick(closure.operands, is_inner), deeper))
-        residuals = [trace.add_number(number) for number in closure.numbers] + [
-            next(inner) if flag else trace.view_of(x).read()
-            for x, flag in zip(closure.operands, is_inner)
-        ]
-        rule = Rule(closure.graph, (True,) * len(ys), self.wanted, tuple(found))
-        start = len(ys) + len(self.inputs)
-        return replace(rule, slots=tuple(range(start, start + len(residuals)))), residuals
+        return _Pass(closure, seeded, tuple(found))
+
+    def _used_for_arguments(self, first: _Pass) -> set[Hashable]:
+        """The saved tensors that the gradients which this transform takes are computed from."""
+        graph, closure = flatten(first.closure.graph), first.closure
+        count = sum(first.found[: self.arguments] if self.trace.order else first.found)
+        used = influences(graph, [i < count for i in range(len(graph.outputs))])
+        values = graph.inputs[len(closure.numbers) :]
+        return {_identity(x) for x, value in zip(closure.operands, values) if value in used}
+
+
+def _identity(x: Tensor) -> Hashable:
+    """Autograd unpacks a saved result as a new object each time."""
+    return (x.grad_fn, x.output_nr) if x.grad_fn else id(x)
 
 
 @dataclass(frozen=True)
 class _TapeRules(Rules):
-    """For a node whose inputs are `(*results, *the trace's inputs, *what the rule reads)`."""
+    """For a node whose inputs are `(*marked, *the trace's inputs, *what the passes read)`."""
 
-    backward: Rule | None
+    passes: tuple[Rule, ...]
     inputs: int
     is_foreign: bool
     name = "autograd"
@@ -124,15 +164,21 @@ class _TapeRules(Rules):
     def pull(
         self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags
     ) -> Tangents:
-        if self.backward is None:
-            problem = "plait cannot take this many derivatives through a hook or a C++ Function."
-            advice = "Take them with plait's transforms, or remove the hook."
-            raise NotImplementedError(located(problem, advice, current_builder().source))
-        found = [*[None] * len(outputs), *self.backward(inputs, cotangents)]
-        return found + [None] * (len(inputs) - len(found))
+        given = [c is not None for c in cotangents]
+        for rule in self.passes:
+            if all(pick(rule.given, given)):
+                found = [*[None] * len(outputs), *rule([*inputs, *outputs], cotangents)]
+                return found + [None] * (len(inputs) - len(found))
+        problem = "plait cannot differentiate this gradient, which passed through a backward hook."
+        advice = "Remove any hook that keeps the tensors it is given."
+        raise NotImplementedError(located(problem, advice, current_builder().source))
 
     def push(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
-        rule, seeds = self.backward, tangents[len(outputs) :][: self.inputs]
-        if self.is_foreign and rule and all(pick(rule.wanted, [t is not None for t in seeds])):
-            return rule.transposed(inputs, seeds)
-        return tangents[: len(outputs)]  # as in PyTorch, forward mode runs no hooks
+        if not self.is_foreign:
+            return tangents[: len(outputs)]  # as in PyTorch, forward mode runs no hooks
+        rule, seeds = self.passes[-1], tangents[len(outputs) :][: self.inputs]
+        if not all(pick(rule.wanted, [t is not None for t in seeds])):
+            problem = "Forward mode reaches a C++ Function through a tensor that autograd ignored."
+            advice = "Make that tensor require grad, or use reverse mode."
+            raise NotImplementedError(located(problem, advice, current_builder().source))
+        return rule.transposed([*inputs, *outputs], seeds)

@@ -84,7 +84,7 @@ class While(Recurrence):
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
         steps = outputs[1]
-        replay = Replay(self, steps.type)
+        replay = Replay(self, steps.type, _as_scan(self, steps.type, 2))
         return replay.pullback([steps, *inputs], outputs, cotangents, [False, *wanted])[1:]
 
     def trimmed(self, needed: Flags) -> Trimmed:
@@ -114,22 +114,24 @@ class Replay(Control):
 
     loop: While = field(repr=False)
     steps: Type = field(repr=False)
+    sample: Graph = field(compare=False)  # the graph for two steps. All have its types.
     # Each is a function of a graph, and then its other arguments.
     passes: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 
-    def attributes(self) -> dict[str, Any]:
-        return {"for_two_steps": _replayed(self, 2)}
-
     def infer(self, *inputs: Type) -> list[Type]:
-        return _replayed(self, 2).output_types
+        return self.sample.output_types
 
-    def then(self, *graph_pass: Any) -> "Replay":
-        return replace(self, passes=(*self.passes, graph_pass))
+    def then(self, graph_pass: Callable[..., Graph], *arguments: Any) -> "Replay":
+        sample = graph_pass(self.sample, *arguments)
+        return replace(self, sample=sample, passes=(*self.passes, (graph_pass, *arguments)))
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         @lru_cache(maxsize=16)
         def built(length: int) -> Runner:
-            return backend(with_own_outputs(settled_body(_replayed(self, length))))
+            graph = _as_scan(self.loop, self.steps, length)
+            for graph_pass, *arguments in self.passes:
+                graph = graph_pass(graph, *arguments)
+            return backend(with_own_outputs(settled_body(graph)))
 
         def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
             if _torch.dispatch_mode_count() and _torch.is_making_fx():
@@ -144,7 +146,7 @@ class Replay(Control):
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = present(tangents)
-        of = outputs_with_tangent(_replayed(self, 2), wrt)
+        of = outputs_with_tangent(self.sample, wrt)
         pushed = self.then(jvp_graph, wrt, of).then(derivatives_only, len(of))
         return unpick(pushed.emit(*inputs, *filter(None, tangents)), of)
 
@@ -161,7 +163,7 @@ class Replay(Control):
 
     def trimmed(self, needed: Flags) -> Trimmed:
         smaller = self if all(needed) else self.then(trim, needed)
-        return Trimmed(smaller, (True,) * len(_replayed(self, 2).inputs), needed)
+        return Trimmed(smaller, (True,) * len(self.sample.inputs), needed)
 
 
 def _rounded_up(steps: int) -> int:
@@ -171,12 +173,9 @@ def _rounded_up(steps: int) -> int:
 
 
 @memoised
-def _replayed(replay: Replay, length: int) -> Graph:
-    """The graph that `replay` stands for while no trip count is above `length`."""
-    if replay.passes:
-        graph_pass, *arguments = replay.passes[-1]
-        return graph_pass(_replayed(replace(replay, passes=replay.passes[:-1]), length), *arguments)
-    loop, count = replay.loop, replay.loop.carries
+def _as_scan(loop: While, steps: Type, length: int) -> Graph:
+    """`loop` as a function of its trip count, at most `length`, and of its own inputs."""
+    count = loop.carries
     carries, _, constants = loop.grouped(loop.body.input_types)
 
     def step(*values: Value) -> Sequence[Value]:
@@ -190,4 +189,4 @@ def _replayed(replay: Replay, length: int) -> Graph:
         operands = [*inputs[:count], Iota(length, steps.type.device)(), steps, *inputs[count:]]
         return Scan(body, count, 1, length).with_history().emit(*operands)[:count]
 
-    return build_flat(scan, [replay.steps, *loop.body.input_types])
+    return build_flat(scan, [steps, *loop.body.input_types])

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -95,7 +98,8 @@ def test_pair_features_carry_three_tangents_for_each_particle():
 def test_autograd_decides_where_the_modes_differ(fn):
     x = torch.randn(3)
     want = dense_laplacian(fn)(x)
-    check(plait.value_grad_laplacian(fn)(x), (fn(x), derivative(fn)(x), want))
+    with contextlib.nullcontext() if fn is ONE_SIDED["detach"] else pytest.warns(match="Hessian"):
+        check(plait.value_grad_laplacian(fn)(x), (fn(x), derivative(fn)(x), want))
     check(plait.vmap(lambda x: plait.jacrev(plait.jacrev(fn))(x).trace())(x[None])[0], want)
 
 
@@ -110,6 +114,41 @@ def test_autograd_decides_where_the_modes_differ(fn):
 def test_bad_input_is_named(operator, x, phrase):
     with pytest.raises(RuntimeError, match=phrase):
         operator(x)
+
+
+MASKED_ROOTS = {
+    "contact": lambda x: (1 - x.square()).relu() ** 1.5,
+    "clamped": lambda x: x.clamp(min=0.0).view(3, 2).sum(1).sqrt(),
+    "angle": lambda x: x.clamp(-1, 1).acos(),
+}
+
+
+@pytest.mark.parametrize("root", MASKED_ROOTS.values(), ids=MASKED_ROOTS)
+def test_root_of_a_masked_value_is_finite_as_in_autograd(root):
+    def fn(x):
+        return root(x).sum() + x.sum() ** 3
+
+    x = torch.linspace(-1.5, 2, 6)
+    want = dense_laplacian(fn)(x)
+    assert want.isfinite()
+    check(plait.laplacian(fn)(x), want)
+    check(plait.laplacian(fn, chunk_size=2)(x), want)
+    check(plait.vmap(lambda x: plait.hessian(fn)(x).trace())(x[None])[0], want)
+    check(plait.grad(plait.laplacian(fn))(x), derivative(dense_laplacian(fn))(x))
+
+
+def test_control_flow_keeps_the_forward_pass(recwarn):
+    def fn(x):
+        x = plait.cond(x.sum() > 0, torch.sin, lambda x: x * x.flip(0), (x,))
+        return plait.scan(lambda s, row: ((s * row).cos(), s), x[0], x)[0]
+
+    def plain(x):
+        x = x.sin() if x.sum() > 0 else x * x.flip(0)
+        return functools.reduce(lambda s, row: (s * row).cos(), x, x[0])
+
+    xs = torch.rand(2, 3, 2) * torch.tensor([1, -1])[:, None, None]
+    check(plait.vmap(plait.laplacian(fn))(xs), loop(dense_laplacian(plain), xs))
+    assert not recwarn
 
 
 # Traces of Hessians
@@ -135,12 +174,14 @@ TRACES = {
     "strided": lambda h, x: h.flatten()[:: SIZE + 1].sum(),
     "elements": lambda h, x: sum(h[i, i] for i in range(SIZE)),
     "masked": lambda h, x: (h * torch.eye(SIZE)).sum(),
+    "time_first": lambda h, x: h[1:, 1:].trace(),
+    "time_last": lambda h, x: h.diagonal()[:-1].sum(),
     "kinetic": lambda h, x: (-0.5 * (h.diag() + x * x) / x[0]).mean(),
 }
 OTHER_READERS = {
     "whole": lambda h, x: h,
     "sum": lambda h, x: h.sum(),
-    "partial": lambda h, x: h[1:, 1:].trace(),
+    "partial": lambda h, x: h[2:, 2:].trace(),
     "weighted": lambda h, x: h.diagonal() @ x,
     "squares": lambda h, x: h.diagonal().square().sum(),
     "corner": lambda h, x: h.trace() + 1e-3 * h[0, 1],
@@ -199,9 +240,8 @@ def test_inner_gradient_stays_available_and_differentiable():
         lambda d, x: d(lambda y: (y * x).sin().sum())(x),
         lambda d, x: d(separable)(2 * x),
         lambda d, x: d(separable)(x).flip(0),
-        lambda d, x: d(lambda y: y.relu().sqrt().sum())(x),
     ],
-    ids=["closure", "scaled", "flipped", "steep"],
+    ids=["closure", "scaled", "flipped"],
 )
 def test_near_misses_keep_their_meaning(slope):
     x = torch.linspace(-1, 2, 5)

@@ -110,6 +110,17 @@ def test_pattern_follows_a_list_of_edges_as_it_changes(compiled):
         check(operator(x), diagonal(lambda x: messages(x, edges), x))
 
 
+def test_sparse_adjacency_matrix_gives_its_pattern():
+    adjacency = torch.sparse_coo_tensor(ring(24, 1), torch.randn(48), check_invariants=True)
+
+    def field(x):
+        return torch.sparse.mm(adjacency, x).tanh() @ table(2, 2)
+
+    x = torch.randn(24, 2)
+    check(plait.jacdiag(field)(x), diagonal(field, x))
+    assert len(plait.sparse_jacobian(field)(x).values()) == 48 * 4
+
+
 def test_each_example_may_have_its_own_edges():
     xs, edges = torch.randn(2, 24), torch.stack([ring(24, 1), ring(24, 2)])
     want = loop(lambda x, edges: diagonal(lambda x: messages(x, edges), x), xs, edges)

@@ -10,6 +10,7 @@ from torch import Tensor
 from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.sparse import sparse_matrix
+from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Graph, Shape, build_graph, located
 from plait.tracing import demand
@@ -30,6 +31,7 @@ Function = Callable[..., Any]
 _MOST_DENSE_PASSES = 16
 
 
+@transform
 def laplacian(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
@@ -51,6 +53,7 @@ def laplacian(
     return _operator("laplacian", apply, func, argnums, has_aux, chunk_size)
 
 
+@transform
 def value_grad_laplacian(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
@@ -70,6 +73,7 @@ def value_grad_laplacian(
     return _operator("value_grad_laplacian", apply, func, argnums, has_aux, chunk_size)
 
 
+@transform
 def jacdiag(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
@@ -91,6 +95,7 @@ def jacdiag(
     return _operator("jacdiag", apply, func, argnums, has_aux, chunk_size)
 
 
+@transform
 def divergence(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
@@ -103,6 +108,7 @@ def divergence(
     return _operator("divergence", apply, func, argnums, has_aux, chunk_size)
 
 
+@transform
 def hessdiag(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
@@ -139,6 +145,7 @@ def hvp(
     return _operator("hvp", apply, func, tuple(range(len(primals))), has_aux)(*primals)
 
 
+@transform
 def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
     """The Jacobian of a function from a tensor to a tensor, as a sparse COO matrix.
 
@@ -157,6 +164,7 @@ def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) 
     return _operator("sparse_jacobian", apply, func, argnums, has_aux)
 
 
+@transform
 def sparse_hessian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
     """The Hessian of a scalar function of a tensor, as a sparse matrix. See `sparse_jacobian`."""
 
@@ -169,7 +177,8 @@ def sparse_hessian(func: Function, argnums: int = 0, *, has_aux: bool = False) -
 def _jacobian_diagonals(call: Differentiated, chunk: int | None) -> Any:
     _require_real(call, "outputs", call.output_types)
     graph = call.traced.graph
-    outputs = call.output.fill([_Leaf(i, y.shape) for i, y in enumerate(call.output_types)])
+    leaves = [_Leaf(i, y.shape) for i, y in enumerate(call.output_types)]
+    outputs = trees.unflatten(call.output.structure, leaves)
     order = tuple(leaf.index for leaf in _like_the_input(call, "the output", outputs))
     return _run(call, diagonal_graph(graph, call.wrt, order, _known(call), chunk), len(order))
 
@@ -247,8 +256,8 @@ def _operator(
 
 
 def _require_scalar(call: Differentiated) -> None:
-    shapes = call.output.fill([type.shape for type in call.output_types])
-    if shapes != () or len(call.output_types) != 1:
+    shapes = trees.unflatten(call.output.structure, [type.shape for type in call.output_types])
+    if call.output.structure is not None or shapes != ():
         raise call.error(
             f"Expected f to return a scalar Tensor, of shape (), but got shape {shapes}.",
             "Sum the output, or select one element.",

@@ -115,7 +115,7 @@ def _determinant_and_inverse(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_inverse(determinant: Tensor, inverse: Tensor, directions: Sequence[Tensor]) -> Tensor:
     """Differentiate `adjugate @ a = det * I` along each subset of the directions in turn."""
-    adjugates = {(): determinant[..., None, None] * inverse}
+    adjugates: dict[tuple[int, ...], Tensor] = {(): determinant[..., None, None] * inverse}
     ratios = [direction @ inverse for direction in directions]
     for count in range(1, len(directions) + 1):
         for subset in itertools.combinations(range(len(directions)), count):
@@ -133,10 +133,10 @@ def _by_singular_values(a: Tensor, owner: Tensor, directions: Sequence[Tensor]) 
     """
     left, values, right = torch.linalg.svd(a)
     size, count = a.shape[-1], len(directions) + 1
-    rows = torch.meshgrid([torch.arange(size, device=a.device)] * count, indexing="ij")
+    rows = torch.stack(torch.meshgrid([torch.arange(size, device=a.device)] * count, indexing="ij"))
     weights = (torch.linalg.det(left) * torch.linalg.det(right)).view(-1, *[1] * count)
     for i, value in enumerate(values.mT):
-        uses = sum((row == i).int() for row in rows)
+        uses = (rows == i).sum(0)
         weights = weights * torch.where(uses == 0, value.view(-1, *[1] * count), uses == 1)
     left, right, weights = left[owner], right[owner], weights[owner]
     turned = [left.mH @ direction @ right.mH for direction in directions]

@@ -6,11 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from plait.ir import Graph, Node, Value, prune
+from plait.ir import Graph, Value, prune
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.markers import Detach
-from plait.ops.opaque import Aten
-from plait.ops.pointwise import Elementwise
 
 T = TypeVar("T")
 Flags = tuple[bool, ...]
@@ -24,14 +22,6 @@ def unpick(picked: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
     """The inverse of `pick`, with None in the gaps."""
     rest = iter(picked)
     return [next(rest) if flag else None for flag in flags]
-
-
-def is_elementwise(node: Node) -> bool:
-    """Whether each element of the results comes from the same element of the operands."""
-    if not isinstance(node.op, Aten):
-        return isinstance(node.op, Elementwise)
-    shapes = {value.shape for value in (*node.inputs, *node.outputs)}
-    return torch.Tag.pointwise in node.op.operator.tags and len(shapes) == 1
 
 
 def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:

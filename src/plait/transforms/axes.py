@@ -8,9 +8,10 @@ from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum, without
 from plait.ops.linalg import MatrixOp
+from plait.ops.pointwise import Elementwise
 from plait.ops.reductions import Cumsum, Extremum
 from plait.ops.slicing import Concat, Pad, Slice, Update
-from plait.transforms.analysis import is_elementwise
+from plait.ops.sparse import SparseProduct
 from plait.transforms.rewrites.matching import reshape_groups
 
 # An operand's axis to `(axis, step)`: position `i` reaches only position `i + step` of the result.
@@ -21,7 +22,7 @@ def carried_axes(node: Node, position: int) -> Carried:
     """The carried axes of the operand at `position`. Leaving one out is slow, but never wrong."""
     op, x = node.op, node.inputs[position]
     axes = range(x.ndim)
-    if is_elementwise(node) or isinstance(op, Copy | Embed):
+    if isinstance(op, Elementwise | Copy | Embed):
         return _in_place(axes)
     match op:
         case Broadcast():
@@ -39,6 +40,8 @@ def carried_axes(node: Node, position: int) -> Carried:
             return _in_place(axes[:-2])
         case Convolve() if Role.KERNEL not in (op.result, op.operands[position]):
             return _in_place(axes[:1])
+        case SparseProduct() if position == 1:
+            return _in_place(axes[1:])
         case Update() if position == 0:
             return _in_place(axes)
         case Slice() | Pad() | Update():

@@ -1,10 +1,11 @@
 """The forward Laplacian: each value carries its sparse Jacobian and its Laplacian.
 
 For `y = f(x)`, the Jacobian is `f'(x) J` and the Laplacian is `f'(x) L + Σ f''(x)[J_n, J_n]`,
-summed over the elements `n` of the input (arXiv:2307.08214). Both derivatives of `f` come from
-its JVP. Products, pointwise ops and log-determinants have quicker ways to the sum.
+summed over the input's elements `n` (arXiv:2307.08214). Both derivatives of `f` come from its JVP.
+Products, pointwise ops and log-determinants have quicker ways to the sum.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +17,15 @@ from plait.ops.base import LinearOp, Tangent
 from plait.ops.constants import full, or_zeros
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
-from plait.ops.layout import Reshape, Sum, broadcast, move_axis, reshape, total
+from plait.ops.layout import Reshape, Sum, expand, move_axis, reshape, total
 from plait.ops.linalg import Slogdet, inverse
 from plait.ops.slicing import Concat, Update
-from plait.transforms.analysis import Flags, influences, is_elementwise, pick, unpick
+from plait.transforms.analysis import Flags, influences, pick, unpick
 from plait.transforms.axes import carried_axes
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.laplacian.terms import Term, Tie, gathered, inner, product
+from plait.transforms.modes import masked_roots
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import build_flat
 
@@ -40,7 +42,7 @@ def forward_laplacian(
     """Emit a flat graph. Returns its outputs, then the Jacobian blocks and Laplacians of `of`."""
     builder, useful = current_builder(), influences(graph, of)
     values = dict(zip(graph.inputs, inputs))
-    seeds = _seeds(graph, wrt)
+    seeds, roots = _seeds(graph, wrt), masked_roots(graph, wrt)
     jacobians = dict(seeds)
     laplacians: dict[Value, Tangent] = {}
     for node in graph.nodes:
@@ -54,9 +56,12 @@ def forward_laplacian(
         if is_seed or useful.isdisjoint(node.outputs) or not any([*incoming, *carried]):
             continue
         step = Node(node.op, operands, results, node.source)
-        jacobians.update(zip(node.outputs, map(gathered, _jacobians(step, incoming))))
         shares = zip(_push(step, carried), _curvatures(step, incoming))
-        laplacians.update(zip(node.outputs, map(p.add_all, shares)))
+        for y, terms, share in zip(node.outputs, _jacobians(step, incoming), shares):
+            jacobians[y], laplacians[y] = gathered(terms), p.add_all(share)
+            if y in roots and (moves := _moves(y.ndim, incoming, carried)):
+                jacobians[y] = [replace(t, core=_settled(t.core, moves)) for t in jacobians[y]]
+                laplacians[y] = (summed := laplacians[y]) and _settled(summed, moves)
     builder.source = None
     chosen, leaves = pick(graph.outputs, of), pick(graph.inputs, wrt)
     return (
@@ -89,6 +94,20 @@ def _block(terms: list[Term], y: Value, x: Value, leaf: int) -> Value:
     if rows is not None:
         rows = reshape(move_axis(reshape(rows, (x.type.size, *y.shape)), 0, -1), type.shape)
     return or_zeros(rows, type)
+
+
+def _moves(ndim: int, incoming: Jacobians, laplacians: Sequence[Tangent]) -> Value | None:
+    """Where some operand of a pointwise op has a derivative other than zero."""
+    axes = range(ndim)
+    squares = [inner(terms, axes, terms, axes, axes) for terms in incoming]
+    tests = [p.ne(size, 0) for size in (*squares, *laplacians) if size is not None]
+    return functools.reduce(p.bitwise_or, tests) if tests else None
+
+
+def _settled(derivative: Value, moves: Value) -> Value:
+    """Zero for the NaN that an infinite slope makes of an operand that does not move."""
+    moves = expand(moves, derivative.shape)
+    return p.keep_where(p.bitwise_or(moves, p.eq(derivative, derivative)), derivative)
 
 
 def _derivative(node: Node, *orders: Sequence[Tangent], rows: Shape = ()) -> list[Tangent]:
@@ -152,9 +171,8 @@ def _sign_change(node: Node, change: Value) -> Tangent:
     """What a `change` in the logarithm of a determinant does to its sign."""
     if not change.dtype.is_complex:
         return None
-    sign = node.outputs[0]
     turn = change - p.cast(p.real(change), change.dtype)
-    return turn * broadcast(sign, change.shape, range(change.ndim - sign.ndim, change.ndim))
+    return turn * expand(node.outputs[0], change.shape)
 
 
 def _alike(node: Node, incoming: Jacobians) -> list[tuple[Term, list[Tangent]]]:
@@ -187,7 +205,8 @@ def _curvatures(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
         mixed = inner(incoming[0], op.left, incoming[1], op.right, op.result)
         return [mixed and mixed * 2]
     is_real = not any(x.dtype.is_complex for x in node.inputs)
-    if is_elementwise(node) and (is_real or op in _HOLOMORPHIC or isinstance(op, p.Power)):
+    is_holomorphic = op in _HOLOMORPHIC or isinstance(op, p.Power)
+    if isinstance(op, p.Elementwise) and (is_real or is_holomorphic):
         return _pointwise_curvatures(node, incoming)
     if isinstance(op, Slogdet):
         return _log_det_curvatures(node, incoming[0])
@@ -198,13 +217,13 @@ def _pointwise_curvatures(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
     axes, count = range(node.outputs[0].ndim), len(incoming)
     if len({x.dtype for x, terms in zip(node.inputs, incoming) if terms}) > 1:
         return _general_curvatures(node, incoming)
-    shares = [[None] * len(node.outputs)]
+    shares: list[Sequence[Tangent]] = [[None] * len(node.outputs)]
     for i, j in itertools.combinations_with_replacement(range(count), 2):
         if overlap := inner(incoming[i], axes, incoming[j], axes, axes):
             weight = full(overlap.type, 1 if i == j else 2)
             first = [weight if k == i else None for k in range(count)]
             second = [overlap if k == j else None for k in range(count)]
-            shares.append(_derivative(node, first, second))  # type: ignore[arg-type]
+            shares.append(_derivative(node, first, second))
     return [p.add_all(column) for column in zip(*shares)]
 
 

@@ -1,11 +1,13 @@
 """The Laplacian as a node of a traced graph."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
-from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ir import Graph, Source, Type, Value, build_graph, inline, located, prune
 from plait.ops.constants import Iota, or_zeros
 from plait.ops.layout import Diagonal, reshape, total
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
@@ -14,7 +16,7 @@ from plait.transforms.batching import Loop
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
 from plait.transforms.laplacian.forward import forward_laplacian
-from plait.transforms.modes import modes_agree
+from plait.transforms.modes import masked_roots, one_sided_node
 from plait.transforms.simplify import Composite, build_flat, flatten
 
 
@@ -38,7 +40,10 @@ class Laplacian(Composite):
     def expand(self, *inputs: Value) -> list[Value]:
         body = flatten(self.body)
         chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
-        if not all(modes_agree(graph, self.wrt) for graph in chosen):
+        if node := next(filter(None, (one_sided_node(y, self.wrt) for y in chosen)), None):
+            _warn_of_hessian(node.op.name, node.source)
+            found = [self._in_reverse(graph, inputs) for graph in chosen]
+        elif self.chunk is not None and masked_roots(body, self.wrt):
             found = [self._in_reverse(graph, inputs) for graph in chosen]
         elif self.chunk is not None:
             found = [self._in_chunks(graph, inputs, self.chunk) for graph in chosen]
@@ -72,7 +77,7 @@ class Laplacian(Composite):
 
     def _in_chunks(self, graph: Graph, inputs: Sequence[Value], chunk: int) -> list[Value]:
         """One output's blocks and Laplacian, from a loop over the directions."""
-        sums = []
+        sums: list[Value] = []
         for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
             if size := x.type.size:
                 mapped = (False,) * len(inputs) + (True,)
@@ -80,6 +85,13 @@ class Laplacian(Composite):
                 sums += loop.emit(*inputs, Iota(size, x.type.device)())
         _, *blocks = Jacobian(graph, self.wrt, (True,), False, chunk).emit(*inputs)
         return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]
+
+
+@lru_cache(maxsize=1024)
+def _warn_of_hessian(name: str, source: Source | None) -> None:
+    problem = f"laplacian: forward mode may not match autograd at {name}, so a Hessian is built."
+    advice = "The answer is right, but slow. Plain operators and detach() keep the fast path."
+    warnings.warn(located(problem, advice, source), stacklevel=2)
 
 
 def _along_one_axis(graph: Graph, leaf: Flags) -> Graph:

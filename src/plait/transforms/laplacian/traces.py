@@ -4,27 +4,19 @@ The readers are left as they are. They get a matrix that has the right trace and
 the Laplacian divided by `n` at every position, and the usual rewrites fold them away.
 """
 
-import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
-from plait import _torch
-from plait.ir import Builder, Graph, Node, Op, Type, Value, inline, prune
-from plait.ops import pointwise as p
-from plait.ops.contraction import Contract
-from plait.ops.indexing import Gather
-from plait.ops.layout import Broadcast, Copy, Diagonal, Flip, Reshape, Sum, reshape, spread
+from plait.ir import Builder, Graph, Node, Op, Shape, Type, Value, build_graph, inline, prune
+from plait.ops.constants import zeros
+from plait.ops.layout import Broadcast, Copy, Reshape, reshape, spread
 from plait.ops.markers import NoGrad
-from plait.ops.slicing import Concat, Slice
-from plait.transforms.analysis import Flags, dependents, evaluated, pick
+from plait.ops.slicing import Pad
+from plait.transforms.analysis import Flags, dependents, pick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
+from plait.transforms.laplacian.readers import reads_only_trace
 from plait.transforms.modes import suits_forward_mode
 from plait.transforms.simplify import (
     Call,
@@ -88,12 +80,20 @@ def _opened(graph: Graph) -> Graph:
         return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
 
 
+# The directions that a trace may cover: all, or all but a time at either end.
+_WINDOWS = (slice(None), slice(1, None), slice(None, -1))
+
+
 @dataclass(frozen=True)
 class _Hessian:
-    """Result `at` of a node is a stack of Hessians of `size` rows. `stand_in` has their traces."""
+    """Result `at` of a node is a stack of Hessians of `size` rows.
+
+    Those of `stand_in` have the same sums along the part `window` of the diagonal.
+    """
 
     at: int
     size: int
+    window: slice
     stand_in: Op
 
 
@@ -101,66 +101,101 @@ def with_laplacians(graph: Graph) -> Graph:
     if _depth(graph) < 2:
         return graph
     opened = _opened(graph)
-    nodes = list(opened.nodes)
-    for i, node in enumerate(nodes):
-        found = _hessian(node.op)
-        if found and _reads_only_trace(opened, node.outputs[found.at], found.size):
-            nodes[i] = node._replace(op=found.stand_in)
-    return Graph(opened.inputs, nodes, opened.outputs)
+
+    def cheapest(node: Node) -> Node:
+        for found in _hessians(node.op):
+            if reads_only_trace(opened, node.outputs[found.at], found.size, found.window):
+                return node._replace(op=found.stand_in)
+        return node
+
+    return Graph(opened.inputs, map(cheapest, opened.nodes), opened.outputs)
 
 
 restatements.append(with_laplacians)
 
 
-def _hessian(op: Op) -> _Hessian | None:
+def _hessians(op: Op) -> Iterator[_Hessian]:
     if isinstance(op, Mapped):
-        return _mapped_hessian(op)
-    if not _is_plain(op) or _depth(op.body) < 1:  # type: ignore[attr-defined]
-        return None
-    assert isinstance(op, Jacobian)
-    body = _opened(op.body)
-    (x,), (slope,) = pick(body.inputs, op.wrt), pick(body.outputs, op.of)
+        yield from _mapped_hessians(op)
+    elif isinstance(op, Jacobian) and _is_plain(op) and _depth(op.body):
+        body = _opened(op.body)
+        if gradient := _inner_gradient(body, op):
+            size, shape = (
+                pick(body.input_types, op.wrt)[0].size,
+                op.infer(*body.input_types)[-1].shape,
+            )
+            for window in _WINDOWS:
+                stand_in = _with_trace(body, gradient, range(size)[window], shape)
+                yield _Hessian(len(body.outputs), size, window, Call(stand_in))
+
+
+def _inner_gradient(body: Graph, outer: Jacobian) -> Node | None:
+    """The Jacobian that `outer` differentiates again, in the same variable and no other."""
+    (x,), (slope,) = pick(body.inputs, outer.wrt), pick(body.outputs, outer.of)
     producers = {y: node for node in body.nodes for y in node.outputs}
-    slope = _origin(slope, producers, not op.reverse)
-    first = producers.get(slope)
-    if first is None or not _is_plain(first.op) or slope is not first.outputs[-1]:
+    slope = _origin(slope, producers, not outer.reverse)
+    node = producers.get(slope)
+    if node is None or not _is_plain(node.op) or slope is not node.outputs[-1]:
         return None
-    inner, varying = first.op, dependents(body, op.wrt)
-    (point,) = pick(first.inputs, inner.wrt)
-    if (
-        tuple(operand in varying for operand in first.inputs) != inner.wrt
-        or _origin(point, producers, not op.reverse) is not x
-        or x.type.size < 2
-        or any(y.dtype != x.dtype for y in pick(first.outputs, inner.of))
-        or not suits_forward_mode(flatten(inner.body), inner.wrt, inner.of)
-    ):
-        return None
+    inner, varying = node.op, dependents(body, outer.wrt)
+    is_second_derivative = (
+        tuple(operand in varying for operand in node.inputs) == inner.wrt
+        and _origin(node.inputs[inner.wrt.index(True)], producers, not outer.reverse) is x
+        and x.type.size > 1
+        and pick(node.outputs, inner.of)[0].dtype == x.dtype
+        and suits_forward_mode(flatten(inner.body), inner.wrt, inner.of)
+    )
+    return node if is_second_derivative else None
+
+
+def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Graph:
+    """`body`, then matrices of `shape` whose diagonals have the Hessians' sums over `window`."""
+    inner = gradient.op
+    (x,) = pick(gradient.inputs, inner.wrt)
     with Builder() as builder:
-        *_, trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*first.inputs)
-        shape = (*trace.shape, x.type.size, x.type.size)
-        matrix = spread(trace / x.type.size, shape, (trace.ndim, trace.ndim + 1))
-        matrix = reshape(matrix, op.result_types(body.inputs)[-1].shape)
-    builder.nodes[0] = builder.nodes[0]._replace(outputs=(*first.outputs, trace))
-    nodes = [new for node in body.nodes for new in (builder.nodes if node is first else [node])]
-    stand_in = Call(Graph(body.inputs, nodes, [*body.outputs, matrix]))
-    return _Hessian(len(body.outputs), x.type.size, stand_in)
+        if len(window) == x.type.size:  # the gradient then comes free
+            trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*gradient.inputs)[-1]
+            builder.nodes[0] = builder.nodes[0]._replace(outputs=(*gradient.outputs, trace))
+        else:
+            builder.nodes.append(gradient)
+            step = zeros(x.type.with_shape([len(window)]))
+            wrt = (False,) * len(inner.wrt) + (True,)
+            laplacian = Laplacian(_displaced(inner, window), wrt, inner.of)
+            trace = laplacian.emit(*gradient.inputs, step)[-1]
+        square = (*trace.shape, x.type.size, x.type.size)
+        matrices = reshape(spread(trace / len(window), square, (trace.ndim, trace.ndim + 1)), shape)
+    nodes = [new for old in body.nodes for new in (builder.nodes if old is gradient else [old])]
+    return Graph(body.inputs, nodes, [*body.outputs, matrices])
 
 
-def _mapped_hessian(op: Mapped) -> _Hessian | None:
-    """A Hessian that the body does nothing with but return."""
+def _displaced(jacobian: Jacobian, window: range) -> Graph:
+    """Its body with one more input, which is added to the `window` of the flattened variable."""
+    types, at = jacobian.body.input_types, jacobian.wrt.index(True)
+
+    def apply(*values: Value) -> list[Value]:
+        *inputs, step = values
+        step = Pad(0, window.start, window.stop, 1, types[at].size)(step)
+        inputs[at] += reshape(step, types[at].shape)
+        return inline(jacobian.body, inputs)
+
+    return build_graph(apply, [*types, types[at].with_shape([len(window)])])
+
+
+def _mapped_hessians(op: Mapped) -> Iterator[_Hessian]:
+    """The Hessians that the body does nothing with but return."""
     body = _opened(op.body)
     producers = {y: node for node in body.nodes for y in node.outputs}
     for at, y in enumerate(body.outputs):
         origin = _origin(y, producers)
-        node = producers.get(origin)
-        if node is None or not (found := _hessian(node.op)) or node.outputs[found.at] is not origin:
+        if (node := producers.get(origin)) is None:
             continue
         others = prune(body, [*body.outputs[:at], *body.outputs[at + 1 :]])
-        if _reads_only_trace(others, origin, found.size):
-            nodes = [n._replace(op=found.stand_in) if n is node else n for n in body.nodes]
-            graph = Graph(body.inputs, nodes, body.outputs)
-            return _Hessian(at, found.size, Mapped(graph, op.mapped, op.size, op.shared, op.chunk))
-    return None
+        for found in _hessians(node.op):
+            is_returned = node.outputs[found.at] is origin
+            if is_returned and reads_only_trace(others, origin, found.size, found.window):
+                nodes = [n._replace(op=found.stand_in) if n is node else n for n in body.nodes]
+                stand_in = replace(op, body=Graph(body.inputs, nodes, body.outputs))
+                yield replace(found, at=at, stand_in=stand_in)
 
 
 def _is_plain(op: Op) -> bool:
@@ -177,86 +212,3 @@ def _origin(value: Value, producers: dict[Value, Node], is_forward: bool = False
             break
         value = node.inputs[0]
     return value
-
-
-_REARRANGING = (Broadcast, Reshape, Copy, Diagonal, Slice, Flip, Sum, Concat)
-
-
-def _reads_only_trace(graph: Graph, hessians: Value, size: int) -> bool:
-    """Whether adding any matrices of trace zero to `hessians` leaves the graph's results alone.
-
-    One random such change is followed through the linear ops that read it, with random factors
-    for the unknown ones, and must cancel. In wrapping integer arithmetic that test is exact, and
-    the chance that anything cancels by accident is negligible.
-    """
-    if hessians in graph.outputs:
-        return False
-    with _torch.pristine_dispatcher():
-        probe = _Probe(graph, hessians, size)
-        for node in graph.nodes:
-            if any(x in probe.changes for x in node.inputs):
-                change = probe.follow(node)
-                if change is None:
-                    return False
-                if change.any():
-                    probe.changes[node.outputs[0]] = change
-    return probe.changes.keys().isdisjoint(graph.outputs)
-
-
-class _Probe:
-    def __init__(self, graph: Graph, hessians: Value, size: int) -> None:
-        self._producers = {y: node for node in graph.nodes for y in node.outputs}
-        self._graph = graph
-        self._generator = random.Random(0)
-        self._factors: dict[Any, Tensor] = {}
-        change = self._draw(hessians.shape).view(-1, size, size)
-        change[:, 0, 0] -= change.diagonal(0, 1, 2).sum(1)
-        self.changes = {hessians: change.view(hessians.shape)}
-
-    def _draw(self, shape: Sequence[int]) -> Tensor:
-        generator = torch.Generator().manual_seed(self._generator.getrandbits(32))
-        return torch.randint(2**62, shape, generator=generator, device="cpu") * 2 + 1
-
-    def follow(self, node: Node) -> Tensor | None:
-        """The change in the node's result, or None unless it is linear in the changed operands."""
-        op, inputs = node.op, node.inputs
-        changed = [x in self.changes for x in inputs]
-        if isinstance(op, _REARRANGING) or op in (p.add, p.sub, p.neg):
-            return op.run(*map(self._change, inputs))
-        if op == NoGrad():
-            return self._change(inputs[0]) * self._draw(())
-        if (op is p.mul or isinstance(op, Contract)) and not all(changed):
-            return op.run(
-                *[self._change(x) if x in self.changes else self._factor(x) for x in inputs]
-            )
-        if op is p.div and not changed[1]:
-            return self.changes[inputs[0]] * self._factor(inputs[1], inverted=True)
-        if op is p.where and (mask := self._constant(inputs[0])) is not None:
-            return torch.where(mask, *map(self._change, inputs[1:]))
-        if isinstance(op, Gather):
-            indices = [index for x in inputs[1:] if (index := self._constant(x)) is not None]
-            if len(indices) == len(inputs) - 1:
-                return op.run(self.changes[inputs[0]], *indices)
-        return None
-
-    def _change(self, x: Value) -> Tensor:
-        nothing = torch.zeros((), dtype=torch.int64, device="cpu")
-        return self.changes.get(x, nothing.expand(x.shape))
-
-    def _factor(self, x: Value, inverted: bool = False) -> Tensor:
-        node = self._producers.get(x)
-        if node and isinstance(node.op, Broadcast):
-            return node.op.run(self._factor(node.inputs[0], inverted))
-        known = None if inverted else self._constant(x)
-        if known is not None and ((known == 0) | (known == 1)).all():
-            return known.long()
-        if (x, inverted) not in self._factors:
-            self._factors[x, inverted] = self._draw(x.shape)
-        return self._factors[x, inverted]
-
-    @cached_property
-    def _unknown(self) -> set[Value]:
-        return dependents(self._graph, [True] * len(self._graph.inputs))
-
-    def _constant(self, x: Value) -> Tensor | None:
-        return None if x in self._unknown else evaluated(self._graph, x, {})

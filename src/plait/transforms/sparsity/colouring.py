@@ -4,6 +4,8 @@ Both colourings are greedy, in the natural order, which is the best there is for
 (Gebremedhin, Manne and Pothen, "What color is your Jacobian?", 2005).
 """
 
+import itertools
+
 import numpy as np
 
 from plait.transforms.sparsity.sets import EVERYTHING, NOTHING, Indices, Sets, distinct
@@ -47,7 +49,7 @@ def line_colours(lines: Indices, places: Indices, shape: tuple[int, int]) -> Ind
 def _grouped(owners: Indices, items: Indices, count: int) -> list[list[int]]:
     """The items of each of `count` owners, which are sorted."""
     ends, flat = np.searchsorted(owners, np.arange(count + 1)).tolist(), items.tolist()
-    return [flat[start:stop] for start, stop in zip(ends, ends[1:])]
+    return [flat[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _first_free(taken: int) -> int:

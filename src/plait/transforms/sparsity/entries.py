@@ -18,7 +18,7 @@ from plait.ops.slicing import split
 from plait.transforms.analysis import Flags, partition, pick
 from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.modes import suits_forward_mode
+from plait.transforms.modes import masked_roots, suits_forward_mode
 from plait.transforms.simplify import build_flat, flatten, memoised
 from plait.transforms.sparsity.colouring import diagonal_colours, line_colours
 from plait.transforms.sparsity.pattern import find_pattern
@@ -78,7 +78,9 @@ def entries_graph(
     rows, columns = sets.members(numbers)
     # The fullest row bounds the colours of the columns from below, and the other way round.
     widest, tallest = (np.bincount(lines, minlength=1).max() for lines in (rows, columns))
-    is_forward = widest < tallest and suits_forward_mode(graph, wrt, of)
+    is_forward = (
+        widest < tallest and suits_forward_mode(graph, wrt, of) and not masked_roots(graph, wrt)
+    )
     lines, places, seed, read = (columns, rows, x, y) if is_forward else (rows, columns, y, x)
     colours = line_colours(lines, places, (seed.size, read.size))
     count, table = _count(colours), _table(colours, x.device)

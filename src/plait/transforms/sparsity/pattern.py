@@ -18,15 +18,17 @@ from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape
-from plait.ops.pointwise import where
+from plait.ops.pointwise import Elementwise, where
 from plait.ops.slicing import Concat, Pad, Slice, Update
-from plait.transforms.analysis import Flags, dependents, evaluated, influences, is_elementwise, pick
+from plait.ops.sparse import SparseProduct
+from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
 from plait.transforms.axes import carried_axes
 from plait.transforms.simplify import flatten, memoised
 from plait.transforms.sparsity.sets import NOTHING, Indices, Sets, without_repeats
 
 # These only move elements and add zeros, so they can move the numbers of sets just as well.
 _MOVING = (Broadcast, Reshape, Flip, Diagonal, Embed, Copy, Slice, Pad, Update, Concat)
+_INDEXED = (Gather, ScatterAdd, Scatter, SparseProduct)
 
 
 @memoised
@@ -38,7 +40,7 @@ def steering_inputs(graph: Graph, wrt: Flags) -> Flags:
     indices = [
         index
         for node in graph.nodes
-        if isinstance(node.op, Gather | ScatterAdd | Scatter) and node.outputs[0] in varying
+        if isinstance(node.op, _INDEXED) and node.outputs[0] in varying
         for index in _indices(node)
         if index not in inexact
     ]
@@ -47,7 +49,7 @@ def steering_inputs(graph: Graph, wrt: Flags) -> Flags:
 
 
 def _indices(node: Node) -> Sequence[Value]:
-    return node.inputs[2 if isinstance(node.op, Scatter) else 1 :]
+    return node.inputs[2 if isinstance(node.op, Scatter | SparseProduct) else 1 :]
 
 
 def find_pattern(
@@ -104,11 +106,14 @@ class _Tracker:
         return None if x in self._unknown else evaluated(self._graph, x, self._known)
 
     def _is_fixed(self, node: Node) -> bool:
-        return all(self._value(index) is not None for index in _indices(node))
+        return all(index is not None for index in self._index_values(node))
+
+    def _index_values(self, node: Node) -> list[Any]:
+        return [self._value(index) for index in _indices(node)]
 
     def _moved(self, node: Node) -> Indices:
         if isinstance(node.op, Gather):
-            return _run(node.op, self.numbers(node.inputs[0]), *map(self._value, _indices(node)))
+            return _run(node.op, self.numbers(node.inputs[0]), *self._index_values(node))
         return _run(node.op, *map(self.numbers, node.inputs))
 
     def _share(self, node: Node, position: int, shape: Shape) -> Indices:
@@ -116,7 +121,7 @@ class _Tracker:
         op, numbers = node.op, self.numbers(node.inputs[position])
         if op is where and (mask := self._value(node.inputs[0])) is not None:
             return np.where(mask.numpy() == (position == 1), numbers, NOTHING)
-        if is_elementwise(node):
+        if isinstance(op, Elementwise):
             return numbers
         if isinstance(op, Contract):
             labels = (op.left, op.right)[position]
@@ -125,7 +130,13 @@ class _Tracker:
         if isinstance(op, Convolve) and Role.KERNEL not in (op.result, op.operands[position]):
             return self._convolved(op, node.inputs[1 - position].shape, numbers)
         if isinstance(op, ScatterAdd | Scatter) and self._is_fixed(node):
-            return self._scattered(node, position, numbers, shape)
+            indices = self._index_values(node)
+            if isinstance(op, Scatter) and position == 0:
+                return _run(op, numbers, np.full(node.inputs[1].shape, NOTHING), *indices)
+            return self._summed_at(op.shared, numbers, indices, shape)
+        if isinstance(op, SparseProduct) and position == 1 and self._is_fixed(node):
+            rows, columns = self._index_values(node)
+            return self._summed_at(0, _run(Gather(0), numbers, columns), [rows], shape)
         kept = {old: new for old, (new, _) in carried_axes(node, position).items()}
         return self._mixed(numbers, kept, shape)
 
@@ -136,17 +147,14 @@ class _Tracker:
         new = tuple(d for d in range(len(shape)) if d not in places)
         return np.expand_dims(merged.transpose(np.argsort(places)), new)
 
-    def _scattered(self, node: Node, position: int, numbers: Indices, shape: Shape) -> Indices:
-        indices: list[Any] = [self._value(index) for index in _indices(node)]
-        if isinstance(node.op, Scatter) and position == 0:
-            return _run(node.op, numbers, np.zeros(node.inputs[1].shape, np.int64), *indices)
+    def _summed_at(self, shared: int, numbers: Indices, indices: Any, shape: Shape) -> Indices:
         # Features that all depend on the same elements need be scattered only once.
         rest = numbers.ndim - indices[0].ndim
         tail = without_repeats(numbers).shape[indices[0].ndim :]
         shape = (*shape[: len(shape) - rest], *tail)
-        numbers = numbers[(..., *map(slice, tail))]
+        numbers = numbers[tuple(map(slice, indices[0].shape + tail))]
         places = np.arange(math.prod(shape)).reshape(shape)
-        targets = _run(Gather(node.op.shared), places, *indices)
+        targets = _run(Gather(shared), places, *indices)
         return self.sets.union_by(targets.ravel(), numbers.ravel(), places.size).reshape(shape)
 
     def _convolved(self, op: Convolve, kernel: Shape, numbers: Indices) -> Indices:

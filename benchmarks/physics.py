@@ -1,0 +1,123 @@
+"""How the cost of `jacdiag` grows with the grid, and that of `laplacian` with the electrons.
+
+    python benchmarks/physics.py diagonal     # exits with 1 if growth is worse than linear
+    python benchmarks/physics.py laplacian    # beside folx and a dense Hessian; redraws the plot
+
+Each measurement has a process of its own. The diagonal is timed on one thread in float32, and the
+Laplacian in float64.
+"""
+
+import argparse
+import concurrent.futures
+import itertools
+import multiprocessing
+import resource
+import sys
+import time
+from functools import partial
+
+import numpy as np
+from compare import isolated
+from report import DOCS
+from workloads import Random, ferminet_laplacians
+
+POINTS = [500, 5_000, 50_000]
+# Ten times the points may cost this much more, since they leave the cache. The square would be 100.
+MOST_GROWTH = 20
+
+ELECTRONS = [4, 8, 16, 32]
+WALKERS = 16
+CONTENDERS = ["torch.func", "folx", "plait", "plait.compile"]
+LABELS = {"torch.func": "torch.func, dense Hessian"}
+
+
+def measure_diagonal(points, compiled):
+    """Seconds for the first call and for the best later one, and the growth of memory in bytes."""
+    import torch
+    from torch import nn
+
+    import plait
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    widths = itertools.pairwise([1, 16, 16, 1])
+    net = nn.Sequential(
+        *[layer for a, b in widths for layer in (nn.Conv1d(a, b, 5, padding=2), nn.Tanh())]
+    ).requires_grad_(False)
+    diagonal = plait.compile(plait.jacdiag(net)) if compiled else plait.jacdiag(net)
+    diagonal(torch.randn(1, 40))  # whatever is loaded on first use is not the diagonal's cost
+
+    x, times = torch.randn(1, points), []
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for _ in range(8):
+        start = time.process_time()
+        result = diagonal(x)
+        times.append(time.process_time() - start)
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+
+    y = net(x.requires_grad_())
+    for i in (0, points // 3, points - 1):
+        (row,) = torch.autograd.grad(y[0, i], x, retain_graph=True)
+        torch.testing.assert_close(result[0, i], row[0, i])
+    return times[0], min(times[1:]), grown * (1 if sys.platform == "darwin" else 1024)
+
+
+def diagonal_growth():
+    is_linear = True
+    for name in ("plait", "plait.compile"):
+        rows = []
+        for points in POINTS:
+            context = multiprocessing.get_context("spawn")
+            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+                rows.append(pool.submit(measure_diagonal, points, name != "plait").result())
+            first, best, grown = rows[-1]
+            print(
+                f"{name:14}{points:7} points {1e3 * best:9.2f} ms   first call {first:5.2f} s   "
+                f"memory {grown / 1e6:6.1f} MB"
+            )
+        floor = [0, 0, 4e6]  # the allocator hides smaller changes of memory
+        growth = np.array(rows[1:]) / np.maximum(rows[:-1], floor)
+        is_linear &= bool((growth <= MOST_GROWTH).all())
+    return is_linear
+
+
+def few_walkers(fx, xp, electrons):
+    """So few that the dense Hessians fit in memory."""
+    fn, (parameters, _) = ferminet_laplacians(fx, xp, electrons)
+    return fn, (parameters, Random((WALKERS, electrons, 3)))
+
+
+def laplacian_growth():
+    import matplotlib.pyplot as plt
+
+    costs = {contender: [] for contender in CONTENDERS}
+    for electrons in ELECTRONS:
+        answers = []
+        for contender, row in costs.items():
+            job = partial(few_walkers, electrons=electrons)
+            (answer,), (milliseconds, *_) = isolated(job, contender, "float64", 1.0)
+            answers.append(answer)
+            np.testing.assert_allclose(answer, answers[0], rtol=1e-6, atol=1e-9)
+            row.append(milliseconds / WALKERS)
+            print(f"{electrons:3} electrons  {contender:14}{row[-1]:10.3f} ms a walker", flush=True)
+
+    figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
+    for contender, row in costs.items():
+        axes.loglog(ELECTRONS, row, marker="o", label=LABELS.get(contender, contender))
+    axes.set_xticks(ELECTRONS, map(str, ELECTRONS))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="electrons", ylabel="ms for each walker", title="FermiNet Laplacian, float64")
+    axes.legend()
+    figure.savefig(DOCS / "laplacian.png", dpi=110)
+    return True
+
+
+def main():
+    parts = {"diagonal": diagonal_growth, "laplacian": laplacian_growth}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("part", choices=parts)
+    sys.exit(not parts[parser.parse_args().part]())
+
+
+if __name__ == "__main__":
+    main()

@@ -43,6 +43,15 @@ def test_wide_products_are_saved_once_there_has_been_a_backward_pass(backend):
         check(weight_grads(y.square().sum(), net), weight_grads(net(x).square().sum(), net))
 
 
+def test_a_loss_saves_its_gradients_where_they_are_smaller():
+    net, x = nn.Sequential(nn.Linear(20, 20), nn.Tanh()), torch.randn(100, 20)
+    loss = plait.compile(lambda x: net(x).square().mean())
+    for gradients in [], [20, 400]:
+        y, sizes = saved_sizes(loss, x)
+        assert sizes == sorted([20, 400, 2000, *gradients])
+        check(weight_grads(y.sin(), net), weight_grads(net(x).square().mean().sin(), net))
+
+
 def test_saved_values_serve_neither_a_second_derivative_nor_other_outputs():
     w = torch.randn(30, 30) / 5
 
@@ -147,6 +156,26 @@ def test_explain_names_kernels_fallbacks_and_lines():
     assert "tanh(" in text and "Native kernel" in text and "2048 along the lanes" in text
     assert "histc.default has no batching rule" in text
     assert text.rstrip().count("return torch.histc(smooth, 3)") >= 1
+
+
+NESTING = {
+    "scan": lambda body, x: plait.scan(lambda c, _: (body(c), None), x, torch.ones(3))[0],
+    "cond": lambda body, x: plait.cond(x.sum() > 0, body, torch.neg, (x,)),
+    "while_loop": lambda body, x: plait.while_loop(
+        lambda i, c: i < 3, lambda i, c: (i + 1, body(c)), (torch.tensor(0), x)
+    ),
+    "chunks": lambda body, x: plait.vmap(body, chunk_size=2048)(x),
+}
+
+
+@pytest.mark.parametrize("nest", NESTING.values(), ids=NESTING)
+def test_explain_looks_inside_loops_and_branches(nest):
+    def body(x):
+        return torch.special.i0((x.tanh() * x).exp().sin())
+
+    text = plait.explain(lambda x: nest(body, x), torch.randn(4096, 4))
+    inside = text.partition("runs this graph inside it")[2]
+    assert "Native kernel" in inside and "i0" in inside and "has no native form" in inside
 
 
 def test_explain_says_why_calls_were_traced_and_writes_nothing():

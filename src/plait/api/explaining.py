@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from textwrap import indent
 from typing import Any
 
 import torch
 
 from plait import backends
 from plait.api.compiling import Compiled, CompiledModule
-from plait.ir import Graph, Node, Source
+from plait.ir import Graph, Node, Op, Source
+from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture
 from plait.tracing.executables import bind
@@ -72,6 +74,23 @@ def _plan(graph: Graph, backend: Any) -> Iterator[str]:
         for (name, reason, source), count in Counter(part.reasons).items():
             yield f"    {name}{f' ({count} times)' if count > 1 else ''}: {reason}{_at(source)}"
         yield from _loops(nodes)
+        for node in nodes:
+            for body in _bodies(node.op):
+                yield f"    {node.op.name} runs this graph inside it:{_at(node.source)}"
+                yield from (indent(line, " " * 8) for line in _plan(body, backend))
+
+
+def _bodies(op: Op) -> list[Graph]:
+    """The graphs that a loop or a branch hands to the back end."""
+    bodies: list[Graph] = []
+
+    def note(body: Graph) -> Runner:
+        bodies.append(body)
+        return lambda *inputs: inputs  # it never runs
+
+    if isinstance(op, Primitive):
+        op.bind(note)
+    return bodies
 
 
 def _loops(nodes: tuple[Node, ...]) -> Iterator[str]:

@@ -83,7 +83,7 @@ def plot(losses, found, exact, path):
     for axes, title, field in zip(maps, ["network", "network - exact"], [found, found - exact]):
         limit = field.abs().max()
         style = {"origin": "lower", "extent": (0, 1, 0, 1), "cmap": "RdBu_r"}
-        figure.colorbar(axes.imshow(field.T, vmin=-limit, vmax=limit, **style))
+        figure.colorbar(axes.imshow(field.T.numpy(), vmin=-limit, vmax=limit, **style))
         axes.set(xlabel="x", ylabel="y", title=title)
     figure.savefig(path)
 

@@ -7,14 +7,13 @@ stay the same. A seed is for comparing them: noise that can be repeated gives no
 
 import argparse
 import copy
-import statistics
 import time
 
 import matplotlib.pyplot as plt
 import torch
-from opacus import GradSampleModule
 from opacus.accountants import RDPAccountant
 from opacus.accountants.utils import get_noise_multiplier
+from opacus.grad_sample import wrap_model
 from opacus.optimizers import DPOptimizer
 from sklearn.datasets import load_digits
 from torch import nn
@@ -66,9 +65,9 @@ def plait_step(net, noise, generator):
     return step
 
 
-def opacus_step(net, noise, generator):
+def opacus_step(net, noise, generator, mode):
     """The same, by Opacus."""
-    model = GradSampleModule(net)
+    model = wrap_model(net, mode)
     optimizer = DPOptimizer(
         torch.optim.SGD(net.parameters(), RATE),
         noise_multiplier=noise,
@@ -86,10 +85,16 @@ def opacus_step(net, noise, generator):
     return step
 
 
+def clocks():
+    """Wall seconds and CPU seconds."""
+    return torch.tensor([time.perf_counter(), time.process_time()], dtype=torch.float64)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epsilon", type=float, default=4.0)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--opacus-mode", choices=["ew", "hooks", "functorch"], default="ew")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="private_training.png", help="where to save the plot")
     args = parser.parse_args(argv)
@@ -105,9 +110,10 @@ def main(argv=None):
     )
 
     nets = {"plait": (net := make_network()), "Opacus": copy.deepcopy(net)}
+    ours, theirs = (torch.Generator().manual_seed(args.seed + 1) for _ in nets)
     steps = {
-        name: make(nets[name], noise, torch.Generator().manual_seed(args.seed + 1))
-        for name, make in [("plait", plait_step), ("Opacus", opacus_step)]
+        "plait": plait_step(nets["plait"], noise, ours),
+        "Opacus": opacus_step(nets["Opacus"], noise, theirs, args.opacus_mode),
     }
     seconds, accuracy = {name: [] for name in nets}, {name: [] for name in nets}
     difference = 0.0
@@ -115,9 +121,9 @@ def main(argv=None):
         chosen, sums = train[torch.rand(len(train)) < share], []
         batch = images[chosen], labels[chosen]
         for name, step in steps.items():
-            start = time.perf_counter()
+            start = clocks()
             grads = step(*batch)
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clocks() - start)
             sums.append(nn.utils.parameters_to_vector(grad.flatten() for grad in grads))
             with torch.no_grad():
                 right = nets[name](images[test]).argmax(1) == labels[test]
@@ -130,10 +136,13 @@ def main(argv=None):
     axes.set(xlabel="step", ylabel="test accuracy", title=f"DP-SGD on digits, ε = {epsilon:.2f}")
     print(f"ε = {epsilon:.2f} at δ = {DELTA}, with noise multiplier {noise:.2f}")
     print(f"Largest relative difference between the clipped gradients: {difference:.1e}")
-    print(f"{'':8}{'accuracy':>10}{'median step':>14}{'all steps':>12}")
+    print(f"{'':8}{'accuracy':>10}{'median step (wall, CPU)':>26}{'all steps (wall, CPU)':>24}")
     for name, line in zip(nets, ["-", "--"]):
         axes.plot(accuracy[name], line, label=name)
-        timing = f"{1e3 * statistics.median(seconds[name]):11.2f} ms{sum(seconds[name]):10.1f} s"
+        times = torch.stack(seconds[name])
+        timing = "{:12.2f} ms{:8.2f} ms{:13.1f} s{:7.1f} s".format(
+            *1e3 * times.median(0).values, *times.sum(0)
+        )
         print(f"{name:8}{accuracy[name][-1]:10.1%}{timing}")
     axes.legend()
     figure.savefig(args.plot)

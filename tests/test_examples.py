@@ -78,7 +78,6 @@ def test_poisson_network_nears_the_closed_form():
     assert is_plot("elsewhere.png")
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_private_training_matches_opacus():
     difference, epsilon, accuracy = load("private_training").main(["--steps=30"])
     assert difference < 1e-4

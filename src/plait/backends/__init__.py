@@ -12,7 +12,7 @@ from plait.transforms.analysis import Flags
 from plait.transforms.control.base import settle
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_own_outputs
-from plait.transforms.recomputation import cheapest_to_save, split_at
+from plait.transforms.recomputation import split_for_training
 from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
 
@@ -68,7 +68,7 @@ def build_pair(graph: Graph, wrt: Flags, of: Flags, backend: str | Custom) -> tu
     cut = joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
     if not isinstance(backend, str):
         return backend.build_pair(*cut)
-    forward, backward = split_at(*cut, cheapest_to_save(*cut))
+    forward, backward = split_for_training(*cut)
     return build(forward, backend), build(backward, backend)
 
 

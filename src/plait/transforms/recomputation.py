@@ -8,15 +8,17 @@ tradeoffs in checkpointing by being fusion aware", MLSys 2023).
 import math
 from collections.abc import Sequence
 
-from plait.ir import Graph, Node, Value, prune, prune_derivative
+from plait.ir import Graph, Node, Value, inline, prune
+from plait.ops.constants import full, prune_derivative
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
-from plait.ops.layout import Diagonal, Flip, Sum
+from plait.ops.layout import Diagonal, Flip, Sum, expand, reshape
 from plait.ops.opaque import Aten
-from plait.ops.pointwise import Elementwise
+from plait.ops.pointwise import Elementwise, cast
 from plait.ops.reductions import Extremum
 from plait.ops.slicing import Concat, Pad
 from plait.transforms.analysis import dependents, pick
+from plait.transforms.simplify import build_flat
 
 # A product with this few terms for each element is quicker to redo than to write and read.
 _CHEAP_TERMS = 16
@@ -31,6 +33,24 @@ def _is_cheap(node: Node) -> bool:
         return False
     light = Elementwise | Sum | Extremum | Flip | Diagonal | Concat | Pad | Gather
     return not node.inputs or op.is_view or isinstance(op, light)
+
+
+def split_for_training(joint: Graph, late: Sequence[bool], results: int) -> tuple[Graph, Graph]:
+    """The forward and the backward pass, as from `split_at`, that save the least between them."""
+    saved, gradients = cheapest_to_save(joint, late, results), joint.outputs[results:]
+    seeds = pick(joint.input_types, late)
+    is_loss = len(seeds) == 1 and seeds[0].size == 1 and seeds[0].dtype.is_floating_point
+    if not is_loss or sum(y.type.size for y in gradients) >= sum(y.type.size for y in saved):
+        return split_at(joint, late, results, saved)
+    # The gradients of one number are known but for a factor, and here they are the least to save.
+    inputs = joint.input_types[:-1]
+
+    def scale(*values: Value) -> list[Value]:
+        factor = reshape(values[-1], ())
+        return [y * expand(cast(factor, y.dtype), y.shape) for y in values[len(inputs) : -1]]
+
+    forward = build_flat(lambda *xs: inline(joint, [*xs, full(seeds[0], 1)]), inputs)
+    return forward, build_flat(scale, [*inputs, *(y.type for y in gradients), *seeds])
 
 
 def cheapest_to_save(joint: Graph, late: Sequence[bool], results: int) -> list[Value]:

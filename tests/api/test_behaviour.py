@@ -98,6 +98,19 @@ def test_a_mode_inside_makes_a_constant(name, mode):
     check(GRADIENTS[name](fn)(x), 3 * x**2 + 2 * x * goes_through)
 
 
+@every_gradient
+def test_inference_tensors_may_be_closed_over(gradient):
+    def loss(w, x):
+        return energy(torch.stack([w, x]).prod(0) * scale * x)
+
+    w, xs, scale = torch.randn(3), torch.randn(4, 3), torch.randn(3)
+    want = loop(lambda x: derivative(lambda w: loss(w, x))(w), xs)
+    with torch.inference_mode():
+        w, xs, scale = w.clone(), xs.clone(), scale.clone()
+        check(gradient(lambda w: loss(w, xs[0]))(w), want[0])
+        check(vmap(lambda x: gradient(lambda w: loss(w, x))(w))(xs), want)
+
+
 def test_vjp_fn_obeys_the_mode_of_its_own_call():
     x = torch.randn(3, requires_grad=True)
     with torch.no_grad():
@@ -121,6 +134,18 @@ def test_a_write_to_a_buffer_happens_once(gradient):
     count, x = torch.zeros(()), torch.randn(3)
     check(gradient(lambda x: energy(x) * count.add_(1))(x), derivative(energy)(x))
     assert count == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", [lambda: torch.zeros(2), lambda: torch.tensor([0.0, 0.0])])
+def test_a_tensor_made_inside_takes_mapped_values_and_is_new_each_time(make):
+    def fn(x):
+        total = make()
+        total[0] += x.sum()
+        return total
+
+    xs, fast = torch.randn(4, 3), plait.compile(vmap(fn), backend="aten")
+    check([vmap(fn)(xs), fast(xs), fast(xs)], [loop(fn, xs)] * 3)
 
 
 @every_gradient

@@ -36,6 +36,7 @@ def stacking(*models):
     return lambda: plait.stack_module_state(models)
 
 
+SYMBOLIC = {"tracing_mode": "symbolic"}
 AUX = ": output of function f should be a tuple"
 EMPTY = ": Expected f to be a function that has non-empty output"
 TENSORS = ": expected f(*primals) to return only tensors"
@@ -130,6 +131,7 @@ ROWS = [
     *[(RuntimeError, *row) for row in RUNTIME_ERRORS],
     *[(ValueError, *row) for row in VALUE_ERRORS],
     (IndexError, "Dimension out of range", lambda: vmap(sin, 0, 2)(xs)),
+    (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vjp(sin, x), **SYMBOLIC)(x)),
     (TypeError, "Expected a function", lambda: grad(x)),
     (TypeError, "to be an nn.Module", lambda: functional_call(sin, {}, x)),
     (TypeError, "to be Tensors", lambda: functional_call(linear(), {"bias": 1.0}, x)),

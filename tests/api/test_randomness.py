@@ -1,5 +1,7 @@
 """Random operators under every transform. Eager code with the same seed is the oracle."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch import distributions
 import plait
 from plait import grad, jacfwd, jacrev, vmap
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(batch is split|traced again)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(batch is split|traced again|its own trace)")
 
 # Each takes a tensor of probabilities, and treats its leading axes alike.
 FIXED = {
@@ -204,6 +206,23 @@ def test_seeding_inside_a_compiled_function_happens_on_every_call():
     check([fast(x), fast(x)], [fn(x)] * 2)
 
 
+LOOPS = {
+    "scan": lambda x: plait.scan(lambda c, x: (c, x + torch.rand(())), x[0], x)[1],
+    "while_loop": lambda x: plait.while_loop(
+        lambda i, x: i < len(x),
+        lambda i, x: (i + 1, torch.cat([x[1:], torch.rand(1)])),
+        (torch.tensor(0), x),
+    )[1],
+}
+
+
+@cases(LOOPS)
+def test_each_step_example_and_call_has_its_own_draw(fn):
+    fast, xs = compiled(vmap(fn, randomness="different")), torch.zeros(2, 3)
+    assert len(torch.stack([fast(xs), fast(xs)]).unique()) == 12
+    check(seeded(fast, xs), seeded(fast, xs))
+
+
 def test_permutations():
     got = seeded(vmap(lambda x: torch.randperm(9), randomness="different"), torch.zeros(3))
     check(got, seeded(lambda: torch.stack([torch.randperm(9) for _ in range(3)])))
@@ -213,6 +232,9 @@ def test_strides_decide_the_mask_as_in_eager_code():
     x = torch.rand(6, 7).T
     got = seeded(lambda: plait.vjp(lambda x: F.dropout(x), x)[0])
     check(got, seeded(F.dropout, x))
+    for order in itertools.permutations(range(3)):
+        x = torch.rand(4, 5, 6).permute(order)
+        check(seeded(vmap(torch.rand_like, randomness="different"), x), seeded(torch.rand_like, x))
 
 
 def test_filling_an_input_reaches_the_caller():

@@ -9,6 +9,7 @@ from torch import Tensor
 from plait.api import trees
 from plait.ir import located
 from plait.tracing.capture import Traced, capture
+from plait.tracing.inference import outside_inference_mode
 from plait.transforms.analysis import Flags
 
 Argnums = int | tuple[int, ...]
@@ -67,7 +68,7 @@ class Differentiated:
 
         # Reverse mode differentiates under `no_grad` and in inference mode too.
         if reverse and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 self.traced: Traced = capture(body, self.inputs, differentiated=True)
         else:
             with torch.set_grad_enabled(reverse or torch.is_grad_enabled()):

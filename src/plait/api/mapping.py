@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from plait.api import trees
+from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
 from plait.tracing.mapping import map_examples
 from plait.tracing.trace import Sharding
 
 
+@transform
 def vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
@@ -38,6 +40,7 @@ def vmap(
     return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
 
 
+@transform
 def chunk_vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
@@ -130,18 +133,23 @@ class _MappedArguments:
             raise self.mismatch()
         mapped = []
         for i, (leaf, dim) in enumerate(zip(leaves, dims)):
-            got = f"Got in_dim={dim} for argument {position}"
             if dim is not None and not isinstance(dim, int):
-                raise self.error(f"{got}, but in_dim must be either an integer dimension or None.")
+                problem = "in_dim must be either an integer dimension or None"
+                raise self.error(f"Got in_dim={dim} for argument {position}, but {problem}.")
             if dim is None or (structure is not None and not isinstance(leaf, Tensor)):
                 continue
             if not isinstance(leaf, Tensor):
-                problem = (
-                    f"{got}, a {type(leaf).__name__}. We cannot vmap over non-Tensor arguments."
+                raise self.error(
+                    f"Got in_dim={dim} for an input but the input is of type {type(leaf)}. "
+                    "We cannot vmap over non-Tensor arguments.",
+                    f"Use None as the in_dim of argument {position}.",
                 )
-                raise self.error(problem, "Use None as its in_dim.")
             if not -leaf.ndim <= dim < leaf.ndim:
-                raise self.error(f"{got}, but it is a Tensor of dimensionality {leaf.ndim}.")
+                raise self.error(
+                    f"Got in_dim={dim} for some input, but that input is a Tensor of "
+                    f"dimensionality {leaf.ndim}.",
+                    f"Choose an axis that argument {position} has, or None.",
+                )
             self.batches.append(leaf.movedim(dim, 0) if dim else leaf)
             mapped.append(i)
         self.trees[position] = leaves, structure, mapped

@@ -34,6 +34,9 @@ def functional_call(
     if not isinstance(module, nn.Module):
         got = type(module).__name__
         raise TypeError(located(f"functional_call: Expected module to be an nn.Module, got {got}."))
+    if isinstance(module, torch.jit.ScriptModule):
+        problem = "functional_call: The stateless API can't be used with Jitted modules."
+        raise RuntimeError(located(problem, "Pass the module that was scripted or traced."))
     given = _merged(parameter_and_buffer_dicts)
     if others := [name for name, x in given.items() if not isinstance(x, Tensor | None)]:
         raise TypeError(located(f"functional_call: Expected the values of {others} to be Tensors."))

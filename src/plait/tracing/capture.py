@@ -149,6 +149,8 @@ def capture(
 
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
+    if trace.batch is not None:
+        trace.batch.drawn = 0  # a second attempt meets the same random numbers
     try:
         try:
             with Recording(trace):

@@ -196,7 +196,8 @@ def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
         return args[0]
     with untraced():
         copy = args[0].clone()
-    return Tracer.of(trace.add_operand(copy))
+    view = trace.add_operand(copy)
+    return trace.wrap(view.read(), view.layout)  # it was made here: a write is nobody else's
 
 
 def _rebind(tracer: Tracer, view: View) -> None:

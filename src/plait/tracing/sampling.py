@@ -110,11 +110,20 @@ def _like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 
 
 def _blank(layout: Layout, leading: Shape) -> Tensor:
-    """The strides matter: they decide which number each element gets."""
+    """A tensor for all examples, laid out like the batch: strides decide who gets which number."""
     shape, dtype, device = layout.type
-    if leading:
-        return torch.empty((*leading, *shape), dtype=dtype, device=device)
-    return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device)
+    if not leading:
+        return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device)
+    shape, strides, count = (*leading, *shape), layout.strides, len(leading)
+    order, spare, step = [], list(range(count)), 1
+    for dim in sorted(range(count, len(shape)), key=lambda dim: (strides[dim - count], -dim)):
+        if spare and shape[dim] > 1 and strides[dim - count] == step * shape[spare[-1]]:
+            step *= shape[spare[-1]]  # a gap that a mapped axis must have left
+            order.append(spare.pop())
+        step *= shape[dim]
+        order.append(dim)
+    order = order[::-1] if all(strides) else [dim for dim in range(len(shape)) if dim not in spare]
+    return torch.empty_permuted(shape, spare + order, dtype=dtype, device=device)
 
 
 @_samples("bernoulli_.float", "cauchy_", "exponential_", "geometric_", "log_normal_")
@@ -268,7 +277,7 @@ def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
     for level in trace.lineage():
         is_shared = level.batch is not None and level.batch.randomness == "same"
         if is_shared and _varies(trace, tensors, level):
-            problem = "Vmap does not support same randomness with a batched tensor input"
+            problem = "Vmap does not currently support same randomness with a batched tensor input"
             raise RuntimeError(
                 located(
                     f"{problem}: one draw cannot follow a distribution for each example.",

@@ -31,6 +31,9 @@ class Layout(NamedTuple):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             problem = "plait does not support sparse, nested or quantized tensors here."
             raise NotDense(located(problem, "Pass a dense tensor instead."))
+        if type(tensor) is not Tensor and torch.SymInt in map(type, tensor.shape):
+            problem = "plait does not support tensors with symbolic sizes."
+            raise NotImplementedError(located(problem, "Trace with static shapes."))
         return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
 
     @staticmethod

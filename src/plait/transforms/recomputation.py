@@ -8,8 +8,8 @@ tradeoffs in checkpointing by being fusion aware", MLSys 2023).
 import math
 from collections.abc import Sequence
 
-from plait.ir import Graph, Node, Value, inline, prune
-from plait.ops.constants import full, prune_derivative
+from plait.ir import Graph, Node, Value, inline, prune, prune_derivative
+from plait.ops.constants import full
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import Diagonal, Flip, Sum, expand, reshape

@@ -105,25 +105,26 @@ def settle(graph: Graph) -> Graph:
 @memoised
 def _settle(graph: Graph) -> Graph:
     graph = trim(graph, (True,) * len(graph.outputs))
-    if not any(_unfolded(node.op) for node in graph.nodes):
+    simpler = substituted(graph, lambda op: op.unfolded() if isinstance(op, Control) else None)
+    return graph if simpler is graph else settle(simpler)
+
+
+def substituted(graph: Graph, substitute: Callable[[Op], Graph | None]) -> Graph:
+    """`graph`, with the values of `substitute(op)` in place of each op for which there is one."""
+    substitutes = [substitute(node.op) for node in graph.nodes]
+    if not any(substitutes):
         return graph
 
-    def unfold(*inputs: Value) -> list[Value]:
+    def apply(*inputs: Value) -> list[Value]:
         values = dict(zip(graph.inputs, inputs))
-        for node in graph.nodes:
+        for node, other in zip(graph.nodes, substitutes):
             current_builder().source = node.source
-            operands, simpler = [values[x] for x in node.inputs], _unfolded(node.op)
-            results = (
-                inline(drop_markers(simpler), operands) if simpler else node.op.emit(*operands)
-            )
+            operands = [values[x] for x in node.inputs]
+            results = inline(drop_markers(other), operands) if other else node.op.emit(*operands)
             values.update(zip(node.outputs, results))
         return [values[y] for y in graph.outputs]
 
-    return settle(build_flat(unfold, graph.input_types))
-
-
-def _unfolded(op: Op) -> Graph | None:
-    return op.unfolded() if isinstance(op, Control) else None
+    return build_flat(apply, graph.input_types)
 
 
 def settled_body(body: Graph) -> Graph:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Graph, Type, Value, inline, prune
-from plait.ops.base import Backend, Runner, Tangent
+from plait.ops.base import Backend, Tangent
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import (
@@ -63,12 +63,11 @@ class Recurrence(Control):
         inputs = fixed_point(lambda flags: reach(self.body, flags)[: self.carries], flags)
         return inputs, inputs[: self.carries] + reach(self.body, inputs)[self.carries :]
 
-    def build_step(self, backend: Backend) -> tuple[Runner, Runner]:
-        """What the constants alone decide, to run once, and the rest of the body."""
+    def split(self) -> tuple[Graph, Graph]:
+        """For a back end: what the constants alone decide, to run once, and the rest of a step."""
         body = settled_body(self.body)
         changing = [i < self.carries + self.slices for i in range(len(body.inputs))]
-        once, step = partition(body, changing, [True] * len(body.outputs))
-        return backend(once) if once.nodes else _selection(once), backend(step)
+        return partition(body, changing, [True] * len(body.outputs))
 
     def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
         varying, results = self.reached(tuple(mapped), outputs_depending_on)
@@ -111,12 +110,6 @@ class Recurrence(Control):
         return Trimmed(smaller, read, needed)
 
 
-def _selection(graph: Graph) -> Runner:
-    """Run a graph that has no nodes."""
-    positions = [graph.inputs.index(y) for y in graph.outputs]
-    return lambda *inputs: tuple([inputs[i] for i in positions])
-
-
 def own_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A step may return its input or a constant, but a loop's results belong to its caller."""
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
@@ -138,7 +131,7 @@ class Scan(Recurrence):
         return [type.with_shape((self.length, *type.shape)) for type in types]
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
-        prepare, step = self.build_step(backend)
+        prepare, step = map(backend, self.split())
         types, count = self._stacked(self.body.output_types[self.carries :]), self.carries
         order = range(self.length)[:: -1 if self.reverse else 1]
 

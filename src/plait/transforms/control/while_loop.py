@@ -49,7 +49,7 @@ class While(Recurrence):
         return self.body.inputs[0].ndim > 0
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
-        prepare, step = self.build_step(backend)
+        prepare, step = map(backend, self.split())
         goes_on = torch.any if self.is_masked else bool
 
         def run(*inputs: Tensor) -> list[Tensor]:

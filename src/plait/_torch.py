@@ -421,7 +421,7 @@ next_node_number = _C._autograd._get_sequence_nr
 
 def intercept_apply(replacement: Callable[..., Any]) -> None:
     """Send `Function.apply` to `replacement(cls, *args)`, even where it was bound earlier."""
-    torch.autograd.function._SingleLevelFunction.apply = classmethod(replacement)  # type: ignore[assignment,method-assign]
+    torch.autograd.function._SingleLevelFunction.apply = classmethod(replacement)  # type: ignore[attr-defined]
 
 
 def node_number(node: Any) -> int:

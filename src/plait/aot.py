@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from plait import _torch
 from plait.api.compiling import Compiled, CompiledModule, memory_efficient_fusion
+from plait.api.wrapper import transform
 from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
 from plait.ir import Graph, Type, Value, prune
@@ -88,6 +89,7 @@ def _partition(
     return to_fx(forward), to_fx(with_own_outputs(backward))
 
 
+@transform
 def aot_function(
     fn: Callable[..., Any],
     fw_compiler: Compiler,

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from plait.api.mapping import mapped
+from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size
 from plait.ir import located
 from plait.ops.collectives import Ranks
@@ -18,6 +19,7 @@ from plait.tracing.trace import Sharding, tracing
 __all__ = ["vmap"]
 
 
+@transform
 def vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,

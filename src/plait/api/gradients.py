@@ -9,10 +9,10 @@ from torch import Tensor
 from plait import _torch
 from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
+from plait.api.residuals import run_first_half
+from plait.api.wrapper import transform
 from plait.api.wrapping import transformed
-from plait.ir import Graph, Type, located
-from plait.tracing.capture import Traced
-from plait.tracing.program import Program
+from plait.ir import Type, located
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
 from plait.transforms.jacobians import jacobian_graph
@@ -21,6 +21,7 @@ from plait.transforms.simplify import flatten
 _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 
 
+@transform
 def grad(
     func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -38,6 +39,7 @@ def grad(
     return transformed(func, apply)
 
 
+@transform
 def grad_and_value(
     func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -85,9 +87,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
         raise RuntimeError(located("vjp(f, *primals): Expected at least one primal."))
     call = Differentiated("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
     call.require_tensor_outputs(differentiable=True)
-    forward, backward = split_vjp(call.traced.graph, call.wrt, call.of)
-    results, residuals = _run_for_later(call.traced, forward)
-    pull = Program(backward, (), call.traced.backend)
+    results, pull = run_first_half(call.traced, *split_vjp(call.traced.graph, call.wrt, call.of))
     inputs, output, types = call.input_structure, call.output, call.output_types
 
     @_torch.hidden_from_dynamo
@@ -103,7 +103,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
             torch.is_grad_enabled() if create_graph is None else create_graph
         ):
             seeds = [_conformed("cotangent", "output", *pair) for pair in zip(seeds, types)]
-            return trees.unflatten(inputs, pull(*seeds, *residuals))
+            return trees.unflatten(inputs, pull(seeds))
 
     result = output.fill(results), vjp_fn
     return (*result, call.aux.fill(results[output.count :])) if has_aux else result
@@ -145,9 +145,7 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     checked_tangents(title, primals, primals)
     call = Differentiated(title, func, primals, {}, _all(primals), False, reverse=False)
     call.require_tensor_outputs(differentiable=False)
-    forward, linear = split_jvp(call.traced.graph, call.wrt, call.of)
-    results, residuals = _run_for_later(call.traced, forward)
-    push = Program(linear, (), call.traced.backend)
+    results, push = run_first_half(call.traced, *split_jvp(call.traced.graph, call.wrt, call.of))
     inputs, output, types = call.input_structure, call.output, list(map(Type.of, call.inputs))
 
     @_torch.hidden_from_dynamo
@@ -166,19 +164,9 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
                     raise RuntimeError(
                         located(f"{title}: {problem} of its primal: {got}, not {wanted}.")
                     )
-        return output.fill(push(*seeds, *residuals))
+        return output.fill(push(seeds))
 
     return output.fill(results), jvp_fn
-
-
-def _run_for_later(traced: Traced, forward: Graph) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """The results and the residuals. Those keep their history, for a later call may record."""
-    is_paused = not torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    if not is_paused or not any(x.requires_grad for x in traced.operands):
-        return traced.run(forward)
-    with torch.enable_grad():
-        results, residuals = traced.run(forward)
-    return [y.clone() for y in results], residuals
 
 
 def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:

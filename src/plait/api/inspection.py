@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait.api import trees
+from plait.api.wrapper import transform
 from plait.api.wrapping import transformed
 from plait.ir import located
 from plait.tracing.capture import capture
@@ -28,6 +29,7 @@ def make_fx(
     return proxy_tensor.make_fx(f, decomposition_table, **options)
 
 
+@transform
 def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:
     """`func`, computed without in-place operators, as `make_fx` will show.
 

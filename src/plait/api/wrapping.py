@@ -6,7 +6,18 @@ from typing import Any
 
 from plait import _torch
 from plait.api.compiling import Compiled
+from plait.api.wrapper import Wrapper
 from plait.ir import located
+
+
+class _Transformed(Wrapper):
+    def __init__(self, func: Callable[..., Any], apply: Callable[..., Any]) -> None:
+        super().__init__(func)
+        self._call = functools.partial(apply, func)
+
+    @_torch.hidden_from_dynamo
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs)
 
 
 @_torch.hidden_from_dynamo
@@ -14,12 +25,7 @@ def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable
     """The function that calls `apply(func, args, kwargs)`, under the name of `func`."""
     if not callable(func):
         raise TypeError(located(f"Expected a function to transform, got {type(func).__name__}."))
-
-    @_torch.hidden_from_dynamo
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return apply(func, args, kwargs)
-
-    functools.update_wrapper(wrapper, func, updated=())
+    wrapper = _Transformed(func, apply)
     if isinstance(func, Compiled):
         # No Python of the user's stands between the two, so compiling both changes nothing,
         # and saves tracing the outer one on every call.

@@ -21,6 +21,8 @@ NAMES = ("auto", "native", "inductor", "aten")
 REMOVING = ("mutations", "mutations_and_views")
 # A dispatch mode, such as that of `make_fx`, would take other back ends' results for constants.
 VISIBLE = (None, "aten", *REMOVING)
+# A longer graph is far too large for a kernel, and finding that out would take minutes.
+_MOST_NATIVE_NODES = 50_000
 
 
 class Custom(Protocol):
@@ -82,7 +84,9 @@ def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
     if backend == "auto":
         devices = {y.type.device.type for y in (*graph.inputs, *graph.outputs)}
         backend = "inductor" if "cuda" in devices else "native" if devices <= {"cpu"} else "aten"
-    return "aten" if backend == "native" and not _has_llvm() else backend
+    if backend == "native" and (len(graph.nodes) > _MOST_NATIVE_NODES or not _has_llvm()):
+        return "aten"
+    return backend
 
 
 @functools.cache

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from plait.ir.printer import format_graph
 from plait.ir.source import Source
+from plait.ir.threads import Local, cached_property
 
 Shape = tuple[int, ...]
 
@@ -92,7 +91,7 @@ class Value:
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
 
 
-class _Emitting(threading.local):
+class _Emitting(Local):
     """The builder that this thread's operations go to."""
 
     builder: Any = None

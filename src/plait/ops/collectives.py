@@ -5,7 +5,6 @@ tensor. So before any data moves, the ranks tell each other what they are about 
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value, located
+from plait.ir.threads import Local
 from plait.ops.base import LinearOp
 from plait.ops.layout import move_axis
 from plait.ops.slicing import select
@@ -26,7 +26,7 @@ _FAILED = "raised "
 _KNOWN_TO_ALL = "plait: the other ranks stop with an error too."
 
 
-class _Thread(threading.local):
+class _Thread(Local):
     is_reading = False
 
 

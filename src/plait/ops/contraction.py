@@ -55,12 +55,12 @@ class Contract(Primitive):
         plan = self._plan
         if plan.swapped:
             a, b = b, a
-        a, b = a.permute(plan.first), b.permute(plan.second)
+        a, b = _permuted(a, plan.first), _permuted(b, plan.second)
         batch, terms = plan.batch_rank, len(self.summed)
         shared, rows = a.shape[:batch], a.shape[batch : a.ndim - terms]
         columns, depth = b.shape[batch + terms :], math.prod(b.shape[batch : batch + terms])
-        a = a.reshape(*shared, math.prod(rows), depth)
-        b = b.reshape(*shared, depth, math.prod(columns))
+        a = _reshaped(a, (*shared, math.prod(rows), depth))
+        b = _reshaped(b, (*shared, depth, math.prod(columns)))
         if depth == 1:
             product = a * b
         elif a.shape[-2] == b.shape[-1] == 1 and batch:
@@ -71,7 +71,7 @@ class Contract(Primitive):
                 product.addcmul_(a[..., k : k + 1], b[..., k : k + 1, :])
         else:
             product = torch.matmul(a, b)
-        return product.reshape((*shared, *rows, *columns)).permute(plan.order)
+        return _permuted(_reshaped(product, (*shared, *rows, *columns)), plan.order)
 
     @cached_property
     def _plan(self) -> "_MatmulPlan":
@@ -104,6 +104,15 @@ class Contract(Primitive):
         if is_linear(a):
             return [contract(cotangent, self.result, conj(b), self.right, self.left), None]
         return [None, contract(conj(a), self.left, cotangent, self.result, self.right)]
+
+
+# A view that changes nothing costs as much as a small product, and more under autograd.
+def _permuted(x: Tensor, order: list[int]) -> Tensor:
+    return x if order == sorted(order) else x.permute(order)
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else x.reshape(shape)
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
+from plait.ir.threads import cached_property
 from plait.ops.base import LinearOp, Primitive, Tangent, type_of
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import reshape, spread, without

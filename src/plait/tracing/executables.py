@@ -1,21 +1,25 @@
 """The code for each graph, built when it first runs and kept for the calls that follow."""
 
-import threading
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from plait import _torch, backends
 from plait.ir import Graph
+from plait.ir.threads import new_lock
 from plait.ops.base import Runner
+from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.modes import untraced
 from plait.tracing.tracer import Tracer, escaped_error
 from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.finishing import with_numbers
 from plait.transforms.simplify import memoised
+
+T = TypeVar("T")
 
 
 class Executable:
@@ -33,8 +37,7 @@ class Executable:
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
         if self._runner is None:
-            with untraced(), torch.no_grad():
-                self._runner = backends.build(self.graph, self.backend)
+            self._runner = _aside(backends.build, self.graph, self.backend)
         return self.run_with(self._runner, inputs)
 
     def run_with(self, runner: Runner, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -58,14 +61,18 @@ class Executable:
 
     def pair(self, wrt: Flags, of: Flags) -> tuple[Runner, Runner]:
         """The forward pass that saves values, and the backward pass that reads them."""
-        if (wrt, of) not in self._pairs:
+        if (pair := self._pairs.get((wrt, of))) is None:
             if len(self._pairs) >= 8:
                 self._pairs.clear()
-            with untraced(), torch.no_grad():
-                self._pairs[wrt, of] = backends.build_pair(
-                    self.graph, wrt, of, self.backend or "aten"
-                )
-        return self._pairs[wrt, of]
+            pair = _aside(backends.build_pair, self.graph, wrt, of, self.backend or "aten")
+            self._pairs[wrt, of] = pair
+        return pair
+
+
+@undone_if_interrupted
+def _aside(function: Callable[..., T], *args: Any) -> T:
+    with untraced(), torch.no_grad():
+        return function(*args)
 
 
 def bind(
@@ -75,9 +82,9 @@ def bind(
     executable, literals = _variants(graph, len(numbers), backend).admit(numbers)
     if len(literals) == len(numbers):
         return executable, []
-    with untraced():
-        changing = [x for i, x in enumerate(numbers) if i not in literals]
-        return executable, [torch.scalar_tensor(x, dtype=torch.float64) for x in changing]
+    changing = [x for i, x in enumerate(numbers) if i not in literals]
+    scalar = partial(torch.scalar_tensor, dtype=torch.float64)
+    return executable, _aside(list, map(scalar, changing))
 
 
 class _Variants:
@@ -86,7 +93,7 @@ class _Variants:
     def __init__(self, graph: Graph, backend: backends.Choice) -> None:
         self.graph, self.backend = graph, backend
         self.latest: tuple[Executable, dict[int, float]] | None = None
-        self.lock = threading.RLock()
+        self.lock = new_lock()
 
     def admit(self, numbers: Sequence[float]) -> tuple[Executable, dict[int, float]]:
         with self.lock:

@@ -5,7 +5,6 @@ autograd. The function mode sees the few Python calls that never become an opera
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from plait import _torch
 from plait.ir import user_source
+from plait.ir.threads import new_lock
 from plait.tracing.trace import Trace, tracing
 
 Handler = Callable[..., Any]
@@ -23,7 +23,7 @@ _overrides: dict[Any, Handler] = {}
 _handlers: dict[Any, Handler] = {}
 _choosers: list[Callable[[Any], Handler | None]] = []
 _patches: list[Callable[[], None]] = []
-_patching = threading.Lock()
+_patching = new_lock()
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:

@@ -6,7 +6,6 @@ and the backward pass meets the numbers that the forward pass did.
 """
 
 import math
-import threading
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,13 +13,14 @@ import torch
 from torch import Tensor
 
 from plait.ir import Shape, Type, Value
+from plait.ir.threads import new_lock
 from plait.ops.base import Primitive
 from plait.tracing.demand import NoValue
 from plait.tracing.draws import Draw, default_generator, drawn
 from plait.tracing.modes import untraced
 from plait.tracing.trace import Trace
 
-_borrowing_generator = threading.Lock()
+_borrowing_generator = new_lock()
 
 
 def drawn_at_step(trace: Trace, draw: Draw) -> Tensor:

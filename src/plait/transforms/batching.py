@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from plait.ir import (
     located,
     prune_derivative,
 )
+from plait.ir.threads import cached_property
 from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import Flags, partition, pick, unpick

@@ -34,7 +34,7 @@ from plait.transforms.custom import Rule, final
 _MOST_SITES = 512
 
 
-@dataclass
+@dataclass(eq=False)
 class Traced:
     """A rule, and what its graph reads: `(*numbers, *operands, *seeds)`."""
 

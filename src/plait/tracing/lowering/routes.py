@@ -86,7 +86,7 @@ def _lower(
             or _as_opaque(signature, layouts, types)
         )
         return Lowered(
-            call_of(graph), results, [x.storage_offset() for x in tensors], packer(result)
+            call_of(graph), results, [int(x.storage_offset()) for x in tensors], packer(result)
         )
 
 
@@ -212,7 +212,7 @@ def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
     """The call, made safe for what a graph allows: any strides, and no result that is a view."""
     if signature.op is torch.ops.aten.view.dtype:
         return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
-    if signature.op.overloadpacket is torch.ops.aten.searchsorted:  # it would warn
+    if signature.op.__name__.startswith(("searchsorted", "_embedding_bag")):
         return lambda *xs: signature.call(*map(Tensor.contiguous, xs))
     return signature.call
 

@@ -22,7 +22,7 @@ DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 BATCH_RULES: dict[Any, Callable[..., Any]] = {}
 
 # A rule's result that only a kernel's own backward would read. It is filled with zeros.
-BLANK = object()
+BLANK: Any = object()
 
 
 class Float(Value):

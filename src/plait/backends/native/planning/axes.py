@@ -3,12 +3,12 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from plait.backends.native.form import Axes
 from plait.backends.native.planning.signatures import Signature, signature
 from plait.ir import Graph, Node, Value
+from plait.ir.threads import cached_property
 
 # Nodes that cost nothing. Each use gets its own, or a shared one would tie unrelated axes together.
 FREE = frozenset({"broadcast", "literal", "zero", "basis", "iota"})

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Callable
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llvmlite
@@ -12,6 +12,7 @@ from plait.backends.native.codegen.kernel import Needs, generate
 from plait.backends.native.form import Form
 from plait.backends.native.runtime import disk, jit
 from plait.backends.native.target import Target
+from plait.ir.threads import cached_property
 
 _HEADER = struct.Struct(f"<{len(Needs._fields)}q")
 

@@ -1,16 +1,21 @@
 """LLVM IR to object code, and object code to a function, inside this process."""
 
 import ctypes
-import threading
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from plait.backends.native.codegen.kernel import ENTRY
-from plait.backends.native.target import Target
+from plait.backends.native.target import Target, host
+from plait.ir.threads import new_lock
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
-_lock = threading.Lock()
+_lock = new_lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of its work
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @cache
@@ -59,3 +64,12 @@ def link(code: bytes, target: Target) -> Callable[[bytes], int]:
         function = _SIGNATURE(engine.get_function_address(ENTRY))
     function.engine = engine  # type: ignore[attr-defined]  # it owns the code's memory
     return function
+
+
+def try_out() -> None:
+    """Raise unless this process can compile a function and call it."""
+    with _lock:
+        _llvm().check_jit_execution()
+    text = f"define i64 @{ENTRY}(ptr %table) {{ ret i64 7 }}"
+    if link(assemble(text, host()), host())(b"") != 7:
+        raise RuntimeError("its code gives a wrong result")

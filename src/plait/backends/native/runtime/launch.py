@@ -23,6 +23,11 @@ _MOST_SPLIT_SUM_BYTES = 4096  # larger sums are costly to clear and add, so they
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
 
+# OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+_was_forked: list[bool] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _was_forked.append(True))
+
 
 @cache
 def _parallel_entry() -> int:
@@ -78,7 +83,7 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
             return fallback()(*inputs)
         outputs = tuple([allocate() for allocate in allocators])
         addresses += [y.data_ptr() for y in outputs]
-        slices, threads, size = division(torch.get_num_threads())
+        slices, threads, size = division(1 if _was_forked else torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
         if function(pack(batch, slices, threads, parallel, scratch, 0, 0, 0, *library, *addresses)):
             return fallback()(*inputs)

@@ -1,0 +1,58 @@
+"""An object that stands for a function: under its name, as a method, and in a pickle."""
+
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from plait import _torch
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+class Wrapper:
+    # The call that made it. A closure cannot be pickled, but can be made again.
+    recipe: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, func, updated=())  # type: ignore[arg-type]
+        vars(self).setdefault("__name__", type(func).__name__)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        name = vars(self).get("__qualname__", vars(self)["__name__"])
+        return f"<plait.{self.recipe[0].__name__ if self.recipe else 'transform'} of {name}>"
+
+    def __reduce__(self) -> Any:
+        # As a decorator it has taken the function's place, and like a function it goes by name.
+        name = vars(self).get("__qualname__", "")
+        try:
+            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
+        except AttributeError:
+            pass
+        if self.recipe is None:
+            raise TypeError(f"cannot pickle {self!r}")
+        return _remake, self.recipe
+
+
+def _remake(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return factory(*args, **kwargs)
+
+
+def transform(factory: Factory) -> Factory:
+    """Mark a public function that returns a `Wrapper`, so that the wrapper can be pickled."""
+
+    @functools.wraps(factory)
+    @_torch.hidden_from_dynamo
+    def make(*args: Any, **kwargs: Any) -> Any:
+        made = factory(*args, **kwargs)
+        if isinstance(made, Wrapper):
+            made.recipe = make, args, kwargs
+        return made
+
+    return make  # type: ignore[return-value]

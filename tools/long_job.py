@@ -1,0 +1,114 @@
+"""The checks of a long job that are too slow for the tests. It exits with 1 if any fails.
+
+python tools/long_job.py [calls] [shapes] [graph] [interrupts]
+"""
+
+import gc
+import itertools
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import plait
+
+MOST_GROWTH_MB = 8
+MOST_SLOWDOWN = 2  # in time per operation, on a graph ten times as long
+
+
+def resident_mb():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def loss(w, x, scale=1.0):
+    return (scale * torch.tanh(w @ x)).square().sum()
+
+
+def variants():
+    per_example = plait.vmap(plait.grad(loss), (None, 0))
+    return {"eager": per_example, "compiled": plait.compile(per_example)}
+
+
+def stays_flat(title, job, warm_up, count):
+    for i in range(warm_up):
+        job(i)
+    before = resident_mb()
+    for i in range(warm_up, warm_up + count):
+        job(i)
+    growth = resident_mb() - before
+    print(f"{title}: {before:.0f} MB after {warm_up} calls, {growth:+.1f} MB after {count} more")
+    return growth < MOST_GROWTH_MB
+
+
+def calls():
+    """New tensors and a new float on every call, and a backward pass."""
+    for name, function in variants().items():
+
+        def job(i, function=function):
+            w = torch.randn(8, 4, requires_grad=True)
+            function(w, torch.randn(256, 4), scale=1 + i / 1000).square().sum().backward()
+
+        yield stays_flat(f"calls, {name}", job, 300, 10_000)
+
+
+def shapes():
+    """No shape comes twice. The warm-up fills the caches, which are all bounded."""
+    for name, function in variants().items():
+
+        def job(i, function=function):
+            function(torch.randn(2 + i % 50, 1 + i // 50), torch.randn(16 + i % 97, 1 + i // 50))
+
+        yield stays_flat(f"shapes, {name}", job, *((3000, 3000) if name == "eager" else (600, 600)))
+
+
+def chain(x, operations):
+    for _ in range(operations // 4):
+        x = x + 1e-5 * torch.sin(x * x)
+    return x.sum()
+
+
+def graph():
+    """Time per operation for a first call, with its check. The long graph falls back to ATen."""
+    xs = torch.rand(64, 2, dtype=torch.float64, requires_grad=True)
+    function, costs = plait.vmap(plait.grad(chain)), []
+    for operations, finish in (10_000, lambda f: f), (100_000, plait.compile):
+        start = time.process_time()
+        got = finish(function)(xs.detach(), operations=operations)
+        seconds = time.process_time() - start
+        torch.testing.assert_close(got, torch.autograd.grad(chain(xs, operations), xs)[0])
+        print(f"graph: {operations} operations in {seconds:.1f} s of CPU time")
+        costs.append(seconds / operations)
+    yield costs[1] < MOST_SLOWDOWN * costs[0]
+
+
+def interrupts():
+    """Real signals at random times, during tracing, compiling and kernels."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    w, sizes, hits = torch.randn(8, 4), itertools.count(20_000), 0
+    for name in itertools.islice(itertools.cycle(variants()), 300):
+        function, xs = variants()[name], torch.randn(next(sizes), 4)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4, -1))
+            for _ in range(20):
+                function(w, xs)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            hits += 1
+        leaf = w.clone().requires_grad_()
+        loss(leaf, xs[-1]).backward()
+        torch.testing.assert_close(function(w, xs)[-1], leaf.grad)
+    print(f"interrupts: right answers after each of {hits}")
+    yield hits > 0
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (calls, shapes, graph, interrupts)}
+    random.seed(0)
+    torch.manual_seed(0)
+    outcomes = [passed for name in sys.argv[1:] or checks for passed in checks[name]()]
+    sys.exit(0 if all(outcomes) else 1)

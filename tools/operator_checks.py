@@ -17,16 +17,27 @@ from torch.testing._internal import common_methods_invocations as catalogue
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import plait
+from plait.tracing import demand
+from plait.transforms import batching
 
 EXAMPLES = 3
 LARGEST_SAMPLE = 3000
 DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool)
-TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.complex64: 1e-3}
+TOLERANCES = {
+    torch.complex32: 2e-2,
+    torch.float16: 2e-2,
+    torch.bfloat16: 1e-1,
+    torch.float32: 1e-3,
+    torch.complex64: 1e-3,
+}
 # Their results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty")
 # Their distribution depends on an operand, so `vmap` cannot give all examples one draw, and no
 # loop draws the same numbers. Under `vmap` only their shapes and dtypes are compared.
 DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
+
+# PyTorch's backward formula disagrees with finite differences, so it is no oracle.
+WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 
 ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
 
@@ -102,7 +113,7 @@ class Case:
         ]
         tensors = pick(self.leaves, self.is_operand)
         self.operands = tuple(x.detach() for x in tensors)
-        self.wrt = [x.requires_grad for x in tensors]
+        self.wrt = [x.requires_grad and entry.name not in WRONG_IN_AUTOGRAD for x in tensors]
         self.leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in self.leaves]
         self.results = reference(self, *self.operands)
         self.tolerance = max(
@@ -359,6 +370,9 @@ def plain_random_entries():
 
 def outcome(check, case):
     """`(verdict, detail)`: passed, looped, split, skipped, raised or wrong."""
+    # plait warns once for each line, and here every entry is called from the same one.
+    for cached in batching.batch_graph, batching._warn_of_loop, demand._warnings_for:
+        cached.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -367,11 +381,9 @@ def outcome(check, case):
             return "skipped", ""
         except Exception as error:
             is_wrong = isinstance(error, AssertionError) and _was_raised_outside_plait(error)
-            return (
-                "wrong" if is_wrong else "raised",
-                f"{type(error).__name__}: {' '.join(str(error).split())[:300]}",
-            )
-    for verdict, phrase in ("looped", "no batching rule"), ("split", "batch is split"):
+            text = " ".join(str(error).split()).split(__file__)[0]
+            return "wrong" if is_wrong else "raised", f"{type(error).__name__}: {text[:300]}"
+    for verdict, phrase in ("looped", "once for each example"), ("split", "reads a value"):
         if told := [str(w.message) for w in caught if phrase in str(w.message)]:
             return verdict, told[0].splitlines()[0]
     return "passed", ""

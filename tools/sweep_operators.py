@@ -5,8 +5,7 @@
     python tools/sweep_operators.py --resume         # what has no result yet
     python tools/sweep_operators.py --failed         # what has not passed without a loop
 
-Each entry runs in a process of its own, so that a crash in a kernel ends only that entry, and so
-that warnings which plait gives once are seen for each entry.
+Entries run in a child process, so that a crash in a kernel costs only one of them.
 """
 
 import argparse
@@ -45,22 +44,31 @@ def run_entry(name, options):
         return {key: worst([outcome(CHECKS[key], case) for case in cases]) for key in checks}
 
 
-def run_apart(name, options):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(run_entry(name, options)))
-    child.start()
-    sender.close()
-    try:
-        if receiver.poll(SECONDS_PER_ENTRY):
-            return receiver.recv()
-        problem = "timed out"
-    except EOFError:
-        problem = "crashed"
-    finally:
-        child.kill()
-        child.join()
-    return dict.fromkeys(options.check or CHECKS, ("raised", problem))
+def run_apart(names, options):
+    """Yield each name with its results. A child that crashes or hangs is replaced."""
+
+    def work(sender):
+        for name in todo:
+            sender.send(run_entry(name, options))
+
+    context, todo = multiprocessing.get_context("fork"), collections.deque(names)
+    while todo:
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(sender,))
+        child.start()
+        sender.close()
+        try:
+            while todo and receiver.poll(SECONDS_PER_ENTRY):
+                row = receiver.recv()
+                yield todo.popleft(), row
+            problem = "timed out"
+        except EOFError:
+            problem = "crashed"
+        finally:
+            child.kill()
+            child.join()
+        if todo:
+            yield todo.popleft(), dict.fromkeys(options.check or CHECKS, ("raised", problem))
 
 
 def failing(row, verdicts):
@@ -100,7 +108,7 @@ def exceptions(results, verdicts):
     lines = ["| Entry | Under | Reason |", "|---|---|---|"]
     for name, row in sorted(results.items()):
         if keys := failing(row, verdicts):
-            reason = row[keys[0]][1].split(" /")[0].split(", so ")[0].replace("|", "/")
+            reason = row[keys[0]][1].split(", so ")[0].replace("|", "/")
             under = ", ".join(f"`{key}`" for key in keys)
             lines.append(f"| `{name}` | {under} | {textwrap.shorten(reason, 160)} |")
     return lines
@@ -162,14 +170,9 @@ def main():
     if options.failed:
         names = [name for name in names if failing(results.get(name, {}), ("looped", *FAILURES))]
 
-    for name in (
-        "nn.functional.nll_loss",
-        "nn.functional.layer_norm",
-    ):  # imports, which every child would repeat
-        run_entry(name, options)
-    gc.freeze()  # or each child's collector copies the whole catalogue
-    for name in names:
-        row = results[name] = run_apart(name, options)
+    gc.freeze()  # or the collector keeps walking the whole catalogue
+    for name, row in run_apart(names, options):
+        results[name] = row
         path.write_text(json.dumps(results))
         if keys := failing(row, ("looped", *FAILURES)):
             print(name, keys, *worst(row.values()), flush=True)

@@ -18,7 +18,7 @@ DYNAMIC = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*batch is split")
+@pytest.mark.filterwarnings("ignore:.*reads a value")
 @pytest.mark.parametrize("fn", DYNAMIC.values(), ids=DYNAMIC)
 @settings(max_examples=8)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=6, max_size=6), min_size=1, max_size=3))

@@ -32,3 +32,14 @@ def test_formulas_have_their_own_derivatives(fn):
     check(jvp(slope, (a.clone(),), (v,))[1], curvature(a.clone()))
     third = grad(lambda a: (curvature(a) * v).sum())(a.clone())
     check(third, finite_difference(curvature, a, v, 1e-4), 1e-5)
+
+
+def test_complex_svd_refuses_only_a_loss_that_depends_on_the_phase():
+    def invariant(a):
+        u, _, vh = torch.linalg.svd(a)
+        return (u @ vh).real.sin().sum()
+
+    a = torch.randn(3, 3, dtype=torch.complex128, requires_grad=True)
+    check(grad(invariant)(a.detach()), torch.autograd.grad(invariant(a), a)[0])
+    with pytest.raises(RuntimeError, match="phase"):
+        grad(lambda a: torch.linalg.svd(a).U.imag.sum())(a.detach())

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import check, derivative
+from oracles import check, derivative, finite_difference
 
 from plait import jacfwd, jacrev
 
@@ -91,3 +91,15 @@ def test_scattered_product_has_second_derivatives_at_repeated_zeros():
 
     want = derivative(lambda x: torch.stack([x[1], x[0] * x[2] * x[3]]), 2)(x)
     check(jacfwd(jacrev(scattered))(x), want)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (2,), 1),
+        lambda x: x.index_fill(0, torch.tensor([1, 1, -1]), x[0].sin()),
+    ],
+)
+def test_overwritten_elements_count_once(fn):
+    x, direction = torch.randn(2, 5)
+    check(jacrev(fn)(x) @ direction, finite_difference(fn, x, direction))

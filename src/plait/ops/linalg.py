@@ -18,7 +18,6 @@ from plait.ops.contraction import contract, matmul
 from plait.ops.layout import matrix_transpose
 from plait.ops.pointwise import (
     add_all,
-    cast,
     conj,
     eq,
     ge,
@@ -181,8 +180,7 @@ class Cholesky(MatrixOp):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         # dL = L Φ(L⁻¹ dA L⁻ᴴ), where Φ keeps the lower triangle and half of the diagonal.
         factor, solve = outputs[0], TriangularSolve(upper=False)
-        change = (tangents[0] + adjoint(tangents[0])) * 0.5
-        inner = solve(factor, adjoint(solve(factor, change)))
+        inner = solve(factor, adjoint(solve(factor, adjoint(tangents[0]))))
         diagonal = eq(positions(inner.type, -2), positions(inner.type, -1))
-        halved = cast(real(inner), inner.dtype) * 0.5
-        return matmul(factor, where(diagonal, halved, triangle(inner, upper=False))), None
+        below = triangle(inner + adjoint(inner), upper=False)
+        return matmul(factor, where(diagonal, inner, below) * 0.5), None

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from plait import _torch
 from plait.tracing.demand import value_of
 from plait.tracing.dispatch import composes, compute
-from plait.tracing.lowering.signature import in_schema_order
+from plait.tracing.lowering.signature import in_schema_order, tensors_in
 from plait.tracing.modes import Recording, handles, overrides, untraced
 from plait.tracing.trace import Trace
+from plait.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 
@@ -124,7 +126,7 @@ def _attend(
 @overrides(F.scaled_dot_product_attention)
 def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Written out for every device, since no fused kernel has a second derivative."""
-    if torch.overrides.has_torch_function((*args, *kwargs.values())):
+    if not {type(x) for x in tensors_in([*args, *kwargs.values()])} <= {Tensor, Tracer, Parameter}:
         return func(*args, **kwargs)  # a mask with rules of its own, such as a CausalBias
     return _attend(*args, **kwargs)
 

@@ -56,4 +56,4 @@ def _times(trace: Trace, matrix: Tensor, x: Tensor, transposed: bool) -> Tensor:
     with untraced(), torch.enable_grad():
         entries, places = _torch.coordinates(matrix)
         operands = entries, x, *places.unbind()[order]
-    return trace.wrap(*trace.emit(SparseProduct(height), tuple(map(trace.read, operands))))
+    return trace.wrap(trace.emit(SparseProduct(height), tuple(map(trace.read, operands)))[0])

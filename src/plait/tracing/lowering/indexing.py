@@ -103,7 +103,7 @@ def _gather(out: Type, x: Value, dim: int, index: Value, *_: Any) -> Any:
     return take_along(_cropped(x, index, axis(x, dim)), axis(x, dim), index)
 
 
-def _scatter(x: Value, dim: int, index: Value, new: Any, accumulate: bool) -> Value:
+def _scatter(accumulate: bool, x: Value, dim: int, index: Value, new: Any) -> Value:
     if index.type.size == 0:
         return x
     x, index = _with_an_axis(x), _from_the_start(_with_an_axis(index), "scatter")
@@ -116,5 +116,5 @@ def _scatter(x: Value, dim: int, index: Value, new: Any, accumulate: bool) -> Va
     return move_axis(_written(table, new, [index], accumulate, x.ndim - 1), -1, dim)
 
 
-lowers("scatter.src", "scatter.value")(lambda out, *args: _scatter(*args, accumulate=False))
-lowers("scatter_add.default")(lambda out, *args: _scatter(*args, accumulate=True))
+lowers("scatter.src", "scatter.value")(lambda out, *args: _scatter(False, *args))
+lowers("scatter_add.default")(lambda out, *args: _scatter(True, *args))

@@ -112,13 +112,15 @@ def _variance_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any)
 
 
 lowers("var.correction")(lambda *args: _variance_and_mean(*args)[0])
-lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
 
 
 @lowers("std_mean.correction")
 def _deviation_and_mean(*arguments: Any) -> list[Value]:
     variance, mean = _variance_and_mean(*arguments)
     return [_flat_at_zero(variance, 0.5), mean]
+
+
+lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
 
 
 @lowers("linalg_vector_norm")

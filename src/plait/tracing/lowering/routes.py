@@ -212,7 +212,7 @@ def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
     """The call, made safe for what a graph allows: any strides, and no result that is a view."""
     if signature.op is torch.ops.aten.view.dtype:
         return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
-    if signature.op.__name__.startswith(("searchsorted", "_embedding_bag")):
+    if signature.op.__name__.startswith(("searchsorted", "_embedding_bag", "_pdist", "_cdist")):
         return lambda *xs: signature.call(*map(Tensor.contiguous, xs))
     return signature.call
 

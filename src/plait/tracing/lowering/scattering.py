@@ -1,4 +1,4 @@
-"""Definitions of the operators that scatter and reduce, in terms of a few that batch."""
+"""Definitions of the operators that scatter, select and reduce, in terms of a few that batch."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.tracing.lowering.rules import defines
 
 
@@ -31,6 +32,15 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Te
 def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
     """A list of positions along `dim`, repeated over the other axes of `like`."""
     return index.reshape(-1, *[1] * (like.ndim - 1 - dim % like.ndim)).expand(like.shape)
+
+
+@defines("index_fill.int_Tensor")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """By a mask, so that a repeated index does not count twice in the derivative of `value`."""
+    x = torch.atleast_1d(x)
+    mask = x.new_zeros(x.shape[dim], dtype=torch.bool)
+    mask = mask.index_put((index.flatten(),), mask.new_ones(()))
+    return torch.where(_along(mask, dim, x), value.to(x.dtype), x)
 
 
 @defines("index_reduce.default")
@@ -96,6 +106,16 @@ def _median(x: Tensor, median_along: Any) -> Tensor:
     ties = (x == value) | (x.isnan() & value.isnan())
     result = torch.where(ties, x, 0).sum() / ties.sum()
     result.detach().copy_(value)
+    return result
+
+
+@defines("logcumsumexp.default")
+def _running_log_sum(x: Tensor, dim: int) -> Tensor:
+    """The order of the sums picks the branch of a complex logarithm, so the kernel gives values."""
+    if not x.is_complex():
+        return NotImplemented
+    result = torch.logcumsumexp(x, dim)
+    result.detach().copy_(_torch.aten_operator("_logcumsumexp")(x.detach(), dim))
     return result
 
 

@@ -279,33 +279,6 @@ def test_modules_that_keep_tensors_aside_work_in_a_body():
     check(weight_grads(got.sum(), layer), weight_grads(want.sum(), layer))
 
 
-class Damped(torch.autograd.Function):
-    """Its backward is deliberately not the true derivative."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, cotangent):
-        return cotangent * ctx.saved_tensors[0].tanh()
-
-
-@backends
-def test_a_function_keeps_its_backward_in_bodies(backend):
-    def run(flow, x):
-        def step(x, left):
-            return flow.cond(x[1] > 0, Damped.apply, torch.cos, (x,)), left - 0.5
-
-        return flow.while_loop(lambda x, left: left > 0, step, (x, x[0] + 1))[0]
-
-    xs, _ = inputs()
-    ours = plait.vmap(plait.jacfwd(plait.jacrev(functools.partial(run, plait))))
-    want = loop(derivative(functools.partial(run, plain_control), 2), xs)
-    check(with_backend(ours, backend)(xs), want)
-
-
 def test_transforms_inside_a_body():
     def descend(flow, slope, x, w):
         def step(x, _):

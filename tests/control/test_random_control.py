@@ -5,7 +5,7 @@ from functools import partial
 import plain_control
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracles import check, derivative, loop
 
@@ -14,6 +14,20 @@ import plait
 pytestmark = pytest.mark.filterwarnings(
     "ignore:(vmap|compile). Python reads", "error:.*plain Python"
 )
+
+
+class Damped(torch.autograd.Function):
+    """Its backward is deliberately not the true derivative."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].tanh()
+
 
 # Each takes the state, an earlier value that it closes over, and a shared weight.
 LEAVES = {
@@ -24,6 +38,7 @@ LEAVES = {
     "dense": lambda x, z, w: (x @ w).tanh(),
     "mix": lambda x, z, w: (x * z).sin() + 0.2 * x.flip(0),
     "pick": lambda x, z, w: x.cos() * w[(x[0] > 0.05).long()],
+    "function": lambda x, z, w: Damped.apply(x * w[1]),
     "detach": lambda x, z, w: x.sin() * z.detach().cos(),
 }
 
@@ -126,6 +141,7 @@ BACKENDS = {None: 30, "aten": 15, "native": 8}
 def test_mapped_nest_matches_a_loop(backend):
     @settings(max_examples=BACKENDS[backend])
     @given(programs, nests, st.integers(0, 99))
+    @example(("while", ("singular", "function", "pick"), "dense"), ["grad", "jacfwd"], 0)
     def holds(program, nest, seed):
         torch.manual_seed(seed)
         xs, w = torch.randn(4, 2), torch.randn(2, 2)
@@ -152,3 +168,13 @@ def test_gradient_of_a_shared_weight_matches_a_loop(backend):
         check(derivative(with_backend(loss, backend))(w), want)
 
     holds()
+
+
+def test_a_nest_matches_a_loop_on_inductor():
+    program, xs, w = (
+        ("while", "dense", ("cond", "mix", "operand")),
+        torch.randn(4, 2),
+        torch.randn(2, 2),
+    )
+    ours = plait.vmap(partial(nested, 0, program, []), (None, 0))
+    check(plait.compile(ours, "inductor")(w, xs), loop(partial(nested, 1, program, [], w), xs))

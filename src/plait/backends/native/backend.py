@@ -6,6 +6,7 @@ from typing import Any
 
 from plait.backends import aten
 from plait.backends.native.form import Form
+from plait.backends.native.loops import with_native_loops
 from plait.backends.native.lowering.expr import TooLarge
 from plait.backends.native.planning.plan import Kernel, Stretch, plan
 from plait.backends.native.runtime.compiled import compiled
@@ -50,7 +51,8 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
         if isinstance(part, Kernel):
             scope[f"part{i}"] = launcher(part, compiled(part.form, target))
         else:
-            scope[f"part{i}"] = aten.build(part.graph, nested)
+            stretch = with_native_loops(part.graph, target, partial(_appraise, target))
+            scope[f"part{i}"] = aten.build(stretch, nested)
         lines.append(f" [{listed(part.graph.outputs)}] = part{i}({listed(part.graph.inputs)})")
         if dead := [x for x in set(part.graph.inputs) - set(graph.outputs) if last_use[x] == i]:
             lines.append(f" del {listed(dead)}")

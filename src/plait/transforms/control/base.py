@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from plait.ir import Graph, Node, Op, Value, current_builder, inline, prune_derivative
+from plait.ir import Graph, Node, Value, current_builder, inline, prune_derivative
 from plait.ops.base import PullbackOp
 from plait.ops.markers import Detach
 from plait.transforms.analysis import Flags, pick
@@ -105,13 +105,13 @@ def settle(graph: Graph) -> Graph:
 @memoised
 def _settle(graph: Graph) -> Graph:
     graph = trim(graph, (True,) * len(graph.outputs))
-    simpler = substituted(graph, lambda op: op.unfolded() if isinstance(op, Control) else None)
+    simpler = substituted(graph, lambda n: n.op.unfolded() if isinstance(n.op, Control) else None)
     return graph if simpler is graph else settle(simpler)
 
 
-def substituted(graph: Graph, substitute: Callable[[Op], Graph | None]) -> Graph:
-    """`graph`, with the values of `substitute(op)` in place of each op for which there is one."""
-    substitutes = [substitute(node.op) for node in graph.nodes]
+def substituted(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Graph:
+    """`graph`, with the values of `substitute(node)` in place of each node that has one."""
+    substitutes = list(map(substitute, graph.nodes))
     if not any(substitutes):
         return graph
 

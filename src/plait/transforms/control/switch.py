@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Node, Type, Value, inline
+from plait.ir import Graph, Node, Op, Type, Value, inline
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, LinearOp, Runner, Tangent
 from plait.ops.constants import zeros
@@ -30,6 +30,7 @@ from plait.transforms.control.base import (
     outputs_with_tangent,
     present,
     settled_body,
+    substituted,
     trim,
     with_inputs,
 )
@@ -182,7 +183,9 @@ def any_of(flags: Value) -> Value:
 
 
 def _select(mask: Value, taken: Value, other: Value) -> Value:
-    return p.where(broadcast(p.to_device(mask, taken.type.device), taken.shape, (0,)), taken, other)
+    return p.where(
+        broadcast(p.to_device(mask, taken.type.device), taken.shape, range(mask.ndim)), taken, other
+    )
 
 
 @memoised
@@ -233,6 +236,29 @@ def _fenced(batched: Graph, mapped: Flags, mask: Value, operands: Sequence[Value
     return list(Switch((skip, build_flat(on_copies, types))).emit(any_of(mask), mask, *operands))
 
 
+def without_small_branches(graph: Graph) -> Graph:
+    """Select between the results of branches that cost less than leaving a kernel to choose."""
+
+    def as_selection(op: Op, inputs: Sequence[Type]) -> Graph | None:
+        if not isinstance(op, Switch) or not all(map(_is_harmless, op.branches)):
+            return None
+        branches = [without_small_branches(settled_body(branch)) for branch in op.branches]
+        if sum(y.type.size for b in branches for n in b.nodes for y in n.outputs) > _SMALL:
+            return None
+
+        def select(index: Value, *operands: Value) -> list[Value]:
+            results = inline(branches[0], operands)
+            for position, branch in enumerate(branches[1:], 1):
+                mask = p.eq(index, position)
+                results = [_select(mask, *pair) for pair in zip(inline(branch, operands), results)]
+            return results
+
+        return build_flat(select, inputs)
+
+    return substituted(graph, lambda node: as_selection(node.op, [x.type for x in node.inputs]))
+
+
+_SMALL = 100_000  # elements computed in all branches together
 _ARITHMETIC = (p.Elementwise, LinearOp, Contract, Concat, Update, Extremum, ArgExtremum)
 
 

@@ -71,7 +71,7 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
         elif live:
             needed.update(x for task in live for x in task.node.inputs)
             later = settled.pop() if settled and not isinstance(settled[-1], Kernel) else []
-            settled.append(list(dict.fromkeys([*live, *later])))  # type: ignore[list-item]
+            settled.append(list(dict.fromkeys([*live, *later])))
 
     parts: list[Kernel | Stretch] = []
     needed = set(graph.outputs)
@@ -205,6 +205,21 @@ def _kernel(
     return Kernel(
         _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, batch
     )
+
+
+def scalar_kernel(graph: Graph, target: Target, appraise: Appraiser) -> Kernel | None:
+    """A stretch as a kernel with no lanes, unless that costs more than a return to Python."""
+    fusion = Fusion(Lanes(), tasks_of(graph))
+    if not all(task.kind for task in fusion.tasks):
+        return None
+    loss = sum(cost.in_kernel(x, 1, target) - cost.on_aten(x, target) for x in fusion.tasks)
+    if loss > 4 * cost.KERNEL_CALL:
+        return None
+    inputs, outputs = fusion.boundary(set(graph.outputs))
+    form, inputs = _form(fusion, inputs, outputs, frozenset())
+    if isinstance(appraise(form), str):
+        return None
+    return Kernel(_graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, 1)
 
 
 def _form(

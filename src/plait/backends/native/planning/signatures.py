@@ -16,6 +16,7 @@ from plait.backends.native.lowering import elementary
 from plait.ir import Node, Shape
 from plait.ops import checks, constants, indexing, layout, linalg, pointwise, reductions, slicing
 from plait.ops.contraction import Contract
+from plait.transforms.control.base import Control
 
 ELEMENT_TYPES = {
     torch.float32: F32,
@@ -51,6 +52,8 @@ class Signature(NamedTuple):
 
 def signature(node: Node) -> Signature | str:
     """How a kernel computes `node`, or else why none can."""
+    if isinstance(node.op, Control):
+        return "it calls the kernels of its own graphs"
     for value in node.inputs + node.outputs:
         if value.type.device.type != "cpu":
             return f"kernels do not run on {value.type.device}"

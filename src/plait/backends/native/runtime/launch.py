@@ -60,6 +60,15 @@ def _division(needs: Needs, batch: int, available: int) -> tuple[int, int, int]:
     return slices, threads, size
 
 
+def table_head(kernel: Kernel, code: Compiled) -> tuple[list[Any], object]:
+    """A table's entries before the tensors' addresses, and what must be held while it is used."""
+    available = 1 if _was_forked else torch.get_num_threads()
+    slices, threads, size = _division(code.needs, kernel.batch, available)
+    scratch, holder = memory.scratch(size)
+    head = [kernel.batch, slices, threads, _parallel_entry(), scratch, 0, 0, 0]
+    return [*head, *_library_functions()], holder
+
+
 def launcher(kernel: Kernel, code: Compiled) -> Runner:
     graph, batch, function = kernel.graph, kernel.batch, code.function
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]

@@ -32,6 +32,13 @@ def escape():
     return kept[0] + 1
 
 
+def pull_after_a_write():
+    weights = x.clone()
+    _, pull = vjp(weights.mul, x)
+    weights.add_(1)
+    return pull(x)
+
+
 def stacking(*models):
     return lambda: plait.stack_module_state(models)
 
@@ -62,6 +69,7 @@ RUNTIME_ERRORS = [
     (JVP + TENSORS, lambda: jvp(lambda x: (x, "text"), (x,), (x,))),
     ("must be floating-point or complex", lambda: vjp(torch.argmax, x)),
     ("Expected pytree structure", lambda: vjp(sin, x)[1]((x,))),
+    ("modified by an inplace operation", pull_after_a_write),
     ("Mismatch in shape", lambda: vjp(sin, x)[1](xs)),
     ("Expected primals to be a tuple", lambda: jvp(sin, x, x)),
     ("same python structure", lambda: jvp(sin, (x,), (x, x))),

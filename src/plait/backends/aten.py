@@ -9,8 +9,9 @@ import torch
 from plait import _torch
 from plait.ir import Graph, Node, Value, prune
 from plait.ops.base import Backend, Runner
+from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
-from plait.ops.pointwise import Pointwise
+from plait.ops.pointwise import Pointwise, le, where
 
 # Constants up to this many elements are computed once and kept.
 _LARGEST_KEPT_CONSTANT = 4096
@@ -38,7 +39,7 @@ def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | Non
     scope: dict[str, Any] = {"watched": watched, "is_watched": _torch.dispatch_mode_count}
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
     nodes = []
-    for node in _with_implicit_broadcasts(graph):
+    for node in _with_implicit_broadcasts(_with_gates(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         kernel = node.op.bind(nested)
         if watched and _is_small_constant(node, names, scope):
@@ -87,6 +88,32 @@ def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any
     if _returns_a_sequence(node) or not node.op.autograd_agrees:
         return False
     return isinstance(node.op, Broadcast) or node.outputs[0].type.size <= _LARGEST_KEPT_CONSTANT
+
+
+_gate = Pointwise("gate", lambda x, y: torch.ops.aten.threshold_backward.default(x, y, 0))
+
+
+def _with_gates(graph: Graph) -> Graph:
+    """ReLU's derivative, `where(y <= 0, 0, x)`, by its own kernel: `where` is not vectorised."""
+    producers = {y: node for node in graph.nodes for y in node.outputs}
+
+    def is_zero(value: Value) -> bool:
+        while (node := producers.get(value)) and isinstance(node.op, Broadcast):
+            (value,) = node.inputs
+        return node is not None and (
+            isinstance(node.op, Zero) or (isinstance(node.op, Literal) and node.op.text == "0.0")
+        )
+
+    def gated(node: Node) -> Node:
+        if node.op is not where or not (test := producers.get(node.inputs[0])) or test.op is not le:
+            return node
+        (_, other, x), (y, limit) = node.inputs, test.inputs
+        is_gate = (
+            x.type == y.type and x.dtype.is_floating_point and is_zero(other) and is_zero(limit)
+        )
+        return node._replace(op=_gate, inputs=(x, y)) if is_gate else node
+
+    return Graph(graph.inputs, map(gated, graph.nodes), graph.outputs)
 
 
 def _with_implicit_broadcasts(graph: Graph) -> Sequence[Node]:

@@ -5,12 +5,13 @@ of the batch, and calls every unit on each block of a slice. A slice has sums of
 added in order, so a result does not depend on which thread was quicker.
 """
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 
 from plait.backends.native.codegen import products, transposes
 from plait.backends.native.codegen.factorisations import write_routine
-from plait.backends.native.codegen.frame import PARAMETERS, Field, Frame, field, rounded_up
+from plait.backends.native.codegen.frame import LINE, PARAMETERS, Field, Frame, field, rounded_up
 from plait.backends.native.codegen.nests import write_nest
 from plait.backends.native.codegen.schedule import Nest, Product, Schedule, Unit, schedule
 from plait.backends.native.codegen.text import Code, Module, Operand, vector
@@ -23,6 +24,8 @@ ENTRY = "run"
 
 # A kernel with fewer instructions than this would spend its time calling units.
 _TINY = 100
+# The processor finds smaller blocks of results by itself, and larger ones would not stay cached.
+_PREFETCHED_BYTES = range(1024, 128 * 1024)
 
 
 class Needs(NamedTuple):
@@ -45,7 +48,8 @@ def generate(form: Form, target: Target) -> tuple[str, Needs]:
         plan = schedule(roots, target, target.accumulators // vectors)
     frame, module = Frame(form, plan, target, native * vectors), Module()
     once, per_block = (
-        [*filter(None, (_define(module, frame, u) for u in units))] for units in plan[:2]
+        [(name, _instructions(unit)) for unit in units if (name := _define(module, frame, unit))]
+        for units in (plan.once, plan.per_block)
     )
     needs = Needs(
         frame.width,
@@ -57,13 +61,15 @@ def generate(form: Form, target: Target) -> tuple[str, Needs]:
         sum(map(_instructions, plan.once)),
     )
     worker = _define_worker(module, frame, needs, per_block) if plan.per_block else None
-    _define_entry(module, frame, needs, once, worker)
+    _define_entry(module, frame, needs, [name for name, _ in once], worker)
     return module.text(), needs
 
 
 def _instructions(unit: Unit) -> int:
     if isinstance(unit, Nest):
-        count = sum(100 if x.op == "pow" else x.op not in ("scale", "sum") for x in unit.nodes)
+        count = sum(
+            100 if x.op == "pow" else x.op not in ("scale", "sum", "bitcast") for x in unit.nodes
+        )
         return max(count, 1) * unit.nodes[0].algebra.volume(unit.outer | unit.inner)
     if isinstance(unit, Product):
         return sum(x.algebra.volume(x.axes | x.data) for x in unit.rows)
@@ -96,12 +102,15 @@ def _vectors_per_block(plan: Schedule) -> int:
     total = sum(map(_instructions, plan.per_block))
     if total < _TINY:
         return 4 if total < _TINY // 2 else 2
+    chains = [u for u in plan.per_block if isinstance(u, Nest) and not u.outer | u.inner]
+    if 2 * sum(_instructions(u) for u in chains if u.copies > 1) > total:
+        return 2
     lone = [
         unit
         for unit in plan.per_block
         if isinstance(unit, Product) and [x.axes.bit_count() for x in unit.rows] == [1]
     ]
-    return 2 if 4 * sum(map(_instructions, lone)) > total else 1
+    return 2 if 16 * sum(map(_instructions, lone)) > total else 1
 
 
 def _define(module: Module, frame: Frame, unit: Unit) -> str | None:
@@ -143,7 +152,7 @@ def _partials(code: Code, needs: Needs, memory: str) -> str:
     )
 
 
-def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[str]) -> str:
+def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[tuple[str, int]]) -> str:
     code, width = Code(module), frame.width
     memory, batch = field(code, Field.MEMORY, "ptr"), field(code, Field.BATCH)
     slices, partials = field(code, Field.SLICES), _partials(code, needs, memory)
@@ -167,13 +176,39 @@ def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[str])
             code.clear(frame.address(code, pack), pack.data.size * frame.element_bytes(pack))
         with code.each(stop, start, width) as first:
             count = code.least(code.sub(batch, first), width)
-            _call(code, units, "%scratch", memory, "%table", partial, first, count)
+            for (name, _), share in zip(units, _shares([work for _, work in units])):
+                _prefetch_results(code, frame, code.add(first, width), *share)
+                _call(code, [name], "%scratch", memory, "%table", partial, first, count)
         for total in frame.totals:
             _fold_lanes(code, frame, total, partial)
         code.do("br label %claim")
         code.start(code.name())
     code.do("ret void")
     return module.define(code, "ptr %table")
+
+
+def _shares(work: list[int]) -> list[tuple[float, float]]:
+    """The part of a block's time, from 0 to 1, that each unit takes up."""
+    ends = [end / max(sum(work), 1) for end in itertools.accumulate(work)]
+    return list(zip([0.0, *ends], ends))
+
+
+def _prefetch_results(code: Code, frame: Frame, first: Operand, start: float, stop: float) -> None:
+    """Fetch some of the lines that the next block will write, while there is arithmetic to do."""
+    form = frame.form
+    rows = {
+        number: form.around_lanes(slot)[1] * BYTES[slot.dtype]
+        for number, slot in enumerate(form.outputs)
+        if form.has_lanes(slot) and form.around_lanes(slot)[0] == 1
+    }
+    if sum(rows.values()) * frame.width not in _PREFETCHED_BYTES:
+        return
+    for number, row in rows.items():
+        low, high = (int(edge * row * frame.width / LINE) for edge in (start, stop))
+        if low < high:
+            block = code.at(field(code, frame.output_field(number), "ptr"), first, row)
+            with code.each(high, low) as line:
+                code.prefetch(code.at(block, line, LINE))
 
 
 def _fold_lanes(code: Code, frame: Frame, total: Expr, partial: str) -> None:

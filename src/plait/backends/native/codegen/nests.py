@@ -29,6 +29,7 @@ class _Writer:
         self.reductions = [x for x in nest.nodes if x.op in REDUCTIONS]
         self.indices: dict[int, Operand] = {}
         self.values: dict[tuple[Expr, Corner], str] = {}
+        self.loaded: dict[tuple[Expr, Corner], str] = {}  # the most recently used last
         self.pointers: dict[object, str] = {}
         self.valid = ""  # which lanes hold an example
 
@@ -55,31 +56,32 @@ class _Writer:
                     )
                     self.indices[axis], totals = loops[-1].index, loops[-1].values
                 running = dict(zip(sums, totals))
-                for corner in corners:
-                    for x in nest.nodes:
-                        self._emit(x, corner, running)
+                for x, corner in itertools.product(nest.nodes, corners):
+                    self._emit(x, corner, running)
                 for loop in loops:
                     loop.values = list(running.values())
             self._finish(running)
 
     def _tile(self) -> dict[int, int]:
-        """Axes to unroll, so that independent sums hide latency and share their operands."""
+        """Axes to unroll, so that independent work hides latency and shares its operands."""
         nest, frame = self.nest, self.frame
-        if not self.reductions or any(x.op in ("accumulate", "store") for x in nest.nodes):
+        if not nest.outer | nest.inner:
             return {}
-        registers = max(1, frame.element_bytes(self.reductions[0]) // frame.target.vector_bytes)
-        room = frame.target.accumulators // registers // len(self.reductions)
-        room = min(room, _LONGEST_TILED_BODY // len(nest.nodes))
-        outer = list(members(nest.outer))[-2:]
-        if not outer:
-            last = nest.inner.bit_length() - 1
-            return {
-                last: max(
-                    n for n in range(1, 5) if n == 1 or (n <= room and self.lengths[last] % n == 0)
-                )
-            }
-        across = min(max(room, 1), 4 if len(outer) > 1 else 8)
-        sizes = [max(room // across, 1), across][-len(outer) :]
+        registers = max(1, self.width * BYTES[nest.nodes[-1].dtype] // frame.target.vector_bytes)
+        room = nest.copies // registers
+        if self.reductions:
+            free = frame.target.accumulators // registers // len(self.reductions)
+            room = min(free, max(room, _LONGEST_TILED_BODY // len(nest.nodes)))
+        room = max(room, 1)
+        outer = list(members(nest.outer))[-2 if self.reductions else -1 :]
+        adds = any(
+            x.op == "accumulate" or (x.op == "store" and len(x.args) > 1) for x in nest.nodes
+        )
+        if adds or not outer:  # tiles must not overlap
+            last = (nest.inner or nest.outer).bit_length() - 1
+            return {last: max(n for n in range(1, min(room, 4) + 1) if self.lengths[last] % n == 0)}
+        across = min(room, 4 if len(outer) > 1 else 8)
+        sizes = [room // across, across][-len(outer) :]
         return {axis: min(size, self.lengths[axis]) for axis, size in zip(outer, sizes)}
 
     def _prepare(self) -> None:
@@ -153,10 +155,17 @@ class _Writer:
         if x.is_constant:
             return constant(x.data, x.dtype, self.width)
         key = (x, self._own(x, corner))
-        if key not in self.values:
+        if key in self.values:
+            return self.values[key]
+        # Loading again is cheaper than the spill that keeping every loaded value would cause.
+        value = self.loaded.pop(key, None)
+        if value is None:
             buffer, place = (x.args[0], x.data) if is_leaf(x) else (x, natural(x))
-            self.values[key] = self._load(buffer, self._address(buffer, place, corner))
-        return self.values[key]
+            value = self._load(buffer, self._address(buffer, place, corner))
+        self.loaded[key] = value
+        if len(self.loaded) > self.frame.target.registers // 2:
+            del self.loaded[next(iter(self.loaded))]
+        return value
 
     def _address(self, buffer: Expr, place: Place, corner: Corner) -> str:
         code, size = self.code, self.frame.element_bytes(buffer)
@@ -172,9 +181,11 @@ class _Writer:
 
     def _load(self, buffer: Expr, pointer: str) -> str:
         code, stored = self.code, in_memory(buffer.dtype)
-        if buffer.varying:
-            return self._from_memory(code.load(pointer, stored, self.width, aligned=True), buffer)
-        return self._from_memory(code.splat(code.load(pointer, stored), stored, self.width), buffer)
+        width = self.width if buffer.varying else 1
+        alignment = min(64, BYTES[buffer.dtype] * width)
+        # "volatile" keeps LLVM from merging it with an earlier load.
+        value = code.let(f"load volatile {vector(stored, width)}, ptr {pointer}, align {alignment}")
+        return self._from_memory(code.splat(value, stored, self.width // width), buffer)
 
     def _from_memory(self, value: str, buffer: Expr) -> str:
         if buffer.dtype != BOOL:

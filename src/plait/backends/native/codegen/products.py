@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from plait.backends.native.codegen.frame import Frame, field, rounded_up
+from plait.backends.native.codegen.frame import LINE, Frame, field, rounded_up
 from plait.backends.native.codegen.schedule import Product
 from plait.backends.native.codegen.text import Code, Operand, vector
 from plait.backends.native.codegen.transposes import Matrix, transpose
@@ -16,6 +16,8 @@ from plait.backends.native.lowering.expr import Expr, members
 _MOST_WEIGHT_BYTES = 128 * 1024
 _WEIGHT_ROWS = 64
 _MOST_OUTER_DEPTH = 128
+# For broadcasts. One would do, but LLVM may load the next early, and then spill a running sum.
+_SPARE_REGISTERS = 2
 
 
 class _Panel(NamedTuple):
@@ -24,6 +26,7 @@ class _Panel(NamedTuple):
     pointers: list[str]
     step: int
     widths: Sequence[int] = ()  # of vectors
+    ahead: int = 0  # how many bytes beyond the first operand to prefetch
 
 
 def _tile(
@@ -49,6 +52,9 @@ def _tile(
             code.load(code.at(pointer, loop.index, vectors.step), dtype, width)
             for pointer, width in zip(vectors.pointers, vectors.widths)
         ]
+        if scalars.ahead:
+            first = code.at(scalars.pointers[0], loop.index, scalars.step)
+            code.prefetch(code.at(first, scalars.ahead))
         for j, pointer in enumerate(scalars.pointers):
             scalar = code.load(code.at(pointer, loop.index, scalars.step), dtype)
             splats = {width: code.splat(scalar, dtype, width) for width in vectors.widths}
@@ -87,7 +93,7 @@ def _tile_shape(vectors: int, scalars: int, registers: int, each: int = 1) -> tu
         (a, b)
         for a in range(1, 7)
         for b in range(1, 13)
-        if a * each * (b + 1) + 1 <= registers or (a, b) == (1, 1)
+        if a * each * (b + 1) + _SPARE_REGISTERS <= registers or (a, b) == (1, 1)
     ]
     return min(shapes, key=cycles)
 
@@ -123,28 +129,54 @@ def write_product(code: Code, frame: Frame, product: Product) -> None:
     each = max(1, width * size // frame.target.vector_bytes)
     matrix = frame.address(code, weights.buffer, weights.place.offset)
 
-    chunk = depth
-    if depth * columns * size > _MOST_WEIGHT_BYTES:
-        chunk = math.ceil(depth / math.ceil(depth / (_WEIGHT_ROWS * (4 if down == size else 1))))
-    height, _ = _tile_shape(len(sources), columns, frame.target.registers, each)
-    with code.each(depth, step=chunk) as top:
+    registers = frame.target.registers
+    height, _ = _tile_shape(len(sources), columns, registers, each)
+    is_large, chunk = depth * columns * size > _MOST_WEIGHT_BYTES, depth
+    if is_large:
+        fitting = _MOST_WEIGHT_BYTES // (len(sources) * width * size)
+        most = max(_WEIGHT_ROWS, min(fitting, 4 * _WEIGHT_ROWS if down == size else 0))
+        chunk = math.ceil(depth / math.ceil(depth / most))
+
+    def tile(top: Operand, first: Operand, count: int, left: Operand, span: int) -> None:
+        rows, results = (
+            [code.at("%scratch", _looked_up(code, table, code.add(first, i))) for i in range(count)]
+            for table in (source_table, target_table)
+        )
+        starts = [code.at(row, top, source_step) for row in rows]
+        corner = code.at(code.at(matrix, top, down), left, across)
+        # The processor does not follow a walk down the columns of a large matrix.
+        ahead = 2 * LINE if is_large and across == size else 0
+        scalars = _Panel([code.at(corner, j, across) for j in range(span)], down, ahead=ahead)
+        results = [code.at(result, left, target_step) for result in results]
+        cells = [[code.at(result, j, target_step) for j in range(span)] for result in results]
         adds = chunk < depth and code.compare("ne", top, 0)
         remaining = code.least(code.sub(depth, top), chunk)
-        for first, count in _spans(code, len(sources), height):
-            numbers = [code.add(first, i) for i in range(count)]
-            rows = [code.at("%scratch", _looked_up(code, source_table, n)) for n in numbers]
-            results = [code.at("%scratch", _looked_up(code, target_table, n)) for n in numbers]
-            vectors = _Panel(
-                [code.at(row, top, source_step) for row in rows], source_step, [width] * count
-            )
-            breadth = min(12, max(1, (frame.target.registers - 1) // (count * each) - 1))
+        _tile(
+            code,
+            dtype,
+            _Panel(starts, source_step, [width] * count),
+            scalars,
+            cells,
+            remaining,
+            adds,
+        )
+
+    whole = len(sources) - len(sources) % height
+    with code.each(depth, step=chunk) as top:
+        for start, stop, count in (0, whole, height), (whole, len(sources), len(sources) - whole):
+            if start == stop:
+                continue
+            breadth = min(12, max(1, (registers - _SPARE_REGISTERS) // (count * each) - 1))
             breadth = math.ceil(columns / math.ceil(columns / breadth))
-            for left, span in _spans(code, columns, breadth):
-                corner = code.at(code.at(matrix, top, down), left, across)
-                scalars = _Panel([code.at(corner, j, across) for j in range(span)], down)
-                starts = [code.at(result, left, target_step) for result in results]
-                cells = [[code.at(start, j, target_step) for j in range(span)] for start in starts]
-                _tile(code, dtype, vectors, scalars, cells, remaining, adds)
+            # The inner loop goes over whichever operand stays in the cache.
+            if is_large:
+                for left, span in _spans(code, columns, breadth):
+                    with code.each(stop, start, count) as first:
+                        tile(top, first, count, left, span)
+            else:
+                with code.each(stop, start, count) as first:
+                    for left, span in _spans(code, columns, breadth):
+                        tile(top, first, count, left, span)
 
 
 def write_outer(code: Code, frame: Frame, x: Expr) -> None:

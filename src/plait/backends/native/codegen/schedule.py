@@ -5,6 +5,7 @@ expressions wait for the first of those that needs them and join its loop, which
 there is. Uniform expressions are scheduled apart, to run once for the whole batch.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,9 @@ _BUFFERS = ("input", "pack", "routine")
 
 # LLVM's time for a function grows faster than its length.
 _LONGEST_FUNCTION = 600
+# The processor overlaps chains of dependent instructions by itself, up to about this length.
+_LONGEST_HIDDEN_CHAIN = 10
+_MOST_DUPLICATED = 12_000  # expressions in a kernel whose loops may still be unrolled
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Nest:
     outer: int
     inner: int
     nodes: list[Expr]
+    copies: int  # how many iterations are best interleaved
     kept: set[Expr] = field(default_factory=set)  # those that later units read
 
 
@@ -116,7 +121,7 @@ def schedule(roots: list[Expr], target: Target, accumulators: int) -> Schedule:
     }
     by_level[False, len(nodes) * 2] = list(hoisted)
 
-    scheduler = _Scheduler(target, accumulators)
+    scheduler = _Scheduler(target, accumulators, Counter(arg for x in nodes for arg in x.args))
     phases: dict[bool, list[Unit]] = {False: [], True: []}
     for (varying, _), level in sorted(by_level.items()):
         phases[varying] += scheduler.level(level, varying)
@@ -166,8 +171,8 @@ def _is_cheaper_to_repeat(x: Expr) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, target: Target, accumulators: int) -> None:
-        self.target, self.accumulators = target, accumulators
+    def __init__(self, target: Target, accumulators: int, uses: Counter[Expr]) -> None:
+        self.target, self.accumulators, self.uses = target, accumulators, uses
         self.done: set[Expr] = set()
 
     def level(self, roots: list[Expr], varying: bool) -> list[Unit]:
@@ -205,16 +210,44 @@ class _Scheduler:
         groups: dict[int, list[Expr]] = {0: []}
         for x in sorted(roots, key=lambda x: x.id):
             groups.setdefault(x.data if x.op in REDUCTIONS else 0, []).append(x)
+        # Where sums fill the registers, their factors are computed in a loop of their own.
+        for inner, group in groups.items():
+            if inner and len(group) > self.accumulators // 2:
+                bodies = [x.args[0] for x in group]
+                factors = [f for x in bodies for f in (x.args if x.op == "mul" else [x])]
+                groups[0] += [f for f in dict.fromkeys(factors) if self._is_due(f, space, group[0])]
         nests = []
         for inner, group in groups.items():
             count = -(-len(group) // self.accumulators) if inner else 1
             for i in range(count):
                 chunk = group[i * len(group) // count : (i + 1) * len(group) // count]
+                cone = self._cone(chunk, space)
+                copies = self._copies(cone, space)
                 free = self.target.registers - (len(chunk) if inner else 0)
-                nodes = interleaved(self._cone(chunk, space), free)
+                free = free // copies + 2 if space and copies > 1 else free
+                nodes = interleaved(cone, max(free, 6), self.uses, operands)
                 self.done.update(chunk, [x for x in nodes if not _is_cheaper_to_repeat(x)])
-                nests += [Nest(space & ~inner, inner, part) for part in _cut(nodes)]
+                nests += [Nest(space & ~inner, inner, part, copies) for part in _cut(nodes)]
         return nests
+
+    def _copies(self, nodes: list[Expr], space: int) -> int:
+        """Interleaved iterations hide a long chain's latency, and share what they both load."""
+        depths: dict[Expr, int] = {}
+        for x in nodes:
+            depths[x] = (x.op != "scale") + max([depths.get(arg, 0) for arg in x.args], default=0)
+        depth, count = max(depths.values(), default=0), sum(x.op != "scale" for x in nodes)
+        if len(self.uses) > _MOST_DUPLICATED:
+            return 1
+        if depth >= _LONGEST_HIDDEN_CHAIN and count < 4 * depth:
+            return 4 if count < 2 * depth else 2
+        last = 1 << space.bit_length() >> 1
+        fixed = sum(not arg.axes & last and not arg.is_constant for x in nodes for arg in x.args)
+        return 2 if space and 5 * fixed > count else 1
+
+    def _is_due(self, x: Expr, space: int, user: Expr) -> bool:
+        """Whether `x` is yet to be computed, and in the same loop as its user."""
+        is_here = x.axes == space and x.varying == user.varying
+        return is_here and x not in self.done and not is_leaf(x)
 
     def _cone(self, roots: list[Expr], space: int) -> list[Expr]:
         """What must still be computed in this space for `roots`, depth first."""
@@ -232,8 +265,7 @@ class _Scheduler:
                 for arg in sorted(
                     operands(x), key=lambda arg: (arg.op != "add", arg.id), reverse=True
                 ):
-                    is_here = arg.axes == space and arg.varying == x.varying
-                    if is_here and arg not in self.done and not is_leaf(arg):
+                    if self._is_due(arg, space, x):
                         stack.append((arg, False))
         return order
 

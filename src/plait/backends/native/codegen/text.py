@@ -53,7 +53,7 @@ class Module:
     def text(self) -> str:
         attributes = (
             'attributes #0 = { noinline nounwind "min-legal-vector-width"="512"'
-            ' "prefer-vector-width"="512" }'
+            ' "prefer-vector-width"="512" "tune-cpu"="generic" }'
         )
         return "\n".join([*self._declared, *self._globals, attributes])
 
@@ -134,6 +134,10 @@ class Code:
     ) -> None:
         alignment = min(64, BYTES.get(dtype, 1) * (width if aligned else 1))
         self.do(f"store {vector(dtype, width)} {value}, ptr {pointer}, align {alignment}")
+
+    def prefetch(self, pointer: str) -> None:
+        self.module.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
     def splat(self, value: Operand, dtype: str, width: int) -> str:
         if width == 1:

@@ -5,7 +5,7 @@ over its own axes. A load that lies within one store is replaced by what was sto
 stacking and reshaping cost nothing and keep their zeros, unless they truly mix looped axes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,16 @@ import numpy as np
 from plait.backends.native.lowering.expr import Algebra, Expr, members
 
 Strides = tuple[tuple[int, int], ...]  # pairs of a looped axis and its stride, sorted
+
+_MOST_PIECES = 40
+_LARGEST_PIECEWISE = 8
+_REBUILT: dict[str, Callable[..., Expr]] = {
+    "add": lambda _, a, b: a + b,
+    "mul": lambda _, a, b: a * b,
+    "div": lambda _, a, b: a / b,
+    "abs": lambda _, a: abs(a),
+    "scale": lambda x, a: x.algebra.scale(x.data, a),
+}
 
 
 class Place(NamedTuple):
@@ -87,10 +97,6 @@ def store(piece: Piece, varying: bool, op: str = "store") -> Expr:
     return value.algebra.new(op, args, place, value.dtype, axes, varying)
 
 
-def pieces_of(pack: Expr) -> list[Piece]:
-    return [Piece(store.args[0], store.data, *store.args[1:]) for store in pack.args]
-
-
 def substituted(x: Expr, positions: dict[int, Place]) -> Expr:
     """`x` with each axis in `positions` replaced by an affine function of other axes."""
     if all(positions.get(axis) in (None, (0, ((axis, 1),))) for axis in members(x.axes)):
@@ -128,7 +134,7 @@ class Contents:
     def buffer(self, varying: bool = False) -> Expr:
         """The contents in memory. If `varying`, each lane has a copy even of uniform ones."""
         if self._buffer is None or varying > self._buffer.varying:
-            pieces = flattened(self.pieces)
+            pieces = flattened(self.pieces) or self.pieces
             varying |= any(x.varying for piece in pieces for x in (piece.value, piece.shift) if x)
             covered = sum(self.algebra.volume(piece.place.axes) for piece in pieces)
             packing = Packing(self.size, self._is_shifted or covered < self.size)
@@ -193,25 +199,91 @@ def _positions(algebra: Algebra, inner: Place, outer: Place) -> dict[int, Place]
     return positions
 
 
-def whole_pack(x: Expr) -> Expr | None:
-    """The pack that `x` reads from end to end along its one axis, if it does."""
-    buffer, place = located(x)
-    if buffer.op != "pack" or place.offset or [stride for _, stride in place.strides] != [1]:
+def joined_along(x: Expr, axis: int) -> list[Piece] | None:
+    """If `x` lays several values end to end along `axis`, or flattens one, their places on it."""
+    if x.op != "load" or len(x.args) > 1 or not x.axes >> axis & 1:
         return None
-    is_whole = x.algebra.volume(x.axes) == buffer.data.size
-    return buffer if is_whole and all(len(store.args) == 1 for store in buffer.args) else None
+    buffer, others = x.args[0], dict(x.data.strides)
+    step = others.pop(axis)
+    if buffer.op == "pack":
+        stored = [Piece(store.args[0], store.data, *store.args[1:]) for store in buffer.args]
+    elif buffer.axes.bit_count() > x.axes.bit_count():
+        stored = [Piece(buffer, natural(buffer))]
+    else:
+        return None
+    pieces, lengths = [], x.algebra.lengths
+    for value, (offset, strides), shift in stored:
+        own = [pair for pair in strides if pair not in others.items()]
+        start = offset - x.data.offset
+        if shift or len(strides) - len(own) < len(others) or step < 0 or start < 0:
+            return None
+        if start % step or any(stride % step for _, stride in own):
+            return None
+        if start + sum(stride * (lengths[a] - 1) for a, stride in own) >= step * lengths[axis]:
+            return None
+        pieces.append(Piece(value, Place(start // step, tuple((a, s // step) for a, s in own))))
+    return pieces
+
+
+def piecewise(x: Expr, axis: int) -> list[Piece] | None:
+    """`x` as pieces along `axis`, if it is a little arithmetic on values that are joined alike."""
+    cone, stack = {x}, [x]
+    while stack and len(cone) <= _LARGEST_PIECEWISE:
+        node = stack.pop()
+        if node.op not in ("load", *_REBUILT):
+            return None
+        if node.op != "load":
+            fresh = {arg for arg in node.args if arg.axes >> axis & 1} - cone
+            cone |= fresh
+            stack += fresh
+    loads = [node for node in cone if node.op == "load"]
+    joins = {node: found for node in loads if (found := joined_along(node, axis)) is not None}
+    if stack or not joins or any(len(node.args) > 1 for node in loads):
+        return None
+    places = {piece.place: None for node in sorted(joins, key=_age) for piece in joins[node]}
+    if len(places) > _MOST_PIECES or any(place.axes & x.axes for place in places):
+        return None
+    if not places:
+        return None
+    addresses = np.concatenate([place.addresses(x.algebra).ravel() for place in places])
+    if len(joins) > 1 and len(np.unique(addresses)) < len(addresses):
+        return None
+    stored = {(node, p.place): p.value for node, pieces in joins.items() for p in pieces}
+
+    def at(place: Place, node: Expr) -> Expr:
+        if node in joins:
+            return stored.get((node, place), x.algebra.zero(node.dtype))
+        if node not in cone:
+            return node
+        if node.op == "load":
+            return substituted(node, {axis: place})
+        return _REBUILT[node.op](node, *[at(place, arg) for arg in node.args])
+
+    if len(addresses) < x.algebra.lengths[axis] and not at(Place(-1), x).is_zero:
+        return None
+    return [Piece(at(place, x), place) for place in places]
+
+
+def _age(x: Expr) -> int:
+    return x.id
 
 
 def flattened(pieces: Sequence[Piece]) -> list[Piece]:
-    """The same contents, with each copy of a whole pack replaced by that pack's own pieces."""
+    """The same contents, with each piece that is itself joined replaced by its own pieces."""
     result = []
     for piece in pieces:
-        pack = whole_pack(piece.value)
-        if pack is None or piece.shift or piece.place.axes != piece.value.axes:
+        value, (offset, strides), shift = piece
+        is_plain = len(strides) == 1 and not shift and value.axes == piece.place.axes
+        inner = piecewise(value, strides[0][0]) if is_plain else None
+        if inner is None or (value.op != "load" and all(len(p.place.strides) < 2 for p in inner)):
             result.append(piece)
             continue
-        offset, ((_, step),) = piece.place
-        for value, place, _ in pieces_of(pack):
-            strides = tuple((axis, stride * step) for axis, stride in place.strides)
-            result.append(Piece(value, Place(offset + place.offset * step, strides)))
+        step = strides[0][1]
+        result += flattened(
+            [
+                Piece(part, Place(offset + at * step, tuple((a, s * step) for a, s in along)))
+                for part, (at, along), _ in inner
+                if not part.is_zero
+            ]
+        )
     return result

@@ -92,8 +92,8 @@ def exp(x: Expr) -> Expr:
     return _fma(_small_expm1(r), first, first) * second
 
 
-def _moderate_expm1(x: Expr) -> Expr:
-    marked, r = _reduce(x, _LN2, 2)
+def _moderate_expm1(x: Expr, terms: int = 2) -> Expr:
+    marked, r = _reduce(x, _LN2, terms)
     power = _power_of_two(marked)
     return _fma(_small_expm1(r), power, power - 1)
 
@@ -104,8 +104,9 @@ def expm1(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     size = x.apply("abs")
-    grown = _moderate_expm1((size > 20).where(20, size) * 2)
-    return (grown / (grown + 2)).apply("copysign", x)
+    # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
+    grown = _moderate_expm1((size > 20).where(20, size) * 2, terms=1)
+    return _float(_bits(grown / (grown + 2)) | _bits(x).apply("xor", _bits(size)))
 
 
 def log(x: Expr) -> Expr:
@@ -149,27 +150,30 @@ def _sine(name: str, x: Expr) -> Expr:
 
 
 @cache
-def _fit(function: Callable[[float], float], degree: int) -> list[float]:
-    """The polynomial through Chebyshev's points of [-1, 1]."""
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(function), degree)
-    return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
+def _fit(function: Callable[[float, float], float], limit: float, degree: int) -> list[float]:
+    """The polynomial closest to `function` at many Chebyshev points of [-1, 1]."""
+    chebyshev = np.polynomial.chebyshev
+    points = chebyshev.chebpts1(400)
+    values = np.array([function(limit, point) for point in points])
+    series = chebyshev.chebfit(points, values, degree)
+    # Fitting what is left over removes most of the first fit's rounding error.
+    residuals = values - chebyshev.chebval(points.astype(np.longdouble), series)
+    series += chebyshev.chebfit(points, residuals.astype(float), degree)
+    return list(map(float, chebyshev.cheb2poly(series)))
 
 
-def _erf_near(t: float) -> float:
-    x = math.sqrt((t + 1) / 2)
-    return math.erf(x) / x
-
-
-def _erf_far(t: float) -> float:
-    x = 12 / (5 * t + 7)
-    return math.erfc(x) * math.exp(x * x)
+def _decay(limit: float, t: float) -> float:
+    """The smooth function `g` with `erfc(x) = exp(-x g(x))`, for `x` from 0 to `limit`."""
+    x = (t + 1) / 2 * limit
+    return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
 
 
 def erf(x: Expr) -> Expr:
-    size, square = x.apply("abs"), x * x
-    near = x * _polynomial(_fma(square, 2, -1), _fit(_erf_near, 6 if x.dtype == F32 else 11))
-    tail = _polynomial(2.4 / size - 1.4, _fit(_erf_far, 7 if x.dtype == F32 else 20))
-    return (size < 1).where(near, (1 - exp(-square) * tail).apply("copysign", x))
+    limit, degree = (4.0, 11) if x.dtype == F32 else (6.0, 33)
+    size = x.apply("abs")
+    size = (size > limit).where(limit, size)
+    decay = _polynomial(_fma(size, 2 / limit, -1), _fit(_decay, limit, degree))
+    return _moderate_expm1(-size * decay, terms=1).apply("copysign", x)
 
 
 def power(x: Expr, exponent: float) -> Expr:
@@ -180,8 +184,8 @@ def power(x: Expr, exponent: float) -> Expr:
     if x.dtype in FLOATS and (abs(exponent) > 64 or exponent % 0.5):
         return _fractional_power(x, exponent)
     if exponent % 1:
-        base = x if exponent > 0 else 1 / x
-        result = power(base, abs(exponent) // 1) * base.apply("sqrt")
+        whole, half = math.trunc(exponent), math.copysign(0.5, exponent)
+        result = power(x, whole) * power(x, half)
         return x.apply("eq", -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
     if exponent < 0:
         return power(1 / x, -exponent)

@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.form import BOOL, Form, Slot
+from plait.backends.native.form import BOOL, Axes, Form, Slot
 from plait.backends.native.lowering import linalg  # noqa: F401  (adds its rules)
 from plait.backends.native.lowering.buffers import load
 from plait.backends.native.lowering.cells import Cells, Space
-from plait.backends.native.lowering.expr import Algebra, Expr, TooLarge
+from plait.backends.native.lowering.elementary import OPERATIONS
+from plait.backends.native.lowering.expr import Algebra, Expr, TooLarge, members
 from plait.backends.native.lowering.outputs import exports
 from plait.backends.native.lowering.rules import RULES
-from plait.backends.native.lowering.elementary import OPERATIONS
 
 # Unrolling exposes zeros and repeats, but compile time grows with the number of expressions.
 _LONGEST_UNROLLED = 12
 _LONGEST_UNROLLED_TANGENT = 64
-_MOST_EXPRESSIONS = 70_000
-_MOST_CELLS = 1_500_000  # zeros included
+_MOST_EXPRESSIONS = 60_000
+_MOST_DENSE_CELLS = 14_000
+_MOST_SPARSE_CELLS = 600_000  # most of which are zeros
 
 
 class Input(NamedTuple):
@@ -30,9 +31,9 @@ class Input(NamedTuple):
 
 def lower(form: Form) -> list[Expr]:
     """The expressions that write the outputs. Raises `TooLarge` if even loops do not tame it."""
-    for looped in _loop_choices(form):
+    for looped, limit in _loop_choices(form):
         try:
-            return _lower(form, Space(Algebra(form.lengths, _MOST_EXPRESSIONS), looped))
+            return _lower(form, Space(Algebra(form.lengths, limit), looped))
         except TooLarge:
             continue
     raise TooLarge
@@ -69,9 +70,9 @@ def _lower(form: Form, space: Space) -> list[Expr]:
     return roots
 
 
-def _loop_choices(form: Form) -> Iterator[int]:
-    """Sets of looped axes to try, each with well under half the cells of the one before."""
-    spans = _spans(form)
+def _loop_choices(form: Form) -> Iterator[tuple[int, int]]:
+    """Ever larger sets of looped axes to try, each with the most expressions that it may make."""
+    spans, groups = _spans(form), _tied_axes(form)
 
     def cells(looped: int) -> int:
         return sum(
@@ -79,20 +80,35 @@ def _loop_choices(form: Form) -> Iterator[int]:
             for span, count in spans.items()
         )
 
-    looped = sum(1 << axis for axis in _long_axes(form))
-    bound = _MOST_CELLS if form.tangents else _MOST_EXPRESSIONS
+    long, tangents = (sum(1 << axis for axis in axes) for axes in (_long_axes(form), form.tangents))
+    looped = sum(group for group in groups if not group & ~long)
+    is_sparse = any(step.kind in ("basis", "embed") for step in form.steps)
+    bound = _MOST_SPARSE_CELLS if is_sparse else _MOST_DENSE_CELLS
     while True:
-        rest = [a for a, n in enumerate(form.lengths) if n > 1 and not looped >> a & 1]
-        if cells(looped) <= bound or not rest:
-            yield looped
-            bound = cells(looped) // 3
-        # Tangent axes go last, since their zeros are lost in a loop.
-        gains = {
-            a: (cells(looped) - cells(looped | 1 << a)) / (1 + (a in form.tangents)) for a in rest
-        }
-        if not any(gains.values()):
+        count = cells(looped)
+        gains = {group: count - cells(looped | group) for group in groups if not group & looped}
+        if max(gains.values(), default=0) < count / 8:
+            yield looped, _MOST_EXPRESSIONS
             return
-        looped |= 1 << max(gains, key=gains.__getitem__)
+        if count <= bound:
+            # A long program is worth its compile time only if most of its cells folded away.
+            yield looped, min(_MOST_EXPRESSIONS, max(_MOST_DENSE_CELLS * 2, count // 3))
+            bound = count // 3
+        # Tangent axes go last, since their zeros are lost in a loop.
+        looped |= max(gains, key=lambda group: gains[group] / (2 if group & tangents else 1))
+
+
+def _tied_axes(form: Form) -> list[int]:
+    """Sets of axes that name one dimension of a value. To loop only some would take copies."""
+    groups = [1 << axis for axis in range(len(form.lengths))]
+    first: dict[int, Axes] = {}
+    for slot in (slot for step in form.steps for slot in step.operands + step.results):
+        for a, b in zip(first.setdefault(slot.value, slot.axes), slot.axes):
+            if groups[a] != groups[b]:
+                joint = groups[a] | groups[b]
+                for axis in members(joint):
+                    groups[axis] = joint
+    return list(dict.fromkeys(group for group, n in zip(groups, form.lengths) if n > 1))
 
 
 def _spans(form: Form) -> dict[frozenset[int], int]:
@@ -103,7 +119,7 @@ def _spans(form: Form) -> dict[frozenset[int], int]:
         for slots in [slots] if slots else [(x,) for x in step.results or step.operands]:
             span = frozenset(a for slot in slots for a in slot.axes if form.lengths[a] > 1)
             name = step.attributes[0] if step.kind == "pointwise" else step.kind
-            spans[span] = spans.get(span, 0) + OPERATIONS.get(name, 1)
+            spans[span] = spans.get(span, 0) + (name != "broadcast") * OPERATIONS.get(name, 1)
     return spans
 
 

@@ -25,10 +25,20 @@ def rule(function: Rule) -> Rule:
     return function
 
 
+def _number(space: Space, text: str, dtype: str) -> Expr:
+    return space.algebra.const((float if dtype in FLOATS else int)(text), dtype)
+
+
 @rule
 def literal(space: Space, step: Step) -> np.ndarray:
-    (text,), dtype = step.attributes, step.results[0].dtype
-    return filled(space.algebra.const((float if dtype in FLOATS else int)(text), dtype), 0)
+    return filled(_number(space, step.attributes[0], step.results[0].dtype), 0)
+
+
+@rule
+def table(space: Space, step: Step) -> Cells:
+    _, axes, dtype = step.results[0]
+    pieces = [Piece(_number(space, x, dtype), Place(i)) for i, x in enumerate(step.attributes)]
+    return space.read(Contents(space.algebra, dtype, len(pieces), pieces).read, axes, dtype)
 
 
 @rule

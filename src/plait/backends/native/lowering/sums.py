@@ -10,17 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.form import FLOATS
-from plait.backends.native.lowering.buffers import (
-    Place,
-    located,
-    pieces_of,
-    substituted,
-    whole_pack,
-)
+from plait.backends.native.lowering.buffers import Place, piecewise, substituted
 from plait.backends.native.lowering.expr import Expr, members, split
 
 _MOST_TERMS = 256
-_MOST_PIECES = 8
 _DEEPEST = 200
 
 
@@ -114,22 +107,12 @@ def _plain(x: Expr, axes: int) -> Expr:
 
 
 def _by_pieces(x: Expr, axes: int) -> Expr | None:
-    """A product with a concatenation, piece by piece: pieces are often shared, or zero."""
-    if x.op != "mul" or axes.bit_count() != 1:
-        return None
-    (axis,) = members(axes)
-    for joined, other in (x.args, x.args[::-1]):
-        pack = whole_pack(joined)
-        if pack is None or joined.axes != axes or located(other)[0].op != "input":
-            continue
-        pieces = pieces_of(pack)
-        if len(pieces) > _MOST_PIECES or any(piece.place.axes & other.axes for piece in pieces):
-            continue
-        parts = (
-            loop_sum(value * substituted(other, {axis: place}), place.axes)
-            for value, place, _ in pieces
-        )
-        return x.algebra.add_all(parts, x.dtype)
+    """A sum along a concatenation, piece by piece: they are often shared, zero or outer products."""
+    for axis in members(axes):
+        if (pieces := piecewise(x, axis)) is not None:
+            others = axes ^ 1 << axis
+            parts = (loop_sum(value, place.axes | others) for value, place, _ in pieces)
+            return x.algebra.add_all(parts, x.dtype)
     return None
 
 

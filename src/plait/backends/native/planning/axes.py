@@ -11,7 +11,7 @@ from plait.ir import Graph, Node, Value
 from plait.ir.threads import cached_property
 
 # Nodes that cost nothing. Each use gets its own, or a shared one would tie unrelated axes together.
-FREE = frozenset({"broadcast", "literal", "zero", "basis", "iota"})
+FREE = frozenset({"broadcast", "literal", "zero", "basis", "iota", "table"})
 
 
 @dataclass(eq=False)
@@ -92,6 +92,20 @@ def tasks_of(graph: Graph) -> list[Task]:
         task.lengths = {classes.find(axis): length for axis, length in task.lengths.items()}
         task.mixed = frozenset(map(classes.find, task.mixed))
     return tasks
+
+
+def tangent_axes(tasks: list[Task]) -> frozenset[int]:
+    """The axes of each Jacobian's seeds, once they have the shape of what they seed."""
+    seeds: set[Value] = set()
+    axes: set[int] = set()
+    for task in tasks:
+        is_seeded = bool(task.node.inputs) and task.node.inputs[0] in seeds
+        if task.kind == "broadcast" and is_seeded:
+            axes.update(task.operands[0])
+        elif task.kind == "basis" or (task.kind in ("reshape", "slice") and is_seeded):
+            seeds.update(task.node.outputs)
+            axes.update(task.results[0])
+    return frozenset(axes)
 
 
 def _label(task: Task, found: Signature, classes: _Classes) -> None:

@@ -8,7 +8,7 @@ from plait.backends.native.target import Target
 from plait.ir import Value
 
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
-CONSTANTS = frozenset({"literal", "zero", "basis", "iota"})
+CONSTANTS = frozenset({"literal", "zero", "basis", "iota", "table"})
 FACTORISATIONS = frozenset({"slogdet", "det", "inverse", "solve", "triangular_solve", "cholesky"})
 
 KERNEL_CALL = 4000.0
@@ -64,19 +64,30 @@ def on_aten(task: Task, target: Target) -> float:
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
 
 
-def in_kernel(task: Task, batch: int, target: Target) -> float:
-    """With `batch` examples along the lanes. A batch of 1 is a task that has no lanes."""
+def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
+    """With the axis `classes` along the lanes. A task that has none of them is scalar code."""
+    batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
     count = math.ceil(batch / width) * task.volume / batch * _instructions(task)
     if batch == 1:
         return count * 2 * INSTRUCTION
+    largest = max(x.type.size for x in task.node.inputs + task.node.outputs)
+    if largest / batch * target.vector_bytes > _CACHE_BYTES / 2:
+        count *= 1.1 if task.kind == "contract" else 2
     if task.kind != "contract":
         return count * INSTRUCTION
-    smallest = min(map(_bytes, task.node.inputs))
-    return count * PRODUCT_INSTRUCTION * (2 if smallest > _MOST_WEIGHT_BYTES else 1)
+    operands = zip(task.node.inputs, task.operands)
+    shared = sum(_bytes(x) for x, axes in operands if classes.isdisjoint(axes))
+    return math.inf if shared > _MOST_WEIGHT_BYTES else count * PRODUCT_INSTRUCTION
 
 
-def crossing(value: Value, batch: int, target: Target) -> float:
-    """Moving a tensor into a kernel's lanes or out of them."""
-    block_bytes = _bytes(value) / batch * target.vector_bytes / value.dtype.itemsize
-    return 500 + _bytes(value) * _ATEN_BYTE * (1.5 if block_bytes < _CACHE_BYTES else 4)
+def crossing(value: Value, dims: tuple[int, ...], target: Target) -> float:
+    """Moving a tensor, whose `dims` are the lanes, into a kernel or out of it."""
+    time = _bytes(value) * _ATEN_BYTE
+    if not dims:
+        return 300 + time
+    others = value.type.size / math.prod(value.shape[dim] for dim in dims)
+    planes = math.prod(value.shape[: dims[0]])
+    is_scattered = planes > 16 and others < 4 * planes and _bytes(value) > _CACHE_BYTES
+    is_cached = others * target.vector_bytes < _CACHE_BYTES
+    return 500 + time * (1.2 if is_cached and not is_scattered else 4)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from plait.backends.native.form import LANES, Axes, Form, Slot, Step
 from plait.backends.native.planning import cost
-from plait.backends.native.planning.axes import Task, tasks_of
+from plait.backends.native.planning.axes import Task, tangent_axes, tasks_of
 from plait.backends.native.planning.signatures import ELEMENT_TYPES
 from plait.backends.native.planning.stages import Fusion, Lanes, Staging, Use
 from plait.backends.native.target import Target
 from plait.ir import Graph, Node, Source, Value
 
 _CANDIDATES = 3
+_TRUST = 0.92  # in a close race, ATen wins
 _SHORTEST_TANGENT_LANES = 65
 _SLOWER = "ATen is faster"
 
@@ -44,7 +45,7 @@ class _Pending(NamedTuple):
 def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Stretch]:
     """The parts in order. Their graphs' inputs and outputs are values of `graph`, or new ones."""
     tasks = tasks_of(graph)
-    tangents = frozenset(axis for task in tasks if task.kind == "basis" for axis in task.lengths)
+    tangents = tangent_axes(tasks)
     needed = set(graph.outputs)
     # Parts are settled from the last to the first, so each knows what is needed of it.
     stack: list[_Pending | Fusion] = [_Pending(tasks, frozenset())]
@@ -111,7 +112,7 @@ def _best_split(
 ) -> tuple[Lanes, list[list[Task] | Fusion]] | None:
     best, most = None, 0.0
     for lanes, at_most in _candidates(tasks, tried, tangents, target):
-        if at_most <= most:
+        if at_most <= 1.15 * most:
             continue
         segments = Staging(tasks, lanes, tangents, target).segments(needed)
         wanted, gain = set(needed), 0.0
@@ -121,9 +122,10 @@ def _best_split(
                 continue
             inputs, outputs = segment.boundary(wanted)
             wanted.update(value for value, _ in inputs)
-            work = sum(cost.in_kernel(task, lanes.batch_of(task), target) for task in segment.tasks)
+            work = sum(cost.in_kernel(task, lanes.classes, target) for task in segment.tasks)
             gain += max(0, _saving(segment, inputs + outputs, work, target))
-        if gain > most:
+        # The first is likely the batch. Any other choice ties the code to one batch size.
+        if gain > 1.15 * most:
             best, most = (lanes, segments), gain
     return best
 
@@ -131,10 +133,13 @@ def _best_split(
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:
     """How much sooner than ATen a kernel is done, if its arithmetic takes the time `work`."""
     distinct = {id(task.original): task for task in fusion.tasks}.values()
-    moving = sum(
-        cost.crossing(x, fusion.lanes.batch, target) if dims else 300 for x, dims in boundary
+    moving = sum(cost.crossing(x, dims, target) for x, dims in boundary)
+    return (
+        _TRUST * sum(cost.on_aten(task, target) for task in distinct)
+        - cost.KERNEL_CALL
+        - moving
+        - work
     )
-    return sum(cost.on_aten(task, target) for task in distinct) - cost.KERNEL_CALL - moving - work
 
 
 def _candidates(
@@ -147,14 +152,15 @@ def _candidates(
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
         time = cost.on_aten(task, target)
-        if task.kind and cost.in_kernel(task, 1, target) < time:
+        if task.kind and cost.in_kernel(task, frozenset(), target) < time:
             small += time
         lengths.update(task.lengths)
         for axis, length in task.lengths.items():
             shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
             if length >= shortest and axis not in task.mixed and axis not in excluded:
                 covered[axis] = covered.get(axis, 0) + time
-    for axis in heapq.nlargest(_CANDIDATES, covered, key=covered.__getitem__):
+    ranks = {axis: time * (1 + math.log2(lengths[axis]) / 50) for axis, time in covered.items()}
+    for axis in heapq.nlargest(_CANDIDATES, ranks, key=ranks.__getitem__):
         if axis not in excluded:
             classes = _with_companions(axis, tasks, tangents)
             excluded |= classes
@@ -231,8 +237,13 @@ def _form(
     for side in (side for task in tasks for side in task.operands + task.results):
         for dim, axis in enumerate(side):
             depths.setdefault(axis, []).append(len(side) - dim)
-    # Loops nest in the order of their numbers, so axes that tend to come last get the highest.
-    order = sorted(depths, key=lambda axis: -sum(depths[axis]) / len(depths[axis]))
+    # Loops nest, and values are laid out, in the order of the axes' numbers. The highest go to the
+    # axes of shared weights, which products run along, and then to those that tend to come last.
+    factors = (side for task in tasks if task.kind == "contract" for side in task.operands)
+    weighted = {axis for side in factors if not lanes.dims(side) for axis in side}
+    order = sorted(
+        depths, key=lambda axis: (axis in weighted, -sum(depths[axis]) / len(depths[axis]))
+    )
     numbers = {axis: number for number, axis in enumerate(order)}
     lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
     slots: dict[Use, Slot] = {}
@@ -288,6 +299,6 @@ def _stretch(tasks: list[Task], needed: set[Value]) -> Stretch:
     reasons = [
         (task.node.op.name, task.reason or _SLOWER, task.node.source)
         for task in tasks
-        if task.kind not in cost.VIEWS | cost.CONSTANTS
+        if task.kind not in cost.VIEWS and (task.node.inputs or task.node.op.has_effects)
     ]
     return Stretch(graph, reasons)

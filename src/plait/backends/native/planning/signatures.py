@@ -29,6 +29,7 @@ ELEMENT_TYPES = {
 _LARGEST_MATRIX = 48
 _LONGEST_CUMSUM = 128
 _MOST_SCATTERED = 16
+_LARGEST_FOLDED_TABLE = 256
 
 _FACTORISATIONS = {
     linalg.Slogdet: "slogdet",
@@ -108,6 +109,12 @@ def _structural(node: Node) -> Signature | None:
     op = node.op
     axes: Labels = range(node.outputs[0].ndim if node.outputs else 0)
     match op:
+        case constants.Constant():
+            if op.tensor.numel() > _LARGEST_FOLDED_TABLE:
+                return None
+            numbers = op.tensor.flatten().tolist()
+            texts = tuple(repr(x if isinstance(x, float) else int(x)) for x in numbers)
+            return Signature("table", texts, [], [axes], axes)
         case layout.Broadcast():
             return Signature("broadcast", (), [op.dims], [axes])
         case layout.Reshape():

@@ -44,9 +44,6 @@ class Lanes:
     def run_through(self, task: Task) -> bool:
         return not self.classes.isdisjoint(task.lengths)
 
-    def batch_of(self, task: Task) -> int:
-        return self.batch if self.run_through(task) else 1
-
 
 @dataclass
 class Fusion:
@@ -150,7 +147,7 @@ class Staging:
             return task.kind == "check" and task.volume == 1
         if task.kind in cost.VIEWS:
             return self._is_from_kernel(task.node.inputs[0])
-        return cost.in_kernel(task, lanes.batch, self.target) < 1.1 * cost.on_aten(
+        return cost.in_kernel(task, lanes.classes, self.target) < 1.1 * cost.on_aten(
             task, self.target
         )
 
@@ -170,7 +167,7 @@ class Staging:
             return False
         has_seeds = not self.tangents.isdisjoint(task.lengths)
         limit = _MOST_HOISTED_SEEDS_TIME if has_seeds else _MOST_HOISTED_TIME
-        return cost.in_kernel(task, 1, self.target) <= limit
+        return cost.in_kernel(task, self.lanes.classes, self.target) <= limit
 
     def _continues_sum(self, task: Task) -> int | None:
         """The kernel in which a linear function of its sums can act on their terms instead."""

@@ -1,0 +1,73 @@
+import math
+
+import pytest
+import torch
+from native.harness import graph_of, is_one_kernel
+
+from plait.backends import aten, native
+from plait.ops import pointwise as p
+
+pytestmark = pytest.mark.usefixtures("always_fuse")
+
+# Each function, with the largest error allowed, in units in the last place.
+FUNCTIONS = {
+    **{f.name: (f, 4) for f in (p.exp, p.expm1, p.log, p.log1p, p.tanh, p.sin, p.cos, p.sigmoid)},
+    **{f.name: (f, 0) for f in (p.floor, p.ceil, p.rounded, p.trunc, p.sign, p.absolute, p.relu)},
+    **{f.name: (f, 2) for f in (p.sqrt, p.rsqrt)},
+    "erf": (p.erf, 12),
+    **{f"power{n}": (p.Power(n), 6) for n in (3, -1, -2, 0.5, -0.5, 1.5, -1.5, 0.3, -0.7, 100)},
+    "reciprocal_of_difference": (lambda x: 1 / (x * 3 - x * 3 + (x - x)), 0),
+    "maximum": (lambda x: p.maximum(x, 1.0) + p.minimum(-1.0, x), 0),
+    "pow": (lambda x: p.tensor_power(x, p.floor(x * 0.125)), 2),
+}
+DTYPES = {"float32": (torch.float32, torch.int32), "float64": (torch.float64, torch.int64)}
+
+
+def arguments(dtype, integer):
+    """Edge cases, ordinary numbers, and numbers spread over all bit patterns."""
+    info, bits = torch.finfo(dtype), torch.iinfo(integer)
+    edges = [0, 0.5, 1, 1.5, 2.5, 88.7, 89, 104, 709.7, 710, 745, 1e7, 1e30, math.pi, math.inf]
+    edges = torch.tensor([*edges, info.tiny, info.tiny / 8, info.max / 4, math.nan], dtype=dtype)
+    patterns = torch.randint(bits.min, bits.max, (4000,), dtype=integer).view(dtype)
+    patterns = patterns[~(patterns.abs() > info.max / 4)]
+    ordinary = [torch.randn(3000, dtype=dtype) * scale for scale in (1, 30, 3000)]
+    return torch.cat([edges, -edges, *ordinary, patterns])
+
+
+@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize(("function", "ulps"), FUNCTIONS.values(), ids=FUNCTIONS)
+def test_function_matches_pytorch_everywhere(function, ulps, dtype, integer):
+    x = arguments(dtype, integer)
+    graph = graph_of(function, x)
+    assert is_one_kernel(graph)
+    (got,), (want,) = native.build(graph)(x), aten.build(graph)(x)
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(got, want, rtol=ulps * info.eps, atol=info.tiny, equal_nan=True)
+
+
+def test_a_tie_divides_to_plus_infinity_in_both_orders():
+    x = torch.ones(9)
+    graph = graph_of(lambda a, b: [1 / (a - b), 1 / (b - a)], x, x)
+    for result in native.build(graph)(x, x):
+        assert (result == math.inf).all()
+
+
+def test_a_literal_zero_does_not_absorb_infinity():
+    x = torch.tensor([1.0, math.inf, math.nan] * 4)
+    times_zero, minus_itself = native.build(graph_of(lambda x: [x * 0, x - x], x))(x)
+    torch.testing.assert_close(times_zero, x * 0, equal_nan=True)
+    torch.testing.assert_close(minus_itself, x - x, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers_and_masks(dtype):
+    def function(a, b):
+        mask = p.bitwise_and(p.gt(a, b), p.bitwise_not(p.eq(a, 3)))
+        mixed = p.where(mask, a * b - a * 2, p.absolute(-b) + p.bitwise_xor(a, b))
+        return [mask, mixed, p.cast(p.cast(mixed, torch.float32) / 4, dtype), p.Power(3)(a)]
+
+    a, b = torch.randint(-9, 9, (2, 37, 5), dtype=dtype)
+    mask = (a > b) & (a != 3)
+    mixed = torch.where(mask, a * b - a * 2, b.abs() + (a ^ b))
+    got = native.build(graph_of(function, a, b))(a, b)
+    torch.testing.assert_close(got, (mask, mixed, (mixed / 4).to(dtype), a**3))

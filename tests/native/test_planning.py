@@ -1,0 +1,91 @@
+import pytest
+import torch
+from native.harness import assert_matches_aten, graph_of, is_one_kernel, kernels_of
+
+from plait.backends import native
+from plait.ops import checks, indexing
+from plait.ops import pointwise as p
+from plait.ops.contraction import matmul
+from plait.ops.layout import broadcast, spread, total
+from plait.ops.reductions import Extremum
+
+
+def centred(x):
+    return p.tanh(x - spread(total(x * x, [0]), x.shape, [0])) * x + 1
+
+
+def pairwise(x):
+    shape = (*x.shape, *x.shape)
+    differences = broadcast(x, shape, [0]) - broadcast(x, shape, [1])
+    return total(p.exp(-(differences * differences)), [1])
+
+
+def around_aten(x):
+    y = p.exp(x) * x + 1
+    return p.sin(y - spread(Extremum((0, 1), True)(y), x.shape, [0, 1])) * y
+
+
+CASES = {
+    "a_sum_over_the_batch_feeds_the_examples": (centred, (300, 5)),
+    "the_batch_meets_itself": (pairwise, (200,)),
+    "a_maximum_over_the_batch": (around_aten, (300, 3)),
+}
+
+
+@pytest.mark.parametrize(("fn", "shape"), CASES.values(), ids=CASES)
+def test_graphs_that_mix_examples(fn, shape):
+    x = torch.randn(shape)
+    graph = graph_of(fn, x)
+    assert kernels_of(graph)
+    assert_matches_aten(graph, [x])
+
+
+def test_a_pointwise_chain_runs_along_all_its_axes():
+    x = torch.randn(30, 7, 11)
+    (kernel,) = kernels_of(graph_of(lambda x: p.tanh(x * x + 1) * x, x))
+    assert kernel.batch == x.numel()
+
+
+def test_a_long_sum_is_accurate():
+    x = torch.full((3_000_000,), 0.1, dtype=torch.float32)
+    graph = graph_of(lambda x: total(x * x + x), x)
+    assert is_one_kernel(graph)
+    assert native.build(graph)(x)[0].item() == pytest.approx(330_000, rel=2e-5)
+
+
+def test_a_large_product_is_left_to_blas():
+    x, w = torch.empty(4, 3000), torch.empty(3000, 3000)
+    (part,) = native.parts(graph_of(matmul, x, w))
+    assert [name for name, _, _ in part.reasons] == ["Contract"]
+
+
+def test_a_stretch_says_why_it_is_not_a_kernel():
+    x = torch.randn(50, 3, dtype=torch.complex128)
+    graph = graph_of(lambda x: p.exp(x) * x, x)
+    (part,) = native.parts(graph)
+    assert {reason for _, reason, _ in part.reasons} == {
+        "kernels do not compute in torch.complex128"
+    }
+    assert_matches_aten(graph, [x])
+
+
+@pytest.mark.usefixtures("always_fuse")
+@pytest.mark.parametrize("bad", [20, -21, 2**40])
+def test_an_index_out_of_range_raises(bad):
+    table, index = torch.randn(9, 20), torch.zeros(9, dtype=torch.int64)
+    graph = graph_of(lambda table, index: indexing.Gather(1)(table * 2, index), table, index)
+    assert is_one_kernel(graph)
+    index[8] = bad
+    with pytest.raises(IndexError, match="out of bounds"):
+        native.build(graph)(table, index)
+
+
+@pytest.mark.usefixtures("always_fuse")
+def test_a_guard_fails_before_what_it_protects():
+    def guarded(table, index):
+        checks.Guard().emit(p.lt(index, 20))
+        return indexing.Gather(1)(table * 2, index)
+
+    table, index = torch.randn(9, 20), torch.full((9,), 20)
+    with checks.guarding(), pytest.raises(checks.GuardMiss):
+        native.build(graph_of(guarded, table, index))(table, index)

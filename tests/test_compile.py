@@ -129,6 +129,15 @@ def test_python_runs_again_only_for_a_new_kind_of_call():
     assert len(calls) == len(kinds)
 
 
+def test_transforming_a_compiled_function_afresh_keeps_its_traces():
+    fn, calls = counted(lambda x: x.sin().sum())
+    compiled, xs = plait.compile(fn, "aten"), torch.randn(2, 3)
+    for _ in range(3):
+        check(plait.vmap(plait.grad(compiled))(xs), xs.cos())
+        check(plait.vmap(plait.grad(compiled), in_dims=1)(xs), xs.cos().T)
+    assert len(calls) == 2
+
+
 def test_an_attribute_that_no_code_reads_does_not_retrace():
     model, x = Model(), torch.randn(3)
     model.steps_taken = 0

@@ -56,6 +56,7 @@ class Compiled(Wrapper):
         self.recipe = Compiled, (fn, backend, check), {}
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)
+        self.derived = {}
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

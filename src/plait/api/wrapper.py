@@ -8,6 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from plait import _torch
+from plait.api import trees
+
+_MOST_DERIVED = 32
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -15,6 +18,8 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 class Wrapper:
     # The call that made it. A closure cannot be pickled, but can be made again.
     recipe: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
+    # The transforms made of a compiled function, so that `vmap(f)(x)` in a loop keeps its traces.
+    derived: dict[Any, Any] | None = None
 
     def __init__(self, func: Callable[..., Any]) -> None:
         functools.update_wrapper(self, func, updated=())  # type: ignore[arg-type]
@@ -50,9 +55,23 @@ def transform(factory: Factory) -> Factory:
     @functools.wraps(factory)
     @_torch.hidden_from_dynamo
     def make(*args: Any, **kwargs: Any) -> Any:
+        derived = args[0].derived if args and isinstance(args[0], Wrapper) else None
+        key = None if derived is None else _options_key(factory, args[1:], kwargs)
+        if derived and key in derived:
+            return derived[key]
         made = factory(*args, **kwargs)
         if isinstance(made, Wrapper):
             made.recipe = make, args, kwargs
+        if derived is not None and key is not None:
+            if len(derived) >= _MOST_DERIVED:
+                derived.clear()
+            derived[key] = made
         return made
 
     return make  # type: ignore[return-value]
+
+
+def _options_key(factory: Any, *options: Any) -> Any:
+    leaves, structure = trees.flatten(options)
+    is_plain = all(type(leaf) in (int, bool, str) for leaf in leaves)
+    return (factory, structure, repr(leaves)) if is_plain else None

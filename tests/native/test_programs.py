@@ -1,5 +1,7 @@
 """Whole programs, through `plait.compile`, against loops with autograd."""
 
+import itertools
+
 import pytest
 import torch
 from native.harness import TARGETS, assert_matches_aten, is_one_kernel, kernels_of
@@ -15,7 +17,9 @@ from plait.backends.native.target import Target, host
 
 def layers(*widths):
     return [
-        x for m, n in zip(widths, widths[1:]) for x in (torch.randn(m, n) / m**0.5, torch.randn(n))
+        x
+        for m, n in itertools.pairwise(widths)
+        for x in (torch.randn(m, n) / m**0.5, torch.randn(n))
     ]
 
 

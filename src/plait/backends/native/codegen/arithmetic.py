@@ -125,9 +125,8 @@ def _unless_large(code: Code, x: Expr, args: Sequence[str], width: int, has_fma:
     )
     some = code.any(is_large, width)
     before, slow, after = code.block, code.name(), code.name()
-    code.do(
-        f'br i1 {some}, label %{slow}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 9999}}'
-    )
+    rarely = '!prof !{!"branch_weights", i32 1, i32 9999}'
+    code.do(f"br i1 {some}, label %{slow}, label %{after}, {rarely}")
     code.start(slow)
     exact = _lane_by_lane(code, name, [argument], dtype, width)
     patched = code.select(is_large, exact, inline, dtype, width)

@@ -38,7 +38,7 @@ def _tile(
     depth: Operand,
     adds: bool | str,
 ) -> None:
-    """`results[i][j]` becomes, or if `adds` gains, the sum over `depth` of vector i times scalar j."""
+    """`results[i][j]` becomes, or if `adds` gains, the sum of vector i times scalar j."""
     cells = [(width, at) for width, row in zip(vectors.widths, results) for at in row]
     carried = []
     for width, pointer in cells:
@@ -77,7 +77,7 @@ def _spans(code: Code, length: int, size: int) -> Iterator[tuple[Operand, int]]:
 
 
 def _tile_shape(vectors: int, scalars: int, registers: int, each: int = 1) -> tuple[int, int]:
-    """The counts of vectors and scalars that take the fewest cycles. A vector fills `each` registers."""
+    """The quickest counts of vectors and scalars in a tile. A vector fills `each` registers."""
 
     def cycles(shape: tuple[int, int]) -> float:
         def parts(length: int, size: int) -> list[tuple[int, int]]:
@@ -180,7 +180,7 @@ def write_product(code: Code, frame: Frame, product: Product) -> None:
 
 
 def write_outer(code: Code, frame: Frame, x: Expr) -> None:
-    """Both factors go back to rows, so the product is summed over terms, and maybe over examples."""
+    """Both factors go back to rows, so the sum can run over terms, and maybe over examples."""
     outer, width, size = x.data, frame.width, BYTES[x.dtype]
     height, breadth = x.algebra.lengths[outer.row], x.algebra.lengths[outer.column]
     sides: list[tuple[list[int], list[int]]] = [([], []), ([], [])]

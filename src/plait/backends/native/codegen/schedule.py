@@ -126,7 +126,8 @@ def schedule(roots: list[Expr], target: Target, accumulators: int) -> Schedule:
     for (varying, _), level in sorted(by_level.items()):
         phases[varying] += scheduler.level(level, varying)
     _mark_kept(phases[False] + phases[True])
-    return Schedule(*[_with_buffers(phases[v], v, packs) for v in (False, True)], packs)
+    once, per_block = (_with_buffers(units, varying, packs) for varying, units in phases.items())
+    return Schedule(once, per_block, packs)
 
 
 def _levels(nodes: list[Expr]) -> tuple[dict[Expr, int], set[Expr]]:

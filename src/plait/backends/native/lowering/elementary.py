@@ -184,8 +184,7 @@ def power(x: Expr, exponent: float) -> Expr:
     if x.dtype in FLOATS and (abs(exponent) > 64 or exponent % 0.5):
         return _fractional_power(x, exponent)
     if exponent % 1:
-        whole, half = math.trunc(exponent), math.copysign(0.5, exponent)
-        result = power(x, whole) * power(x, half)
+        result = power(x, math.trunc(exponent)) * power(x, math.copysign(0.5, exponent))
         return x.apply("eq", -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
     if exponent < 0:
         return power(1 / x, -exponent)

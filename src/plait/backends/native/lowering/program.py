@@ -58,7 +58,7 @@ def _lower(form: Form, space: Space) -> list[Expr]:
             values[slot.value] = space.reshaped(x, slot.axes)
 
     algebra.limit = math.inf
-    roots = []
+    roots: list[Expr] = []
     for number, slot in enumerate(form.outputs):
         is_summed = slot.value in form.summed
         varying = is_summed or form.has_lanes(slot)
@@ -115,8 +115,8 @@ def _spans(form: Form) -> dict[frozenset[int], int]:
     """For each set of axes, about how many expressions the steps make for one position."""
     spans: dict[frozenset[int], int] = {}
     for step in form.steps:
-        slots = step.operands + step.results if step.kind == "contract" else None
-        for slots in [slots] if slots else [(x,) for x in step.results or step.operands]:
+        visits = [(slot,) for slot in step.results or step.operands]
+        for slots in [step.operands + step.results] if step.kind == "contract" else visits:
             span = frozenset(a for slot in slots for a in slot.axes if form.lengths[a] > 1)
             name = step.attributes[0] if step.kind == "pointwise" else step.kind
             spans[span] = spans.get(span, 0) + (name != "broadcast") * OPERATIONS.get(name, 1)

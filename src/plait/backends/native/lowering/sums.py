@@ -107,7 +107,7 @@ def _plain(x: Expr, axes: int) -> Expr:
 
 
 def _by_pieces(x: Expr, axes: int) -> Expr | None:
-    """A sum along a concatenation, piece by piece: they are often shared, zero or outer products."""
+    """A sum along a concatenation, by pieces: they are often shared, zero or outer products."""
     for axis in members(axes):
         if (pieces := piecewise(x, axis)) is not None:
             others = axes ^ 1 << axis
@@ -145,7 +145,7 @@ def _by_factors(x: Expr, axes: int) -> Expr | None:
 
 
 def _elimination(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:
-    """A greedy order in which to sum over `axes`: each axis as a bit, and the work that it takes."""
+    """A greedy order in which to sum over `axes`: each axis as a bit, and the work it takes."""
     volume = factors[0].algebra.volume
     spans, plan = [factor.axes for factor in factors], []
 

@@ -1,4 +1,4 @@
-"""Finding which axes of a graph are one axis. The batch is such a class, with no mark of its own."""
+"""Finding which axes of a graph are one axis. The batch is one such class, and has no mark."""
 
 import math
 from collections.abc import Hashable

@@ -1,6 +1,7 @@
 """Cutting a graph into kernels and stretches of ATen, by estimated time."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -180,7 +181,7 @@ def _with_companions(axis: int, tasks: list[Task], tangents: frozenset[int]) -> 
         while 0 <= dim + step < len(model) and model[dim + step] not in tangents:
             first, second = model[min(dim, dim + step)], model[max(dim, dim + step)]
             touching = [side for side in sides if first in side or second in side]
-            if not all((first, second) in zip(side, side[1:]) for side in touching):
+            if not all((first, second) in itertools.pairwise(side) for side in touching):
                 break
             if any(model[dim + step] in axes for axes in mixed):
                 break
@@ -218,7 +219,9 @@ def scalar_kernel(graph: Graph, target: Target, appraise: Appraiser) -> Kernel |
     fusion = Fusion(Lanes(), tasks_of(graph))
     if not all(task.kind for task in fusion.tasks):
         return None
-    loss = sum(cost.in_kernel(x, 1, target) - cost.on_aten(x, target) for x in fusion.tasks)
+    loss = sum(
+        cost.in_kernel(x, frozenset(), target) - cost.on_aten(x, target) for x in fusion.tasks
+    )
     if loss > 4 * cost.KERNEL_CALL:
         return None
     inputs, outputs = fusion.boundary(set(graph.outputs))

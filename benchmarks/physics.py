@@ -3,21 +3,21 @@
     python benchmarks/physics.py diagonal     # exits with 1 if growth is worse than linear
     python benchmarks/physics.py laplacian    # beside folx and a dense Hessian; redraws the plot
 
-Each measurement has a process of its own. The diagonal is timed on one thread in float32, and the
-Laplacian in float64.
+Times are processor time, so other work on the machine disturbs them little. The diagonal is in
+float32, and the Laplacian in float64.
 """
 
 import argparse
 import concurrent.futures
 import itertools
 import multiprocessing
+import os
 import resource
 import sys
 import time
-from functools import partial
 
 import numpy as np
-from compare import isolated
+from compare import jax_library, map_leaves, torch_library
 from report import DOCS
 from workloads import Random, ferminet_laplacians
 
@@ -26,9 +26,14 @@ POINTS = [500, 5_000, 50_000]
 MOST_GROWTH = 20
 
 ELECTRONS = [4, 8, 16, 32]
-WALKERS = 16
-CONTENDERS = ["torch.func", "folx", "plait", "plait.compile"]
+WALKERS = 16  # so few that the dense Hessians fit in memory
+CONTENDERS = ["plait.compile", "plait", "folx", "torch.func"]
 LABELS = {"torch.func": "torch.func, dense Hessian"}
+
+
+def isolated(measure, *arguments):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
 
 
 def measure_diagonal(points, compiled):
@@ -39,7 +44,6 @@ def measure_diagonal(points, compiled):
     import plait
 
     torch.manual_seed(0)
-    torch.set_num_threads(1)
     widths = itertools.pairwise([1, 16, 16, 1])
     net = nn.Sequential(
         *[layer for a, b in widths for layer in (nn.Conv1d(a, b, 5, padding=2), nn.Tanh())]
@@ -67,9 +71,7 @@ def diagonal_growth():
     for name in ("plait", "plait.compile"):
         rows = []
         for points in POINTS:
-            context = multiprocessing.get_context("spawn")
-            with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-                rows.append(pool.submit(measure_diagonal, points, name != "plait").result())
+            rows.append(isolated(measure_diagonal, points, name != "plait"))
             first, best, grown = rows[-1]
             print(
                 f"{name:14}{points:7} points {1e3 * best:9.2f} ms   first call {first:5.2f} s   "
@@ -81,32 +83,44 @@ def diagonal_growth():
     return is_linear
 
 
-def few_walkers(fx, xp, electrons):
-    """So few that the dense Hessians fit in memory."""
-    fn, (parameters, _) = ferminet_laplacians(fx, xp, electrons)
-    return fn, (parameters, Random((WALKERS, electrons, 3)))
+def measure_laplacians(contender):
+    """For each number of electrons, the Laplacians and the best milliseconds for each walker."""
+    is_jax = contender == "folx"
+    fx, xp, finish = jax_library(contender, "float64") if is_jax else torch_library(contender)
+    generator, rows = np.random.default_rng(0), []
+
+    def draw(random):
+        return xp.asarray(random.scale * generator.standard_normal(random.shape))
+
+    for electrons in ELECTRONS:
+        fn, (parameters, _) = ferminet_laplacians(fx, xp, electrons)
+        fn, args = finish(fn), map_leaves(draw, (parameters, Random((WALKERS, electrons, 3))))
+        answer, times = np.asarray(fn(*args)), []
+        while len(times) < 2 or sum(times) < 0.3:
+            start = time.process_time()
+            fn(*args)
+            times.append(time.process_time() - start)
+        rows.append((answer, 1e3 * min(times) / WALKERS))
+        print(f"{contender:14}{electrons:3} electrons {rows[-1][1]:9.3f} ms a walker", flush=True)
+    return rows
 
 
 def laplacian_growth():
     import matplotlib.pyplot as plt
 
-    costs = {contender: [] for contender in CONTENDERS}
-    for electrons in ELECTRONS:
-        answers = []
-        for contender, row in costs.items():
-            job = partial(few_walkers, electrons=electrons)
-            (answer,), (milliseconds, *_) = isolated(job, contender, "float64", 1.0)
-            answers.append(answer)
-            np.testing.assert_allclose(answer, answers[0], rtol=1e-6, atol=1e-9)
-            row.append(milliseconds / WALKERS)
-            print(f"{electrons:3} electrons  {contender:14}{row[-1]:10.3f} ms a walker", flush=True)
+    answers, costs = {}, {}
+    for contender in CONTENDERS:
+        answers[contender], costs[contender] = zip(*isolated(measure_laplacians, contender))
+        np.testing.assert_allclose(answers[contender], answers[CONTENDERS[0]], 1e-6, 1e-9)
 
     figure, axes = plt.subplots(figsize=(6, 4), layout="constrained")
     for contender, row in costs.items():
         axes.loglog(ELECTRONS, row, marker="o", label=LABELS.get(contender, contender))
     axes.set_xticks(ELECTRONS, map(str, ELECTRONS))
     axes.set_xticks([], minor=True)
-    axes.set(xlabel="electrons", ylabel="ms for each walker", title="FermiNet Laplacian, float64")
+    axes.set(
+        xlabel="electrons", ylabel="CPU ms for each walker", title="FermiNet Laplacian, float64"
+    )
     axes.legend()
     figure.savefig(DOCS / "laplacian.png", dpi=110)
     return True
@@ -116,6 +130,7 @@ def main():
     parts = {"diagonal": diagonal_growth, "laplacian": laplacian_growth}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, which would count
     sys.exit(not parts[parser.parse_args().part]())
 
 

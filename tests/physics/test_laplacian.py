@@ -1,5 +1,6 @@
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -39,14 +40,16 @@ def test_laplacian_is_the_trace_of_the_hessian(fn, shape):
 
 
 @settings(max_examples=60)
-@given(programs, st.integers(2, 4))
-def test_random_programs_match_the_dense_hessian(program, size):
+@given(programs, st.integers(2, 4), st.sampled_from([0, 12]))
+def test_random_programs_match_the_dense_hessian(program, size, absorbed):
     def fn(x):
         return (function_of(program)(x) * table(size, size)).sin().sum()
 
     x = table(size, size).cos()
     want = fn(x), derivative(fn)(x), dense_laplacian(fn)(x)
-    check(plait.value_grad_laplacian(fn)(x), want)
+    # With no terms absorbed, small matrices take the path of large ones.
+    with mock.patch("plait.transforms.laplacian.terms._MOST_ABSORBED_ROWS", absorbed):
+        check(plait.value_grad_laplacian(fn)(x), want)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])

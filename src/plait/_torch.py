@@ -235,7 +235,7 @@ class _DynamoPause:
 
     def begin(self) -> bool:
         """Whether there was a Dynamo to pause, so that `end` must follow."""
-        dynamo = sys.modules.get("torch._dynamo.eval_frame")
+        dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
         if not hasattr(dynamo, "_stance") or self.is_held():
             return False
         with self.lock:

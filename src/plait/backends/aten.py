@@ -38,7 +38,7 @@ def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | Non
     """
     scope: dict[str, Any] = {"watched": watched, "is_watched": _torch.dispatch_mode_count}
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
-    nodes = []
+    nodes: list[Node] = []
     for node in _with_implicit_broadcasts(_with_gates(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         kernel = node.op.bind(nested)

@@ -21,7 +21,7 @@ def check_derivatives(fn, order, backend=None, reference=None, modes=(plait.jacr
 
 
 def check_outer_autograd(fn, order, backend=None, reference=None):
-    """Autograd's derivatives of the mapped function, in its input and in a weight it closes over."""
+    """Autograd's derivatives of the mapped function, in its input and in a captured weight."""
     weight = torch.randn(3, requires_grad=True)
 
     def slopes(mapped, batch):

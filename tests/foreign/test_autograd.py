@@ -159,11 +159,14 @@ def test_cotangents_of_a_graph_from_outside(place):
         )
 
 
-def test_cotangents_of_a_graph_with_a_numpy_backward():
+@pytest.mark.parametrize("fn", [fs.NumpyBackward.apply, CALLS["checkpoint"]])
+def test_cotangents_of_a_graph_that_needs_real_tensors(fn):
     x = torch.randn(3, requires_grad=True)
-    y = fs.NumpyBackward.apply(x)
-    got = vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])(torch.eye(3))
-    check(got, derivative(fs.NumpyBackward.apply)(x))
+    y = fn(x)
+    got = vmap(lambda v: torch.autograd.grad(y, x, v, create_graph=True)[0])(torch.eye(3))
+    want = derivative(fn)(x)
+    check(got, want)
+    check(*[torch.autograd.grad((rows * x).square().sum(), x) for rows in (got, want)])
 
 
 def test_gradient_between_mapped_tensors_points_to_jacdiag():

@@ -95,13 +95,19 @@ def test_determinant_by_nested_functions_passes_gradcheck(backend):
     assert type(fs.all_but_two(3)) is torch.Tensor
 
 
-def test_mask_that_is_first_cached_in_a_backward_is_a_real_tensor():
+@pytest.mark.parametrize("transform", ["hessian", "laplacian", "hessdiag"])
+def test_mask_that_is_first_cached_in_a_backward_is_a_real_tensor(transform):
     fs.off_diagonal.cache_clear()
     fs.all_but_two.cache_clear()
     matrices = torch.randn(2, 3, 3)
-    got = vmap(plait.hessian(fs.Determinant.apply))(matrices)
-    check(got, loop(derivative(torch.linalg.det, 2), matrices))
-    check(loop(derivative(fs.Determinant.apply, 2), matrices), got)
+    second = getattr(plait, transform)
+    got = vmap(second(lambda a: fs.Determinant.apply(a).sin()))(matrices)
+    want = loop(derivative(lambda a: torch.linalg.det(a).sin(), 2), matrices)
+    diagonal = torch.einsum("bijij->bij", want)
+    check(
+        got, {"hessian": want, "hessdiag": diagonal, "laplacian": diagonal.sum((1, 2))}[transform]
+    )
+    assert type(fs.all_but_two(3)) is torch.Tensor
 
 
 @pytest.mark.parametrize("outer", [jacrev, jacfwd])
@@ -324,3 +330,79 @@ def test_backward_meets_the_numbers_that_forward_drew(function):
 def test_nothing_changes_outside_a_trace():
     grad(fs.Identity.apply)(torch.tensor(1.0))
     assert fs.Identity.apply(torch.ones(1, requires_grad=True)).grad_fn.name() == "IdentityBackward"
+
+
+class ThroughModule(Function):
+    """A reversible or adjoint layer: it is handed a module, and differentiates it itself."""
+
+    @staticmethod
+    def forward(ctx, module, x, *weights):
+        ctx.module = module
+        ctx.save_for_backward(x, *weights)
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        x, *weights = ctx.saved_tensors
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.module(x), [x, *weights], cotangent)
+
+
+class ThroughModuleChecked(ThroughModule):
+    @staticmethod
+    def backward(ctx, cotangent):
+        assert cotangent.isfinite().all()
+        return ThroughModule.backward(ctx, cotangent)
+
+
+class Accumulating(ThroughModule):
+    @staticmethod
+    def backward(ctx, cotangent):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            ctx.module(x).backward(cotangent)
+        return None, x.grad
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+@pytest.mark.parametrize("function", [ThroughModule, ThroughModuleChecked, Accumulating])
+def test_training_a_module_that_a_function_differentiates(function):
+    net, batch = torch.nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    weights = () if function is Accumulating else tuple(net.parameters())
+    vmap(lambda x: function.apply(net, x, *weights).sin())(batch).sum().backward()
+    want = torch.autograd.grad(net(batch).sin().sum(), (batch, net.weight))
+    check((batch.grad, net.weight.grad), want)
+
+
+def test_function_sees_the_weights_of_a_functional_call():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(3, 3)
+
+        def forward(self, x):
+            return ThroughModule.apply(self.inner, x, *self.inner.parameters()).sin().sum()
+
+    layer, other, batch = Layer(), Layer(), torch.randn(2, 3)
+    weights = {name: w.detach() for name, w in other.named_parameters()}
+    slopes = grad(lambda weights, x: plait.functional_call(layer, weights, (x,)), (0, 1))
+    of_weights, of_x = vmap(slopes, (None, 0))(weights, batch)
+    check(of_x, loop(derivative(other), batch))
+    check(of_weights["inner.bias"], loop(lambda x: other.inner(x).cos(), batch))
+
+
+@pytest.mark.parametrize("backend", ["aten", "native"])
+def test_rule_that_is_traced_late_reads_current_tensors(backend):
+    class Scaled(fs.Once):
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent * scale
+
+    scale, x = torch.ones(3), torch.randn(3)
+    compiled = plait.compile(Scaled.apply, backend)
+    for _ in range(2):
+        with forward_ad.dual_level():
+            pushed = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, x))).tangent
+        check(pushed, x * scale)
+        scale.mul_(3)

@@ -234,7 +234,7 @@ def test_operator_with_no_derivative_is_named():
         return x.clone()
 
     for mode in jacrev, jacfwd:
-        with pytest.raises(RuntimeError, match="plait_tests.*plain"):
+        with pytest.raises(RuntimeError, match=r"plait_tests.*plain"):
             mode(plain)(torch.ones(2))
 
 

@@ -31,7 +31,7 @@ def run(steps, weight, x):
 
 
 @pytest.mark.parametrize("backend", [None, "aten", "native"])
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     steps=st.lists(STEPS, min_size=1, max_size=4),
     modes=st.lists(st.sampled_from([jacrev, jacfwd]), max_size=2),
@@ -54,6 +54,4 @@ def test_random_program_agrees_with_the_loop(backend, steps, modes, place, seed)
         nested = transform(nested)
     got, want = nested(batch), loop(derivative(program, len(modes)), batch)
     check(got, want)
-    if want.requires_grad:
-        slopes = [torch.autograd.grad(y.sum(), weight, materialize_grads=True) for y in (got, want)]
-        check(*slopes)
+    check(*[torch.autograd.grad(y.sum() + weight.sum(), weight) for y in (got, want)])

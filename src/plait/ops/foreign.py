@@ -230,10 +230,10 @@ class Pushforward(Derivative):
     def _row_by_row(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
         def rows_of(y: Tensor) -> Iterator[list[Tensor]]:
             for position in range(y.numel()):
-                for part in (1, 1j) if y.is_complex() else (1,):
-                    unit = y.new_zeros(y.shape)
-                    unit.view(-1)[position] = part
-                    yield self.pull([y], xs, [unit], keeps_graph)
+                unit = y.new_zeros(y.shape)
+                unit.view(-1)[position] = 1
+                for seed in (unit, 1j * unit) if y.is_complex() else (unit,):
+                    yield self.pull([y], xs, [seed], keeps_graph)
 
         def product(rows: Iterable[list[Tensor]], y: Tensor, seeds: Sequence[Tensor]) -> Tensor:
             sums: list[Any] = [

@@ -18,7 +18,7 @@ _Tensor: Any = Tensor  # for its descriptors
 
 @overrides(_Tensor.data.__get__)
 def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
-    return x.detach()
+    return Tracer.of(trace.view_of(x.detach()))  # with a version counter of its own
 
 
 @overrides(_Tensor.data.__set__)
@@ -151,7 +151,7 @@ def _from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     at = int(func is Tensor.new_tensor)
     if len(args) > at and isinstance(args[at], list | tuple) and _holds_tensor(args[at]):
         dtype = kwargs.get("dtype", args[0].dtype if at else None)
-        like = {"dtype": dtype, "device": kwargs.get("device", args[0].device if at else None)}
-        result = _stacked(args[at], dtype).to(**like)
+        device = kwargs.get("device", args[0].device if at else None)
+        result = _stacked(args[at], dtype).to(device, dtype)
         return result.requires_grad_(kwargs.get("requires_grad", False))
     return func(*args, **kwargs)

@@ -187,6 +187,10 @@ class Trace(Builder):
             view = self._captured[id(tensor)] = self.add_operand(tensor)
         return view
 
+    def captures(self, tensor: Tensor) -> bool:
+        """Whether the code reached this very `tensor`, and not a tracer that stands for it."""
+        return id(tensor) in self._captured
+
     def read(self, tensor: Tensor) -> Value:
         """The value of `tensor` as an operand, under the current grad mode."""
         value = self.view_of(tensor).read()

@@ -11,6 +11,7 @@ from torch.overrides import redispatch_function
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.demand import example_index
+from plait.tracing.foreign.storage import NeedsStorage
 from plait.tracing.modes import Recording, overrides, untraced
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import Tracer
@@ -114,6 +115,8 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         home = leaf.traced.cell.trace if isinstance(leaf, Tracer) else None
         if home is trace or not leaf.is_leaf:
             continue
+        if any(level.order < 0 for level in trace.lineage()):
+            raise NeedsStorage("A rule that accumulates into .grad")
         _borrow_history(trace, options)
         if leaf.grad is None:
             with Recording(home) if home else untraced():

@@ -45,7 +45,7 @@ class Tree:
         return tuple(map(_key_of, self.leaves))
 
 
-def _key_of(leaf: Any) -> Hashable:
+def _key_of(leaf: Any) -> Any:
     if isinstance(leaf, _BY_VALUE):
         return type(leaf), leaf
     return (type(leaf), repr(leaf)) if isinstance(leaf, float | complex | slice) else id(leaf)

@@ -11,6 +11,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from plait import _torch
 from plait.ir import Type
 from plait.tracing.foreign.calls import Invocation, Tree, attempt, call_foreign
+from plait.tracing.foreign.surroundings import Surroundings
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import View
 from plait.transforms.analysis import Flags
@@ -94,7 +95,9 @@ class Application:
         ctx.needs_input_grad = self._needs(wanted)
         views = [trace.view_of(x) for x in self.inputs]
         before = [view.read() for view in views]
-        result = self._values(trace, ctx)
+        surroundings = Surroundings(trace, self.inputs)
+        result = self._values(trace, ctx, surroundings)
+        self.is_entangled = surroundings.is_entangled(self.kernel.arguments.leaves)
         if self.ctx and defines(self.function, "setup_context"):
             with torch.no_grad():
                 self.function.setup_context(ctx, self.args, result)
@@ -116,11 +119,17 @@ class Application:
         if self.ctx is None:
             self.dirty = [self.inputs[i] for i in written]
 
-    def _values(self, trace: Trace, ctx: Context) -> Any:
+    def _values(self, trace: Trace, ctx: Context, surroundings: Surroundings) -> Any:
         takes_context = not defines(self.function, "setup_context")
         args = (ctx, *self.args) if takes_context else self.args
+        returned = []
         with attempt(trace, self.inputs), torch.no_grad():
-            return self.function.forward(*args, **self.kwargs)
+            returned.append(self.function.forward(*args, **self.kwargs))
+        surroundings.fill_caches([returned, vars(ctx), self.inputs])
+        if returned:
+            return returned[0]
+        if surroundings.is_entangled(self.kernel.arguments.leaves):
+            raise NeedsStorage(self.kernel.name)
         result = call_foreign(trace, self.kernel, self.inputs)
         # An object in the result, such as an array, belongs to one run of the kernel.
         if takes_context or Tree(result, []).has_objects:

@@ -4,7 +4,6 @@ The rules that will probably be needed are traced at once, with this call's `ctx
 stays a pure description. Any other is traced when a pass asks for it, by `sites`.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,18 +76,27 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     backward = jvp = None
     is_tracked = torch.is_grad_enabled() and (any(tracked) or is_in_rule)
     if call.ctx and any(call.smooth_outputs) and expected_order(trace, is_tracked) > 0:
-        # A rule that fails here may never be needed. If it is, its site tries again.
         if is_forward and call.kernel.has_jvp:
-            with contextlib.suppress(Exception):
-                jvp = trace_rule(trace, call, True, call.smooth_inputs, call.smooth_outputs)
+            jvp = _try_rule(trace, call, True, call.smooth_inputs, call.smooth_outputs)
         if (is_tracked or is_forward) and any(wanted) and backward_of(function):
-            with contextlib.suppress(Exception):
-                backward = trace_rule(trace, call, False, call.smooth_outputs, wanted)
+            backward = _try_rule(trace, call, False, call.smooth_outputs, wanted)
     outputs = _marked(trace, call, backward, jvp)
     for i, y in enumerate(call.outputs):
         if position(y, call.dirty) is not None:
             outputs[i] = y.copy_(outputs[i])
     return call.result.fill(outputs)
+
+
+def _try_rule(
+    trace: Trace, call: Application, is_forward: bool, given: Flags, wanted: Flags
+) -> Traced | None:
+    """A rule that fails here may never be needed. If it is, its site tries again."""
+    try:
+        return trace_rule(trace, call, is_forward, given, wanted)
+    except Exception as error:
+        if call.is_entangled:
+            raise NeedsStorage(f"A rule of {call.kernel.name}") from error
+        return None
 
 
 def _check_vmap_rule(call: Application) -> None:
@@ -114,15 +122,16 @@ def _marked(
         tensors += rule.residuals
     numbers = [number for rule in traced for number in rule.numbers]
 
-    placed, residual, number = [], count + len(call.inputs), len(tensors)
-    for rule in backward, jvp:
-        placed.append(rule and rule.placed(count, residual, number))
-        if rule:
-            residual, number = residual + len(rule.residuals), number + len(rule.numbers)
+    placed: dict[Traced | None, Rule] = {}
+    residual, number = count + len(call.inputs), len(tensors)
+    for rule in traced:
+        placed[rule] = rule.placed(count, residual, number)
+        residual, number = residual + len(rule.residuals), number + len(rule.numbers)
+    pull, push = placed.get(backward), placed.get(jvp)
     materializes = call.ctx is not None and call.ctx.materialize_grads
-    site = None if _is_complete(call, placed[0], materializes) else site_of(trace, call)
+    site = None if _is_complete(call, pull, materializes) else site_of(trace, call)
     rules = _FunctionRules(
-        call.kernel.name, len(call.inputs), call.smooth_outputs, materializes, *placed, site
+        call.kernel.name, len(call.inputs), call.smooth_outputs, materializes, pull, push, site
     )
 
     def mark(*values: Value) -> list[Value]:
@@ -165,6 +174,8 @@ class _FunctionRules(Rules):
         serves = rule and _within(wanted, rule.wanted) and _within(given, rule.given)
         if self.site is None or (rule and serves and (self.materializes or given == rule.given)):
             return rule
+        if serves and not self.site.is_repeatable:
+            return rule  # with zeros for the missing seeds
         return self.site.rule(is_forward, given, wanted)
 
     def _smooth_inputs(self, flags: Sequence[bool]) -> Flags:

@@ -13,10 +13,11 @@ from plait import _torch
 from plait.ir import Graph, Type, Value, build_graph, inline, prune
 from plait.ops.base import Primitive
 from plait.ops.checks import Guard
-from plait.ops.constants import Constant, full
-from plait.ops.foreign import history
+from plait.ops.constants import full
+from plait.ops.foreign import Foreign, Kernel, history
 from plait.tracing.demand import NoValue
 from plait.tracing.foreign.storage import NeedsStorage, enclosed
+from plait.tracing.foreign.surroundings import Surroundings
 from plait.tracing.modes import Recording, untraced
 from plait.tracing.program import Program
 from plait.tracing.trace import NUMBER, Trace
@@ -68,11 +69,13 @@ def trace_closure(
     """
     trace = Trace(parent, order=order, refuses_draws=parent is None)
     placeholders = [Value(type) for type in types]
+    surroundings = Surroundings(trace, ())
     try:
         with Recording(trace), enclosed(), torch.enable_grad(), _torch.autocast_off():
             results = _values(trace, body, placeholders)
         if any(operand.is_written for operand in trace.operands):
             raise NoValue
+        surroundings.fill_caches(())
         kept = settle(trace, placeholders)
         if kept:
             trace.mark_single_use()
@@ -84,6 +87,7 @@ def trace_closure(
         return Closure(graph, tuple(trace.numbers.values()), operands, bool(kept))
     except Exception:
         with contextlib.suppress(Exception):
+            surroundings.fill_caches(())
             settle(trace, placeholders)
         raise
     finally:
@@ -131,13 +135,25 @@ def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
 
 
+class _Current(Kernel):
+    """What a tensor holds when the graph runs, since an optimizer may have changed it."""
+
+    name = "a tensor that a rule reads"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return [self.tensor]
+
+
 def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
-    """The graph of `body`, apart from any trace in progress. What it reads becomes constants."""
+    """The graph of `body`, apart from any trace in progress."""
     with untraced():
         closure = trace_closure(None, body, types, order=1)
         if Tracer in map(type, closure.operands):
             raise escaped_error()
-        tables = [Constant(x.detach().clone()) for x in closure.operands]
+        tables = [Foreign(_Current(x), (Type.of(x),)) for x in closure.operands]
 
     def apply(*values: Value) -> list[Value]:
         known = [full(NUMBER, x) for x in closure.numbers] + [table() for table in tables]

@@ -110,6 +110,7 @@ class Site:
     def __init__(self, call: Application, randomness: str) -> None:
         self.function, self.kernel, self.randomness = call.function, call.kernel, randomness
         self.smooth_inputs, self.has_context = call.smooth_inputs, call.ctx is not None
+        self.is_repeatable = not call.is_entangled
         self.input_types = list(map(Type.of, call.inputs))
         self.output_types = list(map(Type.of, call.outputs))
         self._snapshots: list[Snapshot] = []
@@ -138,6 +139,14 @@ class Site:
         self._snapshots.append(Snapshot(roots, watcher.codes))
 
     def _answer(self, method: Callable[..., Any], *question: Any) -> Any:
+        if not self.is_repeatable:
+            problem = (
+                f"{self.kernel.name} reaches tensors by other ways than its arguments, "
+                "so plait cannot call it again for this rule."
+            )
+            raise NotImplementedError(
+                located(problem, "Pass apply only tensors and plain values.", self.kernel.source)
+            )
         key = (method.__name__, *question)
         if key not in self._answers:
             if len(self._answers) >= 64:
@@ -241,7 +250,13 @@ def site_of(trace: Trace, call: Application) -> Site:
     batches = [level.batch for level in trace.lineage() if level.batch]
     inherited = _asking.site.randomness if _asking.site else "error"
     randomness = batches[0].randomness if batches else inherited
-    key = (call.kernel, randomness, call.ctx is None, *map(Type.of, call.inputs + call.outputs))
+    key = (
+        call.kernel,
+        randomness,
+        call.ctx is None,
+        call.is_entangled,
+        *map(Type.of, call.inputs + call.outputs),
+    )
     with _lock:
         site = _sites.pop(key, None)
         if site is None or not site.holds():

@@ -7,14 +7,14 @@ from plait.ir import located
 from plait.ir.threads import Local
 from plait.tracing.demand import NoValue
 
-# What PyTorch and NumPy say when C++ reaches for a tracer's data, or Python writes to its array.
-# The last is plait's own: a graph cannot hold a kernel whose shapes vary.
+# How the want of storage shows in errors that plait does not raise itself, or only at run time.
 _SYMPTOMS = (
     "Cannot access data pointer",
     "its data is not allocated yet",
     "is not supported for tensor subclasses",
-    "is read-only",
+    "is read-only",  # a write to a tracer's array
     "failed in the TorchScript interpreter",  # which hides the cause; a real run shows it
+    "saved during recomputation",  # a backward pass through a checkpoint from outside
     "returns shapes that depend on the values",
 )
 

@@ -11,6 +11,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from plait import _torch
 from plait.ir import Type
 from plait.tracing.foreign.calls import Invocation, Tree, attempt, call_foreign
+from plait.tracing.foreign.storage import NeedsStorage
 from plait.tracing.foreign.surroundings import Surroundings
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import View

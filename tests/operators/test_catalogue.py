@@ -13,7 +13,7 @@ REPRESENTATIVES = [
     *("sort", "fft.rfft2", "linalg.svd", "linalg.lu_solve", "searchsorted", "atan2", "median"),
     *("scatter_reduce.prod", "masked_scatter", "logcumsumexp", "nn.functional.max_pool2d"),
     *("nn.functional.interpolate.bilinear", "nn.functional.grid_sample", "nn.functional.bilinear"),
-    *("nn.functional.conv_transpose2d", "nn.functional.embedding_bag", "nn.functional.group_norm"),
+    *("nn.functional.conv_transpose2d", "nn.functional.embedding", "nn.functional.group_norm"),
 ]
 DRAWN = random.Random(0).sample(sorted(name for name in ENTRIES if "." not in name), 12)
 

@@ -45,7 +45,7 @@ def _public_forms(*names: str) -> Iterator[Any]:
 
 
 @overrides(
-    *_public_forms("native_layer_norm", "native_group_norm", "native_batch_norm"),
+    *_public_forms("native_layer_norm", "native_batch_norm"),
     *_public_forms("_native_batch_norm_legit", "_batch_norm_with_update"),
 )
 def _with_constant_statistics(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:

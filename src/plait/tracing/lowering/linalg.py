@@ -12,6 +12,7 @@ from plait.ops import pointwise as p
 from plait.ops.checks import CheckInfo
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
+from plait.ops.markers import Overwrite
 from plait.tracing.lowering.rules import BLANK, broadcast_shape, coerce, defines, lowers
 
 lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
@@ -78,7 +79,9 @@ def _inverse(out: Type, a: Value, check: bool) -> list[Value]:
 @lowers("linalg_cholesky_ex")
 def _cholesky(out: Type, a: Value, upper: bool, check: bool) -> list[Value]:
     flip = linalg.adjoint if upper else lambda x: x
-    factor, info = linalg.Cholesky().emit(flip(a))
+    # PyTorch's gradient has a part that is not Hermitian, and it does not flip that.
+    lower = Overwrite(detached=True)(flip(a), a) if upper and a.dtype.is_complex else flip(a)
+    factor, info = linalg.Cholesky().emit(lower)
     return [flip(factor), _checked(info, "linalg.cholesky_ex", check)]
 
 

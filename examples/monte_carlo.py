@@ -70,14 +70,13 @@ class Wavefunction(nn.Module):
         r, apart, others = x.norm(dim=1), separations(x), 1 - torch.eye(len(x))
         alike = (self.spins[:, None] == self.spins).to(x.dtype)
         place = rounded(r) if self.charge else x[:, 0]
-        pairs = torch.stack(
-            torch.broadcast_tensors(rounded(apart), place[:, None], place, alike), -1
-        )
-        felt = (self.pair(pairs).tanh() * others[..., None]).sum(1)
+        pairs = torch.broadcast_tensors(rounded(apart), place[:, None], place, alike)
+        felt = (self.pair(torch.stack(pairs, -1)).tanh() * others[..., None]).sum(1)
         own = torch.stack([place, torch.log1p(r * r), self.spins], -1)
         h = self.first(torch.cat([own, felt], 1)).tanh()
         h = h + self.second(h).tanh()
         reach = rounded(r) if self.charge else r * r / 2
+        # Orbital j has the spin of particle j, so `alike` leaves one block for each spin.
         matrix = self.orbitals(h) * torch.exp(-reach[:, None] * self.log_decay.exp()) * alike
         log_psi = torch.linalg.slogdet(matrix)[1]
         if not self.charge:
@@ -122,7 +121,11 @@ def metropolis(net, x, moves=10):
 
 
 def reconfiguration(scores, energies, previous, damping=1e-4, momentum=0.9):
-    """The change of parameters that best imitates a step in imaginary time."""
+    """The change of parameters that best imitates a step in imaginary time.
+
+    It solves a system with a row for each walker, not each parameter, and corrects the `previous`
+    change. Energies are clipped, since a walker near a node has a wild one.
+    """
     spread = 5 * (energies - energies.median()).abs().mean()
     energies = energies.clamp(energies.median() - spread, energies.median() + spread)
     scores, guess = scores - scores.mean(0), momentum * previous
@@ -156,6 +159,7 @@ def solve(system, steps, walkers, measurements, quiet):
     energies = over_walkers(local_energy, system, net)
 
     def chain(length, title):
+        """New walkers, which first move until they have forgotten where they started."""
         x = torch.randn(walkers, len(system.spins), system.dimensions)
         for _ in range(100):
             x = walk(x)
@@ -168,8 +172,8 @@ def solve(system, steps, walkers, measurements, quiet):
         local = energies(x)
         change = reconfiguration(scores(x), local, change)
         rate = 0.15 / (1 + 4 * step / steps)
-        vector = parameters_to_vector(net.parameters()) + min(rate, 0.2 / change.norm()) * change
-        vector_to_parameters(vector, net.parameters())
+        update = min(rate, 0.2 / change.norm()) * change  # never longer than 0.2
+        vector_to_parameters(parameters_to_vector(net.parameters()) + update, net.parameters())
         training.append(local.mean())
     measured = [energies(x).double().mean() for _, x in chain(measurements, "measuring")]
     return torch.stack(training), torch.stack(measured)
@@ -211,9 +215,9 @@ def main(argv=None):
 
     energy, error = measured.mean().item(), blocked_error(measured)
     plot(args.system, training, energy, error, args.plot)
-    print(f"energy      {energy:10.5f} ± {error:.5f} Ha")
-    print(f"exact       {system.exact:10.5f} Ha")
-    print(f"difference  {1e3 * (energy - system.exact):10.2f} ± {1e3 * error:.2f} mHa")
+    print(f"energy      {energy:10.6f} ± {error:.6f} Ha")
+    print(f"exact       {system.exact:10.6f} Ha")
+    print(f"difference  {1e3 * (energy - system.exact):10.3f} ± {1e3 * error:.3f} mHa")
     return energy, error
 
 

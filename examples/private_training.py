@@ -55,7 +55,7 @@ def plait_step(net, noise, generator):
 
     def step(images, labels):
         # Batches vary in size. Examples of weight 0 round it up, so few shapes are compiled.
-        batch, extra = (images, labels, torch.ones(len(labels))), -len(labels) % 32
+        batch, extra = (images, labels, torch.ones(len(labels))), -len(labels) % 96
         sums = clipped_sums(*(pad(x, (0, 0) * (x.ndim - 1) + (0, extra)) for x in batch))
         for param, total in zip(params.values(), sums):
             noisy = torch.normal(total, noise * CLIP, generator=generator)

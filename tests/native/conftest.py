@@ -1,5 +1,6 @@
 import pytest
 
+from plait.backends import native
 from plait.backends.native.planning import cost
 from plait.backends.native.runtime import disk
 
@@ -15,3 +16,25 @@ def cache_folder(monkeypatch, tmp_path):
 def always_fuse(monkeypatch):
     """Make ATen look slow, so that even tiny graphs become kernels."""
     monkeypatch.setattr(cost, "ATEN_CALL", 1e9)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Each graph that the back end builds, with the inputs of its latest call."""
+    calls, build = {}, native.build
+
+    def recording(graph):
+        run = build(graph)
+
+        def recorded(*inputs):
+            calls[graph] = inputs
+            return run(*inputs)
+
+        return recorded
+
+    monkeypatch.setattr(
+        native,
+        "build",
+        lambda graph, target=None: build(graph, target) if target else recording(graph),
+    )
+    return calls

@@ -4,6 +4,7 @@ import pytest
 import torch
 from native.harness import graph_of, is_one_kernel
 
+import plait
 from plait.backends import aten, native
 from plait.ops import pointwise as p
 
@@ -43,6 +44,21 @@ def test_function_matches_pytorch_everywhere(function, ulps, dtype, integer):
     (got,), (want,) = native.build(graph)(x), aten.build(graph)(x)
     info = torch.finfo(dtype)
     torch.testing.assert_close(got, want, rtol=ulps * info.eps, atol=info.tiny, equal_nan=True)
+
+
+INVERSES = {
+    **{f.__name__: f for f in (torch.atan, torch.asin, torch.acos, torch.asinh, torch.atanh)},
+    "atan2": lambda x: torch.atan2(x[:38, None], x[:400]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("function", INVERSES.values(), ids=INVERSES)
+def test_inverse_function_matches_pytorch_everywhere(function, dtype, integer, built):
+    x, info = arguments(dtype, integer), torch.finfo(dtype)
+    got = plait.compile(function, "native")(x)
+    assert is_one_kernel(built.popitem()[0])
+    torch.testing.assert_close(got, function(x), rtol=6 * info.eps, atol=info.tiny, equal_nan=True)
 
 
 def test_a_tie_divides_to_plus_infinity_in_both_orders():

@@ -40,6 +40,12 @@ def test_graphs_that_mix_examples(fn, shape):
     assert_matches_aten(graph, [x])
 
 
+def test_a_kernel_that_reads_a_value_twice_can_hand_over_to_aten():
+    x = torch.randn(200)
+    graph = graph_of(lambda x: [pairwise(x), *checks.Guard().emit(p.lt(x, 0))], x)
+    assert_matches_aten(graph, [x])  # guards rest here, so ATen does not raise
+
+
 def test_a_pointwise_chain_runs_along_all_its_axes():
     x = torch.randn(30, 7, 11)
     (kernel,) = kernels_of(graph_of(lambda x: p.tanh(x * x + 1) * x, x))

@@ -8,7 +8,6 @@ from native.harness import TARGETS, assert_matches_aten, is_one_kernel, kernels_
 from torch.autograd import functional
 
 import plait
-from plait.backends import native
 from plait.backends.native.codegen.kernel import generate
 from plait.backends.native.runtime import jit
 from plait.backends.native.runtime.compiled import compiled
@@ -113,28 +112,6 @@ PROGRAMS = [
 ]
 
 
-@pytest.fixture
-def built(monkeypatch):
-    """Each graph that the back end builds, with the inputs of its latest call."""
-    calls, build = {}, native.build
-
-    def recording(graph):
-        run = build(graph)
-
-        def recorded(*inputs):
-            calls[graph] = inputs
-            return run(*inputs)
-
-        return recorded
-
-    monkeypatch.setattr(
-        native,
-        "build",
-        lambda graph, target=None: build(graph, target) if target else recording(graph),
-    )
-    return calls
-
-
 def run_and_record(program, batch, built):
     fn, args, want = program(batch)
     torch.testing.assert_close(list(plait.compile(fn, "native")(*args)), want)
@@ -184,3 +161,14 @@ def test_cross_compiles(target, machine, built):
     code = jit.assemble(text, target)
     assert needs.width % (target.vector_bytes // 8) == 0
     assert code[:4] == b"\x7fELF" and code[18] == machine
+
+
+def test_fixed_indices_fold_into_the_kernel(built):
+    def areas(x):
+        i, j = torch.triu_indices(4, 4, 1)
+        return torch.linalg.cross(x[i], x[j]).square().sum()
+
+    xs = torch.randn(40, 4, 3)
+    want = torch.stack([functional.jacobian(areas, x) for x in xs])
+    torch.testing.assert_close(plait.compile(plait.vmap(plait.grad(areas)), "native")(xs), want)
+    assert is_one_kernel(built.popitem()[0])

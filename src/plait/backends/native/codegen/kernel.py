@@ -58,7 +58,10 @@ def generate(form: Form, target: Target) -> tuple[str, Needs]:
         rounded_up(frame.scratch_bytes + frame.temporary_bytes + 128),
         frame.partial_bytes,
         sum(map(_instructions, plan.per_block)) * vectors,
-        sum(map(_instructions, plan.once)),
+        sum(
+            _instructions(u) // (3 if isinstance(u, Nest) and u.vector_axis(target) else 1)
+            for u in plan.once
+        ),
     )
     worker = _define_worker(module, frame, needs, per_block) if plan.per_block else None
     _define_entry(module, frame, needs, [name for name, _ in once], worker)

@@ -24,7 +24,8 @@ def write_nest(code: Code, frame: Frame, nest: Nest) -> None:
 class _Writer:
     def __init__(self, code: Code, frame: Frame, nest: Nest) -> None:
         self.code, self.frame, self.nest = code, frame, nest
-        self.width = frame.width if nest.nodes[0].varying else 1
+        otherwise = -1, frame.width if nest.nodes[0].varying else 1
+        self.along, self.width = nest.vector_axis(frame.target) or otherwise
         self.lengths = nest.nodes[0].algebra.lengths
         self.reductions = [x for x in nest.nodes if x.op in REDUCTIONS]
         self.indices: dict[int, Operand] = {}
@@ -36,7 +37,8 @@ class _Writer:
     def write(self) -> None:
         code, nest, width = self.code, self.nest, self.width
         tile = self._tile()
-        corners = [tuple(zip(tile, at)) for at in itertools.product(*map(range, tile.values()))]
+        spans = [range(0, size, width if axis == self.along else 1) for axis, size in tile.items()]
+        corners = [tuple(zip(tile, at)) for at in itertools.product(*spans)]
         self._prepare()
         with ExitStack() as outer:
             for axis in members(nest.outer):
@@ -74,6 +76,8 @@ class _Writer:
             room = min(free, max(room, _LONGEST_TILED_BODY // len(nest.nodes)))
         room = max(room, 1)
         outer = list(members(nest.outer))[-2 if self.reductions else -1 :]
+        if self.along >= 0:
+            return {self.along: min(room, 4, self.lengths[self.along] // self.width) * self.width}
         adds = any(
             x.op == "accumulate" or (x.op == "store" and len(x.args) > 1) for x in nest.nodes
         )
@@ -107,7 +111,7 @@ class _Writer:
                 total = arithmetic.reduce(self.code, x.op, totals[key], total, x.dtype, self.width)
             totals[key] = total
         for (x, corner), total in totals.items():
-            self._store(total, x, self._address(x, natural(x), corner))
+            self._put(total, x, natural(x), corner)
 
     @staticmethod
     def _own(x: Expr, corner: Corner) -> Corner:
@@ -128,12 +132,15 @@ class _Writer:
         else:
             value = self.values[x, corner] = self._compute(x, corner)
             if x in self.nest.kept:
-                self._store(value, x, self._address(x, natural(x), corner))
+                self._put(value, x, natural(x), corner)
 
     def _compute(self, x: Expr, corner: Corner) -> str:
         code, width = self.code, self.width
         if x.op == "index":
-            return str(code.add(self.indices[x.data], dict(corner).get(x.data, 0)))
+            index = code.splat(
+                code.add(self.indices[x.data], dict(corner).get(x.data, 0)), I64, width
+            )
+            return code.plus(index, self._lanes(I64), I64, width) if x.data == self.along else index
         if x.op == "example":
             last = code.splat(code.sub("%count", 1), I64, width)
             lanes = code.intrinsic("smin", I64, width, self._lanes(I64), last)
@@ -161,7 +168,7 @@ class _Writer:
         value = self.loaded.pop(key, None)
         if value is None:
             buffer, place = (x.args[0], x.data) if is_leaf(x) else (x, natural(x))
-            value = self._load(buffer, self._address(buffer, place, corner))
+            value = self._fetch(buffer, place, corner)
         self.loaded[key] = value
         if len(self.loaded) > self.frame.target.registers // 2:
             del self.loaded[next(iter(self.loaded))]
@@ -179,24 +186,59 @@ class _Writer:
         within = sum(at * dict(place.strides).get(axis, 0) for axis, at in corner)
         return code.at(self.pointers[key], offset + (place.offset + within) * size)
 
-    def _load(self, buffer: Expr, pointer: str) -> str:
-        code, stored = self.code, in_memory(buffer.dtype)
-        width = self.width if buffer.varying else 1
-        alignment = min(64, BYTES[buffer.dtype] * width)
+    def _fetch(self, buffer: Expr, place: Place, corner: Corner) -> str:
+        return self._load(buffer, self._address(buffer, place, corner), self._step(buffer, place))
+
+    def _put(self, value: str, buffer: Expr, place: Place, corner: Corner) -> None:
+        self._store(value, buffer, self._address(buffer, place, corner), self._step(buffer, place))
+
+    def _step(self, buffer: Expr, place: Place) -> int:
+        """How many elements apart in memory two neighbouring lanes are."""
+        return 1 if buffer.varying else dict(place.strides).get(self.along, 0)
+
+    def _load(self, buffer: Expr, pointer: str, step: int) -> str:
+        code, stored, size = self.code, in_memory(buffer.dtype), BYTES[buffer.dtype]
+        if step not in (0, 1):
+            return self._gather(
+                buffer, [code.at(pointer, i * step, size) for i in range(self.width)]
+            )
+        width = self.width if step else 1
+        alignment = min(64, self.frame.element_bytes(buffer))
         # "volatile" keeps LLVM from merging it with an earlier load.
         value = code.let(f"load volatile {vector(stored, width)}, ptr {pointer}, align {alignment}")
         return self._from_memory(code.splat(value, stored, self.width // width), buffer)
+
+    def _gather(self, buffer: Expr, pointers: list[str]) -> str:
+        code, stored, result = self.code, in_memory(buffer.dtype), "poison"
+        for lane, pointer in enumerate(pointers):
+            element = f"{stored} {code.load(pointer, stored)}, i64 {lane}"
+            result = code.let(f"insertelement {vector(stored, self.width)} {result}, {element}")
+        return self._from_memory(result, buffer)
 
     def _from_memory(self, value: str, buffer: Expr) -> str:
         if buffer.dtype != BOOL:
             return value
         return self.code.let(f"icmp ne {vector('i8', self.width)} {value}, zeroinitializer")
 
-    def _store(self, value: str, buffer: Expr, pointer: str) -> None:
-        code, width = self.code, self.width
+    def _store(self, value: str, buffer: Expr, pointer: str, step: int) -> None:
+        code, width, stored = self.code, self.width, in_memory(buffer.dtype)
         if buffer.dtype == BOOL:
             value = code.let(f"zext {vector(BOOL, width)} {value} to {vector('i8', width)}")
-        code.store(value, pointer, in_memory(buffer.dtype), width, aligned=True)
+        if step == 1 or width == 1:
+            code.store(value, pointer, stored, width, aligned=buffer.varying)
+        else:
+            self._scatter(
+                value,
+                stored,
+                [code.at(pointer, i * step, BYTES[buffer.dtype]) for i in range(width)],
+            )
+
+    def _scatter(self, value: str, dtype: str, pointers: list[str]) -> None:
+        for lane, pointer in enumerate(pointers):
+            element = self.code.let(
+                f"extractelement {vector(dtype, self.width)} {value}, i64 {lane}"
+            )
+            self.code.store(element, pointer, dtype)
 
     def _write(self, x: Expr, corner: Corner) -> None:
         code, width, pack = self.code, self.width, self.frame.packs[x]
@@ -205,16 +247,14 @@ class _Writer:
             old, pointers = self._fetch_shifted(pack, x.data, x.args[1], corner)
             total = code.plus(old, value, x.dtype, width)
             if len(pointers) == 1:
-                return self._store(total, pack, pointers[0])
-            for lane, pointer in enumerate(pointers):
-                element = code.let(f"extractelement {vector(x.dtype, width)} {total}, i64 {lane}")
-                code.store(element, pointer, x.dtype)
-            return None
-        pointer = self._address(pack, x.data, corner)
+                self._store(total, pack, pointers[0], 1)
+            else:
+                self._scatter(total, x.dtype, pointers)
+            return
         if x.op == "accumulate":
             value = code.select(self.valid, value, "zeroinitializer", x.dtype, width)
-            value = code.plus(self._load(pack, pointer), value, x.dtype, width)
-        return self._store(value, pack, pointer)
+            value = code.plus(self._fetch(pack, x.data, corner), value, x.dtype, width)
+        self._put(value, pack, x.data, corner)
 
     def _fetch_shifted(
         self, buffer: Expr, place: Place, shift: Expr, corner: Corner
@@ -232,15 +272,9 @@ class _Writer:
             return code.at(at, lane * BYTES[buffer.dtype] * buffer.varying)
 
         pointers = [pointer(lane) for lane in range(width if shift.varying else 1)]
-        if not shift.varying:
-            return self._load(buffer, pointers[0]), pointers
-        stored, result = in_memory(buffer.dtype), "poison"
-        for lane, at in enumerate(pointers):
-            element = f"{stored} {code.load(at, stored)}"
-            result = code.let(
-                f"insertelement {vector(stored, width)} {result}, {element}, i64 {lane}"
-            )
-        return self._from_memory(result, buffer), pointers
+        if shift.varying:
+            return self._gather(buffer, pointers), pointers
+        return self._load(buffer, pointers[0], self._step(buffer, place)), pointers
 
     def _lanes(self, dtype: str) -> str:
         return "<" + ", ".join(f"{dtype} {lane}" for lane in range(self.width)) + ">"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait.backends.native.codegen.order import interleaved
-from plait.backends.native.form import FLOATS
+from plait.backends.native.form import BYTES, FLOATS
 from plait.backends.native.lowering.buffers import Place, located, natural
 from plait.backends.native.lowering.expr import Expr, members, reachable
 from plait.backends.native.target import Target
@@ -37,6 +37,16 @@ class Nest:
     nodes: list[Expr]
     copies: int  # how many iterations are best interleaved
     kept: set[Expr] = field(default_factory=set)  # those that later units read
+
+    def vector_axis(self, target: Target) -> tuple[int, int] | None:
+        """Uniform work has no examples to fill the lanes, so they lie along this axis, this many."""
+        first, axis = self.nodes[0], self.outer.bit_length() - 1
+        if first.varying or axis < 0:
+            return None
+        if any(x.op in ("load", "store") and len(x.args) > 1 for x in self.nodes):
+            return None
+        width = target.vector_bytes // max(4, *[BYTES[x.dtype] for x in self.nodes])
+        return (axis, width) if first.algebra.lengths[axis] >= width else None
 
 
 class Weights(NamedTuple):

@@ -200,6 +200,38 @@ def _fractional_power(x: Expr, exponent: float) -> Expr:
     return x.algebra.cast(exp(log(wide) * x.like(exponent).data), F32)
 
 
+def _arctangent_ratio(limit: float, t: float) -> float:
+    x = math.sqrt((t + 1) / 2) * limit
+    return math.atan(x) / x
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    across, up = x.apply("abs"), y.apply("abs")
+    is_steep = up > across
+    low, high = is_steep.where(across, up), is_steep.where(up, across)
+    ratio = low.apply("eq", high).where((low > 0).where(x.like(1), 0), low / high)
+    series = _fit(_arctangent_ratio, 1.0, 9 if x.dtype == F32 else 21)
+    angle = ratio * _polynomial(_fma(ratio * ratio, 2, -1), series)
+    angle = is_steep.where(math.pi / 2 - angle, angle)
+    return (_bits(x) < 0).where(math.pi - angle, angle).apply("copysign", y)
+
+
+def _other_leg(x: Expr) -> Expr:
+    return ((1 - x) * (1 + x)).apply("sqrt")
+
+
+def asinh(x: Expr) -> Expr:
+    size = x.apply("abs")
+    is_large = size > 1e9
+    excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply("sqrt")))
+    return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply("copysign", x)
+
+
+def atanh(x: Expr) -> Expr:
+    size = x.apply("abs")
+    return (log1p(size * 2 / (1 - size)) * 0.5).apply("copysign", x)
+
+
 def _sign(x: Expr) -> Expr:
     return x if x.dtype == BOOL else (x > 0).where(1, (x < 0).where(x.like(-1), 0))
 
@@ -254,10 +286,17 @@ FLOATING: dict[str, Callable[..., Expr]] = {
     "cos": partial(_sine, "cos"),
     "erf": erf,
     "pow": _native("pow"),
+    "aten.atan.default": lambda x: atan2(x, x.like(1)),
+    "aten.atan2.default": atan2,
+    "aten.asin.default": lambda x: atan2(x, _other_leg(x)),
+    "aten.acos.default": lambda x: atan2(_other_leg(x), x),
+    "aten.asinh.default": asinh,
+    "aten.atanh.default": atanh,
 }
 
 # About how many instructions the costly functions take.
 OPERATIONS = {
     **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
     **dict.fromkeys(("log", "log1p", "expm1", "erf"), 36),
+    **{name: 40 for name in FLOATING if name.startswith("aten.")},
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from plait.backends.native.form import Axes
 from plait.backends.native.planning.signatures import Signature, signature
+from plait.backends.native.planning.tables import with_index_tables
 from plait.ir import Graph, Node, Value
 from plait.ir.threads import cached_property
 
@@ -68,7 +69,7 @@ class _Classes:
 
 def tasks_of(graph: Graph) -> list[Task]:
     classes = _Classes()
-    pairs = _with_private_copies(graph)
+    pairs = _with_private_copies(with_index_tables(graph))
     axes = {x: tuple(classes.new(x) for _ in x.shape) for x in graph.inputs}
     for task, found in pairs:
         if isinstance(found, str):

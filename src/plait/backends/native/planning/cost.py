@@ -10,6 +10,7 @@ from plait.ir import Value
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
 CONSTANTS = frozenset({"literal", "zero", "basis", "iota", "table"})
 FACTORISATIONS = frozenset({"slogdet", "det", "inverse", "solve", "triangular_solve", "cholesky"})
+_SERIAL = FACTORISATIONS | {"gather", "scatter_add", "cumsum", "sum", "contract", "power"}
 
 KERNEL_CALL = 4000.0
 INSTRUCTION = 0.25
@@ -69,8 +70,9 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
     count = math.ceil(batch / width) * task.volume / batch * _instructions(task)
-    if batch == 1:
-        return count * 2 * INSTRUCTION
+    if batch == 1:  # its lanes can lie along a loop
+        fills_lanes = max(task.lengths.values(), default=0) >= 32 and task.kind not in _SERIAL
+        return count * INSTRUCTION * (0.5 if fills_lanes else 2)
     largest = max(x.type.size for x in task.node.inputs + task.node.outputs)
     if largest / batch * target.vector_bytes > _CACHE_BYTES / 2:
         count *= 1.1 if task.kind == "contract" else 2

@@ -148,24 +148,30 @@ def _candidates(
 ) -> Iterator[tuple[Lanes, float]]:
     """The classes that run through the most work, and then no lanes, each with ATen's time."""
     covered: dict[int, float] = {}
+    ranks: dict[int, float] = {}
     lengths: dict[int, int] = {}
     small = 0.0
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
         time = cost.on_aten(task, target)
-        if task.kind and cost.in_kernel(task, frozenset(), target) < time:
-            small += time
+        is_small = bool(task.kind) and cost.in_kernel(task, frozenset(), target) < time
+        small += time * is_small
         lengths.update(task.lengths)
         for axis, length in task.lengths.items():
             shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
             if length >= shortest and axis not in task.mixed and axis not in excluded:
-                covered[axis] = covered.get(axis, 0) + time
-    ranks = {axis: time * (1 + math.log2(lengths[axis]) / 50) for axis, time in covered.items()}
+                covered[axis] = covered.get(axis, 0) + time * (not is_small)
+                # A kernel can take a small task along, whether or not the lanes run through it.
+                weight = (0.2 if is_small else 1) * (1 + math.log2(length) / 50)
+                ranks[axis] = ranks.get(axis, 0) + time * weight
     for axis in heapq.nlargest(_CANDIDATES, ranks, key=ranks.__getitem__):
         if axis not in excluded:
             classes = _with_companions(axis, tasks, tangents)
             excluded |= classes
-            yield Lanes(classes, math.prod(lengths[member] for member in classes)), covered[axis]
+            yield (
+                Lanes(classes, math.prod(lengths[member] for member in classes)),
+                covered[axis] + small,
+            )
     if frozenset() not in tried:
         yield Lanes(), small
 

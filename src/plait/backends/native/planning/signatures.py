@@ -16,6 +16,7 @@ from plait.backends.native.lowering import elementary
 from plait.ir import Node, Shape
 from plait.ops import checks, constants, indexing, layout, linalg, pointwise, reductions, slicing
 from plait.ops.contraction import Contract
+from plait.ops.opaque import ElementwiseAten
 from plait.transforms.control.base import Control
 
 ELEMENT_TYPES = {
@@ -29,7 +30,7 @@ ELEMENT_TYPES = {
 _LARGEST_MATRIX = 48
 _LONGEST_CUMSUM = 128
 _MOST_SCATTERED = 16
-_LARGEST_FOLDED_TABLE = 256
+LARGEST_TABLE = 256
 
 _FACTORISATIONS = {
     linalg.Slogdet: "slogdet",
@@ -73,11 +74,14 @@ def _renamed(axes: Labels, dim: int, label: Hashable) -> Labels:
 def _elementwise(node: Node) -> Signature | None:
     op, values = node.op, node.inputs + node.outputs
     is_float = bool(values) and values[0].dtype.is_floating_point
+    is_plain = len({value.dtype for value in values}) == 1
     kind: tuple[Any, ...]
     match op:
         case pointwise.Pointwise() if op.name in elementary.GENERAL:
             kind = ("pointwise", op.name)
         case pointwise.Pointwise() if op.name in elementary.FLOATING and is_float:
+            kind = ("pointwise", op.name)
+        case ElementwiseAten() if op.name in elementary.FLOATING and is_float and is_plain:
             kind = ("pointwise", op.name)
         case pointwise.Power() if is_float or op.exponent in range(64):
             kind = ("power", op.exponent)
@@ -110,7 +114,7 @@ def _structural(node: Node) -> Signature | None:
     axes: Labels = range(node.outputs[0].ndim if node.outputs else 0)
     match op:
         case constants.Constant():
-            if op.tensor.numel() > _LARGEST_FOLDED_TABLE:
+            if op.tensor.numel() > LARGEST_TABLE:
                 return None
             numbers = op.tensor.flatten().tolist()
             texts = tuple(repr(x if isinstance(x, float) else int(x)) for x in numbers)

@@ -17,6 +17,7 @@ from plait.ir import Value
 # What does not depend on the example is computed inside the kernel, once, if it is this quick.
 _MOST_HOISTED_TIME = 8_000
 _MOST_HOISTED_SEEDS_TIME = 60_000
+_LARGEST_HOISTED_CHECK = 256
 
 _LINEAR = frozenset({"reshape", "copy", "slice", "pad", "concat", "sum", "flip", "broadcast"})
 _MAY_RAISE = frozenset({"", "check", "gather", "scatter", "scatter_add"})
@@ -144,7 +145,7 @@ class Staging:
         if not self._is_lowerable(task) or task.is_copy or task.kind in cost.CONSTANTS:
             return False
         if lanes.classes and not lanes.run_through(task):
-            return task.kind == "check" and task.volume == 1
+            return task.kind == "check" and task.volume <= _LARGEST_HOISTED_CHECK
         if task.kind in cost.VIEWS:
             return self._is_from_kernel(task.node.inputs[0])
         return cost.in_kernel(task, lanes.classes, self.target) < 1.1 * cost.on_aten(

@@ -15,6 +15,7 @@ from plait.backends.native.codegen.kernel import Needs
 from plait.backends.native.planning.plan import Kernel
 from plait.backends.native.runtime import memory
 from plait.backends.native.runtime.compiled import Compiled
+from plait.ir import Graph
 from plait.ops.base import Runner
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
@@ -69,6 +70,16 @@ def table_head(kernel: Kernel, code: Compiled) -> tuple[list[Any], object]:
     return [*head, *_library_functions()], holder
 
 
+def _on_aten(graph: Graph) -> Runner:
+    """A kernel may take a value twice, or take it and also compute it, with other lanes."""
+    positions = {x: i for i, x in enumerate(graph.inputs)}
+    nodes = [node for node in graph.nodes if positions.keys().isdisjoint(node.outputs)]
+    run = aten.build(Graph(positions, nodes, graph.outputs))
+    return lambda *inputs: tuple(
+        y.contiguous() for y in run(*[inputs[i] for i in positions.values()])
+    )
+
+
 def launcher(kernel: Kernel, code: Compiled) -> Runner:
     graph, batch, function = kernel.graph, kernel.batch, code.function
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
@@ -77,7 +88,7 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
     parallel, library = _parallel_entry(), _library_functions()
     division = cache(lambda available: _division(code.needs, batch, available))
     # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
-    fallback = cache(lambda: aten.build(graph))
+    fallback = cache(lambda: _on_aten(graph))
 
     def launch(*inputs: Any) -> tuple[Tensor, ...]:
         addresses, copies = [], []

@@ -2,24 +2,28 @@
 
     python benchmarks/control_flow.py
 
-Every call gets new data, and every result is checked against the loop's.
+It measures processor time on one thread, with an empty kernel cache. Every call gets new data, and
+results are checked against the loop's.
 """
 
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import plait
+from plait.backends.native.runtime import disk
 
 EXAMPLES = 4096
 
 
 def kepler(mean: Tensor, while_loop: Callable) -> Tensor:
-    """Solve Kepler's equation by Newton's method. It takes between 2 and 13 steps."""
+    """Solve Kepler's equation by Newton's method. The trip count depends on `mean`."""
     eccentricity = 0.95
 
     def residual(angle: Tensor) -> Tensor:
@@ -52,9 +56,9 @@ def gradient_loop(fn: Callable) -> Callable:
 
 
 def timed(fn: Callable, *args: Tensor) -> tuple[float, Tensor]:
-    start = time.perf_counter()
+    start = time.process_time()
     result = fn(*args)
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def compare(title: str, ours: Callable, loop: Callable, data: Callable[[], Tensor]) -> None:
@@ -74,13 +78,13 @@ def compare(title: str, ours: Callable, loop: Callable, data: Callable[[], Tenso
 
 
 def scan_of(length: int) -> None:
-    weight, xs = torch.randn(8, 8) / 4, torch.randn(EXAMPLES, length, 1)
+    weight, xs = torch.randn(4, 4) / 3, torch.randn(EXAMPLES, length, 1)
 
     def step(state: Tensor, x: Tensor) -> tuple[Tensor, None]:
         return (state @ weight + x).tanh(), None
 
     def last(xs: Tensor) -> Tensor:
-        return plait.scan(step, torch.zeros(8), xs)[0].sum()
+        return plait.scan(step, torch.zeros(4), xs)[0].sum()
 
     compiled = plait.compile(plait.vmap(plait.grad(last)))
     (first, got), (later, _) = timed(compiled, xs), timed(compiled, xs)
@@ -91,9 +95,10 @@ def scan_of(length: int) -> None:
 
 def main() -> None:
     torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     warnings.filterwarnings("ignore", "vmap: Python reads a value")
-    print(f"{EXAMPLES} examples, float64, {torch.get_num_threads()} threads")
+    print(f"{EXAMPLES} examples, float64, one thread")
     compare(
         "gradient of a Newton solver, compiled",
         plait.compile(plait.vmap(plait.grad(lambda mean: kepler(mean, plait.while_loop)))),
@@ -116,4 +121,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        disk.folder = lambda: Path(folder)
+        main()

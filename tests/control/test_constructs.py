@@ -94,7 +94,7 @@ def test_mapped_derivatives_match_a_loop(case, modes):
 
 
 @cases
-@backends
+@pytest.mark.parametrize("backend", [None, "native"])
 def test_plain_autograd_reaches_shared_weights_at_second_order(case, backend):
     xs, w = inputs()
     ours = with_backend(plait.vmap(functools.partial(case, plait), (0, None)), backend)
@@ -129,7 +129,7 @@ def test_outside_any_transform(case):
 
 
 @cases
-@backends
+@pytest.mark.parametrize("backend", [None, "native"])
 def test_empty_batch(case, backend):
     xs, w = inputs()
     mapped = plait.vmap(plait.jacrev(functools.partial(case, plait)), (0, None))

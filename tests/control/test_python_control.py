@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -227,15 +228,23 @@ def test_outputs_of_different_shapes_show_both():
         plait.vmap(lambda x: x[x > 0])(batch())
 
 
-def test_guards_do_not_fill_memory():
-    def tensors_alive():
-        gc.collect()
-        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+class Factor:
+    """A result that is no tensor, so it lives as long as its trace is kept."""
 
-    compiled = plait.compile(lambda x: x * x.sum().item(), "aten")
-    counts = []
-    for _ in range(2):
-        for x in torch.randn(40, 2):
-            check(compiled(x), x * x.sum())
-        counts.append(tensors_alive())
-    assert counts[1] - counts[0] < 10
+    def __init__(self, value):
+        self.value = value
+
+
+def test_guards_do_not_fill_memory():
+    made = []
+
+    def scaled(x):
+        factor = Factor(x.sum().item())
+        made.append(weakref.ref(factor))
+        return x * factor.value, factor
+
+    compiled = plait.compile(scaled, "aten")
+    for x in torch.randn(20, 2):
+        check(compiled(x)[0], x * x.sum())
+    gc.collect()
+    assert len(made) == 20 and sum(ref() is not None for ref in made) <= 4

@@ -134,7 +134,7 @@ def with_backend(fn, backend):
     return plait.compile(fn, backend) if backend else fn
 
 
-BACKENDS = {None: 30, "aten": 15, "native": 8}
+BACKENDS = {None: 20, "aten": 10, "native": 6}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

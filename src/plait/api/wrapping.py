@@ -29,7 +29,9 @@ def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable
     if isinstance(func, Compiled):
         # No Python of the user's stands between the two, so compiling both changes nothing,
         # and saves tracing the outer one on every call.
-        return Compiled(wrapper, func.backend, func.check)
+        compiled = Compiled(wrapper, func.backend, func.check)
+        compiled.traces.join(func.traces)
+        return compiled
     return wrapper
 
 

@@ -1,5 +1,6 @@
 """Using one trace for later calls, for as long as nothing that it depends on has changed."""
 
+import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -106,8 +107,14 @@ class TraceCache:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._lock = new_lock()
+        self.family = [weakref.ref(self)]
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
+
+    def join(self, other: "TraceCache") -> None:
+        """Note that this traces a transform of the function that `other` traces."""
+        other.family[:] = [ref for ref in other.family if ref()] + self.family
+        self.family = other.family
 
     def call(
         self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
@@ -163,8 +170,10 @@ class TraceCache:
         roots: Sequence[Any],
         expected: _Entry | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
-        snapshots = [x.snapshot for kind in list(self._entries.values()) for x in kind]
-        valid = [snapshot for snapshot in snapshots if snapshot.holds()]
+        kinds = [
+            kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
+        ]
+        valid = [entry.snapshot for kind in kinds for entry in kind if entry.snapshot.holds()]
         with CodeWatcher() as watcher:
             traced = capture(body, arguments, is_reused=True)
         # The function's own side effects, such as counting its calls, undo no other trace.

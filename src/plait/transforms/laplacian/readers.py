@@ -61,7 +61,7 @@ class _Probe:
         op: Any = node.op
         inputs = node.inputs
         changed = [x in self.changes for x in inputs]
-        if isinstance(op, _REARRANGING) or op in (p.add, p.sub, p.neg):
+        if isinstance(node.op, _REARRANGING) or op in (p.add, p.sub, p.neg):
             return op.run(*map(self._change, inputs))
         if op == NoGrad():
             return self._change(inputs[0]) * self._draw(())

@@ -241,11 +241,15 @@ def dynamo(fn):
     return torch.compile(fn, backend="eager")
 
 
+def between_operators(fn):
+    return lambda x: fn(x * 1) * 1
+
+
 WITH_DYNAMO = {
     "around": lambda: dynamo(vmap(grad(energy))),
     "around_a_caller": lambda: dynamo(lambda xs: vmap(grad(energy))(xs * 1) * 1),
     "around_vjp": lambda: dynamo(lambda xs: vjp(vmap(energy), xs)[1](torch.ones(len(xs)))[0]),
-    "around_compile": lambda fast=plait.compile(vmap(grad(energy))): dynamo(lambda x: fast(x) * 1),
+    "around_compile": lambda: dynamo(between_operators(plait.compile(vmap(grad(energy))))),
     "inside": lambda: vmap(grad(dynamo(energy))),
     "between": lambda: vmap(dynamo(grad(energy))),
 }

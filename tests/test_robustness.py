@@ -203,7 +203,8 @@ def test_a_fork_while_another_thread_holds_every_lock():
     def hold():
         from plait.backends.native.runtime import jit  # a fork waits for this one
 
-        held = [lock for lock in list(threads._locks) if lock is not jit._lock]
+        locks = [reference() for reference in list(threads._locks)]
+        held = [lock for lock in locks if lock and lock is not jit._lock]
         for lock in held:
             lock.acquire()
         is_holding.set()
@@ -373,17 +374,16 @@ def test_a_graph_too_long_for_a_kernel_runs_on_aten(monkeypatch):
 # Versions and optional parts
 
 
-def test_the_declared_versions_of_pytorch_are_the_tested_ones():
+def test_the_declared_version_of_pytorch_is_the_tested_one():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    (first, oldest), (last, newest) = _versions.TESTED[0], _versions.TESTED[-1]
-    assert f"torch>={first}.{oldest},<{last}.{newest + 1}" in project["dependencies"]
+    major, minor = map(int, _versions.TESTED.split("."))
+    assert f"torch>={major}.{minor},<{major}.{minor + 1}" in project["dependencies"]
 
 
-def test_another_version_of_pytorch_is_named():
-    with pytest.raises(ImportError, match=r"tested with PyTorch 2\.13.* 2\.9\.1\+cpu is installed"):
-        _versions.check_torch("2.9.1+cpu")
-    with pytest.warns(RuntimeWarning, match=r"3\.0\.0a0 is installed"):
-        _versions.check_torch("3.0.0a0")
+@pytest.mark.parametrize("version", ["2.1.3", "2.14.1", "2.130.0", "3.0.0a0"])
+def test_another_version_of_pytorch_is_refused(version):
+    with pytest.raises(ImportError, match=f"needs PyTorch 2.13, but {version} is installed"):
+        _versions.check_torch(version)
 
 
 @pytest.mark.parametrize(

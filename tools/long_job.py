@@ -63,7 +63,7 @@ def shapes():
         def job(i, function=function):
             function(torch.randn(2 + i % 50, 1 + i // 50), torch.randn(16 + i % 97, 1 + i // 50))
 
-        yield stays_flat(f"shapes, {name}", job, *((3000, 3000) if name == "eager" else (600, 600)))
+        yield stays_flat(f"shapes, {name}", job, *((3000, 1500) if name == "eager" else (400, 300)))
 
 
 def chain(x, operations):

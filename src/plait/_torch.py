@@ -39,12 +39,6 @@ def aten_operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops.aten)
 
 
-def was_removed(name: str) -> bool:
-    """Whether this is an operator that only the older of the tested versions have."""
-    packet = name.partition(".")[0]
-    return packet == "cholesky" and not hasattr(torch.ops.aten, packet)
-
-
 def has_kernel(op: OpOverload) -> bool:
     """False for the overloads that exist only in TorchScript."""
     return _C._dispatch_has_kernel(op.name())

@@ -28,18 +28,19 @@ class Local(threading.local):
             vars(local).update(states.get(kind, {}))
 
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+# A WeakSet removes its items in Python, where an interrupt would be swallowed.
+_locks: set[weakref.ref[Any]] = set()
 
 
 def new_lock() -> "threading.RLock":
     """A lock that a forked child finds open, though another thread of its parent held it."""
     lock = threading.RLock()
-    _locks.add(lock)
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
 def _open_locks() -> None:
-    for lock in _locks:
+    for lock in filter(None, [reference() for reference in list(_locks)]):
         if lock.acquire(blocking=False):
             lock.release()
         else:

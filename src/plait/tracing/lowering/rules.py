@@ -1,7 +1,6 @@
 """The tables of lowerings, and PyTorch's conventions for their arguments."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -72,7 +71,7 @@ def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], R
 
 def _overloads(names: Sequence[str]) -> list[Any]:
     ops = []
-    for name in itertools.filterfalse(_torch.was_removed, names):
+    for name in names:
         found = _torch.aten_operator(name)
         ops += [found] if "." in name else [getattr(found, each) for each in found.overloads()]
     return ops

@@ -61,7 +61,7 @@ class _Probe:
         op: Any = node.op
         inputs = node.inputs
         changed = [x in self.changes for x in inputs]
-        if isinstance(node.op, _REARRANGING) or op in (p.add, p.sub, p.neg):
+        if isinstance(op, _REARRANGING) or op in (p.add, p.sub, p.neg):
             return op.run(*map(self._change, inputs))
         if op == NoGrad():
             return self._change(inputs[0]) * self._draw(())
@@ -72,7 +72,7 @@ class _Probe:
         if op is p.div and not changed[1]:
             return self.changes[inputs[0]] * self._factor(inputs[1], inverted=True)
         if op is p.where and (mask := self._constant(inputs[0])) is not None:
-            return torch.where(mask, *map(self._change, inputs[1:]))
+            return torch.where(mask, self._change(inputs[1]), self._change(inputs[2]))
         if isinstance(op, Gather):
             indices = [index for x in inputs[1:] if (index := self._constant(x)) is not None]
             if len(indices) == len(inputs) - 1:

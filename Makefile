@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
 
 .PHONY: demo test lint benchmark clean
 
@@ -8,22 +9,25 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/kinetic_energy.py
 
 # One thread for each worker, or they would fight over the cores.
-test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 -q
+test: $(VENV)/tools
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 -q
 
-lint: $(VENV)/installed
+lint: $(VENV)/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 benchmark: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[benchmarks]"
+	$(INSTALL) ".[benchmarks]"
 	$(BIN)/python benchmarks/compare.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev,examples]"
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/tools: $(VENV)/installed
+	$(INSTALL) ".[dev,examples]"
 	touch $@
 
 clean:

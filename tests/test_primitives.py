@@ -16,6 +16,7 @@ from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import flatten
 
+SPARSE = torch.tensor([[0, 2.0, 0], [1, 0, -1]], dtype=torch.float64).to_sparse()
 PICKS = torch.tensor([2, 0, 2, -1])
 
 
@@ -112,7 +113,10 @@ CASES = {
         (2, 2),
     ),
     "convolve": (lambda x: F.conv1d(x[None], x[:, None, :2], padding=1, groups=2), (2, 3)),
-    "opaque": (lambda x: torch.special.i0e(x) + positive(x).lgamma(), (2,)),
+    "sparse_product": (lambda x: SPARSE @ x, (3, 2)),
+    "cofactors": (lambda x: torch.linalg.det(regular(x) / 4), (5, 5)),
+    "opaque": (lambda x: torch.linalg.eigvalsh(positive_definite(x)), (2, 2)),
+    "opaque_pointwise": (lambda x: torch.special.i0e(x) + positive(x).lgamma(), (2,)),
 }
 
 each_case = pytest.mark.parametrize(("core", "shape"), CASES.values(), ids=CASES)
@@ -186,7 +190,7 @@ def concrete_primitives(kind=Primitive):
 def test_the_table_reaches_every_primitive():
     # These have no derivative for differences to find, or have tests of their own.
     elsewhere = {"Basis", "Constant", "Copy", "ToDevice", "NoGrad", "Overwrite", "Guard"}
-    elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require"}
+    elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require", "Collective", "Foreign"}
     named = [op for op in vars(pointwise).values() if isinstance(op, pointwise.Pointwise)]
     wanted = {op.name for op in named} | {
         kind.__name__

@@ -21,6 +21,9 @@ import torch.utils._pytree
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# The shared library through which PyTorch's own OpenMP runtime can be found.
+extension_file: str = _C.__file__
+
 # Operators
 
 OpOverload = torch._ops.OpOverload

@@ -1,8 +1,6 @@
 """Checking the functions that `cond` and the loops are given, and what they return."""
 
-import warnings
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.api import trees
-from plait.ir import Type, located
+from plait.ir import Type, located, warn_once
 from plait.tracing.bodies import NeedsPython, mutation_error
 
 
@@ -55,11 +53,10 @@ def fall_back(title: str, why: NeedsPython, in_python: Callable[[], Any]) -> Any
     return result
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_python(title: str, why: NeedsPython) -> None:
     problem = f"{title}: a function that it was given {why.reason}, so it runs as plain Python."
     advice = "The answer is right, but slow. Keep to tensor operations, and return what changes."
-    warnings.warn(located(problem, advice, why.source), stacklevel=2)
+    warn_once(problem, advice, why.source)
 
 
 def take_tensors_like(tree: Any, like: trees.Structure) -> tuple[list[Tensor], trees.Skeleton]:

@@ -3,7 +3,7 @@
 from plait.ir.builder import Builder, build_graph, current_builder, inline
 from plait.ir.checker import check
 from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
-from plait.ir.source import Source, located, user_source
+from plait.ir.source import Source, located, user_source, warn_once
 
 __all__ = [
     "Builder",
@@ -22,4 +22,5 @@ __all__ = [
     "prune",
     "prune_derivative",
     "user_source",
+    "warn_once",
 ]

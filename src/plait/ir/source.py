@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+import warnings
 from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
@@ -46,3 +47,10 @@ def located(problem: str, advice: str = "", source: Source | None = None) -> str
     """A message: what happened, on which line (the caller's by default), and what to do."""
     source = source or user_source()
     return "\n".join(part for part in (problem, source and f"  {source}", advice) if part)
+
+
+@lru_cache(maxsize=4096)
+def warn_once(problem: str, advice: str, source: Source | None) -> None:
+    """Warn of a slow fallback, the first time that a line of the user's meets it."""
+    file, line = source or user_source() or ("<plait>", 0)
+    warnings.warn_explicit(located(problem, advice, source), UserWarning, file, line)

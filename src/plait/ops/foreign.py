@@ -1,9 +1,7 @@
 """Code that cannot be traced, run on real tensors and differentiated by PyTorch's autograd."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
-from plait.ir import Shape, Source, Type, Value, located
+from plait.ir import Shape, Source, Type, Value, located, warn_once
 from plait.ops.base import PullbackOp, Tangent
 from plait.ops.layout import repeat_in_front
 
@@ -66,11 +64,10 @@ class Looped(_Derived):
             raise _changing_shape_error(self) from error
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_loop(name: str, source: Source | None) -> None:
     problem = f"plait cannot look inside {name}, so it runs once for each example."
     advice = "The answer is right, but slow. A vmap rule for it would keep the batch whole."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 def _changing_shape_error(kernel: Kernel) -> RuntimeError:

@@ -256,7 +256,7 @@ log1p = Pointwise("log1p", torch.log1p, (lambda t, y, x: t / (x + 1),))
 sqrt = _unary("sqrt", lambda x, y: 0.5 / y)
 rsqrt = _unary("rsqrt", lambda x, y: -0.5 * (y * y * y))
 sin = _unary("sin", lambda x, y: cos(x))
-cos = _unary("cos", lambda x, y: -sin(x))
+cos: Pointwise = _unary("cos", lambda x, y: -sin(x))
 tanh = _unary("tanh", lambda x, y: 1 - y * y)
 sigmoid = _unary("sigmoid", lambda x, y: y * (1 - y))
 erf = _unary("erf", lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
@@ -276,14 +276,14 @@ real_part = Pointwise(
     lambda c, z: [cast(c, z.dtype)],
     torch.dtype.to_real,
 )
-imag_part = Pointwise(
+imag_part: Pointwise = Pointwise(
     "imag",
     lambda z: z.imag.clone(),
     (lambda t, *_: imag_part(t),),
     lambda c, z: [make_complex(zeros(c.type), c)],
     torch.dtype.to_real,
 )
-make_complex = Pointwise(
+make_complex: Pointwise = Pointwise(
     "complex",
     torch.complex,
     (lambda t, y, *_: cast(t, y.dtype), lambda t, *_: make_complex(zeros(t.type), t)),

@@ -5,7 +5,6 @@ with the first one, and the others are traced later. Under `compile` a guard is 
 """
 
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Node, Source, Type, Value, located, user_source
+from plait.ir import Graph, Node, Source, Type, Value, user_source, warn_once
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
 from plait.ops.collectives import for_python
@@ -112,7 +111,7 @@ def warn_of_demand(source: Source | None, transform: str, between: str) -> None:
         advice = (
             "The answer is right, but slow. torch.where, plait.cond and plait.while_loop are fast."
         )
-        warnings.warn(located(problem, advice, source), stacklevel=2)
+        warn_once(problem, advice, source)
 
 
 @lru_cache(maxsize=1024)

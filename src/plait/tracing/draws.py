@@ -6,16 +6,14 @@ outermost level makes it at once, and a compiled function makes it again on ever
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from types import CodeType
 
 import torch
 from torch import Tensor
 
-from plait.ir import Shape, Source, located
+from plait.ir import Shape, Source, located, warn_once
 from plait.ir.source import is_library_file
 from plait.tracing.demand import NoValue
 from plait.tracing.modes import Recording, untraced, watched_by_others
@@ -122,11 +120,10 @@ def may_reseed(codes: Iterable[CodeType]) -> bool:
     return False
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_reseeding(source: Source) -> None:
     problem = "compile: the function seeds a random generator, so every call is traced again."
     advice = "The answer is right, but slow. Seed it before the call instead."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -51,7 +51,7 @@ class CodeWatcher:
         if sys.gettrace() == self._on_call:  # else a debugger has started, and stays
             sys.settrace(self._previous)
 
-    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: Any, arg: Any) -> Any:
         # A first call may import whole libraries, whose set-up says nothing of the function.
         if self._import is None and frame.f_code.co_name == "_find_and_load":
             self._import = frame
@@ -106,8 +106,8 @@ class Snapshot:
     def _summarise(self) -> tuple[Any, ...]:
         return (
             list(map(len, self._containers)),
-            self._arrays and [array.tobytes() for array in self._arrays],
-            self._sets and list(map(frozenset, self._sets)),
+            [array.tobytes() for array in self._arrays] if self._arrays else None,
+            [frozenset(items) for items in self._sets] if self._sets else None,
         )
 
     def holds(self) -> bool:
@@ -226,7 +226,7 @@ class _Walk:
             self.queue += item.__bases__ if isinstance(item, type) else ()
 
     def visit_attributes(self, item: Any) -> None:
-        kind = type(item)
+        kind: Any = type(item)
         if kind.__module__.startswith("plait.") and not isinstance(item, nn.Module):
             self.queue.append(getattr(item, "__wrapped__", None))
             return
@@ -250,7 +250,7 @@ class _Walk:
 
 
 @functools.lru_cache(maxsize=256)
-def _slots_of(kind: type) -> list[str]:
+def _slots_of(kind: Any) -> list[str]:
     members = [
         pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items()
     ]

@@ -1,14 +1,12 @@
 """Tracing a function for one example and running it for all: once, or once for each path."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from plait.ir import Source, located, user_source
+from plait.ir import Source, located, user_source, warn_once
 from plait.tracing.capture import Traced, capture, unshared, varying_outputs
 from plait.tracing.demand import common_size, padded
 from plait.tracing.foreign.whole import must_run_for_real, run_in_loop
@@ -196,11 +194,10 @@ def _one_at_a_time(batch: Batch) -> None:
         tracing.trace.mark_single_use()
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_shared_write(source: Source | None) -> None:
     problem = "vmap: each example writes its own value to one outer tensor, so they run in a loop."
     advice = "Return the value instead, and combine the results outside."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[Tensor]) -> None:

@@ -1,7 +1,5 @@
 """Modules in `DistributedDataParallel`, whose bookkeeping must happen on real tensors."""
 
-import warnings
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +7,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from plait import _torch
-from plait.ir import Source, located, user_source
+from plait.ir import Source, located, user_source, warn_once
 from plait.tracing.modes import before_first_trace, untraced
 from plait.tracing.trace import Trace, tracing
 from plait.tracing.tracer import Tracer
@@ -50,8 +48,7 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
     return result
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_tracing(source: Source | None) -> None:
     problem = "compile: DistributedDataParallel must run its Python on every call, which is slow."
     advice = "Compile the module first: DistributedDataParallel(plait.compile(module))."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)

@@ -5,16 +5,14 @@ tensors is written as a function of a fixed distribution where PyTorch computes 
 The rest, the rejection samplers, ask for their parameters' values.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Shape, Source, located, prune, user_source
+from plait.ir import Graph, Shape, Source, located, prune, user_source, warn_once
 from plait.ops.checks import Require
 from plait.ops.markers import Detach
 from plait.ops.sampling import GammaSample
@@ -261,11 +259,10 @@ def _over(levels: Sequence[Trace], sizes: Sequence[int], rows: Rows) -> Tensor:
     return rows.tensor[axes].expand((*sizes, *rows.tensor.shape[len(rows.levels) :]))
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_retracing(op: Any, source: Source | None) -> None:
     problem = f"compile: {op} needs its parameters' values, so every call is traced again."
     advice = "The answer is right, but slow. Draw outside the compiled function and pass it in."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 # What `vmap` cannot do

@@ -162,7 +162,7 @@ class Trace(Builder):
             row = layout.type.with_shape(layout.type.shape[1:])
             layout = layout._replace(type=row, strides=layout.strides[1:])
         value = self.input(layout.type)
-        view = View.fresh(self, value, layout, tensor.storage_offset())
+        view = View.fresh(self, value, layout, int(tensor.storage_offset()))
         view.cell.origin = tensor
         operand = Operand(tensor, view, value, is_mapped, tensor.requires_grad)
         if self._has_written:

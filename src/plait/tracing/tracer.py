@@ -58,10 +58,10 @@ class Layout(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One view op on the way from a base to a view: result `index` of `op`."""
+    """One view op on the way from a base to a view: one `result` of `op`."""
 
     op: Op
-    index: int = 0
+    result: int = 0
     name: str = ""
 
 
@@ -104,7 +104,7 @@ class View:
         if self._seen is not cell.value:
             value = self._seen = cell.value
             for step in self.path:
-                value = cell.trace.emit(step.op, (value,))[step.index]
+                value = cell.trace.emit(step.op, (value,))[step.result]
             self._value = value
         return self._value
 

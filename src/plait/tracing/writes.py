@@ -59,7 +59,7 @@ class _Put(Composite):
 
 def _follow(path: Sequence[Step], base: Value) -> Value:
     for step in path:
-        base = step.op.emit(base)[step.index]
+        base = step.op.emit(base)[step.result]
     return base
 
 

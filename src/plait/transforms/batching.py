@@ -1,9 +1,7 @@
 """Mapping a graph over a leading axis: all at once by each op's rule, or in a loop."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,8 +14,8 @@ from plait.ir import (
     Value,
     current_builder,
     inline,
-    located,
     prune_derivative,
+    warn_once,
 )
 from plait.ir.threads import cached_property
 from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
@@ -98,11 +96,10 @@ def _batch_op(op: Any, inputs: list[Value], mapped: Flags, size: int) -> Sequenc
     return Loop(body, mapped, (False,) * len(body.outputs), size, 1).emit(*inputs)
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_loop(name: str, source: Source | None) -> None:
     problem = f"plait has no batching rule for {name}, so it runs once for each example."
     advice = "The answer is right, but slow. If it matters, express it with other operators."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 def in_loop(

@@ -53,7 +53,7 @@ class _Product(NamedTuple):
         for c, above, d, below in other, (*other[2:], *other[:2]):
             if _axes(above) == _axes(self.left) and _axes(below) == _axes(self.right):
                 theirs = [[f"other{i}" if i < 0 else i for i in side] for side in (above, below)]
-                labels = [*self.shared, *(i for i in self.left if i < 0)]
+                labels: list[Any] = [*self.shared, *(i for i in self.left if i < 0)]
                 labels += [f"other{i}" for i in above if i < 0]
                 grams = (
                     contract(self.a, self.left, c, theirs[0], labels),

@@ -3,16 +3,14 @@
 C++ that Python calls directly shows itself only by failing, somewhere inside the function.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Source, Type, build_graph, located, user_source
+from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Foreign, Kernel, history, tracked
 from plait.tracing.foreign.storage import needs_storage
@@ -35,11 +33,10 @@ def must_run_for_real(error: Exception) -> bool:
     return True
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_real_run(source: Source | None) -> None:
     problem = "This needs real tensors, so the whole function runs as eager code, in a loop."
     advice = "The answer is right, but slow. In an autograd.Function only that part would loop."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 class _Recorded(Kernel):

@@ -1,13 +1,11 @@
 """The Laplacian as a node of a traced graph."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 
-from plait.ir import Graph, Source, Type, Value, build_graph, inline, located, prune
+from plait.ir import Graph, Source, Type, Value, build_graph, inline, prune, warn_once
 from plait.ops.constants import Iota, or_zeros
 from plait.ops.layout import Diagonal, reshape, total
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
@@ -87,11 +85,10 @@ class Laplacian(Composite):
         return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]
 
 
-@lru_cache(maxsize=1024)
 def _warn_of_hessian(name: str, source: Source | None) -> None:
     problem = f"laplacian: forward mode may not match autograd at {name}, so a Hessian is built."
     advice = "The answer is right, but slow. Plain operators and detach() keep the fast path."
-    warnings.warn(located(problem, advice, source), stacklevel=2)
+    warn_once(problem, advice, source)
 
 
 def _along_one_axis(graph: Graph, leaf: Flags) -> Graph:

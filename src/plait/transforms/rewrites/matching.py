@@ -31,7 +31,8 @@ def _rules_for(kind: type) -> list[Callable[..., Any]]:
 
 def rewrite(op: Op, *inputs: Value) -> Any:
     """The result of the first rule that applies, or None."""
-    for rule in _rules_for(type(op)):
+    kind: type = type(op)
+    for rule in _rules_for(kind):
         if (result := rule(op, *inputs)) is not None:
             return result
     return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.backends import aten
 from plait.backends.native.codegen.frame import Field
 from plait.backends.native.codegen.kernel import Needs
@@ -34,7 +35,10 @@ if hasattr(os, "register_at_fork"):
 def _parallel_entry() -> int:
     """The address of `GOMP_parallel` in PyTorch's own OpenMP runtime, or 0 if it has none."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+        return (
+            ctypes.cast(ctypes.CDLL(_torch.extension_file).GOMP_parallel, ctypes.c_void_p).value
+            or 0
+        )
     except (OSError, AttributeError):
         return 0
 

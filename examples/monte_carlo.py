@@ -59,12 +59,20 @@ class Wavefunction(nn.Module):
         self.first = nn.Linear(3 + pair_width, width)
         self.second = nn.Linear(width, width)
         self.orbitals = nn.Linear(width, len(system.spins))
-        self.log_decay = nn.Parameter(torch.zeros(len(system.spins)))
-        if system.charge:  # start near the shells of a hydrogen-like atom
+        # Training starts from the envelopes alone: random orbitals have nodes that are slow to go.
+        nn.init.zeros_(self.orbitals.weight)
+        nn.init.ones_(self.orbitals.bias)
+        if system.charge:
             shell = (self.spins[:, None] == self.spins).tril().sum(1)
-            self.log_decay.data = (system.charge / shell**2).log()
-            nn.init.zeros_(self.orbitals.weight)
-            nn.init.ones_(self.orbitals.bias)
+            self.log_decay = nn.Parameter((system.charge / shell**2).log())
+        else:
+            self.centres = nn.Parameter(torch.linspace(-2, 2, len(system.spins)))
+
+    def envelopes(self, x, r):
+        """Shells around the nucleus, or Gaussians side by side in the trap."""
+        if self.charge:
+            return torch.exp(-rounded(r)[:, None] * self.log_decay.exp())
+        return torch.exp(-(x - self.centres).square() / 2)
 
     def forward(self, x):
         r, apart, others = x.norm(dim=1), separations(x), 1 - torch.eye(len(x))
@@ -75,9 +83,8 @@ class Wavefunction(nn.Module):
         own = torch.stack([place, torch.log1p(r * r), self.spins], -1)
         h = self.first(torch.cat([own, felt], 1)).tanh()
         h = h + self.second(h).tanh()
-        reach = rounded(r) if self.charge else r * r / 2
         # Orbital j has the spin of particle j, so `alike` leaves one block for each spin.
-        matrix = self.orbitals(h) * torch.exp(-reach[:, None] * self.log_decay.exp()) * alike
+        matrix = self.orbitals(h) * self.envelopes(x, r) * alike
         log_psi = torch.linalg.slogdet(matrix)[1]
         if not self.charge:
             return log_psi

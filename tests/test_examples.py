@@ -56,7 +56,7 @@ def test_blocked_error_sees_through_correlation():
 
 
 def test_trapped_fermions_reach_the_exact_energy():
-    energy, error = load("monte_carlo").main(["trap", "--steps=200", "--measurements=64"])
+    energy, error = load("monte_carlo").main(["trap", "--steps=120", "--measurements=64"])
     assert energy == pytest.approx(8, abs=2e-3)
     assert error < 1e-3
     assert is_plot("monte_carlo.png")

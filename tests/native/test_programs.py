@@ -135,6 +135,16 @@ def test_small_batches(batch, built):
     run_and_record(gradient_of_a_mean, batch, built)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_large_sum_of_outer_products_over_uneven_slices(threads, built):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        run_and_record(clipped_gradients, 200 + threads, built)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_an_empty_batch():
     fn = plait.compile(plait.vmap(plait.grad(lambda x: (x.sin() * x).sum())), "native")
     assert fn(torch.empty(0, 3)).shape == (0, 3)

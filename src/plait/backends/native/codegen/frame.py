@@ -51,6 +51,7 @@ class Frame:
         self.form, self.target, self.width, self.packs = form, target, width, schedule.packs
         self.offsets: dict[Expr, int] = {}
         self.shared_bytes = self.scratch_bytes = self.partial_bytes = self.temporary_bytes = 0
+        self.lasting_bytes = LINE
 
         self.partials: dict[int, int] = {}
         for number, slot in enumerate(form.outputs):
@@ -93,6 +94,16 @@ class Frame:
         """Scratch for the unit being written, and for no other."""
         self.temporary_bytes = max(self.temporary_bytes, rounded_up(size))
         return code.at("%scratch", self.scratch_bytes)
+
+    def lasting(self, code: Code, size: int) -> str:
+        """Scratch that keeps its contents from one block to the next. It lies below `%scratch`."""
+        self.lasting_bytes += rounded_up(size)
+        return code.at("%scratch", -self.lasting_bytes)
+
+    @staticmethod
+    def slice_bounds(code: Code) -> tuple[str, str]:
+        """Where a worker notes the first example of its slice, and the end of its last block."""
+        return code.at("%scratch", -16), code.at("%scratch", -8)
 
     def _allocate(self, units: list[Unit], lasting: Iterable[Expr]) -> None:
         """Give each varying value a slot, which is free again after the last unit that uses it."""

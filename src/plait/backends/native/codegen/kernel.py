@@ -7,6 +7,8 @@ added in order, so a result does not depend on which thread was quicker.
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from plait.backends.native.codegen import products, transposes
@@ -24,6 +26,7 @@ ENTRY = "run"
 
 # A kernel with fewer instructions than this would spend its time calling units.
 _TINY = 100
+_SHARED_ADDING_BYTES = 64 * 1024
 # The processor finds smaller blocks of results by itself, and larger ones would not stay cached.
 _PREFETCHED_BYTES = range(1024, 128 * 1024)
 
@@ -55,7 +58,7 @@ def generate(form: Form, target: Target) -> tuple[str, Needs]:
         frame.width,
         frame.shared_bytes,
         # Workers' slots must not meet, even through a prefetch of the next line.
-        rounded_up(frame.scratch_bytes + frame.temporary_bytes + 128),
+        rounded_up(frame.lasting_bytes + frame.scratch_bytes + frame.temporary_bytes + 128),
         frame.partial_bytes,
         sum(map(_instructions, plan.per_block)) * vectors,
         sum(
@@ -149,6 +152,24 @@ def _claim(code: Code, counter: Field) -> str:
     return code.let(f"atomicrmw add ptr {code.at('%table', int(counter), 8)}, i64 1 monotonic")
 
 
+@contextmanager
+def _claiming(code: Code, count: Operand) -> Iterator[str]:
+    """A loop over those of `count` jobs that this thread is the first to claim."""
+    code.do("br label %claim")
+    code.start("claim")
+    number = _claim(code, Field.NEXT_SLICE)
+    with code.when(code.compare("slt", number, count)):
+        yield number
+        code.do("br label %claim")
+        code.start(code.name())
+
+
+def _part_of(code: Code, part: Operand, parts: Operand, count: Operand, size: int) -> list[Operand]:
+    """The start and the end of one of `parts` equal shares in `count` things of a `size`."""
+    edges = (code.mul(edge, count) for edge in (part, code.add(part, 1)))
+    return [code.mul(code.let(f"udiv i64 {edge}, {parts}"), size) for edge in edges]
+
+
 def _partials(code: Code, needs: Needs, memory: str) -> str:
     return code.at(
         code.at(memory, needs.shared_bytes), field(code, Field.THREADS), needs.worker_bytes
@@ -160,18 +181,15 @@ def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[tuple
     memory, batch = field(code, Field.MEMORY, "ptr"), field(code, Field.BATCH)
     slices, partials = field(code, Field.SLICES), _partials(code, needs, memory)
     offset = code.add(
-        code.mul(_claim(code, Field.NEXT_WORKER), needs.worker_bytes), needs.shared_bytes
+        code.mul(_claim(code, Field.NEXT_WORKER), needs.worker_bytes),
+        needs.shared_bytes + frame.lasting_bytes,
     )
     code.do(f"%scratch = getelementptr i8, ptr {memory}, i64 {offset}")
     blocks = code.let(f"udiv i64 {code.add(batch, width - 1)}, {width}")
-    code.do("br label %claim")
-    code.start("claim")
-    number = _claim(code, Field.NEXT_SLICE)
-    with code.when(code.compare("slt", number, slices)):
-        start, stop = (
-            code.mul(code.let(f"udiv i64 {code.mul(edge, blocks)}, {slices}"), width)
-            for edge in (number, code.add(number, 1))
-        )
+    with _claiming(code, slices) as number:
+        start, stop = _part_of(code, number, slices, blocks, width)
+        for bound, pointer in zip((start, stop), frame.slice_bounds(code)):
+            code.store(bound, pointer, "i64")
         partial = code.at(partials, number, needs.slice_bytes)
         if frame.partials:
             code.clear(partial, needs.slice_bytes)
@@ -184,8 +202,6 @@ def _define_worker(module: Module, frame: Frame, needs: Needs, units: list[tuple
                 _call(code, [name], "%scratch", memory, "%table", partial, first, count)
         for total in frame.totals:
             _fold_lanes(code, frame, total, partial)
-        code.do("br label %claim")
-        code.start(code.name())
     code.do("ret void")
     return module.define(code, "ptr %table")
 
@@ -239,36 +255,56 @@ def _define_entry(
     code.do(f"%table = alloca [{entries} x i64], align 64")
     with code.each(entries) as i:
         code.store(code.load(code.at("%arguments", i, 8), "i64"), code.at("%table", i, 8), "i64")
-    memory, threads = field(code, Field.MEMORY, "ptr"), field(code, Field.THREADS)
-    _call(code, once, "null", memory, "%table", "null", 0, 0)
+    _call(code, once, "null", field(code, Field.MEMORY, "ptr"), "%table", "null", 0, 0)
     if worker:
-        with code.when(code.compare("eq", threads, 1)):
-            code.do(f"call void {worker}(ptr %table)")
-        with code.when(code.compare("ne", threads, 1)):
-            parallel, team = (
-                field(code, Field.PARALLEL, "ptr"),
-                code.let(f"trunc i64 {threads} to i32"),
-            )
-            code.do(f"call void {parallel}(ptr {worker}, ptr %table, i32 {team}, i32 0)")
-    for number in frame.partials:
-        _add_slices(code, frame, needs, number, _partials(code, needs, memory))
+        _start_team(code, worker)
+    if frame.partials:
+        adder = _define_adder(module, frame, needs)
+        code.store(0, code.at("%table", int(Field.NEXT_SLICE), 8), "i64")
+        if needs.slice_bytes >= _SHARED_ADDING_BYTES:
+            _start_team(code, adder)
+        else:
+            code.do(f"call void {adder}(ptr %table)")
     code.do(f"ret i64 {field(code, Field.FAULT)}")
     module.define(code, "ptr %arguments", ENTRY, "i64")
 
 
-def _add_slices(code: Code, frame: Frame, needs: Needs, number: int, partials: str) -> None:
-    slot = frame.form.outputs[number]
-    dtype, size, length = slot.dtype, BYTES[slot.dtype], frame.form.around_lanes(slot)[1]
-    source, slices = code.at(partials, frame.partials[number]), field(code, Field.SLICES)
-    tensor = field(code, frame.output_field(number), "ptr")
-    wide = 2 * frame.target.vector_bytes // size
-    whole = length - length % wide
-    for start, stop, width in ((0, whole, wide), (whole, length, 1)):
-        if start < stop:
-            with code.each(stop, start, width) as i:
-                with code.loop(slices, carried=[(vector(dtype, width), "zeroinitializer")]) as loop:
-                    at = code.at(code.at(source, i, size), loop.index, needs.slice_bytes)
-                    loop.values = [
-                        code.plus(loop.values[0], code.load(at, dtype, width), dtype, width)
-                    ]
-                code.store(loop.values[0], code.at(tensor, i, size), dtype, width)
+def _start_team(code: Code, function: str) -> None:
+    threads = field(code, Field.THREADS)
+    with code.when(code.compare("eq", threads, 1)):
+        code.do(f"call void {function}(ptr %table)")
+    with code.when(code.compare("ne", threads, 1)):
+        parallel, team = field(code, Field.PARALLEL, "ptr"), code.let(f"trunc i64 {threads} to i32")
+        code.do(f"call void {parallel}(ptr {function}, ptr %table, i32 {team}, i32 0)")
+
+
+def _define_adder(module: Module, frame: Frame, needs: Needs) -> str:
+    """Threads claim parts of each summed output, and add up the slices' sums there."""
+    code = Code(module)
+    partials = _partials(code, needs, field(code, Field.MEMORY, "ptr"))
+    parts, slices = field(code, Field.THREADS), field(code, Field.SLICES)
+
+    def add_up(number: int, i: Operand, width: int) -> None:
+        dtype = frame.form.outputs[number].dtype
+        source = code.at(code.at(partials, frame.partials[number]), i, BYTES[dtype])
+        with code.loop(slices, carried=[(vector(dtype, width), "zeroinitializer")]) as loop:
+            term = code.load(code.at(source, loop.index, needs.slice_bytes), dtype, width)
+            loop.values = [code.plus(loop.values[0], term, dtype, width)]
+        tensor = field(code, frame.output_field(number), "ptr")
+        code.store(loop.values[0], code.at(tensor, i, BYTES[dtype]), dtype, width)
+
+    with _claiming(code, parts) as part:
+        for number in frame.partials:
+            slot = frame.form.outputs[number]
+            length = frame.form.around_lanes(slot)[1]
+            wide = 2 * frame.target.vector_bytes // BYTES[slot.dtype]
+            start, stop = _part_of(code, part, parts, length // wide, wide)
+            with code.each(stop, start, wide) as i:
+                add_up(number, i, wide)
+            with (
+                code.when(code.compare("eq", part, 0)),
+                code.each(length, length - length % wide) as i,
+            ):
+                add_up(number, i, 1)
+    code.do("ret void")
+    return module.define(code, "ptr %table")

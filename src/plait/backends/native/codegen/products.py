@@ -12,10 +12,14 @@ from plait.backends.native.form import BYTES, I64
 from plait.backends.native.lowering.buffers import Place, located, natural
 from plait.backends.native.lowering.expr import Expr, members
 
-# Weights beyond this size are taken a few rows at a time, which every row of the block then uses.
+# Weights beyond this size are taken block by block. A block stays in the second-level cache while
+# every row meets it, and the part of a row that meets it stays in the first.
 _MOST_WEIGHT_BYTES = 128 * 1024
-_WEIGHT_ROWS = 64
+_BLOCK_BYTES = 128 * 1024
+_BLOCK_ROWS = 32
+_BLOCK_ROWS_IF_CONTIGUOUS = 1024
 _MOST_OUTER_DEPTH = 128
+_HELD_ROWS = 64
 # For broadcasts. One would do, but LLVM may load the next early, and then spill a running sum.
 _SPARE_REGISTERS = 2
 
@@ -133,8 +137,7 @@ def write_product(code: Code, frame: Frame, product: Product) -> None:
     height, _ = _tile_shape(len(sources), columns, registers, each)
     is_large, chunk = depth * columns * size > _MOST_WEIGHT_BYTES, depth
     if is_large:
-        fitting = _MOST_WEIGHT_BYTES // (len(sources) * width * size)
-        most = max(_WEIGHT_ROWS, min(fitting, 4 * _WEIGHT_ROWS if down == size else 0))
+        most = _BLOCK_ROWS_IF_CONTIGUOUS if down == size else _BLOCK_ROWS
         chunk = math.ceil(depth / math.ceil(depth / most))
 
     def tile(top: Operand, first: Operand, count: int, left: Operand, span: int) -> None:
@@ -168,15 +171,16 @@ def write_product(code: Code, frame: Frame, product: Product) -> None:
                 continue
             breadth = min(12, max(1, (registers - _SPARE_REGISTERS) // (count * each) - 1))
             breadth = math.ceil(columns / math.ceil(columns / breadth))
-            # The inner loop goes over whichever operand stays in the cache.
-            if is_large:
-                for left, span in _spans(code, columns, breadth):
-                    with code.each(stop, start, count) as first:
-                        tile(top, first, count, left, span)
-            else:
+            tiled = columns - columns % breadth
+            block = (
+                max(1, _BLOCK_BYTES // (chunk * size * breadth)) * breadth if is_large else tiled
+            )
+            with code.each(tiled, step=block) as edge, code.each(stop, start, count) as first:
+                with code.each(code.least(code.add(edge, block), tiled), edge, breadth) as left:
+                    tile(top, first, count, left, breadth)
+            if tiled < columns:
                 with code.each(stop, start, count) as first:
-                    for left, span in _spans(code, columns, breadth):
-                        tile(top, first, count, left, span)
+                    tile(top, first, count, tiled, columns - tiled)
 
 
 def write_outer(code: Code, frame: Frame, x: Expr) -> None:
@@ -194,7 +198,17 @@ def write_outer(code: Code, frame: Frame, x: Expr) -> None:
     chunk = math.ceil(terms / math.ceil(terms / max(1, _MOST_OUTER_DEPTH // width)))
     left_bytes = rounded_up(height * size)
     pitch = (left_bytes + rounded_up(breadth * size)) | 64
-    rows = frame.temporary(code, width * chunk * pitch)
+    # One pass over a large sum is worth the rows of several blocks.
+    is_held = outer.is_summed and height * breadth * size > _MOST_WEIGHT_BYTES // 4
+    blocks = max(1, _HELD_ROWS // (width * terms)) if is_held else 1
+    block_bytes = width * chunk * pitch
+    if blocks > 1:
+        held = frame.lasting(code, blocks * block_bytes)
+        since = code.sub("%first", code.load(frame.slice_bounds(code)[0], I64))
+        waiting: Operand = code.let(f"urem i64 {since}, {blocks * width}")
+    else:
+        held, waiting = frame.temporary(code, block_bytes), 0
+    rows = code.at(held, waiting, terms * pitch)
 
     with code.each(terms, step=chunk) as start:
         count = code.least(code.sub(terms, start), chunk)
@@ -208,9 +222,12 @@ def write_outer(code: Code, frame: Frame, x: Expr) -> None:
                 transpose(code, frame, x.dtype, Matrix(pointer, step), length, width, target)
         if outer.is_summed:
             result = code.at("%partial", frame.partials[outer.number] + outer.start * size)
-            _multiply_rows(
-                code, frame, x, Matrix(rows, pitch), code.mul(count, "%count"), result, True
-            )
+            examples = code.add(waiting, "%count")
+            left = code.sub(code.load(frame.slice_bounds(code)[1], I64), "%first")
+            is_full = code.compare("eq", examples, blocks * width)
+            with code.when(code.let(f"or i1 {is_full}, {code.compare('sle', left, width)}")):
+                depth = code.mul(count, examples)
+                _multiply_rows(code, frame, x, Matrix(held, pitch), depth, result, True)
         else:
             adds = chunk < terms and code.compare("ne", start, 0)
             tensor = code.at(

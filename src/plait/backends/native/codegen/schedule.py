@@ -39,7 +39,7 @@ class Nest:
     kept: set[Expr] = field(default_factory=set)  # those that later units read
 
     def vector_axis(self, target: Target) -> tuple[int, int] | None:
-        """Uniform work has no examples to fill the lanes, so they lie along this axis, this many."""
+        """Uniform work has no examples to fill the lanes: the axis that does, and how many."""
         first, axis = self.nodes[0], self.outer.bit_length() - 1
         if first.varying or axis < 0:
             return None

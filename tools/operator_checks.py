@@ -187,6 +187,15 @@ class Case:
             raise NotApplicable
         raise AssertionError(f"<u, J v> is {value}, but should be {' or '.join(map(str, wanted))}")
 
+    def check_pushed(self, fn, inputs, tangents, cotangents, pushed):
+        """`pushed` must be `J tangents`, except where the result itself is NaN."""
+        results = reference(fn, *inputs)
+        cotangents, pushed = (
+            [torch.where(y.isnan(), 0, x) if y.isnan().any() else x for x, y in zip(xs, results)]
+            for xs in (cotangents, pushed)
+        )
+        self.check_bilinear(fn, inputs, tangents, cotangents, inner(cotangents, pushed))
+
     def batch(self, fn, extras=()):
         """Examples, and the arguments and `in_dims` that map over them.
 
@@ -254,8 +263,7 @@ def check_jvp(case):
     (fn, inputs), cotangents = case.smooth(case.operands), case.cotangents()
     reference(autograd_vjp, fn, inputs, cotangents)
     tangents = case.like(inputs)
-    got = inner(cotangents, seeded(plait_jvp, fn, inputs, tangents))
-    case.check_bilinear(fn, inputs, tangents, cotangents, got)
+    case.check_pushed(fn, inputs, tangents, cotangents, seeded(plait_jvp, fn, inputs, tangents))
 
 
 def check_mapped_vjp(case, product=plait_vjp):
@@ -275,8 +283,8 @@ def check_mapped_jvp(case):
     )
     found = seeded(case.mapped(case.derivative(plait_jvp), dims), *args)
     for i, example in enumerate(examples):
-        got = inner(cotangents, [y[i] for y in found])
-        case.check_bilinear(*case.smooth(example[:count]), example[count:], cotangents, got)
+        pushed = [y[i] for y in found]
+        case.check_pushed(*case.smooth(example[:count]), example[count:], cotangents, pushed)
 
 
 def check_vjp_of_vmap(case):

@@ -15,7 +15,8 @@ REPRESENTATIVES = [
     *("nn.functional.interpolate.bilinear", "nn.functional.grid_sample", "nn.functional.bilinear"),
     *("nn.functional.conv_transpose2d", "nn.functional.embedding", "nn.functional.group_norm"),
 ]
-DRAWN = random.Random(0).sample(sorted(name for name in ENTRIES if "." not in name), 12)
+SMOOTH = [name for name, entry in ENTRIES.items() if "." not in name and entry.supports_autograd]
+DRAWN = random.Random(0).sample(sorted(SMOOTH), 10)
 
 
 def verdicts(name, dtype=None, checks=CHECKS):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import write_reference
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -28,3 +29,7 @@ def test_links_lead_somewhere(page):
     prose = EXAMPLE.sub("", page.read_text())
     for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", prose):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_follows_the_docstrings():
+    assert write_reference.PAGE.read_text() == write_reference.reference()

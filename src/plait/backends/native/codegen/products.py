@@ -176,7 +176,8 @@ def write_product(code: Code, frame: Frame, product: Product) -> None:
                 max(1, _BLOCK_BYTES // (chunk * size * breadth)) * breadth if is_large else tiled
             )
             with code.each(tiled, step=block) as edge, code.each(stop, start, count) as first:
-                with code.each(code.least(code.add(edge, block), tiled), edge, breadth) as left:
+                end = code.least(code.add(edge, block), tiled)
+                with code.each(end, edge, breadth) as left:
                     tile(top, first, count, left, breadth)
             if tiled < columns:
                 with code.each(stop, start, count) as first:

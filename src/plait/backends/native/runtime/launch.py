@@ -35,10 +35,8 @@ if hasattr(os, "register_at_fork"):
 def _parallel_entry() -> int:
     """The address of `GOMP_parallel` in PyTorch's own OpenMP runtime, or 0 if it has none."""
     try:
-        return (
-            ctypes.cast(ctypes.CDLL(_torch.extension_file).GOMP_parallel, ctypes.c_void_p).value
-            or 0
-        )
+        library = ctypes.CDLL(_torch.extension_file)
+        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
         return 0
 

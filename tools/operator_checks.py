@@ -17,6 +17,7 @@ from torch.testing._internal import common_methods_invocations as catalogue
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import plait
+from plait.ir import source
 from plait.tracing import demand
 from plait.transforms import batching
 
@@ -379,7 +380,7 @@ def plain_random_entries():
 def outcome(check, case):
     """`(verdict, detail)`: passed, looped, split, skipped, raised or wrong."""
     # plait warns once for each line, and here every entry is called from the same one.
-    for cached in batching.batch_graph, batching._warn_of_loop, demand._warnings_for:
+    for cached in batching.batch_graph, source.warn_once, demand._warnings_for:
         cached.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -119,7 +119,7 @@ def report(results, options):
         return ", ".join(f"`{name}`" for name, row in sorted(results.items()) if test(row)) + "."
 
     parts = [
-        [f"PyTorch {torch.__version__}, up to {options.samples} samples of each entry."],
+        [f"PyTorch {torch.__version__}, with `--samples {options.samples}`."],
         summary(results),
         by_transform(results),
         ["### Entries that fail"],

@@ -66,7 +66,8 @@ class Wavefunction(nn.Module):
             shell = (self.spins[:, None] == self.spins).tril().sum(1)
             self.log_decay = nn.Parameter((system.charge / shell**2).log())
         else:
-            self.centres = nn.Parameter(torch.linspace(-2, 2, len(system.spins)))
+            # Trained centres would merge, and the determinant would lose its precision.
+            self.register_buffer("centres", torch.linspace(-1, 1, len(system.spins)))
 
     def envelopes(self, x, r):
         """Shells around the nucleus, or Gaussians side by side in the trap."""

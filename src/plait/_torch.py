@@ -461,3 +461,8 @@ after_replica_forward: Any = torch.nn.parallel.DistributedDataParallel._post_for
 def copy_of_script(script: Any) -> Any:
     """A TorchScript function that has never run. A method's copy takes the module first."""
     return _C._create_function_from_graph(script.name, script.inlined_graph.copy())
+
+
+def backward_pass_number() -> int:
+    """Which run of autograd's engine this thread is in, or -1."""
+    return _C._current_graph_task_id()

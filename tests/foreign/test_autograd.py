@@ -241,6 +241,55 @@ def test_training_on_gradients_that_hooks_edited(name):
     check(*[torch.autograd.grad(rows.square().sum(), weight) for rows in slopes])
 
 
+def penalised_gradient(run, hook):
+    def score(x):
+        y = x.sin()
+        y.register_hook(hook)
+        return y.pow(3).sum()
+
+    batch = torch.linspace(-2, 2, 6).view(2, 3).requires_grad_()
+    total = run(score, batch).sum()
+    (slopes,) = torch.autograd.grad(total, batch, create_graph=True)
+    return torch.autograd.grad(total + slopes.square().sum(), batch)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_outer_second_derivative_through_a_hook_is_right_or_refused(chunk_size):
+    def mapped(f, batch):
+        return vmap(f, chunk_size=chunk_size)(batch)
+
+    check(*[penalised_gradient(run, lambda g: -0.3 * g) for run in (mapped, loop)])
+    for hook in torch.tanh, torch.relu, lambda g: g.clamp(-1, 1), lambda g: g + 1:
+        with pytest.raises(NotImplementedError, match="non-linear backward hook"):
+            penalised_gradient(mapped, hook)
+
+
+@pytest.mark.parametrize("transform", [jacrev, plait.jacfwd, plait.hessian, plait.laplacian])
+def test_chunks_of_an_eager_run_reach_captured_weights(transform):
+    weight, x = torch.randn(2, 3, requires_grad=True)[0], torch.randn(3, requires_grad=True)
+
+    def fn(x):
+        x.data_ptr()
+        return (x * weight).sin() * x.sum()
+
+    want = derivative(fn)(x) if transform in (jacrev, plait.jacfwd) else derivative(fn, 2)(x)
+    if transform is plait.laplacian:
+        want = want.diagonal(0, 1, 2).sum(1)
+    got = transform(fn, chunk_size=2)(x)
+    check(
+        *[
+            torch.autograd.grad(y.square().sum(), (weight, x), retain_graph=True)
+            for y in (got, want)
+        ]
+    )
+
+
+def test_resizing_an_input_runs_as_eager_code():
+    x = torch.zeros(0)
+    plait.functionalize(lambda x: x.resize_(3).fill_(2))(x)
+    check(x, torch.full((3,), 2.0))
+
+
 def test_hooks_count_no_path_twice():
     weight = torch.randn(3, requires_grad=True)
     weight.register_hook(lambda g: 2 * g)

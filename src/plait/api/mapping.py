@@ -13,6 +13,7 @@ from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
 from plait.tracing.mapping import map_examples
 from plait.tracing.trace import Sharding
+from plait.tracing.tracer import require_plain_sizes
 
 
 @transform
@@ -119,6 +120,9 @@ class _MappedArguments:
                 self.take(position, arg, dims)
         if not self.batches:
             raise self.error("Expected at least one Tensor to vmap over.")
+        for batch in self.batches:
+            if type(batch) is not Tensor:
+                require_plain_sizes(batch)
         if len({batch.shape[0] for batch in self.batches}) > 1:
             sizes = [batch.shape[0] for batch in self.batches]
             raise self.error(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from plait import _torch, backends
 from plait.ir import Graph, user_source
 from plait.ops.markers import NoGrad
 from plait.tracing.executables import Executable, bind
+from plait.tracing.revisits import Revisits, has_hooks, require_linear
 from plait.tracing.trace import Trace, tracing
 from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
@@ -92,7 +94,7 @@ class _ProgramFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, program: Program, is_grad_enabled: bool, *tensors: Tensor) -> Any:
-        ctx.program, ctx.pair = program, None
+        ctx.program, ctx.pair, ctx.revisits = program, None, None
         saved: Sequence[Tensor] = ()
         if (trace := tracing.trace) is not None:
             results = program.emit(trace, tensors, is_grad_enabled)
@@ -114,6 +116,9 @@ class _ProgramFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         wrt, of = ctx.needs_input_grad[2:], tuple(c is not None for c in cotangents)
         saved, seeds = ctx.saved_tensors, pick(cotangents, of)
+        if ctx.revisits is not None and ctx.revisits.is_now():
+            pullback = ctx.program.derivative(vjp_graph, wrt, of)
+            require_linear(functools.partial(pullback, *saved[: len(wrt)]), seeds)
         if _is_compiled_and_real(ctx.program) and not torch.is_grad_enabled():
             executable, numbers = ctx.program.bound()
             if ctx.pair is not None and ctx.pair[0] == of:
@@ -121,7 +126,11 @@ class _ProgramFunction(torch.autograd.Function):
                 return None, None, *unpick(gradients, wrt)
             executable.expected_backward[(False,) * len(numbers) + wrt] = of
         pullback = ctx.program.derivative(vjp_graph, wrt, of)
-        return None, None, *unpick(pullback(*saved[: len(wrt)], *seeds), wrt)
+        gradients = pullback(*saved[: len(wrt)], *seeds)
+        if torch.is_grad_enabled() and tracing.trace is None and has_hooks(ctx.program.graph):
+            ctx.revisits = ctx.revisits or Revisits()
+            ctx.revisits.watch(gradients)
+        return None, None, *unpick(gradients, wrt)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:

@@ -15,6 +15,12 @@ class NotDense(NotImplementedError):
     """A tensor has no strides, so no tracer can stand for it."""
 
 
+def require_plain_sizes(tensor: Tensor) -> None:
+    if torch.SymInt in map(type, tensor.shape):
+        problem = "plait does not support tensors with symbolic sizes."
+        raise NotImplementedError(located(problem, "Trace with static shapes."))
+
+
 class Layout(NamedTuple):
     """All that PyTorch can ask of a tensor, short of its values and its storage offset.
 
@@ -31,9 +37,8 @@ class Layout(NamedTuple):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             problem = "plait does not support sparse, nested or quantized tensors here."
             raise NotDense(located(problem, "Pass a dense tensor instead."))
-        if type(tensor) is not Tensor and torch.SymInt in map(type, tensor.shape):
-            problem = "plait does not support tensors with symbolic sizes."
-            raise NotImplementedError(located(problem, "Trace with static shapes."))
+        if type(tensor) is not Tensor:
+            require_plain_sizes(tensor)
         return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
 
     @staticmethod

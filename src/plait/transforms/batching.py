@@ -19,6 +19,7 @@ from plait.ir import (
 )
 from plait.ir.threads import cached_property
 from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
+from plait.ops.foreign import Foreign
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import Flags, partition, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
@@ -139,7 +140,11 @@ class Loop(PullbackOp):
 
     @property
     def autograd_agrees(self) -> bool:
-        return False  # it would keep every chunk's intermediates
+        # Autograd would keep every chunk's intermediates. But a foreign call that has run already
+        # may hang on tensors that only autograd knows of.
+        ops = [node.op for node in flatten(self.body).nodes]
+        has_history = any(isinstance(op, Foreign | Loop) for op in ops)
+        return has_history and all(op.autograd_agrees for op in ops)
 
     @cached_property
     def _is_stacked(self) -> Flags:

@@ -15,6 +15,7 @@ _SYMPTOMS = (
     "is read-only",  # a write to a tracer's array
     "failed in the TorchScript interpreter",  # which hides the cause; a real run shows it
     "saved during recomputation",  # a backward pass through a checkpoint from outside
+    "Do not reshape in place",  # such as `resize_` of a tensor from outside
     "returns shapes that depend on the values",
 )
 

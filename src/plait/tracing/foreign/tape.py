@@ -16,6 +16,7 @@ from plait import _torch
 from plait.ir import Type, Value, current_builder, located
 from plait.tracing.foreign.rules import Closure, expected_order, has_foreign_nodes, trace_closure
 from plait.tracing.foreign.storage import NeedsStorage
+from plait.tracing.revisits import TAPE
 from plait.tracing.trace import Trace
 from plait.transforms.analysis import Flags, influences, pick, unpick
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
@@ -159,7 +160,7 @@ class _TapeRules(Rules):
     passes: tuple[Rule, ...]
     inputs: int
     is_foreign: bool
-    name = "autograd"
+    name = TAPE
 
     def pull(
         self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags

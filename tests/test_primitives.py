@@ -191,6 +191,7 @@ def test_the_table_reaches_every_primitive():
     # These have no derivative for differences to find, or have tests of their own.
     elsewhere = {"Basis", "Constant", "Copy", "ToDevice", "NoGrad", "Overwrite", "Guard"}
     elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require", "Collective", "Foreign"}
+    elsewhere |= {"RequireOfCotangent"}
     named = [op for op in vars(pointwise).values() if isinstance(op, pointwise.Pointwise)]
     wanted = {op.name for op in named} | {
         kind.__name__

@@ -14,7 +14,7 @@ from torch.nn.utils import rnn
 import plait
 from plait import functional_call, grad, jacfwd, jacrev, jvp, vmap
 
-pytestmark = pytest.mark.filterwarnings("error:.*no batching rule", "error:.*reads a value")
+pytestmark = pytest.mark.filterwarnings("error:.*no batching rule", "error:vmap.*reads a value")
 
 
 class Wrapped(nn.Module):

@@ -212,7 +212,8 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, effects: bool
     needed = set(outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or (effects and node.op.has_effects):
+        is_needed = not needed.isdisjoint(node.outputs) if node.outputs else node.op.is_awaited
+        if is_needed or (effects and node.op.has_effects):
             needed.update(node.inputs)
             kept.append(node)
     return Graph(graph.inputs, reversed(kept), outputs)

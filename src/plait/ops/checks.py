@@ -63,6 +63,12 @@ class Require(Check):
         return ()
 
 
+class RequireOfCotangent(Require):
+    """A backward formula's assertion. Unlike the function's own, it runs with the derivative."""
+
+    is_awaited = True
+
+
 class GuardMiss(Exception):
     """A value that Python read during tracing has changed, so the graph does not apply."""
 

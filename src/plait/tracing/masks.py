@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import located
-from plait.ops.checks import Require
+from plait.ops.checks import RequireOfCotangent
 from plait.tracing.dispatch import compute
 from plait.tracing.modes import Recording, handles
 from plait.tracing.trace import Trace
@@ -27,7 +27,7 @@ def _allclose(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
             return bool(is_close.all())
     # A backward formula's assertion, as in `svd`. It waits until there are values.
     problem = "The loss depends on the phase of complex singular vectors or eigenvectors."
-    trace.emit(Require(f"{problem} That is ill-defined."), (trace.read(is_close),))
+    trace.emit(RequireOfCotangent(f"{problem} That is ill-defined."), (trace.read(is_close),))
     return True
 
 

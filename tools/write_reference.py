@@ -17,7 +17,7 @@ def entry(name, item):
     call = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     call = re.sub(r"<function (\w+) at \w+>", r"\1", call)
     text = inspect.cleandoc(item.__doc__).replace("\nArgs:", "")
-    text = re.sub(r"^    (\w+):", r"- `\1`:", text, flags=re.MULTILINE).replace(
+    text = re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", text, flags=re.MULTILINE).replace(
         "\n        ", "\n  "
     )
     return f"### {name}\n\n`{name}{call}`\n\n{text}\n"

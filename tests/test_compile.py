@@ -1,5 +1,6 @@
 """`compile` skips the Python, and still sees every change that users make between calls."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -105,6 +106,48 @@ def test_a_change_between_calls_is_seen(change, checked, monkeypatch):
     change(world)
     assert not torch.allclose(loop(fn, xs), before)
     check(compiled(xs), loop(fn, xs))
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, torch.as_tensor, torch.tensor])
+def test_a_large_array_that_becomes_a_tensor_is_guarded(convert):
+    array, x = np.ones(5000), torch.randn(5000)
+    fn, calls = counted(lambda x: x * convert(array))
+    compiled = plait.compile(fn, "aten")
+    check((compiled(x), compiled(x)), (x, x))
+    assert len(calls) == 1
+    array *= 2
+    check(compiled(x), 2 * x)
+
+
+def test_state_on_tensors_and_functions_is_guarded():
+    weight, x = nn.Parameter(torch.ones(3)), torch.randn(3)
+    steps = collections.OrderedDict(first=torch.sin, second=torch.exp)
+
+    def fn(x, shift=0.0):
+        for step in steps.values():
+            x = step(x)
+        return x * weight.grad * weight.gain * fn.scale + shift
+
+    weight.grad, weight.gain, fn.scale = torch.ones(3), 1.0, 1.0
+    compiled = plait.compile(fn, "aten")
+    for change in (
+        lambda: None,
+        lambda: setattr(weight, "grad", torch.randn(3)),
+        lambda: setattr(weight, "gain", 2.0),
+        lambda: setattr(fn, "scale", 3.0),
+        lambda: setattr(fn, "__defaults__", (1.0,)),
+        lambda: steps.move_to_end("first"),
+    ):
+        change()
+        check(compiled(x), fn(x))
+
+
+def test_autograd_can_batch_the_cotangents_of_native_code():
+    def fn(x):
+        return (x.sin() * x.roll(1)).exp().sum()
+
+    x, hessian = torch.randn(3), torch.autograd.functional.hessian
+    check(hessian(plait.compile(fn, "native"), x, vectorize=True), hessian(fn, x))
 
 
 def counted(fn):

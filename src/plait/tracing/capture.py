@@ -65,6 +65,7 @@ class Traced:
     is_single_use: bool
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again
     relied_on: list[tuple[Tensor, int]]
+    watched: list[Any]
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Flags for the graph's inputs, given those for the first operands."""
@@ -128,6 +129,11 @@ def capture(
     If they are `differentiated` they require grad inside, whatever they do outside.
     `is_forward` says that the graph will be differentiated in forward mode.
     """
+    if torch.jit.is_tracing():
+        problem = "torch.jit.trace cannot record a transform."
+        raise NotImplementedError(
+            located(problem, "Give it the module that plait.make_fx returns.")
+        )
     intercept_functions()
     intercept_scripts()
     order = int(differentiated or is_forward)
@@ -255,6 +261,7 @@ def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
         trace.is_single_use or (trace.has_guards and trace.communicates),
         trace.draws,
         trace.relied_on,
+        trace.watched,
     )
 
 

@@ -197,7 +197,7 @@ def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     with untraced():
         copy = args[0].clone()
         if copy.is_cpu and not args[0].untyped_storage().resizable():  # NumPy owns the memory
-            trace.watch(args[0].numpy())
+            trace.guard_state(args[0].numpy())
     view = trace.add_operand(copy)
     return trace.wrap(view.read(), view.layout)  # it was made here: a write is nobody else's
 

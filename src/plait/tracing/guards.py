@@ -12,7 +12,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -80,9 +80,17 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 class Snapshot:
-    """The places that `roots` and the globals of `codes` lead to, with what each holds."""
+    """The places that `roots` and the globals of `codes` lead to, with what each holds.
 
-    def __init__(self, roots: Sequence[Any], codes: dict[types.CodeType, dict[str, Any]]) -> None:
+    So are the `watched`: arrays, whatever their size, and the `.grad` of tensors.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        codes: dict[types.CodeType, dict[str, Any]],
+        watched: Sequence[np.ndarray | Tensor] = (),
+    ) -> None:
         self._roots = roots
         self._tables: list[Any] = []
         self._keys: list[Any] = []
@@ -91,7 +99,15 @@ class Snapshot:
         self._containers: list[Any] = []
         self._arrays: list[np.ndarray] = []
         self._sets: list[set[Any]] = []
-        _Walk(self, codes).visit_all(roots)
+        self._ordered: list[OrderedDict[Any, Any]] = []
+        walk = _Walk(self, codes)
+        for item in {id(item): item for item in watched}.values():
+            if isinstance(item, Tensor):
+                walk.note(_Attributes(item), "grad")
+            else:
+                walk.seen[id(item)] = item
+                self._arrays.append(item)
+        walk.visit_all(roots)
         self.accept_changes()
 
     def accept_changes(self) -> None:
@@ -108,6 +124,7 @@ class Snapshot:
             list(map(len, self._containers)),
             [array.tobytes() for array in self._arrays] if self._arrays else None,
             [frozenset(items) for items in self._sets] if self._sets else None,
+            [list(map(id, table)) for table in self._ordered] if self._ordered else None,
         )
 
     def holds(self) -> bool:
@@ -156,7 +173,7 @@ class _Walk:
         self.queue += roots
         while self.queue and len(self.noted) < _MOST_PLACES:
             item = self.queue.popleft()
-            if not isinstance(item, (*_PLAIN, Tensor)) and id(item) not in self.seen:
+            if not isinstance(item, _PLAIN) and id(item) not in self.seen:
                 self.seen[id(item)] = item
                 self.visit(item)
 
@@ -173,6 +190,8 @@ class _Walk:
                 self.note(table, name)
 
     def visit(self, item: Any) -> None:
+        if isinstance(item, Tensor):
+            return self.note_named(vars(item), self.names.intersection(vars(item)))
         if isinstance(item, tuple | frozenset):
             self.queue += item if len(item) <= _LONGEST_GUARDED else ()
         elif isinstance(item, dict | list | deque):
@@ -201,12 +220,17 @@ class _Walk:
         # A defaultdict would grow if a key that has gone were looked up in it.
         table = item if type(item) in (dict, list, deque) else _Plainly(item)
         if len(item) <= _LONGEST_GUARDED:
+            if isinstance(item, OrderedDict) and len(item) > 1:
+                self.snapshot._ordered.append(item)
             for key in list(item) if isinstance(item, dict) else range(len(item)):
                 self.note(table, key)
 
     def visit_function(self, function: types.FunctionType) -> None:
+        self.note_named(vars(function), self.names.intersection(vars(function)))
         if function.__code__ not in self.codes:
             return
+        if function.__defaults__ and _is_users(function.__code__.co_filename):
+            self.note(_Attributes(function), "__defaults__")
         self.queue += function.__defaults__, function.__kwdefaults__
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             try:
@@ -258,7 +282,7 @@ def _slots_of(kind: Any) -> list[str]:
 
 
 class _Attributes:
-    """An object's slots, as a table."""
+    """An object's slots and properties, as a table."""
 
     def __init__(self, item: Any) -> None:
         self.item = item

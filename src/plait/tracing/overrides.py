@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,13 @@ def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
 @overrides(_Tensor.data.__set__)
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
     hidden_write(trace, x, new)
+
+
+@overrides(_Tensor.grad.__get__)
+def _get_grad(trace: Trace, func: Any, x: Tensor) -> Any:
+    if not isinstance(x, Tracer):
+        trace.guard_state(x)
+    return func(x)
 
 
 @overrides(Tensor.detach_, torch.detach_)
@@ -149,6 +157,8 @@ def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
 @overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def _from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     at = int(func is Tensor.new_tensor)
+    if len(args) > at and isinstance(args[at], np.ndarray):
+        trace.guard_state(args[at])
     if len(args) > at and isinstance(args[at], list | tuple) and _holds_tensor(args[at]):
         dtype = kwargs.get("dtype", args[0].dtype if at else None)
         device = kwargs.get("device", args[0].device if at else None)

@@ -186,7 +186,7 @@ class TraceCache:
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that leaves tensors behind may be setting something up, once.
         is_settled = key in self._entries or not (traced.survivors or traced.written)
-        entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes))
+        entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
         if expected is None:
             self._keep(key, [entry] if is_settled and _is_reusable(traced, entry) else [])
         if traced.survivors:

@@ -118,6 +118,8 @@ class Trace(Builder):
 
     # Tensors that are not operands but were read, each with the version that was seen.
     relied_on: list[tuple[Tensor, int]] = field(default_factory=list)
+    # NumPy arrays that were copied into tensors, and outer tensors whose `.grad` was read.
+    watched: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -143,6 +145,10 @@ class Trace(Builder):
             return self.mark_single_use()
         for trace in self.lineage():
             trace.relied_on.append((tensor, _torch.version_of(tensor)))
+
+    def guard_state(self, item: Any) -> None:
+        for trace in self.lineage():
+            trace.watched.append(item)
 
     def require_tape(self) -> None:
         """Autograd's record is about to be used, and forward mode starts out without one."""

@@ -100,7 +100,10 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
             if not x.is_contiguous() or x.is_neg():
                 x = x.resolve_neg().contiguous()
                 copies.append(x)
-            addresses.append(x.data_ptr())
+            try:
+                addresses.append(x.data_ptr())
+            except RuntimeError:  # it has no storage, as under `is_grads_batched`
+                return fallback()(*inputs)
         if 0 in addresses:
             return fallback()(*inputs)
         outputs = tuple([allocate() for allocate in allocators])

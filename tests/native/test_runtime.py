@@ -6,7 +6,7 @@ import torch
 from native.harness import graph_of, is_one_kernel
 
 from plait.backends import native
-from plait.backends.native.runtime import disk, jit, memory
+from plait.backends.native.runtime import crowding, disk, jit, memory
 from plait.backends.native.runtime.compiled import compiled
 from plait.ops import pointwise as p
 from plait.ops.layout import total
@@ -81,6 +81,18 @@ def test_threads_share_a_kernel_and_sums_repeat_exactly():
     for i, x in enumerate(xs):
         torch.testing.assert_close(results[i], expected(x))
         assert torch.equal(results[i][1], results[i + 4][1])
+
+
+@pytest.mark.parametrize(("team_seconds", "fewest", "most"), [(0.005, 99, 100), (0.2, 1, 8)])
+def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, monkeypatch):
+    teams = []
+    monkeypatch.setattr(
+        crowding, "perf_counter", lambda: sum(team_seconds if n > 1 else 0.01 for n in teams)
+    )
+    timer = crowding.Crowding(seconds_alone=0.001)
+    for _ in range(100):
+        timer.call(teams.append, 2)
+    assert fewest <= teams.count(2) <= most
 
 
 @pytest.fixture

@@ -13,9 +13,11 @@ from plait import _torch
 from plait.backends import aten
 from plait.backends.native.codegen.frame import Field
 from plait.backends.native.codegen.kernel import Needs
+from plait.backends.native.planning.cost import INSTRUCTION
 from plait.backends.native.planning.plan import Kernel
 from plait.backends.native.runtime import memory
 from plait.backends.native.runtime.compiled import Compiled
+from plait.backends.native.runtime.crowding import Crowding
 from plait.ir import Graph
 from plait.ops.base import Runner
 
@@ -89,6 +91,8 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
     pack = struct.Struct(f"{len(Field) + len(expected) + len(allocators)}Q").pack
     parallel, library = _parallel_entry(), _library_functions()
     division = cache(lambda available: _division(code.needs, batch, available))
+    instructions = code.needs.once + batch / code.needs.width * code.needs.per_block
+    crowding = Crowding(instructions * INSTRUCTION * 1e-9)
     # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
     fallback = cache(lambda: _on_aten(graph))
 
@@ -110,8 +114,12 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
         addresses += [y.data_ptr() for y in outputs]
         slices, threads, size = division(1 if _was_forked else torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
-        if function(pack(batch, slices, threads, parallel, scratch, 0, 0, 0, *library, *addresses)):
-            return fallback()(*inputs)
-        return outputs
+
+        def run(team: int) -> int:
+            head = batch, slices, team, parallel, scratch, 0, 0, 0
+            return function(pack(*head, *library, *addresses))
+
+        has_fault = run(1) if threads == 1 else crowding.call(run, threads)
+        return fallback()(*inputs) if has_fault else outputs
 
     return launch

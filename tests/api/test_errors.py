@@ -141,6 +141,7 @@ ROWS = [
     (IndexError, "Dimension out of range", lambda: vmap(sin, 0, 2)(xs)),
     (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vjp(sin, x), **SYMBOLIC)(x)),
     (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vmap(sin)(x), **SYMBOLIC)(x)),
+    (NotImplementedError, "jit.trace", lambda: torch.jit.trace(lambda x: vmap(sin)(x), xs)),
     (TypeError, "Expected a function", lambda: grad(x)),
     (TypeError, "to be an nn.Module", lambda: functional_call(sin, {}, x)),
     (TypeError, "to be Tensors", lambda: functional_call(linear(), {"bias": 1.0}, x)),

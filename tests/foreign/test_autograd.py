@@ -1,6 +1,7 @@
 """PyTorch's autograd inside a transform: its calls, its hooks and its checkpoints."""
 
 import functions as fs
+import numpy as np
 import pytest
 import torch
 from nestings import check_derivatives, check_outer_autograd
@@ -288,6 +289,55 @@ def test_resizing_an_input_runs_as_eager_code():
     x = torch.zeros(0)
     plait.functionalize(lambda x: x.resize_(3).fill_(2))(x)
     check(x, torch.full((3,), 2.0))
+
+
+def test_lazy_module_takes_its_shape_in_a_transform():
+    layer = nn.LazyLinear(2)
+    check(jacrev(layer)(torch.randn(3)), layer.weight)
+
+
+def test_vmap_rule_combines_the_rows_of_a_mapped_backward_pass():
+    class Rows(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, row):
+            return row[None]
+
+        @staticmethod
+        def vmap(info, in_dims, rows):
+            return rows, None
+
+    x, grams = torch.randn(3, requires_grad=True), []
+    y = x.sin()
+    y.register_hook(lambda g: grams.append((rows := Rows.apply(g)) @ rows.T))
+    z = y.cumsum(0)
+    vmap(lambda v: torch.autograd.grad(z, x, v, retain_graph=True))(torch.eye(3))
+    check(grams, [torch.ones(3, 3).tril() @ torch.ones(3, 3).triu()])
+
+
+def weighted_edges(x):
+    edges = torch.tensor([[0, 1, 2], [1, 2, 0]])
+    matrix = torch.sparse_coo_tensor(edges, x, (3, 3), check_invariants=True)
+    return torch.sparse.mm(matrix, x[:, None].sin())
+
+
+def write_to_an_array(x):
+    array = np.zeros(3)
+    torch.from_numpy(array).add_(x.detach())
+    return x * torch.tensor(array)
+
+
+def new_data(x):
+    scale = torch.zeros(1)
+    scale.data = 2 * x.detach()
+    return x * scale
+
+
+@pytest.mark.parametrize("fn", [weighted_edges, write_to_an_array, new_data])
+def test_what_no_tracer_can_stand_for_runs_as_eager_code(fn):
+    batch = torch.randn(2, 3)
+    check(vmap(fn)(batch), loop(fn, batch))
+    for mode in jacrev, plait.jacfwd:
+        check(vmap(mode(fn))(batch), loop(derivative(fn), batch))
 
 
 def test_hooks_count_no_path_twice():

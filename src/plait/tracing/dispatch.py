@@ -195,11 +195,13 @@ def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     if isinstance(args[0], Tracer):
         return args[0]
     with untraced():
-        copy = args[0].clone()
+        copy, is_borrowed = args[0].clone(), not args[0].untyped_storage().resizable()
         if copy.is_cpu and not args[0].untyped_storage().resizable():  # NumPy owns the memory
             trace.guard_state(args[0].numpy())
     view = trace.add_operand(copy)
-    return trace.wrap(view.read(), view.layout)  # it was made here: a write is nobody else's
+    tracer = trace.wrap(view.read(), view.layout)  # it was made here, so it is not written back
+    tracer.traced.cell.is_borrowed = is_borrowed
+    return tracer
 
 
 def _rebind(tracer: Tracer, view: View) -> None:

@@ -73,7 +73,7 @@ class Step(NamedTuple):
 class Cell:
     """A piece of memory. A write gives it a new value, which all its views then see."""
 
-    __slots__ = ("base", "is_recorded", "offset", "origin", "trace", "value")
+    __slots__ = ("base", "is_borrowed", "is_recorded", "offset", "origin", "trace", "value")
 
     def __init__(self, trace: Any, value: Value, base: Layout, offset: int = 0) -> None:
         self.trace = trace
@@ -81,6 +81,7 @@ class Cell:
         self.base = base
         self.offset = offset
         self.origin: Tensor | None = None  # the tensor outside the trace that it stands for
+        self.is_borrowed = False  # whether it is a copy of memory that an array owns
         self.is_recorded = False  # whether autograd saw any write to it
 
 

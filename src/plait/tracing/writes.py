@@ -33,6 +33,9 @@ _INVERSES: dict[str, Callable[[Value, Value], Value]] = {
 def write(view: View, new: Value, *, is_hidden: bool) -> None:
     """Make `new` the value of `view`. A hidden write keeps the history that the view had."""
     cell = view.cell
+    if cell.is_borrowed:
+        problem = "In a trace, a tensor that shares memory with a NumPy array is read-only."
+        raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
     if any(stride == 0 and n > 1 for n, stride in zip(view.layout.type.shape, view.layout.strides)):
         problem = (
             "More than one element of the written-to tensor refers to a single memory location."

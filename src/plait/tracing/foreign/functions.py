@@ -17,6 +17,7 @@ from plait import _torch
 from plait.ir import Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
+from plait.tracing.foreign.combining import combined_over_examples
 from plait.tracing.foreign.context import Application, backward_of, defines, position
 from plait.tracing.foreign.rules import expected_order
 from plait.tracing.foreign.sites import Site, Traced, site_of, trace_rule
@@ -60,6 +61,8 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     lineage = list(trace.lineage())
     if defines(function, "vmap") and any(level.batch for level in lineage):
         _check_vmap_rule(call)
+        if (combined := combined_over_examples(trace, call)) is not None:
+            return combined
     # In a rule, saved outputs have a derivative without requiring grad.
     is_in_rule = any(level.order < 0 for level in lineage)
     is_forward = any(level.is_forward for level in lineage)

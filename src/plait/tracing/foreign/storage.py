@@ -16,6 +16,11 @@ _SYMPTOMS = (
     "failed in the TorchScript interpreter",  # which hides the cause; a real run shows it
     "saved during recomputation",  # a backward pass through a checkpoint from outside
     "Do not reshape in place",  # such as `resize_` of a tensor from outside
+    "Attempted to use an uninitialized parameter",  # a lazy module's first call
+    "sparse tensors only as constant factors",
+    "sparse, nested or quantized tensors",
+    "assigning to .data cannot change",
+    "a write through a view of another dtype",
     "returns shapes that depend on the values",
 )
 

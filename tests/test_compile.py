@@ -150,6 +150,28 @@ def test_autograd_can_batch_the_cotangents_of_native_code():
     check(hessian(plait.compile(fn, "native"), x, vectorize=True), hessian(fn, x))
 
 
+def test_a_tensor_that_is_read_and_replaced_is_carried_between_calls():
+    def run(wrap):
+        state = types.SimpleNamespace(mean=torch.zeros(3))
+
+        def fn(x, is_training):
+            if is_training:
+                state.mean = 0.9 * state.mean + x
+            return x - state.mean
+
+        fn = wrap(fn)
+        return [fn(torch.ones(3), flag) for flag in (False, True, False, True, True, True, False)]
+
+    with pytest.warns(UserWarning, match="replaces a tensor that it reads"):
+        check(run(lambda fn: plait.compile(fn, "aten")), run(lambda fn: fn))
+
+
+def test_a_compiled_function_runs_inside_a_transform_of_pytorch():
+    x = torch.randn(3)
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        check(torch.func.grad(plait.compile(lambda x: x.sin().sum()))(x), x.cos())
+
+
 def counted(fn):
     """`fn`, and a list whose length is how often its Python has run."""
     calls = []

@@ -169,6 +169,7 @@ def pristine_dispatcher() -> Iterator[None]:
 
 # Autograd and autocast
 
+is_inside_torch_transform = _C._are_functorch_transforms_active
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
 is_multithreaded_backward = _C._is_multithreading_enabled
@@ -321,7 +322,16 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 
 
 def is_making_fx() -> bool:
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+    has_proxies = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+    return has_proxies or torch.compiler.is_exporting()
+
+
+def switch_export_modes(on: bool) -> bool:
+    """Whether the modes that `torch.export` puts above autograd see operators. Returns the last."""
+    was_on = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    if was_on != on:
+        _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PreDispatch, on)
+    return was_on
 
 
 def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool) -> Any:

@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from plait import _torch, backends
 from plait.api import trees
 from plait.api.wrapper import Wrapper
-from plait.ir import located
+from plait.ir import located, user_source, warn_once
 from plait.tracing.capture import Body
 from plait.tracing.foreign.whole import must_run_for_real
 from plait.tracing.reuse import TraceCache
 
 _COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
+_INSIDE_TORCH = (
+    "compile: inside one of PyTorch's own transforms, the function runs uncompiled.",
+    "Use plait's transform of the same name.",
+)
 
 
 def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = False) -> Any:
@@ -60,6 +64,9 @@ class Compiled(Wrapper):
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _torch.is_inside_torch_transform():  # its wrapped tensors cannot be traced
+            warn_once(*_INSIDE_TORCH, user_source())
+            return self.fn(*args, **kwargs)
         try:
             results, skeleton = self.traces.call(*self.prepare(args, kwargs))
         except RuntimeError as error:

@@ -136,6 +136,13 @@ class Snapshot:
             return False
         return self._summarise() == self._summary
 
+    def has_replaced(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a place that held one of `tensors` now holds something else."""
+        ids = set(map(id, tensors))
+        with contextlib.suppress(LookupError, ValueError):
+            return any(id(a) in ids and a is not b for a, b in zip(self._held, self._read()))
+        return False
+
     def change(self) -> str:
         """In words, why the snapshot no longer holds."""
         with contextlib.suppress(LookupError, ValueError):

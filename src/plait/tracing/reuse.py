@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import Source, located, user_source
+from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
 from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.capture import Body, Traced, capture, unshared, write_back
@@ -26,6 +26,10 @@ from plait.transforms.finishing import with_outputs
 
 _MOST_KINDS_OF_CALL = 64
 _MOST_TRACES_OF_A_KIND = 4
+_CARRIED_STATE = (
+    "compile: the function replaces a tensor that it reads, so each call needs its own trace.",
+    "The answer is right, but slow. Update the tensor in place, or pass it in and return it.",
+)
 
 
 def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -107,6 +111,7 @@ class TraceCache:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[_Entry]] = {}
         self._lock = new_lock()
+        self._stateful_codes: dict[Any, Any] = {}  # of the latest trace that left tensors behind
         self.family = [weakref.ref(self)]
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
@@ -173,12 +178,14 @@ class TraceCache:
         kinds = [
             kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
         ]
-        valid = [entry.snapshot for kind in kinds for entry in kind if entry.snapshot.holds()]
+        valid = [entry for kind in kinds for entry in kind if entry.snapshot.holds()]
+        before = Snapshot(roots, self._stateful_codes) if self._stateful_codes else None
         with CodeWatcher() as watcher:
             traced = capture(body, arguments, is_reused=True)
         # The function's own side effects, such as counting its calls, undo no other trace.
-        for snapshot in valid:
-            snapshot.accept_changes()
+        for other in valid:
+            if not other.snapshot.has_replaced(other.captured):
+                other.snapshot.accept_changes()
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
         traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
@@ -187,6 +194,11 @@ class TraceCache:
         # A first call that leaves tensors behind may be setting something up, once.
         is_settled = key in self._entries or not (traced.survivors or traced.written)
         entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
+        if traced.survivors:
+            self._stateful_codes = watcher.codes
+            if before is not None and before.has_replaced(entry.captured):
+                is_settled = False
+                warn_once(*_CARRIED_STATE, user_source())
         if expected is None:
             self._keep(key, [entry] if is_settled and _is_reusable(traced, entry) else [])
         if traced.survivors:

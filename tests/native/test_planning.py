@@ -59,6 +59,20 @@ def test_a_long_sum_is_accurate():
     assert native.build(graph)(x)[0].item() == pytest.approx(330_000, rel=2e-5)
 
 
+@pytest.mark.usefixtures("always_fuse")
+def test_a_long_sum_of_outer_products():
+    def accumulated(u, v):
+        shape = (*u.shape, v.shape[1])
+        matrix = broadcast(u, shape, [0, 1]) * broadcast(v, shape, [0, 2])
+        for _ in range(240):
+            u = u * 0.99
+            matrix = matrix + broadcast(u, shape, [0, 1]) * broadcast(v, shape, [0, 2])
+        return [matrix, total(matrix, [0])]
+
+    u, v = torch.randn(37, 13), torch.randn(37, 14)
+    assert_matches_aten(graph_of(accumulated, u, v), [u, v])
+
+
 def test_a_large_product_is_left_to_blas():
     x, w = torch.empty(4, 3000), torch.empty(3000, 3000)
     (part,) = native.parts(graph_of(matmul, x, w))

@@ -14,7 +14,6 @@ from plait.backends.native.lowering.buffers import Place, piecewise, substituted
 from plait.backends.native.lowering.expr import Expr, members, split
 
 _MOST_TERMS = 256
-_DEEPEST = 200
 
 
 class Term(NamedTuple):
@@ -29,16 +28,25 @@ def product(factors: Iterable[Expr]) -> Expr:
     return functools.reduce(operator.mul, sorted(factors, key=lambda x: x.axes.bit_count()))
 
 
-def outer_terms(x: Expr, depth: int = 0) -> list[Term] | None:
+def outer_terms(x: Expr) -> list[Term] | None:
     """`x` as a sum of products whose factors each lack one of its axes, if it is one."""
-    if x.axes.bit_count() < 2 or x.dtype not in FLOATS or depth > _DEEPEST:
+    if x.axes.bit_count() < 2 or x.dtype not in FLOATS:
         return None
-    return x.algebra.shared(("terms", x), lambda: _expand(x, depth + 1))
+    known: dict[Expr, list[Term] | None] = x.algebra.shared("outer terms", dict)
+    stack = [x]  # a long sum is too deep for recursion
+    while x not in known:
+        node = stack[-1]
+        args = node.args if node.op in ("scale", "mul", "div", "add") else ()
+        if pending := [arg for arg in args if arg.axes == x.axes and arg not in known]:
+            stack += pending
+        else:
+            known[stack.pop()] = _expand(node, known)
+    return known[x]
 
 
-def _expand(x: Expr, depth: int) -> list[Term] | None:
+def _expand(x: Expr, known: dict[Expr, list[Term] | None]) -> list[Term] | None:
     def terms(arg: Expr) -> list[Term] | None:
-        return outer_terms(arg, depth) if arg.axes & x.axes == x.axes else [Term((arg,))]
+        return known[arg] if arg.axes == x.axes else [Term((arg,))]
 
     if x.op == "scale":
         return _multiplied([Term((x.like(x.data),))], terms(x.args[0]))

@@ -172,6 +172,13 @@ def test_a_compiled_function_runs_inside_a_transform_of_pytorch():
         check(torch.func.grad(plait.compile(lambda x: x.sin().sum()))(x), x.cos())
 
 
+@pytest.mark.parametrize("fn", [torch.sinh, torch.cosh])
+def test_a_slope_that_overflows_is_infinite(fn):
+    xs = torch.tensor([-1e6, -700.0, -1e-20, 0.0, 3.0, 700.0, 1e6, torch.inf])
+    slopes = xs.cosh() if fn is torch.sinh else xs.sinh()
+    check(plait.compile(plait.vmap(plait.grad_and_value(fn)))(xs), (slopes, fn(xs)))
+
+
 def counted(fn):
     """`fn`, and a list whose length is how often its Python has run."""
     calls = []

@@ -64,7 +64,7 @@ def _cosh(x: Value) -> Value:
 @_formula
 def _sinh(x: Value) -> Value:
     up, down = p.expm1(x * 0.5), p.expm1(x * -0.5)
-    return (0.5 * (up - down)) * (up + down + 2)
+    return (0.5 * up) * (up + 2) - (0.5 * down) * (down + 2)
 
 
 def _softplus(x: Value, beta: float, threshold: float) -> Value:

@@ -340,6 +340,52 @@ def test_what_no_tracer_can_stand_for_runs_as_eager_code(fn):
         check(vmap(mode(fn))(batch), loop(derivative(fn), batch))
 
 
+def write_through_a_row(x):
+    table = x.outer(x)
+    table[x.argmax()][0] = 5
+    return table
+
+
+def row_sees_a_later_write(x):
+    table = x.outer(x)
+    row = table[x.argmax()]
+    table += x
+    return row
+
+
+@pytest.mark.parametrize("fn", [write_through_a_row, row_sees_a_later_write])
+def test_row_at_a_tensor_position_is_a_view(fn):
+    batch = torch.randn(4, 3)
+    check(vmap(fn)(batch), loop(fn, batch))
+    check(vmap(jacrev(fn))(batch), loop(derivative(fn), batch))
+
+
+def test_adding_at_a_tensor_position_is_traced_once():
+    calls = []
+
+    def fn(x):
+        calls.append(None)
+        table, i = x.outer(x), x.argmax()
+        table[i] += x
+        table[1:, i] *= 2
+        table[x.argmin()] = table[i]
+        return table
+
+    batch = torch.randn(4, 3)
+    got = vmap(fn)(batch)
+    assert len(calls) == 1
+    check(got, loop(fn, batch))
+
+
+def test_export_records_a_transform():
+    class Slopes(nn.Module):
+        def forward(self, batch):
+            return vmap(jacrev(field))(batch)
+
+    exported, batch = torch.export.export(Slopes(), (torch.randn(2, 3),)), torch.randn(2, 3)
+    check(exported.module()(batch), loop(derivative(field), batch))
+
+
 def test_hooks_count_no_path_twice():
     weight = torch.randn(3, requires_grad=True)
     weight.register_hook(lambda g: 2 * g)

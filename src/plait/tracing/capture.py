@@ -33,6 +33,7 @@ from plait.tracing.foreign.tape import read_results
 from plait.tracing.foreign.whole import must_run_for_real, replayed
 from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.modes import Recording
+from plait.tracing.picked import require_stored
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
 from plait.tracing.tracer import Tracer, become
@@ -183,6 +184,7 @@ def _record(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> tuple[list
     since = _torch.next_node_number()
     tracers = [_enter(trace, x, trace.tracks_arguments) for x in arguments]
     results, static = body(*tracers)
+    require_stored(trace)
     return read_results(trace, tracers, results, since), static
 
 

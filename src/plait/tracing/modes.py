@@ -120,11 +120,15 @@ class Recording:
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
             self.pauses_dynamo = _torch.dynamo_pause.begin()
+            # torch.export records the graph when it runs, and must not see the tracers.
+            self.was_exporting = _torch.switch_export_modes(False)
         return self.trace
 
     def __exit__(self, *exception: object) -> None:
         if self.outer is None:
             _apply_settings(*self.settings)
+            if self.was_exporting:
+                _torch.switch_export_modes(True)
             if self.pauses_dynamo:
                 _torch.dynamo_pause.end()
         if self.pushes_functions:

@@ -10,6 +10,7 @@ from plait.tracing.demand import evaluate, value_of
 from plait.tracing.dispatch import hidden_write
 from plait.tracing.foreign.storage import NeedsStorage, is_enclosed
 from plait.tracing.modes import overrides, untraced
+from plait.tracing.picked import Picked, note_stored
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import Tracer, View
 from plait.tracing.writes import DETACH
@@ -117,15 +118,23 @@ def _positions_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[T
 def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
     if not _indexes_by_position(index):
         return func(x, _as_tensors(index))
-    view, positions = _positions_first(x, index if isinstance(index, tuple) else (index,))
-    return view[positions][0]
+    items = index if isinstance(index, tuple) else (index,)
+    view, positions = _positions_first(x, items)
+    result: Any = view[positions][0]
+    copy = result.traced
+    cell = Picked(copy, trace.view_of(view).cell, (x, *items))
+    result.traced = View(cell, (), copy.layout, 0, cell.value)
+    return result
 
 
 @overrides(Tensor.__setitem__)
 def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     if not _indexes_by_position(index):
         return func(x, _as_tensors(index), new)
-    view, positions = _positions_first(x, index if isinstance(index, tuple) else (index,))
+    items = index if isinstance(index, tuple) else (index,)
+    view, positions = _positions_first(x, items)
+    if isinstance(new, Tracer):
+        note_stored(new.traced.cell, (x, *items))
     view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
 
 

@@ -113,6 +113,8 @@ class Trace(Builder):
     refuses_draws: bool = False
     draws: dict[int, Any] = field(default_factory=dict)
     nested: Nested | None = None
+    # Results of `x[i]` that were written to, and not stored back in `x`.
+    written_copies: set[Any] = field(default_factory=set)
     # What values on demand have computed so far.
     known: dict[Value, Any] = field(default_factory=dict)
 

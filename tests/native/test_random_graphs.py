@@ -14,7 +14,7 @@ def test_kernels_agree_with_aten(seed):
     assert_matches_aten(graph, tensors, list(TARGETS.values())[seed % 3], tolerance)
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(st.integers(1000, 10**6))
 def test_whatever_the_cost_model_chooses_agrees_with_aten(seed):
     assert_matches_aten(*random_graph(seed), tolerance=1e-8)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.form import BOOL, Axes, Form, Slot
+from plait.backends.native.form import BOOL, LANES, Axes, Form, Slot
 from plait.backends.native.lowering import linalg  # noqa: F401  (adds its rules)
 from plait.backends.native.lowering.buffers import load
 from plait.backends.native.lowering.cells import Cells, Space
@@ -83,16 +83,19 @@ def _loop_choices(form: Form) -> Iterator[tuple[int, int]]:
     long, tangents = (sum(1 << axis for axis in axes) for axes in (_long_axes(form), form.tangents))
     looped = sum(group for group in groups if not group & ~long)
     is_sparse = any(step.kind in ("basis", "embed") for step in form.steps)
-    bound = _MOST_SPARSE_CELLS if is_sparse else _MOST_DENSE_CELLS
+    has_lanes = LANES in form.lengths
+    bound = _MOST_SPARSE_CELLS if is_sparse and has_lanes else _MOST_DENSE_CELLS
+    # What a kernel saves grows with its steps, and is far less with no batch to spread them over.
+    most = min(_MOST_EXPRESSIONS, (15 + len(form.steps)) * (500 if has_lanes else 100))
     while True:
         count = cells(looped)
         gains = {group: count - cells(looped | group) for group in groups if not group & looped}
         if max(gains.values(), default=0) < count / 8:
-            yield looped, _MOST_EXPRESSIONS
+            yield looped, most
             return
         if count <= bound:
             # A long program is worth its compile time only if most of its cells folded away.
-            yield looped, min(_MOST_EXPRESSIONS, max(_MOST_DENSE_CELLS * 2, count // 3))
+            yield looped, min(most, max(_MOST_DENSE_CELLS * 2, count // 3))
             bound = count // 3
         # Tangent axes go last, since their zeros are lost in a loop.
         looped |= max(gains, key=lambda group: gains[group] / (2 if group & tangents else 1))

@@ -3,6 +3,7 @@
 import math
 
 from plait.backends.native.lowering.elementary import OPERATIONS
+from plait.backends.native.lowering.linalg import LARGEST_UNROLLED
 from plait.backends.native.planning.axes import Task
 from plait.backends.native.target import Target
 from plait.ir import Value
@@ -70,6 +71,12 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
     count = math.ceil(batch / width) * task.volume / batch * _instructions(task)
+    if (
+        batch == 1
+        and task.kind in FACTORISATIONS
+        and task.node.inputs[0].shape[-1] > LARGEST_UNROLLED
+    ):
+        return math.inf  # the looped routines need lanes
     if batch == 1:  # its lanes can lie along a loop
         fills_lanes = max(task.lengths.values(), default=0) >= 32 and task.kind not in _SERIAL
         return count * INSTRUCTION * (0.5 if fills_lanes else 2)

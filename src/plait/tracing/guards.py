@@ -44,11 +44,13 @@ class CodeWatcher:
 
     def __enter__(self) -> Self:
         self._previous = sys.gettrace()
-        sys.settrace(self._on_call)
+        # CPython calls the hook without owning it, so it must outlive its own replacement.
+        self._hook = self._on_call
+        sys.settrace(self._hook)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if sys.gettrace() == self._on_call:  # else a debugger has started, and stays
+        if sys.gettrace() is self._hook:  # else a debugger has started, and stays
             sys.settrace(self._previous)
 
     def _on_call(self, frame: types.FrameType, event: Any, arg: Any) -> Any:
@@ -61,7 +63,7 @@ class CodeWatcher:
         if self._previous is None:
             return None
         local = self._previous(frame, event, arg)
-        sys.settrace(self._on_call)  # a coverage tool takes the hook back when it is called
+        sys.settrace(self._hook)  # a coverage tool takes the hook back when it is called
         return local
 
     def _on_import_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:

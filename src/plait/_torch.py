@@ -476,3 +476,8 @@ def copy_of_script(script: Any) -> Any:
 def backward_pass_number() -> int:
     """Which run of autograd's engine this thread is in, or -1."""
     return _C._current_graph_task_id()
+
+
+def has_other_users(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares this one's storage. The storage's Python object counts too."""
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

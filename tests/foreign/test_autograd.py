@@ -386,6 +386,44 @@ def test_export_records_a_transform():
     check(exported.module()(batch), loop(derivative(field), batch))
 
 
+def test_eager_run_draws_what_eager_code_draws():
+    def fn(x):
+        y = x * torch.randn(3)
+        y.data_ptr()
+        return y.sin()
+
+    x, results = torch.randn(3), []
+    for transform in jacrev, derivative:
+        torch.manual_seed(0)
+        results.append(transform(fn)(x))
+    check(*results)
+
+
+def with_swapped_weight(net, x):
+    old = net.weight.data
+    net.weight.data = 2 * old
+    y = net(x)
+    net.weight.data = old
+    return y
+
+
+def with_frozen_weight(net, x):
+    net.weight.requires_grad = False
+    y = net(x)
+    net.weight.requires_grad_()
+    return y + net.weight.sum()
+
+
+@pytest.mark.parametrize("fn", [with_swapped_weight, with_frozen_weight])
+def test_parameter_that_is_changed_and_put_back(fn):
+    net, batch = nn.Linear(3, 2), torch.randn(4, 3)
+    weight = net.weight.detach().clone()
+    results = vmap(fn, (None, 0))(net, batch), loop(lambda x: fn(net, x), batch)
+    check(*results)
+    check(*[torch.autograd.grad(y.sum(), net.weight) for y in results])
+    check(net.weight.detach(), weight)
+
+
 def test_hooks_count_no_path_twice():
     weight = torch.randn(3, requires_grad=True)
     weight.register_hook(lambda g: 2 * g)

@@ -33,7 +33,7 @@ from plait.tracing.foreign.tape import read_results
 from plait.tracing.foreign.whole import must_run_for_real, replayed
 from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.modes import Recording
-from plait.tracing.picked import require_stored
+from plait.tracing.picked import require_faithful
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
 from plait.tracing.tracer import Tracer, become
@@ -141,18 +141,27 @@ def capture(
     start = functools.partial(
         Trace, tracing.trace, batch, is_reused, order=order, is_forward=is_forward
     )
+    # Another attempt must draw what eager code draws. A `vmap` keeps its outcomes instead.
+    state = torch.get_rng_state() if batch is None and tracing.trace is None else None
     try:
         try:
             return _trace(first := start(tracks_arguments=differentiated), body, arguments)
         except Exception:
             if not first.lacks_tape:
                 raise
+        _rewind(state)
         with torch.inference_mode(False), torch.enable_grad():
             return _trace(start(tracks_arguments=True), body, arguments)
     except Exception as error:
         if batch is not None or not must_run_for_real(error):
             raise
+    _rewind(state)
     return _trace(start(), replayed(body, arguments, bool(order)), arguments)
+
+
+def _rewind(state: Tensor | None) -> None:
+    if state is not None:
+        torch.set_rng_state(state)
 
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
@@ -184,7 +193,7 @@ def _record(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> tuple[list
     since = _torch.next_node_number()
     tracers = [_enter(trace, x, trace.tracks_arguments) for x in arguments]
     results, static = body(*tracers)
-    require_stored(trace)
+    require_faithful(trace)
     return read_results(trace, tracers, results, since), static
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.tracing.demand import evaluate, value_of
 from plait.tracing.dispatch import hidden_write
 from plait.tracing.foreign.storage import NeedsStorage, is_enclosed
@@ -13,7 +14,7 @@ from plait.tracing.modes import overrides, untraced
 from plait.tracing.picked import Picked, note_stored
 from plait.tracing.trace import Trace
 from plait.tracing.tracer import Tracer, View
-from plait.tracing.writes import DETACH
+from plait.tracing.writes import DETACH, shares_memory
 
 _Tensor: Any = Tensor  # for its descriptors
 
@@ -25,7 +26,27 @@ def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
 
 @overrides(_Tensor.data.__set__)
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
+    if _has_aliases(trace, x) and trace.view_of(new).cell is not trace.view_of(x).cell:
+        # Eager code gives `x` other memory, so they keep the old values. A trace can only write.
+        trace.untraceable = "Assigning to .data while the old values are still in use"
     hidden_write(trace, x, new)
+
+
+def _has_aliases(trace: Trace, x: Tensor) -> bool:
+    if not isinstance(x, Tracer) and _torch.has_other_users(x):
+        return True
+    tracers = (y for level in trace.lineage() for y in level.live_tracers())
+    return any(y is not x and shares_memory(x, y) for y in tracers)
+
+
+@overrides(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
+def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A graph's input has one flag, so it cannot be frozen for some of its uses only."""
+    was_frozen = not isinstance(x, Tracer) and not x.requires_grad
+    result = func(x, *args, **kwargs)
+    if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
+        trace.untraceable = "Unfreezing a tensor that the function has used"
+    return result
 
 
 @overrides(_Tensor.grad.__get__)
@@ -49,7 +70,10 @@ def _detach_in_place(trace: Trace, func: Any, x: Tensor) -> Tensor:
 
 @overrides(Tensor.__deepcopy__)
 def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tensor:
-    return x.detach().clone().requires_grad_(x.requires_grad)
+    copy = x.detach().clone().requires_grad_(x.requires_grad)
+    if x.is_leaf and isinstance(x, Tracer) and x.grad is not None:
+        copy.grad = x.grad.detach().clone()
+    return copy
 
 
 @overrides(Tensor.tolist, Tensor.__format__)

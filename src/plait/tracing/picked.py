@@ -46,6 +46,7 @@ def note_stored(cell: Cell, key: tuple[object, ...]) -> None:
         cell.trace.written_copies.discard(cell)
 
 
-def require_stored(trace: Trace) -> None:
-    if trace.written_copies:
-        raise NeedsStorage(_WHAT)
+def require_faithful(trace: Trace) -> None:
+    """At the end of a trace, check that its graph does all that the function did."""
+    if trace.written_copies or trace.untraceable:
+        raise NeedsStorage(trace.untraceable or _WHAT)

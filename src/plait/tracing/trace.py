@@ -115,6 +115,8 @@ class Trace(Builder):
     nested: Nested | None = None
     # Results of `x[i]` that were written to, and not stored back in `x`.
     written_copies: set[Any] = field(default_factory=set)
+    # What the function did that no graph can hold. It runs to its end, to restore any state.
+    untraceable: str | None = None
     # What values on demand have computed so far.
     known: dict[Value, Any] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ from plait.tracing.demand import NoValue
 from plait.tracing.foreign.storage import NeedsStorage, enclosed
 from plait.tracing.foreign.surroundings import Surroundings
 from plait.tracing.modes import Recording, untraced
-from plait.tracing.picked import require_stored
+from plait.tracing.picked import require_faithful
 from plait.tracing.program import Program
 from plait.tracing.trace import NUMBER, Trace
 from plait.tracing.tracer import Tracer, become, escaped_error
@@ -100,7 +100,7 @@ def _values(
 ) -> list[Value]:
     since = _torch.next_node_number()
     results = body(*map(trace.wrap, inputs))
-    require_stored(trace)
+    require_faithful(trace)
     if has_foreign_nodes(trace, results, since):
         raise NeedsStorage("A C++ Function in a rule")
     return [trace.view_of(y).read() for y in results]

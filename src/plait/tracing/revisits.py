@@ -44,7 +44,7 @@ class Revisits:
         return self.latest == _torch.backward_pass_number()
 
 
-def require_linear(pullback: Callable[..., Sequence[Tensor]], seeds: Sequence[Tensor]) -> None:
+def require_linear(pullback: Callable[..., Sequence[Tensor]], seeds: Sequence[Any]) -> None:
     """A power of two scales a linear map exactly, and a large negative one meets any clipping."""
     scale = -16 if any(seed.dtype == torch.float16 for seed in seeds) else -1024
     with torch.no_grad():

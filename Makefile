@@ -10,7 +10,7 @@ demo: $(VENV)/installed
 
 # One thread for each worker, or they would fight over the cores.
 test: $(VENV)/tools
-	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 -q
+	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -q
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -18,9 +18,11 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def routes():
+def routes(tmp_path_factory):
     source = str(Path(__file__).with_name("kernels.cpp"))
-    module = cpp_extension.load("plait_kernels", [source], extra_cflags=["-O0"])
+    # In PyTorch's shared folder, the lock left by an interrupted build would hang the next one.
+    folder = str(tmp_path_factory.mktemp("build"))
+    module = cpp_extension.load("plait_kernels", [source], ["-O0"], build_directory=folder)
 
     class Wrapper(torch.autograd.Function):
         @staticmethod

@@ -26,7 +26,7 @@ def test_examples_run(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = EXAMPLE.sub("", page.read_text())
+    prose = re.sub(r"`[^`\n]*`", "", EXAMPLE.sub("", page.read_text()))
     for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", prose):
         assert (page.parent / target).exists(), target
 

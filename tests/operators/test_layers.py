@@ -175,6 +175,8 @@ def test_norms_to_third_order(norm):
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, plait.compile])
+# With no momentum, batch norm reads its count of batches into Python.
+@pytest.mark.filterwarnings("ignore:compile. Python reads a value")
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_running_statistics_advance_unseen_by_autograd(wrap, momentum):
     net = nn.BatchNorm1d(2, momentum=momentum)

@@ -7,7 +7,6 @@ Each measurement has a process of its own, with a memory limit and an empty kern
 """
 
 import argparse
-import concurrent.futures
 import multiprocessing
 import os
 import resource
@@ -25,6 +24,7 @@ CONTENDERS = ["torch.func", "torch.compile", "JAX", "folx", "plait", "plait.comp
 GROWTH = {"batch": [256, 1024, 4096, 16384], "width": [16, 64, 256, 1024]}
 GROWING = partial(kinetic_gradients, particles=2)
 MEMORY_LIMIT = 8 << 30
+TIME_LIMIT = 150  # seconds
 TOLERANCE = 2e-3
 
 
@@ -64,8 +64,9 @@ def torch_library(contender):
     else:  # its forward mode is wrong through determinants, and does not compile
         fx = with_dense_operators(torch.func, lambda f: torch.func.jacrev(torch.func.jacrev(f)))
         fx.jacfwd = fx.jacrev if contender == "torch.compile" else fx.jacfwd
-    compiler = {"torch.compile": torch, "plait.compile": fx}.get(contender)
-    return fx, torch, compiler.compile if compiler else lambda fn: fn
+    if contender == "torch.compile":  # one graph or an error, never eager code under its name
+        return fx, torch, partial(torch.compile, fullgraph=True)
+    return fx, torch, fx.compile if contender == "plait.compile" else lambda fn: fn
 
 
 def map_leaves(fn, tree):
@@ -106,8 +107,8 @@ def isolated(*arguments):
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            return pool.submit(measure, *arguments).result()
+        with context.Pool(1) as pool:  # leaving it ends a process that is still running
+            return pool.apply_async(measure, arguments).get(TIME_LIMIT)
 
 
 def run(name, job, contenders, options, is_checked=True):

@@ -53,7 +53,7 @@ def machine():
     return f"{os.cpu_count()} `{binding.get_host_cpu_name()}` cores, {', '.join(versions)}"
 
 
-def plot(table, growth):
+def plot_leads(table):
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
@@ -64,6 +64,10 @@ def plot(table, growth):
     axes.set(xlabel="plait.compile's speed over the fastest peer's", xlim=(0.5, 8 * max(leads)[0]))
     axes.invert_yaxis()
     figure.savefig(DOCS / "speed.png", dpi=110)
+
+
+def plot_growth(growth):
+    import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, 2, figsize=(7.5, 3), sharey=True, layout="constrained")
     for panel, what in zip(panels, ("batch", "width")):
@@ -77,17 +81,22 @@ def plot(table, growth):
     figure.savefig(DOCS / "growth.png", dpi=110)
 
 
-def write(table, growth):
+def write(table, growth, harness="`benchmarks/compare.py`"):
     sections = [
-        f"Measured on {machine()}, in float32.",
+        f"Measured by {harness}, on {machine()}, in float32.",
         "Milliseconds for one call:",
         markdown(table, "milliseconds"),
-        "Seconds for the first call, with an empty cache:",
+        "Seconds for the first call:",
         markdown(table, "first_seconds"),
         "Peak memory of the whole process, in MB:",
         markdown(table, "peak_megabytes"),
     ]
+    plot_leads(table)
+    if growth:
+        plot_growth(growth)
+        sections.append(
+            "![Time for 2 particles' kinetic gradients, by batch and width](growth.png)"
+        )
     page = DOCS / "performance.md"
     between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: "\n\n".join(sections) + "\n", page.read_text()))
-    plot(table, growth)

@@ -47,8 +47,8 @@ def test_autograd_reaches_the_entries():
     check(*(torch.autograd.grad(y.square().sum(), entries, retain_graph=True) for y in (got, want)))
 
 
-@pytest.mark.parametrize("use", [lambda a, x: x + a, lambda a, x: x.to_sparse() @ a])
-def test_other_uses_are_refused(use):
-    sparse = torch.eye(2).to_sparse()
-    with pytest.raises(NotImplementedError, match=r"sparse(.|\n)*test_sparse.py"):
-        vmap(lambda x: use(sparse, x))(torch.ones(3, 2, 2))
+@pytest.mark.parametrize("use", [lambda a, x: x + a, lambda a, x: (x.to_sparse() @ a).to_dense()])
+def test_other_uses_run_as_eager_code(use):
+    sparse, xs = torch.eye(2).to_sparse(), torch.randn(3, 2, 2)
+    got = vmap(lambda x: use(sparse, x))(xs)
+    check(got, loop(lambda x: use(sparse, x), xs))

@@ -1,6 +1,5 @@
 """A flat graph as a `torch.fx` graph of ATen operators, for compilers other than plait's own."""
 
-
 import torch
 from torch import Tensor
 from torch.fx import GraphModule

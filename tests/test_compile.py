@@ -102,7 +102,7 @@ def test_a_change_between_calls_is_seen(change, checked, monkeypatch):
     (world, fn), xs = make_world(), torch.randn(20, 3)
     compiled = plait.vmap(plait.compile(fn, "aten", check=checked))
     before = loop(fn, xs)
-    check((compiled(xs), compiled(xs)), (before, before))
+    check([compiled(xs) for _ in range(3)], [before] * 3)
     change(world)
     assert not torch.allclose(loop(fn, xs), before)
     check(compiled(xs), loop(fn, xs))
@@ -345,3 +345,59 @@ def test_a_compiled_part_compiles_the_whole_nest(builds):
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="'native'"):
         plait.compile(torch.sin, "fast")
+
+
+Point = collections.namedtuple("Point", "x y")
+X, Y = torch.arange(4.0).double().view(2, 2), torch.ones(2, 2).double()
+OTHER_CALLS = {
+    "shape": ([{"a": X[:1], "b": None}, Point(Y, 2)], {}),
+    "strides": ([{"a": X.T, "b": None}, Point(Y, 2)], {}),
+    "dtype": ([{"a": X.float(), "b": None}, Point(Y, 2)], {}),
+    "requires_grad": ([{"a": X.clone().requires_grad_(), "b": None}, Point(Y, 2)], {}),
+    "negated": ([{"a": torch.complex(X, X).conj().imag, "b": None}, Point(Y, 2)], {}),
+    "twice": ([{"a": Y, "b": None}, Point(Y, 2)], {}),
+    "number_for_a_tensor": ([{"a": X, "b": None}, Point(3.0, 2)], {}),
+    "tensor_for_none": ([{"a": X, "b": -Y}, Point(Y, 2)], {}),
+    "key": ([{"c": X, "b": None}, Point(Y, 2)], {}),
+    "order": ([{"b": None, "a": X}, Point(Y, 2)], {}),
+    "container": ([{"a": X, "b": None}, (Y, 2)], {}),
+    "integer": ([{"a": X, "b": None}, Point(Y, 3)], {}),
+    "equal_float": ([{"a": X, "b": None}, Point(Y, 2.0)], {}),
+    "keyword": ([{"a": X, "b": None}], {"point": Point(Y, 5)}),
+}
+
+
+@pytest.mark.parametrize(("args", "kwargs"), OTHER_CALLS.values(), ids=OTHER_CALLS)
+def test_a_repeated_call_is_not_mistaken_for_another(args, kwargs):
+    def fn(table, point):
+        total = sum(x.sin() * x.stride(0) for x in table.values() if x is not None)
+        total = total * point[0] + point[1]
+        return {"total": [total, None], "text": repr([*table, type(point), point[1]])}, Point(
+            total.sum(), total.requires_grad
+        )
+
+    compiled, usual = plait.compile(fn), ({"a": X, "b": None}, Point(Y, 2))
+    for given, named in [(usual, {})] * 3 + [(args, kwargs)] * 3 + [(usual, {})]:
+        got, want = compiled(*given, **named), fn(*given, **named)
+        assert got[0].pop("text") == want[0].pop("text") and type(got[1]) is Point
+        torch.testing.assert_close(got, want)
+
+
+def test_a_repeated_call_sees_the_modes():
+    weight, x = nn.Parameter(torch.randn(2, 2).float()), torch.randn(2, 2).float()
+    compiled = plait.compile(lambda x: x @ weight)
+    for mode in torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"):
+        assert all(compiled(x).requires_grad for _ in range(3))
+        with mode():
+            for got, want in [(compiled(x), x @ weight) for _ in range(3)]:
+                assert got.requires_grad == want.requires_grad
+                torch.testing.assert_close(got, want)
+
+
+def test_training_compiles_nothing_after_its_first_step(builds):
+    net, x = nn.Sequential(nn.Linear(19, 23), nn.Tanh()), torch.randn(5, 19)
+    compiled, counts = plait.compile(net, "aten"), []
+    for _ in range(3):
+        check(weight_grads(compiled(x).square().sum(), net), weight_grads((net(x) ** 2).sum(), net))
+        counts.append(len(builds))
+    assert counts == [3, 3, 3]

@@ -101,6 +101,26 @@ def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return matrix._values(), matrix._indices()
 
 
+is_view = torch.Tensor._is_view
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # takes a shape, strides and a dtype
+
+
+def likeness_test(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
+    """A quick test that its arguments are tensors like these in all but their values.
+
+    It compares class, shape, strides, dtype, device, `requires_grad` and dispatch keys. It refuses
+    a tensor that is given twice. There is none for unusual tensors, on which PyTorch would abort.
+    """
+    for x in tensors:
+        is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+        if not is_plain or x.layout is not torch.strided or x.is_nested:
+            return None
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check if guards.check(*tensors) else None
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

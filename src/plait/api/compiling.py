@@ -1,22 +1,19 @@
 """`compile` and `memory_efficient_fusion`."""
 
-import enum
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from plait import _torch, backends
-from plait.api import trees
+from plait.api import patterns, trees
 from plait.api.wrapper import Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.tracing.capture import Body
 from plait.tracing.foreign.whole import must_run_for_real
-from plait.tracing.reuse import TraceCache
+from plait.tracing.reuse import Entry, TraceCache
 
-_COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
+_MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (
     "compile: inside one of PyTorch's own transforms, the function runs uncompiled.",
     "Use plait's transform of the same name.",
@@ -61,6 +58,8 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)
         self.derived = {}
+        # The traces that were last used again, with code for their arguments and results.
+        self._shortcuts: tuple[tuple[Entry, bool, Any, Any], ...] = ()
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,12 +67,26 @@ class Compiled(Wrapper):
             warn_once(*_INSIDE_TORCH, user_source())
             return self.fn(*args, **kwargs)
         try:
-            results, skeleton = self.traces.call(*self.prepare(args, kwargs))
+            tree = (args, kwargs) if kwargs else args
+            for entry, has_kwargs, match, fill in self._shortcuts:
+                tensors = match(tree) if has_kwargs is bool(kwargs) else None
+                if tensors is not None and entry.serves(tensors):
+                    return fill(entry.run(tensors))
+            results, skeleton, reused = self.traces.call(*self.prepare(args, kwargs))
         except RuntimeError as error:
             if not must_run_for_real(error):
                 raise
             return self.fn(*args, **kwargs)
+        if reused is not None:
+            self._add_shortcut(reused, tree, bool(kwargs))
         return skeleton.fill(results)
+
+    def _add_shortcut(self, entry: Entry, tree: Any, has_kwargs: bool) -> None:
+        if entry.patterns is None:
+            entry.patterns = patterns.matcher(tree), patterns.filler(entry.static)
+        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_outdated]
+        match, fill = entry.patterns
+        self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
 
     def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Body, list[Tensor], list[Any]]:
         """A call as `TraceCache` takes it."""
@@ -83,7 +96,7 @@ class Compiled(Wrapper):
         key: Any = (structure, bool(kwargs))
         if len(tensors) < len(leaves):
             others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-            key = (key, *map(_key_of, leaves))
+            key = (key, *map(patterns.key_of, leaves))
 
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             filled = trees.Skeleton(leaves, structure).fill(tracers)
@@ -92,19 +105,6 @@ class Compiled(Wrapper):
             )
 
         return key, body, tensors, [self.fn, *others]
-
-
-def _key_of(leaf: Any) -> Any:
-    """What must be equal for an argument to give the same trace."""
-    if isinstance(leaf, Tensor):
-        return None
-    if isinstance(leaf, _COMPARED_BY_VALUE):
-        return type(leaf), leaf
-    if isinstance(leaf, float | complex | slice):
-        return type(leaf), repr(leaf)
-    if isinstance(leaf, types.MethodType):
-        return id(leaf.__self__), id(leaf.__func__)
-    return id(leaf)  # the trace's guards hold the object, so its id is not used again
 
 
 class CompiledModule(nn.Module):

@@ -1,5 +1,6 @@
 """The code for each graph, built when it first runs and kept for the calls that follow."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from plait.transforms.finishing import with_numbers
 from plait.transforms.simplify import memoised
 
 T = TypeVar("T")
+_contiguous = operator.methodcaller("contiguous")
 
 
 class Executable:
@@ -30,24 +32,23 @@ class Executable:
         self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
         self._runner: Runner | None = None
         self._pairs: dict[tuple[Flags, Flags], tuple[Runner, Runner]] = {}
-        # For each set of inputs that require grad, the outputs that `backward` last came from.
+        # For each set of tensors that require grad, the outputs that `backward` last came from.
         self.expected_backward: dict[Flags, Flags] = {}
         # A loop bounds memory, and making its results contiguous would double it.
         self._keeps_strides = any(isinstance(node.op, Loop) for node in graph.nodes)
 
-    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
-        if self._runner is None:
-            self._runner = _aside(backends.build, self.graph, self.backend)
-        return self.run_with(self._runner, inputs)
-
-    def run_with(self, runner: Runner, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(self, inputs: Sequence[Tensor], runner: Runner | None = None) -> Sequence[Tensor]:
+        """Run the graph, or the `runner` that `pair` gave."""
+        runner = runner or self._runner
+        if runner is None:
+            runner = self._runner = _aside(backends.build, self.graph, self.backend)
         if Tracer in map(type, inputs):
             raise escaped_error()
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
             with _torch.autocast_off():
-                return self.run_with(runner, inputs)
+                return self.run(inputs, runner)
         results = runner(*inputs)
-        return results if self._keeps_strides else [y.contiguous() for y in results]
+        return results if self._keeps_strides else [*map(_contiguous, results)]
 
     def cotangents_expected(self, wrt: Flags) -> Flags | None:
         """The outputs that a backward pass is likely to start from, if one is likely at all.
@@ -57,14 +58,18 @@ class Executable:
         """
         if self.backend is None or isinstance(self.backend, str):
             return self.expected_backward.get(wrt)
-        return outputs_with_gradient(self.graph, wrt)
+        return outputs_with_gradient(self.graph, self._with_numbers(wrt))
+
+    def _with_numbers(self, wrt: Flags) -> Flags:
+        return (False,) * (len(self.graph.inputs) - len(wrt)) + wrt
 
     def pair(self, wrt: Flags, of: Flags) -> tuple[Runner, Runner]:
         """The forward pass that saves values, and the backward pass that reads them."""
         if (pair := self._pairs.get((wrt, of))) is None:
             if len(self._pairs) >= 8:
                 self._pairs.clear()
-            pair = _aside(backends.build_pair, self.graph, wrt, of, self.backend or "aten")
+            flags = self._with_numbers(wrt)
+            pair = _aside(backends.build_pair, self.graph, flags, of, self.backend or "aten")
             self._pairs[wrt, of] = pair
         return pair
 

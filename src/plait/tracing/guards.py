@@ -30,6 +30,7 @@ _DEPENDENCY = re.compile(
 # A container or array that is longer than this holds data, not settings: only its length counts.
 _LONGEST_GUARDED = 4096
 _MOST_PLACES = 200_000
+_CONTAINERS = (dict, list, deque, OrderedDict)
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 # Code that mentions one of these can read attributes whose names it does not spell out.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "asdict", "attrgetter"})
@@ -115,28 +116,43 @@ class Snapshot:
     def accept_changes(self) -> None:
         """Take what the places hold now for what they must hold. One that is gone never will."""
         with contextlib.suppress(LookupError, ValueError):
-            self._held, self._summary = self._read(), self._summarise()
+            held = self._read()
+            places = list(zip(self._tables, self._keys, held))
+            cells = list(zip(self._cells, held[len(places) :]))
+            # Most containers are a module's unused tables of hooks, and `any` is quick on those.
+            empty = [x for x in self._containers if type(x) in _CONTAINERS and not x]
+            ids = set(map(id, empty))
+            sized = [x for x in self._containers if id(x) not in ids]
+            self._expected = places, cells, empty, sized, list(map(len, sized)), self._summarise()
+            self._held = held
 
     def _read(self) -> list[Any]:
         held = list(map(operator.getitem, self._tables, self._keys))
         return held + [cell.cell_contents for cell in self._cells]
 
     def _summarise(self) -> tuple[Any, ...]:
+        if not (self._arrays or self._sets or self._ordered):
+            return ()
         return (
-            list(map(len, self._containers)),
             [array.tobytes() for array in self._arrays] if self._arrays else None,
             [frozenset(items) for items in self._sets] if self._sets else None,
             [list(map(id, table)) for table in self._ordered] if self._ordered else None,
         )
 
     def holds(self) -> bool:
+        places, cells, empty, sized, lengths, summary = self._expected
         try:
-            held = self._read()
+            for table, key, held in places:
+                if table[key] is not held and not _same(table[key], held):
+                    return False
+            for cell, held in cells:
+                if cell.cell_contents is not held and not _same(cell.cell_contents, held):
+                    return False
         except (LookupError, ValueError):
             return False
-        if not all(map(operator.is_, held, self._held)) and not all(map(_same, held, self._held)):
+        if any(empty) or (sized and list(map(len, sized)) != lengths):
             return False
-        return self._summarise() == self._summary
+        return self._summarise() == summary
 
     def has_replaced(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a place that held one of `tensors` now holds something else."""

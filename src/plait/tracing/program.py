@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import call_of, flatten, memoised
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 class Program:
     """A graph, the Python floats that its first inputs stand for, and the back end to run it.
@@ -33,12 +36,14 @@ class Program:
         self.backend = backend
         self._bound: tuple[Executable, list[Tensor]] | None = None
         self._derivatives: dict[Any, Program] = {}
+        self._constants: dict[Flags, list[int]] = {}
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         trace = tracing.trace
         is_grad_enabled = torch.is_grad_enabled()
-        is_recorded = is_grad_enabled and any([x.requires_grad for x in tensors])  # noqa: C419
-        if (is_recorded or _torch.has_dual_level()) and (trace or not self._suits_autograd()):
+        is_recorded = is_grad_enabled and any(map(_requires_grad, tensors))
+        is_watched = is_recorded or _torch.has_dual_level()
+        if is_watched and (trace or self.backend is not None or not self.bound()[0].suits_autograd):
             return _apply_as_function(self, is_grad_enabled, *tensors)
         return self.emit(trace, tensors, is_grad_enabled) if trace else self.run(tensors)
 
@@ -55,8 +60,8 @@ class Program:
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:
             return Program(self.graph, self.numbers, "aten").run(tensors)
-        executable, numbers = self.bound()
-        return executable.run(*numbers, *tensors)
+        executable, numbers = self._bound or self.bound()
+        return executable.run([*numbers, *tensors] if numbers else tensors)
 
     def bound(self) -> tuple[Executable, list[Tensor]]:
         """The code, and the floats that it takes before the tensors."""
@@ -64,8 +69,12 @@ class Program:
             self._bound = bind(self.graph, self.numbers, self.backend)
         return self._bound
 
-    def _suits_autograd(self) -> bool:
-        return self.backend is None and self.bound()[0].suits_autograd
+    def constant_results(self, wrt: Flags) -> list[int]:
+        """The positions of the results that have no gradient with respect to these tensors."""
+        if (found := self._constants.get(wrt)) is None:
+            flags = _with_gradient(self.graph, (False,) * len(self.numbers) + wrt)
+            found = self._constants[wrt] = [i for i, flag in enumerate(flags) if not flag]
+        return found
 
     def derivative(self, transform: Any, wrt: Flags, of: Flags) -> Program:
         """The program for only the tangents or cotangents that `transform` appends."""
@@ -94,41 +103,55 @@ class _ProgramFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, program: Program, is_grad_enabled: bool, *tensors: Tensor) -> Any:
-        ctx.program, ctx.pair, ctx.revisits = program, None, None
+        wrt, has_dual_level = ctx.needs_input_grad[2:], _torch.has_dual_level()
         saved: Sequence[Tensor] = ()
+        of = backward = None
         if (trace := tracing.trace) is not None:
-            results = program.emit(trace, tensors, is_grad_enabled)
+            results: Sequence[Tensor] = program.emit(trace, tensors, is_grad_enabled)
         else:
-            outputs, count = _run_for_backward(ctx, tensors), len(program.graph.outputs)
-            # Autograd refuses a later write to a result that is a view of an intermediate.
-            results, saved = [y.detach() for y in outputs[:count]], outputs[count:]
+            if program.backend is not None and not (has_dual_level or _torch.dispatch_mode_count()):
+                executable, numbers = program.bound()
+                of = executable.cotangents_expected(wrt)
+            if of is None:
+                results = program.run(tensors)
+            else:
+                forward, backward = executable.pair(wrt, of)
+                outputs = executable.run([*numbers, *tensors], forward)
+                results, saved = outputs[: len(of)], outputs[len(of) :]
+            if any(map(_torch.is_view, results)):
+                # Autograd refuses a later write to a result that is a view of an intermediate.
+                results = [y.detach() for y in results]
+        ctx.program, ctx.pair = program, (of, backward)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *saved)
-        if _torch.has_dual_level():
+        if has_dual_level:
             ctx.save_for_forward(*tensors)
-        else:
-            wrt = (False,) * len(program.numbers) + ctx.needs_input_grad[2:]
-            constant = [not flag for flag in _with_gradient(program.graph, wrt)]
-            ctx.mark_non_differentiable(*pick(results, constant))
+        elif constants := program.constant_results(wrt):
+            ctx.mark_non_differentiable(*[results[i] for i in constants])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         wrt, of = ctx.needs_input_grad[2:], tuple(c is not None for c in cotangents)
         saved, seeds = ctx.saved_tensors, pick(cotangents, of)
-        if ctx.revisits is not None and ctx.revisits.is_now():
+        revisits = getattr(ctx, "revisits", None)
+        if revisits is not None and revisits.is_now():
             pullback = ctx.program.derivative(vjp_graph, wrt, of)
             require_linear(functools.partial(pullback, *saved[: len(wrt)]), seeds)
         if _is_compiled_and_real(ctx.program) and not torch.is_grad_enabled():
             executable, numbers = ctx.program.bound()
-            if ctx.pair is not None and ctx.pair[0] == of:
-                gradients = executable.run_with(ctx.pair[1], [*numbers, *saved, *seeds])
-                return None, None, *unpick(gradients, wrt)
-            executable.expected_backward[(False,) * len(numbers) + wrt] = of
+            inputs, (expected, backward) = [*numbers, *saved], ctx.pair
+            if expected != of:
+                # The two passes that later calls will use serve now too, and no third is compiled.
+                executable.expected_backward[wrt] = of
+                forward, backward = executable.pair(wrt, of)
+                inputs = [*numbers, *saved[: len(wrt)]]
+                inputs += executable.run(inputs, forward)[len(of) :]
+            return None, None, *unpick(executable.run([*inputs, *seeds], backward), wrt)
         pullback = ctx.program.derivative(vjp_graph, wrt, of)
         gradients = pullback(*saved[: len(wrt)], *seeds)
         if torch.is_grad_enabled() and tracing.trace is None and has_hooks(ctx.program.graph):
-            ctx.revisits = ctx.revisits or Revisits()
+            ctx.revisits = revisits or Revisits()
             ctx.revisits.watch(gradients)
         return None, None, *unpick(gradients, wrt)
 
@@ -143,19 +166,6 @@ class _ProgramFunction(torch.autograd.Function):
 def _is_compiled_and_real(program: Program) -> bool:
     is_watched = _torch.dispatch_mode_count() or _torch.has_dual_level()
     return program.backend is not None and not is_watched
-
-
-def _run_for_backward(ctx: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The program's results, then any values that it saves for a backward pass."""
-    program = ctx.program
-    if _is_compiled_and_real(program):
-        executable, numbers = program.bound()
-        wrt = (False,) * len(numbers) + ctx.needs_input_grad[2:]
-        if (of := executable.cotangents_expected(wrt)) is not None:
-            forward, backward = executable.pair(wrt, of)
-            ctx.pair = of, backward
-            return executable.run_with(forward, [*numbers, *tensors])
-    return program.run(tensors)
 
 
 _apply_as_function = _torch.direct_apply(_ProgramFunction)

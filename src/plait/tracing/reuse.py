@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
 
 
-class _Entry:
+class Entry:
     """A trace, and all that must be as it was for the trace to hold."""
 
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
@@ -62,13 +62,38 @@ class _Entry:
         # The positions of the written tensors, not counting the draws.
         self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
         self.captured_kinds = _describe(self.captured)
+        self._modes: tuple[Any, ...] = ()
+        self._are_alike: Callable[..., bool] | None = None
+        self.is_outdated = False  # whether the snapshot failed when it was last checked
+        self.patterns: Any = None  # for the caller to keep
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
-        if not self.snapshot.holds():
+        """Whether the trace holds for a call with its key."""
+        is_like = not self.captured or _describe(self.captured) == self.captured_kinds
+        return self._state_holds(arguments) and is_like
+
+    def learn(self, arguments: Sequence[Tensor]) -> bool:
+        """Make `serves` know arguments like these, for which the trace holds, if it can."""
+        self._modes = _modes()
+        self._are_alike = _torch.likeness_test([*arguments, *self.captured])
+        return self._are_alike is not None
+
+    def serves(self, arguments: Sequence[Any]) -> bool:
+        """A quick test of all but the arguments' structure. It may refuse what `holds` allows."""
+        are_alike = self._are_alike
+        return (
+            are_alike is not None
+            and tracing.trace is None
+            and are_alike(*arguments, *self.captured)
+            and _modes() == self._modes
+            and self._state_holds(arguments)
+        )
+
+    def _state_holds(self, arguments: Sequence[Tensor]) -> bool:
+        self.is_outdated = is_outdated = not self.snapshot.holds()
+        if is_outdated:
             return False
         if self.relied_on and any(_torch.version_of(x) != seen for x, seen in self.relied_on):
-            return False
-        if self.captured and _describe(self.captured) != self.captured_kinds:
             return False
         return not self.written or not _is_aliased([*arguments, *self.captured], self.written_here)
 
@@ -81,6 +106,8 @@ class _Entry:
         return "a tensor that it captures changed its shape, or one that it writes to is aliased"
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.draws and not self.written:
+            return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
             operands.insert(position, drawn(tracing.trace, draw))
@@ -109,7 +136,7 @@ class TraceCache:
 
     def __init__(self, backend: Choice, check: bool) -> None:
         self.backend, self.check = backend, check
-        self._entries: dict[Hashable, list[_Entry]] = {}
+        self._entries: dict[Hashable, list[Entry]] = {}
         self._lock = new_lock()
         self._stateful_codes: dict[Any, Any] = {}  # of the latest trace that left tensors behind
         self.family = [weakref.ref(self)]
@@ -123,8 +150,11 @@ class TraceCache:
 
     def call(
         self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
-    ) -> tuple[Sequence[Tensor], Any]:
-        """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read."""
+    ) -> tuple[Sequence[Tensor], Any, Entry | None]:
+        """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read.
+
+        Returns what `body` does, and the entry if its `serves` and `run` can take later calls.
+        """
         key = (key, _describe(arguments), _modes())
         # An outer trace that will be reused must see all that the Python reads, to guard it.
         outer = tracing.trace
@@ -133,20 +163,21 @@ class TraceCache:
             if not entry.holds(arguments):
                 continue
             if self.check:
-                return self._trace(key, body, arguments, roots, entry)
+                return *self._trace(key, body, arguments, roots, entry), None
             if not entry.has_guards:
-                return entry.run(arguments), entry.static
+                is_learnt = outer is None and entry.learn(arguments)
+                return entry.run(arguments), entry.static, entry if is_learnt else None
             if outer is None:
                 try:
                     with guarding(), undone_on(Exception, entry.draws.values()):
-                        return entry.run(arguments), entry.static
+                        return entry.run(arguments), entry.static, None
                 except GuardMiss as miss:
                     warn_of_demand(miss.args[0], "compile", "calls, so each needs its own trace")
                 except Exception:
                     continue  # it may come from ahead of a guard; if not, tracing meets it again
         reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
         self.history.append((reason, user_source()))
-        return self._trace(key, body, arguments, roots)
+        return *self._trace(key, body, arguments, roots), None
 
     def _why_trace(self, key: Any) -> str:
         if entries := self._entries.get(key):
@@ -173,7 +204,7 @@ class TraceCache:
         body: Body,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
-        expected: _Entry | None = None,
+        expected: Entry | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
         kinds = [
             kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
@@ -193,7 +224,7 @@ class TraceCache:
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that leaves tensors behind may be setting something up, once.
         is_settled = key in self._entries or not (traced.survivors or traced.written)
-        entry = _Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
+        entry = Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
         if traced.survivors:
             self._stateful_codes = watcher.codes
             if before is not None and before.has_replaced(entry.captured):
@@ -205,14 +236,14 @@ class TraceCache:
             return traced.run(traced.graph)[0], traced.static
         return entry.run_on(traced.operands), traced.static
 
-    def _keep(self, key: Hashable, entries: list[_Entry]) -> None:
+    def _keep(self, key: Hashable, entries: list[Entry]) -> None:
         with self._lock:
             self._entries[key] = (entries + self._entries.pop(key, []))[:_MOST_TRACES_OF_A_KIND]
             if len(self._entries) > _MOST_KINDS_OF_CALL:
                 del self._entries[next(iter(self._entries))]
 
 
-def _is_reusable(traced: Traced, entry: _Entry) -> bool:
+def _is_reusable(traced: Traced, entry: Entry) -> bool:
     if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
         return False
     if traced.has_guards and tracing.trace is not None:
@@ -220,7 +251,7 @@ def _is_reusable(traced: Traced, entry: _Entry) -> bool:
     return not _is_aliased(traced.operands, traced.written)
 
 
-def _check_unchanged(entry: _Entry, traced: Traced, arguments: int) -> None:
+def _check_unchanged(entry: Entry, traced: Traced, arguments: int) -> None:
     if entry.has_guards or traced.has_guards:
         return  # the values that Python read may rightly lead it elsewhere
     kept = traced.output_flags([True] * (traced.results + len(traced.written)))

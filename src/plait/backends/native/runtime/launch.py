@@ -1,8 +1,10 @@
 """Calling a kernel on tensors, on PyTorch's threads."""
 
 import ctypes
+import operator
 import os
 import struct
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -26,6 +28,7 @@ _SLICES_PER_THREAD = 8
 _MOST_SPLIT_SUM_BYTES = 4096  # larger sums are costly to clear and add, so they get fewer slices
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
+_address = Tensor.data_ptr
 
 # OpenMP's threads do not survive a fork, and the child would wait for them for ever.
 _was_forked: list[bool] = []
@@ -95,31 +98,43 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
     crowding = Crowding(instructions * INSTRUCTION * 1e-9)
     # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
     fallback = cache(lambda: _on_aten(graph))
+    is_known: Callable[..., bool] | None = None  # knows the latest inputs that needed no copy
 
-    def launch(*inputs: Any) -> tuple[Tensor, ...]:
-        addresses, copies = [], []
+    def in_plain_memory(inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        nonlocal is_known
+        plain = []
         for x, (shape, dtype) in zip(inputs, expected, strict=True):
             if x.shape != shape or x.dtype is not dtype or not x.is_cpu:
-                return fallback()(*inputs)
-            if not x.is_contiguous() or x.is_neg():
-                x = x.resolve_neg().contiguous()
-                copies.append(x)
+                return None
+            plain.append(
+                x if x.is_contiguous() and not x.is_neg() else x.resolve_neg().contiguous()
+            )
             try:
-                addresses.append(x.data_ptr())
+                plain[-1].data_ptr()
             except RuntimeError:  # it has no storage, as under `is_grads_batched`
-                return fallback()(*inputs)
+                return None
+        if all(map(operator.is_, plain, inputs)) and len(set(map(id, plain))) == len(plain):
+            is_known = _torch.likeness_test(plain)
+        return plain
+
+    def launch(*inputs: Any) -> tuple[Tensor, ...]:
+        knows = is_known
+        plain = inputs if knows and knows(*inputs) else in_plain_memory(inputs)
+        if plain is None:
+            return fallback()(*inputs)
+        outputs = tuple(map(operator.call, allocators))
+        addresses = [*map(_address, plain), *map(_address, outputs)]
         if 0 in addresses:
             return fallback()(*inputs)
-        outputs = tuple([allocate() for allocate in allocators])
-        addresses += [y.data_ptr() for y in outputs]
         slices, threads, size = division(1 if _was_forked else torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
-
-        def run(team: int) -> int:
-            head = batch, slices, team, parallel, scratch, 0, 0, 0
-            return function(pack(*head, *library, *addresses))
-
-        has_fault = run(1) if threads == 1 else crowding.call(run, threads)
-        return fallback()(*inputs) if has_fault else outputs
+        if threads == 1:
+            fault = function(
+                pack(batch, slices, 1, parallel, scratch, 0, 0, 0, *library, *addresses)
+            )
+        else:
+            rest = parallel, scratch, 0, 0, 0, *library, *addresses
+            fault = crowding.call(lambda team: function(pack(batch, slices, team, *rest)), threads)
+        return fallback()(*inputs) if fault else outputs
 
     return launch

@@ -3,6 +3,7 @@
 Fresh pages cost a fault each, which for a large result takes longer than computing it.
 """
 
+import math
 import os
 import threading
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type
 
 SMALLEST_POOLED = 128 * 1024
@@ -84,9 +86,10 @@ if hasattr(os, "register_at_fork"):
 
 def allocator(type: Type) -> Callable[[], Tensor]:
     """A function that returns an uninitialised tensor that nothing else refers to."""
-    shape, dtype, device = type
+    shape, dtype, _ = type
     size = type.size * dtype.itemsize
     if size < SMALLEST_POOLED:
-        return partial(torch.empty, shape, dtype=dtype, device=device)
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return partial(_torch.empty_on_cpu, tuple(shape), strides, dtype)
     element = np.dtype(str(dtype).removeprefix("torch."))
     return lambda: torch.from_numpy(_pool.array(shape, element, size))

@@ -1,0 +1,105 @@
+"""Generated code that takes apart, or puts together, trees of one known structure.
+
+Walking a structure again on every call would cost more than a small kernel does.
+"""
+
+import enum
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.api import trees
+
+_COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
+_DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest
+
+
+def key_of(leaf: Any) -> Any:
+    """What must be equal for an argument to give the same trace."""
+    if isinstance(leaf, Tensor):
+        return None
+    if isinstance(leaf, _COMPARED_BY_VALUE):
+        return type(leaf), leaf
+    if isinstance(leaf, float | complex | slice):
+        return type(leaf), repr(leaf)
+    if isinstance(leaf, types.MethodType):
+        return id(leaf.__self__), id(leaf.__func__)
+    return id(leaf)  # the trace's guards hold the object, so its id is not used again
+
+
+class _Scope(dict[str, Any]):
+    def name(self, value: Any) -> str:
+        self[name := f"c{len(self)}"] = value
+        return name
+
+    def function(self, parameter: str, lines: Sequence[str]) -> Callable[[Any], Any]:
+        text = "\n ".join([f"def run({parameter}):", *lines])
+        exec(compile(text, "<plait pattern>", "exec"), scope := dict(self))
+        return scope.pop("run")
+
+
+def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
+    """A function of a tree like this one, that returns what stands in the tensors' places.
+
+    It returns None if the structure or another leaf differs.
+    """
+    leaves, structure = trees.flatten(tree)
+    scope = _Scope(flatten=trees.flatten, key_of=key_of)
+    lines: list[str] = []
+    names: list[str] = []
+
+    def take_apart(name: str, structure: trees.Structure) -> None:
+        if structure is None:
+            return names.append(name)
+        kind, context, parts = structure
+        if kind is type(None):
+            return lines.append(f"if {name} is not None: return")
+        if kind is tuple or kind is list:
+            test, items = f"len({name}) != {len(parts)}", name
+        elif kind is dict:
+            test, items = f"tuple({name}) != {scope.name(context)}", f"{name}.values()"
+        else:
+            lines.append(f"leaves, structure = flatten({name})")
+            test, items = f"structure != {scope.name(structure)}", "leaves"
+            parts = [None] * trees.count_leaves(structure)
+        if items != "leaves":
+            test = f"type({name}) is not {kind.__name__} or {test}"
+        children = [f"x{len(lines)}_{i}" for i in range(len(parts))]
+        lines.extend([f"if {test}: return", f"[{', '.join(children)}] = {items}"])
+        for child, part in zip(children, parts):
+            take_apart(child, part)
+
+    take_apart("tree", structure)
+    for name, leaf in zip(names, leaves):
+        if not isinstance(leaf, Tensor):
+            test = f"key_of({name}) != {scope.name(key_of(leaf))}"
+            is_other = "" if isinstance(leaf, slice) else f"{name} is not {scope.name(leaf)} and "
+            lines.append(f"if {is_other}{test}: return")
+    tensors = "".join(f"{name}, " for name, x in zip(names, leaves) if isinstance(x, Tensor))
+    return scope.function("tree", [*lines, f"return ({tensors})"])
+
+
+def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
+    """A quicker `skeleton.fill`."""
+    scope, positions = _Scope(unflatten=trees.unflatten), iter(range(skeleton.count))
+    leaves: Iterator[str] = (
+        f"tensors[{next(positions)}]" if is_tensor else scope.name(leaf)
+        for leaf, is_tensor in zip(skeleton.leaves, skeleton.is_tensor)
+    )
+
+    def written(structure: trees.Structure, depth: int) -> str:
+        if structure is None:
+            return next(leaves)
+        kind, context, parts = structure
+        if kind not in (tuple, list, dict) or depth == _DEEPEST_LITERAL:
+            own = [next(leaves) for _ in range(trees.count_leaves(structure))]
+            return f"unflatten({scope.name(structure)}, [{', '.join(own)}])"
+        items = [f"{written(part, depth + 1)}, " for part in parts]
+        if kind is dict:
+            return "{" + "".join(f"{scope.name(k)}: {x}" for k, x in zip(context, items)) + "}"
+        return f"[{''.join(items)}]" if kind is list else f"({''.join(items)})"
+
+    return scope.function("tensors", [f"return {written(skeleton.structure, 0)}"])

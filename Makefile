@@ -1,7 +1,9 @@
 PYTHON ?= python3
-VENV ?= .venv
+# Another supported version gets an environment of its own: make test TORCH=2.14.1
+TORCH ?= 2.13.0
+VENV ?= .venv$(addprefix -,$(filter-out 2.13.0,$(TORCH)))
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet torch==2.13.0 --editable
+INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
 .PHONY: demo test lint benchmark clean
 

@@ -376,13 +376,15 @@ def test_a_graph_too_long_for_a_kernel_runs_on_aten(monkeypatch):
 
 def test_the_declared_version_of_pytorch_is_the_tested_one():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    major, minor = map(int, _versions.TESTED.split("."))
-    assert f"torch>={major}.{minor},<{major}.{minor + 1}" in project["dependencies"]
+    major, minor = map(int, _versions.TESTED[-1].split("."))
+    assert f"torch>={_versions.TESTED[0]},<{major}.{minor + 1}" in project["dependencies"]
 
 
-@pytest.mark.parametrize("version", ["2.1.3", "2.14.1", "2.130.0", "3.0.0a0"])
+@pytest.mark.parametrize("version", ["2.1.3", "2.15.0", "2.130.0", "3.0.0a0"])
 def test_another_version_of_pytorch_is_refused(version):
-    with pytest.raises(ImportError, match=f"needs PyTorch 2.13, but {version} is installed"):
+    with pytest.raises(
+        ImportError, match=f"needs PyTorch 2.13 or 2.14, but {version} is installed"
+    ):
         _versions.check_torch(version)
 
 

@@ -2,15 +2,16 @@
 
 import torch
 
-TESTED = "2.13"
+TESTED = ("2.13", "2.14")
 
 
 def check_torch(version: str) -> None:
     # A warning would not do: where an internal has changed, derivatives can be silently wrong.
-    if ".".join(version.split(".")[:2]) != TESTED:
+    if ".".join(version.split(".")[:2]) not in TESTED:
         raise ImportError(
-            f"plait needs PyTorch {TESTED}, but {version} is installed. It relies on PyTorch's "
-            f"internals, which change between versions. Run: pip install 'torch=={TESTED}.*'"
+            f"plait needs PyTorch {' or '.join(TESTED)}, but {version} is installed. It relies on "
+            "PyTorch's internals, which change between versions. "
+            f"Run: pip install 'torch=={TESTED[-1]}.*'"
         )
 
 

@@ -332,6 +332,67 @@ def test_nothing_changes_outside_a_trace():
     assert fs.Identity.apply(torch.ones(1, requires_grad=True)).grad_fn.name() == "IdentityBackward"
 
 
+class Steep(Function):
+    """Its backward is not its derivative, so a call that plait misses gives another number."""
+
+    @staticmethod
+    def forward(ctx, x, slope=3.0):
+        ctx.slope = slope
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope, None
+
+
+class SteepWithSetup(Steep):
+    @staticmethod
+    def forward(x, slope=3.0):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        _, ctx.slope = inputs
+
+
+# Bound on collection, which is before the first trace.
+ALIASES = {"old_style": Steep.apply, "with_setup": SteepWithSetup.apply}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("apply", ALIASES.values(), ids=ALIASES)
+def test_alias_of_apply_keeps_its_backward_however_it_is_called(apply):
+    def fn(x):
+        return (apply(x) + apply(x, 5.0) + apply(x, slope=7.0) + apply(x=x, slope=11.0)).sum()
+
+    batch = torch.randn(2, 3)
+    check(vmap(grad(fn))(batch), torch.full((2, 3), 26.0))
+    check(derivative(fn)(batch), torch.full((2, 3), 26.0))
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+def test_function_that_copies_the_default_setup_context_keeps_its_backward():
+    class Copied(Steep):
+        setup_context = staticmethod(Function.setup_context)
+
+    check(grad(lambda x: Copied.apply(x, 5.0).sum())(torch.randn(3)), torch.full((3,), 5.0))
+
+
+@pytest.mark.skipif(not hasattr(Function, "set_output_grad_dtype"), reason="new in PyTorch 2.14")
+def test_backward_gets_the_declared_dtype():
+    class Declared(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_output_grad_dtype(torch.float32)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * g.element_size()
+
+    check(jacrev(Declared.apply)(torch.randn(3)), 4 * torch.eye(3))
+
+
 class ThroughModule(Function):
     """A reversible or adjoint layer: it is handed a module, and differentiates it itself."""
 

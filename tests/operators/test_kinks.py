@@ -29,9 +29,10 @@ CASES = {
     "cosh": (lambda x: x.cosh().sum(), [0.0, 1e-9, -3, 709]),
     "threshold": (lambda x: F.threshold(x, 0.5, 2.0).sum(), POINTS),
     "clamp": (lambda x: x.clamp(-1, 1).sum(), POINTS),
+    "clamp_on_one_side": (lambda x: (x.clamp_min(-1) + 2 * x.clamp(max=1.0)).sum(), POINTS),
     "clamp_to_tensors": (
         lambda x: x[0].clamp(x[1], x[2]).sum(),
-        [[1.0, 2, 5], [1, 0, 3], [2, 2, 1]],
+        [[1.0, 2, 5, 1, 4], [1, 0, 3, 1, 1], [2, 2, 1, 1, 1]],
     ),
     "prelu": (lambda x: F.prelu(x[1:], x[:1]).sum(), [0.3, 0, -1, 1]),
     "logits": (lambda x: F.binary_cross_entropy_with_logits(x, torch.ones_like(x)), POINTS),

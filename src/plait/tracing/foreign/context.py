@@ -30,6 +30,7 @@ class Context(FunctionCtx):
     dirty_tensors: Any = ()
     non_differentiable: Any = ()
     materialize_grads = True
+    output_grad_dtypes: Any = None
 
     @property
     def saved_variables(self) -> tuple[Any, ...]:
@@ -159,6 +160,9 @@ class Application:
         ctx = self._context(self.ctx.to_save)
         ctx.needs_input_grad = self._needs(wanted)
         seeds = self._seeds(ctx, self.result_places, self.outputs, cotangents)
+        for i, dtype in enumerate(ctx.output_grad_dtypes or ()):
+            if dtype is not None and seeds[i] is not None:
+                seeds[i] = seeds[i].to(dtype)
         is_boxed = getattr(self.function, "boxed_grads_call", False)
         result = backward_of(self.function)(ctx, *([seeds] if is_boxed else seeds))
         found = self._unpacked(result, self.places, len(self.inputs))

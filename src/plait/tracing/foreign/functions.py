@@ -5,6 +5,7 @@ stays a pure description. Any other is traced when a pass asks for it, by `sites
 """
 
 import functools
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,17 @@ from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 @functools.cache
 def intercept_functions() -> None:
     """No mode sees `Function.apply`. The patch stays, and does nothing outside a trace."""
-    _torch.intercept_apply(_apply)
+    _torch.intercept_apply(lambda: tracing.trace is not None, _apply_in_trace)
 
 
 @_torch.hidden_from_dynamo
-def _apply_in_trace(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
+    trace = tracing.trace
+    assert trace is not None
+    if kwargs and not defines(function, "setup_context"):
+        # Autograd sees a tensor that is passed by name, as if it were passed by position.
+        bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
+        args, kwargs = bound.args[1:], bound.kwargs
     if function is _torch.ModuleHookFunction:
         trace.has_hooks = True
         return _torch.direct_apply(function)(*args, **kwargs)
@@ -46,13 +53,6 @@ def _apply_in_trace(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
         raise NeedsStorage("An operator that is called from C++")
     with Recording(trace):
         return apply_function(trace, function, args, kwargs)
-
-
-def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    trace = tracing.trace
-    if trace is None:
-        return _torch.direct_apply(function)(*args, **kwargs)
-    return _apply_in_trace(trace, function, args, kwargs)
 
 
 def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:

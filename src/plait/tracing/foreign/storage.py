@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from plait import _torch
 from plait.ir import located
 from plait.ir.threads import Local
 from plait.tracing.demand import NoValue
@@ -22,6 +23,7 @@ _SYMPTOMS = (
     "assigning to .data cannot change",
     "a write through a view of another dtype",
     "returns shapes that depend on the values",
+    _torch.MISSED_APPLY,
 )
 
 

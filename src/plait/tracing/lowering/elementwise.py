@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from plait import _torch
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
@@ -107,15 +108,28 @@ def _where(out: Type, mask: Value, a: Value, b: Value) -> Value:
 lowers("masked_fill", floats=True)(lambda out, x, mask, value: _where(out, mask, value, x))
 
 
-@lowers("clamp", floats=True)
-def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
-    """Unlike with `maximum`, the whole derivative passes at a bound. A NaN bound gives NaN."""
-    x = coerce(x, out)
-    for bound, is_beyond in ((low, p.lt), (high, p.gt)):
+def _bounded(x: Value, low: Any, high: Any, tests: tuple[p.Pointwise, p.Pointwise]) -> Value:
+    """`x`, or the bound that `tests` find it beyond. A NaN bound gives NaN."""
+    for bound, is_beyond in zip((low, high), tests):
         if bound is not None:
-            bound = coerce(bound, out)
             x = p.where(p.bitwise_or(is_beyond(x, bound), p.ne(bound, bound)), bound, x)
     return x
+
+
+@lowers("clamp", floats=True)
+def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
+    """The forms differ only in who gets the derivative at a bound."""
+    has_tensors = any(type(bound) is Value for bound in (low, high))
+    x = coerce(x, out)
+    low, high = (None if bound is None else coerce(bound, out) for bound in (low, high))
+    if _torch.CLAMP_PASSES_DERIVATIVE_AT_BOUND:
+        return _bounded(x, low, high, (p.lt, p.gt))
+    if not has_tensors:
+        return _bounded(x, low, high, (p.le, p.ge))
+    if low is None or high is None:
+        return p.minimum(x, high) if low is None else p.maximum(x, low)
+    shared = p.minimum(p.maximum(x, low), high)
+    return p.where(p.eq(low, high), _bounded(x, low, high, (p.lt, p.gt)), shared)
 
 
 lowers("clamp_min", floats=True)(lambda out, x, low: _clamp(out, x, low, None))

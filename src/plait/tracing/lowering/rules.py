@@ -72,6 +72,8 @@ def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], R
 def _overloads(names: Sequence[str]) -> list[Any]:
     ops = []
     for name in names:
+        if name.partition(".")[0] in _torch.ABSENT_OPERATORS:
+            continue
         found = _torch.aten_operator(name)
         ops += [found] if "." in name else [getattr(found, each) for each in found.overloads()]
     return ops

@@ -1,14 +1,15 @@
-"""Every private PyTorch name that plait uses. No other module may reach for one."""
+"""Every private PyTorch name that plait uses, and every difference between PyTorch's versions.
+
+No module outside this package may reach for one.
+"""
 
 import contextlib
 import functools
 import importlib
 import inspect
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch._decomp
@@ -18,11 +19,24 @@ import torch.utils._mode_utils
 import torch.utils._python_dispatch
 import torch.utils._pytree
 
+from plait._torch.dynamo import dynamo_pause as dynamo_pause
+from plait._torch.dynamo import hidden_from_dynamo as hidden_from_dynamo
+from plait._torch.functions import MISSED_APPLY as MISSED_APPLY
+from plait._torch.functions import direct_apply as direct_apply
+from plait._torch.functions import intercept_apply as intercept_apply
+
 _C: Any = torch._C
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The shared library through which PyTorch's own OpenMP runtime can be found.
 extension_file: str = _C.__file__
+
+# Versions
+
+_IS_2_13 = torch.__version__.startswith("2.13.")
+# Operators that only the other supported version has.
+ABSENT_OPERATORS = () if _IS_2_13 else ("cholesky",)
+# At a bound, 2.14 gives no derivative if the bound is a number, and shares it with a tensor.
+CLAMP_PASSES_DERIVATIVE_AT_BOUND = _IS_2_13
 
 # Operators
 
@@ -210,70 +224,6 @@ def has_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, past every Python layer, plait's own included."""
-    return _C._FunctionBase.__dict__["apply"].__get__(None, function)
-
-
-# Dynamo
-
-
-_frames = _C._dynamo.eval_frame
-_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
-
-
-def hidden_from_dynamo(function: _Function) -> _Function:
-    """Make `torch.compile` run `function`, and all that it calls, as plain Python."""
-    _frames.set_code_exec_strategy(function.__code__, _SKIP)
-    # The strategy covers a frame that starts. This keeps Dynamo from inlining a call.
-    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="plait traces this")
-    return function
-
-
-class _DynamoPause:
-    """While any thread traces, functions under `torch.compile` run as they were written.
-
-    One that was first called under a dispatch mode would otherwise never be compiled.
-    """
-
-    def __init__(self) -> None:
-        self.lock, self.stance = threading.Lock(), None
-        self.holders: set[int] = set()  # threads
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget_other_threads)
-
-    def _forget_other_threads(self) -> None:
-        self.lock = threading.Lock()
-        self.holders &= {threading.get_ident()}
-        if not self.holders:
-            self.end()
-
-    def is_held(self) -> bool:
-        return threading.get_ident() in self.holders
-
-    def begin(self) -> bool:
-        """Whether there was a Dynamo to pause, so that `end` must follow."""
-        dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
-        if not hasattr(dynamo, "_stance") or self.is_held():
-            return False
-        with self.lock:
-            self.dynamo: Any = dynamo
-            if self.stance is None:
-                self.stance = self.dynamo._stance
-                self.dynamo._stance = self.dynamo.DynamoStance("force_eager")
-            self.holders.add(threading.get_ident())
-        return True
-
-    def end(self) -> None:
-        with self.lock:
-            self.holders.discard(threading.get_ident())
-            if not self.holders and self.stance is not None:
-                self.dynamo._stance, self.stance = self.stance, None
-
-
-dynamo_pause = _DynamoPause()
-
-
 _THREAD_FLAGS = {
     torch.is_grad_enabled: _C._set_grad_enabled,
     _C._is_fwd_grad_enabled: _C._set_fwd_grad_enabled,
@@ -444,11 +394,6 @@ ModuleHookFunction = torch.nn.modules._functions.BackwardHookFunction
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 ERROR_NODE = "torch::autograd::Error"
 next_node_number = _C._autograd._get_sequence_nr
-
-
-def intercept_apply(replacement: Callable[..., Any]) -> None:
-    """Send `Function.apply` to `replacement(cls, *args)`, even where it was bound earlier."""
-    torch.autograd.function._SingleLevelFunction.apply = classmethod(replacement)  # type: ignore[attr-defined]
 
 
 def node_number(node: Any) -> int:

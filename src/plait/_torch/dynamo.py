@@ -1,0 +1,67 @@
+"""Keeping Dynamo, the tracer of `torch.compile`, out of plait's code and of what plait traces."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_frames = _C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Make `torch.compile` run `function`, and all that it calls, as plain Python."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    # The strategy covers a frame that starts. This keeps Dynamo from inlining a call.
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="plait traces this")
+    return function
+
+
+class _DynamoPause:
+    """While any thread traces, functions under `torch.compile` run as they were written.
+
+    One that was first called under a dispatch mode would otherwise never be compiled.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.stance = threading.Lock(), None
+        self.holders: set[int] = set()  # threads
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_other_threads)
+
+    def _forget_other_threads(self) -> None:
+        self.lock = threading.Lock()
+        self.holders &= {threading.get_ident()}
+        if not self.holders:
+            self.end()
+
+    def is_held(self) -> bool:
+        return threading.get_ident() in self.holders
+
+    def begin(self) -> bool:
+        """Whether there was a Dynamo to pause, so that `end` must follow."""
+        dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
+        if not hasattr(dynamo, "_stance") or self.is_held():
+            return False
+        with self.lock:
+            self.dynamo: Any = dynamo
+            if self.stance is None:
+                self.stance = self.dynamo._stance
+                self.dynamo._stance = self.dynamo.DynamoStance("force_eager")
+            self.holders.add(threading.get_ident())
+        return True
+
+    def end(self) -> None:
+        with self.lock:
+            self.holders.discard(threading.get_ident())
+            if not self.holders and self.stance is not None:
+                self.dynamo._stance, self.stance = self.stance, None
+
+
+dynamo_pause = _DynamoPause()

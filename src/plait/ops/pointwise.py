@@ -48,13 +48,17 @@ class Pointwise(Elementwise):
         return self.label
 
     def __call__(self, *operands: Value | Number) -> Value:
-        like = next(x for x in reversed(operands) if isinstance(x, Value)).type
-        return self.emit(*[x if isinstance(x, Value) else full(like, x) for x in operands])[0]
+        values: Sequence[Any] = [x for x in operands if isinstance(x, Value)]
+        if len(values) < len(operands):
+            values = [x if isinstance(x, Value) else full(values[-1].type, x) for x in operands]
+        return self.emit(*values)[0]
 
     def infer(self, *operands: Type) -> Type:
         last = operands[-1]
-        assert all(x == last for x in operands[self.label == "where" :]), (self.label, operands)
         assert operands[0].shape == last.shape, (self.label, operands)
+        assert len(operands) == 1 or operands[-2] == last, (self.label, operands)
+        if self.result_dtype is _same_dtype:
+            return last
         return last.with_dtype(self.result_dtype(last.dtype))
 
     def run(self, *operands: Tensor) -> Tensor:

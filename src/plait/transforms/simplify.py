@@ -57,10 +57,11 @@ class Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.producers: dict[Value, Node] = {}
-        self._seen: dict[tuple[Op, Any], tuple[Value, ...]] = {}
+        self._seen: dict[tuple[Any, ...], tuple[Value, ...]] = {}
 
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        key = (op, frozenset(inputs) if op is add or op is mul else inputs)
+        is_swapped = (op is add or op is mul) and id(inputs[0]) > id(inputs[1])
+        key = (op, *reversed(inputs)) if is_swapped else (op, *inputs)
         outputs = self._seen.get(key)
         if outputs is None:
             outputs = self._seen[key] = self._emit_new(op, inputs)
@@ -69,10 +70,11 @@ class Simplifier(Builder):
     def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         if isinstance(op, Composite):
             return tuple(as_sequence(op.expand(*inputs)))
-        if (simpler := rewrite(op, *inputs)) is not None:
+        if (simpler := rewrite(op, inputs, self.producers)) is not None:
             return tuple(as_sequence(simpler))
-        outputs = super().emit(op, inputs)
-        self.producers.update(dict.fromkeys(outputs, self.nodes[-1]))
+        outputs = Builder.emit(self, op, inputs)
+        for value in outputs:
+            self.producers[value] = self.nodes[-1]
         return outputs
 
 

@@ -24,10 +24,10 @@ from plait.transforms.rewrites.matching import (
 _LINEAR_IN_ALL = (p.neg, p.conjugate, p.real_part, p.imag_part, p.make_complex)
 
 
-@rewrites(LinearOp, p.Pointwise, Detach, Concat, Update, Gather, ScatterAdd, Scatter)
-@rewrites(Contract, Convolve)
+@rewrites(LinearOp, p.Pointwise, Detach, Concat, Update, after=[Zero, Broadcast])
+@rewrites(Gather, ScatterAdd, Scatter, Contract, Convolve, after=[Zero, Broadcast])
 def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
-    zero = [is_zero(x) for x in inputs]
+    zero = list(map(is_zero, inputs))
     if not any(zero) or isinstance(op, Broadcast):
         return None
     if op is p.mul or isinstance(op, Contract | Convolve):
@@ -41,7 +41,7 @@ def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
     return zeros(op.result_types(inputs)[0]) if vanishes else None
 
 
-@rewrites(p.Pointwise)
+@rewrites(p.Pointwise, after=[Zero, Literal, Broadcast, p.neg, p.conjugate])
 def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
     a, b = inputs[0], inputs[-1]
     if op is p.add or op is p.sub:
@@ -65,11 +65,11 @@ def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
 
 @rewrites(Detach)
 def detach_once(op: Detach, x: Value) -> Value | None:
-    inner = made_by(x, Detach)
+    inner = made_by(x, type(op))
     return x if not x.type.is_differentiable or (inner and inner.op == op) else None
 
 
-@rewrites(p.Elementwise)
+@rewrites(p.Elementwise, after=[Zero, Literal])
 def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
     nodes = [made_by(x, Literal) or made_by(x, Zero) for x in inputs]
     if not all(nodes):
@@ -83,7 +83,7 @@ def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
         return None
 
 
-@rewrites(p.Elementwise)
+@rewrites(p.Elementwise, after=[Broadcast])
 def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
     if not all(made_by(x, Broadcast) for x in inputs):
         return None
@@ -100,7 +100,7 @@ def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
     return [broadcast(result, shape, order) for result in results]
 
 
-@rewrites(p.Elementwise)
+@rewrites(p.Elementwise, after=[Reshape])
 def compute_before_merge(op: p.Elementwise, *inputs: Value) -> Any:
     """Keep axes apart where PyTorch flattened them, as `linear` does around its bias."""
     merge = next((node for x in inputs if (node := made_by(x, Reshape))), None)

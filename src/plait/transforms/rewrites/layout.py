@@ -1,6 +1,9 @@
 """Rewrites of reshapes, broadcasts, slices and sums."""
 
+import bisect
+import itertools
 import math
+from functools import lru_cache
 
 from plait.ir import Value
 from plait.ops.constants import zeros
@@ -126,7 +129,7 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
         span = range(inner.start, inner.stop, inner.step)[op.start : op.stop : op.step]
         return Slice(op.dim, span[0], span[-1] + 1, span.step)(node.inputs[0])
     if isinstance(inner, Concat):
-        return _slice_one_piece(op, node.inputs)
+        return _slice_one_piece(op, x, node.inputs)
     if op == inner.window:
         return node.inputs[-1]
     if isinstance(inner, Pad) and (op.stop <= inner.start or inner.stop <= op.start):
@@ -134,14 +137,21 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
     return None
 
 
-def _slice_one_piece(op: Slice, pieces: tuple[Value, ...]) -> Value | None:
-    start = 0
-    for piece in pieces:
-        stop = start + piece.shape[op.dim]
-        if start <= op.start and op.stop <= stop:
-            return Slice(op.dim, op.start - start, op.stop - start, op.step)(piece)
-        start = stop
-    return None
+def _slice_one_piece(op: Slice, joined: Value, pieces: tuple[Value, ...]) -> Value | None:
+    ends = _ends_of_pieces(joined)
+    at = bisect.bisect(ends, op.start)
+    if ends[at] < op.stop:
+        return None
+    start = ends[at] - pieces[at].shape[op.dim]
+    return Slice(op.dim, op.start - start, op.stop - start, op.step)(pieces[at])
+
+
+@lru_cache(maxsize=64)
+def _ends_of_pieces(joined: Value) -> list[int]:
+    """Remembered, or a loop over the rows of a long `stack` would be quadratic."""
+    node = made_by(joined, Concat)
+    assert node is not None
+    return list(itertools.accumulate(piece.shape[node.op.dim] for piece in node.inputs))
 
 
 @rewrites(Pad, Update)

@@ -364,6 +364,44 @@ def test_a_chain_deeper_than_pythons_stack(finish, step):
     assert_close(got, want)
 
 
+def writes_to_its_argument(x, steps):
+    for _ in range(steps):
+        x.add_(torch.tensor(0.5))
+    return x
+
+
+def reads_values_and_keeps_all(x, steps):
+    path = [x]
+    while len(path) < steps and path[-1].sum() < 100:
+        path.append(path[-1].sin())
+    return path[-1]
+
+
+def reads_a_stack_by_rows(x, steps):
+    return sum(torch.stack([x := x.sin() for _ in range(steps)]).unbind())
+
+
+@pytest.mark.parametrize(
+    "program", [writes_to_its_argument, reads_values_and_keeps_all, reads_a_stack_by_rows]
+)
+def test_each_further_step_runs_as_many_lines_of_python(program):
+    def lines_for(steps):
+        def count(frame, event, arg):
+            next(lines)
+            return count
+
+        lines, previous = itertools.count(), sys.gettrace()
+        sys.settrace(count)
+        try:
+            plait.vmap(program)(torch.rand(2, 3), steps=steps)
+        finally:
+            sys.settrace(previous)
+        return next(lines)
+
+    _, short, middle, long = map(lines_for, (5, 40, 80, 120))
+    assert long - middle < 1.005 * (middle - short)
+
+
 def test_a_graph_too_long_for_a_kernel_runs_on_aten(monkeypatch):
     monkeypatch.setattr(plait.backends, "_MOST_NATIVE_NODES", 2)
     monkeypatch.setattr("plait.backends.native.build", None)

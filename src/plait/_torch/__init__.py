@@ -86,7 +86,7 @@ no_torch_function = _C._disabled_torch_function_impl
 forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
 set_conjugate_bit = _C._set_conj
 set_negative_bit = _C._set_neg
-share_storage = _C._is_alias_of
+share_storage, storage_id = _C._is_alias_of, _C._storage_id
 swap_implementations = _C._swap_tensor_impl
 
 

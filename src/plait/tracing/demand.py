@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Node, Source, Type, Value, user_source, warn_once
+from plait.ir import Graph, Source, Type, Value, user_source, warn_once
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
 from plait.ops.collectives import for_python
@@ -83,18 +83,13 @@ def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
     batch.active = kept if batch.active is None else batch.active.index_select(0, kept)
     trace.mark_single_use()
     for inner in trace.lineage():
-        held = _held(inner)
+        held = {tracer.traced.cell.value for tracer in inner.live_tracers()}
         for value, (rows, levels) in list(inner.known.items()):
             if level in levels and value in held:
                 rows = rows.index_select(levels.index(level), kept.to(rows.device))
                 inner.known[value] = Rows(rows, levels)
             elif level in levels:
                 del inner.known[value]
-
-
-def _held(trace: Trace) -> set[Value]:
-    """What the user's code can still read. Keeping it makes a `while` linear, not quadratic."""
-    return {tracer.traced.cell.value for tracer in trace.live_tracers()}
 
 
 def example_index(trace: Trace, device: torch.device) -> Tensor:
@@ -143,13 +138,14 @@ def _evaluate(trace: Trace, value: Value) -> Rows:
 
 def _compute(trace: Trace, value: Value) -> None:
     """Run the ancestors of `value` that are not known yet."""
-    nodes, inputs = _unknown_ancestors(trace, value)
+    places, inputs = _unknown_ancestors(trace, value)
     _fetch_inputs(trace, inputs)
+    nodes = [trace.nodes[i] for i in places]
     if not nodes:
         return
     made = dict.fromkeys(y for node in nodes for y in node.outputs)
     read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
-    held = _held(trace)
+    held = trace.held_since(places[0])  # keeping these makes a `while` linear, not quadratic
     outputs = [y for y in made if y is value or y in held]
     results = _run_on_rows(trace, Graph(read, nodes, outputs), [trace.known[x] for x in read])
     trace.known.update(zip(outputs, results))
@@ -192,33 +188,31 @@ def padded(rows: Tensor, dim: int, size: int) -> Tensor:
     return torch.cat([rows, rows.detach().narrow(dim, 0, 1).expand(shape)], dim)
 
 
-def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[Node], set[Value]]:
-    """The nodes to run, in order, and the inputs to fetch, found without a walk to the start."""
-    own_inputs = set(trace.inputs)
-    pending, inputs, nodes = set[Value](), set[Value](), []
+def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value]]:
+    """Where the nodes to run stand, and the inputs to fetch, without a walk to the start."""
+    pending, inputs, places = set[Value](), set[Value](), []
 
     def need(x: Value) -> None:
         if x not in trace.known:
-            (inputs if x in trace.numbers or x in own_inputs else pending).add(x)
+            (inputs if x in trace.numbers or x in trace.positions else pending).add(x)
 
     need(value)
-    for node in reversed(trace.nodes):
+    for i in reversed(range(len(trace.nodes))):
         if not pending:
             break
-        if not pending.isdisjoint(node.outputs):
-            nodes.append(node)
+        if not pending.isdisjoint((node := trace.nodes[i]).outputs):
+            places.append(i)
             pending.difference_update(node.outputs)
             for x in node.inputs:
                 need(x)
-    return nodes[::-1], inputs | pending
+    return places[::-1], inputs | pending
 
 
 def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
     for value in wanted & trace.numbers.keys():
         trace.known[value] = Rows(torch.tensor(trace.numbers[value], dtype=value.dtype), ())
-    for position, operand in enumerate(trace.operands):
-        if operand.value not in wanted:
-            continue
+    for position in sorted(trace.positions[x] for x in wanted & trace.positions.keys()):
+        operand = trace.operands[position]
         # A body may not run at all for some of the values that the trace around it computes.
         if (nested := trace.nested) and (
             position < nested.placeholders or operand.is_mapped or type(operand.tensor) is Tracer

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,8 @@ from plait.ir import Builder, Source, Type, Value
 from plait.ir.threads import Local
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
-from plait.tracing.tracer import Layout, Tracer, View, escaped_error
-from plait.tracing.writes import refresh_alias
+from plait.tracing.tracer import Cell, Layout, Tracer, View, escaped_error
+from plait.tracing.writes import memory_key, refresh_alias
 
 NUMBER = Type((), torch.float64, torch.device("cpu"))
 
@@ -100,6 +101,7 @@ class Trace(Builder):
     has_hooks: bool = False
 
     operands: list[Operand] = field(default_factory=list)
+    positions: dict[Value, int] = field(default_factory=dict)  # of the operands, by their inputs
     numbers: dict[Value, float] = field(default_factory=dict)
     # The back end of any compiled function called here. It then compiles the whole graph.
     backend: Choice = None
@@ -129,7 +131,11 @@ class Trace(Builder):
         super().__init__()
         self._captured: dict[int, View] = {}
         self._tracers: list[weakref.ref[Tracer]] = []
-        self._has_written = False
+        self._writes: list[Cell] = []
+        # The counts of nodes, tracers and writes at each call of `held_since`.
+        self._marks = [(0, 0, 0)]
+        # The operands in each piece of memory, from the first write to any of them.
+        self._sharing: dict[Hashable, list[Operand]] = {}
         self._had_forward_mode = _torch.is_forward_mode_enabled()
 
     def lineage(self) -> Iterator[Trace]:
@@ -175,10 +181,13 @@ class Trace(Builder):
         view = View.fresh(self, value, layout, int(tensor.storage_offset()))
         view.cell.origin = tensor
         operand = Operand(tensor, view, value, is_mapped, tensor.requires_grad)
-        if self._has_written:
-            for other in self.operands:
+        if self._sharing:
+            aliases = self._sharing.setdefault(memory_key(tensor), [])
+            for other in aliases:
                 if other.is_written:
                     refresh_alias(operand, other)
+            aliases.append(operand)
+        self.positions[value] = len(self.operands)
         self.operands.append(operand)
         return view
 
@@ -226,10 +235,14 @@ class Trace(Builder):
 
     def note_write(self, view: View) -> None:
         """Bring up to date the operands that share memory with the one that was written."""
-        written = next((x for x in self.operands if x.view.cell is view.cell), None)
-        if written is not None:
-            self._has_written = True
-            for other in self.operands:
+        self._writes.append(cell := view.cell)
+        if cell.origin is None or not self.operands:
+            return
+        for operand in () if self._sharing else self.operands:
+            self._sharing.setdefault(memory_key(operand.tensor), []).append(operand)
+        aliases = self._sharing.get(memory_key(cell.origin), [])
+        for written in [x for x in aliases if x.view.cell is cell]:
+            for other in aliases:
                 if other is not written:
                     refresh_alias(other, written)
 
@@ -237,15 +250,29 @@ class Trace(Builder):
         self._tracers.append(weakref.ref(tracer))
 
     def live_tracers(self) -> list[Tracer]:
-        # `become` leaves a tracer of an inner trace in the object that stood for its value.
-        found = [ref() for ref in self._tracers]
-        live = [x for x in found if type(x) is Tracer and x.traced.cell.trace is self]
-        self._tracers = [weakref.ref(tracer) for tracer in live]
+        live = self._live_from(0)
+        self._tracers, self._marks = list(map(weakref.ref, live)), [(0, 0, 0)]
         return live
+
+    def _live_from(self, start: int) -> list[Tracer]:
+        # `become` leaves a tracer of an inner trace in the object that stood for its value.
+        found = [ref() for ref in self._tracers[start:]]
+        return [x for x in found if type(x) is Tracer and x.traced.cell.trace is self]
+
+    def held_since(self, node: int) -> set[Value]:
+        """The results of `nodes[node:]` that code may still read, and perhaps other values.
+
+        Autograd keeps a whole loop's tracers alive, so only those that are new enough are asked.
+        """
+        _, tracers, writes = self._marks[bisect.bisect(self._marks, node, key=lambda x: x[0]) - 1]
+        self._marks.append((len(self.nodes), len(self._tracers), len(self._writes)))
+        cells = [x.traced.cell for x in self._live_from(tracers)] + self._writes[writes:]
+        return {cell.value for cell in cells}
 
     def close(self) -> None:
         """Let go of the operands now: cells point back here, so only the collector would."""
         self.operands, self._captured, self.known, self.parent = [], {}, {}, None
+        self.positions, self._sharing, self._writes = {}, {}, []
 
 
 class _Tracing(Local):

@@ -1,6 +1,6 @@
 """Turning a write to a view into a new value for its cell."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,6 +145,12 @@ def shares_memory(a: Any, b: Any) -> bool:
     return a is b if isinstance(a, Cell) or isinstance(b, Cell) else _torch.share_storage(a, b)
 
 
+def memory_key(tensor: Any) -> Hashable:
+    """Equal for tensors that share memory, for as long as they live."""
+    memory = _memory_of(tensor)
+    return memory if isinstance(memory, Cell) else _torch.storage_id(memory)
+
+
 def _memory_of(tensor: Any) -> Any:
     """The real tensor whose memory a tracer stands for, or the cell that some trace made."""
     while isinstance(tensor, Tracer) and tensor.traced.cell.origin is not None:
@@ -153,9 +159,7 @@ def _memory_of(tensor: Any) -> Any:
 
 
 def refresh_alias(stale: Any, written: Any) -> None:
-    """If two operands overlap in memory, let `stale` see the write to the other."""
-    if not shares_memory(stale.tensor, written.tensor):
-        return
+    """Of two operands in one memory, let `stale` see the write to the other if they overlap."""
     old, new = stale.view.cell, written.view.cell
     strides = [x.tensor.stride(0) if x.is_mapped else None for x in (stale, written)]
     if old.base.type.dtype != new.base.type.dtype or strides[0] != strides[1]:

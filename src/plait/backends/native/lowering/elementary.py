@@ -24,6 +24,7 @@ class _Format(NamedTuple):
     fraction_bits: int
     bias: int
     exp_terms: int
+    pade_order: int
     log_terms: int
     sine_terms: int
     largest_angle: float  # beyond it, three terms of pi/2 are too few
@@ -34,7 +35,10 @@ class _Format(NamedTuple):
         return 1.5 * 2**self.fraction_bits + self.bias
 
 
-_FORMATS = {F32: _Format(I32, 23, 127, 7, 4, 5, 1e5), F64: _Format(I64, 52, 1023, 13, 10, 9, 1e9)}
+_FORMATS = {
+    F32: _Format(I32, 23, 127, 7, 3, 4, 5, 1e5),
+    F64: _Format(I64, 52, 1023, 13, 6, 10, 9, 1e9),
+}
 
 
 def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
@@ -62,9 +66,9 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
     return (x < low).where(low, x)
 
 
-def _reduce(x: Expr, period: Decimal, terms: int) -> tuple[Expr, Expr]:
-    """The nearest multiple of `period`, counted in the rounder's low bits, and the remainder."""
-    rounder = _FORMATS[x.dtype].rounder
+def _reduce(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tuple[Expr, Expr]:
+    """The nearest multiple of `period`, counted from `offset` in the low bits, and the rest."""
+    rounder = _FORMATS[x.dtype].rounder + offset
     marked = _fma(x, float(1 / period), rounder)
     count = marked - rounder
     for _ in range(terms):
@@ -103,10 +107,14 @@ def expm1(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    size = x.apply("abs")
+    """With `exp(2r) = (even + odd) / (even - odd)`, one division serves the series and the tanh."""
+    size, order = x.apply("abs"), _FORMATS[x.dtype].pade_order
     # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
-    grown = _moderate_expm1((size > 20).where(20, size) * 2, terms=1)
-    return _float(_bits(grown / (grown + 2)) | _bits(x).apply("xor", _bits(size)))
+    marked, r = _reduce((size > 20).where(20, size), _LN2 / 2, 1, offset=-1)
+    pade = [math.comb(order, n) / math.perm(2 * order, n) * 2**n for n in range(order + 1)]
+    even, odd = _polynomial(r * r, pade[::2]), _fma(r * (r * r), _polynomial(r * r, pade[3::2]), r)
+    above = _fma(_power_of_two(marked) - 0.5, even + odd, odd)
+    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply("xor", _bits(size)))
 
 
 def log(x: Expr) -> Expr:

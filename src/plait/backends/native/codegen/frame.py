@@ -22,15 +22,26 @@ class Field(enum.IntEnum):
     BATCH = 0
     SLICES = 1
     THREADS = 2
-    PARALLEL = 3  # the address of `GOMP_parallel`
-    MEMORY = 4
-    NEXT_WORKER = 5
-    NEXT_SLICE = 6
-    FAULT = 7
-    # Functions of the C library. With their addresses given, object code needs no linking.
-    SIN = 8
-    COS = 9
-    POW = 10
+    MEMORY = 3
+    FAULT = 4
+    # Functions of OpenMP and of the C library. With their addresses, object code needs no linking.
+    PARALLEL = 5
+    THREAD_NUMBER = 6
+    SIN = 7
+    COS = 8
+    POW = 9
+
+
+class Note(enum.IntEnum):
+    """A worker's own 64-bit numbers, by their offsets from its scratch."""
+
+    SLICE_START = -8  # the first example of its slice
+    SLICE_STOP = -16  # the end of the slice's last block
+    CLAIMED = -24  # how many of its jobs have been taken, by any worker
+
+
+def note(code: Code, which: Note, scratch: str = "%scratch") -> str:
+    return code.at(scratch, int(which))
 
 
 def field(code: Code, number: int, kind: str = "i64") -> str:
@@ -69,6 +80,11 @@ class Frame:
         self.shared_bytes = rounded_up(self.shared_bytes)
         self._allocate(schedule.per_block, [x.args[0] for x in self.totals])
 
+    @property
+    def worker_bytes(self) -> int:
+        """Workers' slots must not meet, even through a prefetch of the next line."""
+        return rounded_up(self.lasting_bytes + self.scratch_bytes + self.temporary_bytes + 128)
+
     def element_bytes(self, x: Expr) -> int:
         return BYTES[x.dtype] * (self.width if x.varying else 1)
 
@@ -99,11 +115,6 @@ class Frame:
         """Scratch that keeps its contents from one block to the next. It lies below `%scratch`."""
         self.lasting_bytes += rounded_up(size)
         return code.at("%scratch", -self.lasting_bytes)
-
-    @staticmethod
-    def slice_bounds(code: Code) -> tuple[str, str]:
-        """Where a worker notes the first example of its slice, and the end of its last block."""
-        return code.at("%scratch", -16), code.at("%scratch", -8)
 
     def _allocate(self, units: list[Unit], lasting: Iterable[Expr]) -> None:
         """Give each varying value a slot, which is free again after the last unit that uses it."""

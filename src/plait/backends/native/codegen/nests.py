@@ -4,7 +4,8 @@ import itertools
 from contextlib import ExitStack
 
 from plait.backends.native.codegen import arithmetic
-from plait.backends.native.codegen.frame import Field, Frame, field
+from plait.backends.native.codegen.frame import LINE, Field, Frame, field
+from plait.backends.native.codegen.prefetching import Lines
 from plait.backends.native.codegen.schedule import REDUCTIONS, Nest, is_leaf
 from plait.backends.native.codegen.text import Code, Operand, constant, in_memory, vector
 from plait.backends.native.form import BOOL, BYTES, I64
@@ -12,13 +13,14 @@ from plait.backends.native.lowering.buffers import Place, natural
 from plait.backends.native.lowering.expr import Expr, members
 
 _LONGEST_TILED_BODY = 48
+_PREFETCH_GAP = 6  # the fewest nodes for each prefetch
 
 # Within a tile, the position along each tiled axis.
 Corner = tuple[tuple[int, int], ...]
 
 
-def write_nest(code: Code, frame: Frame, nest: Nest) -> None:
-    _Writer(code, frame, nest).write()
+def write_nest(code: Code, frame: Frame, nest: Nest, prefetched: list[Lines]) -> None:
+    _Writer(code, frame, nest).write(prefetched)
 
 
 class _Writer:
@@ -34,12 +36,13 @@ class _Writer:
         self.pointers: dict[object, str] = {}
         self.valid = ""  # which lanes hold an example
 
-    def write(self) -> None:
+    def write(self, prefetched: list[Lines]) -> None:
         code, nest, width = self.code, self.nest, self.width
         tile = self._tile()
         spans = [range(0, size, width if axis == self.along else 1) for axis, size in tile.items()]
         corners = [tuple(zip(tile, at)) for at in itertools.product(*spans)]
         self._prepare()
+        starts = {lines.address(code, self.frame): lines.length for lines in prefetched}
         with ExitStack() as outer:
             for axis in members(nest.outer):
                 length, step = self.lengths[axis], tile.get(axis, 1)
@@ -58,7 +61,12 @@ class _Writer:
                     )
                     self.indices[axis], totals = loops[-1].index, loops[-1].values
                 running = dict(zip(sums, totals))
-                for x, corner in itertools.product(nest.nodes, corners):
+                body = list(itertools.product(nest.nodes, corners))
+                lines = self._lines_of_iteration(starts, tile)[: len(body) // _PREFETCH_GAP]
+                due = {i * len(body) // len(lines): line for i, line in enumerate(lines)}
+                for i, (x, corner) in enumerate(body):
+                    if i in due:
+                        code.prefetch(due[i])
                     self._emit(x, corner, running)
                 for loop in loops:
                     loop.values = list(running.values())
@@ -87,6 +95,22 @@ class _Writer:
         across = min(room, 4 if len(outer) > 1 else 8)
         sizes = [room // across, across][-len(outer) :]
         return {axis: min(size, self.lengths[axis]) for axis, size in zip(outer, sizes)}
+
+    def _lines_of_iteration(self, starts: dict[str, int], tile: dict[int, int]) -> list[str]:
+        """This iteration's part in prefetching some number of lines from each start."""
+        code, iterations = self.code, 1
+        position: Operand = 0
+        for axis, index in self.indices.items():
+            step = tile.get(axis, 1)
+            count = -(-self.lengths[axis] // step)
+            turn = index if isinstance(index, int) else code.let(f"udiv i64 {index}, {step}")
+            position, iterations = code.add(code.mul(position, count), turn), iterations * count
+        lines = []
+        for start, length in starts.items():
+            pitch = -(-length * LINE // iterations // 8) * 8
+            first = code.at(start, position, pitch)
+            lines += [code.at(first, offset) for offset in range(0, pitch, LINE)]
+        return lines
 
     def _prepare(self) -> None:
         """Fetch, before any loop, the addresses that are in the table."""

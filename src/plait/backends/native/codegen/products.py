@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from plait.backends.native.codegen.frame import LINE, Frame, field, rounded_up
+from plait.backends.native.codegen.frame import LINE, Frame, Note, field, note, rounded_up
 from plait.backends.native.codegen.schedule import Product
 from plait.backends.native.codegen.text import Code, Operand, vector
 from plait.backends.native.codegen.transposes import Matrix, transpose
@@ -205,7 +205,7 @@ def write_outer(code: Code, frame: Frame, x: Expr) -> None:
     block_bytes = width * chunk * pitch
     if blocks > 1:
         held = frame.lasting(code, blocks * block_bytes)
-        since = code.sub("%first", code.load(frame.slice_bounds(code)[0], I64))
+        since = code.sub("%first", code.load(note(code, Note.SLICE_START), I64))
         waiting: Operand = code.let(f"urem i64 {since}, {blocks * width}")
     else:
         held, waiting = frame.temporary(code, block_bytes), 0
@@ -224,7 +224,7 @@ def write_outer(code: Code, frame: Frame, x: Expr) -> None:
         if outer.is_summed:
             result = code.at("%partial", frame.partials[outer.number] + outer.start * size)
             examples = code.add(waiting, "%count")
-            left = code.sub(code.load(frame.slice_bounds(code)[1], I64), "%first")
+            left = code.sub(code.load(note(code, Note.SLICE_STOP), I64), "%first")
             is_full = code.compare("eq", examples, blocks * width)
             with code.when(code.let(f"or i1 {is_full}, {code.compare('sle', left, width)}")):
                 depth = code.mul(count, examples)

@@ -28,7 +28,7 @@ _LONGEST_HIDDEN_CHAIN = 10
 _MOST_DUPLICATED = 12_000  # expressions in a kernel whose loops may still be unrolled
 
 
-@dataclass
+@dataclass(eq=False)
 class Nest:
     """Loops over `outer` and, inside them, over `inner`, which the reductions run along."""
 
@@ -60,7 +60,7 @@ class Weights(NamedTuple):
     result_stride: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Product:
     """Sums that multiply rows by the same weights."""
 

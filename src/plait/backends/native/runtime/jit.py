@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from plait.backends.native.codegen.kernel import ENTRY
+from plait.backends.native.codegen.driver import ENTRY
 from plait.backends.native.target import Target, host
 from plait.ir.threads import new_lock
 
@@ -48,8 +48,13 @@ def assemble(text: str, target: Target) -> bytes:
     with _lock:
         machine = _machine(target)
         module = _parsed(text, target, machine)
-        with module:
-            return machine.emit_object(module)
+        # LLVM's own scheduler would undo `codegen/order.py`, and spill more. Its switch is global.
+        _llvm().set_option("plait", "-enable-misched=false")
+        try:
+            with module:
+                return machine.emit_object(module)
+        finally:
+            _llvm().set_option("plait", "-enable-misched=true")
 
 
 def link(code: bytes, target: Target) -> Callable[[bytes], int]:

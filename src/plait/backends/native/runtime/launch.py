@@ -24,8 +24,7 @@ from plait.ir import Graph
 from plait.ops.base import Runner
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
-_SLICES_PER_THREAD = 8
-_MOST_SPLIT_SUM_BYTES = 4096  # larger sums are costly to clear and add, so they get fewer slices
+_SLICES_PER_THREAD = 8  # or fewer, where clearing and adding their sums would take a while
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
 _address = Tensor.data_ptr
@@ -36,30 +35,35 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _was_forked.append(True))
 
 
+def _address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 @cache
-def _parallel_entry() -> int:
-    """The address of `GOMP_parallel` in PyTorch's own OpenMP runtime, or 0 if it has none."""
+def _openmp() -> tuple[int, int]:
+    """The addresses of two functions in PyTorch's own OpenMP runtime, or zeros if it has none."""
     try:
         library = ctypes.CDLL(_torch.extension_file)
-        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value or 0
+        return _address_of(library.GOMP_parallel), _address_of(library.omp_get_thread_num)
     except (OSError, AttributeError):
-        return 0
+        return 0, 0
 
 
 @cache
-def _library_functions() -> tuple[int | None, ...]:
+def _functions() -> tuple[int, ...]:
+    """The table's entries from `Field.PARALLEL` on."""
     library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
-    names = [entry.name.lower() for entry in Field if entry > Field.FAULT]
-    return tuple(ctypes.cast(library[name], ctypes.c_void_p).value for name in names)
+    names = [entry.name.lower() for entry in Field if entry >= Field.SIN]
+    return *_openmp(), *[_address_of(library[name]) for name in names]
 
 
 def _division(needs: Needs, batch: int, available: int) -> tuple[int, int, int]:
     """How many slices and threads to use, and how many bytes of scratch that takes."""
     blocks = -(-batch // needs.width)
     worthwhile = blocks * needs.per_block // _INSTRUCTIONS_PER_THREAD
-    threads = max(1, min(available, blocks, worthwhile)) if _parallel_entry() else 1
-    is_split = threads > 1 and needs.slice_bytes <= _MOST_SPLIT_SUM_BYTES
-    slices = threads * _SLICES_PER_THREAD if is_split else threads
+    threads = max(1, min(available, blocks, worthwhile)) if all(_openmp()) else 1
+    affordable = blocks * needs.per_block // threads // (4 * needs.slice_bytes + 1)
+    slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
     if needs.slice_bytes:
         for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // needs.slice_bytes)
         slices = max(slices, for_accuracy // threads * threads)
@@ -73,8 +77,7 @@ def table_head(kernel: Kernel, code: Compiled) -> tuple[list[Any], object]:
     available = 1 if _was_forked else torch.get_num_threads()
     slices, threads, size = _division(code.needs, kernel.batch, available)
     scratch, holder = memory.scratch(size)
-    head = [kernel.batch, slices, threads, _parallel_entry(), scratch, 0, 0, 0]
-    return [*head, *_library_functions()], holder
+    return [kernel.batch, slices, threads, scratch, 0, *_functions()], holder
 
 
 def _on_aten(graph: Graph) -> Runner:
@@ -92,7 +95,7 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
     allocators = [memory.allocator(y.type) for y in graph.outputs]
     pack = struct.Struct(f"{len(Field) + len(expected) + len(allocators)}Q").pack
-    parallel, library = _parallel_entry(), _library_functions()
+    functions = _functions()
     division = cache(lambda available: _division(code.needs, batch, available))
     instructions = code.needs.once + batch / code.needs.width * code.needs.per_block
     crowding = Crowding(instructions * INSTRUCTION * 1e-9)
@@ -129,11 +132,9 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
         slices, threads, size = division(1 if _was_forked else torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
         if threads == 1:
-            fault = function(
-                pack(batch, slices, 1, parallel, scratch, 0, 0, 0, *library, *addresses)
-            )
+            fault = function(pack(batch, slices, 1, scratch, 0, *functions, *addresses))
         else:
-            rest = parallel, scratch, 0, 0, 0, *library, *addresses
+            rest = scratch, 0, *functions, *addresses
             fault = crowding.call(lambda team: function(pack(batch, slices, team, *rest)), threads)
         return fallback()(*inputs) if fault else outputs
 

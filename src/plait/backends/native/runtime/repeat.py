@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.codegen.kernel import ENTRY
+from plait.backends.native.codegen.driver import ENTRY
 from plait.backends.native.planning.plan import Kernel
 from plait.backends.native.runtime import jit
 from plait.backends.native.runtime.compiled import compiled

@@ -2,7 +2,9 @@ import pytest
 import torch
 from native.harness import assert_matches_aten, graph_of, is_one_kernel, kernels_of
 
+import plait
 from plait.backends import native
+from plait.backends.native import backend
 from plait.ops import checks, indexing
 from plait.ops import pointwise as p
 from plait.ops.contraction import matmul
@@ -109,3 +111,26 @@ def test_a_guard_fails_before_what_it_protects():
     table, index = torch.randn(9, 20), torch.full((9,), 20)
     with checks.guarding(), pytest.raises(checks.GuardMiss):
         native.build(graph_of(guarded, table, index))(table, index)
+
+
+def test_a_refused_kernel_leaves_a_complete_plan(monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True).float()
+    weights = {name: weight.detach() for name, weight in layer.named_parameters()}
+    xs = torch.randn(8, 64, 128).float()
+
+    def loss(weights, x):
+        return plait.functional_call(layer, weights, x[None]).sin().sum()
+
+    monkeypatch.setattr(backend, "_appraise", lambda target, form: "it is refused")
+    gradients = plait.vmap(plait.grad(loss), (None, 0))
+    torch.testing.assert_close(plait.compile(gradients)(weights, xs), gradients(weights, xs))
+
+
+def test_little_work_beside_a_large_convolution_is_not_compiled():
+    def fn(x, kernel, scale):
+        return torch.conv2d(x, kernel), (scale.exp() * scale + 1).tanh()
+
+    small, scale = torch.empty(1, 1, 3, 3), torch.empty(100)
+    assert "Native kernel" in plait.explain(fn, small, small, scale)
+    text = plait.explain(fn, torch.empty(8, 128, 32, 32), torch.empty(128, 128, 3, 3), scale)
+    assert "Native kernel" not in text

@@ -8,6 +8,7 @@ from plait.backends import aten
 from plait.backends.native.form import Form
 from plait.backends.native.loops import with_native_loops
 from plait.backends.native.lowering.expr import TooLarge
+from plait.backends.native.planning import cost
 from plait.backends.native.planning.plan import Kernel, Stretch, plan
 from plait.backends.native.runtime.compiled import compiled
 from plait.backends.native.runtime.launch import launcher
@@ -31,7 +32,7 @@ def _appraise(target: Target, form: Form) -> tuple[float, float] | str:
         return "its kernel would take too long to compile"
     if needs.worker_bytes > _MOST_WORKER_BYTES:
         return "one example's values are too large for a kernel's scratch"
-    return needs.per_block / needs.width, needs.once
+    return (needs.per_block + cost.spilling(needs.worker_bytes)) / needs.width, needs.once
 
 
 def build(graph: Graph, target: Target | None = None) -> Runner:

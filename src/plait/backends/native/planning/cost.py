@@ -7,6 +7,7 @@ from plait.backends.native.lowering.linalg import LARGEST_UNROLLED
 from plait.backends.native.planning.axes import Task
 from plait.backends.native.target import Target
 from plait.ir import Value
+from plait.ops.convolution import Convolve, Role
 
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
 CONSTANTS = frozenset({"literal", "zero", "basis", "iota", "table"})
@@ -18,7 +19,11 @@ INSTRUCTION = 0.25
 PRODUCT_INSTRUCTION = 0.18
 ATEN_CALL = 2500.0
 _ATEN_BYTE = 0.04
+_ATEN_PRODUCT = 0.21
+_SPILLED_BYTE = 0.3
 _CACHE_BYTES = 2**20
+_LARGEST_SCALAR_TASK = 2**15  # scalar code has one thread, and beyond this ATen has them all
+_MOST_CACHED_SCRATCH = 2**22
 _MOST_WEIGHT_BYTES = 2**23  # beyond this, each block of examples would wait for the weights
 
 
@@ -57,13 +62,31 @@ def on_aten(task: Task, target: Target) -> float:
         left, right = task.operands
         shared = [axis for axis in task.results[0] if axis in left and axis in right]
         matrices = math.prod(task.lengths[axis] for axis in shared)
-        return 3 * ATEN_CALL + 10 * matrices + moving + vectors * 0.21
+        return 3 * ATEN_CALL + 10 * matrices + moving + vectors * _ATEN_PRODUCT
     if task.kind in FACTORISATIONS:
         order = task.node.inputs[0].shape[-1]
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
     if task.kind in ("gather", "scatter", "scatter_add"):
         return 4 * ATEN_CALL + moving + 2 * task.volume
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
+
+
+def unfusable(task: Task, target: Target) -> float:
+    """The time of a task that has no native form, or 0."""
+    if task.kind:
+        return 0
+    op, values = task.node.op, task.node.inputs + task.node.outputs
+    time = _ATEN_BYTE * sum(map(_bytes, values))
+    if isinstance(op, Convolve):
+        tensors = dict(zip([*op.operands, op.result], values))
+        terms = tensors[Role.RESPONSE].type.size * math.prod(tensors[Role.KERNEL].shape[1:])
+        time += terms / _width(task, target) * _ATEN_PRODUCT
+    return time
+
+
+def spilling(scratch_bytes: int) -> float:
+    """For each block of examples, as a count of instructions, the waiting for uncached scratch."""
+    return max(0, scratch_bytes - _MOST_CACHED_SCRATCH) * _SPILLED_BYTE / PRODUCT_INSTRUCTION
 
 
 def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
@@ -77,6 +100,8 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
         and task.node.inputs[0].shape[-1] > LARGEST_UNROLLED
     ):
         return math.inf  # the looped routines need lanes
+    if not classes and count and task.volume > _LARGEST_SCALAR_TASK:
+        return math.inf
     if batch == 1:  # its lanes can lie along a loop
         fills_lanes = max(task.lengths.values(), default=0) >= 32 and task.kind not in _SERIAL
         return count * INSTRUCTION * (0.5 if fills_lanes else 2)
@@ -87,7 +112,13 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
         return count * INSTRUCTION
     operands = zip(task.node.inputs, task.operands)
     shared = sum(_bytes(x) for x, axes in operands if classes.isdisjoint(axes))
-    return math.inf if shared > _MOST_WEIGHT_BYTES else count * PRODUCT_INSTRUCTION
+    if shared > _MOST_WEIGHT_BYTES:
+        return math.inf
+    # BLAS blocks the weights for the cache. A kernel streams them, for as few as one row.
+    sides = zip(task.node.inputs + task.node.outputs, task.operands + task.results)
+    weights = [x for x, axes in sides if classes.isdisjoint(axes) and _bytes(x) > _CACHE_BYTES]
+    is_streamed = any(task.volume < 4 * batch * x.type.size for x in weights)
+    return count * PRODUCT_INSTRUCTION * (1.35 if is_streamed else 1)
 
 
 def crossing(value: Value, dims: tuple[int, ...], target: Target) -> float:
@@ -98,5 +129,5 @@ def crossing(value: Value, dims: tuple[int, ...], target: Target) -> float:
     others = value.type.size / math.prod(value.shape[dim] for dim in dims)
     planes = math.prod(value.shape[: dims[0]])
     is_scattered = planes > 16 and others < 4 * planes and _bytes(value) > _CACHE_BYTES
-    is_cached = others * target.vector_bytes < _CACHE_BYTES
+    is_cached = others * target.vector_bytes < _CACHE_BYTES / 4
     return 500 + time * (1.2 if is_cached and not is_scattered else 4)

@@ -16,6 +16,7 @@ from plait.ir import Graph, Node, Source, Value
 
 _CANDIDATES = 3
 _TRUST = 0.92  # in a close race, ATen wins
+_LEAST_SHARE = 0.002  # of the time that must be spent on ATen, for a kernel to be worth compiling
 _SHORTEST_TANGENT_LANES = 65
 _SLOWER = "ATen is faster"
 
@@ -48,13 +49,14 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
     tasks = tasks_of(graph)
     tangents = tangent_axes(tasks)
     needed = set(graph.outputs)
+    least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)
     # Parts are settled from the last to the first, so each knows what is needed of it.
     stack: list[_Pending | Fusion] = [_Pending(tasks, frozenset())]
     settled: list[Kernel | list[Task]] = []
     while stack:
         segment = stack.pop()
         if isinstance(segment, Fusion):
-            kernel = _kernel(segment, needed, tangents, target, appraise)
+            kernel = _kernel(segment, needed, tangents, target, appraise, least)
             if isinstance(kernel, Kernel):
                 settled.append(kernel)
                 needed.update(kernel.graph.inputs)
@@ -63,7 +65,7 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
                 task.reason = kernel
             before = stack.pop()
             assert isinstance(before, _Pending)
-            stack.append(_Pending(before.tasks + _own_and_views(segment), before.tried))
+            stack.append(_Pending(_joined(before.tasks, _own_and_views(segment)), before.tried))
             continue
         live = _live(segment.tasks, needed)
         if best := _best_split(live, segment.tried, needed, tangents, target):
@@ -72,6 +74,8 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
             stack += [s if isinstance(s, Fusion) else _Pending(s, tried) for s in segments]
         elif live:
             needed.update(x for task in live for x in task.node.inputs)
+            # An earlier stretch may hold a view that this one has taken over, without its source.
+            needed.difference_update(y for task in live for y in task.node.outputs)
             later = settled.pop() if settled and not isinstance(settled[-1], Kernel) else []
             settled.append(list(dict.fromkeys([*live, *later])))
 
@@ -92,6 +96,12 @@ def _own_and_views(fusion: Fusion) -> list[Task]:
             made.update(task.node.outputs)
             tasks.append(task)
     return tasks
+
+
+def _joined(earlier: list[Task], later: list[Task]) -> list[Task]:
+    """A view that is in both was placed before its source was delayed, so it goes with `later`."""
+    repeated = set(later)
+    return [task for task in earlier if task not in repeated] + later
 
 
 def _live(tasks: list[Task], needed: set[Value]) -> list[Task]:
@@ -202,9 +212,11 @@ def _kernel(
     tangents: frozenset[int],
     target: Target,
     appraise: Appraiser,
+    least: float,
 ) -> Kernel | str:
+    """The kernel if it saves more time than `least`, or else the reason for ATen."""
     inputs, outputs = fusion.boundary(needed)
-    if _saving(fusion, inputs + outputs, 0, target) <= 0:
+    if _saving(fusion, inputs + outputs, 0, target) <= least:
         return "there is too little to fuse it with"
     form, inputs = _form(fusion, inputs, outputs, tangents)
     appraisal = appraise(form)
@@ -213,8 +225,8 @@ def _kernel(
     batch, (each, once) = fusion.lanes.batch, appraisal
     width = target.vector_bytes // 4
     work = (each * math.ceil(batch / width) * width + once) * cost.PRODUCT_INSTRUCTION
-    if _saving(fusion, inputs + outputs, work, target) <= 0:
-        return _SLOWER
+    if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
+        return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
     return Kernel(
         _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, batch
     )

@@ -401,3 +401,30 @@ def test_training_compiles_nothing_after_its_first_step(builds):
         check(weight_grads(compiled(x).square().sum(), net), weight_grads((net(x) ** 2).sum(), net))
         counts.append(len(builds))
     assert counts == [3, 3, 3]
+
+
+STRIDED = {
+    "transposed": lambda x: x.permute(2, 0, 3, 1).contiguous().permute(1, 3, 0, 2),
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "expanded": lambda x: x[:, :1].expand_as(x),
+    "one_number": lambda x: x[:1, :1, :, :1].expand_as(x),
+    "gapped": lambda x: x.repeat(1, 1, 1, 2)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("strided", STRIDED.values(), ids=STRIDED)
+def test_results_have_the_strides_of_eager_code(strided, requires_grad):
+    def fn(x):
+        return x.sin() * 2, x.sum(1).mT
+
+    compiled = plait.compile(fn, "aten")
+    for _ in range(3):
+        x = strided(torch.randn(2, 3, 1, 5)).requires_grad_(requires_grad)
+        got, want = compiled(x), fn(x)
+        check(got, want)
+        assert [y.squeeze().stride() for y in got] == [y.squeeze().stride() for y in want]
+        if requires_grad:
+            check(*(torch.autograd.grad(y[0].mul_(y[1].sum()).sum(), x) for y in (got, want)))
+    tangent = torch.randn(x.shape)
+    check(*(plait.jvp(f, (x,), (tangent,))[1] for f in (lambda x: compiled(x), fn)))

@@ -36,7 +36,7 @@ from plait.tracing.modes import Recording
 from plait.tracing.picked import require_faithful
 from plait.tracing.program import Program
 from plait.tracing.trace import Batch, Trace, tracing
-from plait.tracing.tracer import Tracer, become
+from plait.tracing.tracer import Layout, Tracer, become
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import flatten, memoised
@@ -67,6 +67,7 @@ class Traced:
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again
     relied_on: list[tuple[Tensor, int]]
     watched: list[Any]
+    layouts: list[Layout | None]  # of the results
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Flags for the graph's inputs, given those for the first operands."""
@@ -170,12 +171,12 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
     try:
         try:
             with Recording(trace):
-                results, static = _record(trace, body, arguments)
+                results, layouts, static = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
         if trace.lacks_tape:
             raise RuntimeError("the function must be traced again, with autograd watching")
-        return _finish(trace, results, static)
+        return _finish(trace, results, layouts, static)
     except Exception:
         # A cache that the function filled must not be left with tensors that have no value.
         unknown = [
@@ -188,13 +189,16 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
         trace.close()
 
 
-def _record(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> tuple[list[Value], Any]:
+def _record(
+    trace: Trace, body: Body, arguments: Sequence[Tensor]
+) -> tuple[list[Value], list[Layout | None], Any]:
     """A frame of its own, so that afterwards only the user's code can hold a tracer."""
     since = _torch.next_node_number()
     tracers = [_enter(trace, x, trace.tracks_arguments) for x in arguments]
     results, static = body(*tracers)
     require_faithful(trace)
-    return read_results(trace, tracers, results, since), static
+    layouts = [y.traced.layout if isinstance(y, Tracer) else None for y in results]
+    return read_results(trace, tracers, results, since), layouts, static
 
 
 def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
@@ -241,7 +245,9 @@ def _forget_traced_history(trace: Trace) -> None:
                 _torch.base_of(operand.tensor).detach_()
 
 
-def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
+def _finish(
+    trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
+) -> Traced:
     if trace.has_guards and _torch.is_making_fx():
         problem = "make_fx: Python read the value of a tensor, which the graph would keep for ever."
         raise RuntimeError(located(problem, "Use torch.where or plait.cond."))
@@ -273,6 +279,7 @@ def _finish(trace: Trace, results: list[Value], static: Any) -> Traced:
         trace.draws,
         trace.relied_on,
         trace.watched,
+        layouts,
     )
 
 

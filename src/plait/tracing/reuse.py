@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.backends import Choice
+from plait.backends import NAMES, Choice
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
 from plait.ops.checks import GuardMiss, guarding
@@ -19,6 +19,7 @@ from plait.tracing.draws import drawn, may_reseed, undone_on
 from plait.tracing.guards import CodeWatcher, Snapshot
 from plait.tracing.interrupts import undone_if_interrupted
 from plait.tracing.program import Program
+from plait.tracing.strides import InMemoryOrder, in_memory_order
 from plait.tracing.trace import tracing
 from plait.tracing.tracer import Tracer
 from plait.tracing.writes import shares_memory
@@ -53,6 +54,7 @@ class Entry:
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
         kept = traced.output_flags([True] * (traced.results + len(traced.written)))
         self.program = Program(with_outputs(traced.graph, kept), traced.numbers, traced.backend)
+        self.direct = direct_program(self.program, traced)
         self.results, self.written, self.static = traced.results, traced.written, traced.static
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
@@ -107,7 +109,7 @@ class Entry:
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.draws and not self.written:
-            return self.program(*arguments, *self.captured)
+            return self._runnable()(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
             operands.insert(position, drawn(tracing.trace, draw))
@@ -115,10 +117,24 @@ class Entry:
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.written:
-            return self.program(*operands)
-        outputs = self.program(*unshared(operands, self.written))
+            return self._runnable()(*operands)
+        outputs = self._runnable()(*unshared(operands, self.written))
         write_back(operands, self.written, outputs[self.results :])
         return outputs[: self.results]
+
+    def _runnable(self) -> Callable[..., Sequence[Tensor]]:
+        if self.direct is None or tracing.trace or _torch.has_dual_level():
+            return self.program
+        return self.program if _torch.dispatch_mode_count() else self.direct
+
+
+def direct_program(program: Program, traced: Traced) -> InMemoryOrder | None:
+    """What runs in place of a trace's program where nothing watches it, if anything."""
+    if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
+        return None
+    return in_memory_order(
+        program, traced.operands, traced.layouts, {*traced.written, *traced.draws}
+    )
 
 
 def _captured(traced: Traced, arguments: int) -> list[Tensor]:

@@ -237,6 +237,35 @@ def test_make_fx_keeps_draws_random():
     check(got, torch.rand(4))
 
 
+def grown(x):
+    before, tail = x * 2, x[1:]
+    x.add_(1).resize_(6)[4:].fill_(7)
+    return before, tail.mul_(3).sum(), x + 1
+
+
+RESHAPING = {
+    "grown": grown,
+    "filled": lambda x: x.resize_(10).fill_(2).sum(),
+    "folded": lambda x: x.resize_(2, 2).t_()[0].add_(1).sum(),
+    "out": lambda x: torch.add(torch.ones(5), 1, out=x.resize_(0)).sum(),
+}
+
+
+@pytest.mark.parametrize("fn", RESHAPING.values(), ids=RESHAPING)
+def test_make_fx_records_a_change_to_the_shape_of_an_input(fn):
+    module, x = make_fx(plait.functionalize(fn))(torch.zeros(4)), torch.randn(4)
+    y = x.clone()
+    check((module(x), x), (fn(y), y))
+
+
+def test_folding_constants_is_no_read_of_a_value_in_the_trace_around_it():
+    def fn(x):
+        return (x * x).double().sum()
+
+    xs = torch.randn(2, 7, dtype=torch.bfloat16)
+    check(make_fx(plait.functionalize(vmap(grad(fn))))(xs)(xs), 2 * xs)
+
+
 def dynamo(fn):
     return torch.compile(fn, backend="eager")
 

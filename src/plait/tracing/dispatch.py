@@ -20,6 +20,7 @@ from plait.tracing.modes import (
     handler_for,
     handles,
     untraced,
+    watched_by_others,
 )
 from plait.tracing.sparse import apply_sparse
 from plait.tracing.trace import Trace
@@ -214,6 +215,9 @@ def _rebind(tracer: Tracer, view: View) -> None:
 def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     """`squeeze_`, `t_` and their kind."""
     x = args[0]
+    is_plain = trace.parent is None and not (trace.batch or trace.order or trace.is_reused)
+    if is_plain and not (isinstance(x, Tracer) or x.requires_grad) and _torch.is_making_fx():
+        return _change_outer_layout(trace, op, args, kwargs)
     if not isinstance(x, Tracer) or x.traced.cell.trace is not trace:
         raise unsupported_error(op, "Do not reshape in place a tensor from outside the function.")
     if op is aten.detach_.default:
@@ -228,6 +232,20 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     else:
         _rebind(x, redispatch(trace, _functional_twin(op), *args, **kwargs).traced)
     return x
+
+
+def _change_outer_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    """Under `make_fx` the function cannot be run again as eager code, so the change is made now.
+
+    What the trace has seen of the tensor lives on as an alias, and it is captured afresh.
+    """
+    x = args[0]
+    if op is aten.resize_as_.default:
+        op, args = aten.resize_.default, (x, args[1].shape)
+    with watched_by_others():
+        if trace.captures(x):
+            trace.replace_captured(x, aten.alias.default(x))
+        return op(*args, **kwargs)
 
 
 # Writes
@@ -288,6 +306,8 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
         write(trace.view_of(target), trace.view_of(new).read(), is_hidden=is_hidden)
     elif may_resize and isinstance(target, Tracer) and target.traced.cell.trace is trace:
         _rebind(target, trace.view_of(new))
+    elif may_resize:
+        assign(trace, _change_layout(trace, aten.resize_.default, (target, new.shape), {}), new)
     else:
         shapes = f"{list(target.shape)} doesn't match the broadcast shape {list(new.shape)}"
         raise RuntimeError(located(f"output with shape {shapes}"))

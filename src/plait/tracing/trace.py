@@ -210,6 +210,12 @@ class Trace(Builder):
         """Whether the code reached this very `tensor`, and not a tracer that stands for it."""
         return id(tensor) in self._captured
 
+    def replace_captured(self, tensor: Tensor, alias: Tensor) -> None:
+        """Let the input that stood for `tensor` stand for `alias` instead."""
+        view = self._captured[id(alias)] = self._captured.pop(id(tensor))
+        operand = next(x for x in self.operands if x.view is view)
+        operand.tensor = view.cell.origin = alias
+
     def read(self, tensor: Tensor) -> Value:
         """The value of `tensor` as an operand, under the current grad mode."""
         value = self.view_of(tensor).read()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from plait import _torch
 from plait.ir import Value
 from plait.ops import pointwise as p
 from plait.ops.base import LinearOp, Primitive
@@ -78,7 +79,8 @@ def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
     if others or any(x.device.type != "cpu" for x in (result, *(x.type for x in inputs))):
         return None
     try:
-        return full(result, op.run(*[node.op.run() for node in nodes if node]).item())
+        with _torch.pristine_dispatcher():  # or an outer trace would record this, and guard it
+            return full(result, op.run(*[node.op.run() for node in nodes if node]).item())
     except RuntimeError:  # such as an integer division by zero, which the run will report
         return None
 

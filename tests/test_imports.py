@@ -66,8 +66,13 @@ def test_private_pytorch_names_stand_in_one_module():
 
 
 def test_no_transform_is_handed_to_pytorch():
+    def is_borrowed(module, name):
+        # `frames` adds a graph that plait has already transformed to one of Dynamo's.
+        is_delivery = module == "plait._torch.frames" and within(name, ["torch._dynamo"])
+        return within(name, BORROWED_TRANSFORMS) and not is_delivery
+
     # `compat` names them in order to replace them.
-    assert not offences(lambda _, name: within(name, BORROWED_TRANSFORMS), exempt=["plait.compat"])
+    assert not offences(is_borrowed, exempt=["plait.compat"])
 
 
 def test_layers_are_told_apart():

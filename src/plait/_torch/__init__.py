@@ -21,6 +21,7 @@ import torch.utils._pytree
 
 from plait._torch.dynamo import dynamo_pause as dynamo_pause
 from plait._torch.dynamo import hidden_from_dynamo as hidden_from_dynamo
+from plait._torch.dynamo import never_compiled as never_compiled
 from plait._torch.functions import MISSED_APPLY as MISSED_APPLY
 from plait._torch.functions import direct_apply as direct_apply
 from plait._torch.functions import intercept_apply as intercept_apply

@@ -15,12 +15,17 @@ _frames = _C._dynamo.eval_frame
 _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 
 
+def never_compiled(function: _Function) -> _Function:
+    """Like `hidden_from_dynamo`, but Dynamo traces a call of it from code that it compiles."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    return function
+
+
 def hidden_from_dynamo(function: _Function) -> _Function:
     """Make `torch.compile` run `function`, and all that it calls, as plain Python."""
-    _frames.set_code_exec_strategy(function.__code__, _SKIP)
-    # The strategy covers a frame that starts. This keeps Dynamo from inlining a call.
-    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="plait traces this")
-    return function
+    reason = "plait runs this between graphs, so leave out fullgraph=True"
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+    return never_compiled(function)
 
 
 class _DynamoPause:

@@ -10,7 +10,7 @@ from plait import _torch
 from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.residuals import run_first_half
-from plait.api.wrapper import transform
+from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
 from plait.transforms.analysis import outputs_depending_on
@@ -109,7 +109,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     return (*result, call.aux.fill(results[output.count :])) if has_aux else result
 
 
-@_torch.hidden_from_dynamo
+@_torch.never_compiled
 def jvp(
     func: Callable[..., Any],
     primals: Any,
@@ -123,6 +123,9 @@ def jvp(
     Returns `(output, tangent)`, or `(output, tangent, aux)`. With `strict`, an output that does
     not depend on the primals is an error.
     """
+    if torch.compiler.is_dynamo_compiling():
+        options = {"strict": strict, "has_aux": has_aux}
+        return in_dynamo_graph(jvp, (func, primals, tangents), options)
     title = "jvp(f, primals, tangents)"
     seeds = checked_tangents(title, primals, tangents)
     call = Differentiated(title, func, primals, {}, _all(primals), has_aux, reverse=False)

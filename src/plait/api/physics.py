@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.sparse import sparse_matrix
-from plait.api.wrapper import transform
+from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Graph, Shape, build_graph, located
 from plait.tracing import demand
@@ -124,6 +125,7 @@ def hessdiag(
     return _operator("hessdiag", apply, func, argnums, has_aux, chunk_size)
 
 
+@_torch.never_compiled
 def hvp(
     func: Function, primals: tuple[Any, ...], tangents: tuple[Any, ...], *, has_aux: bool = False
 ) -> Any:
@@ -131,6 +133,8 @@ def hvp(
 
     The result is a tuple like `primals`, or with `has_aux` a pair of that and `aux`.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return in_dynamo_graph(hvp, (func, primals, tangents), {"has_aux": has_aux})
     if not isinstance(primals, tuple) or not primals:
         problem = f"hvp: Expected primals to be a tuple that is not empty, got {type(primals)}."
         raise RuntimeError(located(problem, "Write hvp(f, (x,), (v,))."))

@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from plait import _torch
 from plait.api import trees
 
@@ -53,8 +55,10 @@ def transform(factory: Factory) -> Factory:
     """Mark a public function that returns a `Wrapper`, so that the wrapper can be pickled."""
 
     @functools.wraps(factory)
-    @_torch.hidden_from_dynamo
+    @_torch.never_compiled
     def make(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return _for_dynamo(lambda: make(*args, **kwargs))
         derived = args[0].derived if args and isinstance(args[0], Wrapper) else None
         key = None if derived is None else _options_key(factory, args[1:], kwargs)
         if derived and key in derived:
@@ -69,6 +73,21 @@ def transform(factory: Factory) -> Factory:
         return made
 
     return make  # type: ignore[return-value]
+
+
+def in_dynamo_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """While Dynamo traces: `function(*args, **kwargs)`, which Dynamo does not look into."""
+    from plait.api.fullgraph import as_one_call
+
+    return as_one_call(lambda: function(*args, **kwargs))
+
+
+def _for_dynamo(make: Callable[[], Any]) -> Callable[..., Any]:
+    """A transformed function that Dynamo can hold: a closure, which makes it when it is called."""
+    from plait.api.fullgraph import as_one_call, require_one_graph
+
+    require_one_graph()
+    return lambda *args, **kwargs: as_one_call(lambda: make()(*args, **kwargs))
 
 
 def _options_key(factory: Any, *options: Any) -> Any:

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from plait import _torch
 from plait.api.compiling import Compiled
-from plait.api.wrapper import Wrapper
+from plait.api.wrapper import Wrapper, in_dynamo_graph
 from plait.ir import located
 
 
@@ -15,8 +17,10 @@ class _Transformed(Wrapper):
         super().__init__(func)
         self._call = functools.partial(apply, func)
 
-    @_torch.hidden_from_dynamo
+    @_torch.never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return in_dynamo_graph(self, args, kwargs)
         return self._call(args, kwargs)
 
 

@@ -6,6 +6,7 @@ attributes and containers. Each later call checks that those places hold the sam
 
 import contextlib
 import functools
+import gc
 import operator
 import os
 import re
@@ -45,6 +46,7 @@ class CodeWatcher:
 
     def __enter__(self) -> Self:
         self._previous = sys.gettrace()
+        self._collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
         # CPython calls the hook without owning it, so it must outlive its own replacement.
         self._hook = self._on_call
         sys.settrace(self._hook)
@@ -56,7 +58,9 @@ class CodeWatcher:
 
     def _on_call(self, frame: types.FrameType, event: Any, arg: Any) -> Any:
         # A first call may import whole libraries, whose set-up says nothing of the function.
-        if self._import is None and frame.f_code.co_name == "_find_and_load":
+        # Nor does what the garbage collector calls.
+        code = frame.f_code
+        if self._import is None and (code.co_name == "_find_and_load" or code in self._collectors):
             self._import = frame
             return self._on_import_event
         if self._import is None:

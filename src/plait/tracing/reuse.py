@@ -97,7 +97,10 @@ class Entry:
             return False
         if self.relied_on and any(_torch.version_of(x) != seen for x, seen in self.relied_on):
             return False
-        return not self.written or not _is_aliased([*arguments, *self.captured], self.written_here)
+        return not self.written or not self.writes_to_an_alias(arguments)
+
+    def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
+        return _is_aliased([*arguments, *self.captured], self.written_here)
 
     def objection(self) -> str:
         """In words, why this trace did not serve a call of its kind."""

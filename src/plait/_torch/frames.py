@@ -1,0 +1,171 @@
+"""Reading the frame that Dynamo is compiling, and adding a call to its graph.
+
+It imports Dynamo, so only code that Dynamo is tracing imports it.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._dynamo import exc, guards, source, variables
+from torch._dynamo.variables import builder
+
+_Variable = Any  # what Dynamo holds in place of a Python value
+
+
+def on_call(function: Callable[..., Any], handler: Callable[..., _Variable]) -> None:
+    """Where Dynamo meets a call of `function`, it gets its result from `handler(frame, *args)`."""
+
+    def build(maker: Any, value: Any) -> _Variable:
+        call = functools.partial(handler, Frame(maker.tx))
+        return variables.LambdaVariable(call, source=maker.source)
+
+    builder.VariableBuilder._id_dispatch()[id(function)] = build
+
+
+class Frame:
+    """One compilation by Dynamo."""
+
+    def __init__(self, translator: Any) -> None:
+        self.output = translator.output
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Break the graph, which under `fullgraph=True` is an error."""
+        exc.unimplemented(
+            gb_type="plait transform outside the graph",
+            context="",
+            explanation=f"torch.compile cannot put this transform in its graph: {reason}",
+            hints=["Leave out fullgraph=True, or use plait.compile."],
+        )
+
+    def require_one_graph(self) -> _Variable:
+        if not self.output.root_tx.one_graph:
+            self.refuse("it runs between graphs.")
+        return self.build(None)
+
+    def is_real_state_current(self) -> bool:
+        """Dynamo puts off changes to Python objects until after its graph, and hides modes."""
+        effects = self.output.side_effects
+        is_changed = any(
+            isinstance(x.mutation_type, _EXISTING) and effects.is_modified(x)
+            for x in effects.id_to_variable.values()
+        )
+        return not is_changed and not self.output.root_tx.symbolic_torch_function_state.mode_stack
+
+    def guard(self, holds: Callable[[], bool]) -> None:
+        """Use the compiled code only while `holds()`."""
+
+        def install(maker: Any, guard: Any) -> None:
+            text = ["the Python state that a plait transform reads is unchanged"]
+            maker.guard_manager.root.add_lambda_guard(lambda _: holds(), text, None)
+
+        guards.install_guard(source.GlobalStateSource().make_guard(install))
+
+    def inputs_for(self, tensors: list[Tensor]) -> list[_Variable]:
+        """Make real tensors inputs of the graph, so that they are read afresh and get gradients."""
+        held = source.GlobalSource(self.output.install_global_by_id("__plait", tensors))
+        return [
+            builder.VariableBuilder(self.output.current_tx, source.GetItemSource(held, i))(x)
+            for i, x in enumerate(tensors)
+        ]
+
+    def placeholder(self, variable: _Variable) -> Tensor:
+        """A tensor without data like the variable's. Its sizes are fixed from here on."""
+        like = variable.as_proxy().node.meta["example_value"]
+        if like.layout != torch.strided or variable.class_type not in (Tensor, torch.nn.Parameter):
+            self.refuse("it reads a sparse tensor, or one of a subclass.")
+        shape, strides = [*map(int, like.shape)], [*map(int, like.stride())]
+        with self.output.fake_mode:
+            made = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+        return made.requires_grad_(like.requires_grad)
+
+    def call(self, run: Callable[..., Sequence[Tensor]], inputs: list[_Variable]) -> list[Any]:
+        """Add `run(*inputs)` to the graph. Dynamo does not look inside, and its back end does."""
+        proxies = tuple(x.as_proxy() for x in inputs)
+        proxy = self.output.create_proxy("call_function", run, proxies, {})
+        results: _Variable = builder.wrap_fx_proxy(self.output.current_tx, proxy)
+        return list(results.items)
+
+    def build(self, tree: Any) -> _Variable:
+        """The variable for containers of constants and variables."""
+        return builder.SourcelessBuilder.create(self.output.current_tx, tree)
+
+
+_EXISTING = variables.base.AttributeMutationExisting, variables.base.ValueMutationExisting
+_SEQUENCES = variables.TupleVariable, variables.ListVariable
+
+
+class Rebuilder:
+    """Makes real objects of variables, and guards what they were made from.
+
+    Containers and the frame's own functions are copied, around `placeholders`, which every
+    rebuilder that shares the table fills alike. Any other object is the user's own.
+    """
+
+    def __init__(self, frame: Frame, placeholders: dict[int, tuple[_Variable, Tensor]]) -> None:
+        self.frame, self.placeholders = frame, placeholders
+        self.made: dict[int, Any] = {}
+
+    def __call__(self, variable: _Variable) -> Any:
+        variable = variable.realize()
+        if id(variable) not in self.made:
+            self.made[id(variable)] = self._make(variable)
+        return self.made[id(variable)]
+
+    def _make(self, variable: _Variable) -> Any:
+        kind = type(variable)
+        if kind is variables.TensorVariable:
+            if id(variable) not in self.placeholders:
+                self.placeholders[id(variable)] = variable, self.frame.placeholder(variable)
+            return self.placeholders[id(variable)][1]
+        if kind is variables.SymNodeVariable:
+            return variable.evaluate_expr()
+        if kind is variables.ConstantVariable:
+            return variable.value
+        if isinstance(variable, _SEQUENCES):
+            self._guard(variable, guards.GuardBuilder.SEQUENCE_LENGTH)
+            return variable.python_type()([*map(self, variable.items)])
+        if kind is variables.ConstDictVariable and variable.python_type() is dict:
+            self._guard(variable, guards.GuardBuilder.DICT_KEYS_MATCH)
+            if variable.source:
+                self.frame.output.guard_on_key_order.add(variable.source)
+            return {self(key.vt): self(item) for key, item in variable.items.items()}
+        if kind is variables.NestedUserFunctionVariable:
+            return self._function(variable)
+        if kind is variables.UserMethodVariable:
+            return self._method(variable)
+        if variable.source is not None:
+            self._guard(variable, guards.GuardBuilder.ID_MATCH)
+            return self.frame.output.resolve_source_value(variable.source)
+        if kind is variables.FunctoolsPartialVariable:
+            keywords = {name: self(x) for name, x in variable.keywords.items()}
+            return functools.partial(self(variable.func), *map(self, variable.args), **keywords)
+        if not variable.is_python_constant():
+            name = variable.python_type_name()
+            self.frame.refuse(f"it reads a {name} that was made in the compiled function.")
+        return variable.as_python_constant()
+
+    def _guard(self, variable: _Variable, check: Any) -> None:
+        if variable.source is not None:
+            guards.install_guard(variable.source.make_guard(check))
+
+    def _method(self, variable: _Variable) -> Any:
+        if variable.source is not None:
+            function = source.AttrSource(variable.source, "__func__")
+            guards.install_guard(function.make_guard(guards.GuardBuilder.ID_MATCH))
+        return types.MethodType(variable.fn, self(variable.obj))
+
+    def _function(self, variable: _Variable) -> Any:
+        closure = variable.closure.items if variable.closure else ()
+        cells = [self.made.setdefault(id(cell), types.CellType()) for cell in closure]
+        code = variable.code.as_python_constant()
+        made = types.FunctionType(code, variable.f_globals, closure=tuple(cells))
+        self.made[id(variable)] = made  # it may be in its own closure
+        for cell, held in zip(cells, closure):
+            cell.cell_contents = self(self.frame.output.side_effects.load_cell(held))
+        made.__defaults__ = self(variable.defaults) if variable.defaults else None
+        made.__kwdefaults__ = self(variable.kwdefaults) if variable.kwdefaults else None
+        return made

@@ -1,0 +1,91 @@
+"""A transform as one call in the graph of `torch.compile(fullgraph=True)`.
+
+Dynamo never sees the transform. plait traces it as `plait.compile` would, and gives Dynamo a call
+that runs the graph, every tensor that it reads as an input, and its guards. Only code that Dynamo
+is tracing imports this module.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from plait import _torch
+from plait._torch.frames import Frame, Rebuilder, on_call
+from plait.api import trees
+from plait.tracing.capture import Traced, capture
+from plait.tracing.draws import may_reseed
+from plait.tracing.guards import CodeWatcher, Snapshot
+from plait.tracing.reuse import Entry
+from plait.transforms.finishing import with_numbers
+
+_CONSTANTS = (bool, int, float, complex, str, type(None))
+
+
+@_torch.hidden_from_dynamo
+def require_one_graph() -> None:
+    """Break Dynamo's graph wherever that is allowed: between graphs, any function works."""
+
+
+@_torch.hidden_from_dynamo
+def as_one_call(thunk: Callable[[], Any]) -> Any:
+    """`thunk()`, in Dynamo's graph."""
+    return thunk()
+
+
+def _add_call(frame: Frame, thunk: Any) -> Any:
+    frame.require_one_graph()
+    if _torch.is_inside_torch_transform() or _torch.has_dual_level():
+        frame.refuse("it is inside one of PyTorch's own transforms.")
+    if not frame.is_real_state_current():
+        frame.refuse("the compiled function has changed a Python object, or entered a mode.")
+    placeholders: dict[int, tuple[Any, Tensor]] = {}
+    entry = _traced_entry(frame, lambda: Rebuilder(frame, placeholders)(thunk))
+    variables = {id(tensor): variable for variable, tensor in placeholders.values()}
+    captured = [x for x in entry.captured if id(x) not in variables]
+    for tensor, variable in zip(captured, frame.inputs_for(captured)):
+        frame.placeholder(variable)  # which fixes its sizes
+        variables[id(tensor)] = variable
+    inputs = [variables[id(x)] for x in entry.captured]
+    frame.guard(entry.snapshot.holds)
+    entry.captured = []  # they come as arguments
+
+    def plait_transform(*tensors: Tensor) -> tuple[Tensor, ...]:
+        if entry.writes_to_an_alias(tensors):
+            raise RuntimeError("The transform writes to a tensor that it also reads by an alias.")
+        return tuple(entry.run(tensors))
+
+    return frame.build(entry.static.fill(frame.call(plait_transform, inputs)))
+
+
+def _traced_entry(frame: Frame, rebuild: Callable[[], Any]) -> Entry:
+    """Trace twice: the first time finds what the function reads, the second what it changes."""
+    first, second = rebuild(), rebuild()
+    with CodeWatcher() as watcher:
+        trial = _trace(frame, first)
+    snapshot = Snapshot([second], watcher.codes)
+    traced = _trace(frame, second)
+    is_repeated = (trial.graph, repr(trial.numbers)) == (traced.graph, repr(traced.numbers))
+    if trial.survivors or traced.survivors or not is_repeated or not snapshot.holds():
+        frame.refuse("the function changes Python state.")
+    if traced.has_guards or traced.is_single_use or traced.relied_on or traced.watched:
+        frame.refuse("the function reads the values of a tensor, of its .grad or of an array.")
+    if traced.draws and may_reseed(watcher.codes):
+        frame.refuse("the function seeds a random generator.")
+    if not all(isinstance(leaf, _CONSTANTS) for leaf in traced.static.leaves):
+        frame.refuse("the function returns an object that is neither a tensor nor a constant.")
+    # Dynamo's back ends would take a float that is an input for a real tensor among fake ones.
+    graph = with_numbers(traced.graph, dict(enumerate(traced.numbers)))
+    return Entry(replace(traced, graph=graph, numbers=(), backend=None), (), snapshot)
+
+
+def _trace(frame: Frame, thunk: Callable[[], Any]) -> Traced:
+    try:
+        return capture(lambda: trees.take_tensors(thunk()), (), is_reused=True)
+    except Exception as error:
+        frame.refuse(f"on tensors without values it raises {type(error).__name__}: {error}")
+
+
+on_call(require_one_graph, Frame.require_one_graph)
+on_call(as_one_call, _add_call)

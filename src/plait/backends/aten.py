@@ -1,13 +1,16 @@
 """The back end that calls one PyTorch kernel for each node, from a generated Python function."""
 
 import functools
+import re
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from plait import _torch
-from plait.ir import Graph, Node, Value, prune
+from plait.ir import Graph, Node, Source, Value, located, prune
+from plait.ir.source import is_library_file
 from plait.ops.base import Backend, Runner
 from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
@@ -15,6 +18,7 @@ from plait.ops.pointwise import Pointwise, le, where
 
 # Constants up to this many elements are computed once and kept.
 _LARGEST_KEPT_CONSTANT = 4096
+_LOCATED = re.compile(r"\n  \S.*:\d+(: |$)", re.MULTILINE)
 
 
 def build(graph: Graph, nested: Backend | None = None) -> Runner:
@@ -55,17 +59,31 @@ def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | Non
     lines = [f"def run({_listed(graph.inputs, names)}):"]
     if watched:
         lines.append(f" if is_watched(): return watched()({_listed(graph.inputs, names)})")
+    lines.append(" try:")
+    sources: dict[int, Source | None] = {}  # by the line of the generated code
     for i, node in enumerate(nodes):
         target = _listed(node.outputs, names)
         if _returns_a_sequence(node):
             target = f"[{target}]"
-        lines.append(f" {target} = op{i}({_listed(node.inputs, names)})")
+        lines.append(f"  {target} = op{i}({_listed(node.inputs, names)})")
+        sources[len(lines)] = node.source
         touched = dict.fromkeys((*node.inputs, *node.outputs))
         if dead := [x for x in touched if last_use[x] == i and x not in kept]:
-            lines.append(f" del {_listed(dead, names)}")
-    lines.append(f" return ({''.join(names[y] + ',' for y in graph.outputs)})")
+            lines.append(f"  del {_listed(dead, names)}")
+    lines.append(f"  return ({''.join(names[y] + ',' for y in graph.outputs)})")
+    lines += [" except (RuntimeError, IndexError) as error:", "  locate(error)", "  raise"]
+    scope["locate"] = functools.partial(_locate, sources)
     exec(compile("\n".join(lines), "<plait aten>", "exec"), scope)
     return scope["run"]
+
+
+def _locate(sources: dict[int, Source | None], error: Exception) -> None:
+    """A kernel raises long after the user's line has run, so the traceback does not show that."""
+    (_, line), *inner = traceback.walk_tb(error.__traceback__)
+    is_kernels = all(is_library_file(frame.f_code.co_filename) for frame, _ in inner)
+    match error.args, sources.get(line):
+        case (str(message),), Source() as source if is_kernels and not _LOCATED.search(message):
+            error.args = (located(message, source=source),)
 
 
 def _listed(values: Sequence[Value], names: dict[Value, str]) -> str:

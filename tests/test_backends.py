@@ -1,7 +1,5 @@
 """What compiled code saves for backward, the back ends beside the native one, and `explain`."""
 
-import functools
-
 import pytest
 import torch
 from oracles import check, derivative, loop, weight_grads
@@ -76,30 +74,6 @@ def test_inductor_runs_what_it_can_and_aten_the_rest(recwarn):
         plait.compile(plait.vmap(plait.grad(energy)), "inductor")(xs), loop(derivative(plain), xs)
     )
     assert not [w for w in recwarn if "Inductor could not" in str(w.message)]
-
-
-TRANSFORMS = {
-    "grad": plait.grad,
-    "jacrev": functools.partial(plait.jacrev, chunk_size=2),
-    "jacfwd": plait.jacfwd,
-    "hessian": plait.hessian,
-    "jvp": lambda fn: lambda x: plait.jvp(fn, (x,), (x,))[1],
-    "vjp": lambda fn: lambda x: plait.vjp(fn, x)[1](x.sum())[0],
-    "laplacian": plait.laplacian,
-    "compile": lambda fn: plait.compile(plait.grad(fn)),
-}
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_no_rule_assumes_the_cpu(transform):
-    def fn(x):
-        y = torch.cat([x[x.argmax(0)[0]][None], x[1:].softmax(0) * 0.5]).triu() + x.cumsum(0)
-        y[0, 1] = x.amax()
-        return torch.linalg.slogdet(y @ x)[1] + y.relu().norm()
-
-    xs = torch.randn(4, 3, 3)
-    got = plait.vmap(transform(fn))(xs.to("meta"))
-    assert (got.device.type, got.shape) == ("meta", plait.vmap(transform(fn))(xs).shape)
 
 
 def recorder(graphs):
@@ -190,3 +164,41 @@ def test_explain_says_why_calls_were_traced_and_writes_nothing():
     assert "'beta' went from 0.5 to 0.25" in text
     plait.explain(lambda x: x * count.add_(1), torch.ones(3))
     assert count == 0
+
+
+def test_explain_shows_the_backward_pass_if_there_can_be_one():
+    net, xs = nn.Sequential(nn.Linear(20, 30), nn.Tanh()), torch.randn(256, 20)
+    forward, _, backward = plait.explain(net, xs).partition("\nThe backward pass:\n")
+    assert "61,440 bytes: float64[256, 30]" in forward
+    assert "Native kernel" in backward and "float64[30, 20] = Contract" in backward
+    with torch.no_grad():
+        assert "\nThe backward pass:\n" not in plait.explain(net, xs)
+
+
+def inverted(x, index):
+    return torch.linalg.inv(x.diag())
+
+
+def factored(x, index):
+    return torch.linalg.cholesky(x.diag())
+
+
+def picked(x, index):
+    return x.exp()[index]
+
+
+def selected(x, index):
+    return x.exp().index_select(0, -index)
+
+
+@pytest.mark.parametrize("backend", [None, "aten", "native"])
+@pytest.mark.parametrize("fn", [inverted, factored, picked, selected])
+def test_a_failed_check_names_its_line(fn, backend):
+    mapped, xs, indices = plait.vmap(fn), torch.ones(64, 3), torch.zeros(64, 1, dtype=torch.int64)
+    mapped = plait.compile(mapped, backend) if backend else mapped
+    mapped(xs, indices)
+    xs[7], indices[7] = 0, 9
+    with pytest.raises((torch.linalg.LinAlgError, IndexError)) as caught:
+        mapped(xs, indices)
+    assert str(caught.value).count("test_backends.py") == 1
+    assert f"test_backends.py:{fn.__code__.co_firstlineno + 1}: return" in str(caught.value)

@@ -13,8 +13,11 @@ from plait.ir import Graph, Node, Op, Source
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture
-from plait.tracing.executables import bind
+from plait.tracing.executables import Executable
 from plait.tracing.modes import untraced
+from plait.tracing.program import Program
+from plait.tracing.reuse import direct_program
+from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.finishing import with_outputs
 
@@ -23,23 +26,28 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """What `compile(fn)` does with these arguments, as text for a person to read.
 
     It shows the graph, which parts become kernels, what runs on ATen or in a loop and why, and,
-    if `fn` is compiled already, why its latest calls were traced. The Python in `fn` runs once,
-    but its writes to tensors are not made.
+    if `fn` is compiled already, why its latest calls were traced. If the results require grad, it
+    shows the two passes of a training step too. The Python in `fn` runs once, but its writes to
+    tensors are not made.
     """
     fn = fn.compiled if isinstance(fn, CompiledModule) else fn
     compiled = fn if isinstance(fn, Compiled) else Compiled(fn, "auto", check=False)
     _, body, tensors, _ = compiled.prepare(args, kwargs)
-    with torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(list(gpus), device_type="cuda"):
         traced = capture(body, tensors, is_reused=True)
     own = traced.output_flags([True] * (traced.results + len(traced.written)))
-    program = with_outputs(traced.graph, own)
+    program = Program(with_outputs(traced.graph, own), traced.numbers, compiled.backend)
+    if direct := direct_program(program, traced):
+        program = direct.program
     if traced.survivors:  # tensors that the Python kept need their values
         traced.backend, traced.written = None, {}
         traced.results = sum(own)
         traced.run(traced.graph, skip=traced.results)
-    graph = backends.for_values(bind(program, traced.numbers, compiled.backend)[0].graph)
+    executable, _ = program.bound()
+    wrt = tuple(torch.is_grad_enabled() and x.requires_grad for x in traced.operands)
     with untraced():
-        lines = [str(graph), "", *_plan(graph, backends.resolve(graph, compiled.backend or "aten"))]
+        lines = [*_described(executable.graph, compiled.backend), *_training(executable, wrt)]
     if traced.is_single_use:
         lines += ["", "This trace holds for one call only, so each call runs its Python, on ATen."]
     elif traced.has_guards:
@@ -52,6 +60,30 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def _at(source: Source | None) -> str:
     return f"\n      {source}" if source else ""
+
+
+def _described(graph: Graph, backend: backends.Choice) -> list[str]:
+    graph = backends.for_values(graph)
+    return [str(graph), "", *_plan(graph, backends.resolve(graph, backend or "aten"))]
+
+
+def _training(executable: Executable, wrt: Flags) -> Iterator[str]:
+    graph, backend, inputs = executable.graph, executable.backend, executable.input_flags(wrt)
+    of = executable.cotangents_expected(wrt) or outputs_with_gradient(graph, inputs)
+    if not any(of) or not isinstance(backend, str):
+        return
+    try:
+        forward, backward = backends.passes(graph, inputs, of)
+    except (NotImplementedError, RuntimeError) as error:  # the call itself needs no derivative
+        yield from ("", f"A backward pass would fail: {error}")
+        return
+    saved = [y.type for y in forward.outputs[len(of) :]]
+    size = sum(type.size * type.dtype.itemsize for type in saved)
+    what = f"{size:,} bytes: {', '.join(map(str, saved))}" if saved else "nothing"
+    yield from ("", f"Once there has been a backward pass, a call saves its inputs and {what}.")
+    if saved:
+        yield from _described(forward, backend)[2:]
+    yield from ("", "The backward pass:", *_described(backward, backend))
 
 
 def _plan(graph: Graph, backend: Any) -> Iterator[str]:

@@ -68,12 +68,20 @@ def build(graph: Graph, backend: Choice) -> Runner:
 
 def build_pair(graph: Graph, wrt: Flags, of: Flags, backend: str | Custom) -> tuple[Runner, Runner]:
     """`inputs -> (*outputs, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
-    joint = drop_markers(vjp_graph(graph, wrt, of))
-    cut = joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
     if not isinstance(backend, str):
-        return backend.build_pair(*cut)
-    forward, backward = split_for_training(*cut)
+        return backend.build_pair(*_joint(graph, wrt, of))
+    forward, backward = passes(graph, wrt, of)
     return build(forward, backend), build(backward, backend)
+
+
+def passes(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
+    """The two graphs that `build_pair` compiles for plait's own back ends."""
+    return split_for_training(*_joint(graph, wrt, of))
+
+
+def _joint(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
+    joint = drop_markers(vjp_graph(graph, wrt, of))
+    return joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
 
 
 def for_values(graph: Graph) -> Graph:

@@ -58,9 +58,10 @@ class Executable:
         """
         if self.backend is None or isinstance(self.backend, str):
             return self.expected_backward.get(wrt)
-        return outputs_with_gradient(self.graph, self._with_numbers(wrt))
+        return outputs_with_gradient(self.graph, self.input_flags(wrt))
 
-    def _with_numbers(self, wrt: Flags) -> Flags:
+    def input_flags(self, wrt: Flags) -> Flags:
+        """Flags for the graph's inputs, given those for the tensors that follow its floats."""
         return (False,) * (len(self.graph.inputs) - len(wrt)) + wrt
 
     def pair(self, wrt: Flags, of: Flags) -> tuple[Runner, Runner]:
@@ -68,7 +69,7 @@ class Executable:
         if (pair := self._pairs.get((wrt, of))) is None:
             if len(self._pairs) >= 8:
                 self._pairs.clear()
-            flags = self._with_numbers(wrt)
+            flags = self.input_flags(wrt)
             pair = _aside(backends.build_pair, self.graph, flags, of, self.backend or "aten")
             self._pairs[wrt, of] = pair
         return pair

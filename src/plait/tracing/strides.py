@@ -5,7 +5,7 @@ in the order of its strides, and does the permuting itself, where a kernel gets 
 """
 
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -33,7 +33,8 @@ def _order(layout: Layout | None, may_repeat: bool) -> Order:
     return None if order == tuple(range(len(shape))) else order
 
 
-class InMemoryOrder(NamedTuple):
+@dataclass(frozen=True)
+class InMemoryOrder:
     """Stands for a program, on real tensors with given strides, outside forward-mode autograd."""
 
     program: Program

@@ -17,6 +17,8 @@ from plait.ir import Graph, Node, Type, located
 from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
 from plait.ops.checks import Check
+from plait.ops.linalg import MatrixOp
+from plait.ops.opaque import Aten
 from plait.ops.pointwise import Pointwise
 from plait.transforms.control.base import Control
 
@@ -93,10 +95,17 @@ class Segment(Primitive):
 
 
 def _is_launch_bound(graph: Graph) -> bool:
+    """Whether to record the graph's launches. It must be safe to, as well as worthwhile."""
     # A float that changes is an input on the CPU, which a recording would freeze.
-    if any(x.type.device.type != "cuda" for x in graph.inputs):
+    made = [y for node in graph.nodes for y in node.outputs]
+    placed = [*graph.inputs, *graph.outputs, *(y for y in made if y.ndim)]
+    devices = {x.type.device for x in placed}
+    if len(devices) != 1 or devices.pop().type != "cuda":
         return False
-    return all(y.type.size < _LAUNCH_BOUND_ELEMENTS for node in graph.nodes for y in node.outputs)
+    # These may wait for the device, which would spoil a recording.
+    if any(isinstance(node.op, Aten | MatrixOp) for node in graph.nodes):
+        return False
+    return all(x.type.size < _LAUNCH_BOUND_ELEMENTS for x in placed)
 
 
 class _Replayed:
@@ -105,24 +114,38 @@ class _Replayed:
     def __init__(self, run: Runner, graph: Graph) -> None:
         self.run, self.lock = run, new_lock()
         self.inputs = example_inputs(graph)
-        self.recording: Any = None
+        self.recording: Any = None  # False if it cannot be made
+        self.stream: Any = None
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with self.lock, torch.cuda.device(self.inputs[0].device):
+            stream = torch.cuda.current_stream()
+            # Recordings do not nest, and only one stream's order keeps calls off the buffers.
+            is_foreign = self.stream is not None and stream != self.stream
+            if self.recording is False or is_foreign or torch.cuda.is_current_stream_capturing():
+                return self.run(*inputs)
+            self.stream = stream
             for buffer, x in zip(self.inputs, inputs):
                 buffer.copy_(x)
             if self.recording is None:
-                self.record()
-            if not self.recording:
+                self.recording = self.record()
+            if self.recording is False:
                 return self.run(*inputs)
             self.recording.replay()
             return tuple(y.clone() for y in self.outputs)
 
-    def record(self) -> None:
+    def record(self) -> Any:
         self.run(*self.inputs)  # libraries set themselves up on their first call
-        self.recording = torch.cuda.CUDAGraph()
+        recording = torch.cuda.CUDAGraph()
+        # PyTorch's own side stream belongs to the device that first used it. By default a call
+        # from any other thread, such as a data loader's, would spoil the recording.
+        capture = torch.cuda.graph(
+            recording, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
+        )
         try:
-            with torch.cuda.graph(self.recording):
+            with capture:
                 self.outputs: Sequence[Tensor] = self.run(*self.inputs)
         except RuntimeError:  # some kernel waits for the device
-            self.recording = False
+            torch.cuda.set_stream(self.stream)  # a failed capture leaves the side stream current
+            return False
+        return recording

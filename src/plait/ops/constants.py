@@ -32,7 +32,7 @@ class Literal(Primitive):
     def run(self) -> Tensor:
         # Through the widest dtype, so that a value out of range becomes inf as in arithmetic.
         wide = torch.float64 if self.dtype.is_floating_point else self.dtype
-        return torch.full((), self.value, dtype=wide).to(self.device, self.dtype)
+        return torch.full((), self.value, dtype=wide, device="cpu").to(self.device, self.dtype)
 
 
 @dataclass(frozen=True)

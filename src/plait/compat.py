@@ -1,9 +1,13 @@
 """Running programs that were written for `torch.func` and `functorch`, unchanged."""
 
+import functools
 import importlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 import plait
 from plait import aot
@@ -13,6 +17,13 @@ __all__ = ["install", "uninstall"]
 # In these modules, each name that plait also has is replaced.
 _NAMESAKES = ("torch.func", "functorch", "functorch.einops", "functorch.experimental")
 _CONTROL_FLOW = "torch._higher_order_ops"
+# What functorch's deprecation warnings recommend, where it is not the namesake in `torch.func`.
+_SUCCESSORS = {
+    "vmap": "torch.vmap",
+    "make_functional": "torch.func.functional_call",
+    "make_functional_with_buffers": "torch.func.functional_call",
+    "combine_state_for_ensemble": "torch.func.stack_module_state",
+}
 
 _originals: list[tuple[Any, str, Any]] = []
 _lock = threading.Lock()
@@ -54,8 +65,30 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for path, table in tables.items():
         module = importlib.import_module(path)
         for name, ours in table.items():
-            if callable(vars(module).get(name)):
-                yield module, name, ours
+            if callable(theirs := vars(module).get(name)):
+                yield module, name, _in_place_of(theirs, name, ours)
+
+
+def _in_place_of(theirs: Any, name: str, ours: Any) -> Any:
+    @functools.wraps(ours)
+    def deprecated(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            warnings.warn(  # programs filter it by its first words
+                f"We've integrated functorch into PyTorch: `functorch.{name}` is deprecated. "
+                f"Please use `{_SUCCESSORS.get(name, f'torch.func.{name}')}` instead.",
+                FutureWarning,
+                stacklevel=2,
+            )
+        return ours(*args, **kwargs)
+
+    @functools.wraps(ours)
+    def partition(*args: Any, **options: Any) -> Any:
+        # `torch.compile` imports it from there too, and calls it with options that plait has not.
+        return (ours if set(options) <= {"num_fwd_outputs"} else theirs)(*args, **options)
+
+    if theirs.__module__.endswith(".deprecated"):
+        return deprecated
+    return partition if name.endswith("_partition") else ours
 
 
 # PyTorch's names for the parameters

@@ -16,7 +16,7 @@ NAMES = [
     ("torch", "cond", plait.cond),
     ("torch.func", "jacfwd", plait.jacfwd),
     ("torch.func", "functional_call", plait.functional_call),
-    ("functorch", "make_functional", plait.make_functional),
+    ("functorch", "make_fx", plait.make_fx),
     ("functorch.experimental", "chunk_vmap", plait.chunk_vmap),
     ("functorch.experimental.control_flow", "cond", plait.cond),
     ("functorch.compile", "aot_function", aot.aot_function),
@@ -59,6 +59,24 @@ def test_torch_compile_still_works(installed):
     x = torch.randn(3)
     fn = torch.compile(lambda x: torch.func.grad(torch.sum)(x) * x.sin(), backend="aot_eager")
     check(fn(x), x.sin())
+
+
+def test_functorchs_names_still_warn_that_they_are_deprecated(installed):
+    import functorch
+
+    with pytest.warns(FutureWarning, match="Please use `torch.vmap`"):
+        mapped = functorch.vmap(torch.sin)
+    assert repr(mapped).startswith("<plait.vmap")
+
+
+def test_partitioner_serves_both_plait_and_pytorch(installed):
+    from functorch import compile as names
+
+    for wrap in names.aot_function, names.compiled_function:
+        x = torch.randn(3, requires_grad=True)
+        cut = names.min_cut_rematerialization_partition
+        wrap(lambda x: x.sin(), names.nop, partition_fn=cut)(x).sum().backward()
+        check(x.grad, x.cos())
 
 
 SCRIPT = """

@@ -228,6 +228,14 @@ def test_make_fx_holds_for_other_inputs(mode, inner):
     check(module(xs[1], labels[1]), want)
 
 
+def test_constants_are_folded_unseen_by_an_outer_trace():
+    scaled = plait.vmap(lambda x: x * torch.ones(()).exp().exp())
+    xs = torch.randn(17, 11)
+    # An outer trace would take the folding for Python that reads a value, which make_fx refuses.
+    module = plait.make_fx(plait.grad(lambda xs: scaled(xs).sum()))(xs)
+    check(module(xs), torch.ones_like(xs).exp().exp())
+
+
 def test_make_fx_keeps_draws_random():
     x = torch.zeros(4)
     module = make_fx(vmap(lambda x: x + torch.rand(()), randomness="different"))(x)

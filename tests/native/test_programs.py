@@ -120,8 +120,6 @@ def run_and_record(program, batch, built):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program_is_one_kernel_for_every_batch_and_width(program, built):
-    fn, args, _ = program(2)
-    plait.compile(fn, "aten")(*args)  # a process' first trace may see PyTorch set itself up
     graph, inputs = run_and_record(program, 37, built)
     assert is_one_kernel(graph)
     other, _ = run_and_record(program, 50, built)

@@ -59,6 +59,8 @@ def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
     elif op is p.neg or op is p.conjugate:
         if twice := made_by(a, op):
             return twice.inputs[0]
+    elif op is p.bitwise_or and number_in(b) == 0:
+        return a
     elif op is p.where and (choice := number_in(a)) is not None:
         return inputs[1] if choice else b
     return None

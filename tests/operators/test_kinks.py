@@ -34,6 +34,14 @@ CASES = {
         lambda x: x[0].clamp(x[1], x[2]).sum(),
         [[1.0, 2, 5, 1, 4], [1, 0, 3, 1, 1], [2, 2, 1, 1, 1]],
     ),
+    "clamp_of_nan": (
+        lambda x: (x.clamp(-1, 1) + x.clamp_min(0) + x.clamp_max(0)).sum(),
+        [math.nan, 0.5],
+    ),
+    "clamp_to_nan": (
+        lambda x: (x[0].clamp(x[1], x[2]) + x[0].clamp_min(x[1]) + x[0].clamp_max(x[2])).sum(),
+        [[math.nan, 1, 1, 3], [0, math.nan, 0, 0], [2, 2, math.nan, 2]],
+    ),
     "prelu": (lambda x: F.prelu(x[1:], x[:1]).sum(), [0.3, 0, -1, 1]),
     "logits": (lambda x: F.binary_cross_entropy_with_logits(x, torch.ones_like(x)), POINTS),
     "saturated": (lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)), POINTS),

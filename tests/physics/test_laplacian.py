@@ -97,6 +97,21 @@ def test_pair_features_carry_three_tangents_for_each_particle():
     assert largest_value(plait.laplacian(energy), torch.randn(20, 3)) == 3 * 20 * 20 * 16
 
 
+def test_the_warning_of_a_hessian_names_the_function():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return 2 * cotangent * ctx.saved_tensors[0]
+
+    with pytest.warns(match="at Square,"):
+        assert plait.laplacian(lambda x: Square.apply(x).sum())(torch.randn(3)) == 6
+
+
 @pytest.mark.parametrize("fn", ONE_SIDED.values(), ids=ONE_SIDED)
 def test_autograd_decides_where_the_modes_differ(fn):
     x = torch.randn(3)

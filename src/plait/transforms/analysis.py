@@ -38,12 +38,17 @@ def outputs_depending_on(graph: Graph, inputs: Sequence[bool]) -> Flags:
     return tuple(value in found for value in graph.outputs)
 
 
-def outputs_with_gradient(graph: Graph, inputs: Sequence[bool]) -> Flags:
-    """The outputs that would require grad if the flagged inputs did."""
+def with_gradient(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
+    """The values that would require grad if the flagged inputs did."""
     found = set(pick(graph.inputs, inputs))
     for node in graph.nodes:
         if not isinstance(node.op, Detach) and not found.isdisjoint(node.inputs):
             found.update(value for value in node.outputs if value.type.is_differentiable)
+    return found
+
+
+def outputs_with_gradient(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    found = with_gradient(graph, inputs)
     return tuple(value in found for value in graph.outputs)
 
 

@@ -6,7 +6,7 @@ from plait.ir import Graph, Node, Op, Value, prune
 from plait.ops import pointwise as p
 from plait.ops.base import Primitive, PullbackOp
 from plait.ops.opaque import Aten, ElementwiseAten
-from plait.transforms.analysis import Flags, dependents, pick
+from plait.transforms.analysis import Flags, dependents, influences, pick, with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.control.scan import Recurrence
 from plait.transforms.control.switch import MappedSwitch, Switch
@@ -17,8 +17,11 @@ def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
 
     `no_grad` stops only reverse mode, and a user's own rules need not be the true derivative.
     """
+    useful = influences(graph, [True] * len(graph.outputs))
     for node in _varying_nodes(graph, wrt):
         op = node.op
+        if useful.isdisjoint(node.outputs):  # detached, as the forward of a Function is
+            continue
         if isinstance(op, PullbackOp):
             if not isinstance(op, Aten | Loop | Switch | MappedSwitch | Recurrence):
                 return node
@@ -42,7 +45,7 @@ def masked_roots(graph: Graph, wrt: Flags) -> set[Value]:
 
     At `sqrt(relu(x))` forward mode multiplies 0 by inf, where reverse mode masks the inf.
     """
-    varying = dependents(graph, wrt)
+    varying = with_gradient(graph, wrt)
     masked: set[Value] = set()
     roots: set[Value] = set()
     for op, inputs, outputs, _ in _varying_nodes(graph, wrt):

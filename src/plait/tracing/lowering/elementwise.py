@@ -10,6 +10,7 @@ from plait import _torch
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
+from plait.ops.markers import Detach
 from plait.ops.slicing import select, stack
 from plait.tracing.lowering.rules import Float, coerce, lowers, promoted, working
 
@@ -108,12 +109,16 @@ def _where(out: Type, mask: Value, a: Value, b: Value) -> Value:
 lowers("masked_fill", floats=True)(lambda out, x, mask, value: _where(out, mask, value, x))
 
 
+_OPPOSITES = {p.lt: p.ge, p.le: p.gt, p.gt: p.le, p.ge: p.lt}
+
+
 def _bounded(x: Value, low: Any, high: Any, tests: tuple[p.Pointwise, p.Pointwise]) -> Value:
-    """`x`, or the bound that `tests` find it beyond. A NaN bound gives NaN."""
-    for bound, is_beyond in zip((low, high), tests):
-        if bound is not None:
-            x = p.where(p.bitwise_or(is_beyond(x, bound), p.ne(bound, bound)), bound, x)
-    return x
+    """`x`, or the bound that `tests` find it beyond. A NaN anywhere gives NaN, with no slope."""
+    *first, (bound, is_beyond) = [pair for pair in zip((low, high), tests) if pair[0] is not None]
+    for other, test in first:
+        x = p.where(p.bitwise_or(test(x, other), p.ne(other, other)), other, x)
+    outside = p.where(is_beyond(x, bound), bound, math.nan) if x.type.is_differentiable else bound
+    return p.where(_OPPOSITES[is_beyond](x, bound), x, outside)
 
 
 @lowers("clamp", floats=True)
@@ -129,7 +134,8 @@ def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
     if low is None or high is None:
         return p.minimum(x, high) if low is None else p.maximum(x, low)
     shared = p.minimum(p.maximum(x, low), high)
-    return p.where(p.eq(low, high), _bounded(x, low, high, (p.lt, p.gt)), shared)
+    y = p.where(p.eq(low, high), _bounded(x, low, high, (p.lt, p.gt)), shared)
+    return p.where(p.ne(y, y), x + Detach()(y), y)  # at a NaN, only `x` has a slope
 
 
 lowers("clamp_min", floats=True)(lambda out, x, low: _clamp(out, x, low, None))

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Graph, Source, Type, Value, build_graph, inline, prune, warn_once
+from plait.ir import Graph, Op, Source, Type, Value, build_graph, inline, prune, warn_once
 from plait.ops.constants import Iota, or_zeros
 from plait.ops.layout import Diagonal, reshape, total
+from plait.ops.markers import NoGrad
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.batching import Loop
+from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
 from plait.transforms.laplacian.forward import forward_laplacian
@@ -39,7 +41,7 @@ class Laplacian(Composite):
         body = flatten(self.body)
         chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
         if node := next(filter(None, (one_sided_node(y, self.wrt) for y in chosen)), None):
-            _warn_of_hessian(node.op.name, node.source)
+            _warn_of_hessian(node.op, node.source)
             found = [self._in_reverse(graph, inputs) for graph in chosen]
         elif self.chunk is not None and masked_roots(body, self.wrt):
             found = [self._in_reverse(graph, inputs) for graph in chosen]
@@ -85,7 +87,9 @@ class Laplacian(Composite):
         return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]
 
 
-def _warn_of_hessian(name: str, source: Source | None) -> None:
+def _warn_of_hessian(op: Op, source: Source | None) -> None:
+    name = op.rules.name if isinstance(op, Custom) else op.name
+    name = "torch.no_grad()" if isinstance(op, NoGrad) else name
     problem = f"laplacian: forward mode may not match autograd at {name}, so a Hessian is built."
     advice = "The answer is right, but slow. Plain operators and detach() keep the fast path."
     warn_once(problem, advice, source)

@@ -16,6 +16,15 @@ z, ints = x.to(torch.complex64), x.long()
 sin, add, total = torch.sin, torch.add, torch.sum
 
 
+class MappedIf(nn.Module):
+    def forward(self, x):
+        return vmap(lambda x: x if x > 0 else -x)(x)
+
+
+def jagged():
+    return torch.nested.nested_tensor([xs, xs[:1]], layout=torch.jagged)
+
+
 def linear():
     return nn.Linear(3, 3, dtype=x.dtype)
 
@@ -141,6 +150,10 @@ ROWS = [
     (IndexError, "Dimension out of range", lambda: vmap(sin, 0, 2)(xs)),
     (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vjp(sin, x), **SYMBOLIC)(x)),
     (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vmap(sin)(x), **SYMBOLIC)(x)),
+    (NotImplementedError, "nested tensor", lambda: vmap(sin, 2)(jagged())),
+    (NotImplementedError, "nested tensor", lambda: grad(total)(jagged())),
+    (NotImplementedError, "nested tensor", lambda: jvp(sin, (jagged(),), (jagged(),))),
+    (RuntimeError, "torch.export", lambda: torch.export.export(MappedIf(), (x,))),
     (NotImplementedError, "jit.trace", lambda: torch.jit.trace(lambda x: vmap(sin)(x), xs)),
     (TypeError, "Expected a function", lambda: grad(x)),
     (TypeError, "to be an nn.Module", lambda: functional_call(sin, {}, x)),

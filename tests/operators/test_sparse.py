@@ -52,3 +52,24 @@ def test_other_uses_run_as_eager_code(use):
     sparse, xs = torch.eye(2).to_sparse(), torch.randn(3, 2, 2)
     got = vmap(lambda x: use(sparse, x))(xs)
     check(got, loop(lambda x: use(sparse, x), xs))
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+def test_a_jagged_tensor_inside_the_function_runs_as_eager_code():
+    jagged = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(1, 3)], layout=torch.jagged)
+
+    def loss(weight):
+        return torch.nn.functional.linear(jagged, weight).sin().values().sum()
+
+    weights = torch.randn(2, 4, 3)
+    check(vmap(grad(loss))(weights), loop(derivative(loss), weights))
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+def test_eager_code_is_held_to_the_randomness_mode():
+    def noisy(x):
+        return x.to_sparse().to_dense() + torch.rand(())
+
+    with pytest.raises(RuntimeError, match="randomness error mode"):
+        vmap(noisy)(torch.zeros(3, 2))
+    assert len(vmap(noisy, randomness="same")(torch.zeros(3, 2)).unique()) == 1

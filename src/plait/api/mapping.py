@@ -120,9 +120,6 @@ class _MappedArguments:
                 self.take(position, arg, dims)
         if not self.batches:
             raise self.error("Expected at least one Tensor to vmap over.")
-        for batch in self.batches:
-            if type(batch) is not Tensor:
-                require_plain_sizes(batch)
         if len({batch.shape[0] for batch in self.batches}) > 1:
             sizes = [batch.shape[0] for batch in self.batches]
             raise self.error(
@@ -148,6 +145,7 @@ class _MappedArguments:
                     "We cannot vmap over non-Tensor arguments.",
                     f"Use None as the in_dim of argument {position}.",
                 )
+            require_plain_sizes(leaf)
             if not -leaf.ndim <= dim < leaf.ndim:
                 raise self.error(
                     f"Got in_dim={dim} for some input, but that input is a Tensor of "

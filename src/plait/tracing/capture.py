@@ -248,9 +248,6 @@ def _forget_traced_history(trace: Trace) -> None:
 def _finish(
     trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
 ) -> Traced:
-    if trace.has_guards and _torch.is_making_fx():
-        problem = "make_fx: Python read the value of a tensor, which the graph would keep for ever."
-        raise RuntimeError(located(problem, "Use torch.where or plait.cond."))
     operands = trace.operands
     written = {i: x.view.cell.is_recorded for i, x in enumerate(operands) if x.is_written}
     outputs = results + [operands[i].view.cell.value for i in written]

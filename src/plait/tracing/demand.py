@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Source, Type, Value, user_source, warn_once
+from plait import _torch
+from plait.ir import Graph, Source, Type, Value, located, user_source, warn_once
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
 from plait.ops.collectives import for_python
@@ -46,6 +47,11 @@ def evaluate(trace: Trace, tensor: Tensor) -> Rows:
 
 def value_of(trace: Trace, tensor: Tensor) -> Tensor:
     """A real tensor equal to `tensor`. From here on the trace holds only where that is so."""
+    if _torch.is_making_fx() and not trace.is_definition:
+        problem = "Python read the value of a tensor, which an exported graph would keep for ever."
+        raise RuntimeError(
+            located(f"make_fx or torch.export: {problem}", "Use torch.where or plait.cond.")
+        )
     result, levels = evaluate(trace, tensor)
     source = user_source()
     with untraced():

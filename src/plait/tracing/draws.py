@@ -47,7 +47,7 @@ def drawn(trace: Trace | None, draw: Draw) -> Tensor:
         return trace.nested.draw(trace, draw)
     batch = trace.batch
     if trace.refuses_draws or (batch is not None and batch.randomness == "error"):
-        raise _refusal("vmap" if batch else "jacfwd")
+        raise refusal_to_draw("vmap" if batch else "jacfwd")
     outcome = drawn(trace.parent, draw) if batch is None else _for_batch(trace.parent, batch, draw)
     if trace.is_reused:
         trace.draws[len(trace.operands)] = draw
@@ -59,7 +59,7 @@ def draws_per_example(trace: Trace) -> bool:
     return trace.batch is not None and trace.batch.randomness == "different"
 
 
-def _refusal(transform: str) -> RuntimeError:
+def refusal_to_draw(transform: str) -> RuntimeError:
     each = "example" if transform == "vmap" else "column"
     return RuntimeError(
         located(

@@ -11,6 +11,7 @@ from plait.ops.sparse import SparseProduct
 from plait.tracing.lowering.signature import tensors_in
 from plait.tracing.modes import Recording, untraced
 from plait.tracing.trace import Trace
+from plait.tracing.tracer import not_dense_error
 
 _PRODUCTS = ("mm", "mv", "_sparse_mm")
 _SUMS = ("addmm", "addmv", "_sparse_addmm")
@@ -23,6 +24,8 @@ def _is_sparse(x: Any) -> bool:
 def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Record an operator that has a sparse operand."""
     name, tensors = op.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
+    if any(x.is_nested for x in tensors):
+        raise not_dense_error()
     for x in filter(_is_sparse, tensors):
         trace.rely_on(x)
     if tensors and all(map(_is_sparse, tensors)):

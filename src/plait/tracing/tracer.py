@@ -15,8 +15,17 @@ class NotDense(NotImplementedError):
     """A tensor has no strides, so no tracer can stand for it."""
 
 
+def not_dense_error() -> NotDense:
+    problem = "plait does not support sparse, nested or quantized tensors here."
+    return NotDense(located(problem, "Pass a dense tensor instead."))
+
+
 def require_plain_sizes(tensor: Tensor) -> None:
-    if torch.SymInt in map(type, tensor.shape):
+    if tensor.is_nested:
+        problem = "plait cannot map over a nested tensor, or differentiate with respect to one."
+        advice = "Pad it with torch.nested.to_padded_tensor, or let the function close over it."
+        raise NotImplementedError(located(problem, advice))
+    if type(tensor) not in (Tensor, Tracer) and torch.SymInt in map(type, tensor.shape):
         problem = "plait does not support tensors with symbolic sizes."
         raise NotImplementedError(located(problem, "Trace with static shapes."))
 
@@ -35,8 +44,7 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> Layout:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            problem = "plait does not support sparse, nested or quantized tensors here."
-            raise NotDense(located(problem, "Pass a dense tensor instead."))
+            raise not_dense_error()
         if type(tensor) is not Tensor:
             require_plain_sizes(tensor)
         return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())

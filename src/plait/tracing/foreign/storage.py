@@ -20,6 +20,7 @@ _SYMPTOMS = (
     "Attempted to use an uninitialized parameter",  # a lazy module's first call
     "sparse tensors only as constant factors",
     "sparse, nested or quantized tensors",
+    "NestedTensorImpl doesn't support sizes",
     "assigning to .data cannot change",
     "a write through a view of another dtype",
     "returns shapes that depend on the values",

@@ -13,6 +13,7 @@ from plait import _torch
 from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Foreign, Kernel, history, tracked
+from plait.tracing.draws import refusal_to_draw
 from plait.tracing.foreign.storage import needs_storage
 from plait.tracing.program import Program
 from plait.tracing.trace import tracing
@@ -77,10 +78,12 @@ def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -
 def run_in_loop(
     body: Body, batches: Sequence[Tensor], randomness: str
 ) -> list[tuple[Sequence[Tensor], Any]]:
-    """`body` on each row of the `batches`."""
+    """`body` on each row of the `batches`. The first may always draw, as a lazy module does."""
     state, outcomes = torch.get_rng_state(), []
     for i in range(len(batches[0])):
         if randomness == "same":
             torch.set_rng_state(state)
         outcomes.append(body(*[x[i] for x in batches]))
+        if randomness == "error" and not torch.equal(state, state := torch.get_rng_state()) and i:
+            raise refusal_to_draw("vmap")
     return outcomes

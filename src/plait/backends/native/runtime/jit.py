@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from plait.backends.native.codegen.driver import ENTRY
+from plait.backends.native.runtime import residency
 from plait.backends.native.target import Target, host
 from plait.ir.threads import new_lock
 
@@ -22,12 +23,16 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 def _llvm() -> Any:
     from llvmlite import binding  # slow to import, and many programs never compile
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    residency.release("libllvmlite.so")
     return binding
 
 
 def _machine(target: Target) -> Any:
+    if target.triple != host().triple:  # the other targets' code would take 10 MB of memory
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     # The text is already simplified, so no IR pass runs, and more effort here gains nothing.
     return (
         _llvm()

@@ -36,6 +36,11 @@ def _width(task: Task, target: Target) -> int:
     return target.vector_bytes // max(4, *[value.dtype.itemsize for value in values])
 
 
+def blocks(batch: int, width: int) -> float:
+    """A few spare lanes are not counted, or nearby batch sizes would get different kernels."""
+    return math.ceil(batch / width) if batch < 4 * width else batch / width
+
+
 def _instructions(task: Task) -> float:
     """For each position that the task visits."""
     if task.kind in VIEWS or task.kind in CONSTANTS:
@@ -93,7 +98,7 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     """With the axis `classes` along the lanes. A task that has none of them is scalar code."""
     batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
-    count = math.ceil(batch / width) * task.volume / batch * _instructions(task)
+    count = blocks(batch, width) * task.volume / batch * _instructions(task)
     if (
         batch == 1
         and task.kind in FACTORISATIONS
@@ -118,7 +123,7 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     sides = zip(task.node.inputs + task.node.outputs, task.operands + task.results)
     weights = [x for x, axes in sides if classes.isdisjoint(axes) and _bytes(x) > _CACHE_BYTES]
     is_streamed = any(task.volume < 4 * batch * x.type.size for x in weights)
-    return count * PRODUCT_INSTRUCTION * (1.35 if is_streamed else 1)
+    return count * PRODUCT_INSTRUCTION * (1.15 if is_streamed else 1)
 
 
 def crossing(value: Value, dims: tuple[int, ...], target: Target) -> float:

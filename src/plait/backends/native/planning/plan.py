@@ -224,7 +224,7 @@ def _kernel(
         return appraisal
     batch, (each, once) = fusion.lanes.batch, appraisal
     width = target.vector_bytes // 4
-    work = (each * math.ceil(batch / width) * width + once) * cost.PRODUCT_INSTRUCTION
+    work = (each * cost.blocks(batch, width) * width + once) * cost.PRODUCT_INSTRUCTION
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
     return Kernel(

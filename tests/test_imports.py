@@ -88,3 +88,12 @@ def test_a_plain_transform_loads_no_compiler(heavy):
         f"sys.exit({heavy!r} in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_compiling_a_large_sum_loads_no_algebra_system():
+    program = (
+        "import sys, torch, plait\n"
+        "total = plait.compile(lambda x: x.sum(0))(torch.ones(3000, 3000))\n"
+        "sys.exit('sympy' in sys.modules or total.tolist() != [3000] * 3000)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -123,6 +123,10 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
     """
     sizes = [x.span() for x in operands if isinstance(x, Layout)]
     if max(sizes, default=0) > _LARGEST_PROBE:
+        if _is_plain_reduction(signature, operands):
+            shape, dtype, device = operands[0].type  # type: ignore[union-attr]
+            zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            return signature.apply(signature.op, [zeros])
         try:
             return _probe_meta(signature, operands)
         except (RuntimeError, NotImplementedError):
@@ -133,6 +137,15 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
         if not _is_about_values(error):
             raise
         return _probe_meta(signature, operands)
+
+
+def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]) -> bool:
+    """These can run on one repeated zero. Their meta functions take a second to import SymPy."""
+    x, *others = operands
+    if others or torch.Tag.reduction not in signature.op.tags or not isinstance(x, Layout):
+        return False
+    is_plain = x == Layout.contiguous(x.type) and x.type.dtype.is_floating_point
+    return is_plain and x.type.size <= 16 * _LARGEST_PROBE
 
 
 def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list[Any]:

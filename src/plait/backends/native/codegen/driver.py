@@ -15,11 +15,13 @@ from plait.backends.native.lowering.expr import Expr
 
 ENTRY = "run"
 
+Stages = list[tuple[list[str], int]]  # functions to call in order, and how many times over
+
 _SHARED_ADDING_BYTES = 64 * 1024
 _MEMBER = "ptr %table, i64 %worker"  # the parameters of a function that a whole team runs
 
 
-def define(module: Module, frame: Frame, once: list[str], per_block: list[str]) -> None:
+def define(module: Module, frame: Frame, once: list[str], per_block: Stages) -> None:
     code = Code(module)
     entries = frame.output_field(len(frame.form.outputs))
     code.do(f"%table = alloca [{entries} x i64], align 64")
@@ -93,7 +95,7 @@ def _part_of(code: Code, part: Operand, parts: Operand, count: Operand, size: in
     return [code.mul(code.let(f"udiv i64 {edge}, {parts}"), size) for edge in edges]
 
 
-def _define_worker(module: Module, frame: Frame, units: list[str]) -> str:
+def _define_worker(module: Module, frame: Frame, stages: Stages) -> str:
     code, width = Code(module), frame.width
     memory, batch = field(code, Field.MEMORY, "ptr"), field(code, Field.BATCH)
     slices, partials = field(code, Field.SLICES), _partials(code, frame)
@@ -110,7 +112,10 @@ def _define_worker(module: Module, frame: Frame, units: list[str]) -> str:
             code.clear(frame.address(code, pack), pack.data.size * frame.element_bytes(pack))
         with code.each(stop, start, width) as first:
             count = code.least(code.sub(batch, first), width)
-            _call(code, units, "%scratch", memory, "%table", partial, first, count)
+            for units, turns in stages:
+                with code.each(turns) as position:
+                    code.store(position, note(code, Note.POSITION), I64)
+                    _call(code, units, "%scratch", memory, "%table", partial, first, count)
         for total in frame.totals:
             _fold_lanes(code, frame, total, partial)
     code.do("ret void")

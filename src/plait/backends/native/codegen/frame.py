@@ -3,8 +3,9 @@
 import enum
 from collections.abc import Iterable
 
-from plait.backends.native.codegen.schedule import Schedule, Unit, reads, writes
+from plait.backends.native.codegen.schedule import Schedule, Stage
 from plait.backends.native.codegen.text import Code
+from plait.backends.native.codegen.units import Unit, reads, writes
 from plait.backends.native.form import BYTES, Form
 from plait.backends.native.lowering.buffers import size_of
 from plait.backends.native.lowering.expr import Expr
@@ -37,7 +38,8 @@ class Note(enum.IntEnum):
 
     SLICE_START = -8  # the first example of its slice
     SLICE_STOP = -16  # the end of the slice's last block
-    CLAIMED = -24  # how many of its jobs have been taken, by any worker
+    POSITION = -24  # of the sweep that is running
+    CLAIMED = -32  # how many of its jobs have been taken, by any worker
 
 
 def note(code: Code, which: Note, scratch: str = "%scratch") -> str:
@@ -70,7 +72,8 @@ class Frame:
                 self.partials[number] = self.partial_bytes
                 self.partial_bytes += rounded_up(form.around_lanes(slot)[1] * BYTES[slot.dtype])
 
-        exports = [u for u in schedule.once + schedule.per_block if _is_export(u)]
+        units = [unit for stage in schedule.per_block for unit in stage.units]
+        exports = [unit for unit in schedule.once + units if _is_export(unit)]
         self.totals = [x for x in exports if isinstance(x, Expr) and x.data.is_summed]
         self._outputs = {x.args[0]: x for x in exports if isinstance(x, Expr) and not x.varying}
         for x in (x for unit in schedule.once for x in writes(unit, self.packs)):
@@ -116,12 +119,19 @@ class Frame:
         self.lasting_bytes += rounded_up(size)
         return code.at("%scratch", -self.lasting_bytes)
 
-    def _allocate(self, units: list[Unit], lasting: Iterable[Expr]) -> None:
+    def _allocate(self, stages: list[Stage], lasting: Iterable[Expr]) -> None:
         """Give each varying value a slot, which is free again after the last unit that uses it."""
         free: dict[int, list[int]] = {}
-        last_uses = {}
-        for i, unit in enumerate(units):
-            last_uses.update(dict.fromkeys((*reads(unit), *writes(unit, self.packs)), i))
+        last_uses: dict[Expr, int] = {}
+        units: list[Unit] = []
+        for stage in stages:
+            # What a sweep finds in memory, it needs again on its next turn.
+            found = set(last_uses) if stage.turns > 1 else ()
+            end = len(units) + len(stage.units) - 1
+            for i, unit in enumerate(stage.units, len(units)):
+                for x in (*reads(unit), *writes(unit, self.packs)):
+                    last_uses[x] = end if x in found else i
+            units += stage.units
         for x in lasting:
             self._take(x, free)
             del last_uses[x]

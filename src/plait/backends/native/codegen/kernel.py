@@ -7,8 +7,10 @@ from plait.backends.native.codegen import driver, prefetching, products, transpo
 from plait.backends.native.codegen.factorisations import write_routine
 from plait.backends.native.codegen.frame import PARAMETERS, Frame
 from plait.backends.native.codegen.nests import write_nest
-from plait.backends.native.codegen.schedule import Nest, Product, Schedule, Unit, schedule
+from plait.backends.native.codegen.schedule import Schedule, schedule
+from plait.backends.native.codegen.sweeps import in_phases
 from plait.backends.native.codegen.text import Code, Module
+from plait.backends.native.codegen.units import Nest, Product, Unit
 from plait.backends.native.form import BYTES, FLOATS, Form
 from plait.backends.native.lowering.program import lower
 from plait.backends.native.target import Target
@@ -29,26 +31,28 @@ class Needs(NamedTuple):
 
 
 def generate(form: Form, target: Target) -> tuple[str, Needs]:
-    roots = lower(form)
-    plan = schedule(roots, target, target.accumulators)
-    native = _native_width(plan, target)
-    vectors = _vectors_per_block(plan)
+    phases = in_phases(lower(form), target.vector_bytes)
+    plan = schedule(phases, target, target.accumulators)
+    native, vectors = _native_width(_work(plan), target), _vectors_per_block(_work(plan))
     if vectors > 1:
-        plan = schedule(roots, target, target.accumulators // vectors)
+        plan = schedule(phases, target, target.accumulators // vectors)
     frame, module = Frame(form, plan, target, native * vectors), Module()
-    nests = {unit: _instructions(unit) for unit in plan.per_block if isinstance(unit, Nest)}
-    shares = prefetching.shares(frame, nests)
-    once, per_block = (
-        [name for unit in units if (name := _define(module, frame, unit, shares))]
-        for units in (plan.once, plan.per_block)
+    unswept = [unit for stage in plan.per_block if stage.turns == 1 for unit in stage.units]
+    shares = prefetching.shares(
+        frame, {u: _instructions(u) for u in unswept if isinstance(u, Nest)}
     )
+
+    def defined(units: list[Unit]) -> list[str]:
+        return [name for unit in units if (name := _define(module, frame, unit, shares))]
+
+    once, per_block = defined(plan.once), [(defined(units), n) for units, n in plan.per_block]
     driver.define(module, frame, once, per_block)
     needs = Needs(
         frame.width,
         frame.shared_bytes,
         frame.worker_bytes,
         frame.partial_bytes,
-        sum(map(_instructions, plan.per_block)) * vectors,
+        sum(_work(plan).values()) * vectors,
         sum(
             _instructions(u) // (3 if isinstance(u, Nest) and u.vector_axis(target) else 1)
             for u in plan.once
@@ -73,10 +77,15 @@ def _instructions(unit: Unit) -> int:
     return 2 * unit.data.size if unit.op in ("input", "pack") and unit.varying else 0
 
 
-def _native_width(plan: Schedule, target: Target) -> int:
+def _work(plan: Schedule) -> dict[Unit, int]:
+    """Each unit's instructions for one block."""
+    return {unit: turns * _instructions(unit) for units, turns in plan.per_block for unit in units}
+
+
+def _native_width(work: dict[Unit, int], target: Target) -> int:
     """How many of the prevailing floats fill a register."""
     counts: Counter[str] = Counter()
-    for unit in plan.per_block:
+    for unit in work:
         nodes = (
             unit.nodes
             if isinstance(unit, Nest)
@@ -89,20 +98,20 @@ def _native_width(plan: Schedule, target: Target) -> int:
     return target.vector_bytes // BYTES[max(FLOATS, key=counts.__getitem__)]
 
 
-def _vectors_per_block(plan: Schedule) -> int:
+def _vectors_per_block(work: dict[Unit, int]) -> int:
     """Two vectors at once use each weight twice, where a block has only one row to multiply."""
-    total = sum(map(_instructions, plan.per_block))
+    total = sum(work.values())
     if total < _TINY:
         return 4 if total < _TINY // 2 else 2
-    chains = [u for u in plan.per_block if isinstance(u, Nest) and not u.outer | u.inner]
-    if 2 * sum(_instructions(u) for u in chains if u.copies > 1) > total:
+    chains = [u for u in work if isinstance(u, Nest) and not u.outer | u.inner]
+    if 2 * sum(work[u] for u in chains if u.copies > 1) > total:
         return 2
     lone = [
         unit
-        for unit in plan.per_block
+        for unit in work
         if isinstance(unit, Product) and [x.axes.bit_count() for x in unit.rows] == [1]
     ]
-    return 2 if 16 * sum(map(_instructions, lone)) > total else 1
+    return 2 if 16 * sum(work[unit] for unit in lone) > total else 1
 
 
 def _define(

@@ -4,10 +4,10 @@ import itertools
 from contextlib import ExitStack
 
 from plait.backends.native.codegen import arithmetic
-from plait.backends.native.codegen.frame import LINE, Field, Frame, field
+from plait.backends.native.codegen.frame import LINE, Field, Frame, Note, field, note
 from plait.backends.native.codegen.prefetching import Lines
-from plait.backends.native.codegen.schedule import REDUCTIONS, Nest, is_leaf
 from plait.backends.native.codegen.text import Code, Operand, constant, in_memory, vector
+from plait.backends.native.codegen.units import REDUCTIONS, Nest, is_leaf
 from plait.backends.native.form import BOOL, BYTES, I64
 from plait.backends.native.lowering.buffers import Place, natural
 from plait.backends.native.lowering.expr import Expr, members
@@ -34,6 +34,8 @@ class _Writer:
         self.values: dict[tuple[Expr, Corner], str] = {}
         self.loaded: dict[tuple[Expr, Corner], str] = {}  # the most recently used last
         self.pointers: dict[object, str] = {}
+        # A place may also move with the sweep that the nest is in.
+        self.position = code.load(note(code, Note.POSITION), I64) if nest.nodes[0].varying else ""
         self.valid = ""  # which lanes hold an example
 
     def write(self, prefetched: list[Lines]) -> None:
@@ -205,7 +207,7 @@ class _Writer:
         if key not in self.pointers:
             pointer = base if isinstance(base, str) else self.pointers[base]
             for axis, stride in place.strides:
-                pointer = code.at(pointer, self.indices[axis], stride * size)
+                pointer = code.at(pointer, self.indices.get(axis, self.position), stride * size)
             self.pointers[key] = pointer
         within = sum(at * dict(place.strides).get(axis, 0) for axis, at in corner)
         return code.at(self.pointers[key], offset + (place.offset + within) * size)

@@ -7,8 +7,8 @@ import itertools
 from typing import NamedTuple
 
 from plait.backends.native.codegen.frame import LINE, Frame, field
-from plait.backends.native.codegen.schedule import Nest, Unit
 from plait.backends.native.codegen.text import Code
+from plait.backends.native.codegen.units import Nest, Unit
 from plait.backends.native.form import BYTES
 
 # The processor finds smaller blocks of results by itself, and larger ones would not stay cached.

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.codegen.frame import LINE, Frame, Note, field, note, rounded_up
-from plait.backends.native.codegen.schedule import Product
 from plait.backends.native.codegen.text import Code, Operand, vector
 from plait.backends.native.codegen.transposes import Matrix, transpose
+from plait.backends.native.codegen.units import Product
 from plait.backends.native.form import BYTES, I64
 from plait.backends.native.lowering.buffers import Place, located, natural
 from plait.backends.native.lowering.expr import Expr, members

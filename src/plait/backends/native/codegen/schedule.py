@@ -6,21 +6,30 @@ there is. Uniform expressions are scheduled apart, to run once for the whole bat
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait.backends.native.codegen.order import interleaved
-from plait.backends.native.form import BYTES, FLOATS
-from plait.backends.native.lowering.buffers import Place, located, natural
-from plait.backends.native.lowering.expr import Expr, members, reachable
+from plait.backends.native.codegen.sweeps import Phases
+from plait.backends.native.codegen.units import (
+    BUFFERS,
+    REDUCTIONS,
+    WHOLE,
+    WRITES,
+    Nest,
+    Product,
+    Unit,
+    Weights,
+    as_product,
+    is_leaf,
+    operands,
+    reads,
+    space_of,
+    writes,
+)
+from plait.backends.native.lowering.expr import Expr, reachable
 from plait.backends.native.target import Target
 
-REDUCTIONS = ("sum", "max", "min")
-WRITES = ("store", "accumulate", "fault")
-_WHOLE = ("routine", "outer", "export")
-_BUFFERS = ("input", "pack", "routine")
-
+_ONCE = -(2**30)  # the phase of uniform work
 # LLVM's time for a function grows faster than its length.
 _LONGEST_FUNCTION = 600
 # The processor overlaps chains of dependent instructions by itself, up to about this length.
@@ -28,157 +37,67 @@ _LONGEST_HIDDEN_CHAIN = 10
 _MOST_DUPLICATED = 12_000  # expressions in a kernel whose loops may still be unrolled
 
 
-@dataclass(eq=False)
-class Nest:
-    """Loops over `outer` and, inside them, over `inner`, which the reductions run along."""
+class Stage(NamedTuple):
+    """Units that run in order, for each of `turns` positions if they are a sweep."""
 
-    outer: int
-    inner: int
-    nodes: list[Expr]
-    copies: int  # how many iterations are best interleaved
-    kept: set[Expr] = field(default_factory=set)  # those that later units read
-
-    def vector_axis(self, target: Target) -> tuple[int, int] | None:
-        """Uniform work has no examples to fill the lanes: the axis that does, and how many."""
-        first, axis = self.nodes[0], self.outer.bit_length() - 1
-        if first.varying or axis < 0:
-            return None
-        if any(x.op in ("load", "store") and len(x.args) > 1 for x in self.nodes):
-            return None
-        width = target.vector_bytes // max(4, *[BYTES[x.dtype] for x in self.nodes])
-        return (axis, width) if first.algebra.lengths[axis] >= width else None
-
-
-class Weights(NamedTuple):
-    """A matrix that all examples share, and the strides of the rows that it meets and makes."""
-
-    buffer: Expr
-    place: Place
-    depth: int  # the summed axis
-    column: int
-    row_stride: int
-    result_stride: int
-
-
-@dataclass(eq=False)
-class Product:
-    """Sums that multiply rows by the same weights."""
-
-    weights: Weights
-    rows: dict[Expr, Expr]  # for each sum, its varying factor
-
-
-# An input, a pack, a routine, an outer product or an export is a unit by itself.
-Unit = Nest | Product | Expr
+    units: list[Unit]
+    turns: int = 1
 
 
 class Schedule(NamedTuple):
     once: list[Unit]
-    per_block: list[Unit]
+    per_block: list[Stage]
     packs: dict[Expr, Expr]  # for each store
 
 
-def is_leaf(x: Expr) -> bool:
-    """Whether `x` is fetched where it is used, and never computed."""
-    return x.op == "const" or x.op == "seed" or (x.op == "load" and len(x.args) == 1)
-
-
-def operands(x: Expr) -> tuple[Expr, ...]:
-    """The arguments that are values, as opposed to buffers."""
-    return x.args[1:] if x.op == "load" else x.args
-
-
-def reads(unit: Unit) -> Iterator[Expr]:
-    """The buffers and kept values that `unit` takes from memory."""
-    if isinstance(unit, Product):
-        yield unit.weights.buffer
-        yield from (located(row)[0] for row in unit.rows.values())
-    elif isinstance(unit, Nest):
-        own = set(unit.nodes)
-        for node in unit.nodes:
-            if node.op == "load":
-                yield node.args[0]
-            for arg in operands(node):
-                if arg not in own and not arg.is_constant:
-                    yield located(arg)[0]
-    elif unit.op in _WHOLE:
-        yield from (located(arg)[0] for arg in unit.args)
-
-
-def writes(unit: Unit, packs: dict[Expr, Expr]) -> Iterable[Expr]:
-    if isinstance(unit, Nest):
-        return [packs.get(x, x) for x in unit.nodes if x in unit.kept or x in packs]
-    if isinstance(unit, Product):
-        return unit.rows
-    return [unit] if unit.op in _BUFFERS else []
-
-
-def schedule(roots: list[Expr], target: Target, accumulators: int) -> Schedule:
-    nodes = reachable(roots)
+def schedule(phases: Phases, target: Target, accumulators: int) -> Schedule:
+    nodes = reachable(phases.roots)
     packs = {store: x for x in nodes if x.op == "pack" for store in x.args}
-    ready, buffers = _levels(nodes)
-    by_level: dict[tuple[bool, int], list[Expr]] = {}
-    for x in nodes:
-        is_barrier = x.op in REDUCTIONS or x.op in _WHOLE
-        if is_barrier or x.op in WRITES or (x in buffers and x.op not in _BUFFERS):
-            by_level.setdefault((x.varying, ready[x] - is_barrier), []).append(x)
-    hoisted = {
-        arg: None
-        for x in nodes
-        if x.varying and x.op != "pack"
-        for arg in operands(x)
-        if not arg.varying and not is_leaf(arg)
-    }
-    by_level[False, len(nodes) * 2] = list(hoisted)
-
+    numbers = {x: phases.numbers.get(x, 0) if x.varying else _ONCE for x in nodes}
     scheduler = _Scheduler(target, accumulators, Counter(arg for x in nodes for arg in x.args))
-    phases: dict[bool, list[Unit]] = {False: [], True: []}
-    for (varying, _), level in sorted(by_level.items()):
-        phases[varying] += scheduler.level(level, varying)
-    _mark_kept(phases[False] + phases[True])
-    once, per_block = (_with_buffers(units, varying, packs) for varying, units in phases.items())
-    return Schedule(once, per_block, packs)
+    units: dict[int, list[Unit]] = {_ONCE: []}
+    for (number, _), level in sorted(_levels(nodes, numbers).items()):
+        units.setdefault(number, []).extend(scheduler.level(level, number != _ONCE))
+    _mark_kept([unit for phase in units.values() for unit in phase])
+    is_set_up: set[Expr] = set()
+    once, stages = _with_buffers(units.pop(_ONCE), False, packs, is_set_up), []
+    for number, phase in units.items():
+        listed = _with_buffers(phase, True, packs, is_set_up)
+        if number % 2:
+            stages.append(Stage([unit for unit in listed if isinstance(unit, Expr)]))
+            stages.append(Stage(phase, phases.turns))
+        else:
+            stages.append(Stage(listed))
+    return Schedule(once, stages, packs)
 
 
-def _levels(nodes: list[Expr]) -> tuple[dict[Expr, int], set[Expr]]:
-    """The first level at which each node can be used, and the nodes that loads read."""
-    ready: dict[Expr, int] = {}
-    buffers = set()
+def _levels(nodes: list[Expr], phases: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
+    """For each phase and level, the nodes that cannot wait for a user's loop."""
+    ready: dict[Expr, int] = {}  # the first level at which a node can be used in its phase
+    buffers = {x.args[0] for x in nodes if x.op == "load"}
+    levels: dict[tuple[int, int], list[Expr]] = {}
     for x in nodes:
-        level = max([ready[arg] for arg in x.args if arg.varying == x.varying], default=0)
+        level = max([ready[arg] for arg in x.args if phases[arg] == phases[x]], default=0)
         if x.op == "load":
             buffer = x.args[0]
-            buffers.add(buffer)
-            if buffer.varying == x.varying and buffer.op not in _BUFFERS + REDUCTIONS:
+            if phases[buffer] == phases[x] and buffer.op not in BUFFERS + REDUCTIONS:
                 level = max(level, ready[buffer] + 1)
-        ready[x] = level + (x.op in REDUCTIONS or x.op in _WHOLE or x.op == "pack")
-    return ready, buffers
-
-
-def as_product(x: Expr) -> tuple[Weights, Expr] | None:
-    """The weights and the row, if `x` is a varying row times a uniform matrix."""
-    if x.op != "sum" or x.data.bit_count() != 1 or x.args[0].op != "mul" or x.dtype not in FLOATS:
-        return None
-    matrix, row = sorted(x.args[0].args, key=lambda factor: factor.varying)
-    column = matrix.axes & ~row.axes
-    if matrix.varying or not row.varying or column.bit_count() != 1:
-        return None
-    if matrix.axes != column | x.data or not row.axes & x.data:
-        return None
-    (depth,), (across,) = members(x.data), members(column)
-    strides = dict(located(row)[1].strides)[depth], dict(natural(x).strides)[across]
-    return Weights(*located(matrix), depth, across, *strides), row
-
-
-def _space(x: Expr) -> int:
-    return x.axes | x.data if x.op in REDUCTIONS else x.axes
+        is_barrier = x.op in REDUCTIONS or x.op in WHOLE
+        ready[x] = level + (is_barrier or x.op == "pack")
+        if is_barrier or x.op in WRITES or (x in buffers and x.op not in BUFFERS):
+            levels.setdefault((phases[x], level), []).append(x)
+    for x in nodes:
+        for arg in operands(x):
+            if phases[arg] != phases[x] and x.op != "pack" and not is_leaf(arg):
+                levels.setdefault((phases[arg], 2 * len(nodes)), []).append(arg)
+    return levels
 
 
 def _is_cheaper_to_repeat(x: Expr) -> bool:
     """A scaling is free inside an addition, and an outer product is larger than its factors."""
     if x.op == "mul" and x.axes.bit_count() > 1:
         return all(arg.axes != x.axes for arg in x.args)
-    return x.op == "scale"
+    return x.op == "scale" or x.op == "repeat"
 
 
 class _Scheduler:
@@ -192,11 +111,14 @@ class _Scheduler:
         wanted: dict[int, dict[Expr, None]] = {}
 
         def want(x: Expr) -> None:
-            if x.varying == varying and not is_leaf(x) and x.op not in _BUFFERS:
-                wanted.setdefault(_space(x), {})[x] = None
+            if x.varying == varying and not is_leaf(x) and x.op not in BUFFERS:
+                wanted.setdefault(space_of(x), {})[x] = None
 
         for x in roots:
-            if x.op in _WHOLE:
+            if x in self.done:
+                continue
+            if x.op in WHOLE:
+                self.done.add(x)
                 last.append(x)
                 for arg in x.args:
                     want(arg)
@@ -298,10 +220,11 @@ def _mark_kept(units: list[Unit]) -> None:
             latest.update(dict.fromkeys(unit.nodes, unit))
 
 
-def _with_buffers(units: list[Unit], varying: bool, packs: dict[Expr, Expr]) -> list[Unit]:
+def _with_buffers(
+    units: list[Unit], varying: bool, packs: dict[Expr, Expr], seen: set[Expr]
+) -> list[Unit]:
     """`units`, with each input and each pack set up just before its first use."""
     result: list[Unit] = []
-    seen = set()
     for unit in units:
         for x in (*reads(unit), *writes(unit, packs)):
             if x.op in ("input", "pack") and x.varying == varying and x not in seen:

@@ -97,19 +97,24 @@ def store(piece: Piece, varying: bool, op: str = "store") -> Expr:
     return value.algebra.new(op, args, place, value.dtype, axes, varying)
 
 
+def moved(place: Place, positions: dict[int, Place]) -> Place:
+    """`place` with each axis in `positions` replaced by an affine function of other axes."""
+    offset, strides = place.offset, []
+    for axis, stride in place.strides:
+        position = positions.get(axis, Place(0, ((axis, 1),)))
+        offset += stride * position.offset
+        strides += [(other, stride * step) for other, step in position.strides]
+    return Place(offset, merged(strides))
+
+
 def substituted(x: Expr, positions: dict[int, Place]) -> Expr:
-    """`x` with each axis in `positions` replaced by an affine function of other axes."""
+    """`x` with its axes replaced, as in `moved`."""
     if all(positions.get(axis) in (None, (0, ((axis, 1),))) for axis in members(x.axes)):
         return x
     if x.op == "scale":
         return x.algebra.scale(x.data, substituted(x.args[0], positions))
-    buffer, (offset, old) = located(x)
-    strides = []
-    for axis, stride in old:
-        position = positions.get(axis, Place(0, ((axis, 1),)))
-        offset += stride * position.offset
-        strides += [(other, stride * step) for other, step in position.strides]
-    place = Place(offset, merged(strides))
+    buffer, place = located(x)
+    place = moved(place, positions)
     return buffer if buffer.axes and place == natural(buffer) else load(buffer, place)
 
 
@@ -161,7 +166,7 @@ class Contents:
             is_empty = not place.strides or self._owners[place.addresses(self.algebra)].max() < 0
             return self.algebra.zero(self.dtype) if is_empty else None
         piece = self.pieces[owner]
-        positions = _positions(self.algebra, place, piece.place)
+        positions = positions_within(self.algebra, place, piece.place)
         return None if positions is None else substituted(piece.value, positions)
 
 
@@ -172,7 +177,7 @@ def _already_in_place(pieces: Sequence[Piece]) -> Expr | None:
     return buffer if is_same and size_of(buffer) > 1 else None
 
 
-def _positions(algebra: Algebra, inner: Place, outer: Place) -> dict[int, Place] | None:
+def positions_within(algebra: Algebra, inner: Place, outer: Place) -> dict[int, Place] | None:
     """The position along each axis of `outer` at which `inner` lies, if it stays inside."""
     by_stride = sorted(outer.strides, key=lambda pair: -pair[1])
 
@@ -184,12 +189,12 @@ def _positions(algebra: Algebra, inner: Place, outer: Place) -> dict[int, Place]
         return None if rest else result
 
     origin = coordinates(inner.offset)
-    moved = {axis: coordinates(inner.offset + stride) for axis, stride in inner.strides}
-    if origin is None or None in moved.values():
+    stepped = {axis: coordinates(inner.offset + stride) for axis, stride in inner.strides}
+    if origin is None or None in stepped.values():
         return None
     positions = {}
     for i, (axis, _) in enumerate(by_stride):
-        steps = merged((other, at[i] - origin[i]) for other, at in moved.items() if at)
+        steps = merged((other, at[i] - origin[i]) for other, at in stepped.items() if at)
         reaches = [step * (algebra.lengths[other] - 1) for other, step in steps]
         lowest = origin[i] + sum(min(reach, 0) for reach in reaches)
         highest = origin[i] + sum(max(reach, 0) for reach in reaches)

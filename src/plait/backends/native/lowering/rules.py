@@ -11,7 +11,7 @@ from plait.backends.native.lowering import elementary
 from plait.backends.native.lowering.buffers import Contents, Piece, Place
 from plait.backends.native.lowering.cells import Cells, Space, each, filled
 from plait.backends.native.lowering.expr import Expr, split
-from plait.backends.native.lowering.sums import loop_sum
+from plait.backends.native.lowering.sums import loop_sum, sum_of_products
 
 # A rule returns, for each result, cells of the right shape or an array along the result's axes.
 Rule = Callable[..., Any]
@@ -204,7 +204,7 @@ def contract(space: Space, step: Step, a: Cells, b: Cells) -> np.ndarray:
 
     def combine(loops: int, left: list[Expr], right: list[Expr]) -> Expr:
         pairs = [(x, y) for x, y in zip(left, right) if not (x.is_zero or y.is_zero)]
-        return algebra.add_all([loop_sum(x * y, loops) for x, y in _grouped(pairs)], a.dtype)
+        return sum_of_products(algebra, _grouped(pairs), loops, a.dtype)
 
     return _reduced(space, [a, b], step.results[0].axes, combine)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from plait.backends.native.form import FLOATS
 from plait.backends.native.lowering.buffers import Place, piecewise, substituted
-from plait.backends.native.lowering.expr import Expr, members, split
+from plait.backends.native.lowering.expr import Algebra, Expr, members, split
 
 _MOST_TERMS = 256
 
@@ -107,6 +107,23 @@ def loop_sum(x: Expr, axes: int) -> Expr:
         ("sum", x, axes), lambda: _by_pieces(x, axes) or _by_factors(x, axes) or _plain(x, axes)
     )
     return algebra.scale(factor, result)
+
+
+def sum_of_products(
+    algebra: Algebra, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: str
+) -> Expr:
+    """The pairs' products, added up and summed over `axes`. Elementwise ones share one sum."""
+    parts: list[Expr] = []
+    elementwise: dict[int, list[Expr]] = {}
+    for x, y in pairs:
+        total = loop_sum(x * y, axes)
+        is_plain = split(total)[1].op == "sum" and split(total)[1].args == (split(x * y)[1],)
+        if is_plain and x.axes == y.axes and x.varying == y.varying and x.axes & axes == axes:
+            elementwise.setdefault(x.axes, []).append(x * y)
+        else:
+            parts.append(total)
+    parts += [_plain(algebra.add_all(terms, dtype), axes) for terms in elementwise.values()]
+    return algebra.add_all(parts, dtype)
 
 
 def _plain(x: Expr, axes: int) -> Expr:

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from native.harness import TARGETS, assert_matches_aten, kernels_of
+from native.random_graphs import random_graph
+from torch.autograd import functional
+
+import plait
+from plait.backends.native.codegen import kernel, sweeps
+from plait.backends.native.runtime.compiled import compiled
+from plait.backends.native.target import host
+
+
+@pytest.fixture
+def always_sweep(monkeypatch, always_fuse):
+    """Sweep wherever it is possible. Lists the turns of each kernel that is made."""
+    turns = []
+
+    def in_phases(*args):
+        phases = sweeps.in_phases(*args)
+        turns.append(phases.turns)
+        return phases
+
+    monkeypatch.setattr(sweeps, "_LEAST_SAVED_BYTES", -(2**40))
+    monkeypatch.setattr(kernel, "in_phases", in_phases)
+    compiled.cache_clear()
+    yield turns
+    compiled.cache_clear()
+
+
+def test_random_graphs_agree_with_aten(always_sweep):
+    for seed in range(100, 140):
+        assert_matches_aten(*random_graph(seed), list(TARGETS.values())[seed % 3], 1e-8)
+    assert sum(turns > 1 for turns in always_sweep) > 5
+
+
+def test_tangents_pass_through_a_deep_network_one_at_a_time(built, monkeypatch):
+    weights = [torch.randn(n, 48) / n**0.5 for n in (3, 48, 48, 48)]
+
+    def network(x):
+        for weight in weights:
+            x = torch.tanh((x + x.mean(0)) @ weight)
+        return x.square().sum()
+
+    xs = torch.randn(9, 17, 3)
+    got = plait.compile(plait.vmap(plait.laplacian(network)), "native")(xs)
+    want = functional.hessian(network, xs[8], vectorize=True).reshape(51, 51).trace()
+    torch.testing.assert_close(got[8], want)
+
+    form = max((k.form for k in kernels_of(built.popitem()[0])), key=lambda form: len(form.steps))
+    swept = kernel.generate(form, host())[1]
+    monkeypatch.setattr(sweeps, "_LEAST_SAVED_BYTES", 2**40)
+    assert swept.worker_bytes < kernel.generate(form, host())[1].worker_bytes / 2

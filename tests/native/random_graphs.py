@@ -15,12 +15,14 @@ _SHORT, _LONG = (1, 2, 3, 4, 5), (13, 16, 21, 40)
 
 
 class _Generator:
-    def __init__(self, seed, dtype):
+    def __init__(self, seed, dtype, long):
         self.random, self.dtype = random.Random(seed), dtype
         self.source = torch.Generator().manual_seed(seed)
         self.builder, self.tensors, self.values = Builder(), [], []
         self.batch = self.random.choice([2, 7, 8, 19, 33, 64, 70])
         self.lengths = [*self.random.sample(_SHORT, 2), *self.random.sample(_LONG, 2)]
+        self.long = long
+        self.batch = 19 if long else self.batch
 
     def given(self, tensor):
         if tensor.ndim > 1 and self.random.random() < 0.2:
@@ -218,6 +220,7 @@ class _Generator:
             for _ in range(2):
                 shape = self.random.sample(self.lengths, self.random.randint(0, 2))
                 shape.insert(self.random.choice([0, 0, 0, len(shape)]), self.batch)
+                shape = [self.batch, 13, self.random.choice([13, 16])] if self.long else shape
                 self.values.append(self.fresh(shape))
             for _ in range(self.random.randint(3, 14)):
                 x = self.pick()
@@ -227,7 +230,7 @@ class _Generator:
             return self.builder.finish([layout.Copy()(y) for y in outputs])
 
 
-def random_graph(seed, dtype=torch.float64):
-    """A graph and its inputs."""
-    generator = _Generator(seed, dtype)
+def random_graph(seed, dtype=torch.float64, long=False):
+    """A graph and its inputs. If `long`, each example starts as a matrix whose axes are loops."""
+    generator = _Generator(seed, dtype, long)
     return generator.graph(), generator.tensors

@@ -6,6 +6,7 @@ from native.harness import assert_matches_aten, graph_of, is_one_kernel
 
 from plait.backends import native
 from plait.ops import checks, linalg
+from plait.ops.cofactors import Cofactors
 
 pytestmark = pytest.mark.usefixtures("always_fuse")
 
@@ -54,6 +55,17 @@ def test_singular_matrices_do_not_disturb_the_others(n):
     assert logarithm[4].isnan()
     torch.testing.assert_close(inverse[5:], torch.linalg.inv(a[5:]))
     torch.testing.assert_close((sign[5:], logarithm[5:]), tuple(torch.linalg.slogdet(a[5:])))
+
+
+@pytest.mark.parametrize(("n", "order"), [(5, 0), (8, 0), (6, 1), (5, 2)])
+def test_cofactors_at_every_rank(n, order):
+    a, *directions = torch.randn(order + 1, 11, n, n)
+    for rank in range(n):
+        a[rank] = a[rank, :, :rank] @ a[10, :rank]
+    a[9, :, 0] = 0
+    graph = graph_of(Cofactors(), a, *directions)
+    assert is_one_kernel(graph)
+    assert_matches_aten(graph, [a, *directions], tolerance=1e-9)
 
 
 @pytest.mark.parametrize("op", [linalg.Inverse(), linalg.Cholesky()], ids=lambda op: op.name)

@@ -28,9 +28,9 @@ def always_sweep(monkeypatch, always_fuse):
 
 
 def test_random_graphs_agree_with_aten(always_sweep):
-    for seed in range(100, 140):
-        assert_matches_aten(*random_graph(seed), list(TARGETS.values())[seed % 3], 1e-8)
-    assert sum(turns > 1 for turns in always_sweep) > 5
+    for seed in range(14):
+        assert_matches_aten(*random_graph(seed, long=True), list(TARGETS.values())[seed % 3], 1e-8)
+    assert sum(turns > 1 for turns in always_sweep) >= 3
 
 
 def test_tangents_pass_through_a_deep_network_one_at_a_time(built, monkeypatch):

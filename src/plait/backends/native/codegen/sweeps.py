@@ -124,14 +124,28 @@ def _latest_spots(nodes: list[Expr], axes: dict[Expr, int]) -> dict[Expr, _Spot]
     return spots
 
 
+def _excerpt(arg: Expr, spot: _Spot) -> _Spot | None:
+    """If `arg` loads a part of a swept value, such as its diagonal, where the sweep can take it."""
+    source, place = located(arg)
+    if spot.axis not in members(source.axes) or _size(arg) >= _size(source):
+        return None
+    position = (positions_within(arg.algebra, place, natural(source)) or {}).get(spot.axis)
+    for axis in members(arg.axes):
+        is_as_long = arg.algebra.lengths[axis] == arg.algebra.lengths[spot.axis]
+        if is_as_long and position == Place(0, ((axis, 1),)):
+            return _Spot(spot.number, axis)
+    return None
+
+
 def _saved_elements(spots: dict[Expr, _Spot]) -> int:
     """Sums stand for all the values that live in scratch. What a later phase reads is a loss."""
-    swept = {x for x, spot in spots.items() if spot.axis != _NONE and x.axes >> spot.axis & 1}
+    swept = {x for x, spot in spots.items() if spot.axis in members(x.axes)}
     passed_on = {
         source
         for x, spot in spots.items()
-        for source, _ in map(located, x.args)
-        if x.op != "pack" and source in swept and spots[source].number != spot.number
+        for arg in x.args
+        if x.op != "pack" and (source := located(arg)[0]) in swept
+        if spots[source].number != spot.number and _excerpt(arg, spots[source]) is None
     }
     gained = sum(_size(x) for x in swept - passed_on if x.op == "sum")
     return gained - sum(_size(x) for x in passed_on if x.op != "sum")
@@ -157,7 +171,7 @@ class _Rewriter:
                 if rest := x.data ^ 1 << spot.axis:
                     args = [self._made(x, "sum", args, rest, spot)]
                 # A store with a shift adds to its place.
-                self._pack(x, [*args, x.algebra.const(0, I64)])
+                self._pack(x, [*args, x.algebra.const(0, I64)], spot)
             else:
                 self.new[x] = self._made(x, x.op, args, x.data, spot)
 
@@ -167,18 +181,17 @@ class _Rewriter:
         self.numbers[x] = spot.number
         return x
 
-    def _pack(self, x: Expr, stored: list[Expr]) -> None:
-        spot = self.spots[x]
+    def _pack(self, x: Expr, stored: list[Expr], spot: _Spot) -> None:
         store = self._made(x, "store", stored, natural(x), spot)
         packing = Packing(_size(x), has_gaps=len(stored) > 1)
         self._packs[x] = self._made(x, "pack", [store], packing, _Spot(spot.number + 1))
 
     def _whole(self, x: Expr) -> Expr:
         """A buffer with all of `x`, for a later phase."""
-        if x not in self.spots or self.spots[x].axis == _NONE:
-            return self.new.get(x, x)
         if x not in self._packs:
-            self._pack(x, [self.new[x]])
+            if x not in self.spots or self.spots[x].axis == _NONE:
+                return self.new.get(x, x)
+            self._pack(x, [self.new[x]], self.spots[x])
         return self._packs[x]
 
     def _operand(self, arg: Expr, spot: _Spot) -> Expr:
@@ -195,10 +208,14 @@ class _Rewriter:
             positions = positions_within(arg.algebra, place, natural(source)) or {}
             place = moved(natural(self.new[source]), positions)
             return self._made(arg, "load", [self.new[source]], place, spot)
+        if part := _excerpt(arg, own):
+            if arg not in self._packs:
+                self._pack(arg, [self._fetched(arg, part)], part)
+            source, place = arg, natural(arg)
         moves = spot.axis in members(arg.axes)
         if not moves and not arg.varying:
             return arg
-        if not moves and source is arg and own.axis == _NONE:
+        if not moves and not is_leaf(arg) and own.axis == _NONE:
             return self.new[arg]
         loaded = self._made(arg, "load", [self._whole(source)], place, spot)
         # Only a nest can follow a place that moves, so anything else gets a copy from one.

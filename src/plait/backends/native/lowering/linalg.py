@@ -5,7 +5,7 @@ Equal expressions are shared, so a determinant, an inverse and a solve factorise
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ class _Factors(NamedTuple):
     lu: Matrix
     sign: Expr
     permute: Callable[[Matrix], Matrix]
+    swaps: Sequence[tuple[Expr, int, int]] = ()  # whether each pair of rows changed places
 
 
 def _buffer(a: Matrix) -> Expr:
@@ -93,13 +94,14 @@ def _factorise(a: Matrix) -> _Factors:
             rest = [x - factor * y for x, y in zip(a[i][k + 1 :], a[k][k + 1 :])]
             a[i] = [*a[i][:k], factor, *rest]
 
-    def permute(b: Matrix) -> Matrix:
-        b = list(b)
-        for test, k, i in swaps:
-            b[k], b[i] = _exchanged(test, b[k], b[i])
-        return b
+    return _Factors(a, sign, functools.partial(_swapped, swaps), swaps)
 
-    return _Factors(a, sign, permute)
+
+def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: Matrix) -> Matrix:
+    b = list(b)
+    for test, k, i in swaps:
+        b[k], b[i] = _exchanged(test, b[k], b[i])
+    return b
 
 
 def _substitute(a: Matrix, b: Matrix, upper: bool, unit_diagonal: bool) -> Matrix:
@@ -129,7 +131,7 @@ def _diagonal(a: Matrix) -> list[Expr]:
 
 
 def _solve(a: Matrix, b: Matrix) -> tuple[Matrix, Expr]:
-    lu, _, permute = _factorise(a)
+    lu, _, permute, _ = _factorise(a)
     x = _substitute(lu, _substitute(lu, permute(b), False, True), True, False)
     return x, _first_failure([pivot.apply("eq", 0) for pivot in _diagonal(lu)])
 
@@ -156,7 +158,7 @@ def _stacked(
 @rule
 def slogdet(space: Space, step: Step, a: Cells) -> tuple[Cells, ...]:
     def function(a: Matrix) -> tuple[Expr, Expr]:
-        lu, sign, _ = _factorise(a)
+        lu, sign, *_ = _factorise(a)
         signs = map(elementary.GENERAL["sign"], _diagonal(lu))
         logs = [elementary.log(abs(pivot)) for pivot in _diagonal(lu)]
         return functools.reduce(operator.mul, signs, sign), functools.reduce(operator.add, logs)
@@ -167,10 +169,48 @@ def slogdet(space: Space, step: Step, a: Cells) -> tuple[Cells, ...]:
 @rule
 def det(space: Space, step: Step, a: Cells) -> tuple[Cells, ...]:
     def function(a: Matrix) -> tuple[Expr]:
-        lu, sign, _ = _factorise(a)
+        lu, sign, *_ = _factorise(a)
         return (functools.reduce(operator.mul, _diagonal(lu), sign),)
 
     return _stacked(space, step, (a,), function)
+
+
+@rule
+def cofactors(space: Space, step: Step, *operands: Cells) -> tuple[Cells, ...]:
+    """Elimination makes the matrix triangular. Its minors are then short, and need no division."""
+
+    def function(a: Matrix, *directions: Matrix) -> tuple[Matrix]:
+        (lu, sign, permute, swaps), every = _factorise(a), tuple(range(len(a)))
+        turned = [_substitute(lu, permute(direction), False, True) for direction in directions]
+        algebra, dtype = sign.algebra, sign.dtype
+
+        @functools.cache
+        def minor(rows: tuple[int, ...], columns: tuple[int, ...], left: frozenset[int]) -> Expr:
+            """Along its last row, differentiated in each direction that is `left`."""
+            if len(left) > len(rows):
+                return algebra.zero(dtype)
+            terms = [] if rows else [sign]
+            for place, column in enumerate(columns):
+                entries = [(turned[i][rows[-1]][column], left - {i}) for i in left]
+                entries += [(lu[rows[-1]][column], left)] * (column >= rows[-1])
+                rest = rows[:-1], _without(columns, place)
+                flip = (-1) ** (len(rows) - 1 + place)
+                terms += [entry * minor(*rest, others) * flip for entry, others in entries]
+            return algebra.add_all(terms, dtype)
+
+        wanted = frozenset(range(len(directions)))
+        upper = [
+            [minor(_without(every, i), _without(every, j), wanted) * (-1) ** (i + j) for j in every]
+            for i in every
+        ]
+        transposed = [list(column) for column in zip(*lu)]
+        return (_swapped(swaps[::-1], _substitute(transposed, upper, True, True)),)
+
+    return _stacked(space, step, operands, function)
+
+
+def _without(numbers: tuple[int, ...], place: int) -> tuple[int, ...]:
+    return numbers[:place] + numbers[place + 1 :]
 
 
 @rule

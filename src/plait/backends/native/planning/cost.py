@@ -11,7 +11,9 @@ from plait.ops.convolution import Convolve, Role
 
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
 CONSTANTS = frozenset({"literal", "zero", "basis", "iota", "table"})
-FACTORISATIONS = frozenset({"slogdet", "det", "inverse", "solve", "triangular_solve", "cholesky"})
+FACTORISATIONS = frozenset(
+    {"slogdet", "det", "cofactors", "inverse", "solve", "triangular_solve", "cholesky"}
+)
 _SERIAL = FACTORISATIONS | {"gather", "scatter_add", "cumsum", "sum", "contract", "power"}
 
 KERNEL_CALL = 4000.0

@@ -13,8 +13,10 @@ import torch
 
 from plait.backends.native.form import BOOL, F32, F64, I32, I64
 from plait.backends.native.lowering import elementary
+from plait.backends.native.lowering.linalg import LARGEST_UNROLLED
 from plait.ir import Node, Shape
 from plait.ops import checks, constants, indexing, layout, linalg, pointwise, reductions, slicing
+from plait.ops.cofactors import Cofactors
 from plait.ops.contraction import Contract
 from plait.ops.opaque import ElementwiseAten
 from plait.transforms.control.base import Control
@@ -35,6 +37,7 @@ LARGEST_TABLE = 256
 _FACTORISATIONS = {
     linalg.Slogdet: "slogdet",
     linalg.Det: "det",
+    Cofactors: "cofactors",
     linalg.Inverse: "inverse",
     linalg.Solve: "solve",
     linalg.TriangularSolve: "triangular_solve",
@@ -202,10 +205,12 @@ def _factorising(node: Node) -> Signature | str | None:
     kind = _FACTORISATIONS.get(type(node.op))
     if kind is None or not node.inputs[0].dtype.is_floating_point:
         return None
-    if max(x.shape[-1] for x in node.inputs) > _LARGEST_MATRIX:
+    largest = LARGEST_UNROLLED if kind == "cofactors" else _LARGEST_MATRIX
+    if max(x.shape[-1] for x in node.inputs) > largest:
         return "LAPACK is faster on matrices this large"
     stack = range(node.inputs[0].ndim - 2)
-    operands = [[*stack, "row", "column"], [*stack, "row", "side"]][: len(node.inputs)]
+    other = [*stack, "row", "column" if kind == "cofactors" else "side"]
+    operands = [[*stack, "row", "column"], *[other] * (len(node.inputs) - 1)]
     results = [operands[-1][: y.ndim] for y in node.outputs]
     attributes = tuple(node.op.attributes().values())
     return Signature(kind, attributes, operands, results, ("row", "column", "side"))

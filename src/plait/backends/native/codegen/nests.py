@@ -251,7 +251,11 @@ class _Writer:
         if buffer.dtype == BOOL:
             value = code.let(f"zext {vector(BOOL, width)} {value} to {vector('i8', width)}")
         if step == 1 or width == 1:
-            code.store(value, pointer, stored, width, aligned=buffer.varying)
+            # "volatile" spares LLVM a search for stores to merge, which takes half its time.
+            alignment = min(64, self.frame.element_bytes(buffer))
+            code.do(
+                f"store volatile {vector(stored, width)} {value}, ptr {pointer}, align {alignment}"
+            )
         else:
             self._scatter(
                 value,

@@ -79,11 +79,12 @@ def tasks_of(graph: Graph) -> list[Task]:
             _label(task, found, classes)
             axes.update(zip(task.node.outputs, task.results))
 
-    # A copy takes its user's axes first, so that any conflict falls on its smaller operand.
+    # A conflict costs a pass over a value, so it should fall on one with few axes. A copy takes its
+    # user's axes first, which leaves any conflict to its smaller operand.
     tasks = [task for task, _ in pairs]
     copied = {task.node.outputs[0] for task in tasks if task.is_copy}
     uses = [use for task in tasks for use in zip(task.node.inputs, task.operands)]
-    for value, used in sorted(uses, key=lambda use: use[0] not in copied):
+    for value, used in sorted(uses, key=lambda use: (use[0] not in copied, -use[0].ndim)):
         for defined, wanted in zip(axes[value], used):
             classes.merge(defined, wanted)
 

@@ -35,7 +35,7 @@ extension_file: str = _C.__file__
 
 _IS_2_13 = torch.__version__.startswith("2.13.")
 # Operators that only the other supported version has.
-ABSENT_OPERATORS = () if _IS_2_13 else ("cholesky",)
+ABSENT_OPERATORS = ("linalg_matrix_sqrth", "linalg_polar") if _IS_2_13 else ("cholesky",)
 # At a bound, 2.14 gives no derivative if the bound is a number, and shares it with a tensor.
 CLAMP_PASSES_DERIVATIVE_AT_BOUND = _IS_2_13
 

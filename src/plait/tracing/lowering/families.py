@@ -105,6 +105,7 @@ batches(
     *("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_qr", "geqrf"),
     *("linalg_lu", "linalg_lu_factor_ex", "linalg_ldl_factor_ex", "linalg_matrix_exp"),
     *("cholesky_inverse", "cholesky_solve", "triangular_solve", "_cdist_backward"),
+    *("linalg_matrix_sqrth", "linalg_polar"),
 )(_stack_of_matrices(2, 2, 2, 2))
 batches(
     *("lu_unpack", "linalg_lu_solve", "linalg_ldl_solve", "linalg_householder_product", "ormqr")

@@ -1,4 +1,4 @@
-"""Per-example gradients of a ResNet-18 and of distilgpt2, by plait and by torch.func, uncompiled.
+"""Per-example gradients of a ResNet-18 and of distilgpt2: plait, plait.compile and torch.func.
 
 Needs `transformers`. The weights are random: they do not change the time. Each result is first
 checked against a loop with autograd.
@@ -40,13 +40,13 @@ def distilgpt2(size):
 MODELS = {"resnet18": (resnet18, 8), "distilgpt2": (distilgpt2, 2)}
 
 
-def per_example_gradients(library, model, loss, batch):
+def per_example_gradients(library, model, loss, batch, finish=lambda fn: fn):
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
 
     def one(weights, *example):
         return loss(lambda x: library.functional_call(model, weights, (x,)), *example)
 
-    mapped = library.vmap(library.grad(one), (None, *[0] * len(batch)))
+    mapped = finish(library.vmap(library.grad(one), (None, *[0] * len(batch))))
     return lambda: mapped(weights, *batch)
 
 
@@ -77,11 +77,14 @@ def main():
         ours, theirs = (
             per_example_gradients(x, model.eval(), loss, batch) for x in (plait, torch.func)
         )
+        compiled = per_example_gradients(plait, model, loss, batch, plait.compile)
         check(ours(), model, loss, batch)
+        check(compiled(), model, loss, batch)
         theirs()
-        rounds = [(seconds(ours), seconds(theirs)) for _ in range(options.repeats)]
-        a, b = map(min, zip(*rounds))
-        print(f"{name} x {len(batch[0])}: plait {a:.3f} s, torch.func {b:.3f} s, ratio {a / b:.2f}")
+        rounds = [list(map(seconds, (ours, compiled, theirs))) for _ in range(options.repeats)]
+        a, b, c = map(min, zip(*rounds))
+        times = f"plait {a:.3f} s, plait.compile {b:.3f} s, torch.func {c:.3f} s"
+        print(f"{name} x {len(batch[0])}: {times}")
 
 
 if __name__ == "__main__":

@@ -189,7 +189,12 @@ class _Walk:
         self.queue: deque[Any] = deque()
         self.seen: dict[int, Any] = {}
         self.noted: set[tuple[int, Any]] = set()
-        users = [code for code in codes if _is_users(code.co_filename)]
+        # A named tuple's constructor is generated, so no file name shows that it is Python's own.
+        users = [
+            code
+            for code, scope in codes.items()
+            if _is_users(code.co_filename) and "_tuple_new" not in scope
+        ]
         layers = [code for code in codes if f"{os.sep}nn{os.sep}" in code.co_filename]
         self.names = {"__call__", "forward"}.union(*map(_names_in, users))
         self.is_reflective = not self.names.isdisjoint(_REFLECTION)

@@ -111,13 +111,14 @@ class _ProgramFunction(torch.autograd.Function):
         else:
             if program.backend is not None and not (has_dual_level or _torch.dispatch_mode_count()):
                 executable, numbers = program.bound()
-                of = executable.cotangents_expected(wrt)
-            if of is None:
-                results = program.run(tensors)
+                if (of := executable.cotangents_expected(wrt)) is None:
+                    results = executable.run([*numbers, *tensors])
+                else:
+                    forward, backward = executable.pair(wrt, of)
+                    outputs = executable.run([*numbers, *tensors], forward)
+                    results, saved = outputs[: len(of)], outputs[len(of) :]
             else:
-                forward, backward = executable.pair(wrt, of)
-                outputs = executable.run([*numbers, *tensors], forward)
-                results, saved = outputs[: len(of)], outputs[len(of) :]
+                results = program.run(tensors)
             if any(map(_torch.is_view, results)):
                 # Autograd refuses a later write to a result that is a view of an intermediate.
                 results = [y.detach() for y in results]

@@ -111,8 +111,8 @@ class Entry:
         return "a tensor that it captures changed its shape, or one that it writes to is aliased"
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not self.draws and not self.written:
-            return self._runnable()(*arguments, *self.captured)
+        if not (self.draws or self.written or self.direct):
+            return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
             operands.insert(position, drawn(tracing.trace, draw))

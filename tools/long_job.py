@@ -17,7 +17,7 @@ import torch
 import plait
 
 MOST_GROWTH_MB = 8
-MOST_SLOWDOWN = 2  # in time per operation, on a graph ten times as long
+MOST_SLOWDOWN = 1.5  # in time per operation, on a graph four times as long
 
 
 def resident_mb():
@@ -73,17 +73,25 @@ def chain(x, operations):
 
 
 def graph():
-    """Time per operation for a first call, with its check. The long graph falls back to ATen."""
-    xs = torch.rand(64, 2, dtype=torch.float64, requires_grad=True)
-    function, costs = plait.vmap(plait.grad(chain)), []
-    for operations, finish in (10_000, lambda f: f), (100_000, plait.compile):
-        start = time.process_time()
-        got = finish(function)(xs.detach(), operations=operations)
-        seconds = time.process_time() - start
-        torch.testing.assert_close(got, torch.autograd.grad(chain(xs, operations), xs)[0])
-        print(f"graph: {operations} operations in {seconds:.1f} s of CPU time")
-        costs.append(seconds / operations)
-    yield costs[1] < MOST_SLOWDOWN * costs[0]
+    """Time per operation for a first call, with its check. A long graph is compiled for ATen."""
+    xs = torch.rand(64, 2, dtype=torch.float64)
+    functions = {
+        "grad": plait.grad(chain),
+        "vmap": lambda xs, **options: plait.vmap(chain)(xs, **options).sum(),
+        "compile(vmap(grad))": plait.compile(plait.vmap(plait.grad(chain))),
+    }
+    for name, function in functions.items():
+        function(xs, operations=4)
+        costs = []
+        for operations in 25_000, 100_000:
+            start = time.process_time()
+            got = function(xs, operations=operations)
+            costs.append((time.process_time() - start) / operations)
+            want = chain(leaf := xs.clone().requires_grad_(), operations)
+            want = want if name == "vmap" else torch.autograd.grad(want, leaf)[0]
+            torch.testing.assert_close(got, want)
+            print(f"graph, {name}: {operations} operations at {costs[-1] * 1e6:.0f} µs of CPU time")
+        yield costs[1] < MOST_SLOWDOWN * costs[0]
 
 
 def interrupts():
@@ -108,6 +116,7 @@ def interrupts():
 
 if __name__ == "__main__":
     checks = {check.__name__: check for check in (calls, shapes, graph, interrupts)}
+    sys.stdout.reconfigure(line_buffering=True)
     random.seed(0)
     torch.manual_seed(0)
     outcomes = [passed for name in sys.argv[1:] or checks for passed in checks[name]()]

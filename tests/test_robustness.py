@@ -328,6 +328,23 @@ def test_calls_leave_nothing_behind(function):
     assert objects_after(range(300), job) - before < 100
 
 
+def test_graphs_of_old_shapes_are_let_go(monkeypatch):
+    monkeypatch.setattr("plait.ir.memo._MOST_NODES", 1000)
+    monkeypatch.setattr("plait.ir.memo._LEAST_GRAPHS", 0)
+
+    def chain(x):
+        for _ in range(20):
+            x = x.sin()
+        return x.sum()
+
+    def job(size):
+        xs = torch.rand(size, 3)
+        assert_close(plait.grad(lambda xs: plait.vmap(chain)(xs).sum())(xs), jacobian(chain, xs))
+
+    before = objects_after(range(1, 3), job)
+    assert objects_after(range(3, 40), job) - before < 15_000
+
+
 @pytest.mark.parametrize("function", PER_EXAMPLE.values(), ids=PER_EXAMPLE)
 def test_arguments_and_results_are_freed_without_the_collector(function):
     xs = torch.randn(21, 3)

@@ -14,6 +14,7 @@ from plait.api.sparse import sparse_matrix
 from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Graph, Shape, build_graph, located
+from plait.ir.memo import memoised
 from plait.tracing import demand
 from plait.tracing.modes import untraced
 from plait.tracing.trace import tracing
@@ -22,7 +23,6 @@ from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_outputs
 from plait.transforms.jacobians import jacobian_graph
 from plait.transforms.laplacian import Laplacian
-from plait.transforms.simplify import memoised
 from plait.transforms.sparsity.entries import Known, diagonal_graph, entries_graph
 from plait.transforms.sparsity.pattern import steering_inputs
 

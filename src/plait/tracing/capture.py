@@ -12,6 +12,7 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
+from plait.ir.memo import memoised
 from plait.tracing import (  # noqa: F401  (they register handlers)  # noqa: F401
     caught,
     collectives,
@@ -39,7 +40,7 @@ from plait.tracing.trace import Batch, Trace, tracing
 from plait.tracing.tracer import Layout, Tracer, become
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
-from plait.transforms.simplify import flatten, memoised
+from plait.transforms.simplify import flatten
 
 # Takes a tracer for each argument. Returns tensors, and whatever else the caller wants to keep.
 Body = Callable[..., tuple[Sequence[Tensor], Any]]

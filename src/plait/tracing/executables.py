@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait.ir import Graph
+from plait.ir.memo import memoised
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
 from plait.tracing.interrupts import undone_if_interrupted
@@ -18,7 +19,6 @@ from plait.tracing.tracer import Tracer, escaped_error
 from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.finishing import with_numbers
-from plait.transforms.simplify import memoised
 
 T = TypeVar("T")
 _contiguous = operator.methodcaller("contiguous")
@@ -117,7 +117,7 @@ def _same(a: float, b: float) -> bool:
     return a == b != 0 or repr(a) == repr(b)
 
 
-@lru_cache(maxsize=256)
+@memoised
 def _variants(graph: Graph, numbers: int, backend: backends.Choice) -> _Variants:
     return _Variants(graph, backend)
 

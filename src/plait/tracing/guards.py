@@ -42,6 +42,7 @@ class CodeWatcher:
 
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, dict[str, Any]] = {}
+        self._known: dict[int, types.CodeType] = {}  # hashing code is slow, and passes call a lot
         self._import: types.FrameType | None = None  # the frame of an import under way
 
     def __enter__(self) -> Self:
@@ -60,11 +61,13 @@ class CodeWatcher:
         # A first call may import whole libraries, whose set-up says nothing of the function.
         # Nor does what the garbage collector calls.
         code = frame.f_code
+        if id(code) in self._known and self._previous is None:
+            return None
         if self._import is None and (code.co_name == "_find_and_load" or code in self._collectors):
             self._import = frame
             return self._on_import_event
         if self._import is None:
-            self.codes[frame.f_code] = frame.f_globals
+            self.codes[code], self._known[id(code)] = frame.f_globals, code
         if self._previous is None:
             return None
         local = self._previous(frame, event, arg)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait.ir import Graph, user_source
+from plait.ir.memo import memoised
 from plait.ops.markers import NoGrad
 from plait.tracing.executables import Executable, bind
 from plait.tracing.revisits import Revisits, has_hooks, require_linear
@@ -19,7 +20,7 @@ from plait.tracing.trace import Trace, tracing
 from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.finishing import with_outputs
-from plait.transforms.simplify import call_of, flatten, memoised
+from plait.transforms.simplify import ProgramCall, flatten
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -55,7 +56,7 @@ class Program:
             value = trace.view_of(tensor).read()
             is_constant = not is_grad_enabled and tensor.requires_grad
             values.append(trace.emit(NoGrad(), (value,))[0] if is_constant else value)
-        return [trace.wrap(value) for value in trace.emit(call_of(self.graph), tuple(values))]
+        return [trace.wrap(value) for value in trace.emit(ProgramCall(self.graph), tuple(values))]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:

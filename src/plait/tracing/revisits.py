@@ -12,9 +12,10 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, located
+from plait.ir.memo import memoised
 from plait.transforms.batching import Loop
 from plait.transforms.custom import Custom
-from plait.transforms.simplify import flatten, memoised
+from plait.transforms.simplify import flatten
 
 # The name of the rules that replay autograd's own backward pass.
 TAPE = "autograd"

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from plait.ir import Graph, Value, build_graph, inline
+from plait.ir.memo import memoised
 from plait.ops.layout import broadcast, permute
 from plait.tracing.program import Program
 from plait.tracing.tracer import Layout
-from plait.transforms.simplify import memoised
 
 # The axes that take up memory, from the outermost. None for a tensor that is left as it is.
 Order = tuple[int, ...] | None

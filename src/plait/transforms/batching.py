@@ -17,13 +17,14 @@ from plait.ir import (
     prune_derivative,
     warn_once,
 )
+from plait.ir.memo import memoised
 from plait.ir.threads import cached_property
 from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
 from plait.ops.foreign import Foreign
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import Flags, partition, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.simplify import build_flat, flatten, memoised
+from plait.transforms.simplify import build_flat, flatten
 
 
 def stacked(types: Sequence[Type], mapped: Sequence[bool], size: int) -> list[Type]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, prune
+from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import PullbackOp, Tangent
 from plait.ops.constants import Basis, or_zeros, zeros
@@ -18,7 +19,7 @@ from plait.ops.markers import Detach, Marker, Overwrite
 from plait.transforms.analysis import Flags, dependents, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import vjp_graph
-from plait.transforms.simplify import build_flat, drop_markers, flatten, memoised
+from plait.transforms.simplify import build_flat, drop_markers, flatten
 
 Values = Sequence[Value]
 Tangents = Sequence[Tangent]

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline
+from plait.ir.memo import memoised
 from plait.ops.base import Primitive, PullbackOp, Tangent, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.pointwise import add_all
 from plait.ops.slicing import Slice, concat, resized
 from plait.transforms.analysis import Flags, influences, partition, pick, unpick
-from plait.transforms.simplify import build_flat, flatten, memoised
+from plait.transforms.simplify import build_flat, flatten
 
 Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from plait.ir import Graph, Type, Value, build_graph, inline, prune_derivative
+from plait.ir.memo import memoised
 from plait.ops.constants import Basis, Iota, full
 from plait.ops.layout import move_axis, reshape, spread
 from plait.ops.pointwise import cast, eq
@@ -13,7 +14,7 @@ from plait.ops.slicing import split
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.simplify import Composite, build_flat, flatten, memoised
+from plait.transforms.simplify import Composite, build_flat, flatten
 
 # A sweep for each leaf skips what the leaf does not reach, but repeats the graph for each.
 _MOST_SEPARATE_SWEEPS = 4

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from plait.ir import Graph, Value, inline
+from plait.ir.memo import memoised
 from plait.ops.base import Backend
 from plait.ops.collectives import Ranks, packed
 from plait.ops.layout import total
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.batching import Loop, batch_graph, in_loop, stacked
-from plait.transforms.simplify import build_flat, flatten, memoised
+from plait.transforms.simplify import build_flat, flatten
 
 
 @memoised

@@ -3,20 +3,14 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from plait.ir import Builder, Graph, Node, Op, Type, Value, inline
+from plait.ir.memo import memoised
 from plait.ops.base import as_sequence
 from plait.ops.markers import Marker
 from plait.ops.pointwise import add, mul
 from plait.transforms.rewrites import rewrite
-
-Pass = TypeVar("Pass", bound=Callable[..., Any])
-
-
-def memoised(graph_pass: Pass) -> Pass:
-    """Remember a pass's most recent results, by the structure of its graph."""
-    return lru_cache(maxsize=256)(graph_pass)  # type: ignore[return-value]
 
 
 class Composite(Op):
@@ -41,6 +35,11 @@ class Call(Composite):
 
     def expand(self, *inputs: Value) -> list[Value]:
         return inline(self.body, inputs)
+
+
+@dataclass(frozen=True)
+class ProgramCall(Call):
+    """Compared by structure, since `call_of` would keep thousands of whole programs alive."""
 
 
 @lru_cache(maxsize=8192)

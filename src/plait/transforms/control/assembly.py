@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 
 from plait.ir import Graph, Type, Value, build_graph, inline
+from plait.ir.memo import memoised
 from plait.ops.constants import full
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.control.scan import Scan
 from plait.transforms.control.switch import Switch
 from plait.transforms.control.while_loop import While
-from plait.transforms.simplify import build_flat, memoised
+from plait.transforms.simplify import build_flat
 
 STEPS = Type((), torch.int64, torch.device("cpu"))
 

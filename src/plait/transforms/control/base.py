@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from plait.ir import Graph, Node, Value, current_builder, inline, prune_derivative
+from plait.ir.memo import memoised
 from plait.ops.base import PullbackOp
 from plait.ops.markers import Detach
 from plait.transforms.analysis import Flags, pick
-from plait.transforms.simplify import build_flat, drop_markers, memoised
+from plait.transforms.simplify import build_flat, drop_markers
 
 
 class Trimmed(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Node, Op, Type, Value, inline
+from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, LinearOp, Runner, Tangent
 from plait.ops.constants import zeros
@@ -36,7 +37,7 @@ from plait.transforms.control.base import (
 )
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.finishing import with_own_outputs
-from plait.transforms.simplify import build_flat, drop_markers, memoised
+from plait.transforms.simplify import build_flat, drop_markers
 
 
 @dataclass(frozen=True)

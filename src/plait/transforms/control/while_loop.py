@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Type, Value, located
+from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import Iota
@@ -28,7 +29,7 @@ from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import Switch
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.finishing import with_own_outputs
-from plait.transforms.simplify import build_flat, memoised
+from plait.transforms.simplify import build_flat
 
 
 @dataclass(frozen=True)

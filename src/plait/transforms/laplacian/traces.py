@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from plait.ir import Builder, Graph, Node, Op, Shape, Type, Value, build_graph, inline, prune
+from plait.ir.memo import memoised
 from plait.ops.constants import zeros
 from plait.ops.layout import Broadcast, Copy, Reshape, reshape, spread
 from plait.ops.markers import NoGrad
@@ -18,14 +19,7 @@ from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
 from plait.transforms.laplacian.readers import reads_only_trace
 from plait.transforms.modes import suits_forward_mode
-from plait.transforms.simplify import (
-    Call,
-    Composite,
-    Simplifier,
-    flatten,
-    memoised,
-    restatements,
-)
+from plait.transforms.simplify import Call, Composite, Simplifier, flatten, restatements
 
 
 @dataclass(frozen=True)

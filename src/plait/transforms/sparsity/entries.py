@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Type, Value, inline, prune
+from plait.ir.memo import memoised
 from plait.ops.constants import Constant, Iota, full, zeros
 from plait.ops.indexing import Gather
 from plait.ops.layout import reshape, spread, total
@@ -19,7 +20,7 @@ from plait.transforms.analysis import Flags, partition, pick
 from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.modes import masked_roots, suits_forward_mode
-from plait.transforms.simplify import build_flat, flatten, memoised
+from plait.transforms.simplify import build_flat, flatten
 from plait.transforms.sparsity.colouring import diagonal_colours, line_colours
 from plait.transforms.sparsity.pattern import find_pattern
 from plait.transforms.sparsity.sets import Indices

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Node, Shape, Value, prune
+from plait.ir.memo import memoised
 from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
@@ -23,7 +24,7 @@ from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.ops.sparse import SparseProduct
 from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
 from plait.transforms.axes import carried_axes
-from plait.transforms.simplify import flatten, memoised
+from plait.transforms.simplify import flatten
 from plait.transforms.sparsity.sets import NOTHING, Indices, Sets, without_repeats
 
 # These only move elements and add zeros, so they can move the numbers of sets just as well.

@@ -53,3 +53,26 @@ def test_gradients_that_are_returned_are_formed_once():
     gradients, norms = compiled(*arguments())
     check(norms, gradients.square().sum((1, 2)))
     assert not re.search(rf"\[{BATCH}, 3, 3\]", plait.explain(compiled, *arguments()))
+
+
+NORMS = {
+    "norm": lambda g: g.norm(),
+    "dot": lambda g: (g.flatten() @ g.flatten()).sqrt(),
+    "rows": lambda g: g.norm(dim=1).sum(),
+    "mean": lambda g: (g / 3).square().mean().sqrt(),
+}
+DIFFERENCES = {
+    "twins": lambda w, x: (w @ x[0]).sin().sum() - (w @ x[1]).sin().sum(),
+    "sequence": lambda w, x: (x @ w.T).sin().sum(1).diff().sum(),
+}
+
+
+@pytest.mark.parametrize(("backend", "width"), [("aten", WIDTH), ("native", WIDTH), ("native", 24)])
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+@pytest.mark.parametrize("loss", DIFFERENCES.values(), ids=DIFFERENCES)
+def test_norms_of_gradients_that_cancel_are_not_nan(loss, norm, backend, width):
+    w = torch.randn(width, width) / 10
+    pairs = torch.randn(2 * BATCH, 1, width) + 1e-11 * torch.randn(2 * BATCH, 2, width)
+    norms = plait.compile(plait.vmap(lambda x: norm(plait.grad(loss)(w, x))), backend)
+    want = loop(lambda x: norm(derivative(lambda w: loss(w, x))(w)), pairs)
+    torch.testing.assert_close(norms(pairs), want, rtol=0, atol=1e-4)

@@ -144,7 +144,7 @@ class _Reordering:
         self.graph, self.avoided = graph, avoided
         self.new: dict[Value, Value] = {}
         self.terms: dict[Value, _Terms] = {}
-        self.squares: dict[Value, list[_Terms]] = {}  # elementwise products of two such sums
+        self.squares: dict[Value, tuple[_Terms, _Terms]] = {}  # products of two such sums
         self.has_reordered = False
 
     def rebuild(self, *inputs: Value) -> list[Value]:
@@ -159,7 +159,8 @@ class _Reordering:
                 if terms := self.factored(node):
                     self.terms[node.outputs[0]] = terms
                 elif node.op is p.mul and all(x in self.terms for x in node.inputs):
-                    self.squares[node.outputs[0]] = [self.terms[x] for x in node.inputs]
+                    left, right = node.inputs
+                    self.squares[node.outputs[0]] = self.terms[left], self.terms[right]
         return [self.new[y] for y in self.graph.outputs]
 
     def factored(self, node: Node) -> _Terms | None:
@@ -183,7 +184,7 @@ class _Reordering:
         """A sum over the shared axes of an avoided value, or over the others of a square."""
         op, inputs = node.op, node.inputs
         if isinstance(op, Sum) and inputs[0] in self.squares:
-            return _inner_products(*self.squares[inputs[0]], x=inputs[0], dims=op.dims)
+            return _inner_products(*self.squares[inputs[0]], inputs[0], op.dims)
         if isinstance(op, Sum) and inputs[0] in self.terms:
             return _summed(self.terms[inputs[0]], inputs[0].ndim, op.dims)
         if not isinstance(op, Contract):
@@ -237,10 +238,14 @@ def _summed(terms: _Terms, ndim: int, dims: Sequence[int]) -> Value | None:
     return p.add_all(term.summed(ndim) for term in terms) if list(dims) == terms[0].shared else None
 
 
-def _inner_products(*sides: _Terms, x: Value, dims: Sequence[int]) -> Value | None:
-    shared = sides[0][0].shared
-    if sides[1][0].shared != shared or len({*shared, *dims}) < x.ndim:
+def _inner_products(left: _Terms, right: _Terms, x: Value, dims: Sequence[int]) -> Value | None:
+    shared = left[0].shared
+    if right[0].shared != shared or len({*shared, *dims}) < x.ndim:
         return None
-    parts = [a.inner(b, x.type.size) for a, b in itertools.product(*sides)]
+    parts = [a.inner(b, x.type.size) for a, b in itertools.product(left, right)]
     result = p.add_all(parts) if all(parts) else None
-    return result and total(result, [shared.index(d) for d in dims if d in shared])
+    if result is None:
+        return None
+    if left is right:  # where terms cancel, rounding could give a norm a negative square
+        result = p.relu(result)
+    return total(result, [shared.index(d) for d in dims if d in shared])

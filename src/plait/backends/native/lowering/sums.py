@@ -166,7 +166,20 @@ def _by_factors(x: Expr, axes: int) -> Expr | None:
             outside = [factor for factor in factors if not factor.axes & summed]
             factors = (*outside, _plain(inside, summed))
         parts.append(product(factors))
-    return algebra.add_all(parts, x.dtype)
+    total = algebra.add_all(parts, x.dtype)
+    # Where terms cancel, rounding could give a norm a negative square.
+    may_cancel = len(terms) > 1 or terms[0].summed
+    return (total < 0).where(0, total) if may_cancel and _is_sum_of_squares(x) else total
+
+
+def _is_sum_of_squares(x: Expr) -> bool:
+    parts = [x]
+    for part in parts:
+        if part.op == "add" or (part.op == "scale" and part.data > 0):
+            parts += part.args
+        elif part.op != "mul" or part.args[0] is not part.args[1]:
+            return False
+    return True
 
 
 def _elimination(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:

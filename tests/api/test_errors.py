@@ -72,6 +72,7 @@ RUNTIME_ERRORS = [
     ("to return a scalar Tensor", lambda: grad(sin)(x)),
     ("real scalar outputs", lambda: grad(total)(z)),
     ("floating point dtype", lambda: grad(total)(ints)),
+    ("floating point dtype", lambda: jacfwd(sin)(ints)),
     (VJP + EMPTY, lambda: vjp(lambda x: (), x)),
     (JVP + EMPTY, lambda: jvp(lambda x: [], (x,), (x,))),
     (VJP + TENSORS, lambda: vjp(lambda x: (x, 1), x)),

@@ -57,7 +57,7 @@ class Differentiated:
         positions = positions_of(argnums, len(args))
         self.inputs, structure = trees.flatten(tuple(args[i] for i in positions))
         self.input_structure = structure[2][0] if isinstance(argnums, int) else structure
-        self._check_inputs(structure, positions, reverse)
+        self._check_inputs(structure, positions)
 
         def body(*tracers: Tensor) -> tuple[list[Tensor], Any]:
             filled = list(args)
@@ -89,7 +89,7 @@ class Differentiated:
     def error(self, problem: str, advice: str = "") -> RuntimeError:
         return RuntimeError(located(f"{self.title}: {problem}", advice))
 
-    def _check_inputs(self, structure: Any, positions: list[int], reverse: bool) -> None:
+    def _check_inputs(self, structure: Any, positions: list[int]) -> None:
         counts = map(trees.count_leaves, structure[2])
         owners = [position for position, n in zip(positions, counts) for _ in range(n)]
         for leaf, position in zip(self.inputs, owners):
@@ -98,7 +98,7 @@ class Differentiated:
                 problem += f" tensors, but has a {type(leaf).__name__}."
                 raise ValueError(located(f"{self.title}: {problem}", "Leave it out of argnums."))
             require_plain_sizes(leaf)
-            if reverse and not (leaf.is_floating_point() or leaf.is_complex()):
+            if not (leaf.is_floating_point() or leaf.is_complex()):
                 raise self.error(
                     "only Tensors of floating point dtype (or complex) can be differentiated, "
                     f"but argument {position} has {leaf.dtype}.",

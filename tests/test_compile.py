@@ -166,6 +166,24 @@ def test_a_tensor_that_is_read_and_replaced_is_carried_between_calls():
         check(run(lambda fn: plait.compile(fn, "aten")), run(lambda fn: fn))
 
 
+HOLDERS = {
+    "Normal": (lambda y: torch.distributions.Normal(y, 1, validate_args=False), lambda d: d.loc),
+    "SimpleNamespace": (lambda y: [1, types.SimpleNamespace(y=y)], lambda pair: pair[1].y),
+    "function": (lambda y: lambda: y, lambda closure: closure()),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_tensors_inside_a_returned_object_are_those_of_its_own_call(kind):
+    hide, find = HOLDERS[kind]
+    compiled = plait.compile(lambda x: hide(x.sin()))
+    xs = torch.randn(4, 3, requires_grad=True)
+    with pytest.warns(UserWarning, match=f"inside a {kind}"):
+        found = torch.stack([find(holder) for holder in [compiled(x) for x in xs]])
+    check(found, xs.sin())
+    check(torch.autograd.grad(found.sum(), xs)[0], xs.cos())
+
+
 def test_a_compiled_function_runs_inside_a_transform_of_pytorch():
     x = torch.randn(3)
     with pytest.warns(UserWarning, match="runs uncompiled"):

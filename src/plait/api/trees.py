@@ -4,9 +4,12 @@ PyTorch's own flattening costs more than a small compiled call, so only its regi
 """
 
 import dataclasses
+import enum
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait import _torch
@@ -146,6 +149,11 @@ class Skeleton:
         rest = iter(tensors)
         leaves = [next(rest) if flag else leaf for leaf, flag in zip(self.leaves, self.is_tensor)]
         return unflatten(self.structure, leaves)
+
+    def opaque_leaf(self) -> Any:
+        """A leaf that may have tensors inside it, or None."""
+        plain = (numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, type(None))
+        return next((leaf for leaf in self.leaves if not isinstance(leaf, plain)), None)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

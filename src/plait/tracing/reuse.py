@@ -31,6 +31,10 @@ _CARRIED_STATE = (
     "compile: the function replaces a tensor that it reads, so each call needs its own trace.",
     "The answer is right, but slow. Update the tensor in place, or pass it in and return it.",
 )
+_HIDDEN_RESULTS = (
+    "compile: the function returns tensors inside a {}, so each call needs its own trace.",
+    "The answer is right, but slow. Return them in a tuple, a dict or a dataclass.",
+)
 
 
 def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -239,6 +243,11 @@ class TraceCache:
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
         traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
+        # A later call could not put its own tensors into an object that is no container.
+        if traced.survivors and (holder := traced.static.opaque_leaf()) is not None:
+            traced.is_single_use = True
+            problem, advice = _HIDDEN_RESULTS
+            warn_once(problem.format(type(holder).__name__), advice, user_source())
         # Code made for one call's split of the batch would cost more to compile than it saves.
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that leaves tensors behind may be setting something up, once.

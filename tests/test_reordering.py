@@ -44,6 +44,18 @@ def test_clipped_sums_never_form_the_gradients(loss, clip, backend):
     assert f"[{BATCH}, {WIDTH}, {WIDTH}]" not in plait.explain(compiled, w, xs, ats)
 
 
+@pytest.mark.parametrize("shape", [(24,), (24, 2), (90, 14)])
+def test_a_small_difference_of_products_keeps_its_digits(shape):
+    def misfit(u, v, near):
+        u, v, near = (x.view(shape[0], -1) for x in (u, v, near))
+        return (u @ v.T - near @ v.T).square().sum()
+
+    u, v, noise = torch.randn(3, 2 * BATCH, *shape)
+    for near in (u + noise, u + 1e-8 * noise):
+        got = plait.compile(plait.vmap(misfit))(u, v, near)
+        torch.testing.assert_close(got, loop(misfit, u, v, near), rtol=1e-6, atol=0)
+
+
 def test_gradients_that_are_returned_are_formed_once():
     def both(*example):
         gradient = plait.grad(LOSSES["sequence"])(*example)

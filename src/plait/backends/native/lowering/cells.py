@@ -42,7 +42,6 @@ class Space:
     def __init__(self, algebra: Algebra, looped: int) -> None:
         self.algebra = algebra
         self.looped = looped
-        self.faults: list[Expr] = []  # conditions under which ATen must run, and raise
 
     def extent(self, axis: int) -> int:
         """The length of `axis` within one example."""

@@ -140,6 +140,7 @@ class Algebra:
     def __init__(self, lengths: Iterable[int], limit: float = math.inf) -> None:
         self.lengths = list(lengths)
         self.limit = limit
+        self.faults: list[Expr] = []  # conditions under which ATen must run instead
         self._count = 0
         self._known: dict[Any, Any] = {}
 

@@ -64,7 +64,7 @@ def _lower(form: Form, space: Space) -> list[Expr]:
         varying = is_summed or form.has_lanes(slot)
         direct = is_summed or form.around_lanes(slot)[0] == 1
         roots += exports(space.contents(fetch(slot)), number, varying, is_summed, direct)
-    for fault in dict.fromkeys(space.faults):
+    for fault in dict.fromkeys(algebra.faults):
         if not fault.is_constant or fault.data:
             roots.append(algebra.make("fault", (fault,), BOOL))
     return roots

@@ -271,7 +271,7 @@ def _indexing(
             length = space.extent(table[dim])
             index = (index < 0).where(index + length, index)
             is_outside = (index < 0) | (index > length - 1)
-            space.faults.append(is_outside)
+            space.algebra.faults.append(is_outside)
             total += is_outside.where(0, index) * dense[dim]
         return total
 
@@ -335,5 +335,5 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 
 @rule
 def check(space: Space, step: Step, x: Cells) -> tuple[()]:
-    space.faults += [cell.apply(step.attributes[0], 0) for cell in x.array.flat]
+    space.algebra.faults += [cell.apply(step.attributes[0], 0) for cell in x.array.flat]
     return ()

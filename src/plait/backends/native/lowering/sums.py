@@ -9,11 +9,13 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from plait.backends.native.form import FLOATS
+from plait.backends.native.form import F32, F64, FLOATS
 from plait.backends.native.lowering.buffers import Place, piecewise, substituted
 from plait.backends.native.lowering.expr import Algebra, Expr, members, split
 
 _MOST_TERMS = 256
+# A sum that is smaller than its terms by this factor has lost half its digits.
+_CANCELLED = {F32: 2.0**-12, F64: 2.0**-26}
 
 
 class Term(NamedTuple):
@@ -159,17 +161,29 @@ def _by_factors(x: Expr, axes: int) -> Expr | None:
     dense = algebra.volume(x.axes) * max(algebra.volume(term.summed) for term in terms) ** 0.5
     if 2 * cost > dense:
         return None
-    parts = []
-    for (factors, _), plan in zip(terms, plans):
-        for summed, _ in plan:
-            inside = product(factor for factor in factors if factor.axes & summed)
-            outside = [factor for factor in factors if not factor.axes & summed]
-            factors = (*outside, _plain(inside, summed))
-        parts.append(product(factors))
+    # The terms' own axes are mostly summed last. Until then nothing has cancelled.
+    parts, sizes = [], []
+    for term, plan in zip(terms, plans):
+        bits = [bit for bit, _ in plan]
+        early = max(i for i, bit in enumerate(bits, 1) if bit & axes)
+        factors = _eliminated(term.factors, bits[:early])
+        parts.append(product(_eliminated(factors, bits[early:])))
+        sizes.append(product(_eliminated(list(map(abs, factors)), bits[early:])))
     total = algebra.add_all(parts, x.dtype)
-    # Where terms cancel, rounding could give a norm a negative square.
-    may_cancel = len(terms) > 1 or terms[0].summed
-    return (total < 0).where(0, total) if may_cancel and _is_sum_of_squares(x) else total
+    if (len(terms) == 1 and not terms[0].summed) or not _is_sum_of_squares(x):
+        return total
+    if total.axes:  # one of so many would often cancel by chance, so only a root is kept from NaN
+        return (total < 0).where(0, total)
+    algebra.faults.append(total < algebra.add_all(sizes, x.dtype) * _CANCELLED[x.dtype])
+    return total
+
+
+def _eliminated(factors: Sequence[Expr], bits: Iterable[int]) -> Sequence[Expr]:
+    """The factors that are left after summing over each axis in turn."""
+    for bit in bits:
+        inside = product(factor for factor in factors if factor.axes & bit)
+        factors = (*(factor for factor in factors if not factor.axes & bit), _plain(inside, bit))
+    return factors
 
 
 def _is_sum_of_squares(x: Expr) -> bool:

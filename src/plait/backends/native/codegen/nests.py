@@ -1,6 +1,7 @@
 """A loop nest as a function. With no loops it is straight-line code."""
 
 import itertools
+import math
 from contextlib import ExitStack
 
 from plait.backends.native.codegen import arithmetic
@@ -63,7 +64,7 @@ class _Writer:
                     )
                     self.indices[axis], totals = loops[-1].index, loops[-1].values
                 running = dict(zip(sums, totals))
-                body = list(itertools.product(nest.nodes, corners))
+                body = self._body(corners)
                 lines = self._lines_of_iteration(starts, tile)[: len(body) // _PREFETCH_GAP]
                 due = {i * len(body) // len(lines): line for i, line in enumerate(lines)}
                 for i, (x, corner) in enumerate(body):
@@ -73,6 +74,13 @@ class _Writer:
                 for loop in loops:
                     loop.values = list(running.values())
             self._finish(running)
+
+    def _body(self, corners: list[Corner]) -> list[tuple[Expr, Corner]]:
+        """Iterations take turns, but a product's sums leave no registers for many loads at once."""
+        nodes = self.nest.nodes
+        if self.reductions and all(x.op in ("mul", "scale", "sum") for x in nodes):
+            return [(x, corner) for corner in corners for x in nodes]
+        return list(itertools.product(nodes, corners))
 
     def _tile(self) -> dict[int, int]:
         """Axes to unroll, so that independent work hides latency and shares its operands."""
@@ -94,7 +102,7 @@ class _Writer:
         if adds or not outer:  # tiles must not overlap
             last = (nest.inner or nest.outer).bit_length() - 1
             return {last: max(n for n in range(1, min(room, 4) + 1) if self.lengths[last] % n == 0)}
-        across = min(room, 4 if len(outer) > 1 else 8)
+        across = math.isqrt(room) if len(outer) > 1 else min(room, 8)
         sizes = [room // across, across][-len(outer) :]
         return {axis: min(size, self.lengths[axis]) for axis, size in zip(outer, sizes)}
 

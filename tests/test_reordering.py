@@ -88,3 +88,35 @@ def test_norms_of_gradients_that_cancel_are_not_nan(loss, norm, backend, width):
     norms = plait.compile(plait.vmap(lambda x: norm(plait.grad(loss)(w, x))), backend)
     want = loop(lambda x: norm(derivative(lambda w: loss(w, x))(w)), pairs)
     torch.testing.assert_close(norms(pairs), want, rtol=0, atol=1e-4)
+
+
+def flat(gradients):
+    return torch.cat([g.flatten(1) for g in gradients], 1)
+
+
+GRAMS = {
+    "flattened": lambda g, h: g.flatten(1) @ h.flatten(1).T,
+    "einsum": lambda g, h: torch.einsum("aij,bij->ab", g, h),
+    "crossed": lambda g, h: torch.einsum("aij,bji->ab", g, h),
+    "concatenated": lambda g, h: (
+        flat([g, torch.ones(len(g), 5)]) @ flat([h, torch.ones(len(h), 5)]).T
+    ),
+}
+
+
+@pytest.mark.parametrize("gram", GRAMS.values(), ids=GRAMS)
+@pytest.mark.parametrize("name", ["dense", "transposed", "sequence", "tied"])
+def test_gram_matrices_come_from_the_factors(name, gram):
+    def kernel(w, xs, others):
+        each = plait.vmap(plait.grad(LOSSES[name]), (None, 0, None))
+        return gram(each(w, xs, None), each(w, others, None))
+
+    def gradient(x):
+        return derivative(lambda w: LOSSES[name](w, x, None))(w)
+
+    w, xs, _ = arguments()
+    others = torch.randn(BATCH + 1, 3, WIDTH)
+    want = gram(loop(gradient, xs), loop(gradient, others))
+    compiled = plait.compile(kernel)
+    check(compiled(w, xs, others), want)
+    assert f"[{BATCH}, {WIDTH}, {WIDTH}]" not in plait.explain(compiled, w, xs, others)

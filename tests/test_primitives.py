@@ -107,6 +107,8 @@ CASES = {
     "det": (lambda x: torch.linalg.det(regular(x)) / 16, (2, 2)),
     "inverse": (lambda x: torch.linalg.inv(regular(x)), (2, 2)),
     "solve": (lambda x: torch.linalg.solve(regular(x), x[0]), (2, 2)),
+    "cholesky_solve": (lambda x: torch.cholesky_solve(x, regular(x).tril()), (2, 2)),
+    "cross": (lambda x: torch.linalg.cross(x, x[:1].sin()), (2, 3)),
     "cholesky": (lambda x: torch.linalg.cholesky(positive_definite(x)), (2, 2)),
     "triangular_solve": (
         lambda x: torch.linalg.solve_triangular(regular(x), x, upper=True),

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from native.harness import graph_of, is_one_kernel
@@ -46,19 +47,37 @@ def test_function_matches_pytorch_everywhere(function, ulps, dtype, integer):
     torch.testing.assert_close(got, want, rtol=ulps * info.eps, atol=info.tiny, equal_nan=True)
 
 
-INVERSES = {
-    **{f.__name__: f for f in (torch.atan, torch.asin, torch.acos, torch.asinh, torch.atanh)},
-    "atan2": lambda x: torch.atan2(x[:38, None], x[:400]),
+def on_pairs(function):
+    return lambda x: function(x[:60, None], torch.cat([x[:400], x[-400:]]))
+
+
+OPERATORS = {
+    **{f.__name__: f for f in (torch.atan, torch.asin, torch.acos, torch.erfc)},
+    **{f.__name__: f for f in (torch.atanh, torch.asinh, torch.acosh)},
+    **{f.__name__: on_pairs(f) for f in (torch.atan2, torch.hypot, torch.xlogy)},
+    **{f.__name__: on_pairs(f) for f in (torch.fmax, torch.fmin)},
 }
 
 
 @pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
-@pytest.mark.parametrize("function", INVERSES.values(), ids=INVERSES)
-def test_inverse_function_matches_pytorch_everywhere(function, dtype, integer, built):
+@pytest.mark.parametrize("function", OPERATORS.values(), ids=OPERATORS)
+def test_aten_operator_matches_pytorch_everywhere(function, dtype, integer, built):
     x, info = arguments(dtype, integer), torch.finfo(dtype)
     got = plait.compile(function, "native")(x)
     assert is_one_kernel(built.popitem()[0])
     torch.testing.assert_close(got, function(x), rtol=6 * info.eps, atol=info.tiny, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("period", [0.1, -3.0, 2 * math.pi, math.inf, 0.0])
+@pytest.mark.parametrize("name", ["fmod", "remainder"])
+def test_remainders_are_exact(name, period, dtype, integer, built):
+    x = torch.cat([arguments(dtype, integer), torch.arange(-500, 500, dtype=dtype) * period])
+    got = plait.compile(lambda x: getattr(x, name)(period), "native")(x)
+    assert is_one_kernel(built.popitem()[0])
+    with np.errstate(all="ignore"):  # PyTorch's vector code gives NaN for huge quotients
+        want = getattr(np, name)(x.numpy(), x.numpy().dtype.type(period))
+    torch.testing.assert_close(got, torch.from_numpy(want), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_tie_divides_to_plus_infinity_in_both_orders():

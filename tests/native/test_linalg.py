@@ -22,6 +22,7 @@ def definite(a, b):
     solvers = [
         linalg.TriangularSolve(upper, unit) for upper in (True, False) for unit in (True, False)
     ]
+    solvers.append(linalg.CholeskySolve())
     return [*linalg.Cholesky().emit(a), *[solver(a, b) for solver in solvers]]
 
 

@@ -184,3 +184,26 @@ class Cholesky(MatrixOp):
         diagonal = eq(positions(inner.type, -2), positions(inner.type, -1))
         below = triangle(inner + adjoint(inner), upper=False)
         return matmul(factor, where(diagonal, inner, below) * 0.5), None
+
+
+@dataclass(frozen=True)
+class CholeskySolve(MatrixOp):
+    """The matrix `x` with `L @ Lᴴ @ x == b`, from the lower triangle of `L`.
+
+    As in PyTorch, tangents are not cut down to that triangle.
+    """
+
+    def infer(self, factor: Type, b: Type) -> Type:
+        assert factor.shape[:-1] == b.shape[:-1], (factor, b)
+        return b
+
+    def run(self, factor: Tensor, b: Tensor) -> Tensor:
+        return torch.cholesky_solve(b, factor)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        factor, (change, db) = inputs[0], tangents
+        half = change and matmul(change, adjoint(factor))
+        return self(factor, _residual_tangent(half and half + adjoint(half), db, outputs[0]))
+
+    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return [None, self(inputs[0], cotangents[0])]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from plait.backends import aten
+from plait.backends.native.complexes import in_real_parts
 from plait.backends.native.form import Form
 from plait.backends.native.loops import with_native_loops
 from plait.backends.native.lowering.expr import TooLarge
@@ -15,14 +16,31 @@ from plait.backends.native.runtime.launch import launcher
 from plait.backends.native.target import Target, host
 from plait.ir import Graph, Value
 from plait.ops.base import Runner
+from plait.transforms.finishing import with_own_outputs
 
 _MOST_WORKER_BYTES = 64 * 2**20
 
 
 def parts(graph: Graph, target: Target | None = None) -> list[Kernel | Stretch]:
     """How `build` runs a flat graph: its kernels and stretches of ATen, in order."""
-    target = target or host()
-    return plan(graph, target, partial(_appraise, target))
+    return _planned(graph, target or host())[1]
+
+
+def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Stretch]]:
+    """On ATen, real parts take more ops than complex values, so they must mostly be fused."""
+    appraise = partial(_appraise, target)
+    whole = plan(graph, target, appraise)
+    if any(y.dtype.is_complex for node in graph.nodes for y in node.outputs):
+        real = with_own_outputs(in_real_parts(graph))
+        split = plan(real, target, appraise)
+        if 2 * _traffic(split) < _traffic(whole):
+            return real, split
+    return graph, whole
+
+
+def _traffic(found: list[Kernel | Stretch]) -> float:
+    nodes = (node for part in found if isinstance(part, Stretch) for node in part.graph.nodes)
+    return cost.KERNEL_CALL * len(found) + sum(map(cost.traffic, nodes))
 
 
 def _appraise(target: Target, form: Form) -> tuple[float, float] | str:
@@ -45,7 +63,7 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
     def listed(values: Sequence[Value]) -> str:
         return "".join(names.setdefault(value, f"v{len(names)}") + ", " for value in values)
 
-    found = parts(graph, target)
+    graph, found = _planned(graph, target)
     last_use = {x: i for i, part in enumerate(found) for x in part.graph.inputs}
     lines = [f"def run({listed(graph.inputs)}):"]
     for i, part in enumerate(found):

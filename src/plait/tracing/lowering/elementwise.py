@@ -12,7 +12,7 @@ from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
 from plait.ops.markers import Detach
 from plait.ops.slicing import select, stack
-from plait.tracing.lowering.rules import Float, coerce, lowers, promoted, working
+from plait.tracing.lowering.rules import Float, coerce, defines, lowers, promoted, working
 
 
 def _operands(out: Type, *operands: Any) -> list[Value]:
@@ -156,6 +156,20 @@ def _nan_to_num(out: Type, x: Value, nan: Any, high: Any, low: Any) -> Any:
     y = p.where(p.eq(x, math.inf), limits.max if high is None else high, x)
     y = p.where(p.eq(x, -math.inf), limits.min if low is None else low, y)
     return p.where(p.ne(x, x), nan or 0, y)
+
+
+def _with_tensor_divisor(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Kernels know only the form with two tensors."""
+
+    def definition(x: torch.Tensor, divisor: Any) -> torch.Tensor:
+        is_plain = x.dtype in (torch.float32, torch.float64)
+        return function(x, x.new_full((), divisor) if is_plain else divisor)
+
+    return definition
+
+
+defines("remainder.Scalar")(_with_tensor_divisor(torch.remainder))
+defines("fmod.Scalar")(_with_tensor_divisor(torch.fmod))
 
 
 @lowers("polar")

@@ -104,7 +104,7 @@ def _stack_of_matrices(*ranks: int) -> Callable[[Any, Arguments], Any]:
 batches(
     *("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_qr", "geqrf"),
     *("linalg_lu", "linalg_lu_factor_ex", "linalg_ldl_factor_ex", "linalg_matrix_exp"),
-    *("cholesky_inverse", "cholesky_solve", "triangular_solve", "_cdist_backward"),
+    *("triangular_solve", "_cdist_backward"),
     *("linalg_matrix_sqrth", "linalg_polar"),
 )(_stack_of_matrices(2, 2, 2, 2))
 batches(

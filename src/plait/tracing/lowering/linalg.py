@@ -10,9 +10,11 @@ from plait.ir import Type, Value
 from plait.ops import linalg
 from plait.ops import pointwise as p
 from plait.ops.checks import CheckInfo
+from plait.ops.constants import positions
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
 from plait.ops.markers import Overwrite
+from plait.ops.slicing import concat, split
 from plait.tracing.lowering.rules import BLANK, broadcast_shape, coerce, defines, lowers
 
 lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
@@ -111,6 +113,27 @@ def _solve_triangular(out: Type, a: Value, b: Value, upper: bool, left: bool, un
 @lowers("cholesky.default")
 def _old_cholesky(out: Type, a: Value, upper: bool) -> Value:
     return _cholesky(out, a, upper, True)[0]
+
+
+@lowers("cholesky_solve.default")
+def _cholesky_solve(out: Type, b: Value, factor: Value, upper: bool) -> Value:
+    return linalg.CholeskySolve()(*_stacked_alike(linalg.adjoint(factor) if upper else factor, b))
+
+
+@lowers("cholesky_inverse.default")
+def _cholesky_inverse(out: Type, factor: Value, upper: bool) -> Value:
+    identity = p.cast(p.eq(positions(out, -2), positions(out, -1)), out.dtype)
+    return _cholesky_solve(out, identity, factor, upper)
+
+
+@lowers("linalg_cross.default")
+def _cross(out: Type, a: Value, b: Value, dim: int) -> Value:
+    """By slices, which kernels resolve as they compile. PyTorch's decomposition gathers."""
+
+    def rolled(x: Value, shift: int) -> Value:
+        return concat(split(coerce(x, out), dim, [shift, 3 - shift])[::-1], dim)
+
+    return rolled(a, 1) * rolled(b, 2) - rolled(a, 2) * rolled(b, 1)
 
 
 @lowers("addbmm.default")

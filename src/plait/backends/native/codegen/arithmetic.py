@@ -117,18 +117,16 @@ def _lane_by_lane(code: Code, name: str, args: Sequence[str], dtype: str, width:
 
 
 def _unless_large(code: Code, x: Expr, args: Sequence[str], width: int, has_fma: bool) -> str:
-    """The inline result, except in lanes whose argument only the C library reduces exactly."""
-    (name, limit), dtype, (argument, inline) = x.data, x.dtype, args
+    """The inline result, except in lanes with more periods than it can take away exactly."""
+    (name, limit), dtype, (inline, size, *operands) = x.data, x.dtype, args
     bound = constant(limit if has_fma else 0.5, dtype, width)
-    is_large = compare(
-        code, "lt", bound, code.intrinsic("fabs", dtype, width, argument), dtype, width
-    )
+    is_large = compare(code, "lt", bound, code.intrinsic("fabs", dtype, width, size), dtype, width)
     some = code.any(is_large, width)
     before, slow, after = code.block, code.name(), code.name()
     rarely = '!prof !{!"branch_weights", i32 1, i32 9999}'
     code.do(f"br i1 {some}, label %{slow}, label %{after}, {rarely}")
     code.start(slow)
-    exact = _lane_by_lane(code, name, [argument], dtype, width)
+    exact = _lane_by_lane(code, name, operands, dtype, width)
     patched = code.select(is_large, exact, inline, dtype, width)
     code.do(f"br label %{after}")
     code.start(after)

@@ -31,6 +31,7 @@ class Field(enum.IntEnum):
     SIN = 7
     COS = 8
     POW = 9
+    FMOD = 10
 
 
 class Note(enum.IntEnum):

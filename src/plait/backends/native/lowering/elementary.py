@@ -154,7 +154,22 @@ def _sine(name: str, x: Expr) -> Expr:
     near = (quadrant & 1).apply("eq", 0).where(_fma(r * square, odd, r), even)
     sign = (quadrant & 2).apply("shl", 30 if x.dtype == F32 else 62)
     fast = _float(_bits(near).apply("xor", sign))
-    return x.algebra.make("unless_large", (x, fast), x.dtype, (name, form.largest_angle))
+    return x.algebra.make("unless_large", (fast, x, x), x.dtype, (name, form.largest_angle))
+
+
+def fmod(a: Expr, b: Expr) -> Expr:
+    """Exact, like the C library's. The rounded quotient is at most one too large."""
+    size, period = a.apply("abs"), b.apply("abs")
+    periods = size / period
+    rest = _fma(-periods.apply("trunc"), period, size)
+    fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply("copysign", a))
+    limit = 2.0 ** _FORMATS[a.dtype].fraction_bits
+    return a.algebra.make("unless_large", (fast, periods, a, b), a.dtype, ("fmod", limit))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    rest = fmod(a, b)
+    return (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).where(rest + b, rest)
 
 
 @cache
@@ -182,6 +197,25 @@ def erf(x: Expr) -> Expr:
     size = (size > limit).where(limit, size)
     decay = _polynomial(_fma(size, 2 / limit, -1), _fit(_decay, limit, degree))
     return _moderate_expm1(-size * decay, terms=1).apply("copysign", x)
+
+
+def _tail(limit: float, t: float) -> float:
+    """`(1 + 2x) exp(x²) erfc(x)`, which is nearly flat. `t` runs over `x / (x + 3)`."""
+    ratio = (t + 1) / 2 * limit / (limit + 3)
+    x = 3 * ratio / (1 - ratio)
+    return (1 + 2 * x) * float(Decimal(math.erfc(x)) * (Decimal(x) ** 2).exp())
+
+
+def erfc(x: Expr) -> Expr:
+    limit, degree = (11.0, 10) if x.dtype == F32 else (26.5, 23)
+    size = x.apply("abs")
+    size = (size > 30).where(30, size)
+    tail = _polynomial(_fma(size / (size + 3), 2 + 6 / limit, -1), _fit(_tail, limit, degree))
+    # The exponential would magnify the square's rounding error, so the exact part goes first.
+    coarse = (size * 64).apply("trunc") / 64
+    decay = exp(-coarse * coarse) * exp((coarse - size) * (coarse + size))
+    upper = tail / _fma(size, 2, 1) * decay
+    return (x < 0).where(2 - upper, upper)
 
 
 def power(x: Expr, exponent: float) -> Expr:
@@ -233,6 +267,24 @@ def asinh(x: Expr) -> Expr:
     is_large = size > 1e9
     excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply("sqrt")))
     return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply("copysign", x)
+
+
+def acosh(x: Expr) -> Expr:
+    is_large, above = x > 1e9, x - 1
+    excess = is_large.where(above, above + above.apply("sqrt") * (x + 1).apply("sqrt"))
+    return log1p(excess) + is_large.where(x.like(math.log(2)), 0)
+
+
+def hypot(a: Expr, b: Expr) -> Expr:
+    a, b = a.apply("abs"), b.apply("abs")
+    high = maximum(a, b)
+    ratio = high.apply("eq", 0).where(0, minimum(a, b) / high)
+    is_infinite = a.apply("eq", math.inf) | b.apply("eq", math.inf)
+    return is_infinite.where(math.inf, high * _fma(ratio, ratio, 1).apply("sqrt"))
+
+
+def xlogy(x: Expr, y: Expr) -> Expr:
+    return (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * log(y))
 
 
 def atanh(x: Expr) -> Expr:
@@ -294,17 +346,27 @@ FLOATING: dict[str, Callable[..., Expr]] = {
     "cos": partial(_sine, "cos"),
     "erf": erf,
     "pow": _native("pow"),
+    "atan2": atan2,
+    "hypot": hypot,
     "aten.atan.default": lambda x: atan2(x, x.like(1)),
     "aten.atan2.default": atan2,
     "aten.asin.default": lambda x: atan2(x, _other_leg(x)),
     "aten.acos.default": lambda x: atan2(_other_leg(x), x),
     "aten.asinh.default": asinh,
+    "aten.acosh.default": acosh,
     "aten.atanh.default": atanh,
+    "aten.erfc.default": erfc,
+    "aten.hypot.default": hypot,
+    "aten.xlogy.Tensor": xlogy,
+    "aten.fmod.Tensor": fmod,
+    "aten.remainder.Tensor": remainder,
+    "aten.fmax.default": lambda a, b: (a.apply("ne", a) | (b > a)).where(b, a),
+    "aten.fmin.default": lambda a, b: (a.apply("ne", a) | (b < a)).where(b, a),
 }
 
 # About how many instructions the costly functions take.
 OPERATIONS = {
     **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
-    **dict.fromkeys(("log", "log1p", "expm1", "erf"), 36),
+    **dict.fromkeys(("log", "log1p", "expm1", "erf", "atan2"), 36),
     **{name: 40 for name in FLOATING if name.startswith("aten.")},
 }

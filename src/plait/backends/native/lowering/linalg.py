@@ -126,6 +126,10 @@ def _first_failure(failures: list[Expr]) -> Expr:
     return info
 
 
+def _transposed(a: Matrix) -> Matrix:
+    return [list(column) for column in zip(*a)]
+
+
 def _diagonal(a: Matrix) -> list[Expr]:
     return [row[k] for k, row in enumerate(a)]
 
@@ -203,8 +207,7 @@ def cofactors(space: Space, step: Step, *operands: Cells) -> tuple[Cells, ...]:
             [minor(_without(every, i), _without(every, j), wanted) * (-1) ** (i + j) for j in every]
             for i in every
         ]
-        transposed = [list(column) for column in zip(*lu)]
-        return (_swapped(swaps[::-1], _substitute(transposed, upper, True, True)),)
+        return (_swapped(swaps[::-1], _substitute(_transposed(lu), upper, True, True)),)
 
     return _stacked(space, step, operands, function)
 
@@ -246,3 +249,11 @@ def cholesky(space: Space, step: Step, a: Cells) -> tuple[Cells, ...]:
         return lower, _first_failure([~(root > 0) for root in _diagonal(a)])
 
     return _stacked(space, step, (a,), function)
+
+
+@rule
+def cholesky_solve(space: Space, step: Step, factor: Cells, b: Cells) -> tuple[Cells, ...]:
+    def function(lower: Matrix, b: Matrix) -> tuple[Matrix]:
+        return (_substitute(_transposed(lower), _substitute(lower, b, False, False), True, False),)
+
+    return _stacked(space, step, (factor, b), function)

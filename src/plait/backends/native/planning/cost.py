@@ -4,16 +4,16 @@ import math
 
 from plait.backends.native.lowering.elementary import OPERATIONS
 from plait.backends.native.lowering.linalg import LARGEST_UNROLLED
+from plait.backends.native.planning import signatures
 from plait.backends.native.planning.axes import Task
 from plait.backends.native.target import Target
-from plait.ir import Value
+from plait.ir import Node, Value
+from plait.ops.base import Primitive
 from plait.ops.convolution import Convolve, Role
 
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
 CONSTANTS = frozenset({"literal", "zero", "basis", "iota", "table"})
-FACTORISATIONS = frozenset(
-    {"slogdet", "det", "cofactors", "inverse", "solve", "triangular_solve", "cholesky"}
-)
+FACTORISATIONS = frozenset(signatures.FACTORISATIONS.values())
 _SERIAL = FACTORISATIONS | {"gather", "scatter_add", "cumsum", "sum", "contract", "power"}
 
 KERNEL_CALL = 4000.0
@@ -89,6 +89,12 @@ def unfusable(task: Task, target: Target) -> float:
         terms = tensors[Role.RESPONSE].type.size * math.prod(tensors[Role.KERNEL].shape[1:])
         time += terms / _width(task, target) * _ATEN_PRODUCT
     return time
+
+
+def traffic(node: Node) -> float:
+    """The least time that any node takes on ATen."""
+    is_view = isinstance(node.op, Primitive) and node.op.is_view
+    return ATEN_CALL + (0 if is_view else _ATEN_BYTE * sum(map(_bytes, node.inputs + node.outputs)))
 
 
 def spilling(scratch_bytes: int) -> float:

@@ -34,7 +34,7 @@ _LONGEST_CUMSUM = 128
 _MOST_SCATTERED = 16
 LARGEST_TABLE = 256
 
-_FACTORISATIONS = {
+FACTORISATIONS = {
     linalg.Slogdet: "slogdet",
     linalg.Det: "det",
     Cofactors: "cofactors",
@@ -42,6 +42,7 @@ _FACTORISATIONS = {
     linalg.Solve: "solve",
     linalg.TriangularSolve: "triangular_solve",
     linalg.Cholesky: "cholesky",
+    linalg.CholeskySolve: "cholesky_solve",
 }
 
 Labels = Sequence[Hashable]
@@ -202,7 +203,7 @@ def _indexed(node: Node) -> Signature | str | None:
 
 
 def _factorising(node: Node) -> Signature | str | None:
-    kind = _FACTORISATIONS.get(type(node.op))
+    kind = FACTORISATIONS.get(type(node.op))
     if kind is None or not node.inputs[0].dtype.is_floating_point:
         return None
     largest = LARGEST_UNROLLED if kind == "cofactors" else _LARGEST_MATRIX

@@ -166,6 +166,30 @@ def test_a_tensor_that_is_read_and_replaced_is_carried_between_calls():
         check(run(lambda fn: plait.compile(fn, "aten")), run(lambda fn: fn))
 
 
+def test_a_list_that_the_function_extends_and_reads_is_never_stale():
+    history = []
+    compiled = plait.compile(lambda x: history.append(x.sin()) or torch.stack(history).sum(0))
+    xs = torch.randn(5, 3)
+    with pytest.warns(UserWarning, match="adds to a list"):
+        check(torch.stack([compiled(x) for x in xs]), xs.sin().cumsum(0))
+
+
+def test_a_stored_tensor_that_will_go_stale_warns():
+    net, features = nn.Linear(3, 3), {}
+    net.register_forward_hook(lambda module, args, y: features.update(y=y))
+    compiled = plait.compile(net)
+    with pytest.warns(UserWarning, match="stores a tensor outside itself"):
+        for x in torch.randn(2, 3):
+            compiled(x)
+
+
+def test_a_change_to_an_argument_that_the_caller_misses_warns():
+    with pytest.warns(UserWarning, match="changes a container"):
+        plait.compile(lambda state: state.append(2 * state[0]))([torch.ones(3)])
+    with pytest.warns(UserWarning, match="changes a container"):
+        plait.compile(lambda state: state.update(x=2 * state["x"]))({"x": torch.ones(3)})
+
+
 HOLDERS = {
     "Normal": (lambda y: torch.distributions.Normal(y, 1, validate_args=False), lambda d: d.loc),
     "SimpleNamespace": (lambda y: [1, types.SimpleNamespace(y=y)], lambda pair: pair[1].y),

@@ -18,6 +18,10 @@ _INSIDE_TORCH = (
     "compile: inside one of PyTorch's own transforms, the function runs uncompiled.",
     "Use plait's transform of the same name.",
 )
+_CHANGED_ARGUMENT = (
+    "compile: the function changes a container in its arguments, but has only a copy of that.",
+    "The caller will not see the change. Return the new values, or update tensors in place.",
+)
 
 
 def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = False) -> Any:
@@ -100,9 +104,11 @@ class Compiled(Wrapper):
 
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             filled = trees.Skeleton(leaves, structure).fill(tracers)
-            return trees.take_tensors(
-                self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
-            )
+            given = trees.flatten(filled)[0]
+            result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
+            if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
+                warn_once(*_CHANGED_ARGUMENT, user_source())
+            return trees.take_tensors(result)
 
         return key, body, tensors, [self.fn, *others]
 

@@ -162,10 +162,22 @@ class Snapshot:
         return self._summarise() == summary
 
     def has_replaced(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a place that held one of `tensors` now holds something else."""
+        """Whether a place that held one of `tensors` holds something else, or its list grew."""
         ids = set(map(id, tensors))
+        sized, lengths = self._expected[3:5]
+        grown = [x for x, n in zip(sized, lengths) if type(x) in (list, deque) and len(x) > n]
+        if any(id(item) in ids for items in grown for item in items):
+            return True
         with contextlib.suppress(LookupError, ValueError):
             return any(id(a) in ids and a is not b for a, b in zip(self._held, self._read()))
+        return False
+
+    def has_stored(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of `tensors` has taken the place of another tensor."""
+        ids = set(map(id, tensors))
+        with contextlib.suppress(LookupError, ValueError):
+            pairs = zip(self._held, self._read())
+            return any(isinstance(a, Tensor) and id(b) in ids for a, b in pairs)
         return False
 
     def change(self) -> str:

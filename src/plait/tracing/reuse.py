@@ -28,8 +28,13 @@ from plait.transforms.finishing import with_outputs
 _MOST_KINDS_OF_CALL = 64
 _MOST_TRACES_OF_A_KIND = 4
 _CARRIED_STATE = (
-    "compile: the function replaces a tensor that it reads, so each call needs its own trace.",
+    "compile: the function replaces a tensor that it reads, or adds to a list of them, "
+    "so each call needs its own trace.",
     "The answer is right, but slow. Update the tensor in place, or pass it in and return it.",
+)
+_KEPT_TENSOR = (
+    "compile: the function stores a tensor outside itself, which later calls will not do.",
+    "That tensor will keep this call's value. If you read it, return it or use copy_() instead.",
 )
 _HIDDEN_RESULTS = (
     "compile: the function returns tensors inside a {}, so each call needs its own trace.",
@@ -259,7 +264,10 @@ class TraceCache:
                 is_settled = False
                 warn_once(*_CARRIED_STATE, user_source())
         if expected is None:
-            self._keep(key, [entry] if is_settled and _is_reusable(traced, entry) else [])
+            is_kept = is_settled and _is_reusable(traced, entry)
+            self._keep(key, [entry] if is_kept else [])
+            if is_kept and before is not None and before.has_stored(traced.survivors):
+                warn_once(*_KEPT_TENSOR, user_source())
         if traced.survivors:
             return traced.run(traced.graph)[0], traced.static
         return entry.run_on(traced.operands), traced.static

@@ -5,8 +5,8 @@ again. So it is only the fallback. First choice goes to an instruction whose ope
 used, if it frees a register or one is to spare.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from plait.backends.native.lowering.expr import Expr
 
@@ -41,47 +41,45 @@ def interleaved(
             instruction.waiting += x in computed
     remaining = {x: len(found) for x, found in users.items()}
     ready = {x: {i: None for i in found if not i.waiting} for x, found in users.items()}
-    recent: deque[Expr] = deque(maxlen=registers)
+    recent: dict[Expr, None] = {}  # the values that registers may still hold, oldest first
     live = clock = fallback = 0
     order: list[Expr] = []
 
-    def growth(instruction: _Instruction) -> int:
-        freed = sum([remaining[x] == 1 and x in computed for x in instruction.sources])
-        return (instruction.nodes[-1] in users) - freed
-
-    def badness(instruction: _Instruction) -> tuple[float, int]:
-        grows = growth(instruction)
-        # A loaded value's last use is worth a little too: it makes room for the next.
-        loads = sum([(x not in recent) - 0.3 * (remaining[x] == 1) for x in instruction.sources])
+    def judged(instruction: _Instruction) -> tuple[float, int, int]:
+        """How bad a choice it is, its position, and how many more values it leaves alive."""
+        grows, loads = int(instruction.nodes[-1] in users), 0.0
+        for x in instruction.sources:
+            loads += x not in recent
+            if remaining[x] == 1:
+                grows -= x in computed
+                loads -= 0.3  # a loaded value's last use makes room for the next
         if live + grows > registers - 3:
-            return 100 * grows + (instruction is not instructions[fallback]) * (
-                grows > 0
-            ) * 50, instruction.position
-        return 2 * (instruction.ready_at > clock) + 0.6 * loads + grows, instruction.position
+            badness = 100.0 * grows + 50 * (grows > 0 and instruction.position != fallback)
+        else:
+            badness = 2 * (instruction.ready_at > clock) + 0.6 * loads + grows
+        return badness, instruction.position, grows
 
     for clock in range(len(instructions)):
         while instructions[fallback].is_done:
             fallback += 1
         candidates = {instructions[fallback]}
         for x in recent:
-            for count, candidate in enumerate(ready[x], 1):
-                candidates.add(candidate)
-                if count == _CANDIDATES_PER_VALUE:
-                    break
-        chosen = min(candidates, key=badness)
-        live += growth(chosen)
+            candidates.update(islice(ready[x], _CANDIDATES_PER_VALUE))
+        _, position, grows = min(map(judged, candidates))
+        chosen, live = instructions[position], live + grows
         chosen.is_done = True
         order += chosen.nodes
         result = chosen.nodes[-1]
         for x in chosen.sources:
             remaining[x] -= 1
             del ready[x][chosen]
-            if x in recent:
-                recent.remove(x)
+            recent.pop(x, None)
             if remaining[x]:
-                recent.append(x)
+                recent[x] = None
         if result in users:
-            recent.append(result)
+            recent[result] = None
+        while len(recent) > registers:
+            del recent[next(iter(recent))]
         for user in users.get(result, ()):
             user.waiting -= 1
             user.ready_at = clock + _LATENCY

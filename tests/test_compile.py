@@ -316,6 +316,7 @@ def test_a_write_happens_once_on_each_call():
     check([compiled(torch.ones(())) for _ in range(3)], list(torch.tensor([1.0, 2.0, 3.0])))
 
 
+@pytest.mark.filterwarnings("ignore:.*stores a tensor")
 def test_setting_up_on_the_first_call_is_not_repeated():
     state = types.SimpleNamespace(centre=torch.zeros(2), is_ready=False, last=None)
 

@@ -168,6 +168,16 @@ def test_results_join_ordinary_autograd(core, shape):
     check(*(torch.autograd.grad(each, batch, weights) for each in (got, want)))
 
 
+@each_case
+def test_a_recorded_gradient_holds_for_other_values_and_strides(core, shape):
+    def total(x):
+        return curved(core)(x).sum()
+
+    example, batch = torch.randn(shape).expand(2, *shape), torch.randn(2, *shape)
+    recorded = plait.make_fx(lambda xs: plait.vmap(plait.grad(total))(xs))(example)
+    check(recorded(batch), loop(derivative(total), batch))
+
+
 def graphs_of(core, shape):
     graph = flatten(capture(lambda x: ([curved(core)(x)], None), [torch.randn(shape)]).graph)
     wrt, of = (False,) * (len(graph.inputs) - 1), (True,)

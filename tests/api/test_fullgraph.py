@@ -42,6 +42,33 @@ def test_values_follow_the_arguments_and_their_shapes(fn):
         check(compiled(xs), loop(derivative(energy), xs))
 
 
+def doubled_until_large(x):
+    return plait.while_loop(lambda x: x.norm() < 9, lambda x: (2 * x,), (x,))[0]
+
+
+def stencil(x):
+    return x.roll(1) * x.sin()
+
+
+# Their kernels read values, or tables that plait made, and Dynamo runs them on fake tensors.
+READERS = {
+    "cond": (
+        grad(lambda x: plait.cond(x[0] > 0, torch.exp, torch.sin, (x,)).sum()),
+        lambda x: x.exp() if x[0] > 0 else x.cos(),
+    ),
+    "while_loop": (plait.jacfwd(doubled_until_large), derivative(doubled_until_large)),
+    "det": (grad(lambda x: x.view(5, 5).det()), derivative(lambda x: x.view(5, 5).det())),
+    "jacdiag": (plait.jacdiag(stencil), lambda x: derivative(stencil)(x).diagonal()),
+}
+
+
+@pytest.mark.parametrize(("fn", "plain"), READERS.values(), ids=READERS)
+def test_kernels_that_need_real_tensors_have_a_recordable_form(fn, plain):
+    compiled, x = whole(fn), torch.randn(25)
+    for point in x, -x / 3:
+        check(compiled(point), plain(point))
+
+
 class Field(nn.Module):
     def __init__(self):
         super().__init__()

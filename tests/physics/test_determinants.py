@@ -45,6 +45,14 @@ def nested(modes, fn):
     return fn
 
 
+def test_a_graph_recorded_at_regular_matrices_serves_singular_ones():
+    matrices, t, planes = awkward_matrices(5), torch.zeros(2), torch.randn(2, 5, 5)
+    hessians = plait.vmap(lambda a: plait.hessian(along_planes(torch.det, a, planes))(t))
+    recorded = plait.make_fx(lambda a: hessians(a))(torch.randn_like(matrices))
+    want = loop(lambda a: derivative(along_planes(leibniz, a, planes), 2)(t), matrices)
+    check(recorded(matrices), want)
+
+
 MODES = [m for n in (1, 2, 3) for m in itertools.product(["jacrev", "jacfwd"], repeat=n)]
 
 

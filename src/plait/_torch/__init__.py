@@ -297,6 +297,13 @@ def is_making_fx() -> bool:
     return has_proxies or torch.compiler.is_exporting()
 
 
+def are_values_hidden() -> bool:
+    """Whether kernels are being recorded or faked, so that no Python may branch on a value."""
+    if not dispatch_mode_count():
+        return False
+    return is_making_fx() or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def switch_export_modes(on: bool) -> bool:
     """Whether the modes that `torch.export` puts above autograd see operators. Returns the last."""
     was_on = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)

@@ -17,6 +17,7 @@ from plait.ir import Graph, Node, Type, located
 from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
 from plait.ops.checks import Check
+from plait.ops.cofactors import Cofactors
 from plait.ops.linalg import MatrixOp
 from plait.ops.opaque import Aten
 from plait.ops.pointwise import Pointwise
@@ -52,7 +53,7 @@ def segmented(graph: Graph) -> Graph:
 
 def _fits(node: Node) -> bool:
     """Whether the op is a fixed sequence of ATen calls: no Python that looks at values."""
-    if node.op.has_effects:
+    if node.op.has_effects or isinstance(node.op, Cofactors):
         return False
     return _traces(node.op, tuple(x.type for x in node.inputs))
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type, Value
 from plait.ops.base import Primitive, Tangent, is_linear
 from plait.ops.constants import full, positions, zeros
@@ -69,9 +70,9 @@ class Cofactors(Primitive):
     def run(self, a: Tensor, *directions: Tensor) -> Tensor:
         if a.is_meta or a.numel() == 0 or len(directions) >= a.shape[-1]:
             return torch.zeros_like(a)
-        shape = a.shape
+        shape, is_blind = a.shape, _torch.are_values_hidden()
         # Mapping over directions repeats the matrix, and one factorisation will do for all.
-        a, *views = (_without_repeats(x) for x in (a, *directions))
+        a, *views = (x if is_blind else _without_repeats(x) for x in (a, *directions))
         determinant, inverse = _determinant_and_inverse(a)
         result = _by_inverse(determinant, inverse, views)
 
@@ -80,7 +81,12 @@ class Cofactors(Primitive):
         is_regular = largest.isfinite() & (loss < limits.eps**-_MOST_DIGITS_LOST)
         is_regular &= (determinant.abs() > limits.tiny) & determinant.isfinite()
         is_singular = ~is_regular & a.isfinite().all(-1).all(-1)
-        if is_singular.any():
+        if is_blind:  # every matrix takes both ways
+            mask, stack = is_singular[..., None, None], (-1, *shape[-2:])
+            matrices, *picked = (x.reshape(stack) for x in (a.where(mask, 0), *views))
+            exact = _by_singular_values(matrices, slice(None), picked)
+            result = exact.view(shape).where(mask, result)
+        elif is_singular.any():
             chosen = is_singular.expand(result.shape[:-2])
             owner = is_singular.flatten().cumsum(0).view_as(is_singular).expand_as(chosen)[chosen]
             picked = [view.expand_as(result)[chosen] for view in views]
@@ -125,7 +131,7 @@ def _by_inverse(determinant: Tensor, inverse: Tensor, directions: Sequence[Tenso
     return adjugates[tuple(range(len(directions)))].mT
 
 
-def _by_singular_values(a: Tensor, owner: Tensor, directions: Sequence[Tensor]) -> Tensor:
+def _by_singular_values(a: Tensor, owner: Tensor | slice, directions: Sequence[Tensor]) -> Tensor:
     """With no division, in the bases where `a` is diagonal. `a[owner]` goes with the directions.
 
     There a derivative picks a distinct row for each direction and one for the result, permutes

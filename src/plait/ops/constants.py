@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type, Value
 from plait.ops.base import Primitive, Tangent
 from plait.ops.layout import broadcast
@@ -88,6 +89,8 @@ class Constant(Primitive):
         return Type.of(self.tensor)
 
     def run(self) -> Tensor:
+        if _torch.are_values_hidden():  # a fake mode takes a real tensor only by this way
+            return torch.ops.aten.lift_fresh_copy(self.tensor)
         return self.tensor
 
 

@@ -61,7 +61,7 @@ class Switch(Control):
         branches = [backend(with_own_outputs(settled_body(branch))) for branch in self.branches]
 
         def run(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+            if _torch.are_values_hidden():
                 return _as_fx_cond(branches, index, *operands)
             return branches[int(index)](*operands)
 

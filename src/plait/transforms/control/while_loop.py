@@ -55,7 +55,7 @@ class While(Recurrence):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             carries, _, constants = self.grouped(inputs)
-            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+            if _torch.are_values_hidden():
                 return _as_fx_while_loop(step, carries, prepare(*constants))
             if goes_on(carries[0]):
                 constants = prepare(*constants)
@@ -135,7 +135,7 @@ class Replay(Control):
             return backend(with_own_outputs(settled_body(graph)))
 
         def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-            if _torch.dispatch_mode_count() and _torch.is_making_fx():
+            if _torch.are_values_hidden():
                 problem = "An fx graph cannot hold reverse mode through a while_loop."
                 raise NotImplementedError(located(problem, "Use forward mode, or plait.scan."))
             return built(_rounded_up(int(steps.max()) if steps.numel() else 0))(steps, *inputs)

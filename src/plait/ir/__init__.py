@@ -1,6 +1,6 @@
 """Graphs of typed values. This package knows no particular operation."""
 
-from plait.ir.builder import Builder, build_graph, current_builder, inline
+from plait.ir.builder import Builder, build_graph, current_builder, inline, rebuilt
 from plait.ir.checker import check
 from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
 from plait.ir.source import Source, located, user_source, warn_once
@@ -21,6 +21,7 @@ __all__ = [
     "located",
     "prune",
     "prune_derivative",
+    "rebuilt",
     "user_source",
     "warn_once",
 ]

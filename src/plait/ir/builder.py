@@ -47,6 +47,12 @@ def build_graph(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Gr
         return builder.finish(fn(*[builder.input(type) for type in types]))
 
 
+def rebuilt(graph: Graph, builder: Builder) -> Graph:
+    """`graph` with each node emitted again, through a builder that may rewrite it."""
+    with builder:
+        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
+
+
 def inline(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
     """Emit the nodes of `graph` applied to `inputs`, and return its outputs."""
     builder = current_builder()

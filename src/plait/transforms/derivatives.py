@@ -90,20 +90,15 @@ def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: A
     # The pullback is linear in its cotangents, so its own pullback, anywhere, is the JVP.
     wanted = tuple(t is not None for t in tangents)
     smooth = tuple(y.type.is_differentiable for y in outputs)
-    known = [*inputs, *outputs]
+    known, source = [*inputs, *outputs], current_builder().source
     origin = [zeros(y.type) for y in pick(outputs, smooth)]
 
     def pullback(*values: Value) -> list[Value]:
-        xs, ys, seeds = (
-            values[: len(inputs)],
-            values[len(inputs) : len(known)],
-            values[len(known) :],
-        )
+        xs, ys = values[: len(inputs)], values[len(inputs) : len(known)]
         current_builder().source = source
-        found = op.pullback(xs, ys, unpick(seeds, smooth), wanted)
+        found = op.pullback(xs, ys, unpick(values[len(known) :], smooth), wanted)
         return [or_zeros(c, x.type) for c, x in pick(zip(found, xs), wanted)]
 
-    source = current_builder().source
     backward = build_flat(pullback, [value.type for value in known + origin])
     wrt = (False,) * len(known) + (True,) * len(origin)
     twice = vjp_graph(backward, wrt, (True,) * sum(wanted))

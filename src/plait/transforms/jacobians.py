@@ -47,11 +47,7 @@ class Jacobian(Composite):
 
     def expand(self, *inputs: Value) -> list[Value]:
         outputs = inline(flatten(self.body), inputs)
-        seeded = (
-            pick(range(len(outputs)), self.of)
-            if self.reverse
-            else pick(range(len(inputs)), self.wrt)
-        )
+        seeded = [i for i, flag in enumerate(self.of if self.reverse else self.wrt) if flag]
         is_joint = len(seeded) > _MOST_SEPARATE_SWEEPS and self.chunk is None
         groups = [seeded] if is_joint else [[leaf] for leaf in seeded]
         rows = [row for group in groups for row in self._sweep(group, inputs)]

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from plait.ir import Graph, Node, Op, Value, inline
+from plait.ir import Graph, Node, Op, Value, rebuilt
 from plait.ops import pointwise as p
 from plait.ops.contraction import Contract, contract
 from plait.ops.layout import Broadcast, Reshape, reshape
@@ -49,8 +49,7 @@ def regroup_products(graph: Graph) -> Graph:
     """A flat graph with the same values, up to rounding."""
     if not any(_is_candidate(node.op, node.inputs) for node in graph.nodes):
         return graph
-    with _Regrouping() as builder:
-        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
+    return rebuilt(graph, _Regrouping())
 
 
 def _is_candidate(op: Op, inputs: Sequence[Value]) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from plait.ir import Builder, Graph, Node, Op, Type, Value, inline
+from plait.ir import Builder, Graph, Node, Op, Type, Value, inline, rebuilt
 from plait.ir.memo import memoised
 from plait.ops.base import as_sequence
 from plait.ops.markers import Marker
@@ -110,5 +110,4 @@ def flatten(graph: Graph) -> Graph:
 @memoised
 def drop_markers(graph: Graph) -> Graph:
     """A flat graph with the same values, for code that will not be differentiated."""
-    with _Unmarking() as builder:
-        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
+    return rebuilt(graph, _Unmarking())

@@ -7,7 +7,19 @@ the Laplacian divided by `n` at every position, and the usual rewrites fold them
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from plait.ir import Builder, Graph, Node, Op, Shape, Type, Value, build_graph, inline, prune
+from plait.ir import (
+    Builder,
+    Graph,
+    Node,
+    Op,
+    Shape,
+    Type,
+    Value,
+    build_graph,
+    inline,
+    prune,
+    rebuilt,
+)
 from plait.ir.memo import memoised
 from plait.ops.constants import zeros
 from plait.ops.layout import Broadcast, Copy, Reshape, reshape, spread
@@ -70,8 +82,7 @@ class _Opening(Simplifier):
 
 
 def _opened(graph: Graph) -> Graph:
-    with _Opening() as builder:
-        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
+    return rebuilt(graph, _Opening())
 
 
 # The directions that a trace may cover: all, or all but a time at either end.
@@ -114,10 +125,8 @@ def _hessians(op: Op) -> Iterator[_Hessian]:
     elif isinstance(op, Jacobian) and _is_plain(op) and _depth(op.body):
         body = _opened(op.body)
         if gradient := _inner_gradient(body, op):
-            size, shape = (
-                pick(body.input_types, op.wrt)[0].size,
-                op.infer(*body.input_types)[-1].shape,
-            )
+            size = pick(body.input_types, op.wrt)[0].size
+            shape = op.infer(*body.input_types)[-1].shape
             for window in _WINDOWS:
                 stand_in = _with_trace(body, gradient, range(size)[window], shape)
                 yield _Hessian(len(body.outputs), size, window, Call(stand_in))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from plait.backends.native.complexes import elimination
-from plait.ir import Builder, Graph, Op, Value, inline
+from plait.ir import Builder, Graph, Op, Value, rebuilt
 from plait.ops import constants, indexing, layout, reductions, slicing
 from plait.ops import pointwise as p
 from plait.ops.base import as_sequence
@@ -30,8 +30,7 @@ class _Parts(NamedTuple):
 
 def in_real_parts(graph: Graph) -> Graph:
     """The same values. Only inputs, outputs and ops with no real form are still complex."""
-    with _Splitter() as builder:
-        return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
+    return rebuilt(graph, _Splitter())
 
 
 class _Splitter(Simplifier):

@@ -11,7 +11,7 @@ from plait import _torch
 from plait.ir import located
 from plait.ops.base import as_sequence
 from plait.tracing.lowering import lower, unsupported_error
-from plait.tracing.lowering.signature import in_schema_order
+from plait.tracing.lowering.signature import in_schema_order, tensors_in
 from plait.tracing.modes import (
     H,
     Handler,
@@ -24,7 +24,7 @@ from plait.tracing.modes import (
 )
 from plait.tracing.sparse import apply_sparse
 from plait.tracing.trace import Trace
-from plait.tracing.tracer import Layout, NotDense, Step, Tracer, View
+from plait.tracing.tracer import Layout, NotDense, Step, Tracer, View, not_dense_error
 from plait.tracing.writes import DETACH, NO_GRAD, ThroughStorage, write
 
 aten = torch.ops.aten
@@ -84,6 +84,8 @@ def composes(*names: str) -> Callable[[H], H]:
 
 def _call_definition(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Autograd opens these operators up. Where it is off, as in inference mode, they get here."""
+    if any(x.is_nested for x in tensors_in([*args, *kwargs.values()])):
+        raise not_dense_error()  # nested tensors have kernels of their own for these
     with Recording(trace):
         return _torch.call_composite(op, *args, **kwargs)
 

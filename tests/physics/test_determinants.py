@@ -45,6 +45,18 @@ def nested(modes, fn):
     return fn
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=["real", "complex"])
+@pytest.mark.parametrize("shape", [(6, 1), (1, 6)], ids=["rows", "columns"])
+@pytest.mark.parametrize("order", [2, 3])
+def test_tiny_rows_and_columns_keep_their_digits(order, shape, dtype):
+    """As those of an electron that has strayed far from its orbitals."""
+    scales = torch.tensor([1, 1e-18, 1, 1e-9, 1e5, 1]).view(shape)
+    a, *planes = torch.randn(3, 6, 6, dtype=dtype)
+    planes, t = torch.stack(planes), torch.zeros(2)
+    got = nested(["jacrev"] * order, along_planes(torch.det, a * scales, planes * scales))(t)
+    check(got / scales.prod(), derivative(along_planes(leibniz, a, planes), order)(t))
+
+
 def test_a_graph_recorded_at_regular_matrices_serves_singular_ones():
     matrices, t, planes = awkward_matrices(5), torch.zeros(2), torch.randn(2, 5, 5)
     hessians = plait.vmap(lambda a: plait.hessian(along_planes(torch.det, a, planes))(t))

@@ -84,13 +84,13 @@ class Cofactors(Primitive):
         if is_blind:  # every matrix takes both ways
             mask, stack = is_singular[..., None, None], (-1, *shape[-2:])
             matrices, *picked = (x.reshape(stack) for x in (a.where(mask, 0), *views))
-            exact = _by_singular_values(matrices, slice(None), picked)
+            exact = _by_pivots(matrices, slice(None), picked)
             result = exact.view(shape).where(mask, result)
         elif is_singular.any():
             chosen = is_singular.expand(result.shape[:-2])
             owner = is_singular.flatten().cumsum(0).view_as(is_singular).expand_as(chosen)[chosen]
             picked = [view.expand_as(result)[chosen] for view in views]
-            result[chosen] = _by_singular_values(a[is_singular], owner - 1, picked)
+            result[chosen] = _by_pivots(a[is_singular], owner - 1, picked)
         return result.expand(shape).contiguous()
 
     def batch(self, *inputs: Value) -> Value:
@@ -131,22 +131,45 @@ def _by_inverse(determinant: Tensor, inverse: Tensor, directions: Sequence[Tenso
     return adjugates[tuple(range(len(directions)))].mT
 
 
-def _by_singular_values(a: Tensor, owner: Tensor | slice, directions: Sequence[Tensor]) -> Tensor:
-    """With no division, in the bases where `a` is diagonal. `a[owner]` goes with the directions.
+def _diagonalised(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a stack: `left`, the diagonal of `left @ a @ right`, `right`, and `det(left @ right)`.
+
+    Elimination with complete pivoting keeps the digits of a tiny row or column. An SVD does not.
+    """
+    size = a.shape[-1]
+    identity = torch.eye(size, dtype=a.dtype, device=a.device).expand_as(a)
+    # The identities collect what is done to the rows and to the columns of `a`.
+    work = torch.cat([torch.cat([a, identity], 2), torch.cat([identity, 0 * identity], 2)], 1)
+    places, sign = torch.arange(2 * size, device=a.device), a.new_ones(len(a), 1)
+    for k in range(size - 1):
+        largest = work[:, k:size, k:size].abs().flatten(1).argmax(1, keepdim=True)
+        for dim, chosen in (1, k + largest // (size - k)), (2, k + largest % (size - k)):
+            order = torch.where(places == k, chosen, torch.where(places == chosen, k, places))
+            work = work.gather(dim, order.unsqueeze(3 - dim).expand_as(work))
+            sign = torch.where(chosen == k, sign, -sign)
+        pivot, is_later = work[:, k, k, None], (k < places) & (places < size)
+        pivot = pivot.where(pivot != 0, 1)  # all that is left is then zero too
+        work = work - (work[:, :, k].where(is_later, 0) / pivot)[:, :, None] * work[:, k, None]
+        work = work - work[:, :, k, None] * (work[:, k].where(is_later, 0) / pivot)[:, None]
+    return work[:, :size, size:], work.diagonal(0, 1, 2)[:, :size], work[:, size:, :size], sign
+
+
+def _by_pivots(a: Tensor, owner: Tensor | slice, directions: Sequence[Tensor]) -> Tensor:
+    """As a polynomial, in the bases where `a` is diagonal. `a[owner]` goes with the directions.
 
     There a derivative picks a distinct row for each direction and one for the result, permutes
-    their columns, and multiplies by the singular values of the rows that are left.
+    their columns, and multiplies by the pivots of the rows that are left.
     """
-    left, values, right = torch.linalg.svd(a)
+    left, values, right, signs = _diagonalised(a)
     size, count = a.shape[-1], len(directions) + 1
     rows = torch.stack(torch.meshgrid([torch.arange(size, device=a.device)] * count, indexing="ij"))
-    weights = (torch.linalg.det(left) * torch.linalg.det(right)).view(-1, *[1] * count)
+    weights = signs.view(-1, *[1] * count)
     for i, value in enumerate(values.mT):
         uses = (rows == i).sum(0)
-        weights = weights * torch.where(uses == 0, value.view(-1, *[1] * count), uses == 1)
+        weights = weights * torch.where(uses == 0, value.reshape(-1, *[1] * count), uses == 1)
     left, right, weights = left[owner], right[owner], weights[owner]
-    turned = [left.mH @ direction @ right.mH for direction in directions]
-    result = torch.zeros_like(left)
+    turned = [left @ direction @ right for direction in directions]
+    result = left.new_zeros(left.shape)
     for columns in itertools.permutations(range(count)):
         operands: list[Any] = [weights, [..., *range(count)]]
         for row, direction in enumerate(turned, 1):
@@ -154,4 +177,4 @@ def _by_singular_values(a: Tensor, owner: Tensor | slice, directions: Sequence[T
         sign = (-1) ** sum(i > j for i, j in itertools.combinations(columns, 2))
         target = result if columns[0] else result.diagonal(0, -2, -1)
         target.add_(torch.einsum(*operands, [..., *sorted({0, columns[0]})]), alpha=sign)
-    return (left @ result.conj() @ right).conj_physical()
+    return left.mT @ result @ right.mT

@@ -5,7 +5,7 @@ from oracles import check, derivative, loop
 
 import plait
 from plait.backends import aten, native
-from plait.backends.native.complexes import in_real_parts
+from plait.backends.native.restating import restated
 from plait.ops import linalg
 from plait.ops import pointwise as p
 from plait.ops.contraction import matmul
@@ -20,7 +20,7 @@ FUNCTIONS = {
     "tests": lambda z: p.where(p.bitwise_xor(p.eq(z, p.conj(z)), p.ne(z, 1)), z, -z),
     "layout": lambda z: total(concat([narrow(z, 1, 1, 2), z], 1), [1]),
     "product": lambda z: matmul(z, linalg.adjoint(z)),
-    "narrowing": lambda z: p.cast(p.cast(z, torch.complex64), z.dtype),
+    "narrowing": lambda z: p.cast(p.cast(-z, torch.complex64), z.dtype),
 }
 
 
@@ -30,7 +30,7 @@ def complex_ops(graph):
 
 
 def check_real_parts(graph, *tensors):
-    real = in_real_parts(graph)
+    real = restated(graph)
     assert complex_ops(real) <= {p.real_part, p.imag_part, p.make_complex}
     want = aten.build(graph)(*tensors)
     torch.testing.assert_close(aten.build(real)(*tensors), want)
@@ -68,7 +68,7 @@ def test_singular_matrices_give_what_lapack_gives():
 
 def test_an_op_with_no_real_form_stays_complex():
     z = torch.randn(40, 3, dtype=torch.complex128)
-    graph = in_real_parts(graph_of(lambda z: p.exp(p.sqrt(z * z + 1j)), z))
+    graph = restated(graph_of(lambda z: p.exp(p.sqrt(z * z + 1j)), z))
     assert p.sqrt in complex_ops(graph)
     torch.testing.assert_close(native.build(graph)(z)[0], (z * z + 1j).sqrt().exp())
 

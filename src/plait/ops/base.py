@@ -46,6 +46,10 @@ class Primitive(Op):
         """Like `batch`, for an op that gains from knowing which inputs all examples share."""
         return NotImplemented
 
+    def spelled_out(self, *inputs: Any) -> Any:
+        """The same values by simpler ops, which are slower on ATen but which a kernel can fuse."""
+        return NotImplemented
+
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         """The tangents of `outputs`, built from ops that are linear in `tangents`.
 

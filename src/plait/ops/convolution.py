@@ -5,6 +5,7 @@ the other two, so the family is closed under derivatives. Their layouts are PyTo
 """
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +16,13 @@ from torch import Tensor
 from plait.ir import Shape, Type, Value
 from plait.ops.base import Primitive, Tangent, is_linear
 from plait.ops.constants import zeros
+from plait.ops.contraction import contract
 from plait.ops.layout import move_axis, reshape
 from plait.ops.pointwise import add_all
+from plait.ops.slicing import select, stack
+from plait.ops.windows import Window
+
+_MOST_WEIGHTS = 2**14  # in one group. With more, ATen's kernel is near the machine's limit.
 
 
 class Role(enum.IntEnum):
@@ -98,6 +104,32 @@ class Convolve(Primitive):
         size, shape = x.shape[0], x.shape[1:]
         x = move_axis(reshape(x, (size, *self._apart(shape, role))), 0, _labels(role).index(label))
         return reshape(x, _grown(shape, role, label, size))
+
+    def spelled_out(self, a: Value, b: Value) -> Any:
+        """One contraction, with the window's taps as a further axis of the signal."""
+        shapes = {self.result: self.shape} | {r: x.shape for r, x in zip(self.operands, (a, b))}
+        signal, kernel, response = (shapes[role] for role in Role)
+        settings = self.stride, self.padding, self.dilation
+        window = Window(signal[2:], response[2:], kernel[2:], *settings)
+        if not window.is_small(kernel[1]) or math.prod(kernel) > _MOST_WEIGHTS * self.groups:
+            return NotImplemented
+        space = list(range(len(self.stride)))
+        ends: dict[Role, list[Any]]
+        ends = {Role.SIGNAL: ["taps", *space], Role.KERNEL: ["taps"], Role.RESPONSE: space}
+        labels = {role: [*_labels(role), *ends[role]] for role in Role}
+
+        def arranged(x: Value, role: Role) -> Value:
+            x = reshape(x, self._apart(x.shape, role))
+            if role is Role.KERNEL:
+                return reshape(x, (*x.shape[:3], math.prod(window.size)))
+            return stack(window.taps(x), 3) if role is Role.SIGNAL else x
+
+        first, second = self.operands
+        a, b = arranged(a, first), arranged(b, second)
+        y = contract(a, labels[first], b, labels[second], labels[self.result])
+        if self.result is Role.SIGNAL:
+            y = window.overlaid([select(y, 3, tap) for tap in range(y.shape[3])])
+        return reshape(y, self.shape)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
         (a, b), (da, db) = inputs, tangents

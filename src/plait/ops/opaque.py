@@ -27,6 +27,8 @@ class Aten(PullbackOp):
     trace_backward: Callable[..., Graph] = field(compare=False, repr=False)
     # `(op, input types with a mapped axis)` to the graph for all examples, or None.
     trace_batched: Callable[..., Graph | None] = field(compare=False, repr=False)
+    # `(op, inputs)` to what `spelled_out` returns.
+    spell_out: Callable[..., Any] = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -47,6 +49,9 @@ class Aten(PullbackOp):
             return [zeros(type.with_shape((0, *type.shape))) for type in self.results]
         graph = self.trace_batched(self, tuple(x.type for x in inputs))
         return NotImplemented if graph is None else inline(graph, inputs)
+
+    def spelled_out(self, *inputs: Value) -> Any:
+        return self.spell_out(self, inputs)
 
     def pullback(
         self,

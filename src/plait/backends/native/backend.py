@@ -5,18 +5,17 @@ from functools import partial
 from typing import Any
 
 from plait.backends import aten
-from plait.backends.native.complexes import in_real_parts
 from plait.backends.native.form import Form
 from plait.backends.native.loops import with_native_loops
 from plait.backends.native.lowering.expr import TooLarge
 from plait.backends.native.planning import cost
 from plait.backends.native.planning.plan import Kernel, Stretch, plan
+from plait.backends.native.restating import restated
 from plait.backends.native.runtime.compiled import compiled
 from plait.backends.native.runtime.launch import launcher
 from plait.backends.native.target import Target, host
 from plait.ir import Graph, Value
 from plait.ops.base import Runner
-from plait.transforms.finishing import with_own_outputs
 
 _MOST_WORKER_BYTES = 64 * 2**20
 
@@ -27,20 +26,10 @@ def parts(graph: Graph, target: Target | None = None) -> list[Kernel | Stretch]:
 
 
 def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Stretch]]:
-    """On ATen, real parts take more ops than complex values, so they must mostly be fused."""
-    appraise = partial(_appraise, target)
-    whole = plan(graph, target, appraise)
-    if any(y.dtype.is_complex for node in graph.nodes for y in node.outputs):
-        real = with_own_outputs(in_real_parts(graph))
-        split = plan(real, target, appraise)
-        if 2 * _traffic(split) < _traffic(whole):
-            return real, split
-    return graph, whole
-
-
-def _traffic(found: list[Kernel | Stretch]) -> float:
-    nodes = (node for part in found if isinstance(part, Stretch) for node in part.graph.nodes)
-    return cost.KERNEL_CALL * len(found) + sum(map(cost.traffic, nodes))
+    """The graph as it is or restated, whichever has the quicker plan."""
+    graphs = filter(None, (graph, restated(graph)))
+    plans = [(each, plan(each, target, partial(_appraise, target))) for each in graphs]
+    return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
 
 
 def _appraise(target: Target, form: Form) -> tuple[float, float] | str:

@@ -16,6 +16,7 @@ from plait.tracing.lowering import (  # noqa: F401  (they fill the tables)
     linalg,
     losses,
     normalisation,
+    pooling,
     reductions,
     scattering,
 )

@@ -21,6 +21,7 @@ from plait.tracing.lowering.rules import (
     DEFINITIONS,
     LIFTS_FLOATS,
     RULES,
+    SPELLINGS,
     Float,
     promoted,
 )
@@ -198,7 +199,7 @@ def _is_pointwise(op: Any) -> bool:
 
 def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
     def apply(*inputs: Value) -> Sequence[Value]:
-        formulas = _kernel(signature), _trace_backward, _trace_batched
+        formulas = _kernel(signature), _trace_backward, _trace_batched, _spell_out
         if not inputs or not _is_pointwise(signature.op):
             return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
         results = tuple(type.with_shape(()) for type in types)
@@ -223,6 +224,14 @@ def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
     if by_rank[0].ndim and not by_rank[-1].ndim:
         inputs = [x if x.ndim else cast(x, promoted(*by_rank)) for x in inputs]
     return [expand(to_device(x, out.device), out.shape) for x in inputs]
+
+
+def _spell_out(op: Aten, inputs: Sequence[Value]) -> Any:
+    rule, signature = SPELLINGS.get(op.operator), op.settings
+    assert isinstance(signature, Signature)
+    types = op.result_types(tuple(inputs))
+    results = rule(types[0], *signature.in_schema_order(inputs)) if rule else NotImplemented
+    return results if results is NotImplemented else _conformed(as_sequence(results), types)
 
 
 @lru_cache(maxsize=1024)

@@ -19,6 +19,7 @@ RULES: dict[Any, Callable[..., Any]] = {}
 LIFTS_FLOATS: set[Any] = set()
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 BATCH_RULES: dict[Any, Callable[..., Any]] = {}
+SPELLINGS: dict[Any, Callable[..., Any]] = {}
 
 # A rule's result that only a kernel's own backward would read. It is filled with zeros.
 BLANK: Any = object()
@@ -59,6 +60,11 @@ def defines(*names: str) -> Callable[[Rule], Rule]:
 def batches(*names: str) -> Callable[[Rule], Rule]:
     """Keep these operators whole, and register `rule(op, arguments)` to be traced under `vmap`."""
     return _entry_in(BATCH_RULES, names)
+
+
+def spells_out(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule like those of `lowers`, for `spelled_out` of an operator that stays whole."""
+    return _entry_in(SPELLINGS, names)
 
 
 def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], Rule]:

@@ -7,8 +7,9 @@ from plait.backends.native.lowering.linalg import LARGEST_UNROLLED
 from plait.backends.native.planning import signatures
 from plait.backends.native.planning.axes import Task
 from plait.backends.native.target import Target
-from plait.ir import Node, Value
+from plait.ir import Value
 from plait.ops.base import Primitive
+from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve, Role
 
 VIEWS = frozenset({"broadcast", "reshape", "slice", "diagonal"})
@@ -22,6 +23,7 @@ PRODUCT_INSTRUCTION = 0.18
 ATEN_CALL = 2500.0
 _ATEN_BYTE = 0.04
 _ATEN_PRODUCT = 0.21
+_UNFUSABLE_BYTE = 0.25  # such operators run scalar code, or copy to a layout of their own
 _SPILLED_BYTE = 0.3
 _CACHE_BYTES = 2**20
 _LARGEST_SCALAR_TASK = 2**15  # scalar code has one thread, and beyond this ATen has them all
@@ -83,18 +85,16 @@ def unfusable(task: Task, target: Target) -> float:
     if task.kind:
         return 0
     op, values = task.node.op, task.node.inputs + task.node.outputs
-    time = _ATEN_BYTE * sum(map(_bytes, values))
+    if isinstance(op, Primitive) and op.is_view:
+        return ATEN_CALL / 2
+    time = ATEN_CALL + _UNFUSABLE_BYTE * sum(map(_bytes, values))
+    if isinstance(op, Contract):  # of complex numbers, or of halves
+        time += math.prod(op.lengths(*[x.shape for x in values[:2]]).values()) * _ATEN_PRODUCT / 2
     if isinstance(op, Convolve):
         tensors = dict(zip([*op.operands, op.result], values))
         terms = tensors[Role.RESPONSE].type.size * math.prod(tensors[Role.KERNEL].shape[1:])
         time += terms / _width(task, target) * _ATEN_PRODUCT
     return time
-
-
-def traffic(node: Node) -> float:
-    """The least time that any node takes on ATen."""
-    is_view = isinstance(node.op, Primitive) and node.op.is_view
-    return ATEN_CALL + (0 if is_view else _ATEN_BYTE * sum(map(_bytes, node.inputs + node.outputs)))
 
 
 def spilling(scratch_bytes: int) -> float:

@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     graph: Graph
     form: Form
     batch: int
+    time: float = 0  # an estimate
 
 
 class Stretch(NamedTuple):
@@ -37,6 +38,7 @@ class Stretch(NamedTuple):
 
     graph: Graph
     reasons: list[tuple[str, str, Source | None]]  # the op's name, why, and the user's line
+    time: float
 
 
 class _Pending(NamedTuple):
@@ -82,7 +84,7 @@ def plan(graph: Graph, target: Target, appraise: Appraiser) -> list[Kernel | Str
     parts: list[Kernel | Stretch] = []
     needed = set(graph.outputs)
     for part in settled:
-        parts.append(part if isinstance(part, Kernel) else _stretch(part, needed))
+        parts.append(part if isinstance(part, Kernel) else _stretch(part, needed, target))
         needed.update(parts[-1].graph.inputs)
     return parts[::-1]
 
@@ -144,13 +146,12 @@ def _best_split(
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:
     """How much sooner than ATen a kernel is done, if its arithmetic takes the time `work`."""
     distinct = {id(task.original): task for task in fusion.tasks}.values()
-    moving = sum(cost.crossing(x, dims, target) for x, dims in boundary)
-    return (
-        _TRUST * sum(cost.on_aten(task, target) for task in distinct)
-        - cost.KERNEL_CALL
-        - moving
-        - work
-    )
+    on_aten = sum(cost.on_aten(task, target) for task in distinct)
+    return _TRUST * on_aten - _kernel_time(boundary, work, target)
+
+
+def _kernel_time(boundary: list[Use], work: float, target: Target) -> float:
+    return cost.KERNEL_CALL + sum(cost.crossing(x, dims, target) for x, dims in boundary) + work
 
 
 def _candidates(
@@ -227,9 +228,8 @@ def _kernel(
     work = (each * cost.blocks(batch, width) * width + once) * cost.PRODUCT_INSTRUCTION
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
-    return Kernel(
-        _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, batch
-    )
+    graph = _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
+    return Kernel(graph, form, batch, _kernel_time(inputs + outputs, work, target))
 
 
 def scalar_kernel(graph: Graph, target: Target, appraise: Appraiser) -> Kernel | None:
@@ -312,7 +312,7 @@ def _graph(tasks: list[Task], inputs: list[Value], outputs: list[Value]) -> Grap
     return Graph(inputs, nodes, outputs)
 
 
-def _stretch(tasks: list[Task], needed: set[Value]) -> Stretch:
+def _stretch(tasks: list[Task], needed: set[Value], target: Target) -> Stretch:
     defined = [y for task in tasks for y in task.node.outputs]
     used = dict.fromkeys(x for task in tasks for x in task.node.inputs)
     inputs = used.keys() - set(defined)
@@ -322,4 +322,5 @@ def _stretch(tasks: list[Task], needed: set[Value]) -> Stretch:
         for task in tasks
         if task.kind not in cost.VIEWS and (task.node.inputs or task.node.op.has_effects)
     ]
-    return Stretch(graph, reasons)
+    time = sum(cost.on_aten(task, target) + cost.unfusable(task, target) for task in tasks)
+    return Stretch(graph, reasons, time)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from plait.backends.native.complexes import elimination
-from plait.ir import Builder, Graph, Op, Value, rebuilt
+from plait.backends.native.restating import elimination
+from plait.ir import Builder, Op, Value
 from plait.ops import constants, indexing, layout, reductions, slicing
 from plait.ops import pointwise as p
 from plait.ops.base import as_sequence
@@ -28,12 +28,7 @@ class _Parts(NamedTuple):
     im: Value
 
 
-def in_real_parts(graph: Graph) -> Graph:
-    """The same values. Only inputs, outputs and ops with no real form are still complex."""
-    return rebuilt(graph, _Splitter())
-
-
-class _Splitter(Simplifier):
+class Splitter(Simplifier):
     """Each complex result is joined from its parts. Readers take the parts, so most joins die."""
 
     def __init__(self) -> None:
@@ -46,7 +41,7 @@ class _Splitter(Simplifier):
             return super().emit(op, inputs)
         if type(op) in elimination.DEFINITIONS and 0 < inputs[0].shape[-1] <= elimination.LARGEST:
             return tuple(elimination.DEFINITIONS[type(op)](*inputs))
-        result = _restated(op, *[self._split(x) if x.dtype.is_complex else x for x in inputs])
+        result = _in_parts(op, *[self._split(x) if x.dtype.is_complex else x for x in inputs])
         if result is None:
             return Builder.emit(self, op, inputs)
         if isinstance(result, Value):
@@ -62,7 +57,7 @@ class _Splitter(Simplifier):
         return self.parts[z]
 
 
-def _restated(op: Op, *operands: Any) -> _Parts | Value | None:
+def _in_parts(op: Op, *operands: Any) -> _Parts | Value | None:
     match op:
         case p.Pointwise() if op in _FUNCTIONS:
             return _FUNCTIONS[op](*operands)

@@ -158,6 +158,9 @@ ROWS = [
     (NotImplementedError, "jit.trace", lambda: torch.jit.trace(lambda x: vmap(sin)(x), xs)),
     (TypeError, "Expected a function", lambda: grad(x)),
     (TypeError, "to be an nn.Module", lambda: functional_call(sin, {}, x)),
+    (TypeError, "make_functional: Expected module", lambda: plait.make_functional(sin)),
+    (ValueError, "Got in_dim=True", lambda: vmap(sin, True)(xs)),
+    (RuntimeError, "got a tensor", lambda: vmap(lambda x: plait.cond(x[0] > 0, sin, sin, x))(xs)),
     (TypeError, "to be Tensors", lambda: functional_call(linear(), {"bias": 1.0}, x)),
 ]
 

@@ -21,7 +21,8 @@ def require_functions(title: str, functions: dict[str, Any]) -> None:
 
 def require_tuple(title: str, name: str, operands: Any) -> None:
     if not isinstance(operands, tuple | list):
-        problem = f"{title}: {name} must be a tuple or a list, got {type(operands).__name__}."
+        got = "a tensor" if isinstance(operands, Tensor) else type(operands).__name__
+        problem = f"{title}: {name} must be a tuple or a list, got {got}."
         raise RuntimeError(located(problem, "Write (x,) for a single one."))
 
 

@@ -134,7 +134,7 @@ class _MappedArguments:
             raise self.mismatch()
         mapped = []
         for i, (leaf, dim) in enumerate(zip(leaves, dims)):
-            if dim is not None and not isinstance(dim, int):
+            if dim is True or not isinstance(dim, int | None):
                 problem = "in_dim must be either an integer dimension or None"
                 raise self.error(f"Got in_dim={dim} for argument {position}, but {problem}.")
             if dim is None or (structure is not None and not isinstance(leaf, Tensor)):

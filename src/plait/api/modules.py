@@ -31,9 +31,7 @@ def functional_call(
         tie_weights: Whether a tensor given for one name also replaces the names tied to it.
         strict: Whether the names must be exactly those of the module's parameters and buffers.
     """
-    if not isinstance(module, nn.Module):
-        got = type(module).__name__
-        raise TypeError(located(f"functional_call: Expected module to be an nn.Module, got {got}."))
+    require_module("functional_call", module)
     if isinstance(module, torch.jit.ScriptModule):
         problem = "functional_call: The stateless API can't be used with Jitted modules."
         raise RuntimeError(located(problem, "Pass the module that was scripted or traced."))
@@ -58,6 +56,12 @@ def functional_call(
             given.update((name, slots[name][0].get(slots[name][1])) for name in list(given))
         for table, key, original in originals:
             table.pop(key, None) if original is absent else table.__setitem__(key, original)
+
+
+def require_module(title: str, module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        got = type(module).__name__
+        raise TypeError(located(f"{title}: Expected module to be an nn.Module, got {got}."))
 
 
 def _merged(dicts: Any) -> Mapping[str, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.api.modules import check_alike, functional_call, hollow_out
+from plait.api.modules import check_alike, functional_call, hollow_out, require_module
 from plait.ir import located
 
 Tensors = tuple[Tensor, ...]
@@ -75,6 +75,7 @@ def make_functional_with_buffers(
     model: nn.Module, disable_autograd_tracking: bool = False
 ) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
     """Like `make_functional`, but returns `(fn, params, buffers)` for `fn(params, buffers, x)`."""
+    require_module("make_functional", model)
     stateless = copy.deepcopy(model)
     params, buffers = dict(stateless.named_parameters()), dict(stateless.named_buffers())
     hollow_out(stateless)

@@ -167,6 +167,31 @@ def ferminet_laplacians(fx, xp, electrons=8):
     return fx.vmap(laplacian, (None, 0)), (shapes, Random((256, electrons, 3)))
 
 
+def complex_curvatures(fx, xp):
+    """The Laplacian of log|ψ|, for four particles in complex orbitals."""
+
+    def log_psi(params, walker):
+        features = network(xp, params, walker)
+        return log_determinant(xp, features[:, :4] * xp.exp(1j * features[:, 4:]))
+
+    def laplacian(params, walker):
+        return fx.laplacian(partial(log_psi, params))(walker)
+
+    return fx.vmap(laplacian, (None, 0)), (layers(2, 32, 8), Random((2048, 4, 2)))
+
+
+def tangent_kernel(fx, xp, batch=256):
+    """The Gram matrix of per-example gradients."""
+
+    def kernel(params, points):
+        slopes = fx.vmap(fx.grad(lambda *args: network(xp, *args).sum()), (None, 0))(params, points)
+        leaves = [each[name].reshape(batch, -1) for each in slopes for name in ("bias", "weight")]
+        rows = xp.concatenate(leaves, 1)
+        return rows @ rows.T
+
+    return kernel, (layers(20, 128, 128, 1), Random((batch, 20)))
+
+
 JOBS = {
     "kinetic gradients, 2 particles": partial(kinetic_gradients, particles=2),
     "kinetic gradients, 6 particles": partial(kinetic_gradients, particles=6),
@@ -178,4 +203,6 @@ JOBS = {
     "wide Jacobians": wide_jacobians,
     "stencil diagonals": stencil_diagonals,
     "FermiNet Laplacians": ferminet_laplacians,
+    "complex curvatures": complex_curvatures,
+    "tangent kernel": tangent_kernel,
 }

@@ -106,3 +106,12 @@ def test_integers_and_masks(dtype):
     mixed = torch.where(mask, a * b - a * 2, b.abs() + (a ^ b))
     got = native.build(graph_of(function, a, b))(a, b)
     torch.testing.assert_close(got, (mask, mixed, (mixed / 4).to(dtype), a**3))
+
+
+def test_quotients_beside_a_jacobian_stay_exact():
+    def steps(x):
+        return x / 49 * (x / 49).floor()
+
+    xs = 49 * torch.arange(300.0).reshape(100, 3)
+    jacobians = plait.compile(plait.vmap(plait.jacfwd(steps)), "native")(xs)
+    torch.testing.assert_close(jacobians, torch.diag_embed(xs / 49**2))

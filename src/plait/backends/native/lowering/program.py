@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.form import BOOL, LANES, Axes, Form, Slot
+from plait.backends.native.form import BOOL, LANES, Axes, Form, Slot, Step
 from plait.backends.native.lowering import linalg  # noqa: F401  (adds its rules)
 from plait.backends.native.lowering.buffers import load
 from plait.backends.native.lowering.cells import Cells, Space
@@ -50,7 +50,7 @@ def _lower(form: Form, space: Space) -> list[Expr]:
         data = Input(number, space.size(slot.axes))
         buffer = algebra.new("input", (), data, slot.dtype, 0, form.has_lanes(slot))
         values[slot.value] = space.read(functools.partial(load, buffer), slot.axes, slot.dtype)
-    for step in form.steps:
+    for step in _with_shared_divisors(form.steps):
         results = RULES[step.kind](space, step, *map(fetch, step.operands))
         results = results if type(results) is tuple else (results,)
         for slot, x in zip(step.results, results):
@@ -68,6 +68,17 @@ def _lower(form: Form, space: Space) -> list[Expr]:
         if not fault.is_constant or fault.data:
             roots.append(algebra.make("fault", (fault,), BOOL))
     return roots
+
+
+def _with_shared_divisors(steps: Sequence[Step]) -> Iterator[Step]:
+    """A Jacobian's rows may share a reciprocal. Other quotients stay exact, for `floor`'s sake."""
+    rows: set[int] = set()
+    for step in steps:
+        are_rows = [slot.value in rows for slot in step.operands]
+        if step.kind == "basis" or any(are_rows):
+            rows.update(slot.value for slot in step.results)
+        is_shared = are_rows == [True, False] and step.attributes == ("div",)
+        yield step._replace(kind="shared_division") if is_shared else step
 
 
 def _loop_choices(form: Form) -> Iterator[tuple[int, int]]:

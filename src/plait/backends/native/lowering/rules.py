@@ -66,6 +66,15 @@ def pointwise(space: Space, step: Step, *operands: Cells) -> np.ndarray:
 
 
 @rule
+def shared_division(space: Space, step: Step, a: Cells, b: Cells) -> np.ndarray:
+    def quotient(x: Expr, y: Expr) -> Expr:
+        is_repeated = b.array.size < a.array.size or x.axes & ~y.axes or not y.varying
+        return x * (1 / y) if is_repeated else x / y
+
+    return each(quotient, a.array, b.array)
+
+
+@rule
 def power(space: Space, step: Step, x: Cells) -> np.ndarray:
     return each(lambda cell: elementary.power(cell, *step.attributes), x.array)
 

@@ -4,17 +4,21 @@
     python benchmarks/compare.py Poisson --only plait.compile,JAX --float64
 
 Each measurement has a process of its own, with a memory limit and an empty kernel cache.
+It needs Linux.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 import tempfile
 import time
 import types
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import report
@@ -32,7 +36,7 @@ def with_dense_operators(library, hessian):
     """A peer's transforms, and the operators that its users would build from them."""
     fx = types.SimpleNamespace(**vars(library) | {"hessian": hessian})
     fx.jacdiag = lambda f: lambda x: library.jacrev(f)(x).diagonal()
-    fx.laplacian = lambda f: lambda x: hessian(f)(x).reshape(np.prod(x.shape), -1).trace()
+    fx.laplacian = lambda f: lambda x: hessian(f)(x).reshape(math.prod(x.shape), -1).trace()
     return fx
 
 
@@ -40,6 +44,8 @@ def jax_library(contender, dtype):
     # With XLA's library fusions on, JAX 0.10 gets the cluster Hessians wrong, and takes all the
     # machine's memory on the kinetic gradients of 6 particles.
     os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+    # Two batched factorisations at once would wait for each other in a pool of two threads.
+    os.environ["PJRT_NPROC"] = str(max(3, os.cpu_count()))
     import jax
 
     jax.config.update("jax_enable_x64", dtype == "float64")
@@ -77,6 +83,11 @@ def map_leaves(fn, tree):
     )
 
 
+def peak_megabytes():
+    """`getrusage` would count the parent's memory too."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def measure(job, contender, dtype, seconds):
     if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] <= MEMORY_LIMIT:  # keep a tighter one
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
@@ -99,8 +110,7 @@ def measure(job, contender, dtype, seconds):
         start = time.perf_counter()
         fn(*args)
         times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return leaves, report.Timing(1e3 * statistics.median(times or [first]), first, peak)
+    return leaves, report.Timing(1e3 * statistics.median(times or [first]), first, peak_megabytes())
 
 
 def isolated(*arguments):

@@ -42,7 +42,7 @@ def log_determinant(xp, orbitals):
 
 
 def with_mean(xp, rows):
-    return xp.concatenate([rows, xp.zeros_like(rows) + rows.mean(0)], 1)
+    return xp.concatenate([rows, xp.broadcast_to(rows.mean(0), rows.shape)], 1)
 
 
 def log_amplitude(xp, params, walker):
@@ -53,9 +53,9 @@ def kinetic_gradients(fx, xp, particles, batch=4096, width=64):
     """Each walker's parameter gradient of the kinetic energy: a third derivative."""
 
     def energy(params, walker):
-        slope = fx.jacrev(partial(log_amplitude, xp, params))
+        slope = fx.jacrev(lambda at: log_amplitude(xp, params, at))
         curvature, drift = fx.jacrev(lambda at: 2 * (slope(at),), has_aux=True)(walker)
-        return -(xp.trace(curvature[:, 0, :, 0]) + (drift * drift).sum()) / 2
+        return -(xp.trace(curvature.reshape(particles, particles)) + (drift**2).sum()) / 2
 
     shapes = layers(2, width, particles), Random((batch, particles, 1))
     return fx.vmap(fx.grad(energy), (None, 0)), shapes
@@ -137,7 +137,7 @@ def stencil_diagonals(fx, xp, points=500):
         return (neighbours(xp.tanh(neighbours(u) @ inner)) * outer).sum((1, 2))
 
     def diagonal(inner, outer, u):
-        return fx.jacdiag(partial(field, inner, outer))(u)
+        return fx.jacdiag(lambda at: field(inner, outer, at))(u)
 
     shapes = Random((5, 4), 0.5), Random((5, 4), 0.5), Random((16, points))
     return fx.vmap(diagonal, (None, None, 0)), shapes
@@ -157,7 +157,7 @@ def ferminet_laplacians(fx, xp, electrons=8):
         return log_determinant(xp, affine(params["orbitals"], singles))
 
     def laplacian(params, walker):
-        return fx.laplacian(partial(log_psi, params))(walker)
+        return fx.laplacian(lambda at: log_psi(params, at))(walker)
 
     shapes = {
         "orbitals": layer(64, electrons),
@@ -175,7 +175,7 @@ def complex_curvatures(fx, xp):
         return log_determinant(xp, features[:, :4] * xp.exp(1j * features[:, 4:]))
 
     def laplacian(params, walker):
-        return fx.laplacian(partial(log_psi, params))(walker)
+        return fx.laplacian(lambda at: log_psi(params, at))(walker)
 
     return fx.vmap(laplacian, (None, 0)), (layers(2, 32, 8), Random((2048, 4, 2)))
 

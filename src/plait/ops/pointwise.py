@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait.ir import Type, Value
 from plait.ops.base import LinearOp, Primitive, Tangent, is_linear
-from plait.ops.constants import Number, full, or_zeros, zeros
+from plait.ops.constants import Number, full, or_zeros, positions, zeros
 
 
 class Elementwise(Primitive):
@@ -169,6 +169,10 @@ def add_all(terms: Iterable[Tangent]) -> Tangent:
         if term is not None:
             result = term if result is None else result + term
     return result
+
+
+def identity_matrices(type: Type) -> Value:
+    return cast(eq(positions(type, -2), positions(type, -1)), type.dtype)
 
 
 def keep_where(mask: Value, tangent: Value) -> Value:

@@ -9,7 +9,7 @@ import torch
 from plait import _torch
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
-from plait.ops.constants import Iota, full, positions
+from plait.ops.constants import Iota, full
 from plait.ops.markers import Detach
 from plait.ops.slicing import select, stack
 from plait.tracing.lowering.rules import Float, coerce, defines, lowers, promoted, working
@@ -196,7 +196,7 @@ lowers(
     *("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor", "empty", "empty_like"),
     *("new_empty", "empty_strided", "new_empty_strided", "empty_permuted"),
 )(lambda out, *_: full(out, 0))
-lowers("eye")(lambda out, *_: p.eq(positions(out, 0), positions(out, 1)))
+lowers("eye")(lambda out, *_: p.identity_matrices(out))
 lowers("arange.default")(lambda out, *_: Iota(out.size, out.device)())
 
 

@@ -10,7 +10,6 @@ from plait.ir import Type, Value
 from plait.ops import linalg
 from plait.ops import pointwise as p
 from plait.ops.checks import CheckInfo
-from plait.ops.constants import positions
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
 from plait.ops.markers import Overwrite
@@ -122,8 +121,7 @@ def _cholesky_solve(out: Type, b: Value, factor: Value, upper: bool) -> Value:
 
 @lowers("cholesky_inverse.default")
 def _cholesky_inverse(out: Type, factor: Value, upper: bool) -> Value:
-    identity = p.cast(p.eq(positions(out, -2), positions(out, -1)), out.dtype)
-    return _cholesky_solve(out, identity, factor, upper)
+    return _cholesky_solve(out, p.identity_matrices(out), factor, upper)
 
 
 @lowers("linalg_cross.default")

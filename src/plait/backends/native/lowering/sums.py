@@ -118,10 +118,12 @@ def sum_of_products(
     parts: list[Expr] = []
     elementwise: dict[int, list[Expr]] = {}
     for x, y in pairs:
-        total = loop_sum(x * y, axes)
-        is_plain = split(total)[1].op == "sum" and split(total)[1].args == (split(x * y)[1],)
+        term = x * y
+        total = loop_sum(term, axes)
+        unscaled = split(total)[1]
+        is_plain = unscaled.op == "sum" and unscaled.args == (split(term)[1],)
         if is_plain and x.axes == y.axes and x.varying == y.varying and x.axes & axes == axes:
-            elementwise.setdefault(x.axes, []).append(x * y)
+            elementwise.setdefault(x.axes, []).append(term)
         else:
             parts.append(total)
     parts += [_plain(algebra.add_all(terms, dtype), axes) for terms in elementwise.values()]

@@ -87,7 +87,7 @@ def _solve(a: Value, b: Value) -> Sequence[Value]:
 
 
 def _inverse(a: Value) -> Sequence[Value]:
-    return _solve(a, p.cast(p.eq(positions(a.type, -2), positions(a.type, -1)), a.dtype))
+    return _solve(a, p.identity_matrices(a.type))
 
 
 DEFINITIONS: dict[type[Op], Callable[..., Sequence[Value]]] = {

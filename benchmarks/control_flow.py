@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import plait
-from plait.backends.native.runtime import disk
+from plait.backends.native import disk
 
 EXAMPLES = 4096
 

@@ -1,8 +1,10 @@
 """The architecture's rules about who may import what."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,18 +13,46 @@ import plait
 
 PACKAGE = Path(plait.__file__).parent
 MODULES = sorted(PACKAGE.rglob("*.py"))
-# Imports point to the right only. Everything that is not listed is the top level.
-LAYERS = ["top", "tracing", "backends", "transforms", "ops", "ir", "_torch"]
+# A folder may import only the rows below its own. A module belongs to the longest matching row.
+ROWS = [
+    "plait",
+    "plait.api",
+    "plait.jit",
+    "plait.tracing",
+    "plait.tracing.interop",
+    "plait.tracing.rng",
+    "plait.tracing.aten",
+    "plait.tracing.aten.rules",
+    "plait.tracing.execute",
+    "plait.tracing.core",
+    "plait.backends",
+    "plait.backends.native.backend",
+    "plait.backends.native.cpu",
+    "plait.backends.native.llvm",
+    "plait.backends.native.schedule",
+    "plait.backends.native.partition",
+    "plait.backends.native.scalarize",
+    "plait.backends.native",
+    "plait.backends.aten",  # every other back end falls back on it
+    "plait.transforms.sparsity",
+    "plait.transforms.laplacian",
+    "plait.transforms.control",
+    "plait.transforms",
+    "plait.transforms.rewrites",
+    "plait.ops",
+    "plait.ir",
+    "plait._torch",
+]
 BORROWED_TRANSFORMS = ("torch.func", "torch._functorch", "torch.vmap", "functorch", "torch._dynamo")
 
 
-def layer(module):
-    room = module.removeprefix("plait").lstrip(".").partition(".")[0]
-    return LAYERS.index(room) if room in LAYERS else 0
+def row(name):
+    return ROWS.index(max((each for each in ROWS if within(name, [each])), key=len))
 
 
 def name_of(path):
-    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
 
 
 def dotted_names(path):
@@ -51,10 +81,42 @@ def offences(is_offence, exempt=()):
     ]
 
 
+def imported_modules(path):
+    """The modules of plait that a module imports, also inside its functions."""
+    modules = set(map(name_of, MODULES))
+    names = [name for name in dotted_names(path) if within(name, ["plait"])]
+    return {max((each for each in modules if within(name, [each])), key=len) for name in names}
+
+
+def test_every_folder_has_a_row():
+    assert {name_of(path.with_name("__init__.py")) for path in MODULES} <= set(ROWS)
+    assert set(ROWS) <= set(map(name_of, MODULES))
+
+
 def test_imports_point_down():
-    assert not offences(
-        lambda module, name: within(name, ["plait"]) and layer(name) < layer(module)
+    assert not offences(lambda module, name: within(name, ["plait"]) and row(name) < row(module))
+
+
+def test_no_modules_import_each_other():
+    imports = {name_of(path): imported_modules(path) - {name_of(path)} for path in MODULES}
+    assert "plait.ir.graph" in imports["plait.ir.builder"]
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, which lists the cycle
+
+
+def test_tests_have_the_shape_of_the_source():
+    tests = Path(__file__).parent
+    folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
+
+
+def test_each_class_name_has_one_meaning():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in MODULES
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
     )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_private_pytorch_names_stand_in_one_module():
@@ -75,8 +137,9 @@ def test_no_transform_is_handed_to_pytorch():
     assert not offences(is_borrowed, exempt=["plait.compat"])
 
 
-def test_layers_are_told_apart():
-    assert layer("plait.api.trees") == layer("plait") < layer("plait.ops.base") < layer("plait.ir")
+def test_rows_are_told_apart():
+    assert row("plait.api.loops") < row("plait.tracing.capture") < row("plait.tracing.core.trees")
+    assert row("plait.backends.inductor") < row("plait.backends.aten.build")
 
 
 @pytest.mark.parametrize("heavy", ["torch._dynamo", "llvmlite"])

@@ -201,7 +201,7 @@ def test_a_fork_while_another_thread_holds_every_lock():
     is_holding, may_finish = threading.Event(), threading.Event()
 
     def hold():
-        from plait.backends.native.runtime import jit  # a fork waits for this one
+        from plait.backends.native.cpu import jit
 
         locks = [reference() for reference in list(threads._locks)]
         held = [lock for lock in locks if lock and lock is not jit._lock]
@@ -421,7 +421,7 @@ def test_each_further_step_runs_as_many_lines_of_python(program):
 
 def test_a_graph_too_long_for_a_kernel_runs_on_aten(monkeypatch):
     monkeypatch.setattr(plait.backends, "_MOST_NATIVE_NODES", 2)
-    monkeypatch.setattr("plait.backends.native.build", None)
+    monkeypatch.setattr("plait.backends.native.backend.build", None)
     xs = torch.randn(1001, 3)
     assert_close(plait.compile(plait.vmap(plait.grad(energy)))(xs), slopes(xs))
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import plait
 from plait.ir import source
-from plait.tracing import demand
+from plait.tracing.execute import concretization
 from plait.transforms import batching
 
 EXAMPLES = 3
@@ -380,7 +380,7 @@ def plain_random_entries():
 def outcome(check, case):
     """`(verdict, detail)`: passed, looped, split, skipped, raised or wrong."""
     # plait warns once for each line, and here every entry is called from the same one.
-    for cached in batching.batch_graph, source.warn_once, demand._warnings_for:
+    for cached in batching.batch_graph, source.warn_once, concretization._warnings_for:
         cached.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -31,6 +31,7 @@ from plait.api.stateless import (
     make_functional,
     make_functional_with_buffers,
 )
+from plait.tracing import handlers  # noqa: F401  (it fills the tracer's registries)
 
 __version__ = "0.1.0"
 

@@ -18,8 +18,8 @@ from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
 from plait.ir import Graph, Type, Value, prune
 from plait.ops.base import Runner, as_sequence
-from plait.tracing.lowering.routes import trace_definition
-from plait.tracing.tracer import Layout
+from plait.tracing.aten.lowering import trace_definition
+from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.finishing import with_own_outputs
 from plait.transforms.recomputation import all_that_is_read, cheapest_to_save, split_at

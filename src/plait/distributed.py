@@ -11,10 +11,10 @@ from plait.api.mapping import mapped
 from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size
 from plait.ir import located
+from plait.ir.errors import ConcretizationError
 from plait.ops.collectives import Ranks
-from plait.tracing.collectives import check_not_sharded
-from plait.tracing.demand import NoValue
-from plait.tracing.trace import Sharding, tracing
+from plait.tracing.core.trace import Sharding, tracing
+from plait.tracing.interop.collectives import check_not_sharded
 
 __all__ = ["vmap"]
 
@@ -60,6 +60,6 @@ def _divided(group: Any, reduce: str | None) -> Iterator[Sharding]:
         yield Sharding(ranks, reduce)
     except Exception as error:
         # `NoValue` is no failure: a transform around this one traces again, in another way.
-        if ranks and not isinstance(error, NoValue):
+        if ranks and not isinstance(error, ConcretizationError):
             ranks.announce(error)
         raise

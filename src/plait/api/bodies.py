@@ -7,9 +7,9 @@ import numpy
 from torch import Tensor
 
 from plait import _torch
-from plait.api import trees
 from plait.ir import Type, located, warn_once
 from plait.tracing.bodies import NeedsPython, mutation_error
+from plait.tracing.core import trees
 
 
 def require_functions(title: str, functions: dict[str, Any]) -> None:

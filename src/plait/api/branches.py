@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch
-from plait.api import trees
 from plait.api.bodies import (
     as_flag,
     call_without_writes,
@@ -20,10 +19,12 @@ from plait.api.bodies import (
     take_tensors_like,
 )
 from plait.ir import Type, located, user_source
+from plait.ir.errors import ConcretizationError
 from plait.tracing.bodies import NeedsPython, call_bodies, is_recording, trace_body
 from plait.tracing.capture import Traced
-from plait.tracing.demand import NoValue, evaluate
-from plait.tracing.trace import Trace, tracing
+from plait.tracing.core import trees
+from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.execute.concretization import evaluate
 from plait.transforms.control.assembly import switch_graph
 
 
@@ -122,7 +123,7 @@ def _is_known(trace: Trace | None, index: Tensor) -> bool:
         return False
     try:
         return not evaluate(trace, index).levels
-    except NoValue:
+    except ConcretizationError:
         return False
 
 
@@ -144,4 +145,4 @@ def _check_other_branches(
 
 
 def _refuse_draw(*_: Any) -> Tensor:
-    raise NoValue  # it would move the generator
+    raise ConcretizationError  # it would move the generator

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from plait import _torch, backends
-from plait.api import patterns, trees
+from plait.api import patterns
 from plait.api.wrapper import Wrapper
 from plait.ir import located, user_source, warn_once
+from plait.jit.cache import Entry, TraceCache
 from plait.tracing.capture import Body
-from plait.tracing.foreign.whole import must_run_for_real
-from plait.tracing.reuse import Entry, TraceCache
+from plait.tracing.core import trees
+from plait.tracing.interop.whole import must_run_for_real
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (

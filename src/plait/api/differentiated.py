@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.api import trees
 from plait.ir import located
 from plait.tracing.capture import Traced, capture
-from plait.tracing.inference import outside_inference_mode
-from plait.tracing.tracer import require_plain_sizes
+from plait.tracing.core import trees
+from plait.tracing.core.inference import outside_inference_mode
+from plait.tracing.core.tracer import require_plain_sizes
 from plait.transforms.analysis import Flags
 
 Argnums = int | tuple[int, ...]

@@ -10,13 +10,13 @@ import torch
 from plait import backends
 from plait.api.compiling import Compiled, CompiledModule
 from plait.ir import Graph, Node, Op, Source
+from plait.jit.cache import direct_program
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture
-from plait.tracing.executables import Executable
-from plait.tracing.modes import untraced
-from plait.tracing.program import Program
-from plait.tracing.reuse import direct_program
+from plait.tracing.core.modes import untraced
+from plait.tracing.execute.executables import Executable
+from plait.tracing.execute.program import Program
 from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.finishing import with_outputs
@@ -91,11 +91,12 @@ def _plan(graph: Graph, backend: Any) -> Iterator[str]:
         yield f"It runs on {backend if isinstance(backend, str) else 'a compiler of your own'}."
         yield from _loops(graph.nodes)
         return
-    from plait.backends import native
+    from plait.backends.native import backend as native
+    from plait.backends.native.partition.plan import Kernel
 
     for number, part in enumerate(native.parts(graph), 1):
         nodes = part.graph.nodes
-        if isinstance(part, native.Kernel):
+        if isinstance(part, Kernel):
             yield f"{number}. Native kernel: {len(nodes)} ops, with {part.batch} along the lanes."
             yield from (
                 f"      {source}" for source in dict.fromkeys(n.source for n in nodes) if source

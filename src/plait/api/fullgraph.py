@@ -13,11 +13,11 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch.frames import Frame, Rebuilder, on_call
-from plait.api import trees
+from plait.jit.cache import Entry
 from plait.tracing.capture import Traced, capture
-from plait.tracing.draws import may_reseed
-from plait.tracing.guards import CodeWatcher, Snapshot
-from plait.tracing.reuse import Entry
+from plait.tracing.core import trees
+from plait.tracing.core.guards import CodeWatcher, Snapshot
+from plait.tracing.rng.draws import may_reseed
 from plait.transforms.finishing import with_numbers
 
 _CONSTANTS = (bool, int, float, complex, str, type(None))

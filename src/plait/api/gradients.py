@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.residuals import run_first_half
 from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
-from plait.tracing.tracer import require_plain_sizes
+from plait.tracing.core import trees
+from plait.tracing.core.tracer import require_plain_sizes
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
 from plait.transforms.jacobians import jacobian_graph
-from plait.transforms.simplify import flatten
+from plait.transforms.simplify import simplify
 
 _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 
@@ -132,7 +132,7 @@ def jvp(
     call = Differentiated(title, func, primals, {}, _all(primals), has_aux, reverse=False)
     call.require_tensor_outputs(differentiable=False)
     count = call.output.count
-    if strict and not all(outputs_depending_on(flatten(call.traced.graph), call.wrt)[:count]):
+    if strict and not all(outputs_depending_on(simplify(call.traced.graph), call.wrt)[:count]):
         raise call.error("The output of f is independent of the inputs, which strict=True forbids.")
     results, changes = call.traced.run(jvp_graph(call.traced.graph, call.wrt, call.of), seeds)
     result = call.output.fill(results), call.output.fill(changes)

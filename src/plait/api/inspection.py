@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch, backends
-from plait.api import trees
 from plait.api.wrapper import transform
 from plait.api.wrapping import transformed
 from plait.ir import located
 from plait.tracing.capture import capture
-from plait.tracing.demand import evaluate
-from plait.tracing.trace import tracing
-from plait.tracing.tracer import Tracer, escaped_error
+from plait.tracing.core import trees
+from plait.tracing.core.trace import tracing
+from plait.tracing.core.tracer import Tracer, escaped_error
+from plait.tracing.execute.concretization import evaluate
 
 
 def make_fx(

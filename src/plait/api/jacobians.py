@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated, positions_of
 from plait.api.gradients import checked_tangents, jvp
 from plait.api.mapping import check_randomness, vmap
 from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
-from plait.tracing.trace import tracing
+from plait.tracing.core import trees
+from plait.tracing.core.trace import tracing
 from plait.transforms.jacobians import jacobian_graph
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api import trees
 from plait.api.bodies import (
     as_flag,
     call_without_writes,
@@ -30,8 +29,9 @@ from plait.tracing.bodies import (
     placeholder,
     trace_body,
 )
-from plait.tracing.step_draws import drawn_at_step
-from plait.tracing.trace import tracing
+from plait.tracing.core import trees
+from plait.tracing.core.trace import tracing
+from plait.tracing.rng.step_draws import drawn_at_step
 from plait.transforms.analysis import pick
 from plait.transforms.control.assembly import STEPS, scan_graph, while_graph
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.api import trees
 from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
+from plait.tracing.core import trees
+from plait.tracing.core.trace import Sharding
+from plait.tracing.core.tracer import require_plain_sizes
 from plait.tracing.mapping import map_examples
-from plait.tracing.trace import Sharding
-from plait.tracing.tracer import require_plain_sizes
 
 
 @transform

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.api import trees
+from plait.tracing.core import trees
 
 _COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
 _DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest

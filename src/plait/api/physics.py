@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api import trees
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.sparse import sparse_matrix
 from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Graph, Shape, build_graph, located
 from plait.ir.memo import memoised
-from plait.tracing import demand
-from plait.tracing.modes import untraced
-from plait.tracing.trace import tracing
+from plait.tracing.core import trees
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.trace import tracing
+from plait.tracing.execute import concretization
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_outputs
@@ -225,9 +225,9 @@ def _known(call: Differentiated) -> tuple[Known, ...]:
     known = []
     for position in pick(range(len(call.wrt)), steering_inputs(traced.graph, call.wrt)):
         tensor = traced.operands[position - len(traced.numbers)]
-        if tensor.is_meta or (trace and demand.evaluate(trace, tensor).levels):
+        if tensor.is_meta or (trace and concretization.evaluate(trace, tensor).levels):
             continue  # each example has its own
-        tensor = demand.value_of(trace, tensor) if trace else tensor.clone()
+        tensor = concretization.value_of(trace, tensor) if trace else tensor.clone()
         with untraced():
             known.append(Known(position, tensor))
     return tuple(known)

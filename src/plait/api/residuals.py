@@ -8,7 +8,7 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, located
 from plait.tracing.capture import Traced
-from plait.tracing.program import Program
+from plait.tracing.execute.program import Program
 from plait.transforms.finishing import with_outputs
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import located
-from plait.tracing.trace import tracing
+from plait.tracing.core.trace import tracing
 from plait.transforms.sparsity.sets import Indices
 
 

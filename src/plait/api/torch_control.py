@@ -7,8 +7,8 @@ from plait import _torch
 from plait.api.branches import cond
 from plait.api.loops import scan, while_loop
 from plait.ir import located
-from plait.tracing.modes import before_first_trace
-from plait.tracing.trace import tracing
+from plait.tracing.core.modes import before_first_trace
+from plait.tracing.core.trace import tracing
 
 
 def _map(fn: Callable[[Any], Any], xs: Any) -> Any:

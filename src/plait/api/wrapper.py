@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from plait import _torch
-from plait.api import trees
+from plait.tracing.core import trees
 
 _MOST_DERIVED = 32
 

@@ -9,7 +9,7 @@ from plait.backends import aten
 from plait.ir import Graph
 from plait.ops.base import Runner
 from plait.transforms.analysis import Flags
-from plait.transforms.control.base import settle
+from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_own_outputs
 from plait.transforms.recomputation import split_for_training
@@ -26,7 +26,7 @@ VISIBLE = (None, "aten", *REMOVING)
 _MOST_NATIVE_NODES = 50_000
 
 
-class Custom(Protocol):
+class UserCompiler(Protocol):
     """A compiler that the user supplies."""
 
     def __hash__(self) -> int: ...
@@ -37,18 +37,18 @@ class Custom(Protocol):
 
 
 # One of `NAMES`, or the user's own. None runs on ATen where autograd may watch, like eager code.
-Choice = str | Custom | None
+Choice = str | UserCompiler | None
 
 
 def build(graph: Graph, backend: Choice) -> Runner:
     """A function that runs a flat graph, and whose results share memory with nothing."""
     if backend is None:
-        return aten.build(with_own_outputs(settle(graph)))
+        return aten.build(with_own_outputs(simplify_control_flow(graph)))
     graph = for_values(graph)
     # LLVM and Inductor are slow to load, so only those who use them wait.
     match resolve(graph, backend):
         case "native":
-            from plait.backends import native
+            from plait.backends.native import backend as native
 
             return native.build(graph)
         case "inductor":
@@ -67,7 +67,9 @@ def build(graph: Graph, backend: Choice) -> Runner:
             return custom.build(graph)
 
 
-def build_pair(graph: Graph, wrt: Flags, of: Flags, backend: str | Custom) -> tuple[Runner, Runner]:
+def build_pair(
+    graph: Graph, wrt: Flags, of: Flags, backend: str | UserCompiler
+) -> tuple[Runner, Runner]:
     """`inputs -> (*outputs, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
     if not isinstance(backend, str):
         return backend.build_pair(*_joint(graph, wrt, of))
@@ -87,10 +89,12 @@ def _joint(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
 
 def for_values(graph: Graph) -> Graph:
     """The graph that a compiler gets. Nothing will differentiate it."""
-    return with_own_outputs(settle(reorder_sums(regroup_products(drop_markers(graph)))))
+    return with_own_outputs(
+        simplify_control_flow(reorder_sums(regroup_products(drop_markers(graph))))
+    )
 
 
-def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
+def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:
     """The back end that will really run `graph`."""
     if backend == "auto":
         devices = {y.type.device.type for y in (*graph.inputs, *graph.outputs)}
@@ -103,7 +107,7 @@ def resolve(graph: Graph, backend: str | Custom) -> str | Custom:
 @functools.cache
 def _has_llvm() -> bool:
     try:
-        from plait.backends.native.runtime import jit
+        from plait.backends.native.cpu import jit
 
         jit.try_out()
     except Exception as error:  # missing, of another version, or forbidden executable memory

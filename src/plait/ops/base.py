@@ -27,6 +27,11 @@ class Primitive(Op):
         """Whether PyTorch's autograd, watching `run`, finds this op's derivatives at all orders."""
         return True
 
+    @property
+    def modes_agree(self) -> bool:
+        """Whether forward and reverse mode give the same derivatives, subgraphs aside."""
+        return type(self).linearize is Primitive.linearize
+
     def run(self, *inputs: Any, **_: Any) -> Any:
         """Compute the result with ATen. Inputs may have any strides, and are never written."""
         raise NotImplementedError
@@ -42,11 +47,11 @@ class Primitive(Op):
         """
         return NotImplemented
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         """Like `batch`, for an op that gains from knowing which inputs all examples share."""
         return NotImplemented
 
-    def spelled_out(self, *inputs: Any) -> Any:
+    def decompose(self, *inputs: Any) -> Any:
         """The same values by simpler ops, which are slower on ATen but which a kernel can fuse."""
         return NotImplemented
 
@@ -61,7 +66,7 @@ class Primitive(Op):
         """The linear map that reverse mode transposes. It is the `jvp` for nearly every op."""
         return self.jvp(inputs, outputs, tangents)
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         """The transpose: a cotangent for each input that the op is being linear in.
 
         Those inputs are given as a `Type`, and the others as a `Value`. The transpose is taken
@@ -79,14 +84,18 @@ class LinearOp(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         return self(*tangents)
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [self.transpose(cotangents[0], inputs[0])]
 
 
-class PullbackOp(Primitive):
+class VjpOp(Primitive):
     """An op that is known by its reverse-mode derivative. Forward mode is derived from that."""
 
-    def pullback(
+    @property
+    def modes_agree(self) -> bool:
+        return False  # a user's `backward` need not be the true derivative
+
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],

@@ -100,7 +100,7 @@ class Cofactors(Primitive):
         shares = [t and self(*inputs[:i], t, *inputs[i + 1 :]) for i, t in enumerate(tangents) if i]
         return add_all([tangents[0] and self(*inputs, tangents[0]), *shares])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         share = conj(self(*[conj(cotangents[0]) if is_linear(x) else x for x in inputs]))
         return [share if is_linear(x) else None for x in inputs]
 

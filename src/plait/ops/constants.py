@@ -8,7 +8,7 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Type, Value
 from plait.ops.base import Primitive, Tangent
-from plait.ops.layout import broadcast
+from plait.ops.layout import broadcast_in_dim
 
 Number = bool | int | float | complex
 
@@ -103,12 +103,12 @@ def _kind_of(dtype: torch.dtype) -> type:
 
 
 def full(type: Type, value: Number) -> Value:
-    return broadcast(Literal(value, type.dtype, type.device)(), type.shape, ())
+    return broadcast_in_dim(Literal(value, type.dtype, type.device)(), type.shape, ())
 
 
 def zeros(type: Type) -> Value:
     """Structural zeros. A zero that the user wrote is `full(type, 0)`."""
-    return broadcast(Zero(type.dtype, type.device)(), type.shape, ())
+    return broadcast_in_dim(Zero(type.dtype, type.device)(), type.shape, ())
 
 
 def or_zeros(tangent: Tangent, type: Type) -> Value:
@@ -117,4 +117,4 @@ def or_zeros(tangent: Tangent, type: Type) -> Value:
 
 def positions(type: Type, dim: int) -> Value:
     """Each element's index along `dim`, shaped like `type`."""
-    return broadcast(Iota(type.shape[dim], type.device)(), type.shape, (dim % type.ndim,))
+    return broadcast_in_dim(Iota(type.shape[dim], type.device)(), type.shape, (dim % type.ndim,))

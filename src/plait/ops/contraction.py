@@ -90,16 +90,16 @@ class Contract(Primitive):
             [(batch + rows + columns).index(label) for label in self.result],
         )
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Value:
-        left = (-1, *self.left) if mapped[0] else self.left
-        right = (-1, *self.right) if mapped[1] else self.right
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Value:
+        left = (-1, *self.left) if batched[0] else self.left
+        right = (-1, *self.right) if batched[1] else self.right
         return contract(inputs[0], left, inputs[1], right, (-1, *self.result))
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
         (a, b), (da, db) = inputs, tangents
         return add_all([da and self(da, b), db and self(a, db)])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         (a, b), (cotangent,) = inputs, cotangents
         if is_linear(a):
             return [contract(cotangent, self.result, conj(b), self.right, self.left), None]

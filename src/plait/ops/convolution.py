@@ -76,18 +76,18 @@ class Convolve(Primitive):
             b, a, kernel, None, *window, False, no_extra, self.groups, (False, True, False)
         )[1]
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Value:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Value:
         """The examples join the axis that the result shares with exactly the mapped operands."""
         if size == 0:
             return zeros(inputs[0].type.with_shape((0, *self.shape)))
         (label,) = [
             label
             for label in _labels(self.result)
-            if all((label in _labels(role)) == flag for role, flag in zip(self.operands, mapped))
+            if all((label in _labels(role)) == flag for role, flag in zip(self.operands, batched))
         ]
         merged = [
             self._merge(x, role, label) if flag else x
-            for x, role, flag in zip(inputs, self.operands, mapped)
+            for x, role, flag in zip(inputs, self.operands, batched)
         ]
         groups = self.groups * size if label == "groups" else self.groups
         op = replace(self, shape=_grown(self.shape, self.result, label, size), groups=groups)
@@ -105,7 +105,7 @@ class Convolve(Primitive):
         x = move_axis(reshape(x, (size, *self._apart(shape, role))), 0, _labels(role).index(label))
         return reshape(x, _grown(shape, role, label, size))
 
-    def spelled_out(self, a: Value, b: Value) -> Any:
+    def decompose(self, a: Value, b: Value) -> Any:
         """One contraction, with the window's taps as a further axis of the signal."""
         shapes = {self.result: self.shape} | {r: x.shape for r, x in zip(self.operands, (a, b))}
         signal, kernel, response = (shapes[role] for role in Role)
@@ -135,7 +135,7 @@ class Convolve(Primitive):
         (a, b), (da, db) = inputs, tangents
         return add_all([da and self(da, b), db and self(a, db)])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         known = {**dict(zip(self.operands, inputs)), self.result: cotangents[0]}
         return [
             self.solve_for(role, x.shape, known) if is_linear(x) else None

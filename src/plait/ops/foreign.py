@@ -11,13 +11,13 @@ from torch.autograd import forward_ad
 
 from plait import _torch
 from plait.ir import Shape, Source, Type, Value, located, warn_once
-from plait.ops.base import PullbackOp, Tangent
+from plait.ops.base import Tangent, VjpOp
 from plait.ops.layout import repeat_in_front
 
 Flags = tuple[bool, ...]
 
 
-class Kernel:
+class Callback:
     """A function from real tensors to real tensors, which autograd may watch."""
 
     name: str
@@ -33,31 +33,31 @@ class Kernel:
         raise NotImplementedError
 
 
-class _Derived(Kernel):
-    kernel: Kernel
+class _Derived(Callback):
+    callback: Callback
 
     def __post_init__(self) -> None:
         for name in "name", "source", "pinned", "is_open":
-            object.__setattr__(self, name, getattr(self.kernel, name))
+            object.__setattr__(self, name, getattr(self.callback, name))
 
 
 @dataclass(frozen=True)
 class Looped(_Derived):
     """`kernel` for each row of the `mapped` inputs."""
 
-    kernel: Kernel
-    mapped: Flags
+    callback: Callback
+    batched: Flags
 
     @property
     def has_jvp(self) -> bool:  # type: ignore[override]
-        return self.kernel.has_jvp
+        return self.callback.has_jvp
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        size = len(inputs[self.mapped.index(True)])
+        size = len(inputs[self.batched.index(True)])
         if size > 1 and not self.pinned:
             _warn_of_loop(self.name, self.source)
-        columns = [x.unbind() if m else [x] * size for x, m in zip(inputs, self.mapped)]
-        results = [self.kernel(*row) for row in zip(*columns)]
+        columns = [x.unbind() if m else [x] * size for x, m in zip(inputs, self.batched)]
+        results = [self.callback(*row) for row in zip(*columns)]
         try:
             return [torch.stack(column) for column in zip(*results)]
         except RuntimeError as error:
@@ -70,9 +70,11 @@ def _warn_of_loop(name: str, source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-def _changing_shape_error(kernel: Kernel) -> RuntimeError:
-    problem = f"dynamic shape: {kernel.name} returns shapes that depend on the values it is given."
-    return RuntimeError(located(problem, "Pad its results to a fixed size.", kernel.source))
+def _changing_shape_error(callback: Callback) -> RuntimeError:
+    problem = (
+        f"dynamic shape: {callback.name} returns shapes that depend on the values it is given."
+    )
+    return RuntimeError(located(problem, "Pad its results to a fixed size.", callback.source))
 
 
 def undefined_derivative(name: str, is_marked: bool, source: Source | None) -> RuntimeError:
@@ -116,7 +118,7 @@ class Derivative(_Derived):
     Seeds and derivatives have the `leading` axes in front, and all rows share one run of `kernel`.
     """
 
-    kernel: Kernel
+    callback: Callback
     wrt: Flags
     of: Flags
     leading: Shape = ()
@@ -147,10 +149,10 @@ class Derivative(_Derived):
         """Run the kernel under autograd. Returns the flagged inputs and outputs."""
         xs = [tracked(x) if flag else x for x, flag in zip(inputs, self.wrt)]
         xs[: len(self.pinned)] = self.pinned
-        ys = _strict(self.kernel)(*xs)
+        ys = _strict(self.callback)(*xs)
         return list(compress(xs, self.wrt)), list(compress(ys, self.of))
 
-    def pull(
+    def backward(
         self, ys: list[Tensor], xs: list[Tensor], seeds: Sequence[Tensor], keeps_graph: bool
     ) -> list[Tensor]:
         if not self.is_strict:
@@ -168,21 +170,21 @@ class Derivative(_Derived):
         return found
 
 
-def _strict(kernel: Kernel) -> Kernel:
-    if isinstance(kernel, Looped):
-        return replace(kernel, kernel=_strict(kernel.kernel))
-    return replace(kernel, is_strict=True) if isinstance(kernel, Derivative) else kernel
+def _strict(callback: Callback) -> Callback:
+    if isinstance(callback, Looped):
+        return replace(callback, callback=_strict(callback.callback))
+    return replace(callback, is_strict=True) if isinstance(callback, Derivative) else callback
 
 
-class Pullback(Derivative):
+class Vjp(Derivative):
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
         xs, ys = self.record(inputs)
-        return lambda seeds: self.pull(ys, xs, seeds, keeps_graph)
+        return lambda seeds: self.backward(ys, xs, seeds, keeps_graph)
 
 
-class Pushforward(Derivative):
+class Jvp(Derivative):
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
-        if self.kernel.has_jvp:
+        if self.callback.has_jvp:
             return lambda seeds: self._by_own_rule(inputs, seeds)
         xs, ys = self.record(inputs)
         return self._transposed(xs, ys, keeps_graph) or self._row_by_row(xs, ys, keeps_graph)
@@ -197,7 +199,7 @@ class Pushforward(Derivative):
             )
             for i, tangent in zip(compress(range(len(xs)), self.wrt), tangents):
                 xs[i] = forward_ad.make_dual(xs[i].clone(), tangent)
-            pairs = [forward_ad.unpack_dual(y) for y in compress(self.kernel(*xs), self.of)]
+            pairs = [forward_ad.unpack_dual(y) for y in compress(self.callback(*xs), self.of)]
         return [torch.zeros_like(y) if t is None else t for y, t in pairs]
 
     def _transposed(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
@@ -211,7 +213,7 @@ class Pushforward(Derivative):
             for side in (ys, xs)
         )
         try:
-            pulled = self.pull(ys, xs, [u.requires_grad_() for u in us], True)
+            pulled = self.backward(ys, xs, [u.requires_grad_() for u in us], True)
             pushed = _gradients(pulled, us, vs, False)
         except RuntimeError:
             return None
@@ -230,7 +232,7 @@ class Pushforward(Derivative):
                 unit = y.new_zeros(y.shape)
                 unit.view(-1)[position] = 1
                 for seed in (unit, 1j * unit) if y.is_complex() else (unit,):
-                    yield self.pull([y], xs, [seed], keeps_graph)
+                    yield self.backward([y], xs, [seed], keeps_graph)
 
         def product(rows: Iterable[list[Tensor]], y: Tensor, seeds: Sequence[Tensor]) -> Tensor:
             sums: list[Any] = [
@@ -246,15 +248,15 @@ class Pushforward(Derivative):
 
 
 @dataclass(frozen=True)
-class Foreign(PullbackOp):
+class Foreign(VjpOp):
     """One call of `kernel`. Its derivatives run it again, under autograd."""
 
-    kernel: Kernel = field(repr=False)
+    callback: Callback = field(repr=False)
     results: tuple[Type, ...] = field(repr=False)
 
     @property
     def name(self) -> str:
-        return self.kernel.name
+        return self.callback.name
 
     @property
     def has_effects(self) -> bool:
@@ -262,7 +264,7 @@ class Foreign(PullbackOp):
 
     @property
     def autograd_agrees(self) -> bool:
-        return bool(self.kernel.pinned)  # any other would leave the history of its own variables
+        return bool(self.callback.pinned)  # any other would leave the history of its own variables
 
     def infer(self, *inputs: Type) -> list[Type]:
         return list(self.results)
@@ -270,33 +272,33 @@ class Foreign(PullbackOp):
     def run(self, *inputs: Tensor) -> list[Tensor]:
         if self.results and all(type.size == 0 for type in self.results):
             return [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in self.results]
-        kernel = self.kernel
-        is_watched = torch.is_grad_enabled() and bool(kernel.pinned)
-        is_watched = is_watched and (kernel.is_open or any(x.requires_grad for x in inputs))
+        callback = self.callback
+        is_watched = torch.is_grad_enabled() and bool(callback.pinned)
+        is_watched = is_watched and (callback.is_open or any(x.requires_grad for x in inputs))
         with torch.inference_mode(False), torch.set_grad_enabled(is_watched):
-            results = kernel(*inputs)
+            results = callback(*inputs)
         if tuple(map(Type.of, results)) != self.results:
-            raise _changing_shape_error(kernel)
+            raise _changing_shape_error(callback)
         return results if is_watched else [y.detach() for y in results]
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        kernel = self.kernel
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        callback = self.callback
         results = tuple(type.with_shape((size, *type.shape)) for type in self.results)
-        if isinstance(kernel, Derivative) and not any(mapped[: len(kernel.wrt)]):
-            count = len(kernel.wrt)
-            seeds = [x if m else repeat_in_front(x, size) for x, m in zip(inputs, mapped)][count:]
-            batched = replace(kernel, leading=(size, *kernel.leading))
-            return Foreign(batched, results).emit(*inputs[:count], *seeds)
-        return Foreign(Looped(kernel, tuple(mapped)), results).emit(*inputs)
+        if isinstance(callback, Derivative) and not any(batched[: len(callback.wrt)]):
+            count = len(callback.wrt)
+            seeds = [x if m else repeat_in_front(x, size) for x, m in zip(inputs, batched)][count:]
+            stacked = replace(callback, leading=(size, *callback.leading))
+            return Foreign(stacked, results).emit(*inputs[:count], *seeds)
+        return Foreign(Looped(callback, tuple(batched)), results).emit(*inputs)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = tuple(t is not None for t in tangents)
         of = tuple(type.is_differentiable for type in self.results)
-        op = Foreign(Pushforward(self.kernel, wrt, of), tuple(compress(self.results, of)))
+        op = Foreign(Jvp(self.callback, wrt, of), tuple(compress(self.results, of)))
         found = iter(op.emit(*inputs, *compress(tangents, wrt)))
         return [next(found) if flag else None for flag in of]
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -305,6 +307,6 @@ class Foreign(PullbackOp):
     ) -> Sequence[Tangent]:
         of = tuple(c is not None for c in cotangents)
         types = tuple(x.type for x in compress(inputs, wanted))
-        op = Foreign(Pullback(self.kernel, tuple(wanted), of), types)
+        op = Foreign(Vjp(self.callback, tuple(wanted), of), types)
         found = iter(op.emit(*inputs, *filter(None, cotangents)))
         return [next(found) if flag else None for flag in wanted]

@@ -51,11 +51,11 @@ class Gather(Primitive):
     def batch(self, table: Value, *indices: Value) -> Value:
         return Gather(self.shared + 1)(table, *indices)
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         table, *indices = inputs
-        if not any(mapped[1:]):  # the examples become one more of the `rest` axes
+        if not any(batched[1:]):  # the examples become one more of the `rest` axes
             return move_axis(self(move_axis(table, 0, -1), *indices), -1, 0)
-        if not mapped[0] and all(mapped[1:]):  # or one more of the `picks` axes
+        if not batched[0] and all(batched[1:]):  # or one more of the `picks` axes
             picks = [move_axis(index, 0, self.shared) for index in indices]
             return move_axis(self(table, *picks), self.shared, 0)
         return NotImplemented
@@ -63,7 +63,7 @@ class Gather(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(tangents[0], *inputs[1:])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         table, *indices = inputs
         summed = ScatterAdd(self.shared, table.shape)(cotangents[0], *indices)
         return [summed, *[None] * len(indices)]
@@ -90,8 +90,8 @@ class ScatterAdd(Primitive):
     def batch(self, picked: Value, *indices: Value) -> Value:
         return ScatterAdd(self.shared + 1, (picked.shape[0], *self.shape))(picked, *indices)
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        if any(mapped[1:]):
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        if any(batched[1:]):
             return NotImplemented
         scatter = ScatterAdd(self.shared, (*self.shape, size))
         return move_axis(scatter(move_axis(inputs[0], 0, -1), *inputs[1:]), -1, 0)
@@ -99,7 +99,7 @@ class ScatterAdd(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(tangents[0], *inputs[1:])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [Gather(self.shared)(cotangents[0], *inputs[1:]), *[None] * len(inputs[1:])]
 
 
@@ -123,7 +123,7 @@ class Scatter(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(*[or_zeros(t, x.type) for t, x in zip(tangents[:2], inputs)], *inputs[2:])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         _, picked, *indices = inputs
         rest = self(cotangents[0], zeros(type_of(picked)), *indices)
         return [rest, Gather(self.shared)(cotangents[0], *indices), *[None] * len(indices)]

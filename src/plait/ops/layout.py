@@ -60,7 +60,7 @@ class Broadcast(LinearOp):
 
     def transpose(self, cotangent: Value, x: Type) -> Value:
         kept = sorted(self.dims)
-        return permute(total(cotangent, self.new_dims), [kept.index(d) for d in self.dims])
+        return permute(reduce_sum(cotangent, self.new_dims), [kept.index(d) for d in self.dims])
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Sum(LinearOp):
         return Sum(shifted(self.dims))(x)
 
     def transpose(self, cotangent: Value, x: Type) -> Value:
-        return spread(cotangent, x.shape, self.dims)
+        return broadcast_new_dims(cotangent, x.shape, self.dims)
 
 
 @dataclass(frozen=True)
@@ -182,14 +182,14 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
     return x if x.shape == shape else Reshape(shape)(x)
 
 
-def broadcast(x: Value, shape: Iterable[int], dims: Iterable[int]) -> Value:
+def broadcast_in_dim(x: Value, shape: Iterable[int], dims: Iterable[int]) -> Value:
     shape, dims = tuple(shape), tuple(dims)
     return x if dims == tuple(range(len(shape))) else Broadcast(shape, dims)(x)
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:
     """Like `torch.permute`: axis `i` of the result is axis `order[i]` of `x`."""
-    return broadcast(x, [x.shape[d] for d in order], [order.index(d) for d in range(x.ndim)])
+    return broadcast_in_dim(x, [x.shape[d] for d in order], [order.index(d) for d in range(x.ndim)])
 
 
 def move_axis(x: Value, source: int, target: int) -> Value:
@@ -202,23 +202,23 @@ def matrix_transpose(x: Value) -> Value:
     return move_axis(x, -1, -2)
 
 
-def spread(x: Value, shape: Shape, new_dims: Sequence[int]) -> Value:
+def broadcast_new_dims(x: Value, shape: Shape, new_dims: Sequence[int]) -> Value:
     """Repeat `x` along `new_dims` of `shape`, as if to undo a reduction over them."""
-    return broadcast(x, shape, without(range(len(shape)), new_dims))
+    return broadcast_in_dim(x, shape, without(range(len(shape)), new_dims))
 
 
 def repeat_in_front(x: Value, size: int) -> Value:
-    return spread(x, (size, *x.shape), (0,))
+    return broadcast_new_dims(x, (size, *x.shape), (0,))
 
 
 def expand(x: Value, shape: Iterable[int]) -> Value:
     """Broadcast by PyTorch's rule: shapes align on the right, and axes of length 1 stretch."""
     shape = tuple(shape)
     dims = [d for d, n in enumerate(x.shape, len(shape) - x.ndim) if n == shape[d]]
-    return broadcast(reshape(x, [shape[d] for d in dims]), shape, dims)
+    return broadcast_in_dim(reshape(x, [shape[d] for d in dims]), shape, dims)
 
 
-def total(x: Value, dims: Iterable[int] | None = None) -> Value:
+def reduce_sum(x: Value, dims: Iterable[int] | None = None) -> Value:
     """Sum over `dims`, or over every axis."""
     dims = range(x.ndim) if dims is None else [d % x.ndim for d in dims]
     return Sum(tuple(sorted(dims)))(x) if dims else x

@@ -130,7 +130,7 @@ class Solve(MatrixOp):
         da, db = tangents
         return self.emit(inputs[0], _residual_tangent(da, db, outputs[0]))[0], None
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [None, self.emit(adjoint(inputs[0]), cotangents[0])[0]]
 
 
@@ -155,7 +155,7 @@ class TriangularSolve(MatrixOp):
         da = da and triangle(da, self.upper, strict=self.unit_diagonal)
         return self(inputs[0], _residual_tangent(da, db, outputs[0]))
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         flipped = TriangularSolve(not self.upper, self.unit_diagonal)
         return [None, flipped(adjoint(inputs[0]), cotangents[0])]
 
@@ -205,5 +205,5 @@ class CholeskySolve(MatrixOp):
         half = change and matmul(change, adjoint(factor))
         return self(factor, _residual_tangent(half and half + adjoint(half), db, outputs[0]))
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [None, self(inputs[0], cotangents[0])]

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from plait._torch import OpOverload
 from plait.ir import Graph, Type, Value, inline
-from plait.ops.base import PullbackOp, Tangent
+from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import zeros
 from plait.ops.pointwise import Elementwise, add_all, cast
 
 
 @dataclass(frozen=True)
-class Aten(PullbackOp):
+class Aten(VjpOp):
     """One call of `operator`. Its derivative is PyTorch's backward formula, traced."""
 
     operator: OpOverload = field(repr=False)
@@ -28,7 +28,7 @@ class Aten(PullbackOp):
     # `(op, input types with a mapped axis)` to the graph for all examples, or None.
     trace_batched: Callable[..., Graph | None] = field(compare=False, repr=False)
     # `(op, inputs)` to what `spelled_out` returns.
-    spell_out: Callable[..., Any] = field(compare=False, repr=False)
+    decomposition: Callable[..., Any] = field(compare=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -37,6 +37,10 @@ class Aten(PullbackOp):
     @property
     def has_effects(self) -> bool:
         return not self.results  # an assertion
+
+    @property
+    def modes_agree(self) -> bool:
+        return True
 
     def infer(self, *inputs: Type) -> list[Type]:
         return list(self.results)
@@ -50,10 +54,10 @@ class Aten(PullbackOp):
         graph = self.trace_batched(self, tuple(x.type for x in inputs))
         return NotImplemented if graph is None else inline(graph, inputs)
 
-    def spelled_out(self, *inputs: Value) -> Any:
-        return self.spell_out(self, inputs)
+    def decompose(self, *inputs: Value) -> Any:
+        return self.decomposition(self, inputs)
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -82,7 +86,7 @@ class ElementwiseAten(Elementwise, Aten):
             return NotImplemented
         (y,), count = outputs, len(inputs)
         shares = [
-            self.pullback(inputs, outputs, [cast(t, y.dtype)], [j == i for j in range(count)])[i]
+            self.vjp(inputs, outputs, [cast(t, y.dtype)], [j == i for j in range(count)])[i]
             for i, t in enumerate(tangents)
             if t is not None
         ]

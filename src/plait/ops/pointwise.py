@@ -79,9 +79,9 @@ class Pointwise(Elementwise):
             if rule is not None and tangent is not None
         )
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         if self.transposed is None:
-            return super().pull(inputs, cotangents)
+            return super().transpose_rule(inputs, cotangents)
         return self.transposed(cotangents[0], *inputs)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from plait.ir import Type, Value
 from plait.ops.base import LinearOp, Primitive, shifted
 from plait.ops.constants import full
-from plait.ops.layout import permute, reshape, spread, total, without
+from plait.ops.layout import broadcast_new_dims, permute, reduce_sum, reshape, without
 from plait.ops.pointwise import cast, eq
 from plait.ops.slicing import concat, narrow, resized, select
 
@@ -34,8 +34,8 @@ class Extremum(Primitive):
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         (x,) = inputs
-        ties = cast(eq(x, spread(outputs[0], x.shape, self.dims)), x.dtype)
-        return total(tangents[0] * ties, self.dims) / total(ties, self.dims)
+        ties = cast(eq(x, broadcast_new_dims(outputs[0], x.shape, self.dims)), x.dtype)
+        return reduce_sum(tangents[0] * ties, self.dims) / reduce_sum(ties, self.dims)
 
 
 @dataclass(frozen=True)

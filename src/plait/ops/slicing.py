@@ -12,7 +12,7 @@ from plait.ir import Type, Value
 from plait.ir.threads import cached_property
 from plait.ops.base import LinearOp, Primitive, Tangent, type_of
 from plait.ops.constants import or_zeros, zeros
-from plait.ops.layout import reshape, spread, without
+from plait.ops.layout import broadcast_new_dims, reshape, without
 
 
 def resized(x: Type, dim: int, length: int) -> Type:
@@ -107,7 +107,7 @@ class Update(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(*[or_zeros(t, x.type) for t, x in zip(tangents, inputs)])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [self(cotangents[0], zeros(type_of(inputs[1]))), self.window(cotangents[0])]
 
 
@@ -128,7 +128,7 @@ class Concat(Primitive):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(*[or_zeros(t, x.type) for t, x in zip(tangents, inputs)])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return split(cotangents[0], self.dim, [type_of(x).shape[self.dim] for x in inputs])
 
 
@@ -152,4 +152,4 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
 def stack(pieces: Sequence[Value], dim: int) -> Value:
     dim %= pieces[0].ndim + 1
     shape = (*pieces[0].shape[:dim], 1, *pieces[0].shape[dim:])
-    return concat([spread(piece, shape, (dim,)) for piece in pieces], dim)
+    return concat([broadcast_new_dims(piece, shape, (dim,)) for piece in pieces], dim)

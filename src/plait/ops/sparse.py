@@ -36,9 +36,9 @@ class SparseProduct(Primitive):
         product = matrix @ x.reshape(len(x), math.prod(x.shape[1:])).contiguous()
         return product.view(self.height, *x.shape[1:])
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         entries, x, *places = inputs
-        if list(mapped) != [False, True, False, False]:
+        if list(batched) != [False, True, False, False]:
             return NotImplemented
         return move_axis(self(entries, move_axis(x, 0, -1), *places), -1, 0)
 
@@ -46,7 +46,7 @@ class SparseProduct(Primitive):
         (entries, x, *places), (change, dx, _, _) = inputs, tangents
         return add_all([change and self(change, x, *places), dx and self(entries, dx, *places)])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         (entries, x, rows, columns), (cotangent,) = inputs, cotangents
         if is_linear(x):
             transposed = SparseProduct(x.shape[0])

@@ -1,1 +1,1 @@
-"""Python and PyTorch in, graph out."""
+"""Tracing one call of a Python function into a graph."""

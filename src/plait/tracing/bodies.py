@@ -9,13 +9,13 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Source, Type, located, user_source
+from plait.ir.errors import ConcretizationError
 from plait.tracing.capture import Body, Traced, capture, varying_outputs
-from plait.tracing.demand import NoValue
-from plait.tracing.draws import Draw, drawn
-from plait.tracing.foreign.storage import needs_storage
-from plait.tracing.modes import untraced
-from plait.tracing.program import Program
-from plait.tracing.trace import Nested, Trace, tracing
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.storage import needs_storage
+from plait.tracing.core.trace import Nested, Trace, tracing
+from plait.tracing.execute.program import Program
+from plait.tracing.rng.draws import Draw, drawn
 from plait.transforms.analysis import pick
 from plait.transforms.control.assembly import Part
 from plait.transforms.control.base import with_inputs
@@ -69,17 +69,21 @@ def trace_body(
             return body(*tracers)
         except Exception as error:
             # What Python did with a value, it might never do where the body really runs.
-            lacks = isinstance(error, NoValue) or needs_storage(error) or nested.lacked_value
+            lacks = (
+                isinstance(error, ConcretizationError)
+                or needs_storage(error)
+                or nested.lacked_value
+            )
             if not (lacks or trace.has_guards):
                 raise
             nested.lacked_value = nested.lacked_value or user_source()
-            return [], NoValue
+            return [], ConcretizationError
 
     traced = capture(guarded, arguments)
     _revive_survivors(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)
-    if nested.lacked_value or traced.static is NoValue:
+    if nested.lacked_value or traced.static is ConcretizationError:
         return NeedsPython("needs the value of a tensor", nested.lacked_value)
     if traced.written:
         return NeedsPython("writes to a tensor from outside", user_source())
@@ -136,6 +140,6 @@ def _captured(body: Traced, arguments: int) -> list[Tensor]:
 def drawn_for_each_step(length: int, trace: Trace, draw: Draw) -> Tensor:
     """In a scan: draw for all steps at once, and take the step's slice as one more argument."""
     if draw.is_tailored:
-        raise NoValue
+        raise ConcretizationError
     outcome = drawn(trace.parent, replace(draw, leading=(length, *draw.leading)))
     return trace.wrap(trace.add_operand(outcome, is_mapped=True).read())

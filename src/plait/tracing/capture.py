@@ -13,34 +13,21 @@ from plait import _torch
 from plait.backends import Choice
 from plait.ir import Graph, Value, located
 from plait.ir.memo import memoised
-from plait.tracing import (  # noqa: F401  (they register handlers)  # noqa: F401
-    caught,
-    collectives,
-    demand,
-    determinants,
-    dynamic,
-    layers,
-    masks,
-    metadata,
-    overrides,
-    replicas,
-    sampling,
-)
-from plait.tracing.foreign import autograd, operators  # noqa: F401  (so do they)
-from plait.tracing.foreign.functions import intercept_functions
-from plait.tracing.foreign.rules import settle
-from plait.tracing.foreign.scripts import intercept_scripts
-from plait.tracing.foreign.tape import read_results
-from plait.tracing.foreign.whole import must_run_for_real, replayed
-from plait.tracing.interrupts import undone_if_interrupted
-from plait.tracing.modes import Recording
-from plait.tracing.picked import require_faithful
-from plait.tracing.program import Program
-from plait.tracing.trace import Batch, Trace, tracing
-from plait.tracing.tracer import Layout, Tracer, become
+from plait.tracing.core.interrupts import undone_if_interrupted
+from plait.tracing.core.modes import Recording
+from plait.tracing.core.picked import require_faithful
+from plait.tracing.core.trace import Batch, Trace, tracing
+from plait.tracing.core.tracer import Layout, Tracer, become
+from plait.tracing.execute import concretization
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.functions import intercept_functions
+from plait.tracing.interop.rules import settle
+from plait.tracing.interop.scripts import intercept_scripts
+from plait.tracing.interop.tape import read_results
+from plait.tracing.interop.whole import must_run_for_real, replayed
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
-from plait.transforms.simplify import flatten
+from plait.transforms.simplify import simplify
 
 # Takes a tracer for each argument. Returns tensors, and whatever else the caller wants to keep.
 Body = Callable[..., tuple[Sequence[Tensor], Any]]
@@ -231,7 +218,7 @@ class _Link(torch.autograd.Function):
         if trace.batch is None:
             return None, cotangent
         rows = torch.arange(trace.batch.size, device=cotangent.device)
-        is_own = rows == demand.example_index(trace, cotangent.device)
+        is_own = rows == concretization.example_index(trace, cotangent.device)
         return None, torch.where(is_own.view(-1, *[1] * cotangent.ndim), cotangent, 0)
 
 
@@ -284,4 +271,4 @@ def _finish(
 @memoised
 def varying_outputs(graph: Graph, mapped: Flags) -> Flags:
     """Which outputs may differ between examples."""
-    return outputs_depending_on(flatten(graph), mapped)
+    return outputs_depending_on(simplify(graph), mapped)

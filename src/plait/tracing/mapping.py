@@ -8,13 +8,13 @@ from torch import Tensor
 
 from plait.ir import Source, located, user_source, warn_once
 from plait.tracing.capture import Traced, capture, unshared, varying_outputs
-from plait.tracing.demand import common_size, padded
-from plait.tracing.foreign.whole import must_run_for_real, run_in_loop
-from plait.tracing.interrupts import undone_if_interrupted
-from plait.tracing.modes import untraced
-from plait.tracing.program import Program
-from plait.tracing.trace import Batch, Sharding, tracing
-from plait.tracing.writes import shares_memory
+from plait.tracing.core.functionalization import shares_memory
+from plait.tracing.core.interrupts import undone_if_interrupted
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.trace import Batch, Sharding, tracing
+from plait.tracing.execute.concretization import common_size, padded
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.whole import must_run_for_real, run_in_loop
 from plait.transforms.laplacian.traces import mapped_graph
 from plait.transforms.sharding import sharded_graph
 

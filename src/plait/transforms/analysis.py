@@ -61,7 +61,9 @@ def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
     return found
 
 
-def partition(graph: Graph, late: Sequence[bool], deferred: Sequence[bool]) -> tuple[Graph, Graph]:
+def partial_eval(
+    graph: Graph, late: Sequence[bool], deferred: Sequence[bool]
+) -> tuple[Graph, Graph]:
     """Cut a graph into what can run before its `late` inputs are known, and the rest.
 
     The first graph maps the other inputs to the outputs that are not `deferred`, then residuals.

@@ -19,50 +19,50 @@ from plait.ir import (
 )
 from plait.ir.memo import memoised
 from plait.ir.threads import cached_property
-from plait.ops.base import Backend, PullbackOp, Tangent, as_sequence
+from plait.ops.base import Backend, Tangent, VjpOp, as_sequence
 from plait.ops.foreign import Foreign
 from plait.ops.layout import move_axis, repeat_in_front
-from plait.transforms.analysis import Flags, partition, pick, unpick
+from plait.transforms.analysis import Flags, partial_eval, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.simplify import build_flat, flatten
+from plait.transforms.simplify import build_flat, simplify
 
 
-def stacked(types: Sequence[Type], mapped: Sequence[bool], size: int) -> list[Type]:
-    return [t.with_shape((size, *t.shape)) if flag else t for t, flag in zip(types, mapped)]
+def stacked(types: Sequence[Type], batched: Sequence[bool], size: int) -> list[Type]:
+    return [t.with_shape((size, *t.shape)) if flag else t for t, flag in zip(types, batched)]
 
 
 @memoised
 def batch_graph(
-    graph: Graph, mapped: Flags, size: int, shared: Flags = (), chunk: int | None = None
+    graph: Graph, batched: Flags, size: int, shared: Flags = (), chunk: int | None = None
 ) -> Graph:
     """`graph` for `size` examples, which stand along axis 0 of the `mapped` inputs.
 
     Each output has that axis too, except the `shared` ones, which must not depend on the example.
     With `chunk`, at most that many examples are worked on at once.
     """
-    graph = flatten(graph)
+    graph = simplify(graph)
     shared = shared or (False,) * len(graph.outputs)
 
     def apply(*inputs: Value) -> list[Value]:
         if chunk is None or chunk >= size:
-            return _all_at_once(graph, inputs, mapped, size, shared)
+            return _all_at_once(graph, inputs, batched, size, shared)
         return in_loop(
             graph,
             inputs,
-            mapped,
+            batched,
             shared,
             lambda body, flags: Loop(body, flags, (False,) * len(body.outputs), size, chunk),
         )
 
-    return build_flat(apply, stacked(graph.input_types, mapped, size))
+    return build_flat(apply, stacked(graph.input_types, batched, size))
 
 
 def _all_at_once(
-    graph: Graph, inputs: Sequence[Value], mapped: Flags, size: int, shared: Flags
+    graph: Graph, inputs: Sequence[Value], batched: Flags, size: int, shared: Flags
 ) -> list[Value]:
     builder = current_builder()
     values = dict(zip(graph.inputs, inputs))
-    varying = set(pick(graph.inputs, mapped))
+    varying = set(pick(graph.inputs, batched))
     for node in graph.nodes:
         builder.source = node.source
         operands = [values[x] for x in node.inputs]
@@ -80,10 +80,10 @@ def _all_at_once(
     ]
 
 
-def _batch_op(op: Any, inputs: list[Value], mapped: Flags, size: int) -> Sequence[Value]:
-    results = op.batch_some(inputs, mapped, size)
+def _batch_op(op: Any, inputs: list[Value], batched: Flags, size: int) -> Sequence[Value]:
+    results = op.batch_some(inputs, batched, size)
     if results is NotImplemented:
-        results = op.batch(*[x if m else repeat_in_front(x, size) for x, m in zip(inputs, mapped)])
+        results = op.batch(*[x if m else repeat_in_front(x, size) for x, m in zip(inputs, batched)])
     if results is not NotImplemented:
         return as_sequence(results)
     source = current_builder().source
@@ -93,9 +93,9 @@ def _batch_op(op: Any, inputs: list[Value], mapped: Flags, size: int) -> Sequenc
         current_builder().source = source
         return op.emit(*values)
 
-    types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(inputs, mapped)]
+    types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(inputs, batched)]
     body = build_flat(one_example, types)
-    return Loop(body, mapped, (False,) * len(body.outputs), size, 1).emit(*inputs)
+    return Loop(body, batched, (False,) * len(body.outputs), size, 1).emit(*inputs)
 
 
 def _warn_of_loop(name: str, source: Source | None) -> None:
@@ -107,30 +107,30 @@ def _warn_of_loop(name: str, source: Source | None) -> None:
 def in_loop(
     graph: Graph,
     inputs: Sequence[Value],
-    mapped: Flags,
+    batched: Flags,
     shared: Flags,
     make_loop: Callable[[Graph, Flags], "Loop"],
 ) -> list[Value]:
     """Emit what all examples share once, and the rest as `make_loop(body, mapped inputs)`."""
     looped = [not flag for flag in shared]
-    before, body = partition(graph, mapped, looped)
-    early = inline(before, pick(inputs, [not flag for flag in mapped]))
+    before, body = partial_eval(graph, batched, looped)
+    early = inline(before, pick(inputs, [not flag for flag in batched]))
     residuals = early[sum(shared) :]
-    flags = (True,) * sum(mapped) + (False,) * len(residuals)
+    flags = (True,) * sum(batched) + (False,) * len(residuals)
     loop = make_loop(body, flags)
-    once, each = iter(early), iter(loop.emit(*pick(inputs, mapped), *residuals))
+    once, each = iter(early), iter(loop.emit(*pick(inputs, batched), *residuals))
     return [next(once if is_shared else each) for is_shared in shared]
 
 
 @dataclass(frozen=True)
-class Loop(PullbackOp):
+class Loop(VjpOp):
     """`body` on each of `size` examples, `chunk` at a time. Outputs are stacked, or `summed`.
 
     Its derivatives are loops too, so they hold no more at once than it does.
     """
 
     body: Graph
-    mapped: Flags
+    batched: Flags
     summed: Flags
     size: int
     chunk: int
@@ -143,16 +143,20 @@ class Loop(PullbackOp):
     def autograd_agrees(self) -> bool:
         # Autograd would keep every chunk's intermediates. But a foreign call that has run already
         # may hang on tensors that only autograd knows of.
-        ops = [node.op for node in flatten(self.body).nodes]
+        ops = [node.op for node in simplify(self.body).nodes]
         has_history = any(isinstance(op, Foreign | Loop) for op in ops)
         return has_history and all(op.autograd_agrees for op in ops)
+
+    @property
+    def modes_agree(self) -> bool:
+        return True
 
     @cached_property
     def _is_stacked(self) -> Flags:
         return tuple(not flag for flag in self.summed)
 
     def infer(self, *inputs: Type) -> list[Type]:
-        assert list(inputs) == stacked(self.body.input_types, self.mapped, self.size), inputs
+        assert list(inputs) == stacked(self.body.input_types, self.batched, self.size), inputs
         return stacked(self.body.output_types, self._is_stacked, self.size)
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
@@ -160,7 +164,7 @@ class Loop(PullbackOp):
             steps = {1: backend(self.body)}
         else:
             lengths = {self.chunk, self.size % self.chunk} - {0}
-            steps = {n: backend(batch_graph(self.body, self.mapped, n)) for n in lengths}
+            steps = {n: backend(batch_graph(self.body, self.batched, n)) for n in lengths}
         types = stacked(self.body.output_types, self._is_stacked, self.size)
 
         def run(*inputs: Tensor) -> list[Tensor]:
@@ -176,18 +180,18 @@ class Loop(PullbackOp):
 
     def _step(self, step: Any, start: int, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
         rows = start if self.chunk == 1 else slice(start, start + self.chunk)
-        parts = step(*[x[rows] if mapped else x for x, mapped in zip(inputs, self.mapped)])
+        parts = step(*[x[rows] if batched else x for x, batched in zip(inputs, self.batched)])
         for result, part, summed in zip(results, parts, self.summed):
             if summed:
                 result += part if self.chunk == 1 else part.sum(0)
             else:
                 result[rows] = part
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        body = batch_graph(self.body, tuple(mapped), size)
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        body = batch_graph(self.body, tuple(batched), size)
         swapped = [
             move_axis(x, 0, 1) if outer and inner else x
-            for x, outer, inner in zip(inputs, mapped, self.mapped)
+            for x, outer, inner in zip(inputs, batched, self.batched)
         ]
         results = replace(self, body=body).emit(*swapped)
         return [y if summed else move_axis(y, 0, 1) for y, summed in zip(results, self.summed)]
@@ -196,10 +200,10 @@ class Loop(PullbackOp):
         wrt = tuple(t is not None for t in tangents)
         of = tuple(y.type.is_differentiable for y in outputs)
         body = jvp_graph(self.body, wrt, of)
-        loop = self._derived(body, pick(self.mapped, wrt), pick(self.summed, of))
+        loop = self._derived(body, pick(self.batched, wrt), pick(self.summed, of))
         return unpick(loop.emit(*inputs, *pick(tangents, wrt)), of)
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -208,11 +212,11 @@ class Loop(PullbackOp):
     ) -> Sequence[Tangent]:
         of = tuple(c is not None for c in cotangents)
         body = vjp_graph(self.body, tuple(wanted), of)
-        summed = [not flag for flag in pick(self.mapped, wanted)]
+        summed = [not flag for flag in pick(self.batched, wanted)]
         loop = self._derived(body, pick(self._is_stacked, of), summed)
         return unpick(loop.emit(*inputs, *pick(cotangents, of)), wanted)
 
-    def _derived(self, body: Graph, mapped: list[bool], summed: list[bool]) -> "Loop":
+    def _derived(self, body: Graph, batched: list[bool], summed: list[bool]) -> "Loop":
         """A loop over the derivatives that `body` returns after this loop's own outputs."""
         body = prune_derivative(body, body.outputs[len(self.summed) :])
-        return replace(self, body=body, mapped=(*self.mapped, *mapped), summed=tuple(summed))
+        return replace(self, body=body, batched=(*self.batched, *batched), summed=tuple(summed))

@@ -10,16 +10,16 @@ from torch import Tensor
 from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, prune
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
-from plait.ops.base import PullbackOp, Tangent
+from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import Basis, or_zeros, zeros
 from plait.ops.contraction import contract
 from plait.ops.foreign import Foreign, undefined_derivative
-from plait.ops.layout import repeat_in_front, reshape, total
+from plait.ops.layout import reduce_sum, repeat_in_front, reshape
 from plait.ops.markers import Detach, Marker, Overwrite
 from plait.transforms.analysis import Flags, dependents, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import vjp_graph
-from plait.transforms.simplify import build_flat, drop_markers, flatten
+from plait.transforms.simplify import build_flat, drop_markers, simplify
 
 Values = Sequence[Value]
 Tangents = Sequence[Tangent]
@@ -30,21 +30,19 @@ class Rules:
 
     name: str
 
-    def pull(
-        self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags
-    ) -> Tangents:
+    def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         raise NotImplementedError
 
-    def push(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+    def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
         raise NotImplementedError
 
-    def map(self, inputs: Values, mapped: Flags, size: int) -> Values | None:
+    def map(self, inputs: Values, batched: Flags, size: int) -> Values | None:
         """The outputs for a whole batch, if there is a rule of the user's for them."""
         return None
 
 
 @dataclass(frozen=True)
-class Custom(Marker, PullbackOp):
+class Custom(Marker, VjpOp):
     """Its first `count` inputs, with the derivatives that `rules` give."""
 
     rules: Rules = field(repr=False)
@@ -64,8 +62,8 @@ class Custom(Marker, PullbackOp):
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
         return inputs[: self.count]
 
-    def batch_some(self, inputs: Values, mapped: Sequence[bool], size: int) -> Any:
-        count, flags = self.count, tuple(mapped)
+    def batch_some(self, inputs: Values, batched: Sequence[bool], size: int) -> Any:
+        count, flags = self.count, tuple(batched)
         if (own := self.rules.map(inputs, flags, size)) is not None:
             results = [Detach()(y) for y in own]
         else:
@@ -74,12 +72,12 @@ class Custom(Marker, PullbackOp):
         return Custom(rules, count).emit(*results, *inputs[count:])
 
     def jvp(self, inputs: Values, outputs: Values, tangents: Any) -> Any:
-        return self.rules.push(inputs, outputs, tangents)
+        return self.rules.jvp(inputs, outputs, tangents)
 
-    def pullback(
+    def vjp(
         self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Sequence[bool]
     ) -> Tangents:
-        return self.rules.pull(inputs, outputs, cotangents, tuple(wanted))
+        return self.rules.vjp(inputs, outputs, cotangents, tuple(wanted))
 
 
 @dataclass(frozen=True)
@@ -87,32 +85,30 @@ class _Batched(Rules):
     """`rules` for each example. A rule need not be linear, so shared inputs are summed last."""
 
     rules: Rules
-    mapped: Flags
+    batched: Flags
     size: int
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.rules.name
 
-    def pull(
-        self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags
-    ) -> Tangents:
+    def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         def rule(*groups: Any) -> Tangents:
-            found = self.rules.pull(groups[0], groups[1], groups[2], wanted)
+            found = self.rules.vjp(groups[0], groups[1], groups[2], wanted)
             return unpick(pick(found, wanted), wanted)
 
         found = self._for_each(rule, inputs, outputs, cotangents, (True,) * len(outputs))
-        return [c if c is None or m else total(c, [0]) for c, m in zip(found, self.mapped)]
+        return [c if c is None or m else reduce_sum(c, [0]) for c, m in zip(found, self.batched)]
 
-    def push(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
-        return self._for_each(self.rules.push, inputs, outputs, tangents, self.mapped)
+    def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+        return self._for_each(self.rules.jvp, inputs, outputs, tangents, self.batched)
 
     def _for_each(
         self, rule: Callable[..., Tangents], xs: Values, ys: Values, seeds: Tangents, flags: Flags
     ) -> Tangents:
         given = [seed is not None for seed in seeds]
         operands = [*xs, *ys, *filter(None, seeds)]
-        mapped = (*self.mapped, *[True] * len(ys), *pick(flags, given))
+        batched = (*self.batched, *[True] * len(ys), *pick(flags, given))
         source, present = current_builder().source, list[bool]()
 
         def one_example(*values: Value) -> list[Value]:
@@ -122,8 +118,8 @@ class _Batched(Rules):
             present.extend(y is not None for y in found)
             return list(filter(None, found))
 
-        types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(operands, mapped)]
-        graph = batch_graph(build_flat(one_example, types), mapped, self.size)
+        types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(operands, batched)]
+        graph = batch_graph(build_flat(one_example, types), batched, self.size)
         return unpick(inline(graph, operands), present)
 
 
@@ -187,8 +183,8 @@ class Rule:
         """One result of the transpose, from the rule's matrix. This asks only for its values."""
         like = origin[at].type
         basis = reshape(Basis(like.size, like.dtype, like.device)(), (like.size, *like.shape))
-        mapped = tuple(i == len(known) + at for i in range(len(self.graph.inputs)))
-        graph = batch_graph(self.graph, mapped, like.size)
+        batched = tuple(i == len(known) + at for i in range(len(self.graph.inputs)))
+        graph = batch_graph(self.graph, batched, like.size)
 
         def products(units: Value) -> Value:
             blocks = inline(graph, [*known, *origin[:at], units, *origin[at + 1 :]])
@@ -211,7 +207,7 @@ def _unhindered(graph: Graph, seeds: Flags) -> Graph | None:
 
     None if the seeds pass through code that may not have that derivative.
     """
-    graph = flatten(graph)
+    graph = simplify(graph)
     linear = dependents(graph, seeds)
     if not all(_can_transpose(node, linear) for node in graph.nodes):
         return None
@@ -239,7 +235,7 @@ def _can_transpose(node: Node, linear: set[Value]) -> bool:
     cotangents = [y if y.type.is_differentiable else None for y in outputs]
     try:
         with Builder():
-            return all(pick(op.pullback(inputs, outputs, cotangents, wanted), wanted))
+            return all(pick(op.vjp(inputs, outputs, cotangents, wanted), wanted))
     except NotImplementedError:
         return False
 
@@ -247,7 +243,7 @@ def _can_transpose(node: Node, linear: set[Value]) -> bool:
 @memoised
 def final(graph: Graph, function: str, is_marked: bool) -> Graph:
     """`graph`, as a rule that has no derivative of its own."""
-    plain = drop_markers(flatten(graph))
+    plain = drop_markers(simplify(graph))
 
     def apply(*inputs: Value) -> list[Value]:
         return inline(plain, [Refuse(function, is_marked)(x) for x in inputs])

@@ -6,12 +6,12 @@ from typing import Any
 
 from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline
 from plait.ir.memo import memoised
-from plait.ops.base import Primitive, PullbackOp, Tangent, as_sequence, is_linear
+from plait.ops.base import Primitive, Tangent, VjpOp, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.pointwise import add_all
 from plait.ops.slicing import Slice, concat, resized
-from plait.transforms.analysis import Flags, influences, partition, pick, unpick
-from plait.transforms.simplify import build_flat, flatten
+from plait.transforms.analysis import Flags, influences, partial_eval, pick, unpick
+from plait.transforms.simplify import build_flat, simplify
 
 Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
 
@@ -19,7 +19,7 @@ Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
 @memoised
 def jvp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
     """`(*inputs, *tangents) -> (*outputs, *tangents)`, for the flagged inputs and outputs."""
-    graph, count = flatten(graph), len(graph.inputs)
+    graph, count = simplify(graph), len(graph.inputs)
 
     def push(*values: Value) -> list[Value]:
         outputs, tangents = _propagate(graph, values[:count], unpick(values[count:], wrt), of, _jvp)
@@ -31,7 +31,7 @@ def jvp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
 @memoised
 def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
     """`(*inputs, *cotangents of outputs) -> (*outputs, *cotangents of inputs)`, as flagged."""
-    graph, count = flatten(graph), len(graph.inputs)
+    graph, count = simplify(graph), len(graph.inputs)
 
     def pull(*values: Value) -> list[Value]:
         linear = Builder()
@@ -53,14 +53,14 @@ def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
 def split_jvp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
     """`inputs -> (*outputs, *residuals)` and `(*tangents, *residuals) -> tangents`."""
     late = (False,) * len(wrt) + (True,) * sum(wrt)
-    return partition(jvp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(of))
+    return partial_eval(jvp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(of))
 
 
 @memoised
 def split_vjp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
     """`inputs -> (*outputs, *residuals)` and `(*cotangents, *residuals) -> cotangents`."""
     late = (False,) * len(wrt) + (True,) * sum(of)
-    return partition(vjp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(wrt))
+    return partial_eval(vjp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(wrt))
 
 
 def _propagate(
@@ -96,7 +96,7 @@ def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: A
     def pullback(*values: Value) -> list[Value]:
         xs, ys = values[: len(inputs)], values[len(inputs) : len(known)]
         current_builder().source = source
-        found = op.pullback(xs, ys, unpick(values[len(known) :], smooth), wanted)
+        found = op.vjp(xs, ys, unpick(values[len(known) :], smooth), wanted)
         return [or_zeros(c, x.type) for c, x in pick(zip(found, xs), wanted)]
 
     backward = build_flat(pullback, [value.type for value in known + origin])
@@ -106,7 +106,7 @@ def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: A
 
 
 def _linearize(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-    if not isinstance(op, PullbackOp):
+    if not isinstance(op, VjpOp):
         return op.linearize(inputs, outputs, tangents)
     wanted = tuple(t is not None for t in tangents)
     return _Linearized(op, wanted, len(outputs)).emit(*inputs, *outputs, *pick(tangents, wanted))
@@ -116,17 +116,17 @@ def _linearize(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tange
 class _Linearized(Primitive):
     """The JVP of an op that has only a pullback. It exists to be transposed, and never runs."""
 
-    op: PullbackOp
+    op: VjpOp
     wanted: Flags
     results: int
 
     def infer(self, *operands: Type) -> list[Type]:
         return list(operands[len(self.wanted) :][: self.results])
 
-    def pull(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         count = len(self.wanted)
         outputs = inputs[count : count + self.results]
-        found = self.op.pullback(inputs[:count], outputs, cotangents, self.wanted)
+        found = self.op.vjp(inputs[:count], outputs, cotangents, self.wanted)
         return [None] * (count + self.results) + pick(found, self.wanted)
 
 
@@ -161,7 +161,9 @@ def _transpose(
             sums[node.inputs[0]].add_window(node.op, *incoming)
             continue
         operands = [operand(x) for x in node.inputs]
-        for x, given, share in zip(node.inputs, operands, node.op.pull(operands, incoming)):
+        for x, given, share in zip(
+            node.inputs, operands, node.op.transpose_rule(operands, incoming)
+        ):
             if is_linear(given):
                 sums[x].add(share)
     builder.source = None

@@ -8,13 +8,13 @@ import torch
 from plait.ir import Graph, Type, Value, build_graph, inline, prune_derivative
 from plait.ir.memo import memoised
 from plait.ops.constants import Basis, Iota, full
-from plait.ops.layout import move_axis, reshape, spread
+from plait.ops.layout import broadcast_new_dims, move_axis, reshape
 from plait.ops.pointwise import cast, eq
 from plait.ops.slicing import split
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.simplify import Composite, build_flat, flatten
+from plait.transforms.simplify import Composite, build_flat, simplify
 
 # A sweep for each leaf skips what the leaf does not reach, but repeats the graph for each.
 _MOST_SEPARATE_SWEEPS = 4
@@ -46,7 +46,7 @@ class Jacobian(Composite):
         ]
 
     def expand(self, *inputs: Value) -> list[Value]:
-        outputs = inline(flatten(self.body), inputs)
+        outputs = inline(simplify(self.body), inputs)
         seeded = [i for i, flag in enumerate(self.of if self.reverse else self.wrt) if flag]
         is_joint = len(seeded) > _MOST_SEPARATE_SWEEPS and self.chunk is None
         groups = [seeded] if is_joint else [[leaf] for leaf in seeded]
@@ -70,17 +70,17 @@ class Jacobian(Composite):
         count = sum(sizes)
         if sizes == [1]:
             results = inline(graph, [*inputs, full(seeds[0], 1)])
-            return [[spread(y, (1, *y.shape), (0,)) for y in results]]
+            return [[broadcast_new_dims(y, (1, *y.shape), (0,)) for y in results]]
         if self.chunk is not None and self.chunk < count:
-            mapped = (False,) * len(inputs) + (True,)
-            looped = batch_graph(_seeded_by_index(graph), mapped, count, chunk=self.chunk)
+            batched = (False,) * len(inputs) + (True,)
+            looped = batch_graph(_seeded_by_index(graph), batched, count, chunk=self.chunk)
             return [inline(looped, [*inputs, Iota(count, seeds[0].device)()])]
         basis = [
             reshape(split(Basis(count, t.dtype, t.device)(), 1, sizes)[i], (count, *t.shape))
             for i, t in enumerate(seeds)
         ]
-        mapped = (False,) * len(inputs) + (True,) * len(seeds)
-        results = inline(batch_graph(graph, mapped, count), [*inputs, *basis])
+        batched = (False,) * len(inputs) + (True,) * len(seeds)
+        results = inline(batch_graph(graph, batched, count), [*inputs, *basis])
         by_result = [split(y, 0, sizes) for y in results]
         return [[parts[i] for parts in by_result] for i in range(len(leaves))]
 
@@ -88,7 +88,9 @@ class Jacobian(Composite):
 def unit_vector(type: Type, position: Value) -> Value:
     """Zeros, but for a 1 at the flat `position`."""
     places = Iota(type.size, type.device)()
-    return reshape(cast(eq(places, spread(position, places.shape, (0,))), type.dtype), type.shape)
+    return reshape(
+        cast(eq(places, broadcast_new_dims(position, places.shape, (0,))), type.dtype), type.shape
+    )
 
 
 def _seeded_by_index(graph: Graph) -> Graph:

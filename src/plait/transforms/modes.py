@@ -4,12 +4,9 @@ from collections.abc import Iterator
 
 from plait.ir import Graph, Node, Op, Value, prune
 from plait.ops import pointwise as p
-from plait.ops.base import Primitive, PullbackOp
-from plait.ops.opaque import Aten, ElementwiseAten
+from plait.ops.base import VjpOp
+from plait.ops.opaque import ElementwiseAten
 from plait.transforms.analysis import Flags, dependents, influences, pick, with_gradient
-from plait.transforms.batching import Loop
-from plait.transforms.control.scan import Recurrence
-from plait.transforms.control.switch import MappedSwitch, Switch
 
 
 def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
@@ -22,10 +19,7 @@ def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
         op = node.op
         if useful.isdisjoint(node.outputs):  # detached, as the forward of a Function is
             continue
-        if isinstance(op, PullbackOp):
-            if not isinstance(op, Aten | Loop | Switch | MappedSwitch | Recurrence):
-                return node
-        elif type(op).linearize is not Primitive.linearize:
+        if not op.modes_agree:
             return node
         for body in _bodies(op):
             if nested := one_sided_node(body, (True,) * len(body.inputs)):
@@ -36,7 +30,7 @@ def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
 def suits_forward_mode(graph: Graph, wrt: Flags, of: Flags) -> bool:
     """Whether the modes agree, and forward mode needs no formula that reverse mode does not."""
     graph = prune(graph, pick(graph.outputs, of), effects=False)
-    ops = [node.op for node in _varying_nodes(graph, wrt) if isinstance(node.op, PullbackOp)]
+    ops = [node.op for node in _varying_nodes(graph, wrt) if isinstance(node.op, VjpOp)]
     return all(isinstance(op, ElementwiseAten) for op in ops) and not one_sided_node(graph, wrt)
 
 

@@ -14,7 +14,14 @@ from plait.ir import Graph, Node, Value, current_builder
 from plait.ops import pointwise as p
 from plait.ops.contraction import Contract, contract
 from plait.ops.indexing import ScatterAdd
-from plait.ops.layout import Broadcast, Sum, broadcast, reshape, spread, total
+from plait.ops.layout import (
+    Broadcast,
+    Sum,
+    broadcast_in_dim,
+    broadcast_new_dims,
+    reduce_sum,
+    reshape,
+)
 from plait.transforms.rewrites.matching import unbroadcast
 from plait.transforms.simplify import build_flat
 
@@ -39,7 +46,7 @@ class _Product(NamedTuple):
         if self.b.type.size < self.a.type.size:
             return _Product(self.b, self.right, self.a, self.left).scaled(op, factor, dims)
         return self._replace(
-            a=op(self.a, broadcast(factor, self.a.shape, map(self.left.index, dims)))
+            a=op(self.a, broadcast_in_dim(factor, self.a.shape, map(self.left.index, dims)))
         )
 
     def summed(self, ndim: int) -> Value:
@@ -62,7 +69,7 @@ class _Product(NamedTuple):
                 depth = math.prod(n for i, n in zip(above, c.shape) if i < 0)
                 if depth * (self.a.type.size + self.b.type.size) > size * self.depth:
                     return None  # forming the product is less work
-                return total(grams[0] * grams[1], range(len(self.shared), len(labels)))
+                return reduce_sum(grams[0] * grams[1], range(len(self.shared), len(labels)))
         return None
 
     @property
@@ -86,7 +93,9 @@ class _Rows(NamedTuple):
         return list(range(self.op.shared))
 
     def scaled(self, op: p.Pointwise, factor: Value, dims: Sequence[int]) -> "_Rows":
-        return self._replace(picked=op(self.picked, broadcast(factor, self.picked.shape, dims)))
+        return self._replace(
+            picked=op(self.picked, broadcast_in_dim(factor, self.picked.shape, dims))
+        )
 
     def summed(self, ndim: int) -> Value:
         return ScatterAdd(0, self.op.shape[self.op.shared :])(self.picked, self.index)
@@ -100,8 +109,10 @@ class _Rows(NamedTuple):
             return None
         dots = contract(rows, [*batch, "i", "k"], others, [*batch, "j", "k"], [*batch, "i", "j"])
         i, j = len(batch), len(batch) + 1
-        collide = p.eq(spread(at, dots.shape, (j,)), spread(other_at, dots.shape, (i,)))
-        return total(p.keep_where(collide, dots), (i, j))
+        collide = p.eq(
+            broadcast_new_dims(at, dots.shape, (j,)), broadcast_new_dims(other_at, dots.shape, (i,))
+        )
+        return reduce_sum(p.keep_where(collide, dots), (i, j))
 
     def _flat(self) -> tuple[Value, Value]:
         """The rows as `(*shared, picks, width)`, and their positions from the table's start."""
@@ -195,7 +206,7 @@ class _Reordering:
                 terms = _scaled(self.terms[x], p.mul, self.new[weights], dims)
                 if terms and (result := _summed(terms, x.ndim, sorted(dims))):
                     order = [op.result.index(label) for label in labels if label not in own]
-                    return broadcast(result, node.outputs[0].shape, order)
+                    return broadcast_in_dim(result, node.outputs[0].shape, order)
         return None
 
 
@@ -248,4 +259,4 @@ def _inner_products(left: _Terms, right: _Terms, x: Value, dims: Sequence[int]) 
         return None
     if left is right:  # where terms cancel, rounding could give a norm a negative square
         result = p.relu(result)
-    return total(result, [shared.index(d) for d in dims if d in shared])
+    return reduce_sum(result, [shared.index(d) for d in dims if d in shared])

@@ -11,16 +11,16 @@ from plait.ir import Graph, Value, inline
 from plait.ir.memo import memoised
 from plait.ops.base import Backend
 from plait.ops.collectives import Ranks, packed
-from plait.ops.layout import total
+from plait.ops.layout import reduce_sum
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.batching import Loop, batch_graph, in_loop, stacked
-from plait.transforms.simplify import build_flat, flatten
+from plait.transforms.simplify import build_flat, simplify
 
 
 @memoised
 def sharded_graph(
     graph: Graph,
-    mapped: Flags,
+    batched: Flags,
     size: int,
     shared: Flags,
     chunk: int | None,
@@ -28,16 +28,16 @@ def sharded_graph(
     summed: int,
 ) -> Graph:
     """Like `batch_graph`. The first `summed` outputs are added up over the examples."""
-    graph = flatten(graph)
+    graph = simplify(graph)
     sums = tuple(i < summed for i, flag in enumerate(shared) if not flag)
 
     def loop(body: Graph, flags: Flags) -> Loop:
         return Sharded(body, flags, sums, size, min(chunk or size, size), ranks)
 
     def apply(*inputs: Value) -> list[Value]:
-        return in_loop(graph, inputs, mapped, shared, loop)
+        return in_loop(graph, inputs, batched, shared, loop)
 
-    return build_flat(apply, stacked(graph.input_types, mapped, size))
+    return build_flat(apply, stacked(graph.input_types, batched, size))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Sharded(Loop):
         plan = "maps to " + ", ".join(f"{type.dtype}{list(type.shape)}" for type in types)
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            own = [x[rows] if mapped else x for x, mapped in zip(inputs, self.mapped)]
+            own = [x[rows] if batched else x for x, batched in zip(inputs, self.batched)]
             try:
                 parts = step(*own) if step else self._nothing()
             except Exception as error:
@@ -81,11 +81,11 @@ class Sharded(Loop):
 
         def apply(*inputs: Value) -> Sequence[Value]:
             if self.chunk < length:
-                return Loop(self.body, self.mapped, self.summed, length, self.chunk).emit(*inputs)
-            results = inline(batch_graph(self.body, self.mapped, length), inputs)
-            return [total(y, [0]) if summed else y for y, summed in zip(results, self.summed)]
+                return Loop(self.body, self.batched, self.summed, length, self.chunk).emit(*inputs)
+            results = inline(batch_graph(self.body, self.batched, length), inputs)
+            return [reduce_sum(y, [0]) if summed else y for y, summed in zip(results, self.summed)]
 
-        return build_flat(apply, stacked(self.body.input_types, self.mapped, length))
+        return build_flat(apply, stacked(self.body.input_types, self.batched, length))
 
     def _nothing(self) -> list[Tensor]:
         types = stacked(self.body.output_types, self._is_stacked, 0)

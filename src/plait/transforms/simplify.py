@@ -102,7 +102,7 @@ def restated(graph: Graph) -> Graph:
 
 
 @memoised
-def flatten(graph: Graph) -> Graph:
+def simplify(graph: Graph) -> Graph:
     """The same function, with the same derivatives, as simplified primitives."""
     return build_flat(lambda *inputs: inline(restated(graph), inputs), graph.input_types)
 

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from plait.backends import aten
-from plait.backends.native.form import Form
-from plait.backends.native.loops import with_native_loops
-from plait.backends.native.lowering.expr import TooLarge
-from plait.backends.native.planning import cost
-from plait.backends.native.planning.plan import Kernel, Stretch, plan
-from plait.backends.native.restating import restated
-from plait.backends.native.runtime.compiled import compiled
-from plait.backends.native.runtime.launch import launcher
+from plait.backends.native.cpu.compiled import compiled
+from plait.backends.native.cpu.launch import launcher
+from plait.backends.native.cpu.loops import with_native_loops
+from plait.backends.native.kernel_ir import KernelIR
+from plait.backends.native.partition import cost
+from plait.backends.native.partition.legalization import legalize
+from plait.backends.native.partition.plan import FallbackSegment, Kernel, plan
+from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.target import Target, host
 from plait.ir import Graph, Value
 from plait.ops.base import Runner
@@ -20,19 +20,19 @@ from plait.ops.base import Runner
 _MOST_WORKER_BYTES = 64 * 2**20
 
 
-def parts(graph: Graph, target: Target | None = None) -> list[Kernel | Stretch]:
+def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackSegment]:
     """How `build` runs a flat graph: its kernels and stretches of ATen, in order."""
     return _planned(graph, target or host())[1]
 
 
-def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Stretch]]:
+def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """The graph as it is or restated, whichever has the quicker plan."""
-    graphs = filter(None, (graph, restated(graph)))
-    plans = [(each, plan(each, target, partial(_appraise, target))) for each in graphs]
+    graphs = filter(None, (graph, legalize(graph)))
+    plans = [(each, plan(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
 
 
-def _appraise(target: Target, form: Form) -> tuple[float, float] | str:
+def _analyse(target: Target, form: KernelIR) -> tuple[float, float] | str:
     try:
         needs = compiled(form, target).needs
     except TooLarge:
@@ -59,7 +59,7 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
         if isinstance(part, Kernel):
             scope[f"part{i}"] = launcher(part, compiled(part.form, target))
         else:
-            stretch = with_native_loops(part.graph, target, partial(_appraise, target))
+            stretch = with_native_loops(part.graph, target, partial(_analyse, target))
             scope[f"part{i}"] = aten.build(stretch, nested)
         lines.append(f" [{listed(part.graph.outputs)}] = part{i}({listed(part.graph.inputs)})")
         if dead := [x for x in set(part.graph.inputs) - set(graph.outputs) if last_use[x] == i]:

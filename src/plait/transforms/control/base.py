@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from plait.ir import Graph, Node, Value, current_builder, inline, prune_derivative
 from plait.ir.memo import memoised
-from plait.ops.base import PullbackOp
+from plait.ops.base import VjpOp
 from plait.ops.markers import Detach
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.simplify import build_flat, drop_markers
@@ -19,7 +19,7 @@ class Trimmed(NamedTuple):
     outputs: Flags
 
 
-class Control(PullbackOp):
+class Control(VjpOp):
     """An op that decides at run time how often its nested graphs run.
 
     Its derivatives are such ops again, so a graph's size never depends on a trip count.
@@ -28,6 +28,10 @@ class Control(PullbackOp):
     @property
     def autograd_agrees(self) -> bool:
         return False  # the nested graphs are built for their values only
+
+    @property
+    def modes_agree(self) -> bool:
+        return True
 
     def trimmed(self, needed: Flags) -> Trimmed:
         """The op without the work that only the outputs that are not `needed` call for."""
@@ -97,20 +101,20 @@ def trim(graph: Graph, needed: Flags) -> Graph:
     return Graph(graph.inputs, reversed(kept), outputs)
 
 
-def settle(graph: Graph) -> Graph:
+def simplify_control_flow(graph: Graph) -> Graph:
     """A flat graph with its branches and loops in their fastest form. Only its values hold."""
     has_control = any(isinstance(node.op, Control) for node in graph.nodes)
-    return _settle(graph) if has_control else graph
+    return _simplify_control_flow(graph) if has_control else graph
 
 
 @memoised
-def _settle(graph: Graph) -> Graph:
+def _simplify_control_flow(graph: Graph) -> Graph:
     graph = trim(graph, (True,) * len(graph.outputs))
-    simpler = substituted(graph, lambda n: n.op.unfolded() if isinstance(n.op, Control) else None)
-    return graph if simpler is graph else settle(simpler)
+    simpler = replace_nodes(graph, lambda n: n.op.unfolded() if isinstance(n.op, Control) else None)
+    return graph if simpler is graph else simplify_control_flow(simpler)
 
 
-def substituted(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Graph:
+def replace_nodes(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Graph:
     """`graph`, with the values of `substitute(node)` in place of each node that has one."""
     substitutes = list(map(substitute, graph.nodes))
     if not any(substitutes):
@@ -128,6 +132,6 @@ def substituted(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Gra
     return build_flat(apply, graph.input_types)
 
 
-def settled_body(body: Graph) -> Graph:
+def simplified_body(body: Graph) -> Graph:
     """A flat graph as a back end should get it, when autograd will not watch."""
-    return settle(drop_markers(body))
+    return simplify_control_flow(drop_markers(body))

@@ -15,7 +15,7 @@ from plait.transforms.analysis import (
     Flags,
     influences,
     outputs_depending_on,
-    partition,
+    partial_eval,
     pick,
     unpick,
 )
@@ -29,7 +29,7 @@ from plait.transforms.control.base import (
     inputs_read,
     outputs_with_tangent,
     present,
-    settled_body,
+    simplified_body,
     trim,
     with_inputs,
 )
@@ -63,16 +63,16 @@ class Recurrence(Control):
         inputs = fixed_point(lambda flags: reach(self.body, flags)[: self.carries], flags)
         return inputs, inputs[: self.carries] + reach(self.body, inputs)[self.carries :]
 
-    def split(self) -> tuple[Graph, Graph]:
+    def hoist_invariants(self) -> tuple[Graph, Graph]:
         """For a back end: what the constants alone decide, to run once, and the rest of a step."""
-        body = settled_body(self.body)
+        body = simplified_body(self.body)
         changing = [i < self.carries + self.slices for i in range(len(body.inputs))]
-        return partition(body, changing, [True] * len(body.outputs))
+        return partial_eval(body, changing, [True] * len(body.outputs))
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        varying, results = self.reached(tuple(mapped), outputs_depending_on)
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        varying, results = self.reached(tuple(batched), outputs_depending_on)
         body = batch_graph(self.body, varying, size, tuple(not flag for flag in results))
-        carries, slices, constants = self.grouped(list(zip(inputs, mapped, varying)))
+        carries, slices, constants = self.grouped(list(zip(inputs, batched, varying)))
         outputs = replace(self, body=body).emit(
             *[repeat_in_front(x, size) if now and not was else x for x, was, now in carries],
             *[move_axis(x, 0, 1) if was else x for x, was, _ in slices],
@@ -131,7 +131,7 @@ class Scan(Recurrence):
         return [type.with_shape((self.length, *type.shape)) for type in types]
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
-        prepare, step = map(backend, self.split())
+        prepare, step = map(backend, self.hoist_invariants())
         types, count = self._stacked(self.body.output_types[self.carries :]), self.carries
         order = range(self.length)[:: -1 if self.reverse else 1]
 
@@ -164,7 +164,7 @@ class Scan(Recurrence):
         stacks = dict(zip(scan.body.outputs[self.carries :], scan.emit(*inputs)[self.carries :]))
         return [stacks[x] for x in scan.body.inputs[: self.carries]]
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],

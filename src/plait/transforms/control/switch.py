@@ -15,7 +15,7 @@ from plait.ops.base import Backend, LinearOp, Runner, Tangent
 from plait.ops.constants import zeros
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
-from plait.ops.layout import broadcast, repeat_in_front, total
+from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
 from plait.ops.markers import Detach
 from plait.ops.reductions import ArgExtremum, Extremum
 from plait.ops.slicing import Concat, Update
@@ -30,8 +30,8 @@ from plait.transforms.control.base import (
     inputs_read,
     outputs_with_tangent,
     present,
-    settled_body,
-    substituted,
+    replace_nodes,
+    simplified_body,
     trim,
     with_inputs,
 )
@@ -58,7 +58,7 @@ class Switch(Control):
         return self.branches[0].output_types
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
-        branches = [backend(with_own_outputs(settled_body(branch))) for branch in self.branches]
+        branches = [backend(with_own_outputs(simplified_body(branch))) for branch in self.branches]
 
         def run(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
             if _torch.are_values_hidden():
@@ -67,11 +67,11 @@ class Switch(Control):
 
         return run
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        if mapped[0]:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        if batched[0]:
             index = inputs[0].type.with_shape(())
-            return MappedSwitch(self, ((tuple(mapped), size),), index).emit(*inputs)
-        flags = tuple(mapped[1:])
+            return MappedSwitch(self, ((tuple(batched), size),), index).emit(*inputs)
+        flags = tuple(batched[1:])
         return Switch(tuple(batch_graph(b, flags, size) for b in self.branches)).emit(*inputs)
 
     def pushed(self, wrt: Flags) -> tuple["Switch", Flags]:
@@ -84,7 +84,7 @@ class Switch(Control):
         switch, of = self.pushed(present(tangents))
         return unpick(switch.emit(*inputs, *filter(None, tangents)), of)
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -145,23 +145,23 @@ class MappedSwitch(Control):
         return [y.with_shape((*sizes, *y.shape)) for y in self.switch.branches[0].output_types]
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
-        return backend(with_own_outputs(settled_body(self.unfolded())))
+        return backend(with_own_outputs(simplified_body(self.unfolded())))
 
     def unfolded(self) -> Graph:
         return _masked(self, False)
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        return replace(self, levels=(*self.levels, (tuple(mapped), size))).emit(*inputs)
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        return replace(self, levels=(*self.levels, (tuple(batched), size))).emit(*inputs)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = present(tangents)
         switch, of = self.switch.pushed(wrt)
-        levels = tuple(((*mapped, *pick(mapped, wrt)), size) for mapped, size in self.levels)
+        levels = tuple(((*batched, *pick(batched, wrt)), size) for batched, size in self.levels)
         return unpick(
             MappedSwitch(switch, levels, self.index).emit(*inputs, *filter(None, tangents)), of
         )
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -175,46 +175,48 @@ class MappedSwitch(Control):
     def trimmed(self, needed: Flags) -> Trimmed:
         switch, read, _ = self.switch.trimmed(needed)
         assert isinstance(switch, Switch)
-        levels = tuple((tuple(pick(mapped, read)), size) for mapped, size in self.levels)
+        levels = tuple((tuple(pick(batched, read)), size) for batched, size in self.levels)
         return Trimmed(MappedSwitch(switch, levels, self.index), read, needed)
 
 
 def any_of(flags: Value) -> Value:
-    return p.gt(total(p.cast(flags, torch.int64)), 0) if flags.ndim else flags
+    return p.gt(reduce_sum(p.cast(flags, torch.int64)), 0) if flags.ndim else flags
 
 
 def _select(mask: Value, taken: Value, other: Value) -> Value:
     return p.where(
-        broadcast(p.to_device(mask, taken.type.device), taken.shape, range(mask.ndim)), taken, other
+        broadcast_in_dim(p.to_device(mask, taken.type.device), taken.shape, range(mask.ndim)),
+        taken,
+        other,
     )
 
 
 @memoised
 def _masked(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
     """The mapped switch as its branches on the whole batch, and a selection among the results."""
-    (mapped, size), *outer_levels = op.levels
+    (batched, size), *outer_levels = op.levels
 
     def select(index: Value, *operands: Value) -> list[Value]:
         results: list[Value] = []
         for position, branch in enumerate(op.switch.branches):
             mask = p.eq(index, position)
-            batched = batch_graph(branch, mapped[1:], size)
+            whole = batch_graph(branch, batched[1:], size)
             if branch.nodes and (for_reverse_mode or not _is_harmless(branch)):
-                own = _fenced(batched, mapped[1:], mask, operands)
+                own = _fenced(whole, batched[1:], mask, operands)
             else:
-                own = inline(batched, operands)
+                own = inline(whole, operands)
             results = [_select(mask, *pair) for pair in zip(own, results)] if position else own
         return results
 
     graph = build_flat(
-        select, stacked([op.index, *op.switch.branches[0].input_types], mapped, size)
+        select, stacked([op.index, *op.switch.branches[0].input_types], batched, size)
     )
     for flags, length in outer_levels:
         graph = batch_graph(graph, flags, length)
     return graph
 
 
-def _fenced(batched: Graph, mapped: Flags, mask: Value, operands: Sequence[Value]) -> list[Value]:
+def _fenced(branch: Graph, batched: Flags, mask: Value, operands: Sequence[Value]) -> list[Value]:
     """A branch on a batch in which a copy of an example that takes it replaces all that do not.
 
     It then meets only inputs that a loop would give it. The copies' results are discarded, so they
@@ -228,10 +230,10 @@ def _fenced(batched: Graph, mapped: Flags, mask: Value, operands: Sequence[Value
             copy = Gather(0)(Detach()(x), p.to_device(first, x.type.device))
             return _select(mask, x, repeat_in_front(copy, x.shape[0]))
 
-        return inline(batched, [filled(x) if flag else x for x, flag in zip(operands, mapped)])
+        return inline(branch, [filled(x) if flag else x for x, flag in zip(operands, batched)])
 
     types = [x.type for x in (mask, *operands)]
-    skip = build_flat(lambda *_: [zeros(y) for y in batched.output_types], types)
+    skip = build_flat(lambda *_: [zeros(y) for y in branch.output_types], types)
     if not mask.shape[0]:
         return inline(skip, [mask, *operands])
     return list(Switch((skip, build_flat(on_copies, types))).emit(any_of(mask), mask, *operands))
@@ -243,7 +245,7 @@ def without_small_branches(graph: Graph) -> Graph:
     def as_selection(op: Op, inputs: Sequence[Type]) -> Graph | None:
         if not isinstance(op, Switch) or not all(map(_is_harmless, op.branches)):
             return None
-        branches = [without_small_branches(settled_body(branch)) for branch in op.branches]
+        branches = [without_small_branches(simplified_body(branch)) for branch in op.branches]
         if sum(y.type.size for b in branches for n in b.nodes for y in n.outputs) > _SMALL:
             return None
 
@@ -256,7 +258,7 @@ def without_small_branches(graph: Graph) -> Graph:
 
         return build_flat(select, inputs)
 
-    return substituted(graph, lambda node: as_selection(node.op, [x.type for x in node.inputs]))
+    return replace_nodes(graph, lambda node: as_selection(node.op, [x.type for x in node.inputs]))
 
 
 _SMALL = 100_000  # elements computed in all branches together

@@ -22,7 +22,7 @@ from plait.transforms.control.base import (
     derivatives_only,
     outputs_with_tangent,
     present,
-    settled_body,
+    simplified_body,
     trim,
 )
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
@@ -50,7 +50,7 @@ class While(Recurrence):
         return self.body.inputs[0].ndim > 0
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
-        prepare, step = map(backend, self.split())
+        prepare, step = map(backend, self.hoist_invariants())
         goes_on = torch.any if self.is_masked else bool
 
         def run(*inputs: Tensor) -> list[Tensor]:
@@ -70,14 +70,14 @@ class While(Recurrence):
         rest = Graph(self.body.inputs, (), self.body.inputs[: self.carries])
         return Switch((rest, self.body)).emit(holds, *inputs)
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         loop = self
-        if not self.is_masked and self.reached(tuple(mapped), outputs_depending_on)[0][0]:
+        if not self.is_masked and self.reached(tuple(batched), outputs_depending_on)[0][0]:
             body = build_flat(lambda *xs: self.step_if(xs[0], *xs), self.body.input_types)
             loop = replace(self, body=body)
-        return Recurrence.batch_some(loop, inputs, mapped, size)
+        return Recurrence.batch_some(loop, inputs, batched, size)
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
@@ -86,7 +86,7 @@ class While(Recurrence):
     ) -> Sequence[Tangent]:
         steps = outputs[1]
         replay = Replay(self, steps.type, _as_scan(self, steps.type, 2))
-        return replay.pullback([steps, *inputs], outputs, cotangents, [False, *wanted])[1:]
+        return replay.vjp([steps, *inputs], outputs, cotangents, [False, *wanted])[1:]
 
     def trimmed(self, needed: Flags) -> Trimmed:
         return super().trimmed((True, *needed[1:]))
@@ -119,6 +119,10 @@ class Replay(Control):
     # Each is a function of a graph, and then its other arguments.
     passes: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 
+    @property
+    def modes_agree(self) -> bool:
+        return False  # `passes` may differentiate in either mode
+
     def infer(self, *inputs: Type) -> list[Type]:
         return self.sample.output_types
 
@@ -132,7 +136,7 @@ class Replay(Control):
             graph = _as_scan(self.loop, self.steps, length)
             for graph_pass, *arguments in self.passes:
                 graph = graph_pass(graph, *arguments)
-            return backend(with_own_outputs(settled_body(graph)))
+            return backend(with_own_outputs(simplified_body(graph)))
 
         def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
             if _torch.are_values_hidden():
@@ -142,8 +146,8 @@ class Replay(Control):
 
         return run
 
-    def batch_some(self, inputs: Sequence[Value], mapped: Sequence[bool], size: int) -> Any:
-        return self.then(batch_graph, tuple(mapped), size).emit(*inputs)
+    def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        return self.then(batch_graph, tuple(batched), size).emit(*inputs)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = present(tangents)
@@ -151,7 +155,7 @@ class Replay(Control):
         pushed = self.then(jvp_graph, wrt, of).then(derivatives_only, len(of))
         return unpick(pushed.emit(*inputs, *filter(None, tangents)), of)
 
-    def pullback(
+    def vjp(
         self,
         inputs: Sequence[Value],
         outputs: Sequence[Value],

@@ -17,7 +17,7 @@ from plait.ops.base import LinearOp, Tangent
 from plait.ops.constants import full, or_zeros
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
-from plait.ops.layout import Reshape, Sum, expand, move_axis, reshape, total
+from plait.ops.layout import Reshape, Sum, expand, move_axis, reduce_sum, reshape
 from plait.ops.linalg import Slogdet, inverse
 from plait.ops.slicing import Concat, Update
 from plait.transforms.analysis import Flags, influences, pick, unpick
@@ -261,5 +261,5 @@ def _general_curvatures(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
     for like, cores in _alike(node, [[unified(term) for term in terms] for terms in incoming]):
         rows = tuple(like.lengths[direction] for direction in like.free)
         found = _derivative(node, cores, cores, rows=rows)
-        shares.append([share and total(share, range(len(rows))) for share in found])
+        shares.append([share and reduce_sum(share, range(len(rows))) for share in found])
     return [p.add_all(column) for column in zip(*shares)]

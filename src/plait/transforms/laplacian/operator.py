@@ -7,7 +7,7 @@ import torch
 
 from plait.ir import Graph, Op, Source, Type, Value, build_graph, inline, prune, warn_once
 from plait.ops.constants import Iota, or_zeros
-from plait.ops.layout import Diagonal, reshape, total
+from plait.ops.layout import Diagonal, reduce_sum, reshape
 from plait.ops.markers import NoGrad
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
 from plait.transforms.analysis import Flags, pick
@@ -17,7 +17,7 @@ from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
 from plait.transforms.laplacian.forward import forward_laplacian
 from plait.transforms.modes import masked_roots, one_sided_node
-from plait.transforms.simplify import Composite, build_flat, flatten
+from plait.transforms.simplify import Composite, build_flat, simplify
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Laplacian(Composite):
         return first + pick(self.body.output_types, self.of)
 
     def expand(self, *inputs: Value) -> list[Value]:
-        body = flatten(self.body)
+        body = simplify(self.body)
         chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
         if node := next(filter(None, (one_sided_node(y, self.wrt) for y in chosen)), None):
             _warn_of_hessian(node.op, node.source)
@@ -72,7 +72,7 @@ class Laplacian(Composite):
             _, block, second = Jacobian(first, leaf, (False, True), True, self.chunk).emit(*inputs)
             diagonal = Diagonal()(reshape(second, (*y.shape, x.type.size, x.type.size)))
             blocks.append(cast(block, y.dtype))
-            traces.append(cast(total(diagonal, [-1]), y.dtype))
+            traces.append(cast(reduce_sum(diagonal, [-1]), y.dtype))
         return [*blocks, or_zeros(add_all(traces), y)]
 
     def _in_chunks(self, graph: Graph, inputs: Sequence[Value], chunk: int) -> list[Value]:
@@ -80,8 +80,8 @@ class Laplacian(Composite):
         sums: list[Value] = []
         for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
             if size := x.type.size:
-                mapped = (False,) * len(inputs) + (True,)
-                loop = Loop(_along_one_axis(graph, leaf), mapped, (True,), size, min(chunk, size))
+                batched = (False,) * len(inputs) + (True,)
+                loop = Loop(_along_one_axis(graph, leaf), batched, (True,), size, min(chunk, size))
                 sums += loop.emit(*inputs, Iota(size, x.type.device)())
         _, *blocks = Jacobian(graph, self.wrt, (True,), False, chunk).emit(*inputs)
         return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]

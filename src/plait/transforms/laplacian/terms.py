@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from plait.ir import Shape, Value
 from plait.ops.constants import positions, zeros
 from plait.ops.contraction import contract
-from plait.ops.layout import Diagonal, Embed, broadcast, move_axis, permute, total
+from plait.ops.layout import Diagonal, Embed, broadcast_in_dim, move_axis, permute, reduce_sum
 from plait.ops.pointwise import add_all, eq, keep_where
 from plait.ops.slicing import Pad, narrow, resized
 from plait.transforms.rewrites.matching import is_zero, unbroadcast
@@ -216,7 +216,7 @@ def _einsum(
     value = contract(a, left, b, right, stored)
     for length in repeats:
         value = value * length
-    return broadcast(value, [lengths[label] for label in result], map(result.index, stored))
+    return broadcast_in_dim(value, [lengths[label] for label in result], map(result.index, stored))
 
 
 def _stored(x: Value, labels: Sequence[int]) -> tuple[Value, list[int]]:
@@ -233,4 +233,4 @@ def _stored(x: Value, labels: Sequence[int]) -> tuple[Value, list[int]]:
 
 def _summed_out(x: Value, labels: Sequence[int], kept: Sequence[int]) -> tuple[Value, list[int]]:
     lone = [d for d, label in enumerate(labels) if label not in kept]
-    return total(x, lone), [label for label in labels if label in kept]
+    return reduce_sum(x, lone), [label for label in labels if label in kept]

@@ -22,7 +22,7 @@ from plait.ir import (
 )
 from plait.ir.memo import memoised
 from plait.ops.constants import zeros
-from plait.ops.layout import Broadcast, Copy, Reshape, reshape, spread
+from plait.ops.layout import Broadcast, Copy, Reshape, broadcast_new_dims, reshape
 from plait.ops.markers import NoGrad
 from plait.ops.slicing import Pad
 from plait.transforms.analysis import Flags, dependents, pick
@@ -31,7 +31,7 @@ from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
 from plait.transforms.laplacian.readers import reads_only_trace
 from plait.transforms.modes import suits_forward_mode
-from plait.transforms.simplify import Call, Composite, Simplifier, flatten, restatements
+from plait.transforms.simplify import Call, Composite, Simplifier, restatements, simplify
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Mapped(Composite):
     """`batch_graph`, put off until it is known what reads the Hessians in `body`."""
 
     body: Graph
-    mapped: Flags
+    batched: Flags
     size: int
     shared: Flags
     chunk: int | None
@@ -52,18 +52,20 @@ class Mapped(Composite):
         return stacked(self.body.output_types, [not flag for flag in self.shared], self.size)
 
     def expand(self, *inputs: Value) -> list[Value]:
-        graph = batch_graph(self.body, self.mapped, self.size, self.shared, self.chunk)
+        graph = batch_graph(self.body, self.batched, self.size, self.shared, self.chunk)
         return inline(graph, inputs)
 
 
 @memoised
-def mapped_graph(graph: Graph, mapped: Flags, size: int, shared: Flags, chunk: int | None) -> Graph:
+def mapped_graph(
+    graph: Graph, batched: Flags, size: int, shared: Flags, chunk: int | None
+) -> Graph:
     """Like `batch_graph`, but a Hessian's trace can still be found when it is taken outside."""
     if _depth(graph) < 2:
-        return batch_graph(graph, mapped, size, shared, chunk)
+        return batch_graph(graph, batched, size, shared, chunk)
     with Builder() as builder:
-        inputs = map(builder.input, stacked(graph.input_types, mapped, size))
-        return builder.finish(Mapped(graph, mapped, size, shared, chunk).emit(*inputs))
+        inputs = map(builder.input, stacked(graph.input_types, batched, size))
+        return builder.finish(Mapped(graph, batched, size, shared, chunk).emit(*inputs))
 
 
 def _depth(graph: Graph) -> int:
@@ -146,7 +148,7 @@ def _inner_gradient(body: Graph, outer: Jacobian) -> Node | None:
         and _origin(node.inputs[inner.wrt.index(True)], producers, not outer.reverse) is x
         and x.type.size > 1
         and pick(node.outputs, inner.of)[0].dtype == x.dtype
-        and suits_forward_mode(flatten(inner.body), inner.wrt, inner.of)
+        and suits_forward_mode(simplify(inner.body), inner.wrt, inner.of)
     )
     return node if is_second_derivative else None
 
@@ -166,7 +168,9 @@ def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Gra
             laplacian = Laplacian(_displaced(inner, window), wrt, inner.of)
             trace = laplacian.emit(*gradient.inputs, step)[-1]
         square = (*trace.shape, x.type.size, x.type.size)
-        matrices = reshape(spread(trace / len(window), square, (trace.ndim, trace.ndim + 1)), shape)
+        matrices = reshape(
+            broadcast_new_dims(trace / len(window), square, (trace.ndim, trace.ndim + 1)), shape
+        )
     nodes = [new for old in body.nodes for new in (builder.nodes if old is gradient else [old])]
     return Graph(body.inputs, nodes, [*body.outputs, matrices])
 

@@ -10,7 +10,7 @@ from plait.ops.constants import Literal, Zero, full, zeros
 from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
-from plait.ops.layout import Broadcast, Reshape, broadcast, reshape
+from plait.ops.layout import Broadcast, Reshape, broadcast_in_dim, reshape
 from plait.ops.markers import Detach
 from plait.ops.slicing import Concat, Update
 from plait.transforms.rewrites.matching import (
@@ -100,8 +100,8 @@ def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
         return None
     order = tuple(used) if order is None else order
     small = [shape[d] for d in order]
-    results = op.emit(*[broadcast(x, small, map(order.index, dims)) for x, dims in cores])
-    return [broadcast(result, shape, order) for result in results]
+    results = op.emit(*[broadcast_in_dim(x, small, map(order.index, dims)) for x, dims in cores])
+    return [broadcast_in_dim(result, shape, order) for result in results]
 
 
 @rewrites(p.Elementwise, after=[Reshape])

@@ -5,7 +5,7 @@ from typing import Any
 from plait.ir import Value
 from plait.ops.constants import Basis
 from plait.ops.contraction import Contract, contract
-from plait.ops.layout import Broadcast, Reshape, Sum, broadcast, reshape, total
+from plait.ops.layout import Broadcast, Reshape, Sum, broadcast_in_dim, reduce_sum, reshape
 from plait.ops.pointwise import add_all, mul
 from plait.ops.slicing import Concat, split
 from plait.transforms.rewrites.matching import (
@@ -22,7 +22,7 @@ _SAVED_FOR_EACH_PIECE = 4
 
 def _arranged(x: Value, labels: Any, target: Any, lengths: dict[int, int]) -> Value:
     """`x`, whose axes are `labels`, with the axes `target`."""
-    return broadcast(x, [lengths[label] for label in target], map(target.index, labels))
+    return broadcast_in_dim(x, [lengths[label] for label in target], map(target.index, labels))
 
 
 def _sides(op: Contract, a: Value, b: Value) -> list[tuple[Value, Any, Value, Any]]:
@@ -60,7 +60,7 @@ def contract_before_broadcast(op: Contract, a: Value, b: Value) -> Value | None:
         own = [labels[d] for d in dims]
         repeated_terms = [label for label in op.summed if label not in own]
         if repeated_terms and number_in(core) is not None:
-            other = total(other, map(other_labels.index, repeated_terms))
+            other = reduce_sum(other, map(other_labels.index, repeated_terms))
             other_labels = [label for label in other_labels if label not in repeated_terms]
         elif repeated_terms:
             # Taking a factor out of a sum would turn inf - inf into inf, so these repeats stay.
@@ -147,4 +147,4 @@ def contract_a_summed_product(op: Sum, x: Value) -> Value | None:
     if not repeats or not summed or not {*left, *right}.issuperset(result):
         return None
     product = contract(a, left, b, right, result)
-    return total(product, [result.index(d) for d in op.dims if d in result])
+    return reduce_sum(product, [result.index(d) for d in op.dims if d in result])

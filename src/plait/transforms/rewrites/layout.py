@@ -13,10 +13,10 @@ from plait.ops.layout import (
     Embed,
     Reshape,
     Sum,
-    broadcast,
+    broadcast_in_dim,
     permute,
+    reduce_sum,
     reshape,
-    total,
     without,
 )
 from plait.ops.slicing import Concat, Pad, Slice, Update
@@ -34,7 +34,7 @@ def join_broadcasts(op: Broadcast, x: Value) -> Value | None:
     core, dims = unbroadcast(x)
     if core is x and op.dims != tuple(range(len(op.shape))):
         return None
-    return broadcast(core, op.shape, [op.dims[d] for d in dims])
+    return broadcast_in_dim(core, op.shape, [op.dims[d] for d in dims])
 
 
 @rewrites(Reshape)
@@ -50,7 +50,7 @@ def add_unit_axes_by_broadcast(op: Reshape, x: Value) -> Value | None:
     dims = [d for d, n in enumerate(op.shape) if n != 1]
     if len(dims) == len(op.shape):
         return None
-    return broadcast(reshape(x, [op.shape[d] for d in dims]), op.shape, dims)
+    return broadcast_in_dim(reshape(x, [op.shape[d] for d in dims]), op.shape, dims)
 
 
 @rewrites(Reshape)
@@ -69,7 +69,7 @@ def reshape_before_broadcast(op: Reshape, x: Value) -> Value | None:
     else:
         core = permute(core, sorted(range(core.ndim), key=dims.__getitem__))
     new_dims = [d for _, news in kept for d in news]
-    return broadcast(reshape(core, [op.shape[d] for d in new_dims]), op.shape, new_dims)
+    return broadcast_in_dim(reshape(core, [op.shape[d] for d in new_dims]), op.shape, new_dims)
 
 
 @rewrites(Sum)
@@ -78,9 +78,11 @@ def sum_before_broadcast(op: Sum, x: Value) -> Value | None:
     repeats = math.prod(x.shape[d] for d in op.dims if d not in dims)
     if core is x or repeats == 0:
         return None
-    result = total(core, [i for i, d in enumerate(dims) if d in op.dims]) * repeats
+    result = reduce_sum(core, [i for i, d in enumerate(dims) if d in op.dims]) * repeats
     rest = without(range(x.ndim), op.dims)
-    return broadcast(result, without(x.shape, op.dims), [rest.index(d) for d in dims if d in rest])
+    return broadcast_in_dim(
+        result, without(x.shape, op.dims), [rest.index(d) for d in dims if d in rest]
+    )
 
 
 @rewrites(Sum)
@@ -89,7 +91,9 @@ def drop_unit_sums(op: Sum, x: Value) -> Value | None:
     if not units:
         return None
     rest = without(range(x.ndim), units)
-    return total(reshape(x, without(x.shape, units)), [rest.index(d) for d in op.dims if d in rest])
+    return reduce_sum(
+        reshape(x, without(x.shape, units)), [rest.index(d) for d in op.dims if d in rest]
+    )
 
 
 @rewrites(Sum)
@@ -102,7 +106,9 @@ def sum_before_merge(op: Sum, x: Value) -> Value | None:
     groups = [pair for pair in reshape_groups(apart.shape, x.shape) if {*pair[1]} & {*op.dims}]
     if any(len(news) > 1 for _, news in groups):
         return None
-    return reshape(total(apart, [d for olds, _ in groups for d in olds]), without(x.shape, op.dims))
+    return reshape(
+        reduce_sum(apart, [d for olds, _ in groups for d in olds]), without(x.shape, op.dims)
+    )
 
 
 @rewrites(Slice)
@@ -115,7 +121,7 @@ def slice_before_broadcast(op: Slice, x: Value) -> Value | None:
         return None
     if op.dim in dims:
         core = Slice(dims.index(op.dim), op.start, op.stop, op.step)(core)
-    return broadcast(core, shape, dims)
+    return broadcast_in_dim(core, shape, dims)
 
 
 @rewrites(Slice)
@@ -174,10 +180,12 @@ def concat_before_broadcast(op: Concat, *pieces: Value) -> Value | None:
     if len(used) == pieces[0].ndim:
         return None
     small = [
-        broadcast(core, [piece.shape[d] for d in used], map(used.index, dims))
+        broadcast_in_dim(core, [piece.shape[d] for d in used], map(used.index, dims))
         for piece, (core, dims) in zip(pieces, cores)
     ]
-    return broadcast(Concat(used.index(op.dim))(*small), op.result_types(pieces)[0].shape, used)
+    return broadcast_in_dim(
+        Concat(used.index(op.dim))(*small), op.result_types(pieces)[0].shape, used
+    )
 
 
 @rewrites(Diagonal)
@@ -191,4 +199,4 @@ def diagonal_before_broadcast(op: Diagonal, x: Value) -> Value | None:
     core, dims = unbroadcast(x)
     if x.ndim - 1 in dims and x.ndim - 2 in dims:
         return None
-    return broadcast(core, x.shape[:-1], [min(d, x.ndim - 2) for d in dims])
+    return broadcast_in_dim(core, x.shape[:-1], [min(d, x.ndim - 2) for d in dims])

@@ -13,14 +13,14 @@ from plait.ir import Graph, Type, Value, inline, prune
 from plait.ir.memo import memoised
 from plait.ops.constants import Constant, Iota, full, zeros
 from plait.ops.indexing import Gather
-from plait.ops.layout import reshape, spread, total
+from plait.ops.layout import broadcast_new_dims, reduce_sum, reshape
 from plait.ops.pointwise import eq, keep_where
 from plait.ops.slicing import split
-from plait.transforms.analysis import Flags, partition, pick
+from plait.transforms.analysis import Flags, partial_eval, pick
 from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.modes import masked_roots, suits_forward_mode
-from plait.transforms.simplify import build_flat, flatten
+from plait.transforms.simplify import build_flat, simplify
 from plait.transforms.sparsity.colouring import diagonal_colours, line_colours
 from plait.transforms.sparsity.pattern import find_pattern
 from plait.transforms.sparsity.sets import Indices
@@ -48,7 +48,7 @@ def diagonal_graph(
     graph: Graph, wrt: Flags, partners: tuple[int, ...], known: tuple[Known, ...], chunk: int | None
 ) -> Graph:
     """The outputs, then the diagonal for each input in `wrt` and its partner among the outputs."""
-    graph = flatten(graph)
+    graph = simplify(graph)
     field, of = prune(graph, [graph.outputs[i] for i in partners]), (True,) * len(partners)
     leaves = pick(graph.input_types, wrt)
     colours = diagonal_colours(*find_pattern(field, wrt, of, _tensors(known)))
@@ -73,7 +73,7 @@ def entries_graph(
     graph: Graph, wrt: Flags, of: Flags, known: tuple[Known, ...]
 ) -> tuple[Graph, Indices]:
     """The outputs, then the entries that may be nonzero in the one block. Also where they stand."""
-    graph = flatten(graph)
+    graph = simplify(graph)
     (x,), (y,) = pick(graph.input_types, wrt), pick(graph.output_types, of)
     sets, numbers = find_pattern(graph, wrt, of, _tensors(known))
     rows, columns = sets.members(numbers)
@@ -125,7 +125,7 @@ def _members(colours: Value, colour: Value, leaves: Sequence[Type]) -> list[Valu
     """For each leaf, where its elements have this colour."""
     parts = split(colours, 0, [leaf.size for leaf in leaves])
     parts = [reshape(part, leaf.shape) for part, leaf in zip(parts, leaves)]
-    return [eq(part, spread(colour, part.shape, range(part.ndim))) for part in parts]
+    return [eq(part, broadcast_new_dims(colour, part.shape, range(part.ndim))) for part in parts]
 
 
 def _ones_where(mask: Value, type: Type) -> Value:
@@ -143,14 +143,14 @@ def _sweeps(
     """`one_colour(*inputs, colour)` for each colour, with the results stacked or `summed`."""
     graph = build_flat(one_colour, [*(x.type for x in inputs), Type((), torch.int64, like.device)])
     late = (False,) * len(inputs) + (True,)
-    shared, body = partition(graph, late, (True,) * len(graph.outputs))
+    shared, body = partial_eval(graph, late, (True,) * len(graph.outputs))
     largest = max([1, *(y.type.size for node in body.nodes for y in node.outputs)])
     chunk = chunk or max(_FEWEST_AT_ONCE, _ELEMENTS_AT_ONCE // largest)
     colours = Iota(count, like.device)()
     if chunk >= count:
         results = inline(batch_graph(graph, late, count), [*inputs, colours])
-        return [total(y, [0]) if summed else y for y in results]
+        return [reduce_sum(y, [0]) if summed else y for y in results]
     residuals = inline(shared, inputs)
-    mapped = (True,) + (False,) * len(residuals)
-    loop = Loop(body, mapped, (summed,) * len(body.outputs), count, chunk)
+    batched = (True,) + (False,) * len(residuals)
+    loop = Loop(body, batched, (summed,) * len(body.outputs), count, chunk)
     return list(loop.emit(colours, *residuals))

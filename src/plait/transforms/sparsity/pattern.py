@@ -24,7 +24,7 @@ from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.ops.sparse import SparseProduct
 from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
 from plait.transforms.axes import carried_axes
-from plait.transforms.simplify import flatten
+from plait.transforms.simplify import simplify
 from plait.transforms.sparsity.sets import NOTHING, Indices, Sets, without_repeats
 
 # These only move elements and add zeros, so they can move the numbers of sets just as well.
@@ -35,7 +35,7 @@ _INDEXED = (Gather, ScatterAdd, Scatter, SparseProduct)
 @memoised
 def steering_inputs(graph: Graph, wrt: Flags) -> Flags:
     """The integer inputs that say where elements go, as a graph's list of edges does."""
-    graph = flatten(graph)
+    graph = simplify(graph)
     varying = dependents(graph, wrt)
     inexact = dependents(graph, [x.type.is_differentiable for x in graph.inputs])
     indices = [

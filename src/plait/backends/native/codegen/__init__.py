@@ -1,1 +1,0 @@
-"""From expressions to LLVM IR."""

@@ -1,0 +1,1 @@
+"""CPU code generation and runtime: SIMD tiles, threads and the JIT."""

@@ -1,0 +1,52 @@
+"""The code for a form: from memory, else from disk, else from the compiler."""
+
+import hashlib
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache
+from pathlib import Path
+
+import llvmlite
+
+from plait.backends.native import disk
+from plait.backends.native.cpu import jit
+from plait.backends.native.cpu.codegen import Needs, generate
+from plait.backends.native.kernel_ir import KernelIR
+from plait.backends.native.target import Target
+from plait.ir.threads import cached_property
+
+_HEADER = struct.Struct(f"<{len(Needs._fields)}q")
+
+
+class Compiled:
+    """Lowering tells what a kernel needs and costs. LLVM runs only if it is then wanted."""
+
+    def __init__(self, form: KernelIR, target: Target) -> None:
+        self._target = target
+        self._key = hashlib.sha256(repr((_compiler_version(), target, form)).encode()).hexdigest()
+        self._source: str | bytes  # LLVM IR, or object code
+        if stored := disk.read(self._key):
+            self._source, self.needs = stored[_HEADER.size :], Needs(*_HEADER.unpack_from(stored))
+        else:
+            self._source, self.needs = generate(form, target)
+
+    @cached_property
+    def function(self) -> Callable[[bytes], int]:
+        code = self._source
+        if isinstance(code, str):
+            code = self._source = jit.assemble(code, self._target)
+            disk.write(self._key, _HEADER.pack(*self.needs) + code)
+        return jit.link(code, self._target)
+
+
+@lru_cache(maxsize=256)
+def compiled(form: KernelIR, target: Target) -> Compiled:
+    return Compiled(form, target)
+
+
+@cache
+def _compiler_version() -> str:
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,120 @@
+"""Loops whose whole step is kernels, and which therefore run without Python between the steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from plait.backends.native.cpu import memory
+from plait.backends.native.cpu.repeat import Place, Repeater
+from plait.backends.native.partition.plan import CostAnalysis, Kernel, plan, scalar_kernel
+from plait.backends.native.target import Target
+from plait.ir import Graph, Type
+from plait.ops.base import Backend, Primitive
+from plait.transforms.control.scan import Recurrence, Scan, own_copies
+from plait.transforms.control.switch import without_small_branches
+from plait.transforms.finishing import with_own_outputs
+
+
+def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:
+    nodes = [
+        node._replace(op=_Loop(node.op, target, analyse))
+        if isinstance(node.op, Recurrence)
+        else node
+        for node in graph.nodes
+    ]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+@dataclass(frozen=True)
+class _Loop(Primitive):
+    """A scan or a while loop. Where its step needs ATen, or a check fails, it runs as it is."""
+
+    loop: Recurrence
+    target: Target
+    analyse: CostAnalysis
+
+    @property
+    def has_effects(self) -> bool:
+        return self.loop.has_effects
+
+    def infer(self, *inputs: Type) -> Any:
+        return self.loop.infer(*inputs)
+
+    def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
+        once, step = self.loop.hoist_invariants()
+        step = with_own_outputs(without_small_branches(step))
+        kernels = self._kernels(step)
+        if not kernels:
+            return self.loop.bind(backend)
+        prepare, repeater = backend(once), Repeater(kernels, self.target)
+        in_python = cache(lambda: self.loop.bind(backend))
+
+        def run(*inputs: Tensor) -> Sequence[Tensor]:
+            carries, slices, constants = self.loop.grouped(inputs)
+            if not isinstance(self.loop, Scan) and not carries[0].any():
+                return own_copies(carries)
+            operands = [*carries, *slices, *prepare(*constants)]
+            return _repeat(self.loop, step, repeater, operands) or in_python()(*inputs)
+
+        return run
+
+    def _kernels(self, step: Graph) -> list[Kernel]:
+        """A kernel for each part of the step, or none at all."""
+        is_empty = isinstance(self.loop, Scan) and not self.loop.length
+        if is_empty or not step.outputs:
+            return []
+        kernels = []
+        for part in plan(step, self.target, self.analyse):
+            kernel = (
+                part
+                if isinstance(part, Kernel)
+                else scalar_kernel(part.graph, self.target, self.analyse)
+            )
+            if kernel is None:
+                return []
+            kernels.append(kernel)
+        return kernels
+
+
+def _repeat(
+    loop: Recurrence, step: Graph, repeater: Repeater, operands: Sequence[Tensor]
+) -> list[Tensor] | None:
+    """Give every value of `step` its memory, and run the loop."""
+    count, is_scan = loop.carries, isinstance(loop, Scan)
+    length, is_reversed = (loop.length, loop.reverse) if isinstance(loop, Scan) else (0, False)
+    first, slices, constants = loop.grouped([x.resolve_neg().contiguous() for x in operands])
+    types = [(x.dtype, x.device) for x in operands]
+    if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
+        return None  # they are not plain memory
+
+    def by_rows(stack: Tensor) -> Place:
+        row = stack.nbytes // length
+        if is_reversed:
+            return Place(stack.data_ptr() + stack.nbytes - row, stride=-row)
+        return Place(stack.data_ptr(), stride=row)
+
+    def by_turns(now: Tensor, then: Tensor) -> Place:
+        return Place(now.data_ptr(), flip=now.data_ptr() ^ then.data_ptr())
+
+    old, new = own_copies(first), [_empty(y.type) for y in step.outputs[:count]]
+    stacks = [_empty(y.type.with_shape((length, *y.shape))) for y in step.outputs[count:]]
+    made = dict.fromkeys(y for kernel in repeater.kernels for y in kernel.graph.outputs)
+    fixed = {y: _empty(y.type) for y in made if y not in step.outputs}
+    fixed.update(zip(loop.grouped(step.inputs)[2], constants))
+    places = {x: Place(tensor.data_ptr()) for x, tensor in fixed.items()}
+    places.update(zip(step.inputs, [*map(by_turns, old, new), *map(by_rows, slices)]))
+    places.update(zip(step.outputs, [*map(by_turns, new, old), *map(by_rows, stacks)]))
+
+    steps, flags = (length, 0) if is_scan else (math.inf, old[0].numel())
+    found = repeater.run(places, step.inputs[:count], steps, flags)
+    if found is None:
+        return None
+    return [a if a.data_ptr() == at else b for a, b, at in zip(old, new, found)] + stacks
+
+
+def _empty(type: Type) -> Tensor:
+    return memory.allocator(type)()

@@ -1,0 +1,152 @@
+"""Calling a sequence of kernels again and again without a return to Python.
+
+A step's kernels read their arguments from tables. Between steps each address in them is moved by
+`(address ^ flip) + stride`: a carry alternates between two buffers, and a stack advances by a row.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.backends.native.cpu import jit
+from plait.backends.native.cpu.compiled import compiled
+from plait.backends.native.cpu.driver import ENTRY
+from plait.backends.native.cpu.launch import table_head
+from plait.backends.native.partition.plan import Kernel
+from plait.backends.native.target import Target
+from plait.ir import Value
+
+# Python must get its turn now and then, or Ctrl-C could not end a loop.
+_INSTRUCTIONS_PER_CALL = 50_000_000
+
+# Takes (steps, calls, end of calls, moves, end of moves, where the flags' address is, flags).
+# A call is (function, table) and a move is (where the address is, flip, stride). Returns 0 after
+# all steps, 1 once there are flags and none is set, and -1 if a kernel's check fails.
+_DRIVER = f"""
+define i64 @{ENTRY}(ptr %arguments) nounwind {{
+entry:
+  %given = load {{i64, ptr, ptr, ptr, ptr, ptr, i64}}, ptr %arguments, align 1
+  %steps = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 0
+  %calls = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 1
+  %calls.end = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 2
+  %moves = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 3
+  %moves.end = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 4
+  %flags.at = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 5
+  %count = extractvalue {{i64, ptr, ptr, ptr, ptr, ptr, i64}} %given, 6
+  br label %step
+step:
+  %left = phi i64 [%steps, %entry], [%left.next, %again]
+  br label %call
+call:
+  %c = phi ptr [%calls, %step], [%c.next, %called]
+  %pair = load {{ptr, ptr}}, ptr %c
+  %function = extractvalue {{ptr, ptr}} %pair, 0
+  %table = extractvalue {{ptr, ptr}} %pair, 1
+  %fault = call i64 %function(ptr %table)
+  %is.sound = icmp eq i64 %fault, 0
+  br i1 %is.sound, label %called, label %failed
+called:
+  %c.next = getelementptr i8, ptr %c, i64 16
+  %more.calls = icmp ne ptr %c.next, %calls.end
+  br i1 %more.calls, label %call, label %move
+move:
+  %m = phi ptr [%moves, %called], [%m.next, %move]
+  %triple = load {{ptr, i64, i64}}, ptr %m
+  %field = extractvalue {{ptr, i64, i64}} %triple, 0
+  %flip = extractvalue {{ptr, i64, i64}} %triple, 1
+  %stride = extractvalue {{ptr, i64, i64}} %triple, 2
+  %old = load i64, ptr %field
+  %flipped = xor i64 %old, %flip
+  %new = add i64 %flipped, %stride
+  store i64 %new, ptr %field
+  %m.next = getelementptr i8, ptr %m, i64 24
+  %more.moves = icmp ne ptr %m.next, %moves.end
+  br i1 %more.moves, label %move, label %moved
+moved:
+  %flags = load ptr, ptr %flags.at
+  %has.flags = icmp ne i64 %count, 0
+  br i1 %has.flags, label %test, label %again
+test:
+  %i = phi i64 [0, %moved], [%i.next, %unset]
+  %flag.at = getelementptr i8, ptr %flags, i64 %i
+  %flag = load i8, ptr %flag.at
+  %is.set = icmp ne i8 %flag, 0
+  br i1 %is.set, label %again, label %unset
+unset:
+  %i.next = add i64 %i, 1
+  %more.flags = icmp ne i64 %i.next, %count
+  br i1 %more.flags, label %test, label %finished
+again:
+  %left.next = sub i64 %left, 1
+  %more.steps = icmp ne i64 %left.next, 0
+  br i1 %more.steps, label %step, label %paused
+paused:
+  ret i64 0
+finished:
+  ret i64 1
+failed:
+  ret i64 -1
+}}
+"""
+
+
+@cache
+def _driver(target: Target) -> Callable[[bytes], int]:
+    return jit.link(jit.assemble(_DRIVER, target), target)
+
+
+class Place(NamedTuple):
+    """Where a value lies in the first step, and how that changes from step to step."""
+
+    address: int
+    flip: int = 0
+    stride: int = 0
+
+
+class Repeater:
+    """The kernels of one step."""
+
+    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
+        self.kernels, self.driver = kernels, _driver(target)
+        self.codes = [compiled(kernel.form, target) for kernel in kernels]
+        self.entries = [ctypes.cast(code.function, ctypes.c_void_p).value for code in self.codes]  # type: ignore[arg-type]
+        instructions = sum(
+            code.needs.once + code.needs.per_block * -(-kernel.batch // code.needs.width)
+            for kernel, code in zip(kernels, self.codes)
+        )
+        self.most_steps = _INSTRUCTIONS_PER_CALL // (instructions + 100) + 1
+
+    def run(
+        self, places: Mapping[Value, Place], watched: Sequence[Value], steps: float, flags: int
+    ) -> list[int] | None:
+        """Take `steps` steps, or stop once the first `flags` bytes of `watched[0]` are all zero.
+
+        Returns where the `watched` values would lie in the next step, or None if a check failed.
+        """
+        words = [places[x].address for x in watched]
+        moves = [(i, places[x]) for i, x in enumerate(watched)]
+        starts, held = [], []
+        for kernel, code in zip(self.kernels, self.codes):
+            starts.append(len(words))
+            head, scratch = table_head(kernel, code)
+            words += head
+            held.append(scratch)
+            for x in kernel.graph.inputs + kernel.graph.outputs:
+                moves.append((len(words), places[x]))
+                words.append(places[x].address)
+        tables = np.array(words, np.int64)
+        base = tables.ctypes.data
+        calls = np.array([(f, base + 8 * i) for f, i in zip(self.entries, starts)], np.int64)
+        moving = np.array([(base + 8 * i, x.flip, x.stride) for i, x in moves], np.int64)
+        spans = [x.ctypes.data + end for x in (calls, moving) for end in (0, x.nbytes)]
+        outcome = 0
+        while steps > 0 and not outcome:
+            outcome = self.driver(
+                struct.pack("7q", min(steps, self.most_steps), *spans, base, flags)
+            )
+            steps -= self.most_steps
+        return None if outcome < 0 else tables[: len(watched)].tolist()

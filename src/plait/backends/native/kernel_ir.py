@@ -1,0 +1,54 @@
+"""A kernel's per-example program: what planning hands to lowering, and the key of both caches.
+
+A form holds no batch size, so one compiled kernel serves every batch.
+"""
+
+from typing import Any, NamedTuple
+
+# Element types, by their names in LLVM.
+F32, F64, I32, I64, BOOL = "float", "double", "i32", "i64", "i1"
+BYTES = {F32: 4, F64: 8, I32: 4, I64: 8, BOOL: 1}
+FLOATS = (F32, F64)
+
+# The length that stands for the batch size. An axis of this length lies along the SIMD lanes.
+LANES = 0
+
+# A tensor's axes, as positions in `Form.lengths`.
+Axes = tuple[int, ...]
+
+
+class Slot(NamedTuple):
+    """A numbered value, with the names that one definition or one use gives to its axes."""
+
+    value: int
+    axes: Axes
+    dtype: str
+
+
+class Instruction(NamedTuple):
+    kind: str
+    attributes: tuple[Any, ...]
+    operands: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+
+
+class KernelIR(NamedTuple):
+    lengths: tuple[int, ...]
+    tangents: tuple[int, ...]  # axes along which a Jacobian's seeds lie
+    inputs: tuple[Slot, ...]
+    steps: tuple[Instruction, ...]
+    outputs: tuple[Slot, ...]
+    summed: tuple[int, ...]  # the output values that are sums over the batch
+
+    def has_lanes(self, slot: Slot) -> bool:
+        return any(self.lengths[axis] == LANES for axis in slot.axes)
+
+    def around_lanes(self, slot: Slot) -> tuple[int, int]:
+        """How many elements the axes before the lanes span, and how many those after them."""
+        before = after = 1
+        for axis in slot.axes:
+            if self.lengths[axis] == LANES:
+                before, after = before * after, 1
+            else:
+                after *= self.lengths[axis]
+        return before, after

@@ -1,0 +1,1 @@
+"""Writing LLVM IR for a scheduled kernel, for any target."""

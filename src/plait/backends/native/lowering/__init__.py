@@ -1,1 +1,0 @@
-"""From a form to expressions on single elements, with long axes left as loops."""

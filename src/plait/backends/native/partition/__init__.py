@@ -1,0 +1,1 @@
+"""Cutting a graph into kernels, and fallback segments that run on ATen."""

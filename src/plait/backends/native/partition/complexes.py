@@ -1,0 +1,148 @@
+"""Each op on complex values as ops on their real and imaginary parts."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from plait.backends.native.partition import elimination
+from plait.ir import Builder, Op, Value
+from plait.ops import constants, indexing, layout, reductions, slicing
+from plait.ops import pointwise as p
+from plait.ops.base import as_sequence
+from plait.ops.constants import full, zeros
+from plait.ops.contraction import Contract
+from plait.transforms.rewrites.matching import is_zero
+from plait.transforms.simplify import Simplifier
+
+# These add or move elements, so they act on each part alone.
+_PARTWISE = (
+    *(layout.Broadcast, layout.Reshape, layout.Flip, layout.Diagonal, layout.Embed, layout.Sum),
+    *(slicing.Slice, slicing.Pad, slicing.Update, slicing.Concat, reductions.Cumsum),
+    *(indexing.Gather, indexing.Scatter, indexing.ScatterAdd),
+)
+_atan2 = p.Pointwise("atan2", lambda y, x: y.atan2(x))
+_hypot = p.Pointwise("hypot", lambda x, y: x.hypot(y))
+
+
+class _Parts(NamedTuple):
+    re: Value
+    im: Value
+
+
+class Splitter(Simplifier):
+    """Each complex result is joined from its parts. Readers take the parts, so most joins die."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parts: dict[Value, _Parts] = {}
+
+    def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        types = [*(x.type for x in inputs), *op.result_types(inputs)]
+        if not any(type.dtype.is_complex for type in types):
+            return super().emit(op, inputs)
+        if type(op) in elimination.DEFINITIONS and 0 < inputs[0].shape[-1] <= elimination.LARGEST:
+            return tuple(elimination.DEFINITIONS[type(op)](*inputs))
+        result = _in_parts(op, *[self._split(x) if x.dtype.is_complex else x for x in inputs])
+        if result is None:
+            return Builder.emit(self, op, inputs)
+        if isinstance(result, Value):
+            return (result,)
+        (joined,) = Builder.emit(self, p.make_complex, tuple(result))
+        self.parts[joined] = result
+        return (joined,)
+
+    def _split(self, z: Value) -> _Parts:
+        if z not in self.parts:
+            (re,), (im,) = (Builder.emit(self, part, (z,)) for part in (p.real_part, p.imag_part))
+            self.parts[z] = _Parts(re, im)
+        return self.parts[z]
+
+
+def _in_parts(op: Op, *operands: Any) -> _Parts | Value | None:
+    match op:
+        case p.Pointwise() if op in _FUNCTIONS:
+            return _FUNCTIONS[op](*operands)
+        case _ if isinstance(op, _PARTWISE) or op in (p.add, p.sub, p.neg, p.where):
+            sides = zip(*[x if isinstance(x, _Parts) else (x, x) for x in operands])
+            return _Parts(*[op(*side) for side in sides])
+        case Contract():
+            return _product(operands[0], operands[1], times=op)
+        case p.Power(int(exponent)) if exponent:
+            return _power(operands[0], exponent)
+        case p.Cast(dtype) if dtype.is_complex:
+            parts = [p.cast(x, dtype.to_real()) for x in as_sequence(operands[0])]
+            return _Parts(*parts) if len(parts) == 2 else _real(*parts)
+        case constants.Literal(value, dtype):
+            type = op.infer().with_dtype(dtype.to_real())
+            return _Parts(*[full(type, x) if x else zeros(type) for x in (value.real, value.imag)])
+        case constants.Zero(dtype, device):
+            return _real(constants.Zero(dtype.to_real(), device)())
+        case constants.Basis(size, dtype, device):
+            return _real(constants.Basis(size, dtype.to_real(), device)())
+    return None
+
+
+def _real(x: Value) -> _Parts:
+    return _Parts(x, zeros(x.type))
+
+
+def _product(a: _Parts, b: _Parts, times: Callable[..., Value] = p.mul) -> _Parts:
+    return _Parts(times(a.re, b.re) - times(a.im, b.im), times(a.re, b.im) + times(a.im, b.re))
+
+
+def _reciprocal(z: _Parts) -> _Parts:
+    """Scaled first, since the square of the modulus could overflow."""
+    if is_zero(z.im):
+        return _real(1 / z.re)
+    size = p.maximum(p.absolute(z.re), p.absolute(z.im))
+    re, im = z.re / size, z.im / size
+    scale = 1 / ((re * re + im * im) * size)
+    return _Parts(re * scale, -im * scale)
+
+
+def _power(z: _Parts, exponent: int) -> _Parts:
+    if exponent < 0:
+        return _power(_reciprocal(z), -exponent)
+    if exponent == 1:
+        return z
+    root = _power(z, exponent // 2)
+    return _product(_product(root, root), z) if exponent % 2 else _product(root, root)
+
+
+def _sign(z: _Parts) -> _Parts:
+    size = p.where(p.eq(_hypot(*z), 0), 1, _hypot(*z))
+    return _Parts(z.re / size, z.im / size)
+
+
+def _tanh(z: _Parts) -> _Parts:
+    t, sin, cos = p.tanh(z.re), p.sin(z.im), p.cos(z.im)
+    scale = 1 / (cos * cos + (t * sin) * (t * sin))
+    return _Parts(t * scale, sin * cos * (1 - t * t) * scale)
+
+
+def _wave(value: Value, slope: Value, im: Value) -> _Parts:
+    """`sin` or `cos`, from its value and slope on the real axis."""
+    up, down = p.expm1(im), p.expm1(-im)
+    return _Parts(value * ((up + down) * 0.5 + 1), slope * ((up - down) * 0.5))
+
+
+def _is_equal(a: _Parts, b: _Parts) -> Value:
+    return p.bitwise_and(p.eq(a.re, b.re), p.eq(a.im, b.im))
+
+
+_FUNCTIONS: dict[Op, Callable[..., _Parts | Value]] = {
+    p.make_complex: _Parts,
+    p.real_part: lambda z: z.re,
+    p.imag_part: lambda z: z.im,
+    p.conjugate: lambda z: _Parts(z.re, -z.im),
+    p.absolute: lambda z: _hypot(*z),
+    p.sign: _sign,
+    p.mul: _product,
+    p.div: lambda a, b: _product(a, _reciprocal(b)),
+    p.exp: lambda z: _Parts(p.exp(z.re) * p.cos(z.im), p.exp(z.re) * p.sin(z.im)),
+    p.log: lambda z: _Parts(p.log(_hypot(*z)), _atan2(z.im, z.re)),
+    p.tanh: _tanh,
+    p.sin: lambda z: _wave(p.sin(z.re), p.cos(z.re), z.im),
+    p.cos: lambda z: _wave(p.cos(z.re), -p.sin(z.re), z.im),
+    p.eq: _is_equal,
+    p.ne: lambda a, b: p.bitwise_not(_is_equal(a, b)),
+}

@@ -1,0 +1,42 @@
+"""Indices that depend on no input, computed ahead so that kernels can fold them."""
+
+import torch
+
+from plait.backends import aten
+from plait.backends.native.partition.signatures import LARGEST_TABLE
+from plait.ir import Graph, Node, Value, prune
+from plait.ops.constants import Constant
+from plait.ops.opaque import Aten
+
+
+def with_index_tables(graph: Graph) -> Graph:
+    """`graph`, with a table for each small integer constant that only ATen could compute."""
+    fixed: set[Value] = set()
+    sources: list[Node] = []
+    nodes = []
+    for node in graph.nodes:
+        if not node.op.has_effects and fixed.issuperset(node.inputs) and _makes_indices(node):
+            fixed.update(node.outputs)
+            sources.append(node)
+            if isinstance(node.op, Aten) and (tables := _evaluated(sources)):
+                nodes += tables
+                continue
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _makes_indices(node: Node) -> bool:
+    types = [y.type for y in node.outputs]
+    return all(
+        t.dtype == torch.int64 and t.size <= LARGEST_TABLE and t.device.type == "cpu" for t in types
+    )
+
+
+def _evaluated(sources: list[Node]) -> list[Node]:
+    """Constants in place of the last node, or none if it raises, which it then does when called."""
+    node = sources[-1]
+    try:
+        tensors = aten.build(prune(Graph((), sources, node.outputs)))()
+    except RuntimeError:
+        return []
+    return [Node(Constant(x), (), (y,), node.source) for x, y in zip(tensors, node.outputs)]

@@ -1,1 +1,0 @@
-"""From a graph to kernels and the stretches of ATen between them."""

@@ -1,1 +1,0 @@
-"""Compiling, caching and calling kernels."""

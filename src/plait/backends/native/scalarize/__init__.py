@@ -1,0 +1,1 @@
+"""Turning a kernel's tensor instructions into scalar expressions."""

@@ -1,0 +1,372 @@
+"""Pointwise functions as plain arithmetic, since LLVM would call libm once for each lane.
+
+Each reduces its argument to a short interval and sums a series there. Clamps are written as
+selections, which pass a NaN on.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.backends.native.kernel_ir import BOOL, F32, F64, FLOATS, I32, I64
+from plait.backends.native.scalarize.expr import Expr
+
+_LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
+_HALF_PI = Decimal("1.570796326794896619231321691639751442098584699687552910")
+
+
+class _Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+    exp_terms: int
+    pade_order: int
+    log_terms: int
+    sine_terms: int
+    largest_angle: float  # beyond it, three terms of pi/2 are too few
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, and leaves that integer, biased, in the low bits."""
+        return 1.5 * 2**self.fraction_bits + self.bias
+
+
+_FORMATS = {
+    F32: _Format(I32, 23, 127, 7, 3, 4, 5, 1e5),
+    F64: _Format(I64, 52, 1023, 13, 6, 10, 9, 1e9),
+}
+
+
+def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return a.apply("fma", b, c)
+
+
+def _bits(x: Expr) -> Expr:
+    return x.algebra.make("bitcast", (x,), _FORMATS[x.dtype].integer)
+
+
+def _float(bits: Expr) -> Expr:
+    return bits.algebra.make("bitcast", (bits,), F32 if bits.dtype == I32 else F64)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    x = (x > high).where(high, x)
+    return (x < low).where(low, x)
+
+
+def _reduce(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tuple[Expr, Expr]:
+    """The nearest multiple of `period`, counted from `offset` in the low bits, and the rest."""
+    rounder = _FORMATS[x.dtype].rounder + offset
+    marked = _fma(x, float(1 / period), rounder)
+    count = marked - rounder
+    for _ in range(terms):
+        part = x.like(float(period)).data
+        x, period = _fma(count, -part, x), period - Decimal(part)
+    return marked, x
+
+
+def _power_of_two(marked: Expr) -> Expr:
+    return _float(_bits(marked).apply("shl", _FORMATS[marked.dtype].fraction_bits))
+
+
+def _small_expm1(r: Expr) -> Expr:
+    series = [1 / math.factorial(n) for n in range(2, _FORMATS[r.dtype].exp_terms + 1)]
+    return _fma(r * r, _polynomial(r, series), r)
+
+
+def exp(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    low, high = -(form.bias + form.fraction_bits + 2), form.bias + 2
+    marked, r = _reduce(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
+    # The power of two comes in two halves, so that it can underflow gradually and overflow.
+    half = _fma(marked - form.rounder, 0.5, form.rounder)
+    first, second = _power_of_two(half), _power_of_two(marked - (half - form.rounder))
+    return _fma(_small_expm1(r), first, first) * second
+
+
+def _moderate_expm1(x: Expr, terms: int = 2) -> Expr:
+    marked, r = _reduce(x, _LN2, terms)
+    power = _power_of_two(marked)
+    return _fma(_small_expm1(r), power, power - 1)
+
+
+def expm1(x: Expr) -> Expr:
+    return (x > 50).where(exp(x), _moderate_expm1(_clamp(x, -50, 50)))
+
+
+def tanh(x: Expr) -> Expr:
+    """With `exp(2r) = (even + odd) / (even - odd)`, one division serves the series and the tanh."""
+    size, order = x.apply("abs"), _FORMATS[x.dtype].pade_order
+    # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
+    marked, r = _reduce((size > 20).where(20, size), _LN2 / 2, 1, offset=-1)
+    pade = [math.comb(order, n) / math.perm(2 * order, n) * 2**n for n in range(order + 1)]
+    even, odd = _polynomial(r * r, pade[::2]), _fma(r * (r * r), _polynomial(r * r, pade[3::2]), r)
+    above = _fma(_power_of_two(marked) - 0.5, even + odd, odd)
+    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply("xor", _bits(size)))
+
+
+def log(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    unit = 2**form.fraction_bits
+    is_denormal = x < 2.0 ** (1 - form.bias)
+    # Offsetting the bits by those of sqrt(1/2) puts the mantissa between that and sqrt(2).
+    offset = round((2 - math.sqrt(2)) * unit)
+    bits = _bits(is_denormal.where(x * float(unit), x)) + offset
+    f = _float((bits & (unit - 1)) + (form.bias * unit - offset)) - 1
+    biased = _float(
+        bits.apply("lshr", form.fraction_bits) | (form.bias + form.fraction_bits) * unit
+    )
+    zero = float(unit + form.bias)
+    exponent = biased - is_denormal.where(x.like(zero + form.fraction_bits), zero)
+    s = f / (f + 2)
+    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    result = _fma(exponent, math.log(2), _fma(s, _fma(s * s, series, -f), f))
+    at_edge = x.apply("eq", 0).where(x.like(-math.inf), math.nan)
+    return (x > 0).where((x < math.inf).where(result, x), at_edge)
+
+
+def log1p(x: Expr) -> Expr:
+    u = x + 1
+    lost = (x - (u - 1)) / u
+    return log(u) + ((u > 0) & (u < math.inf)).where(lost, 0)
+
+
+def _sine(name: str, x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    marked, r = _reduce(x, _HALF_PI, 3)
+    terms = range(1, form.sine_terms)
+    square = r * r
+    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
+    quadrant = _bits(marked) + ((name == "cos") - form.bias)
+    near = (quadrant & 1).apply("eq", 0).where(_fma(r * square, odd, r), even)
+    sign = (quadrant & 2).apply("shl", 30 if x.dtype == F32 else 62)
+    fast = _float(_bits(near).apply("xor", sign))
+    return x.algebra.make("unless_large", (fast, x, x), x.dtype, (name, form.largest_angle))
+
+
+def fmod(a: Expr, b: Expr) -> Expr:
+    """Exact, like the C library's. The rounded quotient is at most one too large."""
+    size, period = a.apply("abs"), b.apply("abs")
+    periods = size / period
+    rest = _fma(-periods.apply("trunc"), period, size)
+    fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply("copysign", a))
+    limit = 2.0 ** _FORMATS[a.dtype].fraction_bits
+    return a.algebra.make("unless_large", (fast, periods, a, b), a.dtype, ("fmod", limit))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    rest = fmod(a, b)
+    return (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).where(rest + b, rest)
+
+
+@cache
+def _fit(function: Callable[[float, float], float], limit: float, degree: int) -> list[float]:
+    """The polynomial closest to `function` at many Chebyshev points of [-1, 1]."""
+    chebyshev = np.polynomial.chebyshev
+    points = chebyshev.chebpts1(400)
+    values = np.array([function(limit, point) for point in points])
+    series = chebyshev.chebfit(points, values, degree)
+    # Fitting what is left over removes most of the first fit's rounding error.
+    residuals = values - chebyshev.chebval(points.astype(np.longdouble), series)
+    series += chebyshev.chebfit(points, residuals.astype(float), degree)
+    return list(map(float, chebyshev.cheb2poly(series)))
+
+
+def _decay(limit: float, t: float) -> float:
+    """The smooth function `g` with `erfc(x) = exp(-x g(x))`, for `x` from 0 to `limit`."""
+    x = (t + 1) / 2 * limit
+    return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
+
+
+def erf(x: Expr) -> Expr:
+    limit, degree = (4.0, 11) if x.dtype == F32 else (6.0, 33)
+    size = x.apply("abs")
+    size = (size > limit).where(limit, size)
+    decay = _polynomial(_fma(size, 2 / limit, -1), _fit(_decay, limit, degree))
+    return _moderate_expm1(-size * decay, terms=1).apply("copysign", x)
+
+
+def _tail(limit: float, t: float) -> float:
+    """`(1 + 2x) exp(x²) erfc(x)`, which is nearly flat. `t` runs over `x / (x + 3)`."""
+    ratio = (t + 1) / 2 * limit / (limit + 3)
+    x = 3 * ratio / (1 - ratio)
+    return (1 + 2 * x) * float(Decimal(math.erfc(x)) * (Decimal(x) ** 2).exp())
+
+
+def erfc(x: Expr) -> Expr:
+    limit, degree = (11.0, 10) if x.dtype == F32 else (26.5, 23)
+    size = x.apply("abs")
+    size = (size > 30).where(30, size)
+    tail = _polynomial(_fma(size / (size + 3), 2 + 6 / limit, -1), _fit(_tail, limit, degree))
+    # The exponential would magnify the square's rounding error, so the exact part goes first.
+    coarse = (size * 64).apply("trunc") / 64
+    decay = exp(-coarse * coarse) * exp((coarse - size) * (coarse + size))
+    upper = tail / _fma(size, 2, 1) * decay
+    return (x < 0).where(2 - upper, upper)
+
+
+def power(x: Expr, exponent: float) -> Expr:
+    if exponent == 0:
+        return x.like(1)
+    if abs(exponent) == 0.5:
+        return x.apply("sqrt") if exponent > 0 else 1 / x.apply("sqrt")
+    if x.dtype in FLOATS and (abs(exponent) > 64 or exponent % 0.5):
+        return _fractional_power(x, exponent)
+    if exponent % 1:
+        result = power(x, math.trunc(exponent)) * power(x, math.copysign(0.5, exponent))
+        return x.apply("eq", -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
+    if exponent < 0:
+        return power(1 / x, -exponent)
+    half = power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _fractional_power(x: Expr, exponent: float) -> Expr:
+    if x.dtype == F64 or not math.isfinite(exponent) or exponent % 1 == 0:
+        return x.apply("pow", exponent)
+    # The logarithm's rounding error is magnified, so it is taken in double precision.
+    wide = x.algebra.cast(x.apply("eq", -math.inf).where(math.inf, x), F64)
+    return x.algebra.cast(exp(log(wide) * x.like(exponent).data), F32)
+
+
+def _arctangent_ratio(limit: float, t: float) -> float:
+    x = math.sqrt((t + 1) / 2) * limit
+    return math.atan(x) / x
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    across, up = x.apply("abs"), y.apply("abs")
+    is_steep = up > across
+    low, high = is_steep.where(across, up), is_steep.where(up, across)
+    ratio = low.apply("eq", high).where((low > 0).where(x.like(1), 0), low / high)
+    series = _fit(_arctangent_ratio, 1.0, 9 if x.dtype == F32 else 21)
+    angle = ratio * _polynomial(_fma(ratio * ratio, 2, -1), series)
+    angle = is_steep.where(math.pi / 2 - angle, angle)
+    return (_bits(x) < 0).where(math.pi - angle, angle).apply("copysign", y)
+
+
+def _other_leg(x: Expr) -> Expr:
+    return ((1 - x) * (1 + x)).apply("sqrt")
+
+
+def asinh(x: Expr) -> Expr:
+    size = x.apply("abs")
+    is_large = size > 1e9
+    excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply("sqrt")))
+    return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply("copysign", x)
+
+
+def acosh(x: Expr) -> Expr:
+    is_large, above = x > 1e9, x - 1
+    excess = is_large.where(above, above + above.apply("sqrt") * (x + 1).apply("sqrt"))
+    return log1p(excess) + is_large.where(x.like(math.log(2)), 0)
+
+
+def hypot(a: Expr, b: Expr) -> Expr:
+    a, b = a.apply("abs"), b.apply("abs")
+    high = maximum(a, b)
+    ratio = high.apply("eq", 0).where(0, minimum(a, b) / high)
+    is_infinite = a.apply("eq", math.inf) | b.apply("eq", math.inf)
+    return is_infinite.where(math.inf, high * _fma(ratio, ratio, 1).apply("sqrt"))
+
+
+def xlogy(x: Expr, y: Expr) -> Expr:
+    return (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * log(y))
+
+
+def atanh(x: Expr) -> Expr:
+    size = x.apply("abs")
+    return (log1p(size * 2 / (1 - size)) * 0.5).apply("copysign", x)
+
+
+def _sign(x: Expr) -> Expr:
+    return x if x.dtype == BOOL else (x > 0).where(1, (x < 0).where(x.like(-1), 0))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return a.apply("ne", a).where(a, (a > b).where(a, b))
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return a.apply("ne", a).where(a, (a < b).where(a, b))
+
+
+def _native(op: str) -> Callable[..., Expr]:
+    return lambda x, *others: x.apply(op, *others)
+
+
+def _rounding(op: str) -> Callable[[Expr], Expr]:
+    return lambda x: x.apply(op) if x.dtype in FLOATS else x
+
+
+# By the name of the primitive. The first table holds for every element type.
+GENERAL: dict[str, Callable[..., Expr]] = {
+    "add": Expr.__add__,
+    "sub": Expr.__sub__,
+    "mul": Expr.__mul__,
+    "neg": Expr.__neg__,
+    "abs": Expr.__abs__,
+    "sign": _sign,
+    "where": Expr.where,
+    "maximum": maximum,
+    "minimum": minimum,
+    "relu": lambda x: (x < 0).where(0, x),
+    "gt": Expr.__gt__,
+    "ge": lambda a, b: b.apply("le", a),
+    "bitwise_not": Expr.__invert__,
+    "round": _rounding("roundeven"),
+    **{op: _native(op) for op in ("eq", "ne", "lt", "le")},
+    **{f"bitwise_{op}": _native(op) for op in ("and", "or", "xor")},
+    **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},
+}
+FLOATING: dict[str, Callable[..., Expr]] = {
+    "div": Expr.__truediv__,
+    "sqrt": _native("sqrt"),
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "tanh": tanh,
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
+    "sin": partial(_sine, "sin"),
+    "cos": partial(_sine, "cos"),
+    "erf": erf,
+    "pow": _native("pow"),
+    "atan2": atan2,
+    "hypot": hypot,
+    "aten.atan.default": lambda x: atan2(x, x.like(1)),
+    "aten.atan2.default": atan2,
+    "aten.asin.default": lambda x: atan2(x, _other_leg(x)),
+    "aten.acos.default": lambda x: atan2(_other_leg(x), x),
+    "aten.asinh.default": asinh,
+    "aten.acosh.default": acosh,
+    "aten.atanh.default": atanh,
+    "aten.erfc.default": erfc,
+    "aten.hypot.default": hypot,
+    "aten.xlogy.Tensor": xlogy,
+    "aten.fmod.Tensor": fmod,
+    "aten.remainder.Tensor": remainder,
+    "aten.fmax.default": lambda a, b: (a.apply("ne", a) | (b > a)).where(b, a),
+    "aten.fmin.default": lambda a, b: (a.apply("ne", a) | (b < a)).where(b, a),
+}
+
+# About how many instructions the costly functions take.
+OPERATIONS = {
+    **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
+    **dict.fromkeys(("log", "log1p", "expm1", "erf", "atan2"), 36),
+    **{name: 40 for name in FLOATING if name.startswith("aten.")},
+}

@@ -1,0 +1,326 @@
+"""Expressions for one example, built with sharing and with zeros and ones folded away.
+
+An expression is one number for each position of the looped axes that it depends on. These are
+its `axes`, a bit set. It is `varying` if it differs between examples, and uniform otherwise.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from plait.backends.native.kernel_ir import BOOL, F32, FLOATS, I32, I64
+
+# Only signs and these powers of two move through products, since they do not change rounding.
+_SCALES = frozenset(sign * 2.0**n for sign in (1, -1) for n in range(-10, 11))
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "xor")},
+    **{"and": operator.and_, "or": operator.or_, "abs": abs},
+}
+COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+class TooLarge(Exception):
+    """The program has more expressions than are worth compiling."""
+
+
+def members(axes: int) -> Iterator[int]:
+    """The axes in a bit set, outermost first."""
+    while axes:
+        lowest = axes & -axes
+        yield lowest.bit_length() - 1
+        axes ^= lowest
+
+
+class Expr:
+    """A value, or a buffer of values. Equal expressions are one object."""
+
+    __slots__ = ("algebra", "args", "axes", "data", "dtype", "id", "op", "varying")
+
+    algebra: Algebra
+    op: str
+    args: tuple[Expr, ...]
+    data: Any
+    dtype: str
+    axes: int
+    varying: bool
+    id: int  # greater than that of any argument
+
+    @property
+    def is_constant(self) -> bool:
+        """A "seed" is a constant that comes from a Jacobian's basis."""
+        return self.op == "const" or self.op == "seed"
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether this is zero by structure, so that it absorbs inf and NaN."""
+        return self.op == "seed" and self.data == 0
+
+    def like(self, other: Expr | float) -> Expr:
+        return other if isinstance(other, Expr) else self.algebra.const(other, self.dtype)
+
+    def apply(self, op: str, *others: Expr | float) -> Expr:
+        return self.algebra.apply(op, self, *map(self.like, others))
+
+    def where(self, a: Expr | float, b: Expr | float) -> Expr:
+        model = a if isinstance(a, Expr) else b
+        assert isinstance(model, Expr)
+        return self.algebra.select(self, model.like(a), model.like(b))
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return self.algebra.add(self, self.like(other))
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self.algebra.add(self, -self.like(other))
+
+    def __rsub__(self, other: float) -> Expr:
+        return self.algebra.add(self.like(other), -self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self.algebra.mul(self, self.like(other))
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self.algebra.div(self, self.like(other))
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return self.algebra.div(self.like(other), self)
+
+    def __neg__(self) -> Expr:
+        return self.algebra.scale(-1.0, self)
+
+    def __abs__(self) -> Expr:
+        factor, base = split(self)
+        return self if self.is_zero else self.algebra.scale(abs(factor), base.apply("abs"))
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return self.apply("lt", other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return self.like(other).apply("lt", self)
+
+    def __and__(self, other: Expr | int) -> Expr:
+        return self.apply("and", other)
+
+    def __or__(self, other: Expr | int) -> Expr:
+        return self.apply("or", other)
+
+    def __invert__(self) -> Expr:
+        return self.apply("xor", -1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        args = ", ".join(f"e{arg.id}" for arg in self.args)
+        return f"e{self.id} = {self.op}({args}; {self.data})"
+
+
+def split(x: Expr) -> tuple[float, Expr]:
+    """`x` as a sign or a power of two, times an expression that is not scaled."""
+    return (x.data, x.args[0]) if x.op == "scale" else (1.0, x)
+
+
+def _rounded(value: Any, dtype: str) -> Any:
+    if dtype == F32:
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    if dtype in (I32, I64):
+        half = 2**31 if dtype == I32 else 2**63
+        return (int(value) + half) % (2 * half) - half
+    return bool(value) if dtype == BOOL else float(value)
+
+
+class Algebra:
+    """Makes the expressions of one kernel."""
+
+    def __init__(self, lengths: Iterable[int], limit: float = math.inf) -> None:
+        self.lengths = list(lengths)
+        self.limit = limit
+        self.faults: list[Expr] = []  # conditions under which ATen must run instead
+        self._count = 0
+        self._known: dict[Any, Any] = {}
+
+    def new_axis(self, like: int) -> int:
+        self.lengths.append(self.lengths[like])
+        return len(self.lengths) - 1
+
+    def volume(self, axes: int) -> int:
+        return math.prod(self.lengths[axis] for axis in members(axes))
+
+    def new(
+        self, op: str, args: tuple[Expr, ...], data: Any, dtype: str, axes: int, varying: bool
+    ) -> Expr:
+        """An expression that is shared with no other."""
+        self._count += 1
+        if self._count > self.limit:
+            raise TooLarge
+        x = Expr()
+        x.algebra, x.op, x.args, x.data, x.dtype = self, op, args, data, dtype
+        x.axes, x.varying, x.id = axes, varying, self._count
+        return x
+
+    def make(
+        self,
+        op: str,
+        args: tuple[Expr, ...],
+        dtype: str,
+        data: Any = None,
+        axes: int | None = None,
+        varying: bool = False,
+    ) -> Expr:
+        """The expression as given. Unless `axes` are named, it has those of its arguments."""
+        key = (op, args, data, dtype)
+        x = self._known.get(key)
+        if x is None:
+            inherited = 0
+            for arg in args:
+                inherited |= arg.axes
+                varying = varying or arg.varying
+            axes = inherited if axes is None else axes
+            x = self._known[key] = self.new(op, args, data, dtype, axes, varying)
+        return x
+
+    def shared(self, key: Any, create: Callable[[], Any]) -> Any:
+        """What `create` returned when first asked for `key`."""
+        if key not in self._known:
+            self._known[key] = create()
+        return self._known[key]
+
+    def const(self, value: Any, dtype: str, op: str = "const") -> Expr:
+        key = (op, repr(value), dtype)
+        x = self._known.get(key)
+        if x is None:
+            rounded = _rounded(value, dtype)
+            same = (op, repr(rounded), dtype)
+            x = self._known.get(same) or self.new(op, (), rounded, dtype, 0, False)
+            self._known[key] = self._known[same] = x
+        return x
+
+    def zero(self, dtype: str) -> Expr:
+        return self.const(0, dtype, "seed")
+
+    def apply(self, op: str, *args: Expr) -> Expr:
+        """An operation on operands of one type that has no algebra of its own."""
+        dtype = BOOL if op in COMPARISONS else args[0].dtype
+        if op in _FOLDS and all(arg.is_constant for arg in args):
+            return self.const(_FOLDS[op](*[arg.data for arg in args]), dtype)
+        if dtype == BOOL and op in ("and", "or"):
+            for a, b in (args, args[::-1]):
+                if a.is_constant:
+                    return b if a.data == (op == "and") else a
+        return self.make(op, args, dtype)
+
+    def select(self, test: Expr, a: Expr, b: Expr) -> Expr:
+        if test.is_constant:
+            return a if test.data else b
+        return a if a is b else self.make("select", (test, a, b), a.dtype)
+
+    def cast(self, x: Expr, dtype: str) -> Expr:
+        if x.dtype == dtype:
+            return x
+        if x.is_constant and abs(x.data) < 2**31:
+            return self.const(x.data, dtype, x.op)
+        return x.apply("ne", 0) if dtype == BOOL else self.make("cast", (x,), dtype)
+
+    def scale(self, factor: float, x: Expr) -> Expr:
+        if factor == 1 or x.is_zero:
+            return x
+        if x.is_constant:
+            return self.const(
+                (factor if x.dtype in FLOATS else int(factor)) * x.data, x.dtype, x.op
+            )
+        inner, base = split(x)
+        if factor * inner == 1:
+            return base
+        if factor * inner in _SCALES and x.dtype in FLOATS:
+            return self.make("scale", (base,), x.dtype, factor * inner)
+        return self.make("mul", (self.const(factor, x.dtype), x), x.dtype)
+
+    def add(self, a: Expr, b: Expr) -> Expr:
+        if a.dtype == BOOL:
+            return a | b
+        if b.is_constant:
+            a, b = b, a
+        if b.is_zero:
+            return a
+        if a.is_constant:
+            if a.is_zero or (a.data == 0 and not b.is_constant):
+                return b
+            if b.is_constant:
+                return self.const(a.data + b.data, a.dtype, a.op if a.op == b.op else "const")
+            return self.make("add", (self.const(a.data, a.dtype), b), a.dtype)
+        (p, a), (q, b) = split(a), split(b)
+        if a is b and p + q != 0:
+            return self.mul(self.const(p + q, a.dtype), a)
+        if a.id > b.id or (a is b and p < 0):
+            p, a, q, b = q, b, p, a
+        # With a common factor outside, a - b and b - a are one subtraction.
+        low, high = sorted((abs(p), abs(q)))
+        common = math.copysign(low if low > 1 else min(high, 1.0), p)
+        terms = (self.scale(p / common, a), self.scale(q / common, b))
+        return self.scale(common, self.make("add", terms, a.dtype))
+
+    def mul(self, a: Expr, b: Expr) -> Expr:
+        if a.is_zero or b.is_zero:
+            return a if a.is_zero else b
+        if a.dtype == BOOL:
+            return a & b
+        if b.is_constant:
+            a, b = b, a
+        if b.is_constant:
+            is_seed = "seed" in (a.op, b.op) and a.data * b.data != 0
+            return self.const(a.data * b.data, a.dtype, "seed" if is_seed else "const")
+        if a.is_constant:
+            if a.data in _SCALES:
+                return self.scale(float(a.data), b)
+            sign = -1 if a.data < 0 and a.dtype in FLOATS else 1
+            q, b = split(b)
+            product = self.make("mul", (self.const(sign * a.data, a.dtype), b), a.dtype)
+            return self.scale(sign * q, product)
+        (p, a), (q, b) = split(a), split(b)
+        product = self.make("mul", (a, b) if a.id < b.id else (b, a), a.dtype)
+        return self.scale(p, self.scale(q, product))
+
+    def div(self, a: Expr, b: Expr) -> Expr:
+        if a.is_zero:
+            return a
+        if b.is_constant and b.data in _SCALES:
+            return self.scale(1 / b.data, a)
+        if a.is_constant and b.is_constant and b.data != 0:
+            quotient = a.data / b.data
+            return self.const(quotient, a.dtype, a.op if quotient else "const")
+        factor, a = split(a)
+        return self.scale(factor, self.make("div", (a, b), a.dtype))
+
+    def add_all(self, terms: Iterable[Expr], dtype: str) -> Expr:
+        """A sum in which repeated terms are counted, and each scale is applied once."""
+        counts: dict[Expr, int] = {}
+        for term in terms:
+            counts[term] = counts.get(term, 0) + 1
+        by_scale: dict[float, Expr] = {}
+        for term, count in counts.items():
+            if term.is_zero:
+                continue
+            factor, base = split(term * count if count > 1 else term)
+            signed, size = (base if factor > 0 else -base), abs(factor)
+            by_scale[size] = by_scale[size] + signed if size in by_scale else signed
+        total = self.zero(dtype)
+        for size, part in by_scale.items():
+            total += self.scale(size, part)
+        return total
+
+
+def reachable(roots: Iterable[Expr]) -> list[Expr]:
+    """`roots` and all that they depend on, arguments first."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        for arg in stack.pop().args:
+            if arg not in seen:
+                seen.add(arg)
+                stack.append(arg)
+    return sorted(seen, key=operator.attrgetter("id"))

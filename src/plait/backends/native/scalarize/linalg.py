@@ -1,0 +1,262 @@
+"""Factorisations, one matrix to a lane: unrolled when small, and by looped routines otherwise.
+
+Equal expressions are shared, so a determinant, an inverse and a solve factorise a matrix once.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.backends.native.kernel_ir import I32, Instruction
+from plait.backends.native.scalarize import elementary
+from plait.backends.native.scalarize.buffers import Contents, Piece, Place, load
+from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.rules import rule
+from plait.backends.native.scalarize.tensors import Cells, Space, each
+
+LARGEST_UNROLLED = 8
+
+Matrix = list[list[Expr]]
+
+
+class Routine(NamedTuple):
+    """A looped routine's name, the size of its result, and its matrices' dimensions."""
+
+    name: str
+    size: int
+    rows: int
+    columns: int = 0
+    upper: bool = False
+    unit_diagonal: bool = False
+
+
+class _Factors(NamedTuple):
+    """`lu` holds both triangles. `permute` reorders the rows of a matrix as pivoting did."""
+
+    lu: Matrix
+    sign: Expr
+    permute: Callable[[Matrix], Matrix]
+    swaps: Sequence[tuple[Expr, int, int]] = ()  # whether each pair of rows changed places
+
+
+def _buffer(a: Matrix) -> Expr:
+    """The matrix in memory, row after row."""
+    cells = [x for row in a for x in row]
+    first = cells[0]
+    pieces = [Piece(x, Place(i)) for i, x in enumerate(cells)]
+    return Contents(first.algebra, first.dtype, len(cells), pieces).buffer(varying=True)
+
+
+def _call(routine: Routine, *buffers: Expr) -> Expr:
+    return buffers[0].algebra.make("routine", buffers, buffers[0].dtype, routine, 0)
+
+
+def _matrix(buffer: Expr, rows: int, columns: int) -> Matrix:
+    return [[load(buffer, Place(i * columns + j)) for j in range(columns)] for i in range(rows)]
+
+
+def _is_looped(*matrices: Matrix) -> bool:
+    cells = [x for a in matrices for row in a for x in row]
+    is_large = len(matrices[0]) > LARGEST_UNROLLED
+    return is_large and any(x.varying for x in cells) and not any(x.axes for x in cells)
+
+
+def _exchanged(test: Expr, a: list[Expr], b: list[Expr]) -> tuple[list[Expr], list[Expr]]:
+    return [test.where(y, x) for x, y in zip(a, b)], [test.where(x, y) for x, y in zip(a, b)]
+
+
+def _factorise(a: Matrix) -> _Factors:
+    n = len(a)
+    if _is_looped(a):
+        # The result holds the factors, each step's pivot row, and the permutation's sign.
+        lu = _call(Routine("lu", n * n + n + 1, n), _buffer(a))
+
+        def permute_looped(b: Matrix) -> Matrix:
+            m = len(b[0])
+            return _matrix(_call(Routine("permute", n * m, n, m), lu, _buffer(b)), n, m)
+
+        return _Factors(_matrix(lu, n, n), load(lu, Place(n * n + n)), permute_looped)
+
+    a, sign, swaps = list(a), a[0][0].like(1), []
+    for k in range(n - 1):
+        for i in range(k + 1, n):
+            is_larger = abs(a[i][k]) > abs(a[k][k])
+            a[k], a[i] = _exchanged(is_larger, a[k], a[i])
+            sign = is_larger.where(-sign, sign)
+            swaps.append((is_larger, k, i))
+        # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
+        pivot = a[k][k].apply("eq", 0).where(1, a[k][k])
+        for i in range(k + 1, n):
+            factor = a[i][k] / pivot
+            rest = [x - factor * y for x, y in zip(a[i][k + 1 :], a[k][k + 1 :])]
+            a[i] = [*a[i][:k], factor, *rest]
+
+    return _Factors(a, sign, functools.partial(_swapped, swaps), swaps)
+
+
+def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: Matrix) -> Matrix:
+    b = list(b)
+    for test, k, i in swaps:
+        b[k], b[i] = _exchanged(test, b[k], b[i])
+    return b
+
+
+def _substitute(a: Matrix, b: Matrix, upper: bool, unit_diagonal: bool) -> Matrix:
+    n, m = len(b), len(b[0])
+    if _is_looped(a, b):
+        routine = Routine("substitute", n * m, n, m, upper, unit_diagonal)
+        return _matrix(_call(routine, _buffer(a), _buffer(b)), n, m)
+    x, order = list(b), list(range(n))[:: -1 if upper else 1]
+    for done, k in enumerate(order, 1):
+        if not unit_diagonal:
+            x[k] = [y * (1 / a[k][k]) if m > 1 else y / a[k][k] for y in x[k]]
+        for i in order[done:]:
+            x[i] = [y - a[i][k] * z for y, z in zip(x[i], x[k])]
+    return x
+
+
+def _first_failure(failures: list[Expr]) -> Expr:
+    """LAPACK's `info`."""
+    info = failures[0].algebra.const(0, I32)
+    for k in reversed(range(len(failures))):
+        info = failures[k].where(k + 1, info)
+    return info
+
+
+def _transposed(a: Matrix) -> Matrix:
+    return [list(column) for column in zip(*a)]
+
+
+def _diagonal(a: Matrix) -> list[Expr]:
+    return [row[k] for k, row in enumerate(a)]
+
+
+def _solve(a: Matrix, b: Matrix) -> tuple[Matrix, Expr]:
+    lu, _, permute, _ = _factorise(a)
+    x = _substitute(lu, _substitute(lu, permute(b), False, True), True, False)
+    return x, _first_failure([pivot.apply("eq", 0) for pivot in _diagonal(lu)])
+
+
+def _stacked(
+    space: Space,
+    step: Instruction,
+    operands: tuple[Cells, ...],
+    function: Callable[..., tuple[Any, ...]],
+) -> tuple[Cells, ...]:
+    """`function`, from matrices to matrices and numbers, over the leading axes."""
+    rank = len(operands[0].axes)
+    is_large = space.extent(operands[0].axes[-1]) > LARGEST_UNROLLED
+    operands = tuple(space.unrolled(x, range(0 if is_large else rank - 2, rank)) for x in operands)
+    model = operands[-1]
+    ranks = [len(result.axes) for result in step.results]
+    arrays = [np.empty(model.array.shape[:rank], object) for rank in ranks]
+    for at in np.ndindex(*model.array.shape[:-2]):
+        for array, result in zip(arrays, function(*[x.array[at].tolist() for x in operands])):
+            array[at] = result
+    return tuple(
+        Cells(array, model.axes[: array.ndim], result.dtype)
+        for array, result in zip(arrays, step.results)
+    )
+
+
+@rule
+def slogdet(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
+    def function(a: Matrix) -> tuple[Expr, Expr]:
+        lu, sign, *_ = _factorise(a)
+        signs = map(elementary.GENERAL["sign"], _diagonal(lu))
+        logs = [elementary.log(abs(pivot)) for pivot in _diagonal(lu)]
+        return functools.reduce(operator.mul, signs, sign), functools.reduce(operator.add, logs)
+
+    return _stacked(space, step, (a,), function)
+
+
+@rule
+def det(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
+    def function(a: Matrix) -> tuple[Expr]:
+        lu, sign, *_ = _factorise(a)
+        return (functools.reduce(operator.mul, _diagonal(lu), sign),)
+
+    return _stacked(space, step, (a,), function)
+
+
+@rule
+def cofactors(space: Space, step: Instruction, *operands: Cells) -> tuple[Cells, ...]:
+    """Elimination makes the matrix triangular. Its minors are then short, and need no division."""
+
+    def function(a: Matrix, *directions: Matrix) -> tuple[Matrix]:
+        (lu, sign, permute, swaps), every = _factorise(a), tuple(range(len(a)))
+        turned = [_substitute(lu, permute(direction), False, True) for direction in directions]
+        algebra, dtype = sign.algebra, sign.dtype
+
+        @functools.cache
+        def minor(rows: tuple[int, ...], columns: tuple[int, ...], left: frozenset[int]) -> Expr:
+            """Along its last row, differentiated in each direction that is `left`."""
+            if len(left) > len(rows):
+                return algebra.zero(dtype)
+            terms = [] if rows else [sign]
+            for place, column in enumerate(columns):
+                entries = [(turned[i][rows[-1]][column], left - {i}) for i in left]
+                entries += [(lu[rows[-1]][column], left)] * (column >= rows[-1])
+                rest = rows[:-1], _without(columns, place)
+                flip = (-1) ** (len(rows) - 1 + place)
+                terms += [entry * minor(*rest, others) * flip for entry, others in entries]
+            return algebra.add_all(terms, dtype)
+
+        wanted = frozenset(range(len(directions)))
+        upper = [
+            [minor(_without(every, i), _without(every, j), wanted) * (-1) ** (i + j) for j in every]
+            for i in every
+        ]
+        return (_swapped(swaps[::-1], _substitute(_transposed(lu), upper, True, True)),)
+
+    return _stacked(space, step, operands, function)
+
+
+def _without(numbers: tuple[int, ...], place: int) -> tuple[int, ...]:
+    return numbers[:place] + numbers[place + 1 :]
+
+
+@rule
+def inverse(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
+    identity = each(lambda x: space.algebra.const(x, a.dtype), np.eye(space.extent(a.axes[-1])))
+    return _stacked(space, step, (a,), lambda a: _solve(a, identity.tolist()))
+
+
+@rule
+def solve(space: Space, step: Instruction, a: Cells, b: Cells) -> tuple[Cells, ...]:
+    return _stacked(space, step, (a, b), _solve)
+
+
+@rule
+def triangular_solve(space: Space, step: Instruction, a: Cells, b: Cells) -> tuple[Cells, ...]:
+    return _stacked(space, step, (a, b), lambda a, b: (_substitute(a, b, *step.attributes),))
+
+
+@rule
+def cholesky(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
+    def function(a: Matrix) -> tuple[Matrix, Expr]:
+        n = len(a)
+        if _is_looped(a):
+            a = _matrix(_call(Routine("cholesky", n * n, n), _buffer(a)), n, n)
+        else:
+            for k in range(n):
+                root = a[k][k] = a[k][k].apply("sqrt")
+                for i in range(k + 1, n):
+                    a[i][k] /= root
+                    for j in range(k + 1, i + 1):
+                        a[i][j] -= a[i][k] * a[j][k]
+        lower = [[x if j <= i else x.like(0) for j, x in enumerate(row)] for i, row in enumerate(a)]
+        return lower, _first_failure([~(root > 0) for root in _diagonal(a)])
+
+    return _stacked(space, step, (a,), function)
+
+
+@rule
+def cholesky_solve(space: Space, step: Instruction, factor: Cells, b: Cells) -> tuple[Cells, ...]:
+    def function(lower: Matrix, b: Matrix) -> tuple[Matrix]:
+        return (_substitute(_transposed(lower), _substitute(lower, b, False, False), True, False),)
+
+    return _stacked(space, step, (factor, b), function)

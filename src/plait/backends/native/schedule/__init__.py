@@ -1,0 +1,1 @@
+"""Ordering a kernel's scalar expressions into loop nests."""

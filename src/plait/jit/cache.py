@@ -1,0 +1,314 @@
+"""Using one trace for later calls, for as long as nothing that it depends on has changed."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.backends import NAMES, Choice
+from plait.ir import Source, located, user_source, warn_once
+from plait.ir.threads import new_lock
+from plait.jit.strides import InMemoryOrder, in_memory_order
+from plait.ops.checks import GuardMiss, guarding
+from plait.tracing.capture import Body, Traced, capture, unshared, write_back
+from plait.tracing.core.functionalization import shares_memory
+from plait.tracing.core.guards import CodeWatcher, Snapshot
+from plait.tracing.core.interrupts import undone_if_interrupted
+from plait.tracing.core.trace import tracing
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.concretization import warn_of_demand
+from plait.tracing.execute.program import Program
+from plait.tracing.rng.draws import drawn, may_reseed, undone_on
+from plait.transforms.finishing import with_outputs
+
+_MOST_KINDS_OF_CALL = 64
+_MOST_TRACES_OF_A_KIND = 4
+_CARRIED_STATE = (
+    "compile: the function replaces a tensor that it reads, or adds to a list of them, "
+    "so each call needs its own trace.",
+    "The answer is right, but slow. Update the tensor in place, or pass it in and return it.",
+)
+_KEPT_TENSOR = (
+    "compile: the function stores a tensor outside itself, which later calls will not do.",
+    "That tensor will keep this call's value. If you read it, return it or use copy_() instead.",
+)
+_HIDDEN_RESULTS = (
+    "compile: the function returns tensors inside a {}, so each call needs its own trace.",
+    "The answer is right, but slow. Return them in a tuple, a dict or a dataclass.",
+)
+
+
+def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
+
+
+def _modes() -> tuple[Any, ...]:
+    autocast = _torch.is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    )
+    # Code that calls autograd may read from `requires_grad` that no derivative is wanted.
+    outer = tracing.trace
+    is_forward = outer is not None and any(trace.is_forward for trace in outer.lineage())
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
+
+
+class Entry:
+    """A trace, and all that must be as it was for the trace to hold."""
+
+    def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
+        kept = traced.output_flags([True] * (traced.results + len(traced.written)))
+        self.program = Program(with_outputs(traced.graph, kept), traced.numbers, traced.backend)
+        self.direct = direct_program(self.program, traced)
+        self.results, self.written, self.static = traced.results, traced.written, traced.static
+        self.has_guards = traced.has_guards
+        self.snapshot = snapshot
+        self.draws = traced.draws
+        self.relied_on = traced.relied_on
+        self.captured = _captured(traced, len(arguments))
+        # The positions of the written tensors, not counting the draws.
+        self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
+        self.captured_kinds = _describe(self.captured)
+        self._modes: tuple[Any, ...] = ()
+        self._are_alike: Callable[..., bool] | None = None
+        self.is_outdated = False  # whether the snapshot failed when it was last checked
+        self.patterns: Any = None  # for the caller to keep
+
+    def holds(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether the trace holds for a call with its key."""
+        is_like = not self.captured or _describe(self.captured) == self.captured_kinds
+        return self._state_holds(arguments) and is_like
+
+    def learn(self, arguments: Sequence[Tensor]) -> bool:
+        """Make `serves` know arguments like these, for which the trace holds, if it can."""
+        self._modes = _modes()
+        self._are_alike = _torch.likeness_test([*arguments, *self.captured])
+        return self._are_alike is not None
+
+    def serves(self, arguments: Sequence[Any]) -> bool:
+        """A quick test of all but the arguments' structure. It may refuse what `holds` allows."""
+        are_alike = self._are_alike
+        return (
+            are_alike is not None
+            and tracing.trace is None
+            and are_alike(*arguments, *self.captured)
+            and _modes() == self._modes
+            and self._state_holds(arguments)
+        )
+
+    def _state_holds(self, arguments: Sequence[Tensor]) -> bool:
+        self.is_outdated = is_outdated = not self.snapshot.holds()
+        if is_outdated:
+            return False
+        if self.relied_on and any(_torch.version_of(x) != seen for x, seen in self.relied_on):
+            return False
+        return not self.written or not self.writes_to_an_alias(arguments)
+
+    def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
+        return _is_aliased([*arguments, *self.captured], self.written_here)
+
+    def objection(self) -> str:
+        """In words, why this trace did not serve a call of its kind."""
+        if not self.snapshot.holds():
+            return self.snapshot.change()
+        if self.has_guards:
+            return "a value that Python read from a tensor changed"
+        return "a tensor that it captures changed its shape, or one that it writes to is aliased"
+
+    def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not (self.draws or self.written or self.direct):
+            return self.program(*arguments, *self.captured)
+        operands = [*arguments, *self.captured]
+        for position, draw in self.draws.items():
+            operands.insert(position, drawn(tracing.trace, draw))
+        return self.run_on(operands)
+
+    def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self.written:
+            return self._runnable()(*operands)
+        outputs = self._runnable()(*unshared(operands, self.written))
+        write_back(operands, self.written, outputs[self.results :])
+        return outputs[: self.results]
+
+    def _runnable(self) -> Callable[..., Sequence[Tensor]]:
+        if self.direct is None or tracing.trace or _torch.has_dual_level():
+            return self.program
+        return self.program if _torch.dispatch_mode_count() else self.direct
+
+
+def direct_program(program: Program, traced: Traced) -> InMemoryOrder | None:
+    """What runs in place of a trace's program where nothing watches it, if anything."""
+    if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
+        return None
+    return in_memory_order(
+        program, traced.operands, traced.layouts, {*traced.written, *traced.draws}
+    )
+
+
+def _captured(traced: Traced, arguments: int) -> list[Tensor]:
+    return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in traced.draws]
+
+
+def _is_aliased(operands: Sequence[Tensor], written: Iterable[int]) -> bool:
+    return any(
+        shares_memory(operands[i], x) for i in written for j, x in enumerate(operands) if i != j
+    )
+
+
+class TraceCache:
+    """The traces of one compiled function."""
+
+    def __init__(self, backend: Choice, check: bool) -> None:
+        self.backend, self.check = backend, check
+        self._entries: dict[Hashable, list[Entry]] = {}
+        self._lock = new_lock()
+        self._stateful_codes: dict[Any, Any] = {}  # of the latest trace that left tensors behind
+        self.family = [weakref.ref(self)]
+        # Why each of the latest traces was made, and the line that called.
+        self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
+
+    def join(self, other: "TraceCache") -> None:
+        """Note that this traces a transform of the function that `other` traces."""
+        other.family[:] = [ref for ref in other.family if ref()] + self.family
+        self.family = other.family
+
+    def call(
+        self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
+    ) -> tuple[Sequence[Tensor], Any, Entry | None]:
+        """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read.
+
+        Returns what `body` does, and the entry if its `serves` and `run` can take later calls.
+        """
+        key = (key, _describe(arguments), _modes())
+        # An outer trace that will be reused must see all that the Python reads, to guard it.
+        outer = tracing.trace
+        may_reuse = outer is None or not any(trace.is_reused for trace in outer.lineage())
+        for entry in self._entries.get(key, ()) if may_reuse else ():
+            if not entry.holds(arguments):
+                continue
+            if self.check:
+                return *self._trace(key, body, arguments, roots, entry), None
+            if not entry.has_guards:
+                is_learnt = outer is None and entry.learn(arguments)
+                return entry.run(arguments), entry.static, entry if is_learnt else None
+            if outer is None:
+                try:
+                    with guarding(), undone_on(Exception, entry.draws.values()):
+                        return entry.run(arguments), entry.static, None
+                except GuardMiss as miss:
+                    warn_of_demand(miss.args[0], "compile", "calls, so each needs its own trace")
+                except Exception:
+                    continue  # it may come from ahead of a guard; if not, tracing meets it again
+        reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
+        self.history.append((reason, user_source()))
+        return *self._trace(key, body, arguments, roots), None
+
+    def _why_trace(self, key: Any) -> str:
+        if entries := self._entries.get(key):
+            return entries[0].objection()
+        if key in self._entries:
+            return "the trace before it held for one call only"
+        latest: Any = next(reversed(list(self._entries)), None)
+        if latest is None:
+            return "it is the first call"
+        if latest[0] != key[0]:
+            return "the arguments' structure, or one that is not a tensor, is new"
+        for i, (old, new) in enumerate(zip(latest[1], key[1])):
+            for name, a, b in zip(
+                ("shape", "dtype", "device", "requires_grad", "strides"), old, new
+            ):
+                if a != b:
+                    return f"the {name} of tensor {i} went from {a} to {b}"
+        return "the grad mode, autocast or the default dtype is new"
+
+    @undone_if_interrupted
+    def _trace(
+        self,
+        key: Hashable,
+        body: Body,
+        arguments: Sequence[Tensor],
+        roots: Sequence[Any],
+        expected: Entry | None = None,
+    ) -> tuple[Sequence[Tensor], Any]:
+        kinds = [
+            kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
+        ]
+        valid = [entry for kind in kinds for entry in kind if entry.snapshot.holds()]
+        before = Snapshot(roots, self._stateful_codes) if self._stateful_codes else None
+        with CodeWatcher() as watcher:
+            traced = capture(body, arguments, is_reused=True)
+        # The function's own side effects, such as counting its calls, undo no other trace.
+        for other in valid:
+            if not other.snapshot.has_replaced(other.captured):
+                other.snapshot.accept_changes()
+        if expected is not None:
+            _check_unchanged(expected, traced, len(arguments))
+        traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
+        # A later call could not put its own tensors into an object that is no container.
+        if traced.survivors and (holder := traced.static.opaque_leaf()) is not None:
+            traced.is_single_use = True
+            problem, advice = _HIDDEN_RESULTS
+            warn_once(problem.format(type(holder).__name__), advice, user_source())
+        # Code made for one call's split of the batch would cost more to compile than it saves.
+        traced.backend = None if traced.is_single_use else self.backend
+        # A first call that leaves tensors behind may be setting something up, once.
+        is_settled = key in self._entries or not (traced.survivors or traced.written)
+        entry = Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
+        if traced.survivors:
+            self._stateful_codes = watcher.codes
+            if before is not None and before.has_replaced(entry.captured):
+                is_settled = False
+                warn_once(*_CARRIED_STATE, user_source())
+        if expected is None:
+            is_kept = is_settled and _is_reusable(traced, entry)
+            self._keep(key, [entry] if is_kept else [])
+            if is_kept and before is not None and before.has_stored(traced.survivors):
+                warn_once(*_KEPT_TENSOR, user_source())
+        if traced.survivors:
+            return traced.run(traced.graph)[0], traced.static
+        return entry.run_on(traced.operands), traced.static
+
+    def _keep(self, key: Hashable, entries: list[Entry]) -> None:
+        with self._lock:
+            self._entries[key] = (entries + self._entries.pop(key, []))[:_MOST_TRACES_OF_A_KIND]
+            if len(self._entries) > _MOST_KINDS_OF_CALL:
+                del self._entries[next(iter(self._entries))]
+
+
+def _is_reusable(traced: Traced, entry: Entry) -> bool:
+    if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
+        return False
+    if traced.has_guards and tracing.trace is not None:
+        return False  # only an outermost trace is sure to have recorded its guards
+    return not _is_aliased(traced.operands, traced.written)
+
+
+def _check_unchanged(entry: Entry, traced: Traced, arguments: int) -> None:
+    if entry.has_guards or traced.has_guards:
+        return  # the values that Python read may rightly lead it elsewhere
+    kept = traced.output_flags([True] * (traced.results + len(traced.written)))
+    captured = _captured(traced, arguments)
+    if with_outputs(traced.graph, kept) != entry.program.graph:
+        change = "the operations that it performs"
+    elif repr(traced.numbers) != repr(entry.program.numbers):
+        change = "a Python float"
+    elif traced.draws != entry.draws:
+        change = "the distribution of a random number"
+    elif not all(a is b or _are_equal(a, b) for a, b in zip(captured, entry.captured)):
+        change = "a tensor that it reads"
+    else:
+        return
+    raise RuntimeError(
+        located(
+            f"compile(check=True): the function has changed in a way that no guard saw: {change}.",
+            "Pass what changes as an argument, or keep it in a variable or attribute.",
+        )
+    )
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return not isinstance(a, Tracer) and bool(((a == b) | ((a != a) & (b != b))).all())

@@ -1,0 +1,1 @@
+"""Turning a PyTorch call into primitives."""

@@ -1,0 +1,324 @@
+"""What each kind of ATen operator does to a trace: compute, view, or write."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import located
+from plait.ops.base import as_sequence
+from plait.tracing.aten.lowering import lower, unsupported_error
+from plait.tracing.aten.signature import in_schema_order, tensors_in
+from plait.tracing.aten.sparse import apply_sparse
+from plait.tracing.core.functionalization import DETACH, NO_GRAD, ThroughStorage, write
+from plait.tracing.core.modes import (
+    H,
+    Handler,
+    Recording,
+    chooses_default_handler,
+    handler_for,
+    handles,
+    untraced,
+    watched_by_others,
+)
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Layout, NotDense, Step, Tracer, View, not_dense_error
+
+aten = torch.ops.aten
+
+
+@chooses_default_handler
+def _by_schema(op: Any) -> Handler:
+    schema = _torch.schema_of(op)
+    if _torch.is_composite(op):
+        return _call_definition
+    if op.namespace == "prims":
+        return _call_in_aten
+    if op.name().startswith("aten::_foreach_"):
+        return _one_by_one
+    if torch.Tag.inplace_view in op.tags:
+        return _change_layout
+    if torch.Tag.nondeterministic_seeded in op.tags and not schema.is_mutable:
+        return _refuse_random
+    if schema.is_mutable:
+        return _write
+    if any(result.alias_info for result in schema.returns):
+        return _view
+    return compute
+
+
+def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Record an operator that makes new tensors, as one call of its lowered graph."""
+    try:
+        lowered, inputs = lower(trace, op, args, kwargs)
+    except NotDense:
+        return apply_sparse(trace, op, args, kwargs)
+    values = trace.emit(lowered.call, inputs)
+    return lowered.pack([trace.wrap(*result) for result in zip(values, lowered.layouts)])
+
+
+def redispatch(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """From inside a handler, record another operator."""
+    return handler_for(op)(trace, op, args, kwargs)
+
+
+def composes(*names: str) -> Callable[[H], H]:
+    """Register `function(*arguments)`: PyTorch code that is traced in place of these overloads.
+
+    Unlike a lowering it runs on every call, so it may read values and draw random numbers.
+    """
+
+    def register(function: H) -> H:
+        @handles(*names)
+        def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+            with Recording(trace):
+                return function(*in_schema_order(op, args, kwargs))
+
+        return function
+
+    return register
+
+
+def _call_definition(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Autograd opens these operators up. Where it is off, as in inference mode, they get here."""
+    if any(x.is_nested for x in tensors_in([*args, *kwargs.values()])):
+        raise not_dense_error()  # nested tensors have kernels of their own for these
+    with Recording(trace):
+        return _torch.call_composite(op, *args, **kwargs)
+
+
+def _call_in_aten(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """One of the `prims` that PyTorch's decompositions are written in."""
+    with Recording(trace):
+        return op.impl_aten(*args, **kwargs)
+
+
+def _one_by_one(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """An operator on lists of tensors, by its kernel that calls a plain operator on each."""
+    with Recording(trace):
+        return _torch.call_explicit_composite(op, *args, **kwargs)
+
+
+def _refuse_random(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    raise unsupported_error(op, "Draw the random numbers outside the function and pass them in.")
+
+
+# Views
+
+
+def _tracer_viewing(base: Tensor, view: View) -> Tracer:
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        with torch.inference_mode(False):  # a view shares its base's version counter
+            return Tracer.of(view)
+    return Tracer.of(view)
+
+
+def _path_from(trace: Trace, x: Tensor) -> tuple[View, tuple[Step, ...]]:
+    view = trace.view_of(x)
+    is_constant = not torch.is_grad_enabled() and x.requires_grad
+    return view, (*view.path, NO_GRAD) if is_constant else view.path
+
+
+def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        lowered, inputs = lower(trace, op, args, kwargs)
+    except NotDense:
+        return apply_sparse(trace, op, args, kwargs)
+    if len(inputs) != 1:
+        raise unsupported_error(op)
+    base, path = _path_from(trace, args[0])
+    name, values = op.overloadpacket.__name__, trace.emit(lowered.call, inputs)
+    start = base.offset * base.layout.type.dtype.itemsize
+    views = [
+        View(
+            base.cell,
+            (*path, Step(lowered.call, i, name)),
+            layout,
+            start // value.dtype.itemsize + offset,
+            value,
+        )
+        for i, (value, layout, offset) in enumerate(zip(values, lowered.layouts, lowered.offsets))
+    ]
+    return lowered.pack([_tracer_viewing(args[0], view) for view in views])
+
+
+@handles("detach.default")
+def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    (x,) = args
+    if not _torch.detach_is_the_users():
+        # Autograd is saving or unpacking a result. Taken for a real detach, this would make
+        # second derivatives zero.
+        return Tracer.of(x.traced) if isinstance(x, Tracer) else op(x)
+    base = trace.view_of(x)
+    (value,) = trace.emit(DETACH.op, (base.read(),))
+    return _tracer_viewing(
+        x, View(base.cell, (*base.path, DETACH), base.layout, base.offset, value)
+    )
+
+
+@handles("as_strided.default")
+def _as_strided(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    x, shape, strides, offset = (*args, kwargs.get("storage_offset"))[:4]
+    base, path = _path_from(trace, x)
+    cell, offset = base.cell, base.offset if offset is None else offset
+    layout = Layout(base.layout.type.with_shape(shape), tuple(strides))
+    end = cell.offset + cell.base.span()
+    is_inside = not layout.span() or cell.offset <= offset <= end - layout.span()
+    if not is_inside or layout.type.dtype != cell.base.type.dtype or base.layout.is_conj:
+        problem = "as_strided reaches memory that is not part of the tensor the function was given."
+        raise RuntimeError(located(problem, "Pass the whole base tensor, or use unfold."))
+    steps = [step for step in path if step in (DETACH, NO_GRAD)]
+    steps.append(Step(ThroughStorage(((cell.base, 0),), (layout, offset - cell.offset))))
+    value = cell.value
+    for step in steps:
+        (value,) = trace.emit(step.op, (value,))
+    return _tracer_viewing(x, View(cell, tuple(steps), layout, offset, value))
+
+
+# These two depend on where a tensor lies in its storage, which a lowering cannot know.
+composes("as_strided_copy.default")(
+    lambda x, *window: x.as_strided(*window).clone(memory_format=torch.contiguous_format)
+)
+
+
+@composes("as_strided_scatter.default")
+def _as_strided_scatter(x: Tensor, new: Tensor, *window: Any) -> Tensor:
+    offset = int(x.storage_offset())
+    copy = x.new_zeros(offset + Layout.of(x).span()).as_strided(x.shape, x.stride(), offset)
+    copy.copy_(x).as_strided(*window).copy_(new)
+    return copy.clone()
+
+
+@handles("lift_fresh.default", "lift_fresh_copy.default")
+def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    """`torch.tensor` and `from_numpy`. The graph runs later, by when a NumPy buffer may change."""
+    if isinstance(args[0], Tracer):
+        return args[0]
+    with untraced():
+        copy, is_borrowed = args[0].clone(), not args[0].untyped_storage().resizable()
+        if copy.is_cpu and not args[0].untyped_storage().resizable():  # NumPy owns the memory
+            trace.guard_state(args[0].numpy())
+    view = trace.add_operand(copy)
+    tracer = trace.wrap(view.read(), view.layout)  # it was made here, so it is not written back
+    tracer.traced.cell.is_borrowed = is_borrowed
+    return tracer
+
+
+def _rebind(tracer: Tracer, view: View) -> None:
+    """Give a tracer another shape, in place."""
+    with _torch.without_torch_function(), _torch.no_dispatch():
+        _torch.overwrite_metadata(tracer, Tracer.of(view))
+    tracer.traced = view
+
+
+def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    """`squeeze_`, `t_` and their kind."""
+    x = args[0]
+    is_plain = trace.parent is None and not (trace.batch or trace.order or trace.is_reused)
+    if is_plain and not (isinstance(x, Tracer) or x.requires_grad) and _torch.is_making_fx():
+        return _change_outer_layout(trace, op, args, kwargs)
+    if not isinstance(x, Tracer) or x.traced.cell.trace is not trace:
+        raise unsupported_error(op, "Do not reshape in place a tensor from outside the function.")
+    if op is aten.detach_.default:
+        return x
+    if op is aten.resize_as_.default:
+        op, args = aten.resize_.default, (x, args[1].shape)
+    if op is aten.resize_.default and x.numel() == 0:
+        _rebind(x, redispatch(trace, aten.new_zeros.default, x, args[1]).traced)
+    elif op is aten.resize_.default:
+        strides = Layout.contiguous(x.traced.layout.type.with_shape(args[1])).strides
+        _rebind(x, redispatch(trace, aten.as_strided.default, x, args[1], strides).traced)
+    else:
+        _rebind(x, redispatch(trace, _functional_twin(op), *args, **kwargs).traced)
+    return x
+
+
+def _change_outer_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    """Under `make_fx` the function cannot be run again as eager code, so the change is made now.
+
+    What the trace has seen of the tensor lives on as an alias, and it is captured afresh.
+    """
+    x = args[0]
+    if op is aten.resize_as_.default:
+        op, args = aten.resize_.default, (x, args[1].shape)
+    with watched_by_others():
+        if trace.captures(x):
+            trace.replace_captured(x, aten.alias.default(x))
+        return op(*args, **kwargs)
+
+
+# Writes
+
+
+@cache
+def _functional_twin(op: Any) -> Any:
+    """The operator that returns what `op` writes."""
+    schema = _torch.schema_of(op)
+    name = op.overloadpacket.__name__
+    wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    for candidate in (f"{stem}_functional", stem):
+        packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
+        for twin in (
+            [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+        ):
+            found = [(a.name, str(a.type)) for a in _torch.schema_of(twin).arguments]
+            # A factory's `out=` form takes its dtype and device from `out`.
+            found = [a for a in found if a in wanted or a[0] not in _TENSOR_OPTIONS]
+            is_match = [kind for _, kind in found] == [kind for _, kind in wanted]
+            if is_match and not _torch.schema_of(twin).is_mutable and _torch.has_kernel(twin):
+                return twin
+    raise unsupported_error(op, "Use a form of it that returns a new tensor.")
+
+
+_TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+def _write(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    schema, twin = _torch.schema_of(op), _functional_twin(op)
+    given = dict(zip([a.name for a in schema.arguments], args), **kwargs)
+    targets = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    outs = {a.name for a in schema.arguments if a.is_out}
+    options = {name: x for name, x in kwargs.items() if name not in outs}
+    takes = {a.name for a in _torch.schema_of(twin).arguments} - {a.name for a in schema.arguments}
+    options |= {name: getattr(targets[0], name) for name in ("dtype", "device") if name in takes}
+    results = redispatch(trace, twin, *args, **options)
+    results = results if isinstance(results, tuple) else (results,)
+    # The twin returns the operator's own results first, then what it would have written.
+    own = results[: len(results) - len(targets)]
+    for target, new in zip(targets, results[len(own) :]):
+        for pair in zip(as_sequence(target), as_sequence(new)) if target is not None else ():
+            assign(trace, *pair, may_resize=bool(outs))
+    returned = own or targets[: len(schema.returns)]
+    return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+
+def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = False) -> None:
+    """Write the result of an in-place operator to its target."""
+    if not torch.can_cast(new.dtype, target.dtype):
+        problem = f"result type {new.dtype} can't be cast to the desired output type {target.dtype}"
+        raise RuntimeError(located(problem))
+    if new.dtype != target.dtype:
+        new = redispatch(trace, _torch.aten_operator("_to_copy.default"), new, dtype=target.dtype)
+    if new.shape == target.shape:
+        is_hidden = not torch.is_grad_enabled() and target.requires_grad
+        write(trace.view_of(target), trace.view_of(new).read(), is_hidden=is_hidden)
+    elif may_resize and isinstance(target, Tracer) and target.traced.cell.trace is trace:
+        _rebind(target, trace.view_of(new))
+    elif may_resize:
+        assign(trace, _change_layout(trace, aten.resize_.default, (target, new.shape), {}), new)
+    else:
+        shapes = f"{list(target.shape)} doesn't match the broadcast shape {list(new.shape)}"
+        raise RuntimeError(located(f"output with shape {shapes}"))
+
+
+def hidden_write(trace: Trace, target: Tensor, new: Tensor) -> None:
+    """`target.data = new`."""
+    if (new.shape, new.dtype) != (target.shape, target.dtype):
+        problem = "Inside a transform, assigning to .data cannot change the shape or the dtype."
+        raise RuntimeError(located(problem, "Bind the name to the new tensor instead."))
+    with _torch.without_torch_function():
+        target.detach().copy_(new.detach())

@@ -1,0 +1,253 @@
+"""The layers of `torch.nn` whose fused kernels hide a write, read values or have no derivative."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from plait import _torch
+from plait.tracing.aten.dispatch import composes, compute
+from plait.tracing.aten.signature import in_schema_order, tensors_in
+from plait.tracing.core.modes import Recording, handles, overrides, untraced
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.concretization import value_of
+
+aten = torch.ops.aten
+
+# Normalisation
+
+
+@handles("native_batch_norm.default", "_native_batch_norm_legit.default")
+def _batch_norm(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """The kernel updates the running statistics in a write that autograd is never told of."""
+    x, _, _, running_mean, running_variance, training, momentum, eps = args
+    # The result does not depend on the momentum, which may change on every call.
+    results = compute(trace, aten.native_batch_norm.default, (*args[:6], 0.0, eps), {})
+    if training and running_mean is not None:
+        with Recording(trace):
+            x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+            statistics = torch.var_mean(x, [0, *range(2, x.ndim)])
+            for running, new in zip((running_variance, running_mean), statistics):
+                running.detach().mul_(1 - momentum).add_(new.to(running.dtype), alpha=momentum)
+    return results
+
+
+def _public_forms(*names: str) -> Iterator[Any]:
+    for name in names:
+        packet = _torch.aten_operator(name)
+        yield from (getattr(torch, name, packet), packet)
+        yield from (getattr(packet, overload) for overload in packet.overloads())
+
+
+@overrides(
+    *_public_forms("native_layer_norm", "native_batch_norm"),
+    *_public_forms("_native_batch_norm_legit", "_batch_norm_with_update"),
+)
+def _with_constant_statistics(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """To a caller they are constants. Backward formulas get them with their derivatives."""
+    result, *statistics = func(*args, **kwargs)
+    return result, *[x.detach() for x in statistics]
+
+
+def _with_a_reserve(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return *results, results[0].new_zeros(0, dtype=torch.uint8)
+
+
+def _normalise(*arguments: Any) -> tuple[Tensor, ...]:
+    with _torch.without_torch_function():
+        return torch.native_batch_norm(*arguments)
+
+
+composes("_native_batch_norm_legit.no_stats")(lambda *xs: _normalise(*xs[:3], None, None, *xs[3:]))
+composes("cudnn_batch_norm.default")(lambda *xs: _with_a_reserve(_normalise(*xs)))
+composes("_batch_norm_with_update.default")(
+    lambda *xs: _with_a_reserve(_normalise(*xs[:5], True, *xs[5:]))
+)
+
+# Attention
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated for the query heads that share them."""
+    return x.repeat_interleave(query.shape[-3] // x.shape[-3], -3)
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Tensor:
+    scores = (_widened(query) * _scale(query, scale)) @ _widened(key).mT
+    if causal:
+        past = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores + torch.where(past, scores.new_zeros(()), -math.inf)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, scores.new_zeros(()), -math.inf)
+    return scores if mask is None else scores + mask.to(scores.dtype)
+
+
+def _weights(scores: Tensor) -> Tensor:
+    return _torch.safe_softmax(scores, -1)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    dtype, device = query.dtype, query.device.type
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = (x.to(dtype) for x in (query, key, value))
+    if not dtype == key.dtype == value.dtype:
+        raise RuntimeError("Expected query, key, and value to have the same dtype.")
+    if enable_gqa:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    with _torch.autocast_off():
+        weights = _weights(_scores(query, key, attn_mask, is_causal, scale))
+        return (torch.dropout(weights, dropout_p, True) @ _widened(value)).to(dtype)
+
+
+@overrides(F.scaled_dot_product_attention)
+def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Written out for every device, since no fused kernel has a second derivative."""
+    if not {type(x) for x in tensors_in([*args, *kwargs.values()])} <= {Tensor, Tracer, Parameter}:
+        return func(*args, **kwargs)  # a mask with rules of its own, such as a CausalBias
+    return _attend(*args, **kwargs)
+
+
+@overrides(F.multi_head_attention_forward)
+def _look_inside(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The function mode is otherwise off in a call that it passes on."""
+    with Recording(trace):
+        return torch.overrides.redispatch_function(func, (), args, kwargs)
+
+
+@composes("_scaled_dot_product_flash_attention_for_cpu.default")
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, _: float, *settings: Any) -> Any:
+    """What TorchScript and C++ call."""
+    causal, mask, scale = settings
+    scores = _scores(query, _for_each_head(key, query), mask, causal, scale)
+    result = _weights(scores) @ _widened(_for_each_head(value, query))
+    return result.to(query.dtype), scores.logsumexp(-1)
+
+
+@composes("_scaled_dot_product_flash_attention_for_cpu_backward.default")
+def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """For `autograd.grad` through attention that was computed outside the transform."""
+    *inputs, _, _, _, causal, mask, scale = arguments
+    query, key, value = (_widened(_for_each_head(x, inputs[0])) for x in inputs)
+    grad, weights = _widened(grad), _weights(_scores(query, key, mask, causal, scale))
+    change = grad @ value.mT
+    change = weights * (change - (change * weights).sum(-1, keepdim=True)) * _scale(query, scale)
+    found = change @ key, change.mT @ query, weights.mT @ grad
+    return tuple(
+        y.unflatten(-3, (x.shape[-3], -1)).sum(-3).to(x.dtype) for x, y in zip(inputs, found)
+    )
+
+
+# Recurrent layers
+
+
+@overrides(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch spells these out itself, but for an LSTM on whole sequences, which it fuses."""
+    is_fused = func is torch.lstm and not kwargs and x.numel()
+    if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
+        sizes = value_of(trace, args[0])
+        with untraced():
+            is_fused = is_fused and bool(sizes[0] == sizes[-1])
+        if not is_fused:
+            return func(x, sizes, *args[1:], **kwargs)
+        y, *state = _lstm(x.unflatten(0, (len(sizes), -1)), *args[1:])
+        return y.flatten(0, 1), *state
+    if not is_fused:
+        return func(x, *args, **kwargs)
+    *settings, batch_first = args
+    y, *state = _lstm(x.transpose(0, 1) if batch_first else x, *settings)
+    return y.transpose(0, 1) if batch_first else y, *state
+
+
+def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -> Any:
+    layers, dropout, training, is_bidirectional = settings
+    directions, finals = 1 + is_bidirectional, []
+    count = len(weights) // (layers * directions)
+    for layer in range(layers):
+        x, halves = torch.dropout(x, dropout if layer else 0.0, training), []
+        for i in range(layer * directions, (layer + 1) * directions):
+            order, own = (
+                slice(None, None, -1 if i % directions else 1),
+                weights[i * count :][:count],
+            )
+            from_input, from_state = own[2:4] if has_bias else (None, None)
+            (hidden, cell), outputs = (part[i] for part in state), []
+            for drive in F.linear(x, own[0], from_input).unbind()[order]:
+                admit, keep, new, show = (drive + F.linear(hidden, own[1], from_state)).chunk(4, -1)
+                cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+                hidden = show.sigmoid() * cell.tanh()
+                hidden = F.linear(hidden, own[-1]) if count % 2 else hidden  # a projection
+                outputs.append(hidden)
+            halves.append(torch.stack(outputs[order]))
+            finals.append((hidden, cell))
+        x = torch.cat(halves, -1)
+    return x, *map(torch.stack, zip(*finals))
+
+
+@handles("_pack_padded_sequence.default")
+def _pack(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
+    x, lengths, batch_first = in_schema_order(op, args, kwargs)
+    lengths, shape = value_of(trace, lengths), x.shape[:2]
+    with untraced():
+        places, sizes = op(torch.arange(shape.numel()).view(shape), lengths, batch_first)
+    with Recording(trace):
+        return x.flatten(0, 1)[places], sizes
+
+
+@overrides(_torch.pad_packed_sequence)
+def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any) -> Any:
+    batch_first, padding, length = settings
+    sizes = value_of(trace, sizes)
+    with untraced():
+        places, lengths = func(torch.arange(len(data)), sizes, batch_first, -1, length)
+    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
+
+
+# Bags of embeddings
+
+
+@composes("_embedding_bag.default", "_embedding_bag_forward_only.default")
+def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> Any:
+    """Also returns each index's bag, each bag's size and its largest rows, for the tape."""
+    by_count, mode, _, weights, has_end, padding = settings
+    indices, count = indices.long(), len(offsets) - has_end
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+    kept = torch.where(indices == padding, count, bags)  # a spare bag takes what is left out
+    sizes = bags.new_zeros(count + 1).scatter_add(0, kept, torch.ones_like(bags))[:count]
+    rows = F.embedding(indices, table, scale_grad_by_freq=by_count)
+    rows = rows if weights is None else rows * weights[:, None]
+    start, spread = rows.new_zeros(count + 1, rows.shape[1]), kept[:, None].expand(rows.shape)
+    if mode != 2:
+        sums = start.scatter_add(0, spread, rows)[:count]
+        return sums / sizes.clamp(min=1)[:, None] if mode == 1 else sums, bags, sizes, sizes.clone()
+    # The first of the largest rows gets the whole derivative. An empty bag reads a row of zeros.
+    largest = start.scatter_reduce(0, spread, rows.detach(), "amax", include_self=False)
+    chosen = torch.where((rows == largest[kept]) | rows.isnan(), places[:, None], len(places))
+    first = torch.full_like(start, len(places), dtype=torch.int64)
+    first = first.scatter_reduce(0, spread, chosen, "amin")[:count]
+    return F.pad(rows, (0, 0, 0, 1)).gather(0, first), bags, sizes, F.pad(indices, (0, 1))[first]

@@ -1,0 +1,280 @@
+"""From one ATen call to a graph of primitives, built once for each signature.
+
+Four ways are tried in order: plait's definition in terms of other operators, a rule that emits
+primitives, PyTorch's decomposition, and an opaque node that runs the operator and borrows its
+backward formula. An operator that is pointwise or belongs to a family of batching rules is never
+decomposed: its own kernel is faster, and its formula is the authority.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Builder, Graph, Type, Value, build_graph, current_builder, inline, located
+from plait.ir.threads import Local
+from plait.ops.base import as_sequence
+from plait.ops.constants import Constant, full, zeros
+from plait.ops.layout import expand, reshape
+from plait.ops.opaque import Aten, ElementwiseAten
+from plait.ops.pointwise import cast, to_device
+from plait.tracing.aten.rules.registry import (
+    BATCH_RULES,
+    BLANK,
+    DECOMPOSITIONS,
+    DEFINITIONS,
+    LIFTS_FLOATS,
+    RULES,
+    Float,
+    promoted,
+)
+from plait.tracing.aten.signature import Signature, packer, probe, split_arguments, tensors_in
+from plait.tracing.core.modes import Recording, untraced
+from plait.tracing.core.trace import NUMBER, Trace
+from plait.tracing.core.tracer import Layout
+from plait.transforms.analysis import Flags, pick
+from plait.transforms.simplify import Call, call_of
+
+
+class Lowered(NamedTuple):
+    call: Call
+    layouts: list[Layout]
+    offsets: list[int]  # of views, from their base's
+    pack: Callable[[Sequence[Tensor]], Any]
+
+
+def unsupported_error(op: Any, advice: str = "", source: Any = None) -> NotImplementedError:
+    advice = advice or "Compute it outside the transform, or express it with other operators."
+    return NotImplementedError(located(f"plait does not support {op} here.", advice, source))
+
+
+def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple[Value, ...]]:
+    """The graph for a call, and the values in `trace` to apply it to."""
+    taken: list[Any] = []
+    lifts = op in LIFTS_FLOATS and not trace.is_definition
+    template = split_arguments((*args, *kwargs.values()) if kwargs else args, lifts, taken)
+    layouts = [None if type(x) is float else trace.view_of(x).layout for x in taken]
+    signature = Signature(op, template, tuple(kwargs))
+    key = signature, tuple(layouts)
+    is_recursive = trace.is_definition and key in _defining.calls
+    lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
+    inputs = [trace.add_number(x) if type(x) is float else trace.read(x) for x in taken]
+    return lowered, tuple(inputs)
+
+
+@lru_cache(maxsize=8192)
+def _lower(
+    signature: Signature, layouts: tuple[Layout | None, ...], default_dtype: torch.dtype
+) -> Lowered:
+    """`layouts` holds None for a float. The default dtype decides the type of some results."""
+    op = signature.op
+    is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op not in (RULES | BATCH_RULES)
+    if is_dynamic or torch.Tag.data_dependent_output in op.tags or op.namespace != "aten":
+        raise unsupported_error(op)
+    with untraced(), torch.no_grad():
+        result = probe(signature, [layout or 1.0 for layout in layouts])
+        result = signature.wanted(result)
+        tensors = tensors_in(result)
+        results = [_at_home(Layout.of(tensor), signature, layouts) for tensor in tensors]
+        types = [layout.type for layout in results]
+        graph = (
+            _by_definition(signature, layouts, types)
+            or _by_rule(signature, layouts, types)
+            or _by_decomposition(signature, layouts, types)
+            or _as_opaque(signature, layouts, types)
+        )
+        return Lowered(
+            call_of(graph), results, [int(x.storage_offset()) for x in tensors], packer(result)
+        )
+
+
+def _at_home(result: Layout, signature: Signature, operands: Sequence[Layout | None]) -> Layout:
+    """Undo a probe's move to the meta device."""
+    if result.type.device.type != "meta" or result.type.device in signature.template:
+        return result
+    devices = [x.type.device for x in operands if x is not None] or [result.type.device]
+    home = next((device for device in devices if device.type != "cpu"), devices[0])
+    return result._replace(type=result.type._replace(device=home))
+
+
+def _conformed(values: Sequence[Any], types: Sequence[Type]) -> list[Value]:
+    return [
+        full(type, 0) if y is BLANK else reshape(cast(y, type.dtype), type.shape)
+        for y, type in zip(values, types, strict=True)
+    ]
+
+
+def _conforming(graph: Graph, types: Sequence[Type]) -> Graph:
+    return build_graph(lambda *xs: _conformed(inline(graph, xs), types), graph.input_types)
+
+
+def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+    rule = RULES.get(signature.op)
+    if rule is None:
+        return None
+    with Builder() as builder:
+        builder.inputs += [Value(x.type) if x else Float(NUMBER) for x in layouts]
+        results = rule(types[0] if types else None, *signature.in_schema_order(builder.inputs))
+        if results is NotImplemented:
+            assert None not in layouts, "a rule that takes floats as inputs cannot decline"
+            return None
+        return builder.finish(_conformed(list(filter(None, as_sequence(results))), types))
+
+
+def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
+    """The graph of a function of placeholders, apart from any trace in progress."""
+    trace = Trace(is_definition=True)
+    with untraced(), Recording(trace):
+        results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
+        graph = trace.finish([trace.view_of(y).read() for y in results])
+    assert not trace.draws, "a definition's random numbers would be drawn only once"
+    tables = [Constant(operand.tensor) for operand in trace.operands]
+    types = [layout.type for layout in layouts]
+    return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
+
+
+class _Defining(Local):
+    """The calls whose definitions this thread is tracing."""
+
+    calls: frozenset[Any] = frozenset()
+
+
+_defining = _Defining()
+
+
+def _trace_in_place_of(
+    signature: Signature, layouts: Sequence[Any], function: Callable[..., Sequence[Tensor]]
+) -> Graph | None:
+    """The graph of `function`, unless it is `function` itself that makes this call."""
+    outer = _defining.calls
+    if (signature, layouts) in outer:
+        return None
+    _defining.calls = outer | {(signature, layouts)}
+    try:
+        return trace_definition(function, layouts)
+    finally:
+        _defining.calls = outer
+
+
+def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
+    definition = DEFINITIONS.get(signature.op)
+    if definition is None:
+        return None
+    graph = _trace_in_place_of(
+        signature, layouts, lambda *xs: tensors_in(definition(*signature.in_schema_order(xs)))
+    )
+    return _conforming(graph, types) if graph and graph.outputs else None
+
+
+def _by_decomposition(
+    signature: Signature, layouts: Sequence[Any], types: list[Type]
+) -> Graph | None:
+    op = signature.op
+    decomposition = _torch.decompositions.get(op)
+    # Several pointwise backward kernels have no derivative of their own.
+    stays_whole = op in BATCH_RULES or (_is_pointwise(op) and "_backward" not in op.name())
+    if decomposition is None or stays_whole or not types or not layouts:
+        return None
+    try:
+        graph = _trace_in_place_of(
+            signature, layouts, lambda *xs: signature.tensors_from(decomposition, xs)
+        )
+    except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
+        return None
+    if not graph or [type.shape for type in graph.output_types] != [type.shape for type in types]:
+        return None
+    return _conforming(graph, types)
+
+
+# Pointwise though not tagged so. Only the unreduced form of the loss stays whole.
+_UNTAGGED = ("floor_divide", "binary_cross_entropy", "hardshrink_backward", "softshrink_backward")
+
+
+def _is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _UNTAGGED
+
+
+def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
+    def apply(*inputs: Value) -> Sequence[Value]:
+        formulas = _kernel(signature), _trace_backward, _trace_batched, _spell_out
+        if not inputs or not _is_pointwise(signature.op):
+            return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
+        results = tuple(type.with_shape(()) for type in types)
+        op = ElementwiseAten(signature.op, signature, results, *formulas)
+        return op.emit(*_broadcast_together(inputs, types[0]))
+
+    return build_graph(apply, [layout.type for layout in layouts])
+
+
+def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
+    """The call, made safe for what a graph allows: any strides, and no result that is a view."""
+    if signature.op is torch.ops.aten.view.dtype:
+        return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
+    if signature.op.__name__.startswith(("searchsorted", "_embedding_bag", "_pdist", "_cdist")):
+        return lambda *xs: signature.call(*map(Tensor.contiguous, xs))
+    return signature.call
+
+
+def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
+    """A tensor with no axes counts for less in promotion, so it is cast before it gains any."""
+    by_rank = sorted(inputs, key=lambda x: -x.ndim)
+    if by_rank[0].ndim and not by_rank[-1].ndim:
+        inputs = [x if x.ndim else cast(x, promoted(*by_rank)) for x in inputs]
+    return [expand(to_device(x, out.device), out.shape) for x in inputs]
+
+
+def _spell_out(op: Aten, inputs: Sequence[Value]) -> Any:
+    rule, signature = DECOMPOSITIONS.get(op.operator), op.settings
+    assert isinstance(signature, Signature)
+    types = op.result_types(tuple(inputs))
+    results = rule(types[0], *signature.in_schema_order(inputs)) if rule else NotImplemented
+    return results if results is NotImplemented else _conformed(as_sequence(results), types)
+
+
+@lru_cache(maxsize=1024)
+def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
+    rule, signature = BATCH_RULES.get(op.operator), op.settings
+    if rule is None:
+        return None
+    assert isinstance(signature, Signature)
+    names = [argument.name for argument in _torch.schema_of(op.operator).arguments]
+
+    def batched(*tensors: Tensor) -> list[Tensor]:
+        arguments = dict(zip(names, signature.in_schema_order(tensors)))
+        return tensors_in(signature.wanted(rule(op.operator, arguments)))
+
+    graph = trace_definition(batched, [Layout.contiguous(type) for type in types])
+    results = [type.with_shape((types[0].shape[0], *type.shape)) for type in op.results]
+    return _conforming(graph, results)
+
+
+@lru_cache(maxsize=1024)
+def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Flags) -> Graph:
+    """PyTorch's formula: `(*inputs, *given cotangents) -> wanted cotangents`."""
+
+    def backward(*tensors: Tensor) -> Sequence[Tensor]:
+        inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
+        leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
+        pairs = [
+            (y, c) for y, c in zip(pick(op.call(*inputs), given), cotangents) if y.requires_grad
+        ]
+        if not pairs:
+            return []
+        outputs, seeds = zip(*pairs)
+        return torch.autograd.grad(
+            outputs, leaves, seeds, create_graph=True, materialize_grads=True
+        )
+
+    operands = [*types, *pick(op.infer(*types), given)]
+    try:
+        graph = trace_definition(backward, [Layout.contiguous(type) for type in operands])
+    except Exception as error:
+        problem = f"plait cannot differentiate {op.name}: {error}"
+        advice = "Detach its inputs, or express it with other operators."
+        raise NotImplementedError(located(problem, advice, current_builder().source)) from error
+    if graph.outputs:
+        return graph
+    return build_graph(lambda *_: [zeros(type) for type in pick(types, wanted)], operands)

@@ -1,0 +1,1 @@
+"""The lowering rules of ATen operators, one family to a module."""

@@ -1,0 +1,122 @@
+"""Lowerings of the operators that index with tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from plait.ir import Type, Value
+from plait.ops import pointwise as p
+from plait.ops.checks import CheckIndex
+from plait.ops.constants import full, positions
+from plait.ops.indexing import Gather, Scatter, ScatterAdd, take_along
+from plait.ops.layout import broadcast_in_dim, move_axis, permute, reshape, without
+from plait.ops.markers import NoGrad, Overwrite
+from plait.ops.slicing import narrow
+from plait.tracing.aten.rules.registry import axis, broadcast_shape, coerce, lowers
+
+
+def _from_the_start(index: Value, function: str) -> Value:
+    """An index for an operator that, unlike `x[index]`, refuses negative positions."""
+    index = p.cast(index, torch.int64)
+    CheckIndex(function).emit(index)
+    return index
+
+
+class _Advanced:
+    """NumPy's advanced indexing, as a gather from the leading axes of a permuted table."""
+
+    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        picks = broadcast_shape(*[index.shape for index in given.values()])
+        self.indices = [coerce(i, Type(picks, torch.int64, x.type.device)) for i in given.values()]
+        dims = list(given)
+        self.table_order = [*dims, *without(range(x.ndim), dims)]
+        # The picks take the place of the indexed axes if those are adjacent, and else go first.
+        before = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+        order = list(range(len(picks) + x.ndim - len(dims)))
+        end = len(picks) + before
+        self.result_order = order[len(picks) : end] + order[: len(picks)] + order[end:]
+
+
+def _inverted(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def _index(out: Type, x: Value, indices: Sequence[Value | None]) -> Value:
+    plan = _Advanced(x, indices)
+    return permute(Gather(0)(permute(x, plan.table_order), *plan.indices), plan.result_order)
+
+
+@lowers("index_put.default")
+def _index_put(out: Type, x: Value, indices: Any, new: Value, accumulate: bool) -> Value:
+    plan = _Advanced(x, indices)
+    table = permute(x, plan.table_order)
+    (picked,) = Gather(0).result_types([table, *plan.indices])
+    new = reshape(new, new.shape[max(new.ndim - picked.ndim, 0) :])
+    new = coerce(new, picked.with_shape(picked.shape[dim] for dim in plan.result_order))
+    new = permute(new, _inverted(plan.result_order))
+    return permute(_written(table, new, plan.indices, accumulate), _inverted(plan.table_order))
+
+
+def _written(table: Value, new: Value, indices: Any, accumulate: bool, shared: int = 0) -> Value:
+    if accumulate:
+        return table + ScatterAdd(shared, table.shape)(new, *indices)
+    return Scatter(shared)(table, new, *indices)
+
+
+def _with_an_axis(x: Value) -> Value:
+    return reshape(x, x.shape or (1,))
+
+
+@lowers("index_select")
+def _index_select(out: Type, x: Value, dim: int, index: Value) -> Value:
+    x, index = _with_an_axis(x), _from_the_start(_with_an_axis(index), "index_select")
+    return move_axis(Gather(0)(move_axis(x, dim, 0), index), 0, dim)
+
+
+@lowers("embedding")
+def _embedding(out: Type, table: Value, index: Value, padding: int, by_count: bool, _: Any) -> Any:
+    index = _from_the_start(index, "embedding")
+    rows, dims = Gather(0)(table, index), range(index.ndim)
+    if by_count:  # only the gradient is divided
+        counts = ScatterAdd(0, table.shape[:1])(full(out.with_shape(index.shape), 1), index)
+        shares = rows / broadcast_in_dim(Gather(0)(counts, index), rows.shape, dims)
+        rows = Overwrite(detached=False)(rows, shares)
+    if padding >= 0:
+        rows = p.where(
+            broadcast_in_dim(p.eq(index, padding), rows.shape, dims), NoGrad()(rows), rows
+        )
+    return rows
+
+
+def _cropped(x: Value, like: Value, spared: int | None = None) -> Value:
+    for dim, length in enumerate(like.shape):
+        x = x if dim == spared else narrow(x, dim, 0, length)
+    return x
+
+
+@lowers("gather.default")
+def _gather(out: Type, x: Value, dim: int, index: Value, *_: Any) -> Any:
+    if out.size == 0:
+        return full(out, 0)
+    x, index = _with_an_axis(x), _from_the_start(_with_an_axis(index), "gather")
+    return take_along(_cropped(x, index, axis(x, dim)), axis(x, dim), index)
+
+
+def _scatter(accumulate: bool, x: Value, dim: int, index: Value, new: Any) -> Value:
+    if index.type.size == 0:
+        return x
+    x, index = _with_an_axis(x), _from_the_start(_with_an_axis(index), "scatter")
+    new = _cropped(_with_an_axis(new), index) if isinstance(new, Value) else new
+    new, dim = coerce(new, x.type.with_shape(index.shape)), axis(x, dim)
+    if without(index.shape, (dim,)) != without(x.shape, (dim,)):
+        indices = [index if d == dim else positions(index.type, d) for d in range(x.ndim)]
+        return _written(x, new, indices, accumulate)
+    table, new, index = (move_axis(value, dim, -1) for value in (x, new, index))
+    return move_axis(_written(table, new, [index], accumulate, x.ndim - 1), -1, dim)
+
+
+lowers("scatter.src", "scatter.value")(lambda out, *args: _scatter(False, *args))
+lowers("scatter_add.default")(lambda out, *args: _scatter(True, *args))

@@ -1,0 +1,184 @@
+"""Lowerings of views, and of the operators that join and rearrange tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from plait.ir import Type, Value
+from plait.ops import pointwise as p
+from plait.ops.constants import full, positions
+from plait.ops.indexing import Gather
+from plait.ops.layout import (
+    Diagonal,
+    Embed,
+    Flip,
+    broadcast_in_dim,
+    broadcast_new_dims,
+    expand,
+    move_axis,
+    permute,
+    reduce_sum,
+    reshape,
+    without,
+)
+from plait.ops.slicing import Pad, Slice, Update, concat, narrow, resized, select, split, stack
+from plait.tracing.aten.rules.registry import axes, axis, coerce, lowers
+
+# The result is reshaped to its type in any case.
+lowers("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")(
+    lambda out, x, *_: x
+)
+lowers("expand")(lambda out, x, *_: expand(x, out.shape))
+lowers("permute")(lambda out, x, order: permute(x, [axis(x, dim) for dim in order]))
+lowers("t")(lambda out, x: permute(x, range(x.ndim)[::-1]))
+lowers("select.int")(lambda out, x, dim, index: select(x, dim, index % x.shape[dim]))
+lowers("unbind.int")(lambda out, x, dim: [select(x, dim, i) for i in range(x.shape[dim])])
+lowers("flip")(lambda out, x, dims: Flip(axes(x, dims))(x) if dims and x.ndim else x)
+lowers("stack")(lambda out, xs, dim: stack([p.cast(x, out.dtype) for x in xs], dim))
+
+
+@lowers("transpose.int")
+def _transpose(out: Type, x: Value, first: int, second: int) -> Value:
+    swap = {axis(x, first): axis(x, second), axis(x, second): axis(x, first)}
+    return permute(x, [swap.get(dim, dim) for dim in range(x.ndim)])
+
+
+def _window(x: Value, dim: int, start: int | None, end: int | None, step: int) -> tuple[int, ...]:
+    span = range(x.shape[dim])[start:end:step]
+    return (axis(x, dim), span[0], span[-1] + 1, step) if span else (axis(x, dim), 0, 0, 1)
+
+
+@lowers("slice.Tensor")
+def _slice(out: Type, x: Value, *window: Any) -> Value:
+    return Slice(*_window(x, *window))(x)
+
+
+@lowers("slice_scatter")
+def _slice_scatter(out: Type, x: Value, new: Value, *window: Any) -> Value:
+    return Update(*_window(x, *window))(x, p.cast(new, out.dtype))
+
+
+@lowers("select_scatter")
+def _select_scatter(out: Type, x: Value, new: Value, dim: int, index: int) -> Value:
+    new, index = reshape(new, resized(out, axis(x, dim), 1).shape), index % x.shape[dim]
+    return _slice_scatter(out, x, new, dim, index, index + 1, 1)
+
+
+@lowers("slice_backward")
+def _slice_backward(out: Type, grad: Value, shape: Any, *window: Any) -> Value:
+    return _slice_scatter(out, full(out, 0), grad, *window)
+
+
+@lowers("select_backward")
+def _select_backward(out: Type, grad: Value, shape: Any, dim: int, index: int) -> Value:
+    return _select_scatter(out, full(out, 0), grad, dim, index)
+
+
+@lowers("split_with_sizes", "unsafe_split_with_sizes")
+def _split_with_sizes(out: Type, x: Value, lengths: Sequence[int], dim: int) -> list[Value]:
+    return split(x, dim, lengths)
+
+
+@lowers("split.Tensor", "unsafe_split.Tensor")
+def _split(out: Type, x: Value, length: int, dim: int) -> list[Value]:
+    whole = x.shape[dim]
+    return split(
+        x, dim, [min(length, whole - i) for i in range(0, whole, length)] if whole else [0]
+    )
+
+
+@lowers("cat")
+def _cat(out: Type, pieces: Sequence[Value], dim: int) -> Value:
+    kept = [p.cast(piece, out.dtype) for piece in pieces if piece.type.size]
+    return concat(kept, dim) if kept else full(out, 0)
+
+
+@lowers("repeat")
+def _repeat(out: Type, x: Value, counts: Sequence[int]) -> Value:
+    lengths = (1,) * (len(counts) - x.ndim) + x.shape
+    shape = tuple(n for pair in zip(counts, lengths) for n in pair)
+    return broadcast_new_dims(reshape(x, lengths), shape, range(0, len(shape), 2))
+
+
+@lowers("constant_pad_nd", floats=True)
+def _pad(out: Type, x: Value, widths: Sequence[int], value: Any) -> Value:
+    for i, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
+        dim = x.ndim - 1 - i
+        x = narrow(x, dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+        left, right = (coerce(value, resized(x.type, dim, max(n, 0))) for n in (before, after))
+        x = concat([left, x, right], dim)
+    return x
+
+
+def _padded_from_itself(x: Value, widths: Sequence[int], border: Callable[..., Value]) -> Value:
+    for i, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
+        dim, length = x.ndim - 1 - i, x.shape[-1 - i] + before + after
+        left, right = border(x, dim, max(before, 0), False), border(x, dim, max(after, 0), True)
+        x = narrow(concat([left, x, right], dim), dim, max(-before, 0), length)
+    return x
+
+
+def _mirror(x: Value, dim: int, width: int, at_end: bool) -> Value:
+    return Flip((dim,))(narrow(x, dim, x.shape[dim] - 1 - width if at_end else 1, width))
+
+
+def _edge(x: Value, dim: int, width: int, at_end: bool) -> Value:
+    edge = select(x, dim, x.shape[dim] - 1 if at_end else 0)
+    return broadcast_new_dims(edge, resized(x.type, dim, width).shape, (dim,))
+
+
+for _rank in "123":
+    lowers(f"reflection_pad{_rank}d")(
+        lambda out, x, widths: _padded_from_itself(x, widths, _mirror)
+    )
+    lowers(f"replication_pad{_rank}d")(lambda out, x, widths: _padded_from_itself(x, widths, _edge))
+
+
+@lowers("roll")
+def _roll(out: Type, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    x = x if dims and x.ndim else reshape(x, [out.size])
+    for shift, dim in zip(shifts, dims or [0]) if out.size else ():
+        cut = -shift % x.shape[dim]
+        x = concat(split(x, dim, [cut, x.shape[dim] - cut])[::-1], dim)
+    return x
+
+
+@lowers("diag_embed")
+def _diag_embed(out: Type, x: Value, offset: int, first: int, second: int) -> Value:
+    matrix, length = Embed()(x), x.shape[-1]
+    for dim, start in (out.ndim - 2, max(-offset, 0)), (out.ndim - 1, max(offset, 0)):
+        matrix = Pad(dim, start, start + length, 1, length + abs(offset))(matrix)
+    pair = axis(matrix, first), axis(matrix, second)
+    return broadcast_in_dim(matrix, out.shape, [*without(range(out.ndim), pair), *pair])
+
+
+@lowers("diagonal.default")
+def _diagonal(out: Type, x: Value, offset: int, first: int, second: int) -> Value:
+    if out.size == 0:
+        return reshape(narrow(x, first, 0, 0), out.shape)
+    x = narrow(x, first, max(-offset, 0), out.shape[-1])
+    x = narrow(x, second, max(offset, 0), out.shape[-1])
+    pair = axis(x, first), axis(x, second)
+    return Diagonal()(permute(x, [*without(range(x.ndim), pair), *pair]))
+
+
+@lowers("trace")
+def _trace(out: Type, x: Value) -> Value:
+    return reduce_sum(_diagonal(out.with_shape([min(x.shape)]), p.cast(x, out.dtype), 0, 0, 1))
+
+
+@lowers("unfold")
+def _unfold(out: Type, x: Value, dim: int, size: int, step: int) -> Value:
+    if x.ndim == 0:
+        return expand(x, out.shape)
+    dim = axis(x, dim)
+    windows = out.with_shape((out.shape[dim], size))
+    picked = Gather(0)(move_axis(x, dim, 0), positions(windows, 0) * step + positions(windows, 1))
+    return move_axis(move_axis(picked, 1, -1), 0, dim)
+
+
+def _above_diagonal(x: Value) -> Value:
+    return positions(x.type, -1) - positions(x.type, -2)
+
+
+lowers("triu")(lambda out, x, offset: p.where(p.ge(_above_diagonal(x), offset), x, 0))
+lowers("tril")(lambda out, x, offset: p.where(p.le(_above_diagonal(x), offset), x, 0))

@@ -1,0 +1,66 @@
+"""Definitions of losses and distances, where PyTorch's decompositions have false kinks or NaNs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.tracing.aten.rules.registry import defines
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+@defines("huber_loss.default")
+def _huber(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
+    gap = x - target
+    losses = torch.where(gap.abs() < delta, 0.5 * gap * gap, delta * (gap.abs() - 0.5 * delta))
+    return _reduced(losses, reduction)
+
+
+@defines("smooth_l1_loss.default")
+def _smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    if beta == 0:
+        return _reduced((x - target).abs(), reduction)
+    return _huber(x, target, reduction, beta) / beta
+
+
+@defines("binary_cross_entropy.default")
+def _cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    """The pointwise part stays whole: its formula is what keeps a saturated input finite."""
+    operator = _torch.aten_operator("binary_cross_entropy.default")
+    losses = operator(x, target.reshape(x.shape), None, 0)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@defines("_ctc_loss_backward.default")
+def _ctc_backward(grad: Tensor, *arguments: Any) -> Tensor:
+    """The kernel has no derivative. With `grad` taken out of it, forward mode needs none."""
+    unit = _torch.aten_operator("_ctc_loss_backward.default")(torch.ones_like(grad), *arguments)
+    return unit * grad[:, None]
+
+
+def _distance(gaps: Tensor, order: float) -> Tensor:
+    if gaps.shape[-1] == 0:
+        return gaps.sum(-1)
+    return torch.linalg.vector_norm(gaps, order, -1)
+
+
+@defines("_cdist_forward")
+def _all_distances(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
+    return _distance(a[..., :, None, :] - b[..., None, :, :], order)
+
+
+@defines("_pdist_forward")
+def _distances_within(x: Tensor, order: float) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return _distance(x[first] - x[second], order)
+
+
+@defines("_euclidean_dist")
+def _distances_by_product(a: Tensor, b: Tensor) -> Tensor:
+    squares = (a * a).sum(-1)[..., :, None] + (b * b).sum(-1)[..., None, :] - 2 * (a @ b.mT)
+    is_zero = squares <= 0
+    return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)

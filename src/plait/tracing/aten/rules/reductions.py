@@ -1,0 +1,195 @@
+"""Lowerings of reductions, scans, norms and softmax."""
+
+import math
+from typing import Any
+
+import torch
+
+from plait.ir import Type, Value
+from plait.ops import pointwise as p
+from plait.ops.constants import full
+from plait.ops.indexing import take_along
+from plait.ops.layout import broadcast_new_dims, reduce_sum, reshape
+from plait.ops.markers import Detach
+from plait.ops.reductions import ArgExtremum, Cumsum, Extremum, product, running_product
+from plait.ops.slicing import resized
+from plait.tracing.aten.rules.registry import axes, axis, broadcast_shape, coerce, lowers, working
+
+
+def _count(x: Value, dims: tuple[int, ...]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+def _extremum(x: Value, dims: tuple[int, ...], largest: bool) -> Value:
+    return Extremum(dims, largest)(x) if dims else x
+
+
+@lowers("sum.dim_IntList")
+def _sum(out: Type, x: Value, dims: Any, *_: Any) -> Value:
+    return reduce_sum(p.cast(x, out.dtype), axes(x, dims))
+
+
+@lowers("mean.dim")
+def _mean(out: Type, x: Value, dims: Any, *_: Any) -> Value:
+    return _sum(working(out), x, dims) / _count(x, axes(x, dims))
+
+
+@lowers("prod.dim_int")
+def _prod(out: Type, x: Value, dims: Any, *_: Any) -> Value:
+    return product(p.cast(x, working(out).dtype), axes(x, dims))
+
+
+lowers("sum.default")(lambda out, x, *_: _sum(out, x, None))
+lowers("mean.default")(lambda out, x, *_: _mean(out, x, None))
+lowers("prod.default")(lambda out, x, *_: _prod(out, x, None))
+lowers("amax")(lambda out, x, dims, *_: _extremum(x, axes(x, dims), True))
+lowers("amin")(lambda out, x, dims, *_: _extremum(x, axes(x, dims), False))
+lowers("max.default")(lambda out, x: _extremum(x, axes(x, None), True))
+lowers("min.default")(lambda out, x: _extremum(x, axes(x, None), False))
+
+
+def _quantifier(out: Type, x: Value, dims: Any, is_any: bool) -> Value:
+    if x.type.size == 0:
+        return full(out, not is_any)
+    return _extremum(p.cast(x, torch.bool), () if dims == [] else axes(x, dims), is_any)
+
+
+lowers("any")(lambda out, x, dims=None, *_: _quantifier(out, x, dims, True))
+lowers("all")(lambda out, x, dims=None, *_: _quantifier(out, x, dims, False))
+lowers("_is_any_true")(lambda out, x: _quantifier(out, x, None, True))
+lowers("_is_all_true")(lambda out, x: _quantifier(out, x, None, False))
+
+
+def _position(x: Value, dim: int | None, largest: bool) -> Value:
+    if dim is None or x.ndim == 0:
+        x, dim = reshape(x, [x.type.size]), 0
+    return ArgExtremum(axis(x, dim), largest)(
+        p.cast(x, torch.uint8) if x.dtype == torch.bool else x
+    )
+
+
+def _value_and_position(x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
+    """Of equal elements, only the one whose position is returned gets the derivative."""
+    x = reshape(x, x.shape or (1,))
+    position = _position(x, dim, largest)
+    dim = axis(x, dim)
+    return take_along(x, dim, reshape(position, resized(x.type, dim, 1).shape)), position
+
+
+lowers("argmax")(lambda out, x, dim, *_: _position(x, dim, True))
+lowers("argmin")(lambda out, x, dim, *_: _position(x, dim, False))
+lowers("max.dim")(lambda out, x, dim, *_: _value_and_position(x, dim, True))
+lowers("min.dim")(lambda out, x, dim, *_: _value_and_position(x, dim, False))
+
+
+@lowers("cumsum.default")
+def _cumsum(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    return Cumsum(axis(x, dim))(p.cast(x, out.dtype)) if x.ndim else x
+
+
+@lowers("cumprod.default")
+def _cumprod(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    return running_product(p.cast(x, working(out).dtype), axis(x, dim)) if x.ndim else x
+
+
+def _squared_modulus(x: Value) -> Value:
+    return p.real(x * p.conj(x))
+
+
+def _flat_at_zero(x: Value, exponent: float) -> Value:
+    """A positive power whose derivative at 0 is 0, as for PyTorch's norms."""
+    is_zero = p.eq(x, 0)
+    x = p.where(is_zero, 1, x)
+    return p.where(is_zero, 0, p.sqrt(x) if exponent == 0.5 else p.power(x, exponent))
+
+
+@lowers("var_mean.correction")
+def _variance_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any) -> list[Value]:
+    x, dims = p.cast(x, working(x.type).dtype), axes(x, dims)
+    mean = reduce_sum(x, dims) / _count(x, dims)
+    freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
+    return [
+        reduce_sum(_squared_modulus(x - broadcast_new_dims(mean, x.shape, dims)), dims) / freedom,
+        mean,
+    ]
+
+
+lowers("var.correction")(lambda *args: _variance_and_mean(*args)[0])
+
+
+@lowers("std_mean.correction")
+def _deviation_and_mean(*arguments: Any) -> list[Value]:
+    variance, mean = _variance_and_mean(*arguments)
+    return [_flat_at_zero(variance, 0.5), mean]
+
+
+lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
+
+
+@lowers("linalg_vector_norm")
+def _norm(out: Type, x: Value, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
+    x, dims = p.cast(x, dtype or working(x.type).dtype), axes(x, dims)
+    if order == 2:
+        return _flat_at_zero(reduce_sum(_squared_modulus(x), dims), 0.5)
+    if order == 1:
+        return reduce_sum(p.absolute(x), dims)
+    if math.isinf(order) and x.type.size:
+        return _extremum(p.absolute(x), dims, order > 0)
+    if 0 < order < math.inf:
+        return _flat_at_zero(reduce_sum(_flat_at_zero(p.absolute(x), order), dims), 1 / order)
+    return NotImplemented
+
+
+def _largest(x: Value, dims: tuple[int, ...]) -> Value:
+    """The shift that keeps `exp` in range. It cancels, so it needs no derivative."""
+    return _extremum(Detach()(x), dims, True)
+
+
+@lowers("logsumexp.default")
+def _logsumexp(out: Type, x: Value, dims: Any, *_: Any) -> Any:
+    if x.type.size == 0 or x.dtype.is_complex:
+        return NotImplemented
+    x, dims = p.cast(x, working(out).dtype), axes(x, dims)
+    shift = _largest(x, dims)
+    shift = p.where(p.eq(p.absolute(shift), math.inf), 0, shift)
+    return p.log(reduce_sum(p.exp(x - broadcast_new_dims(shift, x.shape, dims)), dims)) + shift
+
+
+def _shifted(out: Type, x: Value, dims: tuple[int, ...]) -> Value:
+    x = p.cast(x, working(out).dtype)
+    return x - broadcast_new_dims(_largest(x, dims), x.shape, dims) if x.type.size else x
+
+
+@lowers("_softmax")
+def _softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    dims = axes(x, dim)
+    weights = p.exp(_shifted(out, x, dims))
+    return weights / broadcast_new_dims(reduce_sum(weights, dims), x.shape, dims)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    """Attention's softmax, which gives zeros where a whole row is masked."""
+    x, dims = p.cast(x, working(out).dtype), axes(x, dim)
+    if x.type.size == 0:
+        return x
+    shift = _largest(x, dims)
+    is_masked = p.eq(shift, -math.inf)
+    weights = p.exp(x - broadcast_new_dims(p.where(is_masked, 0, shift), x.shape, dims))
+    return weights / broadcast_new_dims(
+        p.where(is_masked, 1, reduce_sum(weights, dims)), x.shape, dims
+    )
+
+
+@lowers("_log_softmax")
+def _log_softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
+    dims = axes(x, dim)
+    shifted = _shifted(out, x, dims)
+    return shifted - broadcast_new_dims(p.log(reduce_sum(p.exp(shifted), dims)), x.shape, dims)
+
+
+@lowers("mse_loss")
+def _mse_loss(out: Type, x: Value, target: Value, reduction: int) -> Value:
+    like = working(out).with_shape(broadcast_shape(x.shape, target.shape))
+    squares = p.power(coerce(x, like) - coerce(target, like), 2)
+    return [squares, _mean(out, squares, None), reduce_sum(squares)][reduction]

@@ -1,0 +1,128 @@
+"""Definitions of the operators that scatter, select and reduce, in terms of a few that batch."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.tracing.aten.rules.registry import defines
+
+
+@defines("put.default")
+def _put(x: Tensor, index: Tensor, new: Tensor, accumulate: bool) -> Tensor:
+    return x.flatten().index_put((index.flatten(),), new.flatten(), accumulate)
+
+
+@defines("masked_scatter.default")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    padded = torch.cat([source.new_zeros(1), source.flatten()])
+    return torch.where(mask, padded[mask.flatten().cumsum(0)].view(x.shape), x)
+
+
+@defines("masked_scatter_backward")
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Tensor:
+    grad, mask = (x.flatten() for x in torch.broadcast_tensors(grad, mask))
+    padded = grad.new_zeros(1 + math.prod(shape))
+    return padded.index_put((mask.cumsum(0) * mask,), grad, accumulate=True)[1:]
+
+
+def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
+    """A list of positions along `dim`, repeated over the other axes of `like`."""
+    return index.reshape(-1, *[1] * (like.ndim - 1 - dim % like.ndim)).expand(like.shape)
+
+
+@defines("index_fill.int_Tensor")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """By a mask, so that a repeated index does not count twice in the derivative of `value`."""
+    x = torch.atleast_1d(x)
+    mask = x.new_zeros(x.shape[dim], dtype=torch.bool)
+    mask = mask.index_put((index.flatten(),), mask.new_ones(()))
+    return torch.where(_along(mask, dim, x), value.to(x.dtype), x)
+
+
+@defines("index_reduce.default")
+def _index_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, own: bool) -> Tensor:
+    x, new = torch.atleast_1d(x, new)
+    return x.scatter_reduce(dim, _along(index.long(), dim, new), new, how, include_self=own)
+
+
+@defines("scatter_reduce.two")
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, own: bool) -> Any:
+    """PyTorch's formulas read values for a product, and need all of `new` to be used."""
+    if index.numel() == 0:
+        return x
+    x, index, new = torch.atleast_1d(x, index, new)
+    new = new[tuple(map(slice, index.shape))]
+    if how != "prod":
+        return x.scatter_reduce(dim, index, new, how, include_self=own)
+    x = x if own else x.scatter(dim, index, 1)
+    return x * _scattered_product(*(y.movedim(dim, 0) for y in (x, index, new))).movedim(0, dim)
+
+
+def _scattered_product(like: Tensor, index: Tensor, new: Tensor) -> Tensor:
+    """Sort the factors into runs and multiply each up by doubling, which never divides."""
+    index, order = index.sort(dim=0, stable=True)
+    runs, reach = new.gather(0, order), 1
+    while reach < len(runs):
+        earlier = torch.where(index[reach:] == index[:-reach], runs[:-reach], 1).to(runs.dtype)
+        runs = torch.cat([runs[:reach], runs[reach:] * earlier])
+        reach *= 2
+    # All but the last of each run go to a spare row in front.
+    rows = torch.cat([(index[:-1] + 1) * (index[1:] != index[:-1]), index[-1:] + 1])
+    return like.new_ones(1 + len(like), *like.shape[1:]).scatter(0, rows, runs)[1:]
+
+
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+
+
+def segment_reduce(x: Tensor, how: str, bounds: Tensor, axis: int, initial: Any) -> Tensor:
+    """Reduce the runs of `x` along `axis` that lie between consecutive `bounds`."""
+    places = torch.arange(x.shape[axis], device=x.device).repeat(*bounds.shape[:-1], 1)
+    rest = (...,) + (None,) * (x.ndim - bounds.ndim)
+    # What lies before the first bound or after the last goes to a spare segment at either end.
+    segments = torch.searchsorted(bounds.long(), places, right=True)[rest]
+    shape = (*x.shape[:axis], bounds.shape[-1] + 1, *x.shape[axis + 1 :])
+    start = x.new_full(shape, _NEUTRAL[how] if initial is None else initial)
+    kind = {"mean": "sum", "max": "amax", "min": "amin"}.get(how, how)
+    result = start.scatter_reduce(axis, segments.expand(x.shape), x, kind)
+    result = result.narrow(axis, 1, bounds.shape[-1] - 1)
+    if how != "mean":
+        return result
+    counts = bounds.diff()[rest]
+    means = result / counts.clamp(min=1)
+    return means.masked_fill(counts == 0, math.nan) if initial is None else means
+
+
+def _median(x: Tensor, median_along: Any) -> Tensor:
+    """Equal elements share the derivative, where the form with a `dim` gives it all to one."""
+    if x.numel() == 0:
+        return NotImplemented
+    value = median_along(x.detach().flatten(), 0).values
+    if not x.is_floating_point():
+        return value
+    ties = (x == value) | (x.isnan() & value.isnan())
+    result = torch.where(ties, x, 0).sum() / ties.sum()
+    result.detach().copy_(value)
+    return result
+
+
+@defines("logcumsumexp.default")
+def _running_log_sum(x: Tensor, dim: int) -> Tensor:
+    """The order of the sums picks the branch of a complex logarithm, so the kernel gives values."""
+    if not x.is_complex():
+        return NotImplemented
+    result = torch.logcumsumexp(x, dim)
+    result.detach().copy_(_torch.aten_operator("_logcumsumexp")(x.detach(), dim))
+    return result
+
+
+defines("median.default")(lambda x: _median(x, torch.median))
+defines("nanmedian.default")(lambda x: _median(x, torch.nanmedian))
+defines("bucketize.Tensor")(
+    lambda x, edges, out_int32, right: torch.searchsorted(
+        edges, x, out_int32=out_int32, right=right
+    )
+)

@@ -1,0 +1,151 @@
+"""PyTorch's autograd, called from inside a traced function."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import redispatch_function
+
+from plait.ir import located
+from plait.ops.foreign import history
+from plait.tracing.core.modes import Recording, overrides, untraced
+from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.concretization import example_index
+from plait.tracing.mapping import map_examples
+
+_Tensor: Any = Tensor  # for its descriptors
+
+
+def _traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call `func` with the function mode still on, since the user's backward code runs in it."""
+    trace.require_tape()
+    with Recording(trace):
+        return redispatch_function(func, (), args, kwargs)
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+
+
+@overrides(torch.autograd.grad)
+def _grad(trace: Trace, func: Any, outputs: Any, inputs: Any, **options: Any) -> Any:
+    if options.pop("is_grads_batched", False):
+        return _grad_by_rows(trace, func, outputs, inputs, options)
+    if not all(isinstance(y, Tracer) for y in outputs):
+        _borrow_history(trace, options)
+    try:
+        return _traced(trace, func, outputs, inputs, **options)
+    except RuntimeError as error:
+        if "not have been used in the graph" in str(error) and _is_mapped(trace, inputs):
+            problem = (
+                "vmap: one of the differentiated Tensors appears to not have been used in the "
+                "graph. Rows of tensors that were computed outside are not linked to each other."
+            )
+            advice = (
+                "For d y[i] / d x[i], use plait.jacdiag(f)(x). Otherwise compute y inside the "
+                "mapped function, or pass allow_unused=True."
+            )
+            raise RuntimeError(located(problem, advice)) from None
+        raise
+
+
+def _borrow_history(trace: Trace, options: dict[str, Any]) -> None:
+    """A graph from outside belongs to this call alone, and each group of examples walks it."""
+    trace.mark_single_use()
+    options["retain_graph"] = True
+
+
+def _is_mapped(trace: Trace, tensors: Sequence[Any]) -> bool:
+    cells = [x.traced.cell for x in tensors if isinstance(x, Tracer)]
+    return any(
+        operand.is_mapped and operand.view.cell in cells
+        for level in trace.lineage()
+        for operand in level.operands
+    )
+
+
+def _grad_by_rows(trace: Trace, func: Any, outputs: Any, inputs: Any, options: Any) -> Any:
+    seeds = _listed(options["grad_outputs"])
+    options = {**options, "retain_graph": True}
+
+    def one_row(*rows: Tensor) -> tuple[list[Tensor], _Found]:
+        rest = iter(rows)
+        given = [None if seed is None else next(rest) for seed in seeds]
+        grads = func(outputs, inputs, **{**options, "grad_outputs": given})
+        return [g for g in grads if g is not None], _Found(g is not None for g in grads)
+
+    with Recording(trace):
+        batches = [seed for seed in seeds if seed is not None]
+        grads, found = map_examples(one_row, batches, "error", None)
+    rest = iter(grads)
+    return tuple(next(rest) if flag else None for flag in found)
+
+
+class _Found(tuple[bool, ...]):
+    """Which inputs have a gradient."""
+
+    @property
+    def shared(self) -> list[bool]:
+        return [False] * sum(self)
+
+    def agrees_with(self, other: Any) -> bool:
+        return self == other
+
+
+@overrides(Tensor.backward)
+def _tensor_backward(
+    trace: Trace, func: Any, x: Tensor, gradient: Any = None, **options: Any
+) -> None:
+    _backward(trace, torch.autograd.backward, (x,), grad_tensors=gradient, **options)
+
+
+@overrides(torch.autograd.backward)
+def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
+    """A leaf outside the trace gets its `.grad` by a write, which `vmap` does for each example."""
+    if options.get("inputs") is not None:
+        leaves = _listed(options["inputs"])
+    else:
+        leaves = [node.variable for node in history(_listed(tensors)) if hasattr(node, "variable")]
+    for leaf in leaves:
+        home = leaf.traced.cell.trace if isinstance(leaf, Tracer) else None
+        if home is trace or not leaf.is_leaf:
+            continue
+        if any(level.order < 0 for level in trace.lineage()):
+            raise NeedsStorage("A rule that accumulates into .grad")
+        _borrow_history(trace, options)
+        if leaf.grad is None:
+            with Recording(home) if home else untraced():
+                leaf.grad = torch.zeros_like(leaf)
+        for level in trace.lineage():
+            if level is home:
+                break
+            if level.batch is not None:
+                # A write that is the same for all examples would be made only once.
+                with torch.no_grad():
+                    index = example_index(level, leaf.device)
+                    leaf.grad.copy_(torch.where(index >= 0, leaf.grad, 0))
+    _traced(trace, func, tensors, **options)
+
+
+@overrides(Tensor.register_hook)
+def _register_hook(trace: Trace, func: Any, x: Tensor, hook: Any) -> Any:
+    _note_hook(x)
+    return func(x, hook)
+
+
+@overrides(_Tensor.grad_fn.__get__)
+def _grad_fn(trace: Trace, func: Any, x: Tensor) -> Any:
+    """Code that holds a node can hang a hook on it, as `Module.register_backward_hook` does."""
+    reader = sys._getframe(2).f_code  # past the mode's handler
+    if not {"register_hook", "register_prehook"}.isdisjoint(reader.co_names):
+        _note_hook(x)
+    return func(x)
+
+
+def _note_hook(x: Tensor) -> None:
+    if isinstance(x, Tracer):
+        x.traced.cell.trace.has_hooks = True

@@ -1,0 +1,1 @@
+"""Tracers, traces, and the PyTorch modes that send operations to a trace."""

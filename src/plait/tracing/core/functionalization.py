@@ -1,0 +1,171 @@
+"""Turning a write to a view into a new value for its cell."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from plait import _torch
+from plait.ir import Graph, Type, Value, build_graph, located
+from plait.ops import pointwise as p
+from plait.ops.constants import Iota, full, positions
+from plait.ops.indexing import Gather, Scatter
+from plait.ops.layout import Broadcast, Reshape, reshape
+from plait.ops.markers import Detach, NoGrad, Overwrite
+from plait.ops.slicing import Slice, Update, concat, select, split, stack
+from plait.tracing.core.tracer import Cell, Layout, Step, Tracer, View
+from plait.transforms.simplify import Composite, simplify
+
+DETACH, NO_GRAD = Step(Detach(), name="detach"), Step(NoGrad(), name="no_grad")
+
+# For the steps that do more than choose elements: the base, given its old value and the view's.
+_INVERSES: dict[str, Callable[[Value, Value], Value]] = {
+    "detach": lambda old, new: Overwrite(detached=True)(new, old),
+    "no_grad": lambda old, new: Overwrite(detached=False)(new, old),
+    "_conj": lambda old, new: p.conj(new),
+    "_neg_view": lambda old, new: -new,
+    "view_as_real": lambda old, new: p.make_complex(select(new, -1, 0), select(new, -1, 1)),
+    "view_as_complex": lambda old, new: stack([p.real(new), p.imag_part(new)], -1),
+}
+
+
+def write(view: View, new: Value, *, is_hidden: bool) -> None:
+    """Make `new` the value of `view`. A hidden write keeps the history that the view had."""
+    cell = view.cell
+    if cell.is_borrowed:
+        problem = "In a trace, a tensor that shares memory with a NumPy array is read-only."
+        raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
+    if any(stride == 0 and n > 1 for n, stride in zip(view.layout.type.shape, view.layout.strides)):
+        problem = (
+            "More than one element of the written-to tensor refers to a single memory location."
+        )
+        raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
+    path = (*view.path, NO_GRAD) if is_hidden else view.path
+    cell.is_recorded |= DETACH not in path and NO_GRAD not in path
+    cell.value = cell.trace.emit(_Put(path), (cell.value, new))[0] if path else new
+    cell.trace.note_write(view)
+
+
+@dataclass(frozen=True)
+class _Put(Composite):
+    """`base`, changed so that the view at the end of `path` is `new`."""
+
+    path: tuple[Step, ...]
+
+    def infer(self, base: Type, new: Type) -> Type:
+        return base
+
+    def expand(self, base: Value, new: Value) -> Value:
+        return _put(self.path, base, new)
+
+
+def _follow(path: Sequence[Step], base: Value) -> Value:
+    for step in path:
+        base = step.op.emit(base)[step.result]
+    return base
+
+
+def _put(path: Sequence[Step], base: Value, new: Value) -> Value:
+    for i, step in enumerate(path):
+        if step.name in _INVERSES:
+            old = _follow(path[:i], base)
+            inner = _put(path[i + 1 :], _follow([step], old), new)
+            return _put(path[:i], base, _INVERSES[step.name](old, inner))
+    if not path:
+        return new
+    if new.dtype != base.dtype:
+        problem = "plait does not support a write through a view of another dtype."
+        raise NotImplementedError(located(problem, "Write to a clone of the view."))
+    chain = simplify(build_graph(lambda x: [_follow(path, x)], [base.type]))
+    if all(_is_one_to_one(node.op) for node in chain.nodes):
+        return _put_along(chain, base, new)
+    places = reshape(Iota(base.type.size, base.type.device)(), base.shape)
+    chosen = _rerun_on(chain, places)
+    return reshape(Scatter(0)(reshape(base, [base.type.size]), new, chosen), base.shape)
+
+
+def _is_one_to_one(op: Any) -> bool:
+    return isinstance(op, Reshape | Slice) or (isinstance(op, Broadcast) and not op.repeats)
+
+
+def _put_along(chain: Graph, base: Value, new: Value) -> Value:
+    """Undo reshapes, permutations and slices one by one, which needs no table of positions."""
+    olds = [base]
+    for node in chain.nodes[:-1]:
+        olds.append(node.op(olds[-1]))
+    for (op, *_), old in zip(reversed(chain.nodes), reversed(olds)):
+        if isinstance(op, Slice):
+            new = Update(op.dim, op.start, op.stop, op.step)(old, new)
+        else:
+            new = op.transpose(new, old.type)
+    return new
+
+
+def _rerun_on(chain: Graph, places: Value) -> Value:
+    """The ops of a view only move elements, so they serve for another dtype too."""
+    values = {chain.inputs[0]: places}
+    for node in chain.nodes:
+        values.update(zip(node.outputs, node.op.emit(*[values[x] for x in node.inputs])))
+    return values[chain.outputs[0]]
+
+
+def addresses(layout: Layout, offset: int) -> Value:
+    """Where in its storage each element lies."""
+    like = layout.type.with_dtype(torch.int64)
+    result = full(like, offset)
+    for dim, stride in enumerate(layout.strides):
+        result = result + positions(like, dim) * stride
+    return result
+
+
+@dataclass(frozen=True)
+class ThroughStorage(Composite):
+    """Lay the operands out in one storage, in order, and read `target` back from it."""
+
+    sources: tuple[tuple[Layout, int], ...]
+    target: tuple[Layout, int]
+
+    def infer(self, *operands: Type) -> Type:
+        return self.target[0].type
+
+    def expand(self, *operands: Value) -> Value:
+        size = max(offset + layout.span() for layout, offset in (*self.sources, self.target))
+        elements = concat([reshape(x, [x.type.size]) for x in operands], 0)
+        order = positions(elements.type, 0)
+        # Which element lies at each address. Reading one that holds none is out of bounds.
+        owners = full(order.type.with_shape([size]), order.type.size)
+        for source, part in zip(self.sources, split(order, 0, [x.type.size for x in operands])):
+            owners = Scatter(0)(owners, reshape(part, source[0].type.shape), addresses(*source))
+        return Gather(0)(elements, Gather(0)(owners, addresses(*self.target)))
+
+
+def shares_memory(a: Any, b: Any) -> bool:
+    a, b = _memory_of(a), _memory_of(b)
+    return a is b if isinstance(a, Cell) or isinstance(b, Cell) else _torch.share_storage(a, b)
+
+
+def memory_key(tensor: Any) -> Hashable:
+    """Equal for tensors that share memory, for as long as they live."""
+    memory = _memory_of(tensor)
+    return memory if isinstance(memory, Cell) else _torch.storage_id(memory)
+
+
+def _memory_of(tensor: Any) -> Any:
+    """The real tensor whose memory a tracer stands for, or the cell that some trace made."""
+    while isinstance(tensor, Tracer) and tensor.traced.cell.origin is not None:
+        tensor = tensor.traced.cell.origin
+    return tensor.traced.cell if isinstance(tensor, Tracer) else tensor
+
+
+def refresh_alias(stale: Any, written: Any) -> None:
+    """Of two operands in one memory, let `stale` see the write to the other if they overlap."""
+    old, new = stale.view.cell, written.view.cell
+    strides = [x.tensor.stride(0) if x.is_mapped else None for x in (stale, written)]
+    if old.base.type.dtype != new.base.type.dtype or strides[0] != strides[1]:
+        problem = "This write changes a tensor that the function also sees in another arrangement."
+        raise NotImplementedError(located(problem, "Pass a clone of one of the two."))
+    places = (old.base, old.offset), (new.base, new.offset)
+    if all(a + x.span() > b for (x, a), (_, b) in (places, places[::-1])):
+        (old.value,) = old.trace.emit(ThroughStorage(places, places[0]), (old.value, new.value))
+        old.is_recorded |= new.is_recorded

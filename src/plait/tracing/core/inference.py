@@ -1,0 +1,43 @@
+"""Tracing for reverse mode when the caller is in inference mode."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from plait import _torch
+from plait.tracing.core.trace import tracing
+from plait.tracing.core.tracer import Tracer
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Turn autograd back on, even for the tensors that the traced function closes over."""
+    _torch.push_function_mode(_Adopting())
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        _torch.pop_function_mode()
+
+
+class _Adopting(TorchFunctionMode):
+    """Autograd refuses to save an inference tensor, so an ordinary tracer stands in for each."""
+
+    @_torch.hidden_from_dynamo
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if tracing.trace is None or getattr(func, "__name__", None) in ("__get__", "__set__"):
+            return func(*args, **(kwargs or {}))
+        return func(*_adopted(args), **{name: _adopted(x) for name, x in (kwargs or {}).items()})
+
+
+def _adopted(argument: Any) -> Any:
+    if type(argument) in (tuple, list):
+        return type(argument)(map(_adopted, argument))
+    with _torch.without_torch_function():
+        if tracing.trace and isinstance(argument, Tensor) and argument.is_inference():
+            return Tracer.of(tracing.trace.view_of(argument))
+    return argument

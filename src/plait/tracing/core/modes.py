@@ -1,0 +1,181 @@
+"""Switching PyTorch over to a trace, and back.
+
+One pair of modes serves every level of nesting. The dispatch mode sees ATen operators, below
+autograd. The function mode sees the few Python calls that never become an operator.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from plait import _torch
+from plait.ir import user_source
+from plait.ir.threads import new_lock
+from plait.tracing.core.trace import Trace, tracing
+
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+_overrides: dict[Any, Handler] = {}
+_handlers: dict[Any, Handler] = {}
+_choosers: list[Callable[[Any], Handler | None]] = []
+_patches: list[Callable[[], None]] = []
+_patching = new_lock()
+
+
+def overrides(*functions: Any) -> Callable[[H], H]:
+    """Register `override(trace, function, *args, **kwargs)` for Python functions, or types."""
+
+    def register(override: H) -> H:
+        _overrides.update(dict.fromkeys(functions, override))
+        return override
+
+    return register
+
+
+def handles(*names: str) -> Callable[[H], H]:
+    """Register `handler(trace, op, args, kwargs)` for these ATen overloads."""
+
+    def register(handler: H) -> H:
+        _handlers.update({_torch.aten_operator(name): handler for name in names})
+        return handler
+
+    return register
+
+
+def chooses_handler(chooser: H) -> H:
+    """Register `chooser(op)`, which returns a handler or None. No two may claim one operator."""
+    _choosers.insert(0, chooser)
+    return chooser
+
+
+def chooses_default_handler(chooser: H) -> H:
+    """Register `chooser(op)`, which returns the handler of an operator that no other claims."""
+    _choosers.append(chooser)
+    return chooser
+
+
+def before_first_trace(patch: Callable[[], None]) -> Callable[[], None]:
+    """Register a patch of PyTorch. It stays for good, so it must change nothing outside a trace."""
+    _patches.append(patch)
+    return patch
+
+
+def _apply_patches() -> None:
+    with _patching:
+        while _patches:
+            _patches[-1]()
+            _patches.pop()
+
+
+def handler_for(op: Any) -> Handler:
+    if op not in _handlers:
+        _handlers[op] = next(filter(None, (choose(op) for choose in _choosers)))
+    return _handlers[op]
+
+
+class _Operators(_torch.DispatchMode):
+    @_torch.hidden_from_dynamo
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = tracing.trace
+        if trace is None:
+            raise _other_thread_error()
+        if not trace.is_definition:
+            trace.source = user_source()
+        return (_handlers.get(op) or handler_for(op))(trace, op, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    @_torch.hidden_from_dynamo
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        override = _overrides.get(func) or _overrides.get(type(func))
+        if override is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return override(tracing.trace, func, *args, **(kwargs or {}))
+
+
+def _other_thread_error() -> RuntimeError:
+    return RuntimeError("plait traces on one thread, but PyTorch carried the trace to another.")
+
+
+_OPERATORS, _FUNCTIONS = _Operators(), _Functions()
+
+
+class Recording:
+    """A context in which PyTorch's operations go to `trace`.
+
+    The modes are pushed directly: their own `with` sets flags that all threads share.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+
+    def __enter__(self) -> Trace:
+        if _patches:
+            _apply_patches()
+        self.outer, tracing.trace = tracing.trace, self.trace
+        self.pushes_operators = _OPERATORS not in _torch.dispatch_modes()
+        self.pushes_functions = _FUNCTIONS not in _torch.function_modes()
+        if self.pushes_operators:
+            _torch.push_dispatch_mode(_OPERATORS)
+        if self.pushes_functions:
+            _torch.push_function_mode(_FUNCTIONS)
+        if self.outer is None:
+            self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
+            self.pauses_dynamo = _torch.dynamo_pause.begin()
+            # torch.export records the graph when it runs, and must not see the tracers.
+            self.was_exporting = _torch.switch_export_modes(False)
+        return self.trace
+
+    def __exit__(self, *exception: object) -> None:
+        if self.outer is None:
+            _apply_settings(*self.settings)
+            if self.was_exporting:
+                _torch.switch_export_modes(True)
+            if self.pauses_dynamo:
+                _torch.dynamo_pause.end()
+        if self.pushes_functions:
+            _torch.pop_function_mode()
+        if self.pushes_operators:
+            _torch.pop_dispatch_mode()
+        tracing.trace = self.outer
+
+
+def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[bool, bool, bool]:
+    """Set what would hand a tracer to a user's hook, to a cache or to another thread."""
+    previous = (
+        _torch.suspend_saved_tensor_hooks(hooks_off),
+        torch.is_autocast_cache_enabled(),
+        _torch.is_multithreaded_backward(),
+    )
+    torch.set_autocast_cache_enabled(cast_cache)
+    _torch.set_multithreaded_backward(threads)
+    return previous
+
+
+@contextlib.contextmanager
+def watched_by_others() -> Iterator[None]:
+    """Like `untraced`, but other dispatch modes, such as that of `make_fx`, go on watching."""
+    others = [mode for mode in _torch.dispatch_modes() if mode is not _OPERATORS]
+    with untraced():
+        for mode in others:
+            _torch.push_dispatch_mode(mode)
+        try:
+            yield
+        finally:
+            for _ in others:
+                _torch.pop_dispatch_mode()
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Step outside every trace and every mode, to compute with real tensors."""
+    outer, tracing.trace = tracing.trace, None
+    try:
+        with _torch.pristine_dispatcher():
+            yield
+    finally:
+        tracing.trace = outer

@@ -1,0 +1,1 @@
+"""Running a graph on tensors, also as a node of PyTorch's autograd."""

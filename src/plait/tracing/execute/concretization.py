@@ -1,0 +1,250 @@
+"""Values on demand: what happens when Python asks what a traced tensor holds.
+
+The value is computed there and then. Under `vmap` the trace goes on for the examples that agree
+with the first one, and the others are traced later. Under `compile` a guard is left in the graph.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Source, Type, Value, located, user_source, warn_once
+from plait.ir.errors import ConcretizationError
+from plait.ops import pointwise as p
+from plait.ops.checks import Guard
+from plait.ops.collectives import for_python
+from plait.tracing.core.modes import handles, untraced
+from plait.tracing.core.trace import Batch, Trace
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.program import Program
+from plait.transforms.analysis import outputs_depending_on
+from plait.transforms.batching import batch_graph
+from plait.transforms.simplify import Composite
+
+
+class Rows(NamedTuple):
+    """A real value, with a leading axis for each `vmap` it varies in, outermost first."""
+
+    tensor: Tensor
+    levels: tuple[Trace, ...]
+
+
+def evaluate(trace: Trace, tensor: Tensor) -> Rows:
+    """What `tensor` holds, for each example that is still traced. It leaves no guard."""
+    value = trace.view_of(tensor).read()
+    with untraced(), torch.no_grad(), for_python():
+        return _evaluate(trace, value)
+
+
+def value_of(trace: Trace, tensor: Tensor) -> Tensor:
+    """A real tensor equal to `tensor`. From here on the trace holds only where that is so."""
+    if _torch.is_making_fx() and not trace.is_definition:
+        problem = "Python read the value of a tensor, which an exported graph would keep for ever."
+        raise RuntimeError(
+            located(f"make_fx or torch.export: {problem}", "Use torch.where or plait.cond.")
+        )
+    result, levels = evaluate(trace, tensor)
+    source = user_source()
+    with untraced():
+        for level in levels:
+            _batch_of(level).has_steered = True
+            first = result[0]
+            if len(kept := _rows_like(result, first)) < len(result):
+                _narrow(trace, level, kept)
+                warn_of_demand(source, "vmap", "examples, so the batch is split")
+            result = first
+        result = result.clone()
+    for outer in trace.lineage():
+        outer.has_guards = True
+    if outer.is_reused:
+        expected = trace.add_operand(result).read()
+        trace.emit(_Expect(source), (trace.view_of(tensor).read(), expected))
+    return result
+
+
+def _rows_like(rows: Tensor, first: Tensor) -> Tensor:
+    same = rows == first
+    if rows.is_floating_point() or rows.is_complex():
+        same |= rows.isnan() & first.isnan()
+    return (same.flatten(1).all(1) if first.ndim else same).nonzero().view(-1).cpu()
+
+
+def _batch_of(level: Trace) -> Batch:
+    assert level.batch is not None
+    return level.batch
+
+
+def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
+    """Go on with only these positions among the examples that `level` still traces."""
+    batch = _batch_of(level)
+    batch.active = kept if batch.active is None else batch.active.index_select(0, kept)
+    trace.mark_single_use()
+    for inner in trace.lineage():
+        held = {tracer.traced.cell.value for tracer in inner.live_tracers()}
+        for value, (rows, levels) in list(inner.known.items()):
+            if level in levels and value in held:
+                rows = rows.index_select(levels.index(level), kept.to(rows.device))
+                inner.known[value] = Rows(rows, levels)
+            elif level in levels:
+                del inner.known[value]
+
+
+def example_index(trace: Trace, device: torch.device) -> Tensor:
+    """Each example's position in the batch that `trace` maps over."""
+    with untraced():
+        positions = torch.arange(_batch_of(trace).size, device=device)
+    return Tracer.of(trace.add_operand(positions, is_mapped=True))
+
+
+def warn_of_demand(source: Source | None, transform: str, between: str) -> None:
+    """Warn once for each line, whichever transform it slows down first."""
+    if next(_warnings_for(source)) == 0:
+        problem = f"{transform}: Python reads a value that differs between {between}."
+        advice = (
+            "The answer is right, but slow. torch.where, plait.cond and plait.while_loop are fast."
+        )
+        warn_once(problem, advice, source)
+
+
+@lru_cache(maxsize=1024)
+def _warnings_for(source: Source | None) -> Iterator[int]:
+    return itertools.count()
+
+
+@dataclass(frozen=True)
+class _Expect(Composite):
+    source: Source | None
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, value: Type, expected: Type) -> list[Type]:
+        return []
+
+    def expand(self, value: Value, expected: Value) -> Sequence[Value]:
+        both_nan = p.bitwise_and(p.ne(value, value), p.ne(expected, expected))
+        return Guard(self.source).emit(p.bitwise_or(p.eq(value, expected), both_nan))
+
+
+def _evaluate(trace: Trace, value: Value) -> Rows:
+    if value not in trace.known:
+        _compute(trace, value)
+    return trace.known[value]
+
+
+def _compute(trace: Trace, value: Value) -> None:
+    """Run the ancestors of `value` that are not known yet."""
+    places, inputs = _unknown_ancestors(trace, value)
+    _fetch_inputs(trace, inputs)
+    nodes = [trace.nodes[i] for i in places]
+    if not nodes:
+        return
+    made = dict.fromkeys(y for node in nodes for y in node.outputs)
+    read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
+    held = trace.held_since(places[0])  # keeping these makes a `while` linear, not quadratic
+    outputs = [y for y in made if y is value or y in held]
+    results = _run_on_rows(trace, Graph(read, nodes, outputs), [trace.known[x] for x in read])
+    trace.known.update(zip(outputs, results))
+
+
+def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[Rows]) -> list[Rows]:
+    tensors = [rows.tensor for rows in given]
+    found: list[tuple[Trace, ...]] = [()] * len(graph.outputs)
+    for level in trace.lineage():
+        if any(mapped := tuple(level in rows.levels for rows in given)):
+            varying, batch = outputs_depending_on(graph, mapped), _batch_of(level)
+            size = common_size(_count(batch)) if batch.is_split else _count(batch)
+            graph = batch_graph(graph, mapped, size, tuple(not v for v in varying), batch.chunk)
+            found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
+            tensors = [
+                padded(x, rows.levels.index(level), size) if flag else x
+                for x, rows, flag in zip(tensors, given, mapped)
+            ]
+    return [
+        Rows(y[tuple([slice(_count(_batch_of(level))) for level in levels])], levels)
+        for y, levels in zip(Program(graph, (), None)(*tensors), found)
+    ]
+
+
+def _count(batch: Batch) -> int:
+    return max(batch.size, 1) if batch.active is None else len(batch.active)
+
+
+def common_size(count: int) -> int:
+    """At most a quarter above `count`. Groups change size from call to call, graphs need not."""
+    unit = 1 << max(count.bit_length() - 3, 0)
+    return -(-count // unit) * unit
+
+
+def padded(rows: Tensor, dim: int, size: int) -> Tensor:
+    """`rows`, filled up with copies of the first, which take its path and get no gradient."""
+    if rows.shape[dim] == size:
+        return rows
+    shape = (*rows.shape[:dim], size - rows.shape[dim], *rows.shape[dim + 1 :])
+    return torch.cat([rows, rows.detach().narrow(dim, 0, 1).expand(shape)], dim)
+
+
+def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value]]:
+    """Where the nodes to run stand, and the inputs to fetch, without a walk to the start."""
+    pending, inputs, places = set[Value](), set[Value](), []
+
+    def need(x: Value) -> None:
+        if x not in trace.known:
+            (inputs if x in trace.numbers or x in trace.positions else pending).add(x)
+
+    need(value)
+    for i in reversed(range(len(trace.nodes))):
+        if not pending:
+            break
+        if not pending.isdisjoint((node := trace.nodes[i]).outputs):
+            places.append(i)
+            pending.difference_update(node.outputs)
+            for x in node.inputs:
+                need(x)
+    return places[::-1], inputs | pending
+
+
+def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
+    for value in wanted & trace.numbers.keys():
+        trace.known[value] = Rows(torch.tensor(trace.numbers[value], dtype=value.dtype), ())
+    for position in sorted(trace.positions[x] for x in wanted & trace.positions.keys()):
+        operand = trace.operands[position]
+        # A body may not run at all for some of the values that the trace around it computes.
+        if (nested := trace.nested) and (
+            position < nested.placeholders or operand.is_mapped or type(operand.tensor) is Tracer
+        ):
+            nested.lacked_value = nested.lacked_value or user_source()
+            raise ConcretizationError
+        if trace.parent is None:
+            tensor, levels = operand.tensor.detach(), tuple[Trace, ...]()
+        else:
+            tensor, levels = _evaluate(trace.parent, trace.parent.view_of(operand.tensor).read())
+        if operand.is_mapped:
+            tensor, levels = _active_rows(_batch_of(trace), tensor, len(levels)), (*levels, trace)
+        trace.known[operand.value] = Rows(tensor, levels)
+    if not wanted <= trace.known.keys():
+        raise ConcretizationError
+
+
+def _active_rows(batch: Batch, tensor: Tensor, dim: int) -> Tensor:
+    if batch.active is not None:
+        return tensor.index_select(dim, batch.active.to(tensor.device))
+    if batch.size:
+        return tensor
+    # Python needs some path through an empty batch. Ones suit most formulas, and 0 most indices.
+    shape = (*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
+    return tensor.new_full(shape, int(Type.of(tensor).is_differentiable))
+
+
+@handles("_local_scalar_dense.default")
+def _item(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    value = value_of(trace, args[0])
+    with untraced():
+        return value.item()

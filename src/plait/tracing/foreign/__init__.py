@@ -1,1 +1,0 @@
-"""Code that brings its own derivatives, or that must run on real tensors."""

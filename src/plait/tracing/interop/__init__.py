@@ -1,0 +1,1 @@
+"""Code that plait cannot trace as ATen operators: Functions, extensions and process groups."""

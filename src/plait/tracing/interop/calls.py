@@ -1,0 +1,204 @@
+"""A call of foreign code, with its tensors taken out, as one node of the trace."""
+
+import contextlib
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Type, build_graph, located, user_source
+from plait.ir.errors import ConcretizationError
+from plait.ops.foreign import Callback, Foreign
+from plait.tracing.aten.signature import HOLE
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.storage import NeedsStorage, enclosed, needs_storage
+from plait.tracing.core.trace import Trace
+from plait.tracing.execute.concretization import evaluate
+from plait.tracing.execute.program import Program
+
+_BY_VALUE = (int, str, bytes, type(None), range, torch.Size, torch.dtype, torch.device)
+
+
+class Tree:
+    """Nested containers with holes where their tensors were."""
+
+    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
+        leaves, self.structure = _torch.flatten_tree(tree, lambda x: type(x) is torch.Size)
+        tensors += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.leaves = [HOLE if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def fill(self, tensors: Sequence[Any], *, blank: bool = False) -> Any:
+        """The tree with `tensors` in its holes. If `blank`, the other leaves are None."""
+        rest = iter(tensors)
+        leaves = [next(rest) if x is HOLE else None if blank else x for x in self.leaves]
+        return _torch.unflatten_tree(leaves, self.structure)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(leaf is not HOLE and leaf is not None for leaf in self.leaves)
+
+    def key(self) -> tuple[Hashable, ...]:
+        """The leaves, where an `id` stays unique for as long as the tree holds its object."""
+        return tuple(map(_key_of, self.leaves))
+
+
+def _key_of(leaf: Any) -> Any:
+    if isinstance(leaf, _BY_VALUE):
+        return type(leaf), leaf
+    return (type(leaf), repr(leaf)) if isinstance(leaf, float | complex | slice) else id(leaf)
+
+
+class Invocation(Callback):
+    """`function(*args, **kwargs)`, as a function of the tensors among them.
+
+    It returns the tensors of the result, then those inputs that the call has `written`.
+    A call that `is_random` takes a seed last, so that its derivatives meet the same numbers.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        arguments: Tree,
+        has_jvp: bool = False,
+        written: tuple[int, ...] = (),
+        is_random: bool = False,
+    ) -> None:
+        self.function, self.name, self.arguments, self.has_jvp = function, name, arguments, has_jvp
+        self.written, self.is_random, self.source = written, is_random, user_source()
+        self._key = (function, arguments.key(), written, is_random)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Invocation) or self._key != other._key:
+            return False
+        return self.arguments.structure == other.arguments.structure
+
+    def call(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        """The result, and the copies that the function was given and may have written to."""
+        copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+        args, kwargs = self.arguments.fill(copies)
+        return self.function(*args, **kwargs), copies
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        if self.is_random:
+            with _generators_kept(seed=int(inputs[-1])):
+                result, copies = self.call(inputs[:-1])
+        else:
+            state = _fingerprint(_generator_states())
+            result, copies = self.call(inputs)
+            if state != _fingerprint(_generator_states()):
+                problem = f"{self.name} draws random numbers, and plait must run it a second time."
+                advice = "Draw them outside it, and pass them in."
+                raise RuntimeError(located(problem, advice, self.source))
+        tensors: list[Tensor] = []
+        Tree(result, tensors)
+        return tensors + [copies[i] for i in self.written]
+
+
+def _generator_states() -> tuple[Any, ...]:
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def _fingerprint(states: tuple[Any, ...]) -> Hashable:
+    return states[0].numpy().tobytes(), states[1][1].tobytes(), states[1][2:], states[2]
+
+
+@contextlib.contextmanager
+def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
+    states = _generator_states()
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+    try:
+        yield states
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+@contextlib.contextmanager
+def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Try to trace a call on `tensors`. If it needs storage, undo its writes and go on."""
+    cells = [
+        view.cell for view in [*map(trace.view_of, tensors), *(x.view for x in trace.operands)]
+    ]
+    values, known = [cell.value for cell in cells], len(trace.operands)
+    try:
+        with enclosed():
+            yield
+    except Exception as error:
+        if not needs_storage(error):
+            raise
+        for cell, value in zip(cells, values):
+            cell.value = value
+        for operand in trace.operands[known:]:
+            operand.view.cell.value = operand.value
+
+
+def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) -> Any:
+    """Record a call as one node, with its writes to `tensors`.
+
+    The call is tried once on the first example, to learn what it returns, writes and draws.
+    """
+    samples, are_real = _samples(trace, tensors)
+    with untraced(), torch.no_grad(), _generators_kept() as states:
+        try:
+            result, copies = callback.call(samples)
+        except Exception as error:
+            if "may have escaped" in str(error):  # it closes over a tracer
+                raise NeedsStorage(callback.name) from error
+            if are_real:
+                raise
+            raise ConcretizationError from error
+        is_random = _fingerprint(states) != _fingerprint(_generator_states())
+        written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
+        found: list[Tensor] = []
+        tree = Tree(result, found)
+        types = tuple(map(Type.of, found + [copies[i] for i in written]))
+    speaks_for_many = not are_real or any(x.batch or x.is_reused for x in trace.lineage())
+    if tree.has_objects and speaks_for_many:
+        raise NeedsStorage(f"{callback.name}, which returns more than tensors,")
+    operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
+    callback = Invocation(
+        callback.function, callback.name, callback.arguments, callback.has_jvp, written, is_random
+    )
+    graph = build_graph(Foreign(callback, types).emit, map(Type.of, operands))
+    outputs = list(Program(graph, (), None)(*[x.clone() if written else x for x in operands]))
+    for i, new in zip(written, outputs[len(found) :]):
+        is_parameter = tensors[i].is_leaf and tensors[i].requires_grad
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+            tensors[i].copy_(new)
+    # A result that is a written input stays that very tensor.
+    for i in written:
+        outputs[: len(found)] = [
+            tensors[i] if y is copies[i] else z for y, z in zip(found, outputs)
+        ]
+    return tree.fill(outputs)
+
+
+def _is_changed(sample: Tensor, copy: Tensor) -> bool:
+    if _torch.version_of(copy) > 0:
+        return True
+    return not ((sample == copy) | (sample.isnan() & copy.isnan())).all()
+
+
+def _samples(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """Real values for the first example, and True. Where there are none, made-up ones."""
+    with contextlib.suppress(ConcretizationError, IndexError):
+        rows = [evaluate(trace, x) for x in tensors]
+        with untraced():
+            return [x[(0,) * len(levels)] for x, levels in rows], True
+    types = list(map(Type.of, tensors))
+    with untraced():
+        generator = torch.Generator().manual_seed(0)
+        made_up = [torch.rand(type.shape, generator=generator) for type in types]
+        return [x.to(type.device, type.dtype) for x, type in zip(made_up, types)], False

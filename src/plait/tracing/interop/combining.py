@@ -1,0 +1,45 @@
+"""A Function whose `vmap` combines the examples into one result that they all share.
+
+Libraries call one inside a mapped backward pass, to collect the rows of a Jacobian.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.concretization import evaluate
+from plait.tracing.interop.context import Application, backward_of
+from plait.tracing.interop.sites import VmapInfo
+
+
+def combined_over_examples(trace: Trace, call: Application) -> Any:
+    """What the call's `vmap` returns for real tensors, if none of it is mapped. Otherwise None."""
+    batch, function = trace.batch, call.function
+    is_whole = batch is not None and not batch.is_split and batch.chunk is None
+    is_constant = backward_of(function) is None and not call.callback.has_jvp
+    if not is_whole or not is_constant or trace.parent or _torch.backward_pass_number() < 0:
+        return None
+    assert batch is not None
+    tensors: list[Tensor] = []
+    dims: list[int | None] = []
+    for x in call.inputs:
+        # A tensor from outside goes as it is, with its history.
+        value, levels = evaluate(trace, x) if isinstance(x, Tracer) else (x, ())
+        tensors.append(value)
+        dims.append(0 if levels else None)
+    if 0 not in dims:
+        return None
+    args, kwargs = call.callback.arguments.fill(tensors)
+    in_dims, _ = call.callback.arguments.fill(dims, blank=True)
+    with untraced(), torch.no_grad():
+        info = VmapInfo(batch.size, batch.randomness)
+        result, out_dims = function.vmap(info, in_dims, *args, **kwargs)
+    if any(dim is not None for dim in _torch.flatten_tree(out_dims)[0]):
+        return None
+    trace.mark_single_use()
+    return result

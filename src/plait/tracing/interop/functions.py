@@ -1,0 +1,227 @@
+"""`autograd.Function` in a trace: its forward inline, and a marker that holds its rules.
+
+The rules that will probably be needed are traced at once, with this call's `ctx`, so the graph
+stays a pure description. Any other is traced when a pass asks for it, by `sites`.
+"""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from plait import _torch
+from plait.ir import Type, Value, build_graph, current_builder, located
+from plait.ops.foreign import Foreign
+from plait.ops.markers import Detach
+from plait.tracing.core.modes import Recording
+from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.trace import NUMBER, Trace, tracing
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.combining import combined_over_examples
+from plait.tracing.interop.context import Application, backward_of, defines, position
+from plait.tracing.interop.rules import expected_order
+from plait.tracing.interop.sites import Site, Traced, site_of, trace_rule
+from plait.transforms.analysis import Flags
+from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
+
+
+@functools.cache
+def intercept_functions() -> None:
+    """No mode sees `Function.apply`. The patch stays, and does nothing outside a trace."""
+    _torch.intercept_apply(lambda: tracing.trace is not None, _apply_in_trace)
+
+
+@_torch.hidden_from_dynamo
+def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
+    trace = tracing.trace
+    assert trace is not None
+    if kwargs and not defines(function, "setup_context"):
+        # Autograd sees a tensor that is passed by name, as if it were passed by position.
+        bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
+        args, kwargs = bound.args[1:], bound.kwargs
+    if function is _torch.ModuleHookFunction:
+        trace.has_hooks = True
+        return _torch.direct_apply(function)(*args, **kwargs)
+    if function is CheckpointFunction:
+        return args[0](*args[2:])
+    if function.__name__.startswith("GeneratedBackwardFor_"):
+        raise NeedsStorage("An operator that is called from C++")
+    with Recording(trace):
+        return apply_function(trace, function, args, kwargs)
+
+
+def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+    call = Application(function, args, kwargs)
+    tracked = tuple(flag and x.requires_grad for flag, x in zip(call.smooth_inputs, call.inputs))
+    lineage = list(trace.lineage())
+    if defines(function, "vmap") and any(level.batch for level in lineage):
+        _check_vmap_rule(call)
+        if (combined := combined_over_examples(trace, call)) is not None:
+            return combined
+    # In a rule, saved outputs have a derivative without requiring grad.
+    is_in_rule = any(level.order < 0 for level in lineage)
+    is_forward = any(level.is_forward for level in lineage)
+    wanted = (
+        call.smooth_inputs if is_in_rule or (is_forward and not call.callback.has_jvp) else tracked
+    )
+    call.forward(trace, wanted)
+    is_only_mapped = all(level.batch for level in lineage) and not _torch.has_dual_level()
+    # A foreign node has the Function's derivatives already.
+    needs_no_rule = call.ctx is None or (is_only_mapped and not any(tracked))
+    if not call.outputs or (needs_no_rule and not defines(function, "vmap")):
+        return call.result.fill(call.outputs)
+
+    backward = jvp = None
+    is_tracked = torch.is_grad_enabled() and (any(tracked) or is_in_rule)
+    if call.ctx and any(call.smooth_outputs) and expected_order(trace, is_tracked) > 0:
+        if is_forward and call.callback.has_jvp:
+            jvp = _try_rule(trace, call, True, call.smooth_inputs, call.smooth_outputs)
+        if (is_tracked or is_forward) and any(wanted) and backward_of(function):
+            backward = _try_rule(trace, call, False, call.smooth_outputs, wanted)
+    outputs = _marked(trace, call, backward, jvp)
+    for i, y in enumerate(call.outputs):
+        if position(y, call.dirty) is not None:
+            outputs[i] = y.copy_(outputs[i])
+    return call.result.fill(outputs)
+
+
+def _try_rule(
+    trace: Trace, call: Application, is_forward: bool, given: Flags, wanted: Flags
+) -> Traced | None:
+    """A rule that fails here may never be needed. If it is, its site tries again."""
+    try:
+        return trace_rule(trace, call, is_forward, given, wanted)
+    except Exception as error:
+        if call.is_entangled:
+            raise NeedsStorage(f"A rule of {call.callback.name}") from error
+        return None
+
+
+def _check_vmap_rule(call: Application) -> None:
+    name = call.callback.name
+    if call.function.generate_vmap_rule:
+        problem = f"{name} has both generate_vmap_rule=True and a vmap staticmethod."
+        raise RuntimeError(located(problem, "Remove one of the two."))
+    if any(isinstance(x, Tensor) for x in call.kwargs.values()):
+        problem = f"The vmap staticmethod of {name} gets no in_dims for kwarg-only Tensor args."
+        raise NotImplementedError(located(problem, "Pass tensors by position."))
+
+
+def _marked(
+    trace: Trace, call: Application, backward: Traced | None, jvp: Traced | None
+) -> list[Tensor]:
+    """The outputs, through a node whose inputs are `(*outputs, *inputs, *what rules read)`."""
+    count = len(call.outputs)
+    # Copies, so that autograd does not object if the caller writes to one of these later.
+    tensors: list[Tensor] = [trace.wrap(trace.view_of(y).read()) for y in call.outputs]
+    tensors += [x.clone() if x.requires_grad else x for x in call.originals]
+    traced = [rule for rule in (backward, jvp) if rule]
+    for rule in traced:
+        tensors += rule.residuals
+    numbers = [number for rule in traced for number in rule.numbers]
+
+    placed: dict[Traced | None, Rule] = {}
+    residual, number = count + len(call.inputs), len(tensors)
+    for rule in traced:
+        placed[rule] = rule.placed(count, residual, number)
+        residual, number = residual + len(rule.residuals), number + len(rule.numbers)
+    pull, push = placed.get(backward), placed.get(jvp)
+    materializes = call.ctx is not None and call.ctx.materialize_grads
+    site = None if _is_complete(call, pull, materializes) else site_of(trace, call)
+    rules = _FunctionRules(
+        call.callback.name, len(call.inputs), call.smooth_outputs, materializes, pull, push, site
+    )
+
+    def mark(*values: Value) -> list[Value]:
+        floats, rest = values[: len(numbers)], values[len(numbers) :]
+        marked = Custom(rules, count).emit(*map(Detach(), rest[:count]), *rest[count:], *floats)
+        return [y if flag else Detach()(y) for y, flag in zip(marked, call.smooth_outputs)]
+
+    graph = build_graph(mark, [*[NUMBER] * len(numbers), *map(Type.of, tensors)])
+    return list(Program(graph, numbers, None)(*tensors))
+
+
+def _is_complete(call: Application, backward: Rule | None, materializes: bool) -> bool:
+    """Whether this rule serves every need. Without a site, a changing float keeps the graph."""
+    if backward is None or call.callback.has_jvp or defines(call.function, "vmap"):
+        return False
+    has_one_pattern = materializes or sum(call.smooth_outputs) == 1
+    return has_one_pattern and backward.wanted == call.smooth_inputs
+
+
+def _within(some: Sequence[bool], others: Sequence[bool]) -> bool:
+    return all(b for a, b in zip(some, others) if a)
+
+
+@dataclass(frozen=True)
+class _FunctionRules(Rules):
+    name: str
+    inputs: int  # how many tensors the Function takes
+    smooth: Flags  # its outputs that have derivatives
+    materializes: bool
+    backward: Rule | None
+    forward: Rule | None
+    site: Site | None
+
+    def _own(self, items: Sequence[Any]) -> Any:
+        """The part of the node's inputs that are the Function's."""
+        return items[len(self.smooth) : len(self.smooth) + self.inputs]
+
+    def _rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
+        rule = self.forward if is_forward else self.backward
+        serves = rule and _within(wanted, rule.wanted) and _within(given, rule.given)
+        if self.site is None or (rule and serves and (self.materializes or given == rule.given)):
+            return rule
+        if serves and not self.site.is_repeatable:
+            return rule  # with zeros for the missing seeds
+        return self.site.rule(is_forward, given, wanted)
+
+    def _smooth_inputs(self, flags: Sequence[bool]) -> Flags:
+        smooth = self.site.smooth_inputs if self.site else self.backward.wanted  # type: ignore[union-attr]
+        return tuple(a and b for a, b in zip(self._own(flags), smooth))
+
+    def _foreign(self, outputs: Values) -> Foreign:
+        assert self.site is not None
+        return Foreign(self.site.callback, tuple(y.type for y in outputs))
+
+    def _require_backward(self, missing: str) -> None:
+        if self.site and backward_of(self.site.function) is None:
+            problem = f"{self.name} defines {missing}, so it has no such derivative."
+            advice = "You must implement the backward method, or detach its inputs."
+            raise NotImplementedError(located(problem, advice, current_builder().source))
+
+    def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
+        wrt, found = self._smooth_inputs(wanted), [None] * len(inputs)
+        if not any(wrt):
+            return found
+        self._require_backward("no backward")
+        if rule := self._rule(False, tuple(c is not None for c in cotangents), wrt):
+            own = rule([*inputs, *outputs], cotangents)
+        else:
+            own = self._foreign(outputs).vjp(self._own(inputs), outputs, cotangents, wrt)
+        return [*found[: len(outputs)], *own, *found[len(outputs) + self.inputs :]]
+
+    def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+        wrt = self._smooth_inputs([t is not None for t in tangents])
+        seeds = [t if flag else None for t, flag in zip(self._own(tangents), wrt)]
+        if not any(wrt):
+            return [None] * len(outputs)
+        if self.site and self.site.callback.has_jvp:
+            if rule := self._rule(True, wrt, self.smooth):
+                return rule([*inputs, *outputs], seeds)
+        else:
+            self._require_backward("neither jvp nor backward")
+            rule = self._rule(False, self.smooth, wrt)
+            if rule:
+                return rule.transposed([*inputs, *outputs], seeds)
+        return self._foreign(outputs).jvp(self._own(inputs), outputs, seeds)
+
+    def map(self, inputs: Values, mapped: Flags, size: int) -> Values | None:
+        if self.site is None or not any(self._own(mapped)):
+            return None
+        return self.site.map(self._own(inputs), self._own(mapped), size)

@@ -1,0 +1,81 @@
+"""Operators from outside ATen: `torch.library`, and C++ extensions that register theirs."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.tracing.core.modes import Handler, Recording, chooses_handler, overrides, untraced
+from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.interop.calls import Invocation, Tree, call_foreign
+from plait.tracing.interop.functions import apply_function
+
+_PYTORCHS_OWN = ("aten::", "prim::", "prims::")
+# PyTorch code that is traced in place of the operator of that name.
+stand_ins: dict[str, Callable[..., Any]] = {}
+
+
+@overrides(_torch.OpOverload, _torch.OpOverloadPacket)
+def _call(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Seen from Python, above the operator's own autograd."""
+    if _torch.operator_name(op).startswith(_PYTORCHS_OWN):
+        return op(*args, **kwargs)
+    if stand_in := stand_ins.get(_torch.operator_name(op)):
+        return stand_in(*args, **kwargs)
+    rules = _torch.python_rules_of(op)
+    function = _as_function(getattr(op, "default", op), *rules) if any(rules) else None
+    with Recording(trace):
+        if function is None:
+            return _as_node(trace, op, args, kwargs)
+        arguments = _torch.schema_of(function.operator).arguments[len(args) :]
+        rest = [kwargs.get(argument.name, argument.default_value) for argument in arguments]
+        return apply_function(trace, function, (*args, *rest), {})
+
+
+def _as_node(trace: Trace, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+    callback = Invocation(op, _torch.operator_name(op), Tree((args, kwargs), tensors))
+    if callback.name.startswith("profiler::"):
+        with untraced():
+            return op(*args, **kwargs)
+    return call_foreign(trace, callback, tensors)
+
+
+@lru_cache(maxsize=1024)
+def _as_function(op: Any, setup_context: Any, backward: Any, vmap: Any) -> Any:
+    """A `custom_op` as a Function, so that its Python rules are traced. None if it is not one."""
+    schema = _torch.schema_of(op)
+    kinds = [str(x.type) for x in (*schema.arguments, *schema.returns)]
+    has_lists = any(kind.startswith("List") and "Tensor" in kind for kind in kinds)
+    if has_lists or schema.is_mutable or any(x.kwarg_only for x in schema.arguments):
+        return None
+
+    def forward(*args: Any) -> Any:
+        return op(*args) if tracing.trace is None else _as_node(tracing.trace, op, args, {})
+
+    def remember(ctx: Any, inputs: Any, output: Any) -> None:
+        if setup_context:
+            setup_context(ctx=ctx, inputs=inputs, output=output)
+
+    methods = {"forward": forward, "setup_context": remember, "backward": backward, "vmap": vmap}
+    members = {name: staticmethod(method) for name, method in methods.items() if method}
+    return type(_torch.operator_name(op), (torch.autograd.Function,), {**members, "operator": op})
+
+
+@chooses_handler
+def _called_from_cpp(op: Any) -> Handler | None:
+    """Below autograd, the operator's own derivative has been passed already."""
+    name = _torch.operator_name(op)
+    if name.startswith((*_PYTORCHS_OWN, "c10d::")):  # `collectives` handles the last
+        return None
+
+    def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+        if name.startswith("profiler::"):
+            return op(*args, **kwargs)
+        raise NeedsStorage(name)
+
+    return handler

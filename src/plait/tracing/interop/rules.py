@@ -1,0 +1,177 @@
+"""Tracing a derivative rule, whose seeds are placeholders."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ir.errors import ConcretizationError
+from plait.ops.base import Primitive
+from plait.ops.checks import Guard
+from plait.ops.constants import full
+from plait.ops.foreign import Callback, Foreign, history
+from plait.tracing.core.modes import Recording, untraced
+from plait.tracing.core.picked import require_faithful
+from plait.tracing.core.storage import NeedsStorage, enclosed
+from plait.tracing.core.trace import NUMBER, Trace
+from plait.tracing.core.tracer import Tracer, become, escaped_error
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.surroundings import Surroundings
+from plait.transforms.analysis import dependents, pick
+from plait.transforms.simplify import simplify
+
+
+@dataclass
+class Closure:
+    """A traced function: `(*numbers, *operands, *placeholders) -> results`."""
+
+    graph: Graph
+    numbers: tuple[float, ...]
+    operands: list[Tensor]
+    publishes: bool  # whether it kept tracers, which get their values when the graph runs
+
+
+@dataclass(frozen=True, eq=False)
+class _Publish(Primitive):
+    """Its first input. On the way, the tracers that a rule kept turn into the other inputs."""
+
+    kept: list[weakref.ref[Tracer]] = field(repr=False)
+
+    is_view = True
+
+    def infer(self, x: Type, *values: Type) -> Type:
+        return x
+
+    def run(self, x: Tensor, *values: Tensor) -> Tensor:
+        for ref, value in zip(self.kept, values):
+            if type(tracer := ref()) is Tracer:
+                become(tracer, value.detach().clone())
+        return x
+
+    def batch(self, x: Value, *values: Value) -> Value:
+        return x  # as with any tensor that escapes from `vmap`, no one value is right
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return tangents[0]
+
+
+def trace_closure(
+    parent: Trace | None, body: Callable[..., Sequence[Tensor]], types: Sequence[Type], order: int
+) -> Closure:
+    """Trace `body` on placeholders. `order` is what it adds to the derivatives that are expected.
+
+    Raises `NoValue` if the function can be run only once the values are known.
+    """
+    trace = Trace(parent, order=order, refuses_draws=parent is None)
+    placeholders = [Value(type) for type in types]
+    surroundings = Surroundings(trace, ())
+    try:
+        with Recording(trace), enclosed(), torch.enable_grad(), _torch.autocast_off():
+            results = _values(trace, body, placeholders)
+        if any(operand.is_written for operand in trace.operands):
+            raise ConcretizationError
+        surroundings.fill_caches(())
+        kept = settle(trace, placeholders)
+        if kept:
+            trace.mark_single_use()
+            publish = _Publish(list(map(weakref.ref, kept)))
+            values = [tracer.traced.read() for tracer in kept]
+            results = [trace.emit(publish, (y, *values))[0] for y in results]
+        graph = prune(Graph([*trace.numbers, *trace.inputs, *placeholders], trace.nodes, results))
+        operands = [x.tensor for x in trace.operands]
+        return Closure(graph, tuple(trace.numbers.values()), operands, bool(kept))
+    except Exception:
+        with contextlib.suppress(Exception):
+            surroundings.fill_caches(())
+            settle(trace, placeholders)
+        raise
+    finally:
+        trace.close()
+
+
+def _values(
+    trace: Trace, body: Callable[..., Sequence[Tensor]], inputs: list[Value]
+) -> list[Value]:
+    since = _torch.next_node_number()
+    results = body(*map(trace.wrap, inputs))
+    require_faithful(trace)
+    if has_foreign_nodes(trace, results, since):
+        raise NeedsStorage("A C++ Function in a rule")
+    return [trace.view_of(y).read() for y in results]
+
+
+def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
+    """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
+    return trace.has_hidden_operations and any(
+        "CppNode" in node.name() for node in history(results, since)
+    )
+
+
+def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
+    """Do now what needs no `unknown` value: check guards, and fill caches such as a mask's.
+
+    Returns the tracers that are still alive and do need one.
+    """
+    alive = trace.live_tracers()
+    if not alive and not trace.has_guards:
+        return []
+    operands = [x for x in trace.operands if x.value not in unknown]
+    known = [*trace.numbers, *(x.value for x in operands)]
+    values = [tracer.traced.read() for tracer in alive]
+    graph = simplify(Graph([*known, *unknown], trace.nodes, values))
+    waiting = dependents(graph, [False] * len(known) + [True] * len(unknown))
+    is_ready = [y not in waiting for y in graph.outputs]
+    ready = pick(graph.outputs, is_ready)
+    guards = [x for x in graph.nodes if isinstance(x.op, Guard) and waiting.isdisjoint(x.inputs)]
+    needed = prune(graph, ready + [x for node in guards for x in node.inputs], effects=False)
+    early = Graph(graph.inputs[: len(known)], [*needed.nodes, *guards], ready)
+    results = Program(early, tuple(trace.numbers.values()), None)(*[x.tensor for x in operands])
+    for tracer, value in zip(pick(alive, is_ready), results):
+        become(tracer, value)
+    return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
+
+
+class _Current(Callback):
+    """What a tensor holds when the graph runs, since an optimizer may have changed it."""
+
+    name = "a tensor that a rule reads"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return [self.tensor]
+
+
+def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
+    """The graph of `body`, apart from any trace in progress."""
+    with untraced():
+        closure = trace_closure(None, body, types, order=1)
+        if Tracer in map(type, closure.operands):
+            raise escaped_error()
+        tables = [Foreign(_Current(x), (Type.of(x),)) for x in closure.operands]
+
+    def apply(*values: Value) -> list[Value]:
+        known = [full(NUMBER, x) for x in closure.numbers] + [table() for table in tables]
+        return inline(closure.graph, [*known, *values])
+
+    return build_graph(apply, types)
+
+
+def expected_order(trace: Trace, is_tracked: bool) -> int:
+    """How many derivatives will probably be taken of what is computed here.
+
+    `is_tracked` says whether autograd sees it, and may ask for one from inside or outside.
+    """
+    lineage = list(trace.lineage())
+    asked = sum(level.order for level in lineage if level.order > 0)
+    if is_tracked:
+        outside = (x for level in lineage for x in level.operands if type(x.tensor) is not Tracer)
+        asked += not asked or any(operand.had_history for operand in outside)
+    return asked + sum(level.order for level in lineage if level.order < 0)

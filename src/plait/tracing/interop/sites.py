@@ -1,0 +1,269 @@
+"""A Function's rules as graphs: traced with a call's own `ctx`, or later by repeating the call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Type, Value, inline, located
+from plait.ir.errors import ConcretizationError
+from plait.ir.threads import Local, new_lock
+from plait.ops.foreign import Foreign
+from plait.tracing.core.guards import CodeWatcher, Snapshot
+from plait.tracing.core.storage import needs_storage
+from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.calls import Invocation, Tree
+from plait.tracing.interop.context import (
+    Application,
+    backward_of,
+    defines,
+    is_once_differentiable,
+    position,
+)
+from plait.tracing.interop.rules import trace_alone, trace_closure
+from plait.transforms.analysis import Flags, pick, unpick
+from plait.transforms.batching import stacked
+from plait.transforms.custom import Rule, final
+
+_MOST_SITES = 512
+
+
+@dataclass(eq=False)
+class Traced:
+    """A rule, and what its graph reads: `(*numbers, *operands, *seeds)`."""
+
+    rule: Rule
+    numbers: tuple[float, ...]
+    # For each operand, the Function's "input" or "output" or the "residual" that it is.
+    operands: list[tuple[str, int]]
+    residuals: list[Tensor]
+
+    def placed(self, outputs: int, residuals: int, numbers: int) -> Rule:
+        """The rule for a node whose inputs hold these at the given offsets. Its outputs follow."""
+        starts = {"input": outputs, "output": -outputs, "residual": residuals}
+        slots = [*range(numbers, numbers + len(self.numbers))]
+        return replace(self.rule, slots=(*slots, *(starts[kind] + i for kind, i in self.operands)))
+
+
+def trace_rule(
+    trace: Trace, call: Application, is_forward: bool, given: Flags, wanted: Flags
+) -> Traced:
+    """The `jvp` or the `backward` of `call`, for the `given` seeds."""
+    types = [Type.of(x) for x in pick(call.inputs if is_forward else call.outputs, given)]
+    found: list[bool] = []
+
+    def body(has_graph: bool, *seeds: Tensor) -> list[Any]:
+        with torch.set_grad_enabled(has_graph):
+            results = (call.jvp if is_forward else call.backward)(unpick(seeds, given), wanted)
+        found[:] = [y is not None for y in results]
+        return pick(results, found)
+
+    is_marked = not is_forward and is_once_differentiable(backward_of(call.function))
+    has_graph = not is_marked
+    try:
+        closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
+    except RuntimeError as error:
+        if "out=" not in str(error) and "in-place operation" not in str(error):
+            raise
+        has_graph = False  # it was written for autograd to be off
+        closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
+    graph = closure.graph if has_graph else final(closure.graph, call.callback.name, is_marked)
+    traced = Traced(Rule(graph, given, wanted, tuple(found)), closure.numbers, [], [])
+    for x in closure.operands:
+        if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
+            traced.operands.append(("input", i))
+        elif (i := position(x, call.outputs)) is not None and call.smooth_outputs[i]:
+            traced.operands.append(("output", i))
+        else:
+            traced.operands.append(("residual", len(traced.residuals)))
+            # What forward computed has no history, unless it turned autograd on.
+            traced.residuals.append(x if x.requires_grad else x.detach())
+    return traced
+
+
+class VmapInfo(NamedTuple):
+    """What a `vmap` rule is told."""
+
+    batch_size: int
+    randomness: str
+
+
+class _Asking(Local):
+    site: "Site | None" = None
+
+
+_asking = _Asking()
+
+
+class Site:
+    """A Function with its arguments' types and values, but no tensors. It can repeat the call.
+
+    Passes remember what a site gave them, so it is replaced once anything that it read changes.
+    """
+
+    def __init__(self, call: Application, randomness: str) -> None:
+        self.function, self.callback, self.randomness = call.function, call.callback, randomness
+        self.smooth_inputs, self.has_context = call.smooth_inputs, call.ctx is not None
+        self.is_repeatable = not call.is_entangled
+        self.input_types = list(map(Type.of, call.inputs))
+        self.output_types = list(map(Type.of, call.outputs))
+        self._snapshots: list[Snapshot] = []
+        self._inner: set[Site] = set()  # those of the Functions that its rules call
+        self._answers: dict[Any, Any] = {}
+
+    def holds(self) -> bool:
+        todo, seen = [self], {self}
+        while todo:
+            site = todo.pop()
+            if not all(snapshot.holds() for snapshot in site._snapshots):
+                return False
+            todo += site._inner - seen
+            seen |= site._inner
+        return True
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        outer, _asking.site = _asking.site, self
+        try:
+            with CodeWatcher() as watcher:
+                yield
+        finally:
+            _asking.site = outer
+        roots = [self.function, *self.callback.arguments.leaves]
+        self._snapshots.append(Snapshot(roots, watcher.codes))
+
+    def _answer(self, method: Callable[..., Any], *question: Any) -> Any:
+        if not self.is_repeatable:
+            problem = (
+                f"{self.callback.name} reaches tensors by other ways than its arguments, "
+                "so plait cannot call it again for this rule."
+            )
+            raise NotImplementedError(
+                located(problem, "Pass apply only tensors and plain values.", self.callback.source)
+            )
+        key = (method.__name__, *question)
+        if key not in self._answers:
+            if len(self._answers) >= 64:
+                self._answers.clear()
+            with self._watched():
+                self._answers[key] = method(*question)
+        return self._answers[key]
+
+    def rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
+        """None if it takes real tensors. Running it on those then raises what it raised here."""
+        return (
+            self._answer(self._trace_rule, is_forward, given, wanted) if self.has_context else None
+        )
+
+    def _trace_rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
+        inputs, outputs = len(self.input_types), len(self.output_types)
+        needs, rules = given if is_forward else wanted, []
+
+        def repeat(*tensors: Tensor) -> Sequence[Tensor]:
+            trace = tracing.trace
+            assert trace is not None
+            xs = [x.requires_grad_(flag).clone() for x, flag in zip(tensors, needs)]
+            call = Application(self.function, *self.callback.arguments.fill(xs))
+            call.forward(trace, needs)
+            traced = trace_rule(trace, call, is_forward, given, wanted)
+            rules.append(traced.rule)
+            pools = {"input": call.originals, "output": tensors[inputs:]}
+            operands = [pools.get(kind, traced.residuals)[i] for kind, i in traced.operands]
+            program = Program(traced.rule.graph, traced.numbers, None)
+            return program(*operands, *tensors[inputs + outputs :])
+
+        seeds = pick(self.input_types if is_forward else self.output_types, given)
+        try:
+            graph = trace_alone(repeat, [*self.input_types, *self.output_types, *seeds])
+        except Exception:
+            return None
+        slots = (*range(outputs, outputs + inputs), *range(-outputs, 0))
+        return replace(rules[0], graph=graph, slots=slots)
+
+    def map(self, inputs: Sequence[Value], mapped: Flags, size: int) -> Sequence[Value] | None:
+        """The outputs by the Function's `vmap`, if it has one."""
+        if not defines(self.function, "vmap"):
+            return None
+        rule = self._answer(self._trace_map, mapped, size)
+        return inline(rule, inputs) if isinstance(rule, Graph) else rule and rule.emit(*inputs)
+
+    def _trace_map(self, mapped: Flags, size: int) -> Graph | Foreign | None:
+        run = functools.partial(self._run_vmap, mapped, size)
+        try:
+            return trace_alone(run, stacked(self.input_types, mapped, size))
+        except Exception as error:
+            if "randomness error mode" in str(error):
+                return None  # the trace has drawn each example's numbers already
+            if not isinstance(error, ConcretizationError) and not needs_storage(error):
+                raise
+        holes = Tree(([torch.empty(0)] * len(mapped), {}), [])
+        return Foreign(Invocation(run, self.callback.name, holes), self._stacked_outputs(size))
+
+    def _stacked_outputs(self, size: int) -> tuple[Type, ...]:
+        return tuple(type.with_shape((size, *type.shape)) for type in self.output_types)
+
+    def _run_vmap(self, mapped: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
+        arguments = self.callback.arguments
+        args, kwargs = arguments.fill([x.clone() for x in tensors])
+        in_dims, _ = arguments.fill([0 if flag else None for flag in mapped], blank=True)
+        with torch.no_grad():
+            answer = self.function.vmap(VmapInfo(size, self.randomness), in_dims, *args, **kwargs)
+        if not isinstance(answer, tuple) or len(answer) != 2:
+            got = f"{len(answer)} returns" if isinstance(answer, tuple) else f"a {type(answer)}"
+            raise self._vmap_error(
+                f"to have two returns, an output and out_dims. Got {got} instead"
+            )
+        leaves, structure = _torch.flatten_tree(answer[0])
+        dims = _torch.spread_over_tree(answer[1], structure)
+        if dims is None:
+            raise self._vmap_error(
+                "to match out_dims to its output, but it returned an incompatible pair"
+            )
+        results = [
+            y.expand(size, *y.shape) if dim is None else y.movedim(dim, 0)
+            for y, dim in zip(leaves, dims)
+            if isinstance(y, Tensor)
+        ]
+        got = ", ".join(str(Type.of(y)) for y in results)
+        want = ", ".join(map(str, self._stacked_outputs(size)))
+        if got != want:
+            raise self._vmap_error(f"to return {want} as forward does, not {got}")
+        return results
+
+    def _vmap_error(self, expectation: str) -> RuntimeError:
+        problem = f"{self.callback.name}: Expected the vmap staticmethod {expectation}."
+        return RuntimeError(located(problem, source=self.callback.source))
+
+
+_sites: dict[Any, Site] = {}
+_lock = new_lock()
+
+
+def site_of(trace: Trace, call: Application) -> Site:
+    """One site for equal calls, so that their graphs are equal."""
+    batches = [level.batch for level in trace.lineage() if level.batch]
+    inherited = _asking.site.randomness if _asking.site else "error"
+    randomness = batches[0].randomness if batches else inherited
+    key = (
+        call.callback,
+        randomness,
+        call.ctx is None,
+        call.is_entangled,
+        *map(Type.of, call.inputs + call.outputs),
+    )
+    with _lock:
+        site = _sites.pop(key, None)
+        if site is None or not site.holds():
+            site = Site(call, randomness)
+        _sites[key] = site
+        if len(_sites) > _MOST_SITES:
+            del _sites[next(iter(_sites))]
+    if _asking.site is not None:
+        _asking.site._inner.add(site)
+    return site

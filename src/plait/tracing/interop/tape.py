@@ -1,0 +1,183 @@
+"""Gradients that only PyTorch's autograd knows: those of hooks and of C++ Functions.
+
+Autograd has recorded the whole trace. Where its record says more than the operations do, the
+results get one marker, whose rule is autograd's own backward pass, traced.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Type, Value, current_builder, located
+from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.trace import Trace
+from plait.tracing.execute.revisits import TAPE
+from plait.tracing.interop.rules import Closure, expected_order, has_foreign_nodes, trace_closure
+from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
+from plait.transforms.simplify import simplify
+
+
+def read_results(
+    trace: Trace, arguments: Sequence[Tensor], results: Sequence[Tensor], since: int
+) -> list[Value]:
+    """The values of `results`, with the derivatives that autograd's nodes from `since` on give."""
+    values = [trace.view_of(y).read() for y in results]
+    is_foreign = has_foreign_nodes(trace, results, since)
+    if not trace.has_hooks and not is_foreign:
+        return values
+    sources = [*arguments, *(x.tensor for x in trace.operands[len(arguments) :])]
+    is_live = [x.requires_grad for x in sources]
+    is_tracked = [y.requires_grad for y in results]
+    if not any(is_live) or not any(is_tracked):
+        return values
+    if any(x.is_written and x.view.cell.is_recorded for x in pick(trace.operands, is_live)):
+        raise NeedsStorage("A backward pass through an input that is overwritten")
+    captured = pick(sources[len(arguments) :], is_live[len(arguments) :])
+    with _sealed(pick(sources, is_live), captured):
+        tape = _Tape(trace, sources, len(arguments))
+        marked = iter(tape.marked(pick(results, is_tracked), is_foreign))
+    return [next(marked) if flag else value for value, flag in zip(values, is_tracked)]
+
+
+@contextlib.contextmanager
+def _sealed(sources: Sequence[Tensor], captured: Sequence[Tensor]) -> Iterator[None]:
+    """Stop the backward pass at the trace's inputs. What lies beyond them is autograd's outside."""
+    nodes = filter(None, (x.grad_fn for x in sources))
+    handles = [node.register_prehook(lambda grads: (None,) * len(grads)) for node in nodes]
+    hooks = [(table, dict(table)) for table in map(_torch.tensor_hooks, captured)]
+    try:
+        for table, _ in hooks:
+            table.clear()
+        yield
+    finally:
+        for table, entries in hooks:
+            table.update(entries)
+        for handle in handles:
+            handle.remove()
+
+
+class _Pass(NamedTuple):
+    """One backward pass, traced from the `seeded` ones among the marked tensors."""
+
+    closure: Closure
+    seeded: Flags
+    found: Flags
+
+
+class _Tape:
+    """Marks the results together with what autograd has saved on the way to them.
+
+    A backward pass reads only saved tensors, so one that may start from any of them serves every
+    order. Hooks can tell a missing gradient from a zero, so likely starts get their own passes.
+    """
+
+    def __init__(self, trace: Trace, sources: list[Tensor], arguments: int) -> None:
+        self.trace, self.sources, self.arguments = trace, sources, arguments
+        self.wanted = tuple(x.requires_grad for x in sources)
+
+    def marked(self, results: list[Tensor], is_foreign: bool) -> list[Value]:
+        trace, tensors = self.trace, list(results)
+        passes = [self._backward(tensors, (True,) * len(results))]
+        first = passes[0].closure
+        # Another pass would run the hooks again, and hand out tensors that never get a value.
+        if not first.publishes and self._may_differentiate_twice():
+            known = {_identity(x) for x in self.sources}
+            saved = {
+                _identity(x): x for x in first.operands if x.grad_fn and _identity(x) not in known
+            }
+            tensors += saved.values()
+            used = self._used_for_arguments(passes[0])
+            if trace.has_hooks and used & saved.keys():
+                seeded = (False,) * len(results) + tuple(key in used for key in saved)
+                passes.append(self._backward(tensors, seeded))
+            passes.append(self._backward(tensors, (True,) * len(tensors)))
+        inputs = [*(trace.view_of(y).read() for y in tensors)]
+        inputs += [x.value for x in trace.operands[: len(self.sources)]]
+        places = {_identity(y): i - len(tensors) for i, y in enumerate(tensors)}
+        sources = set(map(_identity, self.sources))
+        rules = []
+        for closure, seeded, found in passes:
+            slots = [*range(len(inputs), len(inputs) + len(closure.numbers))]
+            inputs += map(trace.add_number, closure.numbers)
+            for x in closure.operands:
+                if len(passes) > 1 and _identity(x) in places:
+                    slots.append(places[_identity(x)])
+                    continue
+                value = trace.view_of(x).read()
+                if len(passes) == 1 and x.requires_grad and _identity(x) not in sources:
+                    (value,) = trace.emit(Custom(_TapeRules((), 0, False), 1), (value,))
+                slots.append(len(inputs))
+                inputs.append(value)
+            seeded += (False,) * (len(tensors) - len(seeded))
+            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots)))
+        marker = Custom(_TapeRules(tuple(rules), len(self.sources), is_foreign), len(tensors))
+        return list(trace.emit(marker, tuple(inputs))[: len(results)])
+
+    def _may_differentiate_twice(self) -> bool:
+        lineage = list(self.trace.lineage())
+        is_open = lineage[-1].is_reused or not any(level.order for level in lineage)
+        return is_open or expected_order(self.trace, True) > 1
+
+    def _backward(self, tensors: list[Tensor], seeded: Flags) -> _Pass:
+        ys, found = pick(tensors, seeded), list[bool]()
+
+        def backward(*seeds: Tensor) -> list[Any]:
+            xs = pick(self.sources, self.wanted)
+            grads = torch.autograd.grad(ys, xs, seeds, True, True, allow_unused=True)
+            found[:] = [g is not None for g in unpick(grads, self.wanted)]
+            return [g for g in grads if g is not None]
+
+        try:
+            closure = trace_closure(self.trace, backward, list(map(Type.of, ys)), order=-1)
+        except Exception as error:
+            raise NeedsStorage("A backward hook or a C++ Function") from error
+        return _Pass(closure, seeded, tuple(found))
+
+    def _used_for_arguments(self, first: _Pass) -> set[Hashable]:
+        """The saved tensors that the gradients which this transform takes are computed from."""
+        graph, closure = simplify(first.closure.graph), first.closure
+        count = sum(first.found[: self.arguments] if self.trace.order else first.found)
+        used = influences(graph, [i < count for i in range(len(graph.outputs))])
+        values = graph.inputs[len(closure.numbers) :]
+        return {_identity(x) for x, value in zip(closure.operands, values) if value in used}
+
+
+def _identity(x: Tensor) -> Hashable:
+    """Autograd unpacks a saved result as a new object each time."""
+    return (x.grad_fn, x.output_nr) if x.grad_fn else id(x)
+
+
+@dataclass(frozen=True)
+class _TapeRules(Rules):
+    """For a node whose inputs are `(*marked, *the trace's inputs, *what the passes read)`."""
+
+    passes: tuple[Rule, ...]
+    inputs: int
+    is_foreign: bool
+    name = TAPE
+
+    def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
+        given = [c is not None for c in cotangents]
+        for rule in self.passes:
+            if all(pick(rule.given, given)):
+                found = [*[None] * len(outputs), *rule([*inputs, *outputs], cotangents)]
+                return found + [None] * (len(inputs) - len(found))
+        problem = "plait cannot differentiate this gradient, which passed through a backward hook."
+        advice = "Remove any hook that keeps the tensors it is given."
+        raise NotImplementedError(located(problem, advice, current_builder().source))
+
+    def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
+        if not self.is_foreign:
+            return tangents[: len(outputs)]  # as in PyTorch, forward mode runs no hooks
+        rule, seeds = self.passes[-1], tangents[len(outputs) :][: self.inputs]
+        if not all(pick(rule.wanted, [t is not None for t in seeds])):
+            problem = "Forward mode reaches a C++ Function through a tensor that autograd ignored."
+            advice = "Make that tensor require grad, or use reverse mode."
+            raise NotImplementedError(located(problem, advice, current_builder().source))
+        return rule.transposed([*inputs, *outputs], seeds)

@@ -1,0 +1,1 @@
+"""Random operators. Each sample is drawn outside the graph and becomes one of its inputs."""

@@ -1,0 +1,310 @@
+"""PyTorch's random operators, as draws.
+
+Each consumes the generator exactly as it does in eager code. One whose distribution is given by
+tensors is written as a function of a fixed distribution where PyTorch computes it that way.
+The rest, the rejection samplers, ask for their parameters' values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Graph, Shape, Source, located, prune, user_source, warn_once
+from plait.ops.checks import Require
+from plait.ops.markers import Detach
+from plait.ops.sampling import GammaSample
+from plait.tracing.aten import dispatch
+from plait.tracing.core.modes import Handler, Recording, chooses_handler, untraced
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Layout
+from plait.tracing.execute.concretization import Rows, evaluate
+from plait.tracing.rng.draws import Draw, active_examples, drawn, draws_per_example
+from plait.transforms.simplify import simplify
+
+aten = torch.ops.aten
+
+_SAMPLERS: dict[str, Callable[..., Any]] = {}
+
+
+def _samples(*names: str) -> Callable[[Handler], Handler]:
+    """Register `sampler(trace, op, arguments by name)` for operators or overloads."""
+
+    def register(sampler: Handler) -> Handler:
+        _SAMPLERS.update(dict.fromkeys(names, sampler))
+        return sampler
+
+    return register
+
+
+@chooses_handler
+def _choose(op: Any) -> Handler | None:
+    if op.namespace != "aten" or _torch.is_composite(op):
+        return None
+    sampler = _SAMPLERS.get(op.__name__) or _SAMPLERS.get(op.overloadpacket.__name__)
+    arguments = _torch.schema_of(op).arguments
+    if sampler is None or any(argument.is_out for argument in arguments):
+        return None
+    names = [argument.name for argument in arguments]
+
+    def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+        with Recording(trace):
+            return sampler(trace, op, dict(zip(names, args), **kwargs))
+
+    return handler
+
+
+def _draw(
+    trace: Trace, op: Any, given: dict[str, Any], sample: Callable[[Shape], Tensor]
+) -> Tensor:
+    """`given` are the arguments that `sample` closes over, with layouts in place of tensors."""
+    settings = {name: x for name, x in given.items() if name != "generator"}
+    like = given.get("self")
+    device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
+    return drawn(trace, Draw((op, repr(settings)), sample, device, given.get("generator")))
+
+
+# Fixed distributions
+
+
+@_samples("rand", "randn", "randint", "normal.float_float")
+def _of_size(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    def sample(leading: Shape) -> Tensor:
+        return op(**given | {"size": [*leading, *given["size"]]})
+
+    return _draw(trace, op, given, sample)
+
+
+@_samples("randperm")
+def _permutation(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    def sample(leading: Shape) -> Tensor:
+        dtype, device = given.get("dtype") or torch.int64, given.get("device")
+        result = torch.empty((*leading, given["n"]), dtype=dtype, device=device)
+        for row in result.flatten(0, -2) if leading else [result]:
+            row.copy_(op(**given))
+        return result
+
+    return _draw(trace, op, given, sample)
+
+
+@_samples("rand_like", "randn_like", "randint_like", "bernoulli.p", "normal_functional")
+@_samples("cauchy", "exponential", "geometric", "log_normal", "random", "uniform")
+def _like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    """An operator that reads only the layout of its first argument."""
+    layout = trace.view_of(given["self"]).layout
+    given = given | {"self": layout}
+    if isinstance(given.get("high"), Tensor):
+        given["high"] = int(given["high"])
+        op = aten.randint_like.generator if "generator" in given else aten.randint_like.default
+
+    def sample(leading: Shape) -> Tensor:
+        rest = {name: x for name, x in given.items() if name != "self"}
+        result = op(_blank(layout, leading), **rest)
+        return result[1] if op is aten.native_dropout.default else result
+
+    return _draw(trace, op, given, sample)
+
+
+def _blank(layout: Layout, leading: Shape) -> Tensor:
+    """A tensor for all examples, laid out like the batch: strides decide who gets which number."""
+    shape, dtype, device = layout.type
+    if not leading:
+        return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device)
+    shape, strides, count = (*leading, *shape), layout.strides, len(leading)
+    order, spare, step = [], list(range(count)), 1
+    for dim in sorted(range(count, len(shape)), key=lambda dim: (strides[dim - count], -dim)):
+        if spare and shape[dim] > 1 and strides[dim - count] == step * shape[spare[-1]]:
+            step *= shape[spare[-1]]  # a gap that a mapped axis must have left
+            order.append(spare.pop())
+        step *= shape[dim]
+        order.append(dim)
+    order = order[::-1] if all(strides) else [dim for dim in range(len(shape)) if dim not in spare]
+    return torch.empty_permuted(shape, spare + order, dtype=dtype, device=device)
+
+
+@_samples("bernoulli_.float", "cauchy_", "exponential_", "geometric_", "log_normal_")
+@_samples("normal_", "random_", "uniform_")
+def _fill(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    _require_room(trace, given["self"])
+    return _written(trace, given["self"], _like(trace, op, given))
+
+
+def _written(trace: Trace, target: Tensor, new: Tensor) -> Tensor:
+    dispatch.assign(trace, target, new)
+    return target
+
+
+@_samples("native_dropout")
+def _dropout(trace: Trace, op: Any, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    x, p = given["input"], given["p"]
+    if given["train"] is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _like(trace, op, {"self": x, "p": p, "train": True})
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+# Distributions given by tensors
+
+
+def _noise(trace: Trace, op: Any, like: Tensor, given: dict[str, Any], **settings: Any) -> Tensor:
+    return _like(trace, op, {"self": like, **settings, "generator": given.get("generator")})
+
+
+def _require(trace: Trace, holds: Tensor, problem: str) -> None:
+    trace.emit(Require(located(problem)), (trace.read(holds),))
+
+
+@_samples("normal")
+def _normal(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    mean, std = given["mean"], given.get("std", 1.0)
+    tensors = _parameters(trace, mean, std)
+    like = tensors[0].new_empty(torch.broadcast_tensors(*tensors)[0].shape)
+    if isinstance(std, Tensor):
+        _require(trace, std >= 0, "normal expects all elements of std >= 0.0")
+        spread = _noise(trace, aten.normal_.default, like, given) * std
+    else:
+        spread = _noise(trace, aten.normal_.default, like, given, mean=0.0, std=std)
+    outcome = trace.read((spread + mean).to(like.dtype))
+    return trace.wrap(trace.emit(Detach(), (outcome,))[0])
+
+
+@_samples("bernoulli.default", "bernoulli.Tensor", "bernoulli_.Tensor")
+def _bernoulli(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    x = given["self"]
+    if is_write := op is aten.bernoulli_.Tensor:
+        _require_room(trace, x)
+    (p,) = _parameters(trace, given.get("p", x))
+    _require(trace, (p >= 0) & (p <= 1), "bernoulli expects all elements of p to be in [0, 1]")
+    dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
+    like = torch.empty_like(x, dtype=dtype) if "p" in given else x.new_empty(x.shape, dtype=dtype)
+    outcome = (_noise(trace, aten.uniform_.default, like, given) < p).to(x.dtype)
+    return _written(trace, x, outcome) if is_write else outcome
+
+
+@_samples("multinomial")
+def _multinomial(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    (weights,), count = _parameters(trace, given["self"]), given["num_samples"]
+    with untraced():  # for PyTorch's checks of the shapes
+        ones = torch.ones((1,) * (weights.ndim - 1) + weights.shape[-1:], dtype=weights.dtype)
+        op(ones, count, given.get("replacement", False), generator=torch.Generator())
+    is_valid = (weights.isfinite() & (weights >= 0)).all(-1) & (weights.sum(-1) > 0)
+    problem = "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
+    _require(trace, is_valid, f"invalid multinomial distribution: {problem}")
+    if count == 1 or not given.get("replacement"):
+        race = weights / _noise(trace, aten.exponential_.default, weights, given)
+        return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
+    like = weights.new_empty((*weights.shape[:-1], count), dtype=torch.float64)
+    totals = weights.cumsum(-1)
+    shares = (totals / totals[..., -1:]).double()
+    return torch.searchsorted(shares, _noise(trace, aten.uniform_.default, like, given))
+
+
+@_samples("poisson", "binomial", "_sample_dirichlet")
+def _by_rejection(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    generator = given.get("generator")
+    parameters = torch.broadcast_tensors(*_parameters(trace, *given.values()))
+    return _tailored(trace, op, parameters, lambda *xs: op(*xs, generator))
+
+
+@_samples("_standard_gamma")
+def _gamma(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    inputs = trace.read(_by_rejection(trace, op, given)), trace.read(given["self"])
+    return trace.wrap(trace.emit(GammaSample(), inputs)[0])
+
+
+@_samples("rrelu_with_noise", "rrelu_with_noise_")
+def _random_relu(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    x, lower, upper = given["self"], given.get("lower", 1 / 8), given.get("upper", 1 / 3)
+
+    def slopes(x: Tensor) -> Tensor:
+        noise = torch.empty_like(x := x.contiguous())
+        aten.rrelu_with_noise(x, noise, lower, upper, True, given.get("generator"))
+        return noise
+
+    if given.get("training"):
+        y = x * _written(trace, given["noise"], _tailored(trace, op, _parameters(trace, x), slopes))
+    else:
+        y = aten.leaky_relu(x, (lower + upper) / 2)
+    return y if op is aten.rrelu_with_noise.default else _written(trace, x, y)
+
+
+def _tailored(
+    trace: Trace, op: Any, parameters: Sequence[Tensor], sampler: Callable[..., Tensor]
+) -> Tensor:
+    """Draw from the parameters' values. They have one shape, which the outcome has too."""
+    levels = [level for level in trace.lineage() if draws_per_example(level)][::-1]
+    rows = [evaluate(trace, x) for x in parameters]
+    if any(level.is_reused for level in trace.lineage()):
+        _warn_of_retracing(op, user_source())
+    trace.mark_single_use()
+
+    def sample(leading: Shape) -> Tensor:
+        examples = [active_examples(level.batch) for level in levels if level.batch]
+        outcome = sampler(*[_over(levels, list(map(len, examples)), x) for x in rows])
+        for dim, (own, whole) in enumerate(zip(examples, leading)):
+            if len(own) < whole:
+                blank = outcome.new_zeros(*outcome.shape[:dim], whole, *outcome.shape[dim + 1 :])
+                outcome = blank.index_copy_(dim, own.to(blank.device), outcome)
+        return outcome
+
+    x = parameters[0]
+    return drawn(trace, Draw((op, x.shape, x.dtype), sample, x.device, None, is_tailored=True))
+
+
+def _over(levels: Sequence[Trace], sizes: Sequence[int], rows: Rows) -> Tensor:
+    """`rows` with a leading axis for each of `levels`."""
+    axes = tuple(slice(None) if level in rows.levels else None for level in levels)
+    return rows.tensor[axes].expand((*sizes, *rows.tensor.shape[len(rows.levels) :]))
+
+
+def _warn_of_retracing(op: Any, source: Source | None) -> None:
+    problem = f"compile: {op} needs its parameters' values, so every call is traced again."
+    advice = "The answer is right, but slow. Draw outside the compiled function and pass it in."
+    warn_once(problem, advice, source)
+
+
+# What `vmap` cannot do
+
+
+def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
+    """The tensors among `arguments`, which must be the same wherever the draw is."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    for level in trace.lineage():
+        is_shared = level.batch is not None and level.batch.randomness == "same"
+        if is_shared and _varies(trace, tensors, level):
+            problem = "Vmap does not currently support same randomness with a batched tensor input"
+            raise RuntimeError(
+                located(
+                    f"{problem}: one draw cannot follow a distribution for each example.",
+                    "Use randomness='different', or scale and shift a draw such as torch.randn.",
+                )
+            )
+    return tensors
+
+
+def _varies(trace: Trace, tensors: Sequence[Tensor], level: Trace) -> bool:
+    """Whether any of `tensors` may differ between the examples of `level`."""
+    values = [trace.view_of(x).read() for x in tensors]
+    graph = Graph([*trace.numbers, *trace.inputs], trace.nodes, values)
+    graph = prune(simplify(prune(graph, effects=False)), effects=False)
+    used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
+    sources = {x for x, own in zip(trace.inputs, graph.inputs[len(trace.numbers) :]) if own in used}
+    operands = [x for x in trace.operands if x.value in sources]
+    if trace is level or trace.parent is None:
+        return any(x.is_mapped for x in operands)
+    return _varies(trace.parent, [x.tensor for x in operands], level)
+
+
+def _require_room(trace: Trace, target: Tensor) -> None:
+    """A tensor from outside a `vmap` has no room for the numbers of each example."""
+    for level in trace.lineage():
+        cell = level.view_of(target).cell
+        operand = next((x for x in level.operands if x.view.cell is cell), None)
+        if operand is None:
+            return
+        if draws_per_example(level) and not operand.is_mapped:
+            problem = "vmap: Cannot ask for different inplace randomness on an unbatched tensor."
+            raise RuntimeError(located(problem, "Draw a new tensor, or map over this one."))
+        target = operand.tensor

@@ -1,0 +1,76 @@
+"""Random numbers in a `while_loop`, which cannot be drawn in advance since its length is unknown.
+
+What is drawn in advance is a key for each example: a seed, the example's row, and the number of
+rows. The seed and the step's number then decide one table of outcomes. So the graph stays pure,
+and the backward pass meets the numbers that the forward pass did.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plait.ir import Shape, Type, Value
+from plait.ir.errors import ConcretizationError
+from plait.ir.threads import new_lock
+from plait.ops.base import Primitive
+from plait.tracing.core.modes import untraced
+from plait.tracing.core.trace import Trace
+from plait.tracing.rng.draws import Draw, default_generator, drawn
+
+_borrowing_generator = new_lock()
+
+
+def drawn_at_step(trace: Trace, draw: Draw) -> Tensor:
+    """The outcome of `draw` in a body whose first argument counts the steps."""
+    if draw.is_tailored:
+        raise ConcretizationError
+    keys = replace(draw, key=("keys", draw.key), sample=partial(_keys, draw), leading=())
+    key = trace.view_of(drawn(trace.parent, keys)).read()
+    with untraced():
+        outcome = Type.of(_table(draw, seed=0, rows=1)[0])
+    return trace.wrap(trace.emit(_Outcome(draw, outcome), (key, trace.operands[0].value))[0])
+
+
+def _keys(draw: Draw, leading: Shape) -> Tensor:
+    seed = torch.randint(2**62, (), generator=draw.generator, device=draw.device)
+    rows = torch.arange(math.prod(leading), device=draw.device).view(leading)
+    return torch.stack([seed.expand(leading), rows, torch.full_like(rows, rows.numel())], -1)
+
+
+def _table(draw: Draw, seed: int, rows: int) -> Tensor:
+    generator = draw.generator or default_generator(draw.device)
+    with _borrowing_generator:
+        state = generator.get_state()
+        try:
+            generator.manual_seed(seed)
+            return draw.sample((rows, *draw.leading))
+        finally:
+            generator.set_state(state)
+
+
+@dataclass(frozen=True)
+class _Outcome(Primitive):
+    """What `draw` gives for a key at a step. Both may have the same leading axes."""
+
+    draw: Draw = field(repr=False)
+    outcome: Type = field(repr=False)
+
+    def infer(self, key: Type, step: Type) -> Type:
+        return self.outcome.with_shape((*step.shape, *self.outcome.shape))
+
+    def run(self, key: Tensor, step: Tensor) -> Tensor:
+        seeds, rows, counts = key.reshape(-1, 3).unbind(1)
+        # An odd factor keeps the steps apart in the low bits, which seed the CPU's generator.
+        seeds = seeds + step.to(key.device).flatten() * 0x9E3779B1
+        shape, dtype, device = self.outcome
+        result = torch.empty((len(rows), *shape), dtype=dtype, device=device)
+        for seed in seeds.unique().tolist():
+            own = seeds == seed
+            result[own] = _table(self.draw, seed, int(counts[0]))[rows[own]]
+        return result.view((*step.shape, *shape))
+
+    def batch(self, key: Value, step: Value) -> Value:
+        return self(key, step)

@@ -1,0 +1,149 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from backends.native.harness import graph_of, is_one_kernel
+
+from plait.backends.native import backend as native
+from plait.backends.native import disk
+from plait.backends.native.cpu import jit, memory, oversubscription
+from plait.backends.native.cpu.compiled import compiled
+from plait.ops import pointwise as p
+from plait.ops.layout import reduce_sum
+
+
+def function(x):
+    y = p.tanh(x) * x + 1
+    return [y, reduce_sum(y * y, [0])]
+
+
+def expected(x):
+    y = x.tanh() * x + 1
+    return y, (y * y).sum(0)
+
+
+def build(x):
+    graph = graph_of(function, x)
+    assert is_one_kernel(graph)
+    return native.build(graph)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T.contiguous().T,
+    "strided": lambda x: x.repeat(1, 2)[:, ::2],
+    "expanded": lambda x: x[:1].expand_as(x),
+    "offset": lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x),
+    "negated": lambda x: torch.complex(x, x).conj().imag,
+    "other_shape": lambda x: x[:5],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_inputs_of_any_layout(layout):
+    x = torch.randn(203, 6)
+    torch.testing.assert_close(build(x)(layout(x)), expected(layout(x)))
+
+
+HOLDERS = {
+    "tensor": (lambda y: y, lambda kept: kept),
+    "view": (lambda y: y.T.detach(), lambda kept: kept.T),
+    "numpy": (lambda y: y.numpy()[::-1], lambda kept: torch.from_numpy(kept[::-1])),
+    "storage": (lambda y: y.untyped_storage(), lambda kept: torch.empty(0).set_(kept).view(-1, 6)),
+}
+
+
+@pytest.mark.parametrize(("keep", "read"), HOLDERS.values(), ids=HOLDERS)
+def test_a_result_that_is_held_is_not_overwritten(keep, read):
+    x = torch.randn(memory.SMALLEST_POOLED // 8, 6)
+    run = build(x)
+    kept = keep(run(x)[0])
+    run(x + 1)
+    torch.testing.assert_close(read(kept), expected(x)[0])
+
+
+def test_a_result_that_is_dropped_is_used_again():
+    x = torch.randn(memory.SMALLEST_POOLED // 8 + 1, 6)
+    run = build(x)
+    first = run(x)[0].data_ptr()
+    _occupied = torch.empty_like(x)
+    assert run(x)[0].data_ptr() == first
+
+
+def test_threads_share_a_kernel_and_sums_repeat_exactly():
+    xs = torch.randn(4, 20_001, 6)
+    run, before = build(xs[0]), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with ThreadPoolExecutor(4, initializer=torch.set_num_threads, initargs=[3]) as pool:
+            results = list(pool.map(run, [*xs] * 3))
+    finally:
+        torch.set_num_threads(before)
+    for i, x in enumerate(xs):
+        torch.testing.assert_close(results[i], expected(x))
+        assert torch.equal(results[i][1], results[i + 4][1])
+
+
+@pytest.mark.parametrize(("team_seconds", "fewest", "most"), [(0.005, 99, 100), (0.2, 1, 8)])
+def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, monkeypatch):
+    teams = []
+    monkeypatch.setattr(
+        oversubscription,
+        "perf_counter",
+        lambda: sum(team_seconds if n > 1 else 0.01 for n in teams),
+    )
+    timer = oversubscription.Crowding(seconds_alone=0.001)
+    for _ in range(100):
+        timer.call(teams.append, 2)
+    assert fewest <= teams.count(2) <= most
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Builds and runs the kernel as a new process would, and returns how often LLVM has run."""
+    texts, assemble = [], jit.assemble
+    monkeypatch.setattr(jit, "assemble", lambda *args: texts.append(args) or assemble(*args))
+
+    def count():
+        compiled.cache_clear()
+        x = torch.randn(203, 6)
+        torch.testing.assert_close(build(x)(x), expected(x))
+        return len(texts)
+
+    return count
+
+
+def test_a_kernel_is_loaded_from_a_private_entry(compilations, cache_folder):
+    assert [compilations(), compilations()] == [1, 1]
+    (entry,) = cache_folder.iterdir()
+    assert not (entry.stat().st_mode | cache_folder.stat().st_mode) & 0o077
+
+
+DAMAGE = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:200]),
+    "empty": lambda path: path.write_bytes(b""),
+    "altered": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
+    "writable_by_others": lambda path: path.chmod(0o666),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_entry_is_replaced(damage, compilations, cache_folder):
+    compilations()
+    damage(next(cache_folder.iterdir()))
+    assert [compilations(), compilations()] == [2, 2]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(compilations, cache_folder):
+    cache_folder.write_text("a file is in the way")
+    assert [compilations(), compilations()] == [1, 2]
+
+
+def test_the_least_recently_used_entries_go(monkeypatch, cache_folder):
+    monkeypatch.setattr(disk, "MOST_BYTES", 3500)
+    for age, key in enumerate("abc"):
+        disk.write(key, bytes(1000))
+        os.utime(cache_folder / key, (age, age))
+    assert disk.read("a") == bytes(1000)
+    disk.write("d", bytes(1000))
+    assert sorted(path.name for path in cache_folder.iterdir()) == ["a", "c", "d"]

@@ -53,3 +53,24 @@ def test_the_checker_finds_faults(fault):
     }[fault]
     with pytest.raises(TypeError, match=fault):
         ir.check(ir.Graph(good.inputs, nodes, good.outputs))
+
+
+def test_interpret_hands_each_node_to_the_rule_with_its_source_line():
+    own, caller = ir.Source("model.py", 3), ir.Source("main.py", 7)
+    with ir.Builder() as builder:
+        y = p.sin(builder.input(VECTOR))
+        builder.source = own
+        graph = builder.finish([p.exp(y)])
+
+    def doubled(node, operands):
+        return [y + y for y in node.op.emit(*operands)]
+
+    with ir.Builder() as builder:
+        builder.source = caller
+        (y,) = ir.interpret(graph, [builder.input(VECTOR)], doubled)
+        nodes = builder.finish([-y]).nodes
+    assert [(node.op.name, node.source) for node in nodes] == [
+        *[("sin", caller), ("add", caller)],
+        *[("exp", own), ("add", own)],
+        ("neg", caller),
+    ]

@@ -120,3 +120,44 @@ def test_gram_matrices_come_from_the_factors(name, gram):
     compiled = plait.compile(kernel)
     check(compiled(w, xs, others), want)
     assert f"[{BATCH}, {WIDTH}, {WIDTH}]" not in plait.explain(compiled, w, xs, others)
+
+
+def test_a_factor_may_be_a_large_product_itself():
+    """The activations of a first layer with few inputs are one."""
+
+    def gram(xs, first, w):
+        each = plait.vmap(plait.grad(lambda w, x: (x @ first @ w).sin().sum()), (None, 0))(w, xs)
+        return each.flatten(1) @ each.flatten(1).T
+
+    xs, first, w = torch.randn(512, 2), torch.randn(2, 128), torch.randn(128, 8) / 10
+    each = loop(lambda x: derivative(lambda w: (x @ first @ w).sin().sum())(w).flatten(), xs)
+    compiled = plait.compile(gram, "aten")
+    check(compiled(xs, first, w), each @ each.T)
+    assert "[512, 128, 8]" not in plait.explain(compiled, xs, first, w)
+
+
+VIEWS = {
+    "flattened": lambda g: g.flatten(1),
+    "transposed": lambda g: g.mT,
+    "unit axes": lambda g: g[:, None, :, None],
+    "split": lambda g: g.unflatten(1, (2, -1)),
+    "batch last": lambda g: g.movedim(0, -1),
+    "batch merged": lambda g: g.flatten(0, 1),
+}
+REDUCTIONS = {
+    "sum": lambda g, h: g.sum(0),
+    "weighted": lambda g, h: torch.tensordot(torch.arange(len(g), dtype=g.dtype), g, 1),
+    "norms": lambda g, h: g.square().flatten(1).sum(1),
+    "dots": lambda g, h: (g * h).sum(tuple(range(1, g.ndim))),
+    "scaled gram": lambda g, h: (g / 3).flatten(1) @ (h + g).flatten(1).T,
+}
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS.values(), ids=REDUCTIONS)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_reductions_of_any_view_keep_their_values(view, reduce):
+    def reduced(u, v):
+        return reduce(view(u.mT @ v), view(v[:, 0, :, None] * u[:, 1, None]))
+
+    u, v = torch.randn(2, BATCH, 2, WIDTH)
+    check(plait.compile(reduced, "aten")(u, v), reduced(u, v))

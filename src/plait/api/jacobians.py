@@ -14,7 +14,7 @@ from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
 from plait.tracing.core.trace import tracing
-from plait.transforms.jacobians import jacobian_graph
+from plait.transforms.laplacian.traces import jacobian_graph
 
 
 @transform

@@ -13,7 +13,6 @@ from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_own_outputs
 from plait.transforms.recomputation import split_for_training
-from plait.transforms.regrouping import regroup_products
 from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
 
@@ -89,9 +88,7 @@ def _joint(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
 
 def for_values(graph: Graph) -> Graph:
     """The graph that a compiler gets. Nothing will differentiate it."""
-    return with_own_outputs(
-        simplify_control_flow(reorder_sums(regroup_products(drop_markers(graph))))
-    )
+    return with_own_outputs(simplify_control_flow(reorder_sums(drop_markers(graph))))
 
 
 def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:

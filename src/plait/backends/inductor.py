@@ -77,6 +77,10 @@ class Segment(Primitive):
 
     body: Graph
 
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
     def infer(self, *inputs: Type) -> list[Type]:
         return self.body.output_types
 

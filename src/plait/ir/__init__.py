@@ -1,6 +1,6 @@
 """Graphs of typed values. This package knows no particular operation."""
 
-from plait.ir.builder import Builder, build_graph, current_builder, inline, rebuilt
+from plait.ir.builder import Builder, build_graph, current_builder, inline, interpret, rebuilt
 from plait.ir.checker import check
 from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
 from plait.ir.source import Source, located, user_source, warn_once
@@ -18,6 +18,7 @@ __all__ = [
     "check",
     "current_builder",
     "inline",
+    "interpret",
     "located",
     "prune",
     "prune_derivative",

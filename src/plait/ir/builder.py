@@ -6,6 +6,8 @@ from typing import Self
 from plait.ir.graph import Graph, Node, Op, Type, Value, emitting, prune
 from plait.ir.source import Source
 
+NodeRule = Callable[[Node, tuple[Value, ...]], Sequence[Value]]
+
 
 class Builder:
     """Collects nodes. Inside `with builder:`, ops are emitted here."""
@@ -53,14 +55,25 @@ def rebuilt(graph: Graph, builder: Builder) -> Graph:
         return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
 
 
-def inline(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-    """Emit the nodes of `graph` applied to `inputs`, and return its outputs."""
+def interpret(graph: Graph, inputs: Sequence[Value], rule: NodeRule | None = None) -> list[Value]:
+    """Emit `graph` applied to `inputs` into the current builder, and return its outputs.
+
+    `rule(node, operands)` is called for each node in order, with the new values of the node's
+    inputs, and returns the new values of its outputs. By default the node is emitted as it is.
+    Whatever the rule emits gets the node's source line, or else the caller's.
+    """
     builder = current_builder()
     caller = builder.source
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         builder.source = node.source or caller
-        results = builder.emit(node.op, tuple([values[value] for value in node.inputs]))
+        operands = tuple([values[value] for value in node.inputs])
+        results = rule(node, operands) if rule else builder.emit(node.op, operands)
         values.update(zip(node.outputs, results))
     builder.source = caller
     return [values[value] for value in graph.outputs]
+
+
+def inline(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    """Emit the nodes of `graph` unchanged, applied to `inputs`, and return its outputs."""
+    return interpret(graph, inputs)

@@ -22,8 +22,6 @@ def check(graph: Graph) -> None:
         inferred = op.result_types(inputs)
         require(inferred == [value.type for value in outputs], f"{op.name} should give {inferred}")
         define(outputs)
-        for attribute in op.attributes().values():
-            for member in attribute if isinstance(attribute, tuple) else (attribute,):
-                if isinstance(member, Graph):
-                    check(member)
+        for subgraph in op.subgraphs:
+            check(subgraph)
     require(defined.issuperset(graph.outputs), "an output is undefined")

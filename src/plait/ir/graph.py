@@ -103,13 +103,19 @@ emitting = _Emitting()
 class Op:
     """An operation with its static attributes. Equal ops compute equal results.
 
-    Ops are immutable and hashable. An attribute may hold a `Graph`, which nests it.
+    Ops are immutable and hashable. One that holds graphs lists them in `subgraphs`.
     """
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        """The graphs that the op runs, such as a loop's body or a conditional's branches."""
+        return ()
 
     @property
     def has_effects(self) -> bool:
         """Whether the op must run, in order, even if nothing reads its results."""
-        return False
+        subgraphs = self.subgraphs
+        return any(graph.has_effects for graph in subgraphs) if subgraphs else False
 
     # Whether other processes wait for it, so that even a derivative, which repeats no other
     # effect of its function, must keep it.
@@ -148,6 +154,10 @@ class Node(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     source: Source | None
+
+    @property
+    def input_types(self) -> list[Type]:
+        return [value.type for value in self.inputs]
 
 
 class Graph:

@@ -1,14 +1,17 @@
 """The rules that a primitive declares, and the three ways to give its derivative."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from plait.ir import Graph, Op, Type, Value
+from plait.ir import Graph, Node, Op, Type, Value
+from plait.ops.axes import AxisLabels
 
 # A tangent or cotangent. None is a zero that is never computed.
 Tangent = Value | None
+# Groups of operands, by their positions.
+Groups = tuple[tuple[int, ...], ...]
 Runner = Callable[..., tuple[Tensor, ...]]
 Backend = Callable[[Graph], Runner]
 
@@ -16,11 +19,37 @@ Backend = Callable[[Graph], Runner]
 class Primitive(Op):
     """An op that back ends run and passes transform.
 
-    A rule returns one item for an op with one result, and a sequence otherwise.
+    Its *traits* describe it, so that passes need not know its class. Each has a default that is
+    safe for any op, and a better answer only makes the code faster. Its *rules* run it, batch it
+    and differentiate it. A rule returns one item for an op with one result, and a sequence
+    otherwise.
     """
 
     # Whether `run` may return a view of its first input.
     is_view = False
+    # Whether each element of the result is an operand's element or a structural zero, at a
+    # position that does not depend on any values.
+    moves_data = False
+
+    def axes(self, *inputs: Any, **_: Any) -> AxisLabels | None:
+        """Label the axes of operands of these types, and of the results. None mixes all axes."""
+        return None
+
+    def linear_in(self, *inputs: Any, **_: Any) -> Groups:
+        """Return the groups of operands in which the differentiable results are jointly linear.
+
+        `add` has `((0, 1),)` and `mul` has `((0,), (1,))`. Linear means over the real numbers, and
+        that the derivative with respect to the group is the op itself.
+        """
+        return ()
+
+    def may_raise(self, *inputs: Any, **_: Any) -> bool:
+        """Whether some values of these types make the op raise, or never end."""
+        return True
+
+    def flops(self, *inputs: Any, **_: Any) -> int | None:
+        """Estimate the arithmetic operations for operands of these types, or return None."""
+        return 0 if self.moves_data else None
 
     @property
     def autograd_agrees(self) -> bool:
@@ -78,6 +107,9 @@ class Primitive(Op):
 class LinearOp(Primitive):
     """A linear function of one input. It is its own JVP."""
 
+    def linear_in(self, x: Type) -> Groups:
+        return ((0,),)
+
     def transpose(self, cotangent: Value, x: Type) -> Value:
         raise NotImplementedError
 
@@ -86,6 +118,18 @@ class LinearOp(Primitive):
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         return [self.transpose(cotangents[0], inputs[0])]
+
+
+class DataMovement(Primitive):
+    """An op that only copies its operands' elements to fixed positions, and fills in zeros."""
+
+    moves_data = True
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return (tuple(range(len(inputs))),)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
 
 
 class VjpOp(Primitive):
@@ -107,6 +151,11 @@ class VjpOp(Primitive):
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         return NotImplemented
+
+
+def is_linear_in(node: Node, operands: Collection[int]) -> bool:
+    """Whether the node's op is jointly linear in exactly the operands at these positions."""
+    return any(set(group) == set(operands) for group in node.op.linear_in(*node.input_types))
 
 
 def is_linear(operand: Value | Type) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from plait._torch import aten_operator, check_linalg_info, dispatch_mode_count
 from plait.ir import Source, Type, Value
 from plait.ir.threads import Local
+from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive
 
 
@@ -22,6 +23,9 @@ class Check(Primitive):
 
     def infer(self, *inputs: Type) -> list[Type]:
         return []
+
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [])
 
     def batch(self, *inputs: Value) -> Any:
         return self.emit(*inputs)

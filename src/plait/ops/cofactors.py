@@ -15,7 +15,8 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value
-from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.constants import full, positions, zeros
 from plait.ops.pointwise import add_all, bitwise_and, conj, eq, where
 from plait.ops.slicing import concat, narrow
@@ -66,6 +67,16 @@ class Cofactors(Primitive):
     def infer(self, a: Type, *directions: Type) -> Type:
         assert all(direction == a for direction in directions), (a, directions)
         return a
+
+    def axes(self, *inputs: Type) -> AxisLabels:
+        labels = [*range(inputs[0].ndim - 2), "row", "column"]
+        return AxisLabels([labels] * len(inputs), [labels], ("row", "column"))
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return tuple((i,) for i in range(1, len(inputs)))
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
 
     def run(self, a: Tensor, *directions: Tensor) -> Tensor:
         if a.is_meta or a.numel() == 0 or len(directions) >= a.shape[-1]:

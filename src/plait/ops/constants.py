@@ -7,14 +7,29 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value
+from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive, Tangent
 from plait.ops.layout import broadcast_in_dim
 
 Number = bool | int | float | complex
 
 
+class Nullary(Primitive):
+    """An op with no operands and one result."""
+
+    def axes(self) -> AxisLabels:
+        (result,) = self.result_types(())
+        return AxisLabels([], [range(result.ndim)])
+
+    def may_raise(self) -> bool:
+        return False
+
+    def flops(self) -> int:
+        return 0
+
+
 @dataclass(frozen=True)
-class Literal(Primitive):
+class Literal(Nullary):
     """A number, as a tensor with no axes."""
 
     value: Number = field(compare=False)
@@ -37,7 +52,7 @@ class Literal(Primitive):
 
 
 @dataclass(frozen=True)
-class Zero(Primitive):
+class Zero(Nullary):
     """A derivative that is zero by structure. Unlike a literal 0, it absorbs inf and NaN."""
 
     dtype: torch.dtype = field(repr=False)
@@ -51,7 +66,7 @@ class Zero(Primitive):
 
 
 @dataclass(frozen=True)
-class Basis(Primitive):
+class Basis(Nullary):
     """The identity matrix that seeds a Jacobian. Its zeros are structural."""
 
     size: int
@@ -66,7 +81,7 @@ class Basis(Primitive):
 
 
 @dataclass(frozen=True)
-class Iota(Primitive):
+class Iota(Nullary):
     """The integers from 0 to `size - 1`."""
 
     size: int
@@ -80,7 +95,7 @@ class Iota(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Primitive):
+class Constant(Nullary):
     """A table that belongs to an operator's definition. A user's tensor is always an input."""
 
     tensor: Tensor = field(repr=False)

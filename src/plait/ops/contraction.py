@@ -11,7 +11,8 @@ from torch import Tensor
 
 from plait.ir import Type, Value
 from plait.ir.threads import cached_property
-from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.pointwise import add_all, conj
 
 Labels = tuple[int, ...]
@@ -50,6 +51,19 @@ class Contract(Primitive):
         lengths = self.lengths(a.shape, b.shape)
         assert a.dtype == b.dtype and a.shape == tuple(lengths[i] for i in self.left), (a, b, self)
         return a.with_shape(lengths[label] for label in self.result)
+
+    def axes(self, a: Type, b: Type) -> AxisLabels:
+        is_logical = a.dtype == torch.bool  # an "or", which is no sum of its parts
+        return AxisLabels([self.left, self.right], [self.result], self.summed if is_logical else ())
+
+    def linear_in(self, a: Type, b: Type) -> Groups:
+        return (0,), (1,)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, a: Type, b: Type) -> int:
+        return 2 * math.prod(self.lengths(a.shape, b.shape).values())
 
     def run(self, a: Tensor, b: Tensor) -> Tensor:
         plan = self._plan

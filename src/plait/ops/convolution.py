@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from plait.ir import Shape, Type, Value
-from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.constants import zeros
 from plait.ops.contraction import contract
 from plait.ops.layout import move_axis, reshape
@@ -61,6 +62,22 @@ class Convolve(Primitive):
     def infer(self, a: Type, b: Type) -> Type:
         assert a.dtype == b.dtype and a.ndim == b.ndim == len(self.shape), (a, b, self)
         return a.with_shape(self.shape)
+
+    def axes(self, a: Type, b: Type) -> AxisLabels:
+        labels = {role: [(role, dim) for dim in range(a.ndim)] for role in Role}
+        labels[Role.RESPONSE][0] = examples = labels[Role.SIGNAL][0]
+        mixed = {label for own in labels.values() for label in own} - {examples}
+        return AxisLabels([labels[role] for role in self.operands], [labels[self.result]], mixed)
+
+    def linear_in(self, a: Type, b: Type) -> Groups:
+        return (0,), (1,)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, a: Type, b: Type) -> int:
+        shapes = {self.result: self.shape, **dict(zip(self.operands, (a.shape, b.shape)))}
+        return 2 * math.prod(shapes[Role.RESPONSE]) * math.prod(shapes[Role.KERNEL][1:])
 
     def run(self, a: Tensor, b: Tensor) -> Tensor:
         window = self.stride, self.padding, self.dilation

@@ -8,13 +8,14 @@ front and one indexed axis for each index tensor. The indices are int64, all of 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.ir import Shape, Type, Value
-from plait.ops.base import Primitive, Tangent, type_of
+from plait.ops.axes import AxisLabels, Labels
+from plait.ops.base import Groups, Primitive, Tangent, type_of
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import move_axis
 
@@ -35,6 +36,24 @@ def _picked(shared: int, table: Type, indices: Sequence[Type]) -> Type:
     return table.with_shape((*indices[0].shape, *table.shape[shared + len(indices) :]))
 
 
+class _IndexLabels(NamedTuple):
+    """The labels of a table, of its picked elements and of each index tensor."""
+
+    table: Labels
+    picked: Labels
+    indices: list[Labels]
+    indexed: Labels  # the table's axes that the indices point into
+    picks: Labels  # the indices' own axes
+
+    @staticmethod
+    def of(shared: int, table_rank: int, indices: Sequence[Type]) -> "_IndexLabels":
+        index = range(indices[0].ndim)
+        indexed = [("indexed", i) for i in range(len(indices))]
+        rest = [("rest", i) for i in range(table_rank - shared - len(indices))]
+        table, picked = [*index[:shared], *indexed, *rest], [*index, *rest]
+        return _IndexLabels(table, picked, [index] * len(indices), indexed, index[shared:])
+
+
 @dataclass(frozen=True)
 class Gather(Primitive):
     """`table[indices]`."""
@@ -43,6 +62,16 @@ class Gather(Primitive):
 
     def infer(self, table: Type, *indices: Type) -> Type:
         return _picked(self.shared, table, indices)
+
+    def axes(self, table: Type, *indices: Type) -> AxisLabels:
+        labels = _IndexLabels.of(self.shared, table.ndim, indices)
+        return AxisLabels([labels.table, *labels.indices], [labels.picked], labels.indexed)
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return ((0,),)
+
+    def flops(self, *inputs: Type) -> int:
+        return 0
 
     def run(self, table: Tensor, *indices: Tensor) -> Tensor:
         # The leading axis keeps PyTorch from taking an index with no axes for a plain integer.
@@ -81,6 +110,14 @@ class ScatterAdd(Primitive):
         assert _picked(self.shared, table, indices) == picked, (picked, indices, self)
         return table
 
+    def axes(self, picked: Type, *indices: Type) -> AxisLabels:
+        labels = _IndexLabels.of(self.shared, len(self.shape), indices)
+        mixed = [*labels.indexed, *labels.picks]
+        return AxisLabels([labels.picked, *labels.indices], [labels.table], mixed)
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return ((0,),)
+
     def run(self, picked: Tensor, *indices: Tensor) -> Tensor:
         table = picked.new_zeros(self.shape)
         if math.prod(picked.shape) == 0:
@@ -112,6 +149,18 @@ class Scatter(Primitive):
     def infer(self, table: Type, picked: Type, *indices: Type) -> Type:
         assert _picked(self.shared, table, indices) == picked, (table, picked, indices)
         return table
+
+    def axes(self, table: Type, picked: Type, *indices: Type) -> AxisLabels:
+        labels = _IndexLabels.of(self.shared, table.ndim, indices)
+        return AxisLabels(
+            [labels.table, labels.picked, *labels.indices],
+            [labels.table],
+            [*labels.indexed, *labels.picks],
+            {label: (label, 0) for label in labels.indexed},
+        )
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return ((0, 1),)
 
     def run(self, table: Tensor, picked: Tensor, *indices: Tensor) -> Tensor:
         result = table.clone(memory_format=torch.contiguous_format)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from plait.ir import Shape, Type, Value
 from plait.ir.threads import cached_property
-from plait.ops.base import LinearOp, shifted
+from plait.ops.axes import AxisLabels
+from plait.ops.base import DataMovement, LinearOp, shifted
 
 
 @dataclass(frozen=True)
-class Broadcast(LinearOp):
+class Broadcast(DataMovement, LinearOp):
     """Axis `i` of the input becomes axis `dims[i]` of `shape`; it is repeated along the others.
 
     An axis never changes its length. With no new axes this is a permutation.
@@ -48,6 +49,9 @@ class Broadcast(LinearOp):
         assert x.shape == tuple(self.shape[d] for d in self.dims), (x, self)
         return x.with_shape(self.shape)
 
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([self.dims], [range(len(self.shape))])
+
     def run(self, x: Tensor) -> Tensor:
         if self._order:
             x = x.permute(self._order)
@@ -72,6 +76,17 @@ class Sum(LinearOp):
     def infer(self, x: Type) -> Type:
         return x.with_shape(without(x.shape, self.dims))
 
+    def axes(self, x: Type) -> AxisLabels:
+        is_logical = x.dtype == torch.bool  # an "or", which is no sum of its parts
+        kept = without(range(x.ndim), self.dims)
+        return AxisLabels([range(x.ndim)], [kept], self.dims if is_logical else ())
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, x: Type) -> int:
+        return x.size
+
     def run(self, x: Tensor) -> Tensor:
         return x.sum(self.dims, dtype=x.dtype)
 
@@ -83,7 +98,7 @@ class Sum(LinearOp):
 
 
 @dataclass(frozen=True)
-class Reshape(LinearOp):
+class Reshape(DataMovement, LinearOp):
     shape: Shape
 
     is_view = True
@@ -91,6 +106,14 @@ class Reshape(LinearOp):
     def infer(self, x: Type) -> Type:
         assert x.size == math.prod(self.shape), (x, self)
         return x.with_shape(self.shape)
+
+    def axes(self, x: Type) -> AxisLabels | None:
+        if not x.size:
+            return None
+        groups = reshape_groups(x.shape, self.shape)
+        same = {olds[0]: news[0] for olds, news in groups if len(olds) == len(news) == 1}
+        old, new = [same.get(d, ("old", d)) for d in range(x.ndim)], range(len(self.shape))
+        return AxisLabels([old], [new], set(old) ^ set(new))
 
     def run(self, x: Tensor) -> Tensor:
         return x.reshape(self.shape)
@@ -103,11 +126,14 @@ class Reshape(LinearOp):
 
 
 @dataclass(frozen=True)
-class Flip(LinearOp):
+class Flip(DataMovement, LinearOp):
     dims: tuple[int, ...]
 
     def infer(self, x: Type) -> Type:
         return x
+
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [range(x.ndim)], self.dims)
 
     def run(self, x: Tensor) -> Tensor:
         return x.flip(self.dims)
@@ -120,7 +146,7 @@ class Flip(LinearOp):
 
 
 @dataclass(frozen=True)
-class Diagonal(LinearOp):
+class Diagonal(DataMovement, LinearOp):
     """The diagonal of the last two axes, which have equal length."""
 
     is_view = True
@@ -128,6 +154,10 @@ class Diagonal(LinearOp):
     def infer(self, x: Type) -> Type:
         assert x.shape[-1] == x.shape[-2], x
         return x.with_shape(x.shape[:-1])
+
+    def axes(self, x: Type) -> AxisLabels:
+        kept = range(x.ndim - 1)
+        return AxisLabels([[*kept, "column"]], [kept], (kept[-1], "column"))
 
     def run(self, x: Tensor) -> Tensor:
         return x.diagonal(0, -2, -1)
@@ -140,11 +170,15 @@ class Diagonal(LinearOp):
 
 
 @dataclass(frozen=True)
-class Embed(LinearOp):
+class Embed(DataMovement, LinearOp):
     """The last axis as the diagonal of a matrix of structural zeros."""
 
     def infer(self, x: Type) -> Type:
         return x.with_shape((*x.shape, x.shape[-1]))
+
+    def axes(self, x: Type) -> AxisLabels:
+        row, column = x.ndim - 1, x.ndim
+        return AxisLabels([range(x.ndim)], [range(x.ndim + 1)], (row, column), {row: (row, 0)})
 
     def run(self, x: Tensor) -> Tensor:
         return torch.diag_embed(x)
@@ -157,11 +191,14 @@ class Embed(LinearOp):
 
 
 @dataclass(frozen=True)
-class Copy(LinearOp):
+class Copy(DataMovement, LinearOp):
     """The same value in contiguous memory of its own. Only a program's results need it."""
 
     def infer(self, x: Type) -> Type:
         return x
+
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [range(x.ndim)])
 
     def run(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
@@ -175,6 +212,28 @@ class Copy(LinearOp):
 
 def without(items: Iterable[int], dims: Sequence[int]) -> tuple[int, ...]:
     return tuple(item for d, item in enumerate(items) if d not in dims)
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """Pair off the shortest runs of old and new axes that hold the same elements.
+
+    Axes of length 1 are left out. The shapes must not be empty of elements.
+    """
+    olds = [d for d in reversed(range(len(old))) if old[d] != 1]
+    news = [d for d in reversed(range(len(new))) if new[d] != 1]
+    groups = []
+    while olds:
+        left, right = [olds.pop()], [news.pop()]
+        left_size, right_size = old[left[0]], new[right[0]]
+        while left_size != right_size:
+            if left_size < right_size:
+                left.append(olds.pop())
+                left_size *= old[left[-1]]
+            else:
+                right.append(news.pop())
+                right_size *= new[right[-1]]
+        groups.append((left, right))
+    return groups
 
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:

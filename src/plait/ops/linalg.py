@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
-from plait.ops.base import Primitive, Tangent
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, Primitive, Tangent
 from plait.ops.cofactors import cofactors
 from plait.ops.constants import positions, zeros
 from plait.ops.contraction import contract, matmul
@@ -34,6 +35,18 @@ from plait.ops.pointwise import (
 
 class MatrixOp(Primitive):
     """An op on the last axes of its operands, so one more leading axis changes nothing."""
+
+    def axes(self, a: Type, *sides: Type) -> AxisLabels:
+        stack, results = range(a.ndim - 2), self.infer(a, *sides)
+        operands = [[*stack, "row", "column"], *[[*stack, "row", "side"]] * len(sides)]
+        ranks = [y.ndim for y in (results if isinstance(results, list) else [results])]
+        return AxisLabels(operands, [operands[-1][:n] for n in ranks], ("row", "column", "side"))
+
+    def linear_in(self, a: Type, *sides: Type) -> Groups:
+        return ((1,),) if sides else ()  # a solution is linear in the right-hand side
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
 
     def batch(self, *inputs: Value) -> Any:
         return self.emit(*inputs)

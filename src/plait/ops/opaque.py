@@ -12,6 +12,8 @@ from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import zeros
 from plait.ops.pointwise import Elementwise, add_all, cast
 
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+
 
 @dataclass(frozen=True)
 class Aten(VjpOp):
@@ -76,6 +78,15 @@ class ElementwiseAten(Elementwise, Aten):
     def infer(self, *inputs: Type) -> list[Type]:
         assert all(x.shape == inputs[0].shape for x in inputs), (self.name, inputs)
         return [type.with_shape(inputs[0].shape) for type in self.results]
+
+    def may_raise(self, *inputs: Type) -> bool:
+        name = self.operator.overloadpacket.__name__
+        if name in _DIVISIONS:  # by an integer zero. Floats give inf or NaN.
+            return not self.results[0].is_differentiable
+        return name == "binary_cross_entropy"  # on a probability outside [0, 1]
+
+    def flops(self, *inputs: Type) -> None:
+        return None  # a special function may sum a long series
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         """A real diagonal Jacobian is its own transpose, so the formula serves as it stands.

@@ -9,12 +9,24 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
-from plait.ops.base import LinearOp, Primitive, Tangent, is_linear
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, LinearOp, Primitive, Tangent, is_linear
 from plait.ops.constants import Number, full, or_zeros, positions, zeros
 
 
 class Elementwise(Primitive):
     """An op that commutes with every rearrangement of its operands."""
+
+    def axes(self, *inputs: Type) -> AxisLabels:
+        labels, results = range(inputs[0].ndim), self.infer(*inputs)
+        count = len(results) if isinstance(results, list) else 1
+        return AxisLabels([labels] * len(inputs), [labels] * count)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, *inputs: Type) -> int | None:
+        return inputs[0].size
 
     def batch(self, *inputs: Value) -> Any:
         return self.emit(*inputs)
@@ -34,7 +46,7 @@ class Pointwise(Elementwise):
 
     `derivative` holds one rule for each operand: `rule(tangent, result, *operands)` is that
     operand's share of the result's tangent. `transposed(cotangent, *operands)` gives the
-    cotangents of a function that is linear in some operands.
+    cotangents of a function that is linear in the groups of operands `linear`.
     """
 
     label: str = field(repr=False)
@@ -42,6 +54,7 @@ class Pointwise(Elementwise):
     derivative: tuple[Callable[..., Value] | None, ...] = field(default=(), repr=False)
     transposed: Callable[..., Sequence[Tangent]] | None = field(default=None, repr=False)
     result_dtype: Callable[[torch.dtype], torch.dtype] = field(default=_same_dtype, repr=False)
+    linear: Groups = field(default=(), repr=False)
 
     @property
     def name(self) -> str:
@@ -60,6 +73,9 @@ class Pointwise(Elementwise):
         if self.result_dtype is _same_dtype:
             return last
         return last.with_dtype(self.result_dtype(last.dtype))
+
+    def linear_in(self, *operands: Type) -> Groups:
+        return self.linear
 
     def run(self, *operands: Tensor) -> Tensor:
         return self.kernel(*operands)
@@ -113,6 +129,9 @@ class Cast(Elementwise, LinearOp):
 
     def infer(self, x: Type) -> Type:
         return x.with_dtype(self.dtype)
+
+    def linear_in(self, x: Type) -> Groups:
+        return ((0,),) if self.infer(x).is_differentiable and x.is_differentiable else ()
 
     def run(self, x: Tensor) -> Tensor:
         return x.to(self.dtype)
@@ -236,24 +255,33 @@ def _identity(t: Value, *_: Value) -> Value:
     return t
 
 
+_FIRST, _JOINT = ((0,),), ((0, 1),)
+
 eq, ne, lt, le, gt, ge = map(_test, ["eq", "ne", "lt", "le", "gt", "ge"])
 bitwise_and, bitwise_or = _step("bitwise_and"), _step("bitwise_or")
 bitwise_xor, bitwise_not = _step("bitwise_xor"), _step("bitwise_not")
 floor, ceil, rounded, trunc = map(_step, ["floor", "ceil", "round", "trunc"])
 
-add = Pointwise("add", torch.add, (_identity, _identity), lambda c, a, b: [c, c])
-sub = Pointwise("sub", torch.sub, (_identity, lambda t, *_: -t), lambda c, a, b: [c, -c])
-neg = Pointwise("neg", torch.neg, (lambda t, *_: -t,), lambda c, x: [-c])
+add = Pointwise("add", torch.add, (_identity, _identity), lambda c, a, b: [c, c], linear=_JOINT)
+sub = Pointwise(
+    "sub", torch.sub, (_identity, lambda t, *_: -t), lambda c, a, b: [c, -c], linear=_JOINT
+)
+neg = Pointwise("neg", torch.neg, (lambda t, *_: -t,), lambda c, x: [-c], linear=_FIRST)
 mul = Pointwise(
-    "mul", torch.mul, (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a), _transpose_mul
+    "mul",
+    torch.mul,
+    (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
+    _transpose_mul,
+    linear=((0,), (1,)),
 )
 div = Pointwise(
     "div",
     torch.div,
     (lambda t, y, a, b: t / b, lambda t, y, a, b: t * -(y / b)),
     lambda c, a, b: [c / conj(b), None],
+    linear=_FIRST,
 )
-where = Pointwise("where", torch.where, transposed=_transpose_where)
+where = Pointwise("where", torch.where, transposed=_transpose_where, linear=((1, 2),))
 maximum, minimum = _extreme("maximum", lt), _extreme("minimum", gt)
 tensor_power = Pointwise("pow", torch.pow, (_pow_base_tangent, _pow_exponent_tangent))
 
@@ -276,13 +304,16 @@ absolute = Pointwise(
 )
 
 # These four copy, so that no result carries a conjugate or negative bit or a borrowed stride.
-conjugate = Pointwise("conj", torch.conj_physical, (lambda t, *_: conj(t),), lambda c, x: [conj(c)])
+conjugate = Pointwise(
+    "conj", torch.conj_physical, (lambda t, *_: conj(t),), lambda c, x: [conj(c)], linear=_FIRST
+)
 real_part = Pointwise(
     "real",
     lambda z: z.real.clone(),
     (lambda t, *_: real(t),),
     lambda c, z: [cast(c, z.dtype)],
     torch.dtype.to_real,
+    linear=_FIRST,
 )
 imag_part: Pointwise = Pointwise(
     "imag",
@@ -290,6 +321,7 @@ imag_part: Pointwise = Pointwise(
     (lambda t, *_: imag_part(t),),
     lambda c, z: [make_complex(zeros(c.type), c)],
     torch.dtype.to_real,
+    linear=_FIRST,
 )
 make_complex: Pointwise = Pointwise(
     "complex",
@@ -297,6 +329,7 @@ make_complex: Pointwise = Pointwise(
     (lambda t, y, *_: cast(t, y.dtype), lambda t, *_: make_complex(zeros(t.type), t)),
     lambda c, a, b: [real(c), imag_part(c)],
     torch.dtype.to_complex,
+    linear=_JOINT,
 )
 
 Value.arithmetic.update(add=add, sub=sub, mul=mul, div=div, neg=neg)

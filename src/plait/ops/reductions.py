@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
+from plait.ops.axes import AxisLabels
 from plait.ops.base import LinearOp, Primitive, shifted
 from plait.ops.constants import full
 from plait.ops.layout import broadcast_new_dims, permute, reduce_sum, reshape, without
@@ -25,6 +26,15 @@ class Extremum(Primitive):
 
     def infer(self, x: Type) -> Type:
         return x.with_shape(without(x.shape, self.dims))
+
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [without(range(x.ndim), self.dims)], self.dims)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, x: Type) -> int:
+        return x.size
 
     def run(self, x: Tensor) -> Tensor:
         return x.amax(self.dims) if self.largest else x.amin(self.dims)
@@ -48,6 +58,15 @@ class ArgExtremum(Primitive):
     def infer(self, x: Type) -> Type:
         return Type(without(x.shape, (self.dim,)), torch.int64, x.device)
 
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [without(range(x.ndim), [self.dim])], [self.dim])
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, x: Type) -> int:
+        return x.size
+
     def run(self, x: Tensor) -> Tensor:
         return x.argmax(self.dim) if self.largest else x.argmin(self.dim)
 
@@ -64,6 +83,15 @@ class Cumsum(LinearOp):
 
     def infer(self, x: Type) -> Type:
         return x
+
+    def axes(self, x: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim)], [range(x.ndim)], [self.dim])
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def flops(self, x: Type) -> int:
+        return x.size
 
     def run(self, x: Tensor) -> Tensor:
         if self.reverse:

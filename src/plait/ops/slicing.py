@@ -10,7 +10,8 @@ from torch import Tensor
 
 from plait.ir import Type, Value
 from plait.ir.threads import cached_property
-from plait.ops.base import LinearOp, Primitive, Tangent, type_of
+from plait.ops.axes import AxisLabels, Label, relabelled
+from plait.ops.base import DataMovement, LinearOp, Tangent, type_of
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import broadcast_new_dims, reshape, without
 
@@ -19,8 +20,15 @@ def resized(x: Type, dim: int, length: int) -> Type:
     return x.with_shape((*x.shape[:dim], length, *x.shape[dim + 1 :]))
 
 
+def _window_axes(ndim: int, dim: int, offset: int, step: int) -> AxisLabels:
+    """The labels of an op whose operand's positions along `dim` move by `offset`."""
+    shifts: dict[Label, tuple[Label, int]] = {"window": (dim, offset)} if step == 1 else {}
+    operand = relabelled(range(ndim), dim, "window")
+    return AxisLabels([operand], [range(ndim)], (dim, "window"), shifts)
+
+
 @dataclass(frozen=True)
-class Slice(LinearOp):
+class Slice(DataMovement, LinearOp):
     """The positions `range(start, stop, step)` of axis `dim`. They are in bounds and ascend."""
 
     dim: int
@@ -38,6 +46,9 @@ class Slice(LinearOp):
         assert 0 <= self.start <= self.stop <= x.shape[self.dim], (x, self)
         return resized(x, self.dim, len(range(self.start, self.stop, self.step)))
 
+    def axes(self, x: Type) -> AxisLabels:
+        return _window_axes(x.ndim, self.dim, -self.start, self.step)
+
     def run(self, x: Tensor) -> Tensor:
         return x[self.index]
 
@@ -49,7 +60,7 @@ class Slice(LinearOp):
 
 
 @dataclass(frozen=True)
-class Pad(LinearOp):
+class Pad(DataMovement, LinearOp):
     """The input at `range(start, stop, step)` of an axis of `length` structural zeros."""
 
     dim: int
@@ -67,6 +78,9 @@ class Pad(LinearOp):
         assert self.window.infer(result) == x, (x, self)
         return result
 
+    def axes(self, x: Type) -> AxisLabels:
+        return _window_axes(x.ndim, self.dim, self.start, self.step)
+
     def run(self, x: Tensor) -> Tensor:
         result = x.new_zeros((*x.shape[: self.dim], self.length, *x.shape[self.dim + 1 :]))
         result[self.window.index] = x
@@ -80,7 +94,7 @@ class Pad(LinearOp):
 
 
 @dataclass(frozen=True)
-class Update(Primitive):
+class Update(DataMovement):
     """`base` with the positions `range(start, stop, step)` of axis `dim` replaced by `new`."""
 
     dim: int
@@ -95,6 +109,10 @@ class Update(Primitive):
     def infer(self, base: Type, new: Type) -> Type:
         assert self.window.infer(base) == new, (base, new, self)
         return base
+
+    def axes(self, base: Type, new: Type) -> AxisLabels:
+        (window,), (whole,), mixed, shifts = _window_axes(new.ndim, self.dim, self.start, self.step)
+        return AxisLabels([whole, window], [whole], mixed, {**shifts, self.dim: (self.dim, 0)})
 
     def run(self, base: Tensor, new: Tensor) -> Tensor:
         result = base.clone(memory_format=torch.contiguous_format)
@@ -112,12 +130,22 @@ class Update(Primitive):
 
 
 @dataclass(frozen=True)
-class Concat(Primitive):
+class Concat(DataMovement):
     dim: int
 
     def infer(self, *pieces: Type) -> Type:
         assert len({resized(piece, self.dim, 0) for piece in pieces}) == 1, pieces
         return resized(pieces[0], self.dim, sum(piece.shape[self.dim] for piece in pieces))
+
+    def axes(self, *pieces: Type) -> AxisLabels:
+        whole, own = range(pieces[0].ndim), [("piece", i) for i in range(len(pieces))]
+        starts = itertools.accumulate((piece.shape[self.dim] for piece in pieces), initial=0)
+        return AxisLabels(
+            [relabelled(whole, self.dim, label) for label in own],
+            [whole],
+            {self.dim, *own},
+            {label: (self.dim, start) for label, start in zip(own, starts)},
+        )
 
     def run(self, *pieces: Tensor) -> Tensor:
         return torch.cat(pieces, self.dim)

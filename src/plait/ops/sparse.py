@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
-from plait.ops.base import Primitive, Tangent, is_linear
+from plait.ops.axes import AxisLabels
+from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.contraction import contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import move_axis
@@ -29,6 +30,14 @@ class SparseProduct(Primitive):
     def infer(self, entries: Type, x: Type, rows: Type, columns: Type) -> Type:
         assert entries.shape == rows.shape == columns.shape, (entries, rows, columns)
         return x.with_shape((self.height, *x.shape[1:]))
+
+    def axes(self, entries: Type, x: Type, rows: Type, columns: Type) -> AxisLabels:
+        rest, entry = range(1, x.ndim), ["entry"]
+        operands = [entry, ["column", *rest], entry, entry]
+        return AxisLabels(operands, [["row", *rest]], ("entry", "row", "column"))
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return (0,), (1,)
 
     def run(self, entries: Tensor, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         places, shape = torch.stack([rows, columns]), (self.height, len(x))

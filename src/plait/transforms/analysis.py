@@ -1,12 +1,12 @@
 """Questions about which values depend on which, and cutting a graph along the answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import TypeVar
 
 import torch
 
-from plait.ir import Graph, Value, prune
+from plait.ir import Graph, Op, Value, prune
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.markers import Detach
 
@@ -24,32 +24,50 @@ def unpick(picked: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
     return [next(rest) if flag else None for flag in flags]
 
 
-def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
-    """The flagged inputs, and every value that is computed from them."""
-    found = set(pick(graph.inputs, inputs))
-    for node in graph.nodes:
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
+def _reached(
+    graph: Graph, start: Iterable[Value], passes: Callable[[Op, Value], bool]
+) -> set[Value]:
+    """The `start` values, and each result that they reach by way of `passes(op, result)`."""
+    found = set(start)
+    for op, inputs, outputs, _ in graph.nodes:
+        if not found.isdisjoint(inputs):
+            found.update([y for y in outputs if passes(op, y)])
     return found
 
 
-def outputs_depending_on(graph: Graph, inputs: Sequence[bool]) -> Flags:
-    found = dependents(graph, inputs)
-    return tuple(value in found for value in graph.outputs)
+def _output_flags(graph: Graph, values: set[Value]) -> Flags:
+    return tuple(y in values for y in graph.outputs)
+
+
+def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
+    """The flagged inputs, and every value that is computed from them."""
+    return _reached(graph, pick(graph.inputs, inputs), lambda op, y: True)
 
 
 def with_gradient(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
     """The values that would require grad if the flagged inputs did."""
-    found = set(pick(graph.inputs, inputs))
-    for node in graph.nodes:
-        if not isinstance(node.op, Detach) and not found.isdisjoint(node.inputs):
-            found.update(value for value in node.outputs if value.type.is_differentiable)
-    return found
+    start = pick(graph.inputs, inputs)
+    return _reached(
+        graph, start, lambda op, y: y.type.is_differentiable and not isinstance(op, Detach)
+    )
+
+
+def with_tangent(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
+    """The values that have a tangent if the flagged inputs do. Tangents pass through `NoGrad`."""
+    start = [x for x in pick(graph.inputs, inputs) if x.type.is_differentiable]
+    return _reached(graph, start, lambda op, y: y.type.is_differentiable and type(op) is not Detach)
+
+
+def outputs_depending_on(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    return _output_flags(graph, dependents(graph, inputs))
 
 
 def outputs_with_gradient(graph: Graph, inputs: Sequence[bool]) -> Flags:
-    found = with_gradient(graph, inputs)
-    return tuple(value in found for value in graph.outputs)
+    return _output_flags(graph, with_gradient(graph, inputs))
+
+
+def outputs_with_tangent(graph: Graph, inputs: Sequence[bool]) -> Flags:
+    return _output_flags(graph, with_tangent(graph, inputs))
 
 
 def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from plait.ir import (
     Graph,
+    Node,
     Source,
     Type,
     Value,
     current_builder,
     inline,
+    interpret,
     prune_derivative,
     warn_once,
 )
@@ -22,7 +24,7 @@ from plait.ir.threads import cached_property
 from plait.ops.base import Backend, Tangent, VjpOp, as_sequence
 from plait.ops.foreign import Foreign
 from plait.ops.layout import move_axis, repeat_in_front
-from plait.transforms.analysis import Flags, partial_eval, pick, unpick
+from plait.transforms.analysis import Flags, dependents, partial_eval, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import build_flat, simplify
 
@@ -60,27 +62,19 @@ def batch_graph(
 def _all_at_once(
     graph: Graph, inputs: Sequence[Value], batched: Flags, size: int, shared: Flags
 ) -> list[Value]:
-    builder = current_builder()
-    values = dict(zip(graph.inputs, inputs))
-    varying = set(pick(graph.inputs, batched))
-    for node in graph.nodes:
-        builder.source = node.source
-        operands = [values[x] for x in node.inputs]
+    varying = dependents(graph, batched)
+
+    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         flags = tuple(x in varying for x in node.inputs)
-        if any(flags):
-            results = _batch_op(node.op, operands, flags, size)
-            varying.update(node.outputs)
-        else:
-            results = node.op.emit(*operands)
-        values.update(zip(node.outputs, results))
-    builder.source = None
+        return _batch_op(node.op, operands, flags, size) if any(flags) else node.op.emit(*operands)
+
     return [
-        values[y] if y in varying or is_shared else repeat_in_front(values[y], size)
-        for y, is_shared in zip(graph.outputs, shared)
+        new if y in varying or is_shared else repeat_in_front(new, size)
+        for y, new, is_shared in zip(graph.outputs, interpret(graph, inputs, rule), shared)
     ]
 
 
-def _batch_op(op: Any, inputs: list[Value], batched: Flags, size: int) -> Sequence[Value]:
+def _batch_op(op: Any, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value]:
     results = op.batch_some(inputs, batched, size)
     if results is NotImplemented:
         results = op.batch(*[x if m else repeat_in_front(x, size) for x, m in zip(inputs, batched)])
@@ -136,8 +130,8 @@ class Loop(VjpOp):
     chunk: int
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
 
     @property
     def autograd_agrees(self) -> bool:

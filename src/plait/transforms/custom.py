@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, prune
+from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, interpret, prune
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
@@ -212,16 +212,11 @@ def _unhindered(graph: Graph, seeds: Flags) -> Graph | None:
     if not all(_can_transpose(node, linear) for node in graph.nodes):
         return None
 
-    def apply(*inputs: Value) -> list[Value]:
-        values = dict(zip(graph.inputs, inputs))
-        for op, xs, ys, source in graph.nodes:
-            current_builder().source = source
-            operands = [values[x] for x in xs]
-            is_hindrance = isinstance(op, Detach | Refuse | Overwrite) and xs[0] in linear
-            values.update(zip(ys, operands if is_hindrance else op.emit(*operands)))
-        return [values[y] for y in graph.outputs]
+    def rule(node: Node, operands: Values) -> Values:
+        is_hindrance = isinstance(node.op, Detach | Refuse | Overwrite) and node.inputs[0] in linear
+        return operands[:1] if is_hindrance else node.op.emit(*operands)
 
-    return build_flat(apply, graph.input_types)
+    return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
 def _can_transpose(node: Node, linear: set[Value]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline
+from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, interpret
 from plait.ir.memo import memoised
 from plait.ops.base import Primitive, Tangent, VjpOp, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
@@ -67,20 +67,19 @@ def _propagate(
     graph: Graph, inputs: Sequence[Value], seeds: Sequence[Tangent], of: Flags, rule: Rule
 ) -> tuple[list[Value], list[Tangent]]:
     """Emit `graph`, and apply `rule` to each node that lies between the seeds and the outputs."""
-    builder, useful = current_builder(), influences(graph, of)
-    values = dict(zip(graph.inputs, inputs))
+    useful = influences(graph, of)
     tangents = {x: seed for x, seed in zip(graph.inputs, seeds) if x.type.is_differentiable}
-    for node in graph.nodes:
-        builder.source = node.source
-        operands = [values[x] for x in node.inputs]
+
+    def differentiate(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         results = node.op.emit(*operands)
-        values.update(zip(node.outputs, results))
         incoming = [tangents.get(x) for x in node.inputs]
         if any(incoming) and not useful.isdisjoint(node.outputs):
             outgoing = as_sequence(rule(node.op, operands, results, incoming))
             tangents.update((y, t) for y, t in zip(node.outputs, outgoing) if y in useful)
-    builder.source = None
-    return [values[y] for y in graph.outputs], [tangents.get(y) for y in graph.outputs]
+        return results
+
+    outputs = interpret(graph, inputs, differentiate)
+    return outputs, [tangents.get(y) for y in graph.outputs]
 
 
 def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:

@@ -9,7 +9,7 @@ from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
 from plait.transforms.analysis import Flags, dependents, pick
 from plait.transforms.batching import Loop
-from plait.transforms.simplify import build_flat, restated
+from plait.transforms.simplify import apply_graph_rewrites, build_flat
 
 
 def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
@@ -19,7 +19,7 @@ def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
     def apply(*inputs: Value) -> Sequence[Value]:
         rest = iter(inputs)
         given = [full(t, numbers[i]) if i in numbers else next(rest) for i, t in enumerate(types)]
-        return inline(restated(graph), given)
+        return inline(apply_graph_rewrites(graph), given)
 
     return build_flat(apply, [t for i, t in enumerate(types) if i not in numbers])
 

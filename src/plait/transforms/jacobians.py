@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Graph, Type, Value, build_graph, inline, prune_derivative
-from plait.ir.memo import memoised
+from plait.ir import Graph, Type, Value, inline, prune_derivative
 from plait.ops.constants import Basis, Iota, full
 from plait.ops.layout import broadcast_new_dims, move_axis, reshape
 from plait.ops.pointwise import cast, eq
@@ -35,8 +34,8 @@ class Jacobian(Composite):
     chunk: int | None = None
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
 
     def infer(self, *inputs: Type) -> list[Type]:
         return self.body.output_types + [
@@ -104,10 +103,3 @@ def _seeded_by_index(graph: Graph) -> Graph:
         return inline(graph, [*values[:-1], unit_vector(seed, values[-1])])
 
     return build_flat(apply, [*types, Type((), torch.int64, seed.device)])
-
-
-@memoised
-def jacobian_graph(
-    graph: Graph, wrt: Flags, of: Flags, reverse: bool, chunk: int | None = None
-) -> Graph:
-    return build_graph(Jacobian(graph, wrt, of, reverse, chunk).emit, graph.input_types)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from plait.ir import Graph, Node, Op, Value, prune
+from plait.ir import Graph, Node, Value, prune
 from plait.ops import pointwise as p
 from plait.ops.base import VjpOp
 from plait.ops.opaque import ElementwiseAten
@@ -21,7 +21,7 @@ def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
             continue
         if not op.modes_agree:
             return node
-        for body in _bodies(op):
+        for body in op.subgraphs:
             if nested := one_sided_node(body, (True,) * len(body.inputs)):
                 return nested
     return None
@@ -59,12 +59,3 @@ def _varying_nodes(graph: Graph, wrt: Flags) -> Iterator[Node]:
     for node in graph.nodes:
         if any(x in varying and x.type.is_differentiable for x in node.inputs):
             yield node
-
-
-def _bodies(op: Op) -> Iterator[Graph]:
-    for attribute in op.attributes().values():
-        for member in attribute if isinstance(attribute, tuple) else (attribute,):
-            if isinstance(member, Graph):
-                yield member
-            elif isinstance(member, Op):
-                yield from _bodies(member)

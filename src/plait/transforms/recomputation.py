@@ -5,34 +5,28 @@ pass reads. The cheapest cut in bytes is a minimum cut (He and Yu, "Transcending
 tradeoffs in checkpointing by being fusion aware", MLSys 2023).
 """
 
-import math
 from collections.abc import Sequence
 
 from plait.ir import Graph, Node, Value, inline, prune, prune_derivative
 from plait.ops.constants import full
-from plait.ops.contraction import Contract
-from plait.ops.indexing import Gather
-from plait.ops.layout import Diagonal, Flip, Sum, expand, reshape
-from plait.ops.opaque import Aten
-from plait.ops.pointwise import Elementwise, cast
-from plait.ops.reductions import Extremum
-from plait.ops.slicing import Concat, Pad
+from plait.ops.convolution import Convolve
+from plait.ops.layout import expand, reshape
+from plait.ops.pointwise import cast
 from plait.transforms.analysis import dependents, pick
 from plait.transforms.simplify import build_flat
 
-# A product with this few terms for each element is quicker to redo than to write and read.
-_CHEAP_TERMS = 16
+# So much arithmetic for each element of a result is quicker to redo than to write and read it.
+_CHEAP_FLOPS = 32
 
 
 def _is_cheap(node: Node) -> bool:
-    op = node.op
-    if isinstance(op, Contract):
-        lengths = op.lengths(*[x.shape for x in node.inputs])
-        return math.prod(lengths[label] for label in op.summed) <= _CHEAP_TERMS
-    if isinstance(op, Aten) or op.has_effects:
+    """Whether the backward pass may compute the node again, so that its results are not saved."""
+    flops = node.op.flops(*node.input_types)
+    # ATen's convolution is slow however small its kernel is.
+    if flops is None or node.op.has_effects or isinstance(node.op, Convolve):
         return False
-    light = Elementwise | Sum | Extremum | Flip | Diagonal | Concat | Pad | Gather
-    return not node.inputs or op.is_view or isinstance(op, light)
+    is_one_pass = flops <= max((x.type.size for x in node.inputs), default=0)
+    return is_one_pass or flops <= _CHEAP_FLOPS * node.outputs[0].type.size
 
 
 def split_for_training(joint: Graph, late: Sequence[bool], results: int) -> tuple[Graph, Graph]:

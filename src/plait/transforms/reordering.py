@@ -1,8 +1,13 @@
-"""Taking sums in a cheaper order, so that a huge product is never formed.
+"""Reordering sums and contractions, so that a large product is never formed.
 
-A per-example weight gradient is a product of two small tensors, or a few rows scattered into a
-large table. Its norm, and a weighted sum of such gradients over the batch, can be had from the
-small tensors alone. For the norm of an outer product this is Goodfellow's trick (arXiv:1510.01799).
+Per-example gradients `u ⊗ v` are such products. Three things can be had from the factors alone:
+
+- a weighted sum over the batch, which is one matrix product;
+- the squared norms `(u · u) (v · v)`, which is Goodfellow's trick (arXiv:1510.01799);
+- the Gram matrix `(u uᵀ) * (v vᵀ)`, as in neural tangent kernels and stochastic reconfiguration.
+
+The pass keeps the factored form of each large value, and rewrites the nodes that reduce one. If
+nothing else reads the large value, it is dead code.
 """
 
 import itertools
@@ -10,253 +15,232 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from plait.ir import Graph, Node, Value, current_builder
+from plait.ir import Graph, Node, Op, Value, interpret
 from plait.ops import pointwise as p
-from plait.ops.contraction import Contract, contract
+from plait.ops.contraction import Contract
 from plait.ops.indexing import ScatterAdd
-from plait.ops.layout import (
-    Broadcast,
-    Sum,
-    broadcast_in_dim,
-    broadcast_new_dims,
-    reduce_sum,
-    reshape,
-)
-from plait.transforms.rewrites.matching import unbroadcast
-from plait.transforms.simplify import build_flat
+from plait.ops.layout import Broadcast, Reshape, Sum, broadcast_in_dim, reduce_sum, reshape
+from plait.ops.slicing import Concat, split
+from plait.transforms.factored import FactoredProduct, FactoredTerm, ScatteredRows
+from plait.transforms.rewrites.matching import made_by, unbroadcast
+from plait.transforms.simplify import Simplifier
 
-# A product is worth avoiding if it has this many elements, and this many times its operands'.
-_SMALLEST, _LEAST_GROWTH = 1 << 18, 2
+# The fewest elements in a value that is worth factoring for a Gram matrix, and for a sum.
+_SMALLEST_FOR_GRAM, _SMALLEST_FOR_SUM = 1 << 16, 1 << 18
+_LEAST_GROWTH = 2  # a product has at least this many times the elements of its factors
+_LEAST_GAIN = 4  # in arithmetic, for a Gram matrix
 _MOST_TERMS = 4
 
 
-class _Product(NamedTuple):
-    """`a` times `b`. A label is an axis of the result, or negative if it is summed."""
-
-    a: Value
-    left: tuple[int, ...]
-    b: Value
-    right: tuple[int, ...]
-
-    @property
-    def shared(self) -> list[int]:
-        return sorted(d for d in self.left if d in self.right and d >= 0)
-
-    def scaled(self, op: p.Pointwise, factor: Value, dims: Sequence[int]) -> "_Product":
-        if self.b.type.size < self.a.type.size:
-            return _Product(self.b, self.right, self.a, self.left).scaled(op, factor, dims)
-        return self._replace(
-            a=op(self.a, broadcast_in_dim(factor, self.a.shape, map(self.left.index, dims)))
-        )
-
-    def summed(self, ndim: int) -> Value:
-        rest = [d for d in range(ndim) if d not in self.shared]
-        return contract(*self, rest)
-
-    def inner(self, other: Any, size: int) -> Value | None:
-        """For each index of the shared axes, the dot product with another term."""
-        if not isinstance(other, _Product):
-            return None
-        for c, above, d, below in other, (*other[2:], *other[:2]):
-            if _axes(above) == _axes(self.left) and _axes(below) == _axes(self.right):
-                theirs = [[f"other{i}" if i < 0 else i for i in side] for side in (above, below)]
-                labels: list[Any] = [*self.shared, *(i for i in self.left if i < 0)]
-                labels += [f"other{i}" for i in above if i < 0]
-                grams = (
-                    contract(self.a, self.left, c, theirs[0], labels),
-                    contract(self.b, self.right, d, theirs[1], labels),
-                )
-                depth = math.prod(n for i, n in zip(above, c.shape) if i < 0)
-                if depth * (self.a.type.size + self.b.type.size) > size * self.depth:
-                    return None  # forming the product is less work
-                return reduce_sum(grams[0] * grams[1], range(len(self.shared), len(labels)))
-        return None
-
-    @property
-    def depth(self) -> int:
-        return math.prod(n for i, n in zip(self.left, self.a.shape) if i < 0)
-
-
-def _axes(labels: Sequence[int]) -> set[int]:
-    return {label for label in labels if label >= 0}
-
-
-class _Rows(NamedTuple):
-    """A `ScatterAdd` by one index tensor, into a table for each example."""
-
-    op: ScatterAdd
-    picked: Value
-    index: Value  # type: ignore[assignment]
-
-    @property
-    def shared(self) -> list[int]:
-        return list(range(self.op.shared))
-
-    def scaled(self, op: p.Pointwise, factor: Value, dims: Sequence[int]) -> "_Rows":
-        return self._replace(
-            picked=op(self.picked, broadcast_in_dim(factor, self.picked.shape, dims))
-        )
-
-    def summed(self, ndim: int) -> Value:
-        return ScatterAdd(0, self.op.shape[self.op.shared :])(self.picked, self.index)
-
-    def inner(self, other: Any, size: int) -> Value | None:
-        if not isinstance(other, _Rows):
-            return None
-        (rows, at), (others, other_at) = self._flat(), other._flat()
-        batch = self.shared
-        if rows.type.size * others.shape[-2] > 4 * size:
-            return None
-        dots = contract(rows, [*batch, "i", "k"], others, [*batch, "j", "k"], [*batch, "i", "j"])
-        i, j = len(batch), len(batch) + 1
-        collide = p.eq(
-            broadcast_new_dims(at, dots.shape, (j,)), broadcast_new_dims(other_at, dots.shape, (i,))
-        )
-        return reduce_sum(p.keep_where(collide, dots), (i, j))
-
-    def _flat(self) -> tuple[Value, Value]:
-        """The rows as `(*shared, picks, width)`, and their positions from the table's start."""
-        count = self.op.shared
-        shape = (*self.index.shape[:count], math.prod(self.index.shape[count:]))
-        at = reshape(self.index, shape)
-        rows = reshape(self.picked, (*shape, math.prod(self.op.shape[count + 1 :])))
-        return rows, p.where(p.lt(at, 0), at + self.op.shape[count], at)
-
-
-_Terms = list[Any]  # a sum of products or of scattered rows, all with the same shared axes
-
-
 def reorder_sums(graph: Graph) -> Graph:
-    """A flat graph with the same values, up to rounding."""
-    avoided = {
-        y
-        for node in graph.nodes
-        for y in node.outputs
-        if y.type.size >= _SMALLEST and y.dtype.is_floating_point
-    }
-    while avoided:
-        reordering = _Reordering(graph, avoided)
-        reordered = build_flat(reordering.rebuild, graph.input_types)
-        if not reordering.has_reordered:
-            break
-        # Once a product is formed for any reason, reading it is cheaper than going around it.
+    """Return a flat graph with the same values as the flat `graph`, up to rounding."""
+    if not any(_may_be_gram(node) or _may_be_sum(node) for node in graph.nodes):
+        return graph
+    kept: set[Value] = set()
+    while True:
+        with _Reordering(kept) as builder:
+            inputs = list(map(builder.input, graph.input_types))
+            reordered = builder.finish(interpret(graph, inputs, builder.reorder))
+        # Once a product is formed for any reason, summing it is cheaper than summing its factors.
         formed = {y for node in reordered.nodes for y in node.outputs}
-        unavoidable = {y for y in reordering.terms if reordering.new[y] in formed}
-        if not unavoidable:
-            return reordered
-        avoided -= unavoidable
-    return graph
+        futile = {y for y, avoided in builder.avoided.items() if not formed.isdisjoint(avoided)}
+        if not futile:
+            return reordered if builder.avoided else graph
+        kept |= futile
 
 
-class _Reordering:
-    """Rebuilds a graph, keeping beside each avoided value the terms that it is the sum of."""
+def _may_be_gram(node: Node) -> bool:
+    """Unless both operands are large, their contraction takes no longer than forming one."""
+    op, types = node.op, node.input_types
+    if not isinstance(op, Contract) or not types[0].is_differentiable:
+        return False
+    sizes = sorted(x.size for x in types)
+    return sizes[0] >= _SMALLEST_FOR_GRAM and _multiplications(node) >= _LEAST_GAIN * sizes[1]
 
-    def __init__(self, graph: Graph, avoided: set[Value]) -> None:
-        self.graph, self.avoided = graph, avoided
-        self.new: dict[Value, Value] = {}
-        self.terms: dict[Value, _Terms] = {}
-        self.squares: dict[Value, tuple[_Terms, _Terms]] = {}  # products of two such sums
-        self.has_reordered = False
 
-    def rebuild(self, *inputs: Value) -> list[Value]:
-        self.new.update(zip(self.graph.inputs, inputs))
-        for node in self.graph.nodes:
-            current_builder().source = node.source
-            if (result := self.reduced(node)) is not None:
-                self.new[node.outputs[0]], self.has_reordered = result, True
-                continue
-            self.new.update(zip(node.outputs, node.op.emit(*[self.new[x] for x in node.inputs])))
-            if len(node.outputs) == 1 and node.outputs[0] in self.avoided:
-                if terms := self.factored(node):
-                    self.terms[node.outputs[0]] = terms
-                elif node.op is p.mul and all(x in self.terms for x in node.inputs):
-                    left, right = node.inputs
-                    self.squares[node.outputs[0]] = self.terms[left], self.terms[right]
-        return [self.new[y] for y in self.graph.outputs]
+def _may_be_sum(node: Node) -> bool:
+    return isinstance(node.op, Sum | Contract) and any(map(_is_worth_avoiding, node.inputs))
 
-    def factored(self, node: Node) -> _Terms | None:
-        op, (y,) = node.op, node.outputs
-        inputs, known = [self.new[x] for x in node.inputs], [self.terms.get(x) for x in node.inputs]
-        if not any(known):
-            return _single_term(op, inputs, y)
-        first, last = known[0], known[-1]
+
+def _is_worth_avoiding(x: Value) -> bool:
+    return x.type.size >= _SMALLEST_FOR_SUM and x.dtype.is_floating_point
+
+
+def _multiplications(node: Node) -> int:
+    return node.op.flops(*node.input_types) // 2
+
+
+class _FactoredSum(NamedTuple):
+    """A value as a sum of terms, and the large values that lie between them and it."""
+
+    terms: Sequence[Any]  # of FactoredTerm
+    values: frozenset[Value] = frozenset()
+
+    @property
+    def batch_dims(self) -> list[int]:
+        """The batch axes if all terms have the same ones, and otherwise none."""
+        first, *others = (term.batch_dims for term in self.terms)
+        return first if all(dims == first for dims in others) else []
+
+    @property
+    def has_only_products(self) -> bool:
+        return all(isinstance(term, FactoredProduct) for term in self.terms)
+
+    def scaled(self, op: p.Pointwise, scale: Value, dims: Sequence[int]) -> "_FactoredSum | None":
+        if not self.batch_dims or not set(dims) <= set(self.batch_dims):
+            return None
+        return self._replace(terms=[term.scaled(op, scale, dims) for term in self.terms])
+
+    def summed(self, dims: Sequence[int]) -> Value | None:
+        """Emit the sum over `dims` if they are the batch axes."""
+        if not dims or sorted(dims) != self.batch_dims:
+            return None
+        return p.add_all(term.sum_over_batch() for term in self.terms)
+
+
+class _Reordering(Simplifier):
+    """A builder that knows the factored form of the large values that it emits.
+
+    The sums whose results in the old graph are `kept` stay as they are.
+    """
+
+    def __init__(self, kept: set[Value]) -> None:
+        super().__init__()
+        self.kept = kept
+        self.factored: dict[Value, _FactoredSum] = {}
+        # For the old result of each rewritten node, the new values that must die for it to pay.
+        self.avoided: dict[Value, frozenset[Value]] = {}
+
+    def reorder(self, old: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
+        """Emit one node of the old graph, from factors where that is cheaper."""
+        node = old._replace(inputs=operands)
+        if gram := self._gram(node):
+            self.avoided[old.outputs[0]] = frozenset()
+            return [gram]
+        if _may_be_sum(node) and old.outputs[0] not in self.kept and (found := self._sum(node)):
+            result, self.avoided[old.outputs[0]] = found
+            return [reshape(result, old.outputs[0].shape)]
+        return node.op.emit(*operands)
+
+    def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        outputs = super()._emit_new(op, inputs)
+        for y in outputs:
+            is_due = y.type.size >= _SMALLEST_FOR_GRAM and y not in self.factored
+            if is_due and y in self.producers and (found := self._factor(self.producers[y])):
+                self.factored[y] = found._replace(values=found.values | {y})
+        return outputs
+
+    def _factor(self, node: Node) -> _FactoredSum | None:
+        """Return the factored form of a node's result, if it has one."""
+        op, inputs, y = node.op, node.inputs, node.outputs[0]
+        if (term := _single_term(node)) and _LEAST_GROWTH * term.stored_size <= y.type.size:
+            return _FactoredSum([term])
+        if not inputs:
+            return None
+        first, last = self.factored.get(inputs[0]), self.factored.get(inputs[-1])
         if op is p.add and first and last:
-            is_alike = first[0].shared == last[0].shared and len(first + last) <= _MOST_TERMS
-            return first + last if is_alike else None
-        if isinstance(op, Broadcast) and not op.new_dims and first:
-            return _permuted(first, op.dims)
+            terms = [*first.terms, *last.terms]
+            return (
+                _FactoredSum(terms, first.values | last.values)
+                if len(terms) <= _MOST_TERMS
+                else None
+            )
         if (op is p.mul or op is p.div) and first and not last:
-            return _scaled(first, op, *unbroadcast(inputs[1]))
+            return first.scaled(op, *unbroadcast(inputs[1]))
         if op is p.mul and last and not first:
-            return _scaled(last, op, *unbroadcast(inputs[0]))
+            return last.scaled(op, *unbroadcast(inputs[0]))
+        if first and first.has_only_products:
+            if isinstance(op, Broadcast) and not op.repeats:
+                return first._replace(terms=[t.permuted(op.dims, y.ndim) for t in first.terms])
+            if isinstance(op, Reshape):
+                terms = [term.reshaped(y.shape) for term in first.terms]
+                return first._replace(terms=terms) if all(terms) else None
         return None
 
-    def reduced(self, node: Node) -> Value | None:
-        """A sum over the shared axes of an avoided value, or over the others of a square."""
+    def _sum(self, node: Node) -> tuple[Value, frozenset[Value]] | None:
+        """Emit a sum, a weighted sum or a norm from factors. Also return the values it avoids."""
         op, inputs = node.op, node.inputs
-        if isinstance(op, Sum) and inputs[0] in self.squares:
-            return _inner_products(*self.squares[inputs[0]], inputs[0], op.dims)
-        if isinstance(op, Sum) and inputs[0] in self.terms:
-            return _summed(self.terms[inputs[0]], inputs[0].ndim, op.dims)
-        if not isinstance(op, Contract):
+        if isinstance(op, Sum):
+            if x := self.factored.get(inputs[0]):
+                result = x.summed(op.dims)
+                return (result, x.values) if result else None
+            square = made_by(inputs[0], p.mul)
+            a, b = map(self.factored.get, square.inputs) if square else (None, None)
+            if a and b and (result := _batched_dot(a, b, inputs[0].shape, op.dims)):
+                return result, a.values | b.values
             return None
-        for (x, labels), (weights, own) in itertools.permutations(zip(inputs, (op.left, op.right))):
-            if x in self.terms and set(own) == set(op.summed):
+        for (value, labels), (weights, own) in itertools.permutations(
+            zip(inputs, (op.left, op.right))
+        ):
+            if (x := self.factored.get(value)) and set(own) == set(op.summed):
                 dims = [labels.index(label) for label in own]
-                terms = _scaled(self.terms[x], p.mul, self.new[weights], dims)
-                if terms and (result := _summed(terms, x.ndim, sorted(dims))):
+                if (x := x.scaled(p.mul, weights, dims)) and (result := x.summed(dims)):
                     order = [op.result.index(label) for label in labels if label not in own]
-                    return broadcast_in_dim(result, node.outputs[0].shape, order)
+                    return broadcast_in_dim(result, node.outputs[0].shape, order), x.values
         return None
 
-
-def _single_term(op: Any, inputs: Sequence[Value], y: Value) -> _Terms | None:
-    term: Any
-    if op is p.mul:
-        term = _Product(*unbroadcast(inputs[0]), *unbroadcast(inputs[1]))
-        if len({*term.left, *term.right}) < y.ndim:
+    def _gram(self, node: Node) -> Value | None:
+        """Emit the contraction of two large values from their factors, if that saves enough."""
+        if not _may_be_gram(node):
             return None
-    elif isinstance(op, Contract):
-        names = {label: d for d, label in enumerate(op.result)}
-        names |= {label: -1 - i for i, label in enumerate(op.summed)}
-        left, right = (tuple(names[label] for label in side) for side in (op.left, op.right))
-        term = _Product(inputs[0], left, inputs[1], right)
-    elif isinstance(op, ScatterAdd) and len(inputs) == 2:
-        term = _Rows(op, *inputs)
-    else:
+        op, (a, b) = node.op, node.inputs
+        # The gradients of several weights are flattened and concatenated, so go piece by piece.
+        for label in op.summed:
+            dims = op.left.index(label), op.right.index(label)
+            if lengths := _lengths_of_pieces(a, dims[0]):
+                pairs = zip(split(a, dims[0], lengths), split(b, dims[1], lengths))
+                pieces = [node._replace(inputs=pair) for pair in pairs]
+                results = list(map(self._gram_of_products, pieces))
+                if any(results):
+                    return p.add_all(
+                        y or self._gram(piece) or op(*piece.inputs)
+                        for y, piece in zip(results, pieces)
+                    )
+        return self._gram_of_products(node)
+
+    def _gram_of_products(self, node: Node) -> Value | None:
+        op, (a, b) = node.op, map(self.factored.get, node.inputs)
+        if not (a and b and a.has_only_products and b.has_only_products):
+            return None
+        terms = [s.contracted(op.left, t, op.right, op.result) for s in a.terms for t in b.terms]
+        if not all(terms) or _LEAST_GAIN * sum(t.work for t in terms) > _multiplications(node):
+            return None
+        return p.add_all(term.compute() for term in terms)
+
+
+def _single_term(node: Node) -> FactoredTerm | None:
+    """Return the node's result as one term, if the node is a product or a scatter."""
+    op, inputs, y = node.op, node.inputs, node.outputs[0]
+    if isinstance(op, ScatterAdd):
+        return ScatteredRows(op, *inputs) if len(inputs) == 2 else None
+    if isinstance(op, Contract):
+        return FactoredProduct.of(list(zip(inputs, (op.left, op.right))), op.result)
+    if op is p.mul:
+        term = FactoredProduct.of(list(map(unbroadcast, inputs)), range(y.ndim))
+        return term if term.shape == y.shape else None  # or else both repeat along some axis
+    return None
+
+
+def _lengths_of_pieces(x: Value, dim: int) -> list[int]:
+    """Return the lengths of the pieces if `x` is a concatenation along `dim`, or else `[]`."""
+    if (node := made_by(x, Concat)) and node.op.dim == dim:
+        return [piece.shape[dim] for piece in node.inputs]
+    if (node := made_by(x, Broadcast)) and dim in node.op.dims:
+        return _lengths_of_pieces(node.inputs[0], node.op.dims.index(dim))
+    return []
+
+
+def _batched_dot(
+    a: _FactoredSum, b: _FactoredSum, shape: Sequence[int], dims: Sequence[int]
+) -> Value | None:
+    """Emit the sum of `a * b` over `dims`, if these include all but batch axes."""
+    batch = a.batch_dims
+    others = math.prod(n for dim, n in enumerate(shape) if dim not in (*batch, *dims))
+    if not batch or b.batch_dims != batch or others != 1:
         return None
-    held = sum(part.type.size for part in term if isinstance(part, Value))
-    return [term] if term.shared and _LEAST_GROWTH * held <= y.type.size else None
-
-
-def _permuted(terms: _Terms, dims: Sequence[int]) -> _Terms | None:
-    if not all(isinstance(term, _Product) for term in terms):
+    parts = [s.batched_dot(t) for s in a.terms for t in b.terms]
+    if not all(parts) or (result := p.add_all(parts)) is None:
         return None
-
-    def moved(labels: Sequence[int]) -> tuple[int, ...]:
-        return tuple(dims[label] if label >= 0 else label for label in labels)
-
-    return [_Product(a, moved(left), b, moved(right)) for a, left, b, right in terms]
-
-
-def _scaled(terms: _Terms, op: Any, factor: Value, dims: Sequence[int]) -> _Terms | None:
-    if not set(dims) <= set(terms[0].shared):
-        return None
-    return [term.scaled(op, factor, dims) for term in terms]
-
-
-def _summed(terms: _Terms, ndim: int, dims: Sequence[int]) -> Value | None:
-    return p.add_all(term.summed(ndim) for term in terms) if list(dims) == terms[0].shared else None
-
-
-def _inner_products(left: _Terms, right: _Terms, x: Value, dims: Sequence[int]) -> Value | None:
-    shared = left[0].shared
-    if right[0].shared != shared or len({*shared, *dims}) < x.ndim:
-        return None
-    parts = [a.inner(b, x.type.size) for a, b in itertools.product(left, right)]
-    result = p.add_all(parts) if all(parts) else None
-    if result is None:
-        return None
-    if left is right:  # where terms cancel, rounding could give a norm a negative square
+    if a is b:  # where terms cancel, rounding could give a norm a negative square
         result = p.relu(result)
-    return reduce_sum(result, [shared.index(d) for d in dims if d in shared])
+    return reduce_sum(result, [batch.index(dim) for dim in dims if dim in batch])

@@ -7,17 +7,29 @@ from typing import Any
 
 from plait.ir import Builder, Graph, Node, Op, Type, Value, inline, rebuilt
 from plait.ir.memo import memoised
+from plait.ir.threads import cached_property
 from plait.ops.base import as_sequence
 from plait.ops.markers import Marker
 from plait.ops.pointwise import add, mul
 from plait.transforms.rewrites import rewrite
+
+GraphPass = Callable[[Graph], Graph]
 
 
 class Composite(Op):
     """An op that is defined by other ops. Only traced graphs hold one; passes see its expansion."""
 
     def expand(self, *inputs: Any, **_: Any) -> Any:
+        """Emit the op's definition, and return its results."""
         raise NotImplementedError
+
+    @property
+    def graph_rewrites(self) -> tuple[GraphPass, ...]:
+        """Passes to run on the graph around this op before it is expanded.
+
+        They see the op whole, with all its users, and may replace it by one that computes less.
+        """
+        return ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +39,12 @@ class Call(Composite):
     body: Graph
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    @cached_property
+    def graph_rewrites(self) -> tuple[GraphPass, ...]:
+        return _graph_rewrites(self.body)
 
     def infer(self, *inputs: Type) -> list[Type]:
         return self.body.output_types
@@ -90,21 +106,24 @@ def build_flat(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Gra
         return builder.finish(fn(*[builder.input(type) for type in types]))
 
 
-# Rewrites that must see whole composites and all their readers. Their modules add them.
-restatements: list[Callable[[Graph], Graph]] = []
+def _graph_rewrites(graph: Graph) -> tuple[GraphPass, ...]:
+    composites = [node.op for node in graph.nodes if isinstance(node.op, Composite)]
+    return tuple(dict.fromkeys(each for op in composites for each in op.graph_rewrites))
 
 
-def restated(graph: Graph) -> Graph:
-    """The same function, with composites replaced where their readers need less than they give."""
-    for restate in restatements:
-        graph = restate(graph)
+def apply_graph_rewrites(graph: Graph) -> Graph:
+    """Return the same function, after the passes that its composites ask for."""
+    for graph_rewrite in _graph_rewrites(graph):
+        graph = graph_rewrite(graph)
     return graph
 
 
 @memoised
 def simplify(graph: Graph) -> Graph:
     """The same function, with the same derivatives, as simplified primitives."""
-    return build_flat(lambda *inputs: inline(restated(graph), inputs), graph.input_types)
+    return build_flat(
+        lambda *inputs: inline(apply_graph_rewrites(graph), inputs), graph.input_types
+    )
 
 
 @memoised

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from plait.ir import Graph, Node, Value, current_builder, inline, prune_derivative
+from plait.ir import Graph, Node, Value, inline, interpret, prune_derivative
 from plait.ir.memo import memoised
 from plait.ops.base import VjpOp
-from plait.ops.markers import Detach
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.simplify import build_flat, drop_markers
 
@@ -66,14 +65,6 @@ def inputs_read(graph: Graph) -> Flags:
     return tuple(x in read for x in graph.inputs)
 
 
-def outputs_with_tangent(graph: Graph, inputs: Sequence[bool]) -> Flags:
-    found = {x for x in pick(graph.inputs, inputs) if x.type.is_differentiable}
-    for node in graph.nodes:
-        if type(node.op) is not Detach and not found.isdisjoint(node.inputs):
-            found.update(y for y in node.outputs if y.type.is_differentiable)
-    return tuple(y in found for y in graph.outputs)
-
-
 def with_inputs(graph: Graph, kept: Sequence[bool]) -> Graph:
     """`graph` without some of the inputs that it does not read."""
     return Graph(pick(graph.inputs, kept), graph.nodes, graph.outputs)
@@ -116,20 +107,15 @@ def _simplify_control_flow(graph: Graph) -> Graph:
 
 def replace_nodes(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Graph:
     """`graph`, with the values of `substitute(node)` in place of each node that has one."""
-    substitutes = list(map(substitute, graph.nodes))
-    if not any(substitutes):
+    substitutes = {id(node): other for node in graph.nodes if (other := substitute(node))}
+    if not substitutes:
         return graph
 
-    def apply(*inputs: Value) -> list[Value]:
-        values = dict(zip(graph.inputs, inputs))
-        for node, other in zip(graph.nodes, substitutes):
-            current_builder().source = node.source
-            operands = [values[x] for x in node.inputs]
-            results = inline(drop_markers(other), operands) if other else node.op.emit(*operands)
-            values.update(zip(node.outputs, results))
-        return [values[y] for y in graph.outputs]
+    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        other = substitutes.get(id(node))
+        return inline(drop_markers(other), operands) if other else node.op.emit(*operands)
 
-    return build_flat(apply, graph.input_types)
+    return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
 def simplified_body(body: Graph) -> Graph:

@@ -15,6 +15,7 @@ from plait.transforms.analysis import (
     Flags,
     influences,
     outputs_depending_on,
+    outputs_with_tangent,
     partial_eval,
     pick,
     unpick,
@@ -27,7 +28,6 @@ from plait.transforms.control.base import (
     derivatives_only,
     fixed_point,
     inputs_read,
-    outputs_with_tangent,
     present,
     simplified_body,
     trim,
@@ -50,8 +50,8 @@ class Recurrence(Control):
     slices: int
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
 
     def grouped(self, items: Sequence[Any]) -> tuple[Any, Any, Any]:
         """One item for each input, as those of the carries, the slices and the constants."""

@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Node, Op, Type, Value, inline
+from plait.ir import Graph, Op, Type, Value, inline
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
-from plait.ops.base import Backend, LinearOp, Runner, Tangent
+from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import zeros
-from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
 from plait.ops.markers import Detach
-from plait.ops.reductions import ArgExtremum, Extremum
-from plait.ops.slicing import Concat, Update
-from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.ops.reductions import ArgExtremum
+from plait.transforms.analysis import Flags, influences, outputs_with_tangent, pick, unpick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.control.base import (
     Control,
@@ -28,7 +26,6 @@ from plait.transforms.control.base import (
     derivatives_only,
     either,
     inputs_read,
-    outputs_with_tangent,
     present,
     replace_nodes,
     simplified_body,
@@ -50,8 +47,11 @@ class Switch(Control):
     branches: tuple[Graph, ...]
 
     @property
-    def has_effects(self) -> bool:
-        return any(branch.has_effects for branch in self.branches)
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return self.branches
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return any(map(_may_raise, self.branches))
 
     def infer(self, index: Type, *operands: Type) -> list[Type]:
         assert not index.shape and list(operands) == self.branches[0].input_types, operands
@@ -134,8 +134,11 @@ class MappedSwitch(Control):
     index: Type  # of one example
 
     @property
-    def has_effects(self) -> bool:
-        return self.switch.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return self.switch.branches
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return self.switch.may_raise()
 
     def attributes(self) -> dict[str, Any]:
         return {"sizes": [size for _, size in self.levels], **self.switch.attributes()}
@@ -201,7 +204,7 @@ def _masked(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
         for position, branch in enumerate(op.switch.branches):
             mask = p.eq(index, position)
             whole = batch_graph(branch, batched[1:], size)
-            if branch.nodes and (for_reverse_mode or not _is_harmless(branch)):
+            if branch.nodes and (for_reverse_mode or _may_raise(branch)):
                 own = _fenced(whole, batched[1:], mask, operands)
             else:
                 own = inline(whole, operands)
@@ -243,7 +246,7 @@ def without_small_branches(graph: Graph) -> Graph:
     """Select between the results of branches that cost less than leaving a kernel to choose."""
 
     def as_selection(op: Op, inputs: Sequence[Type]) -> Graph | None:
-        if not isinstance(op, Switch) or not all(map(_is_harmless, op.branches)):
+        if not isinstance(op, Switch) or op.may_raise():
             return None
         branches = [without_small_branches(simplified_body(branch)) for branch in op.branches]
         if sum(y.type.size for b in branches for n in b.nodes for y in n.outputs) > _SMALL:
@@ -258,24 +261,13 @@ def without_small_branches(graph: Graph) -> Graph:
 
         return build_flat(select, inputs)
 
-    return replace_nodes(graph, lambda node: as_selection(node.op, [x.type for x in node.inputs]))
+    return replace_nodes(graph, lambda node: as_selection(node.op, node.input_types))
 
 
 _SMALL = 100_000  # elements computed in all branches together
-_ARITHMETIC = (p.Elementwise, LinearOp, Contract, Concat, Update, Extremum, ArgExtremum)
 
 
-def _is_harmless(graph: Graph) -> bool:
-    """Whether the graph ends, and does not raise, whatever its inputs hold."""
-    return all(map(_is_harmless_node, drop_markers(graph).nodes))
-
-
-def _is_harmless_node(node: Node) -> bool:
-    op = node.op.switch if isinstance(node.op, MappedSwitch) else node.op
-    if isinstance(op, Switch):
-        return all(map(_is_harmless, op.branches))
-    if op.has_effects:
-        return False
-    if isinstance(op, p.Pointwise) and not node.inputs[-1].type.is_differentiable:
-        return not any(word in op.name for word in ("div", "remainder", "mod"))  # by zero
-    return not node.inputs or isinstance(op, _ARITHMETIC)
+def _may_raise(graph: Graph) -> bool:
+    """Whether some inputs make a flat graph raise or never end, or it has other effects."""
+    graph = drop_markers(graph)
+    return graph.has_effects or any(node.op.may_raise(*node.input_types) for node in graph.nodes)

@@ -14,13 +14,12 @@ from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import Iota
-from plait.transforms.analysis import Flags, outputs_depending_on, unpick
+from plait.transforms.analysis import Flags, outputs_depending_on, outputs_with_tangent, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.control.base import (
     Control,
     Trimmed,
     derivatives_only,
-    outputs_with_tangent,
     present,
     simplified_body,
     trim,
@@ -118,6 +117,14 @@ class Replay(Control):
     sample: Graph = field(compare=False)  # the graph for two steps. All have its types.
     # Each is a function of a graph, and then its other arguments.
     passes: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.sample,)
+
+    @property
+    def has_effects(self) -> bool:
+        return False  # the loop itself has had them
 
     @property
     def modes_agree(self) -> bool:

@@ -11,17 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from plait.ir import Graph, Node, Shape, Value, current_builder, inline, prune
+from plait.ir import Graph, Node, Shape, Value, current_builder, inline, interpret, prune
 from plait.ops import pointwise as p
-from plait.ops.base import LinearOp, Tangent
+from plait.ops.base import Tangent
 from plait.ops.constants import full, or_zeros
 from plait.ops.contraction import Contract
-from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Reshape, Sum, expand, move_axis, reduce_sum, reshape
 from plait.ops.linalg import Slogdet, inverse
-from plait.ops.slicing import Concat, Update
 from plait.transforms.analysis import Flags, influences, pick, unpick
-from plait.transforms.axes import carried_axes
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.laplacian.terms import Term, Tie, gathered, inner, product
@@ -31,7 +28,6 @@ from plait.transforms.simplify import build_flat
 
 Jacobians = Sequence[list[Term]]
 
-_LINEAR = (LinearOp, Concat, Update, Gather, Scatter, ScatterAdd)
 # Their second derivative along a complex tangent is a number times its square.
 _HOLOMORPHIC = {p.add, p.sub, p.mul, p.div, p.exp, p.log, p.sqrt, p.sin, p.cos, p.tanh, p.sigmoid}
 
@@ -40,21 +36,18 @@ def forward_laplacian(
     graph: Graph, inputs: Sequence[Value], wrt: Flags, of: Flags
 ) -> tuple[list[Value], list[Value], list[Value]]:
     """Emit a flat graph. Returns its outputs, then the Jacobian blocks and Laplacians of `of`."""
-    builder, useful = current_builder(), influences(graph, of)
-    values = dict(zip(graph.inputs, inputs))
+    useful = influences(graph, of)
     seeds, roots = _seeds(graph, wrt), masked_roots(graph, wrt)
     jacobians = dict(seeds)
     laplacians: dict[Value, Tangent] = {}
-    for node in graph.nodes:
-        builder.source = node.source
-        operands = tuple(values[x] for x in node.inputs)
+
+    def rule(node: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
         results = node.op.emit(*operands)
-        values.update(zip(node.outputs, results))
         incoming = [jacobians.get(x, []) for x in node.inputs]
         carried = [laplacians.get(x) for x in node.inputs]
         is_seed = not seeds.keys().isdisjoint(node.outputs)
         if is_seed or useful.isdisjoint(node.outputs) or not any([*incoming, *carried]):
-            continue
+            return results
         step = Node(node.op, operands, results, node.source)
         shares = zip(_push(step, carried), _curvatures(step, incoming))
         for y, terms, share in zip(node.outputs, _jacobians(step, incoming), shares):
@@ -62,10 +55,12 @@ def forward_laplacian(
             if y in roots and (moves := _moves(y.ndim, incoming, carried)):
                 jacobians[y] = [replace(t, core=_settled(t.core, moves)) for t in jacobians[y]]
                 laplacians[y] = (summed := laplacians[y]) and _settled(summed, moves)
-    builder.source = None
+        return results
+
+    outputs = interpret(graph, inputs, rule)
     chosen, leaves = pick(graph.outputs, of), pick(graph.inputs, wrt)
     return (
-        [values[y] for y in graph.outputs],
+        outputs,
         [_block(jacobians.get(y, []), y, x, leaf) for y in chosen for leaf, x in enumerate(leaves)],
         [or_zeros(laplacians.get(y), y.type) for y in chosen],
     )
@@ -188,7 +183,8 @@ def _alike(node: Node, incoming: Jacobians) -> list[tuple[Term, list[Tangent]]]:
 
 def _carried(node: Node, position: int, term: Term) -> Term:
     """`term` with the ties that it has in the result, and a core for the operand at `position`."""
-    carried = carried_axes(node, position)
+    labels = node.op.axes(*node.input_types)
+    carried = labels.preserved(position) if labels else {}
     term = term.untied(i for i, tie in enumerate(term.ties) if tie and tie.axis not in carried)
     ties = [
         tie and Tie(carried[tie.axis][0], tie.offset - carried[tie.axis][1]) for tie in term.ties
@@ -199,7 +195,7 @@ def _carried(node: Node, position: int, term: Term) -> Term:
 def _curvatures(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
     """The op's second derivative along each direction's tangent, summed over the directions."""
     op = node.op
-    if not any(incoming) or isinstance(op, _LINEAR):
+    if not any(incoming):
         return [None] * len(node.outputs)
     if isinstance(op, Contract):
         mixed = inner(incoming[0], op.left, incoming[1], op.right, op.result)
@@ -210,6 +206,9 @@ def _curvatures(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
         return _pointwise_curvatures(node, incoming)
     if isinstance(op, Slogdet):
         return _log_det_curvatures(node, incoming[0])
+    varying = {position for position, terms in enumerate(incoming) if terms}
+    if any(varying <= set(group) for group in op.linear_in(*node.input_types)):
+        return [None] * len(node.outputs)
     return _general_curvatures(node, incoming)
 
 

@@ -30,8 +30,8 @@ class Laplacian(Composite):
     chunk: int | None = None
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
 
     def infer(self, *inputs: Type) -> list[Type]:
         first = Jacobian(self.body, self.wrt, self.of, reverse=False).infer(*inputs)

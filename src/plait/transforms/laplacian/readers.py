@@ -12,12 +12,9 @@ from plait.ir import Graph, Node, Value
 from plait.ops import pointwise as p
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
-from plait.ops.layout import Broadcast, Copy, Diagonal, Flip, Reshape, Sum
+from plait.ops.layout import Broadcast, Sum
 from plait.ops.markers import NoGrad
-from plait.ops.slicing import Concat, Slice
 from plait.transforms.analysis import dependents, evaluated
-
-_REARRANGING = (Broadcast, Reshape, Copy, Diagonal, Slice, Flip, Sum, Concat)
 
 
 def reads_only_trace(graph: Graph, hessians: Value, size: int, window: slice) -> bool:
@@ -61,7 +58,7 @@ class _Probe:
         op: Any = node.op
         inputs = node.inputs
         changed = [x in self.changes for x in inputs]
-        if isinstance(op, _REARRANGING) or op in (p.add, p.sub, p.neg):
+        if op.moves_data or isinstance(op, Sum) or op in (p.add, p.sub, p.neg):
             return op.run(*map(self._change, inputs))
         if op == NoGrad():
             return self._change(inputs[0]) * self._draw(())

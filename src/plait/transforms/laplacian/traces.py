@@ -31,7 +31,27 @@ from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
 from plait.transforms.laplacian.readers import reads_only_trace
 from plait.transforms.modes import suits_forward_mode
-from plait.transforms.simplify import Call, Composite, Simplifier, restatements, simplify
+from plait.transforms.simplify import Call, Composite, GraphPass, Simplifier, simplify
+
+
+class UserJacobian(Jacobian):
+    """A Jacobian that the user's program takes. Around another one, it may be a Hessian."""
+
+    @property
+    def name(self) -> str:
+        return "Jacobian"
+
+    @property
+    def graph_rewrites(self) -> tuple[GraphPass, ...]:
+        return (with_laplacians,) if _depth(self.body) else ()
+
+
+@memoised
+def jacobian_graph(
+    graph: Graph, wrt: Flags, of: Flags, reverse: bool, chunk: int | None = None
+) -> Graph:
+    """Return a graph with one node, which computes what `Jacobian` describes."""
+    return build_graph(UserJacobian(graph, wrt, of, reverse, chunk).emit, graph.input_types)
 
 
 @dataclass(frozen=True)
@@ -45,8 +65,12 @@ class Mapped(Composite):
     chunk: int | None
 
     @property
-    def has_effects(self) -> bool:
-        return self.body.has_effects
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    @property
+    def graph_rewrites(self) -> tuple[GraphPass, ...]:
+        return (with_laplacians,)
 
     def infer(self, *inputs: Type) -> list[Type]:
         return stacked(self.body.output_types, [not flag for flag in self.shared], self.size)
@@ -105,8 +129,7 @@ class _Hessian:
 
 
 def with_laplacians(graph: Graph) -> Graph:
-    if _depth(graph) < 2:
-        return graph
+    """Replace each Hessian of which `graph` reads only the trace by a forward Laplacian."""
     opened = _opened(graph)
 
     def cheapest(node: Node) -> Node:
@@ -116,9 +139,6 @@ def with_laplacians(graph: Graph) -> Graph:
         return node
 
     return Graph(opened.inputs, map(cheapest, opened.nodes), opened.outputs)
-
-
-restatements.append(with_laplacians)
 
 
 def _hessians(op: Op) -> Iterator[_Hessian]:

@@ -5,14 +5,10 @@ from typing import Any
 from plait import _torch
 from plait.ir import Value
 from plait.ops import pointwise as p
-from plait.ops.base import LinearOp, Primitive
+from plait.ops.base import Primitive
 from plait.ops.constants import Literal, Zero, full, zeros
-from plait.ops.contraction import Contract
-from plait.ops.convolution import Convolve
-from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Reshape, broadcast_in_dim, reshape
 from plait.ops.markers import Detach
-from plait.ops.slicing import Concat, Update
 from plait.transforms.rewrites.matching import (
     is_zero,
     made_by,
@@ -22,24 +18,19 @@ from plait.transforms.rewrites.matching import (
     unbroadcast,
 )
 
-_LINEAR_IN_ALL = (p.neg, p.conjugate, p.real_part, p.imag_part, p.make_complex)
 
-
-@rewrites(LinearOp, p.Pointwise, Detach, Concat, Update, after=[Zero, Broadcast])
-@rewrites(Gather, ScatterAdd, Scatter, Contract, Convolve, after=[Zero, Broadcast])
+@rewrites(Primitive, after=[Zero, Broadcast])
 def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
+    """An op that is linear in a group of structural zeros gives structural zeros."""
     zero = list(map(is_zero, inputs))
-    if not any(zero) or isinstance(op, Broadcast):
+    if not any(zero) or isinstance(op, Broadcast):  # that is how zeros are spelled
         return None
-    if op is p.mul or isinstance(op, Contract | Convolve):
-        vanishes = True
-    elif op is p.where:
-        vanishes = zero[1] and zero[2]
-    elif isinstance(op, p.Pointwise):
-        vanishes = zero[0] if op is p.div else op in _LINEAR_IN_ALL and all(zero)
-    else:
-        vanishes = all(z or not x.type.is_differentiable for z, x in zip(zero, inputs))
-    return zeros(op.result_types(inputs)[0]) if vanishes else None
+    # These two are not linear, but they too map zero to zero.
+    groups = ((0,),) if isinstance(op, Detach | p.Cast) else op.linear_in(*[x.type for x in inputs])
+    if not any(all(zero[i] for i in group) for group in groups):
+        return None
+    result, *others = op.result_types(inputs)
+    return None if others else zeros(result)
 
 
 @rewrites(p.Pointwise, after=[Zero, Literal, Broadcast, p.neg, p.conjugate])

@@ -17,13 +17,13 @@ from plait.ops.layout import (
     permute,
     reduce_sum,
     reshape,
+    reshape_groups,
     without,
 )
 from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.transforms.rewrites.matching import (
     made_by,
     merged_axes,
-    reshape_groups,
     rewrites,
     unbroadcast,
 )

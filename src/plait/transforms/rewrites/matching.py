@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from plait.ir import Node, Op, Shape, Value
 from plait.ir.graph import emitting
 from plait.ops.constants import Literal, Number, Zero
-from plait.ops.layout import Broadcast
+from plait.ops.layout import Broadcast, reshape_groups
 from plait.ops.pointwise import Pointwise
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -85,28 +85,6 @@ def number_in(value: Value) -> Number | None:
     """The number that fills `value`, if it is a literal."""
     op = _filler(value)
     return op.value if type(op) is Literal else None
-
-
-def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """Pair off the shortest runs of old and new axes that hold the same elements.
-
-    Axes of length 1 are left out. The shapes must not be empty of elements.
-    """
-    olds = [d for d in reversed(range(len(old))) if old[d] != 1]
-    news = [d for d in reversed(range(len(new))) if new[d] != 1]
-    groups = []
-    while olds:
-        left, right = [olds.pop()], [news.pop()]
-        left_size, right_size = old[left[0]], new[right[0]]
-        while left_size != right_size:
-            if left_size < right_size:
-                left.append(olds.pop())
-                left_size *= old[left[-1]]
-            else:
-                right.append(news.pop())
-                right_size *= new[right[-1]]
-        groups.append((left, right))
-    return groups
 
 
 def merged_axes(node: Node) -> dict[int, Shape]:

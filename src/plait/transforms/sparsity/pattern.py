@@ -15,20 +15,14 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, Node, Shape, Value, prune
 from plait.ir.memo import memoised
-from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
-from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape
 from plait.ops.pointwise import Elementwise, where
-from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.ops.sparse import SparseProduct
 from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
-from plait.transforms.axes import carried_axes
 from plait.transforms.simplify import simplify
 from plait.transforms.sparsity.sets import NOTHING, Indices, Sets, without_repeats
 
-# These only move elements and add zeros, so they can move the numbers of sets just as well.
-_MOVING = (Broadcast, Reshape, Flip, Diagonal, Embed, Copy, Slice, Pad, Update, Concat)
 _INDEXED = (Gather, ScatterAdd, Scatter, SparseProduct)
 
 
@@ -89,7 +83,8 @@ class _Tracker:
         return np.broadcast_to(self.found.get(x, NOTHING), x.shape)
 
     def follow(self, node: Node) -> None:
-        if isinstance(node.op, _MOVING) or (isinstance(node.op, Gather) and self._is_fixed(node)):
+        # An op that only moves elements can move the numbers of their sets just as well.
+        if node.op.moves_data or (isinstance(node.op, Gather) and self._is_fixed(node)):
             self.found[node.outputs[0]] = without_repeats(self._moved(node))
             return
         active = [i for i, x in enumerate(node.inputs) if x in self.found and x.type.size]
@@ -124,10 +119,6 @@ class _Tracker:
             return np.where(mask.numpy() == (position == 1), numbers, NOTHING)
         if isinstance(op, Elementwise):
             return numbers
-        if isinstance(op, Contract):
-            labels = (op.left, op.right)[position]
-            kept = {d: op.result.index(k) for d, k in enumerate(labels) if k in op.result}
-            return self._mixed(numbers, kept, shape)
         if isinstance(op, Convolve) and Role.KERNEL not in (op.result, op.operands[position]):
             return self._convolved(op, node.inputs[1 - position].shape, numbers)
         if isinstance(op, ScatterAdd | Scatter) and self._is_fixed(node):
@@ -138,7 +129,9 @@ class _Tracker:
         if isinstance(op, SparseProduct) and position == 1 and self._is_fixed(node):
             rows, columns = self._index_values(node)
             return self._summed_at(0, _run(Gather(0), numbers, columns), [rows], shape)
-        kept = {old: new for old, (new, _) in carried_axes(node, position).items()}
+        labels = op.axes(*node.input_types)
+        preserved = labels.preserved(position) if labels else {}
+        kept = {old: new for old, (new, offset) in preserved.items() if not offset}
         return self._mixed(numbers, kept, shape)
 
     def _mixed(self, numbers: Indices, kept: dict[int, int], shape: Shape) -> Indices:

@@ -1,0 +1,43 @@
+"""How the axes of an op's operands correspond to those of its results, written as in an einsum."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+Label = Hashable
+Labels = Sequence[Label]
+
+
+class AxisLabels(NamedTuple):
+    """A label for each axis of each operand and result. Axes with one label have one length.
+
+    Unless a label is `mixed`, the op treats its positions independently. If the results have the
+    label, position `i` of a result reads only position `i` of the operands that have it. If they
+    do not, the result is a sum over the label. `a @ b` is `AxisLabels(["ik", "kj"], ["ij"])`.
+
+    `shifts` refines a mixed label of an operand. With `shifts[label] == (other, offset)`, position
+    `i` along `label` reaches only position `i + offset` along the results' label `other`.
+    """
+
+    operands: Sequence[Labels]
+    results: Sequence[Labels]
+    mixed: Collection[Label] = ()
+    shifts: Mapping[Label, tuple[Label, int]] = MappingProxyType({})
+
+    def preserved(self, operand: int) -> dict[int, tuple[int, int]]:
+        """Map each axis of an operand that keeps its positions apart to `(result axis, offset)`.
+
+        The result axis is the same in all results. The other axes are left out.
+        """
+        found = {}
+        for dim, label in enumerate(self.operands[operand]):
+            if label in self.shifts or label not in self.mixed:
+                target, offset = self.shifts.get(label, (label, 0))
+                if all(target in labels for labels in self.results):
+                    found[dim] = list(self.results[0]).index(target), offset
+        return found
+
+
+def relabelled(labels: Labels, dim: int, label: Label) -> Labels:
+    """Return `labels` with the one at `dim` replaced."""
+    return [*labels[:dim], label, *labels[dim + 1 :]]

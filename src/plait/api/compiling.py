@@ -12,7 +12,7 @@ from plait.ir import located, user_source, warn_once
 from plait.jit.cache import Entry, TraceCache
 from plait.tracing.capture import Body
 from plait.tracing.core import trees
-from plait.tracing.interop.whole import must_run_for_real
+from plait.tracing.interop.eager_fallback import must_run_for_real
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from plait.ir import located
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
-from plait.tracing.core.inference import outside_inference_mode
+from plait.tracing.core.inference_mode import outside_inference_mode
 from plait.tracing.core.tracer import require_plain_sizes
 from plait.transforms.analysis import Flags
 

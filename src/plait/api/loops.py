@@ -31,7 +31,7 @@ from plait.tracing.bodies import (
 )
 from plait.tracing.core import trees
 from plait.tracing.core.trace import tracing
-from plait.tracing.rng.step_draws import drawn_at_step
+from plait.tracing.rng.while_loops import drawn_at_step
 from plait.transforms.analysis import pick
 from plait.transforms.control.assembly import STEPS, scan_graph, while_graph
 

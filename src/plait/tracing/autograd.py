@@ -11,7 +11,7 @@ from torch.overrides import redispatch_function
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.core.modes import Recording, overrides, untraced
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import example_index

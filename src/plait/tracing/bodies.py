@@ -12,7 +12,7 @@ from plait.ir import Graph, Source, Type, located, user_source
 from plait.ir.errors import ConcretizationError
 from plait.tracing.capture import Body, Traced, capture, varying_outputs
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.storage import needs_storage
+from plait.tracing.core.real_tensors import needs_storage
 from plait.tracing.core.trace import Nested, Trace, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import Draw, drawn

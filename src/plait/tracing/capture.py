@@ -15,16 +15,16 @@ from plait.ir import Graph, Value, located
 from plait.ir.memo import memoised
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
-from plait.tracing.core.picked import require_faithful
+from plait.tracing.core.scalar_index import require_faithful
 from plait.tracing.core.trace import Batch, Trace, tracing
 from plait.tracing.core.tracer import Layout, Tracer, become
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Program
+from plait.tracing.interop.eager_fallback import must_run_for_real, replayed
 from plait.tracing.interop.functions import intercept_functions
-from plait.tracing.interop.rules import settle
-from plait.tracing.interop.scripts import intercept_scripts
+from plait.tracing.interop.rule_tracing import settle
 from plait.tracing.interop.tape import read_results
-from plait.tracing.interop.whole import must_run_for_real, replayed
+from plait.tracing.interop.torchscript import intercept_scripts
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import simplify

@@ -7,20 +7,20 @@
 
 from plait.tracing import autograd
 from plait.tracing.aten import (
-    caught,
+    boolean_ops,
     determinants,
     dispatch,
-    dynamic,
+    dynamic_shapes,
     layers,
-    masks,
+    linalg_errors,
     metadata,
     overrides,
 )
 from plait.tracing.aten.rules import (
     activations,
+    batching,
     convolution,
     elementwise,
-    families,
     indexing,
     layout,
     linalg,
@@ -31,5 +31,5 @@ from plait.tracing.aten.rules import (
     scattering,
 )
 from plait.tracing.execute import concretization
-from plait.tracing.interop import collectives, operators, replicas
+from plait.tracing.interop import collectives, custom_ops, data_parallel
 from plait.tracing.rng import sampling

@@ -14,7 +14,7 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
 from plait.tracing.execute.concretization import common_size, padded
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.whole import must_run_for_real, run_in_loop
+from plait.tracing.interop.eager_fallback import must_run_for_real, run_in_loop
 from plait.transforms.laplacian.traces import mapped_graph
 from plait.transforms.sharding import sharded_graph
 

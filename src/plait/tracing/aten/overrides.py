@@ -10,8 +10,8 @@ from plait import _torch
 from plait.tracing.aten.dispatch import hidden_write
 from plait.tracing.core.functionalization import DETACH, shares_memory
 from plait.tracing.core.modes import overrides, untraced
-from plait.tracing.core.picked import Picked, note_stored
-from plait.tracing.core.storage import NeedsStorage, is_enclosed
+from plait.tracing.core.real_tensors import NeedsStorage, is_enclosed
+from plait.tracing.core.scalar_index import Picked, note_stored
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, View
 from plait.tracing.execute.concretization import evaluate, value_of

@@ -15,8 +15,8 @@ from plait.ir import Graph, user_source
 from plait.ir.memo import memoised
 from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.execute.backward_hooks import Revisits, has_hooks, require_linear
 from plait.tracing.execute.executables import Executable, bind
-from plait.tracing.execute.revisits import Revisits, has_hooks, require_linear
 from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.finishing import with_outputs

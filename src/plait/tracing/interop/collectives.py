@@ -14,7 +14,7 @@ from plait.ops.collectives import AllGather, AllSum, Collective, Ranks
 from plait.tracing.core.modes import Handler, chooses_handler, overrides, untraced
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.operators import stand_ins
+from plait.tracing.interop.custom_ops import stand_ins
 
 
 def check_not_sharded(trace: Trace | None, what: str) -> None:

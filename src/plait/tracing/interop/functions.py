@@ -19,13 +19,13 @@ from plait.ir import Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
 from plait.tracing.core.modes import Recording
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import NUMBER, Trace, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.combining import combined_over_examples
-from plait.tracing.interop.context import Application, backward_of, defines, position
-from plait.tracing.interop.rules import expected_order
-from plait.tracing.interop.sites import Site, Traced, site_of, trace_rule
+from plait.tracing.interop.call_sites import Site, Traced, site_of, trace_rule
+from plait.tracing.interop.function_call import Application, backward_of, defines, position
+from plait.tracing.interop.reducing_vmap import combined_over_examples
+from plait.tracing.interop.rule_tracing import expected_order
 from plait.transforms.analysis import Flags
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 

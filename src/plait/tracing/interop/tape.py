@@ -14,10 +14,15 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value, current_builder, located
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import Trace
-from plait.tracing.execute.revisits import TAPE
-from plait.tracing.interop.rules import Closure, expected_order, has_foreign_nodes, trace_closure
+from plait.tracing.execute.backward_hooks import TAPE
+from plait.tracing.interop.rule_tracing import (
+    Closure,
+    expected_order,
+    has_foreign_nodes,
+    trace_closure,
+)
 from plait.transforms.analysis import Flags, influences, pick, unpick
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 from plait.transforms.simplify import simplify

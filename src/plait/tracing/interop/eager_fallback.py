@@ -13,7 +13,7 @@ from plait import _torch
 from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Callback, Foreign, history, tracked
-from plait.tracing.core.storage import needs_storage
+from plait.tracing.core.real_tensors import needs_storage
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import refusal_to_draw

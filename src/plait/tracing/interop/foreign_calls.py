@@ -15,7 +15,7 @@ from plait.ir.errors import ConcretizationError
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.aten.signature import HOLE
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.storage import NeedsStorage, enclosed, needs_storage
+from plait.tracing.core.real_tensors import NeedsStorage, enclosed, needs_storage
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.execute.program import Program

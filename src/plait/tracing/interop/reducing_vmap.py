@@ -13,8 +13,8 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import evaluate
-from plait.tracing.interop.context import Application, backward_of
-from plait.tracing.interop.sites import VmapInfo
+from plait.tracing.interop.call_sites import VmapInfo
+from plait.tracing.interop.function_call import Application, backward_of
 
 
 def combined_over_examples(trace: Trace, call: Application) -> Any:

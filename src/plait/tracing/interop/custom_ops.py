@@ -9,9 +9,9 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import Handler, Recording, chooses_handler, overrides, untraced
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import Trace, tracing
-from plait.tracing.interop.calls import Invocation, Tree, call_foreign
+from plait.tracing.interop.foreign_calls import Invocation, Tree, call_foreign
 from plait.tracing.interop.functions import apply_function
 
 _PYTORCHS_OWN = ("aten::", "prim::", "prims::")

@@ -5,7 +5,7 @@ a write can tell the two apart, and a function that would do so runs as eager co
 """
 
 from plait.ir import Value
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Cell, View
 

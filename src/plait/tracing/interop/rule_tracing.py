@@ -17,12 +17,12 @@ from plait.ops.checks import Guard
 from plait.ops.constants import full
 from plait.ops.foreign import Callback, Foreign, history
 from plait.tracing.core.modes import Recording, untraced
-from plait.tracing.core.picked import require_faithful
-from plait.tracing.core.storage import NeedsStorage, enclosed
+from plait.tracing.core.real_tensors import NeedsStorage, enclosed
+from plait.tracing.core.scalar_index import require_faithful
 from plait.tracing.core.trace import NUMBER, Trace
 from plait.tracing.core.tracer import Tracer, become, escaped_error
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.surroundings import Surroundings
+from plait.tracing.interop.external_state import Surroundings
 from plait.transforms.analysis import dependents, pick
 from plait.transforms.simplify import simplify
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from plait import _torch
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.trace import Trace, tracing
-from plait.tracing.interop.calls import Invocation, Tree, attempt, call_foreign
+from plait.tracing.interop.foreign_calls import Invocation, Tree, attempt, call_foreign
 
 
 @functools.cache

@@ -10,11 +10,11 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from plait import _torch
 from plait.ir import Type
-from plait.tracing.core.storage import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsStorage
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import View
-from plait.tracing.interop.calls import Invocation, Tree, attempt, call_foreign
-from plait.tracing.interop.surroundings import Surroundings
+from plait.tracing.interop.external_state import Surroundings
+from plait.tracing.interop.foreign_calls import Invocation, Tree, attempt, call_foreign
 from plait.transforms.analysis import Flags
 
 _ONCE = once_differentiable(lambda ctx: None).__code__

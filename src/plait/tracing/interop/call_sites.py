@@ -15,18 +15,18 @@ from plait.ir.errors import ConcretizationError
 from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
 from plait.tracing.core.guards import CodeWatcher, Snapshot
-from plait.tracing.core.storage import needs_storage
+from plait.tracing.core.real_tensors import needs_storage
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.calls import Invocation, Tree
-from plait.tracing.interop.context import (
+from plait.tracing.interop.foreign_calls import Invocation, Tree
+from plait.tracing.interop.function_call import (
     Application,
     backward_of,
     defines,
     is_once_differentiable,
     position,
 )
-from plait.tracing.interop.rules import trace_alone, trace_closure
+from plait.tracing.interop.rule_tracing import trace_alone, trace_closure
 from plait.transforms.analysis import Flags, pick, unpick
 from plait.transforms.batching import stacked
 from plait.transforms.custom import Rule, final

@@ -20,13 +20,13 @@ def on_call(function: Callable[..., Any], handler: Callable[..., _Variable]) -> 
     """Where Dynamo meets a call of `function`, it gets its result from `handler(frame, *args)`."""
 
     def build(maker: Any, value: Any) -> _Variable:
-        call = functools.partial(handler, Frame(maker.tx))
+        call = functools.partial(handler, DynamoFrame(maker.tx))
         return variables.LambdaVariable(call, source=maker.source)
 
     builder.VariableBuilder._id_dispatch()[id(function)] = build
 
 
-class Frame:
+class DynamoFrame:
     """One compilation by Dynamo."""
 
     def __init__(self, translator: Any) -> None:
@@ -105,7 +105,9 @@ class Rebuilder:
     rebuilder that shares the table fills alike. Any other object is the user's own.
     """
 
-    def __init__(self, frame: Frame, placeholders: dict[int, tuple[_Variable, Tensor]]) -> None:
+    def __init__(
+        self, frame: DynamoFrame, placeholders: dict[int, tuple[_Variable, Tensor]]
+    ) -> None:
         self.frame, self.placeholders = frame, placeholders
         self.made: dict[int, Any] = {}
 

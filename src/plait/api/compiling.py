@@ -9,10 +9,10 @@ from plait import _torch, backends
 from plait.api import patterns
 from plait.api.wrapper import Wrapper
 from plait.ir import located, user_source, warn_once
-from plait.jit.cache import Entry, TraceCache
+from plait.jit.cache import CacheEntry, TraceCache
 from plait.tracing.capture import Body
 from plait.tracing.core import trees
-from plait.tracing.interop.eager_fallback import must_run_for_real
+from plait.tracing.interop.eager_fallback import should_run_eagerly
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (
@@ -64,7 +64,7 @@ class Compiled(Wrapper):
         self.traces = TraceCache(backend, check)
         self.derived = {}
         # The traces that were last used again, with code for their arguments and results.
-        self._shortcuts: tuple[tuple[Entry, bool, Any, Any], ...] = ()
+        self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
 
     @_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,21 +75,21 @@ class Compiled(Wrapper):
             tree = (args, kwargs) if kwargs else args
             for entry, has_kwargs, match, fill in self._shortcuts:
                 tensors = match(tree) if has_kwargs is bool(kwargs) else None
-                if tensors is not None and entry.serves(tensors):
+                if tensors is not None and entry.matches_quickly(tensors):
                     return fill(entry.run(tensors))
             results, skeleton, reused = self.traces.call(*self.prepare(args, kwargs))
         except RuntimeError as error:
-            if not must_run_for_real(error):
+            if not should_run_eagerly(error):
                 raise
             return self.fn(*args, **kwargs)
         if reused is not None:
             self._add_shortcut(reused, tree, bool(kwargs))
         return skeleton.fill(results)
 
-    def _add_shortcut(self, entry: Entry, tree: Any, has_kwargs: bool) -> None:
+    def _add_shortcut(self, entry: CacheEntry, tree: Any, has_kwargs: bool) -> None:
         if entry.patterns is None:
             entry.patterns = patterns.matcher(tree), patterns.filler(entry.static)
-        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_outdated]
+        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_stale]
         match, fill = entry.patterns
         self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
 

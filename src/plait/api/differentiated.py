@@ -10,7 +10,7 @@ from plait.ir import located
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
 from plait.tracing.core.inference_mode import outside_inference_mode
-from plait.tracing.core.tracer import require_plain_sizes
+from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import Flags
 
 Argnums = int | tuple[int, ...]
@@ -97,7 +97,7 @@ class Differentiated:
                 problem = f"argument {position} must be Tensor to be differentiated, or hold only"
                 problem += f" tensors, but has a {type(leaf).__name__}."
                 raise ValueError(located(f"{self.title}: {problem}", "Leave it out of argnums."))
-            require_plain_sizes(leaf)
+            require_static_shape(leaf)
             if not (leaf.is_floating_point() or leaf.is_complex()):
                 raise self.error(
                     "only Tensors of floating point dtype (or complex) can be differentiated, "

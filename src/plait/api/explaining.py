@@ -10,7 +10,7 @@ import torch
 from plait import backends
 from plait.api.compiling import Compiled, CompiledModule
 from plait.ir import Graph, Node, Op, Source
-from plait.jit.cache import direct_program
+from plait.jit.cache import memory_order_program
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture
@@ -36,14 +36,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with torch.random.fork_rng(list(gpus), device_type="cuda"):
         traced = capture(body, tensors, is_reused=True)
-    own = traced.output_flags([True] * (traced.results + len(traced.written)))
-    program = Program(with_outputs(traced.graph, own), traced.numbers, compiled.backend)
-    if direct := direct_program(program, traced):
+    own = traced.output_flags([True] * (traced.num_results + len(traced.written)))
+    program = Program(with_outputs(traced.graph, own), traced.floats, compiled.backend)
+    if direct := memory_order_program(program, traced):
         program = direct.program
-    if traced.survivors:  # tensors that the Python kept need their values
+    if traced.escaped:  # tensors that the Python kept need their values
         traced.backend, traced.written = None, {}
-        traced.results = sum(own)
-        traced.run(traced.graph, skip=traced.results)
+        traced.num_results = sum(own)
+        traced.run(traced.graph, skip=traced.num_results)
     executable, _ = program.bound()
     wrt = tuple(torch.is_grad_enabled() and x.requires_grad for x in traced.operands)
     with untraced():

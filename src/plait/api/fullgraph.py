@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.frames import Frame, Rebuilder, on_call
-from plait.jit.cache import Entry
+from plait._torch.frames import DynamoFrame, Rebuilder, on_call
+from plait.jit.cache import CacheEntry
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
 from plait.tracing.core.guards import CodeWatcher, Snapshot
@@ -34,7 +34,7 @@ def as_one_call(thunk: Callable[[], Any]) -> Any:
     return thunk()
 
 
-def _add_call(frame: Frame, thunk: Any) -> Any:
+def _add_call(frame: DynamoFrame, thunk: Any) -> Any:
     frame.require_one_graph()
     if _torch.is_inside_torch_transform() or _torch.has_dual_level():
         frame.refuse("it is inside one of PyTorch's own transforms.")
@@ -59,33 +59,33 @@ def _add_call(frame: Frame, thunk: Any) -> Any:
     return frame.build(entry.static.fill(frame.call(plait_transform, inputs)))
 
 
-def _traced_entry(frame: Frame, rebuild: Callable[[], Any]) -> Entry:
+def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
     """Trace twice: the first time finds what the function reads, the second what it changes."""
     first, second = rebuild(), rebuild()
     with CodeWatcher() as watcher:
         trial = _trace(frame, first)
     snapshot = Snapshot([second], watcher.codes)
     traced = _trace(frame, second)
-    is_repeated = (trial.graph, repr(trial.numbers)) == (traced.graph, repr(traced.numbers))
-    if trial.survivors or traced.survivors or not is_repeated or not snapshot.holds():
+    is_repeated = (trial.graph, repr(trial.floats)) == (traced.graph, repr(traced.floats))
+    if trial.escaped or traced.escaped or not is_repeated or not snapshot.holds():
         frame.refuse("the function changes Python state.")
-    if traced.has_guards or traced.is_single_use or traced.relied_on or traced.watched:
+    if traced.has_guards or traced.is_single_use or traced.read_versions or traced.watched:
         frame.refuse("the function reads the values of a tensor, of its .grad or of an array.")
     if traced.draws and may_reseed(watcher.codes):
         frame.refuse("the function seeds a random generator.")
     if not all(isinstance(leaf, _CONSTANTS) for leaf in traced.static.leaves):
         frame.refuse("the function returns an object that is neither a tensor nor a constant.")
     # Dynamo's back ends would take a float that is an input for a real tensor among fake ones.
-    graph = with_numbers(traced.graph, dict(enumerate(traced.numbers)))
-    return Entry(replace(traced, graph=graph, numbers=(), backend=None), (), snapshot)
+    graph = with_numbers(traced.graph, dict(enumerate(traced.floats)))
+    return CacheEntry(replace(traced, graph=graph, floats=(), backend=None), (), snapshot)
 
 
-def _trace(frame: Frame, thunk: Callable[[], Any]) -> Traced:
+def _trace(frame: DynamoFrame, thunk: Callable[[], Any]) -> Traced:
     try:
         return capture(lambda: trees.take_tensors(thunk()), (), is_reused=True)
     except Exception as error:
         frame.refuse(f"on tensors without values it raises {type(error).__name__}: {error}")
 
 
-on_call(require_one_graph, Frame.require_one_graph)
+on_call(require_one_graph, DynamoFrame.require_one_graph)
 on_call(as_one_call, _add_call)

@@ -13,7 +13,7 @@ from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
-from plait.tracing.core.tracer import require_plain_sizes
+from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
 from plait.transforms.laplacian.traces import jacobian_graph
@@ -192,7 +192,7 @@ def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
             problem = f"{title}: Expected primals and tangents to only contain Tensors"
             raise RuntimeError(located(f"{problem}, got {type(leaf).__name__}."))
     for point in points:
-        require_plain_sizes(point)
+        require_static_shape(point)
         if not Type.of(point).is_differentiable:
             problem = f"{title}: Expected primals of floating point dtype, got {point.dtype}."
             raise RuntimeError(located(problem, "Close over what is not differentiated."))

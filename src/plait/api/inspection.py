@@ -61,7 +61,7 @@ def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
     """
     if not isinstance(tensor, Tracer):
         return tensor
-    view, trace = tensor.traced, tensor.traced.cell.trace
+    view, trace = tensor.traced_view, tensor.traced_view.storage.trace
     if tracing.trace is None or trace not in tracing.trace.lineage():
         raise escaped_error()
     trace.mark_single_use()

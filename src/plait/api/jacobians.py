@@ -99,7 +99,7 @@ def _jacobian(
 def _without_draws(func: Callable[..., Any]) -> Callable[..., Any]:
     def refusing(*args: Any, **kwargs: Any) -> Any:
         if tracing.trace is not None:
-            tracing.trace.refuses_draws = True
+            tracing.trace.forbids_draws = True
         return func(*args, **kwargs)
 
     return refusing

@@ -24,19 +24,19 @@ from plait.ir import Type, located
 from plait.tracing.bodies import (
     NeedsPython,
     call_bodies,
-    drawn_for_each_step,
+    draw_in_scan,
     is_recording,
     placeholder,
     trace_body,
 )
 from plait.tracing.core import trees
 from plait.tracing.core.trace import tracing
-from plait.tracing.rng.while_loops import drawn_at_step
+from plait.tracing.rng.while_loops import draw_in_while_loop
 from plait.transforms.analysis import pick
 from plait.transforms.control.assembly import STEPS, scan_graph, while_graph
 
 
-class _Form:
+class _TreeType:
     """The structure, shapes and dtypes that a tree must have again at every step."""
 
     def __init__(self, subject: str, tree: Any) -> None:
@@ -59,7 +59,7 @@ class _Form:
         raise mismatch_error(f"{self.subject} changes in {change} in a step.", sides)
 
 
-class _Carry(_Form):
+class _Carry(_TreeType):
     """A loop's state. Python numbers in it become tensors, since they change from step to step."""
 
     def __init__(self, title: str, tree: Any) -> None:
@@ -121,7 +121,7 @@ def while_loop(
         lambda _, *tensors: ([_as_tensor(test(*tensors))], None),
         lambda _, *tensors: (step(*tensors), None),
     ):
-        traced = trace_body(title, body, arguments, drawn_at_step)
+        traced = trace_body(title, body, arguments, draw_in_while_loop)
         if isinstance(traced, NeedsPython):
             return fall_back(title, traced, in_python)
         traces.append(traced)
@@ -172,7 +172,7 @@ def scan(
         tensors, rows, form = carry.first, [], None
         for row in list(zip(*[x.unbind() for x in stacks]))[:: -1 if reverse else 1]:
             tensors, y = call_without_writes(title, step, *tensors, *row)
-            form = form or _Form("scan: the result y", y)
+            form = form or _TreeType("scan: the result y", y)
             rows.append(form.tensors_of(y))
         if form is None:
             problem = "scan: xs is empty and fn cannot be traced, so the shapes of ys are unknown."
@@ -189,10 +189,10 @@ def scan(
         return in_python()
     rows = [placeholder(Type.of(x).with_shape(x.shape[1:]), x.requires_grad) for x in stacks]
     arguments = carry.placeholders() + rows
-    traced = trace_body(title, body, arguments, partial(drawn_for_each_step, length))
+    traced = trace_body(title, body, arguments, partial(draw_in_scan, length))
     if isinstance(traced, NeedsPython):
         return fall_back(title, traced, in_python)
-    own = [*carry.first, *stacks, *pick(traced.operands, traced.mapped)]
+    own = [*carry.first, *stacks, *pick(traced.operands, traced.batched)]
     assemble = partial(scan_graph, count, length, bool(reverse))
     return finish(call_bodies(assemble, own, [traced], len(arguments)), traced.static)
 

@@ -12,7 +12,7 @@ from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
 from plait.tracing.core import trees
 from plait.tracing.core.trace import Sharding
-from plait.tracing.core.tracer import require_plain_sizes
+from plait.tracing.core.tracer import require_static_shape
 from plait.tracing.mapping import map_examples
 
 
@@ -70,10 +70,10 @@ def mapped(
         raise ValueError(located(f"vmap({name_of(func)}, out_dims={out_dims}): {problem}."))
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def one_example(*rows: Tensor) -> tuple[list[Tensor], _Results]:
+        def one_example(*rows: Tensor) -> tuple[list[Tensor], _VmapResults]:
             tensors, results = _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
             if reduce:  # a sum of small integers or of flags needs a wider type
-                tensors = [y if s else y[None].sum(0) for y, s in zip(tensors, results.shared)]
+                tensors = [y if s else y[None].sum(0) for y, s in zip(tensors, results.unbatched)]
             return tensors, results
 
         with divided() as sharding:
@@ -84,8 +84,8 @@ def mapped(
             )
         if reduce:
             return results.skeleton.fill(
-                y if is_shared else y.sum(0) if reduce == "sum" else y.sum(0) / size
-                for y, is_shared in zip(tensors, results.shared)
+                y if is_unbatched else y.sum(0) if reduce == "sum" else y.sum(0) / size
+                for y, is_unbatched in zip(tensors, results.unbatched)
             )
         return results.skeleton.fill(map(_placed, tensors, results.dims))
 
@@ -129,7 +129,7 @@ class _MappedArguments:
 
     def take(self, position: int, arg: Any, prefix: Any) -> None:
         leaves, structure = trees.flatten(arg)
-        dims = trees.spread_prefix(prefix, structure)
+        dims = trees.broadcast_prefix(prefix, structure)
         if dims is None:
             raise self.mismatch()
         mapped = []
@@ -145,7 +145,7 @@ class _MappedArguments:
                     "We cannot vmap over non-Tensor arguments.",
                     f"Use None as the in_dim of argument {position}.",
                 )
-            require_plain_sizes(leaf)
+            require_static_shape(leaf)
             if not -leaf.ndim <= dim < leaf.ndim:
                 raise self.error(
                     f"Got in_dim={dim} for some input, but that input is a Tensor of "
@@ -174,25 +174,25 @@ class _MappedArguments:
         return self.error(f"in_dims is not compatible with the structure of `inputs`, {structure}.")
 
 
-class _Results(NamedTuple):
+class _VmapResults(NamedTuple):
     """What one trace of the function returned, but for the tensors."""
 
     skeleton: trees.Skeleton
     dims: list[int | None]  # for each tensor
 
     @property
-    def shared(self) -> list[bool]:
+    def unbatched(self) -> list[bool]:
         return [dim is None for dim in self.dims]
 
-    def agrees_with(self, other: "_Results") -> bool:
+    def agrees_with(self, other: "_VmapResults") -> bool:
         ours, theirs = self.skeleton, other.skeleton
         return (ours.structure, ours.leaves) == (theirs.structure, theirs.leaves)
 
 
-def _take_results(func: Any, out_dims: Any, result: Any) -> tuple[list[Tensor], _Results]:
+def _take_results(func: Any, out_dims: Any, result: Any) -> tuple[list[Tensor], _VmapResults]:
     tensors, skeleton = trees.take_tensors(result)
     is_wrapped = skeleton.structure is None and type(out_dims) is tuple and len(out_dims) == 1
-    dims = trees.spread_prefix(out_dims[0] if is_wrapped else out_dims, skeleton.structure)
+    dims = trees.broadcast_prefix(out_dims[0] if is_wrapped else out_dims, skeleton.structure)
     if dims is None:
         problem = (
             f"vmap({name_of(func)}, ..., out_dims={out_dims})(<inputs>): out_dims is not "
@@ -204,7 +204,7 @@ def _take_results(func: Any, out_dims: Any, result: Any) -> tuple[list[Tensor], 
         if dim is not None and not -tensor.ndim - 1 <= dim <= tensor.ndim:
             problem = f"Dimension out of range: out_dim={dim} for shape {tuple(tensor.shape)}."
             raise IndexError(located(f"vmap({name_of(func)}, ...): {problem}"))
-    return tensors, _Results(skeleton, dims)
+    return tensors, _VmapResults(skeleton, dims)
 
 
 def _placed(batch: Tensor, dim: int | None) -> Tensor:

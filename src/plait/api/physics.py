@@ -224,10 +224,10 @@ def _known(call: Differentiated) -> tuple[Known, ...]:
         return ()
     known = []
     for position in pick(range(len(call.wrt)), steering_inputs(traced.graph, call.wrt)):
-        tensor = traced.operands[position - len(traced.numbers)]
+        tensor = traced.operands[position - len(traced.floats)]
         if tensor.is_meta or (trace and concretization.evaluate(trace, tensor).levels):
             continue  # each example has its own
-        tensor = concretization.value_of(trace, tensor) if trace else tensor.clone()
+        tensor = concretization.concretize(trace, tensor) if trace else tensor.clone()
         with untraced():
             known.append(Known(position, tensor))
     return tuple(known)
@@ -285,10 +285,10 @@ class _Leaf:
 def _like_the_input(call: Differentiated, name: str, tree: Any) -> list[Any]:
     """The leaves of `tree` in the order of the input's, whose structure and shapes it must have."""
     leaves, structure = trees.flatten(tree)
-    matched = trees.spread_prefix(tree, call.input_structure) or []
+    matched = trees.broadcast_prefix(tree, call.input_structure) or []
     shapes, wanted = _shapes(matched), _shapes(call.inputs)
     # Two trees that are prefixes of each other differ at most in the order of a dict's keys.
-    is_alike = trees.spread_prefix(trees.unflatten(call.input_structure, call.inputs), structure)
+    is_alike = trees.broadcast_prefix(trees.unflatten(call.input_structure, call.inputs), structure)
     if shapes != wanted or not is_alike:
         got = trees.unflatten(structure, _shapes(leaves))
         raise call.error(

@@ -18,7 +18,7 @@ def run_first_half(
     """The function's results, and `linear` with the residuals of `forward` as its last inputs."""
     own = len(traced.graph.outputs)
     # An operand that is needed as it is, such as a weight, is held and not copied.
-    operands = zip(forward.inputs[len(traced.numbers) :], traced.operands)
+    operands = zip(forward.inputs[len(traced.floats) :], traced.operands)
     intact = {value: x for i, (value, x) in enumerate(operands) if i not in traced.written}
     held = [intact.get(value) for value in forward.outputs[own:]]
     forward = with_outputs(forward, (True,) * own + tuple(x is None for x in held))

@@ -12,17 +12,17 @@ from plait import _torch
 from plait.backends import NAMES, Choice
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
-from plait.jit.strides import InMemoryOrder, in_memory_order
+from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.ops.checks import GuardMiss, guarding
-from plait.tracing.capture import Body, Traced, capture, unshared, write_back
+from plait.tracing.capture import Body, Traced, capture, clone_written, write_back
 from plait.tracing.core.functionalization import shares_memory
 from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
-from plait.tracing.execute.concretization import warn_of_demand
+from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.program import Program
-from plait.tracing.rng.draws import drawn, may_reseed, undone_on
+from plait.tracing.rng.draws import may_reseed, outcome_of, undone_on
 from plait.transforms.finishing import with_outputs
 
 _MOST_KINDS_OF_CALL = 64
@@ -57,25 +57,29 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
 
 
-class Entry:
+class CacheEntry:
     """A trace, and all that must be as it was for the trace to hold."""
 
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
-        kept = traced.output_flags([True] * (traced.results + len(traced.written)))
-        self.program = Program(with_outputs(traced.graph, kept), traced.numbers, traced.backend)
-        self.direct = direct_program(self.program, traced)
-        self.results, self.written, self.static = traced.results, traced.written, traced.static
+        kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
+        self.program = Program(with_outputs(traced.graph, kept), traced.floats, traced.backend)
+        self.direct = memory_order_program(self.program, traced)
+        self.num_results, self.written, self.static = (
+            traced.num_results,
+            traced.written,
+            traced.static,
+        )
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
         self.draws = traced.draws
-        self.relied_on = traced.relied_on
+        self.read_versions = traced.read_versions
         self.captured = _captured(traced, len(arguments))
         # The positions of the written tensors, not counting the draws.
         self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
         self.captured_kinds = _describe(self.captured)
         self._modes: tuple[Any, ...] = ()
         self._are_alike: Callable[..., bool] | None = None
-        self.is_outdated = False  # whether the snapshot failed when it was last checked
+        self.is_stale = False  # whether the snapshot failed when it was last checked
         self.patterns: Any = None  # for the caller to keep
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
@@ -83,13 +87,13 @@ class Entry:
         is_like = not self.captured or _describe(self.captured) == self.captured_kinds
         return self._state_holds(arguments) and is_like
 
-    def learn(self, arguments: Sequence[Tensor]) -> bool:
+    def prepare_quick_match(self, arguments: Sequence[Tensor]) -> bool:
         """Make `serves` know arguments like these, for which the trace holds, if it can."""
         self._modes = _modes()
         self._are_alike = _torch.likeness_test([*arguments, *self.captured])
         return self._are_alike is not None
 
-    def serves(self, arguments: Sequence[Any]) -> bool:
+    def matches_quickly(self, arguments: Sequence[Any]) -> bool:
         """A quick test of all but the arguments' structure. It may refuse what `holds` allows."""
         are_alike = self._are_alike
         return (
@@ -101,17 +105,19 @@ class Entry:
         )
 
     def _state_holds(self, arguments: Sequence[Tensor]) -> bool:
-        self.is_outdated = is_outdated = not self.snapshot.holds()
-        if is_outdated:
+        self.is_stale = is_stale = not self.snapshot.holds()
+        if is_stale:
             return False
-        if self.relied_on and any(_torch.version_of(x) != seen for x, seen in self.relied_on):
+        if self.read_versions and any(
+            _torch.version_of(x) != seen for x, seen in self.read_versions
+        ):
             return False
         return not self.written or not self.writes_to_an_alias(arguments)
 
     def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
         return _is_aliased([*arguments, *self.captured], self.written_here)
 
-    def objection(self) -> str:
+    def mismatch_reason(self) -> str:
         """In words, why this trace did not serve a call of its kind."""
         if not self.snapshot.holds():
             return self.snapshot.change()
@@ -124,15 +130,15 @@ class Entry:
             return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
-            operands.insert(position, drawn(tracing.trace, draw))
+            operands.insert(position, outcome_of(tracing.trace, draw))
         return self.run_on(operands)
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if not self.written:
             return self._runnable()(*operands)
-        outputs = self._runnable()(*unshared(operands, self.written))
-        write_back(operands, self.written, outputs[self.results :])
-        return outputs[: self.results]
+        outputs = self._runnable()(*clone_written(operands, self.written))
+        write_back(operands, self.written, outputs[self.num_results :])
+        return outputs[: self.num_results]
 
     def _runnable(self) -> Callable[..., Sequence[Tensor]]:
         if self.direct is None or tracing.trace or _torch.has_dual_level():
@@ -140,7 +146,7 @@ class Entry:
         return self.program if _torch.dispatch_mode_count() else self.direct
 
 
-def direct_program(program: Program, traced: Traced) -> InMemoryOrder | None:
+def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram | None:
     """What runs in place of a trace's program where nothing watches it, if anything."""
     if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
         return None
@@ -164,7 +170,7 @@ class TraceCache:
 
     def __init__(self, backend: Choice, check: bool) -> None:
         self.backend, self.check = backend, check
-        self._entries: dict[Hashable, list[Entry]] = {}
+        self._entries: dict[Hashable, list[CacheEntry]] = {}
         self._lock = new_lock()
         self._stateful_codes: dict[Any, Any] = {}  # of the latest trace that left tensors behind
         self.family = [weakref.ref(self)]
@@ -178,7 +184,7 @@ class TraceCache:
 
     def call(
         self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
-    ) -> tuple[Sequence[Tensor], Any, Entry | None]:
+    ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
         """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read.
 
         Returns what `body` does, and the entry if its `serves` and `run` can take later calls.
@@ -193,14 +199,16 @@ class TraceCache:
             if self.check:
                 return *self._trace(key, body, arguments, roots, entry), None
             if not entry.has_guards:
-                is_learnt = outer is None and entry.learn(arguments)
+                is_learnt = outer is None and entry.prepare_quick_match(arguments)
                 return entry.run(arguments), entry.static, entry if is_learnt else None
             if outer is None:
                 try:
                     with guarding(), undone_on(Exception, entry.draws.values()):
                         return entry.run(arguments), entry.static, None
                 except GuardMiss as miss:
-                    warn_of_demand(miss.args[0], "compile", "calls, so each needs its own trace")
+                    warn_of_concretization(
+                        miss.args[0], "compile", "calls, so each needs its own trace"
+                    )
                 except Exception:
                     continue  # it may come from ahead of a guard; if not, tracing meets it again
         reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
@@ -209,7 +217,7 @@ class TraceCache:
 
     def _why_trace(self, key: Any) -> str:
         if entries := self._entries.get(key):
-            return entries[0].objection()
+            return entries[0].mismatch_reason()
         if key in self._entries:
             return "the trace before it held for one call only"
         latest: Any = next(reversed(list(self._entries)), None)
@@ -232,7 +240,7 @@ class TraceCache:
         body: Body,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
-        expected: Entry | None = None,
+        expected: CacheEntry | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
         kinds = [
             kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
@@ -249,16 +257,16 @@ class TraceCache:
             _check_unchanged(expected, traced, len(arguments))
         traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
         # A later call could not put its own tensors into an object that is no container.
-        if traced.survivors and (holder := traced.static.opaque_leaf()) is not None:
+        if traced.escaped and (holder := traced.static.opaque_leaf()) is not None:
             traced.is_single_use = True
             problem, advice = _HIDDEN_RESULTS
             warn_once(problem.format(type(holder).__name__), advice, user_source())
         # Code made for one call's split of the batch would cost more to compile than it saves.
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that leaves tensors behind may be setting something up, once.
-        is_settled = key in self._entries or not (traced.survivors or traced.written)
-        entry = Entry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
-        if traced.survivors:
+        is_settled = key in self._entries or not (traced.escaped or traced.written)
+        entry = CacheEntry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
+        if traced.escaped:
             self._stateful_codes = watcher.codes
             if before is not None and before.has_replaced(entry.captured):
                 is_settled = False
@@ -266,20 +274,20 @@ class TraceCache:
         if expected is None:
             is_kept = is_settled and _is_reusable(traced, entry)
             self._keep(key, [entry] if is_kept else [])
-            if is_kept and before is not None and before.has_stored(traced.survivors):
+            if is_kept and before is not None and before.has_stored(traced.escaped):
                 warn_once(*_KEPT_TENSOR, user_source())
-        if traced.survivors:
+        if traced.escaped:
             return traced.run(traced.graph)[0], traced.static
         return entry.run_on(traced.operands), traced.static
 
-    def _keep(self, key: Hashable, entries: list[Entry]) -> None:
+    def _keep(self, key: Hashable, entries: list[CacheEntry]) -> None:
         with self._lock:
             self._entries[key] = (entries + self._entries.pop(key, []))[:_MOST_TRACES_OF_A_KIND]
             if len(self._entries) > _MOST_KINDS_OF_CALL:
                 del self._entries[next(iter(self._entries))]
 
 
-def _is_reusable(traced: Traced, entry: Entry) -> bool:
+def _is_reusable(traced: Traced, entry: CacheEntry) -> bool:
     if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
         return False
     if traced.has_guards and tracing.trace is not None:
@@ -287,14 +295,14 @@ def _is_reusable(traced: Traced, entry: Entry) -> bool:
     return not _is_aliased(traced.operands, traced.written)
 
 
-def _check_unchanged(entry: Entry, traced: Traced, arguments: int) -> None:
+def _check_unchanged(entry: CacheEntry, traced: Traced, arguments: int) -> None:
     if entry.has_guards or traced.has_guards:
         return  # the values that Python read may rightly lead it elsewhere
-    kept = traced.output_flags([True] * (traced.results + len(traced.written)))
+    kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
     captured = _captured(traced, arguments)
     if with_outputs(traced.graph, kept) != entry.program.graph:
         change = "the operations that it performs"
-    elif repr(traced.numbers) != repr(entry.program.numbers):
+    elif repr(traced.floats) != repr(entry.program.floats):
         change = "a Python float"
     elif traced.draws != entry.draws:
         change = "the distribution of a random number"

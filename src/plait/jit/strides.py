@@ -34,7 +34,7 @@ def _order(layout: Layout | None, may_repeat: bool) -> Order:
 
 
 @dataclass(frozen=True)
-class InMemoryOrder:
+class MemoryOrderProgram:
     """Stands for a program, on real tensors with given strides, outside forward-mode autograd."""
 
     program: Program
@@ -61,7 +61,7 @@ def in_memory_order(
     operands: Sequence[Tensor],
     results: Sequence[Layout | None],
     skipped: Container[int],
-) -> InMemoryOrder | None:
+) -> MemoryOrderProgram | None:
     """None if there is nothing to gain. The `skipped` operands may come with other strides."""
     # A gradient has an entry for each repeat, so a tensor that needs one must keep its shape.
     ins = [
@@ -73,11 +73,11 @@ def in_memory_order(
         return None
     graph = _reordered(
         program.graph,
-        (*[None] * len(program.numbers), *ins),
+        (*[None] * len(program.floats), *ins),
         (*outs, *[None] * (len(program.graph.outputs) - len(outs))),
     )
-    return InMemoryOrder(
-        Program(graph, program.numbers, program.backend),
+    return MemoryOrderProgram(
+        Program(graph, program.floats, program.backend),
         {i: order for i, order in enumerate(ins) if order is not None},
         {i: [*map(order.index, range(len(order)))] for i, order in enumerate(outs) if order},
     )

@@ -11,7 +11,7 @@ from torch.overrides import redispatch_function
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.core.modes import Recording, overrides, untraced
-from plait.tracing.core.real_tensors import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import example_index
@@ -60,9 +60,9 @@ def _borrow_history(trace: Trace, options: dict[str, Any]) -> None:
 
 
 def _is_mapped(trace: Trace, tensors: Sequence[Any]) -> bool:
-    cells = [x.traced.cell for x in tensors if isinstance(x, Tracer)]
+    storages = [x.traced_view.storage for x in tensors if isinstance(x, Tracer)]
     return any(
-        operand.is_mapped and operand.view.cell in cells
+        operand.is_batched and operand.view.storage in storages
         for level in trace.lineage()
         for operand in level.operands
     )
@@ -89,7 +89,7 @@ class _Found(tuple[bool, ...]):
     """Which inputs have a gradient."""
 
     @property
-    def shared(self) -> list[bool]:
+    def unbatched(self) -> list[bool]:
         return [False] * sum(self)
 
     def agrees_with(self, other: Any) -> bool:
@@ -111,11 +111,11 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
     else:
         leaves = [node.variable for node in history(_listed(tensors)) if hasattr(node, "variable")]
     for leaf in leaves:
-        home = leaf.traced.cell.trace if isinstance(leaf, Tracer) else None
+        home = leaf.traced_view.storage.trace if isinstance(leaf, Tracer) else None
         if home is trace or not leaf.is_leaf:
             continue
         if any(level.order < 0 for level in trace.lineage()):
-            raise NeedsStorage("A rule that accumulates into .grad")
+            raise NeedsRealTensors("A rule that accumulates into .grad")
         _borrow_history(trace, options)
         if leaf.grad is None:
             with Recording(home) if home else untraced():
@@ -148,4 +148,4 @@ def _grad_fn(trace: Trace, func: Any, x: Tensor) -> Any:
 
 def _note_hook(x: Tensor) -> None:
     if isinstance(x, Tracer):
-        x.traced.cell.trace.has_hooks = True
+        x.traced_view.storage.trace.has_hooks = True

@@ -12,10 +12,10 @@ from plait.ir import Graph, Source, Type, located, user_source
 from plait.ir.errors import ConcretizationError
 from plait.tracing.capture import Body, Traced, capture, varying_outputs
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.real_tensors import needs_storage
-from plait.tracing.core.trace import Nested, Trace, tracing
+from plait.tracing.core.real_tensors import needs_real_tensors
+from plait.tracing.core.trace import ControlFlowBody, Trace, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.rng.draws import Draw, drawn
+from plait.tracing.rng.draws import Draw, outcome_of
 from plait.transforms.analysis import pick
 from plait.transforms.control.assembly import Part
 from plait.transforms.control.base import with_inputs
@@ -59,7 +59,7 @@ def trace_body(
     outer = list(tracing.trace.lineage()) if tracing.trace else []
     if sum(trace.nested is not None for trace in outer) >= _DEEPEST_NESTING:
         return NeedsPython("recurses", user_source())
-    nested = Nested(len(arguments), draw)
+    nested = ControlFlowBody(len(arguments), draw)
 
     def guarded(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
         trace = tracing.trace
@@ -71,43 +71,43 @@ def trace_body(
             # What Python did with a value, it might never do where the body really runs.
             lacks = (
                 isinstance(error, ConcretizationError)
-                or needs_storage(error)
-                or nested.lacked_value
+                or needs_real_tensors(error)
+                or nested.needed_value_at
             )
             if not (lacks or trace.has_guards):
                 raise
-            nested.lacked_value = nested.lacked_value or user_source()
+            nested.needed_value_at = nested.needed_value_at or user_source()
             return [], ConcretizationError
 
     traced = capture(guarded, arguments)
-    _revive_survivors(traced, len(arguments))
+    _materialize_escaped(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)
-    if nested.lacked_value or traced.static is ConcretizationError:
-        return NeedsPython("needs the value of a tensor", nested.lacked_value)
+    if nested.needed_value_at or traced.static is ConcretizationError:
+        return NeedsPython("needs the value of a tensor", nested.needed_value_at)
     if traced.written:
         return NeedsPython("writes to a tensor from outside", user_source())
-    traced.graph = with_outputs(traced.graph, traced.output_flags([True] * traced.results))
+    traced.graph = with_outputs(traced.graph, traced.output_flags([True] * traced.num_results))
     return traced
 
 
-def _revive_survivors(traced: Traced, arguments: int) -> None:
+def _materialize_escaped(traced: Traced, arguments: int) -> None:
     """Give values to the tensors that were kept aside and are the same in every step.
 
     Lazy caches and `weight_norm` keep such tensors. The others have no value outside.
     """
-    if not traced.survivors:
+    if not traced.escaped:
         return
-    unknown = [i < arguments or is_slice for i, is_slice in enumerate(traced.mapped)]
+    unknown = [i < arguments or is_slice for i, is_slice in enumerate(traced.batched)]
     varying = varying_outputs(traced.graph, traced.input_flags(unknown))
-    known = [not flag for flag in varying[-len(traced.survivors) :]]
+    known = [not flag for flag in varying[-len(traced.escaped) :]]
     if any(known):
         kept = (False,) * (len(varying) - len(known)) + tuple(known)
         graph = with_outputs(traced.graph, kept, False)
         graph = with_inputs(graph, [not flag for flag in traced.input_flags(unknown)])
         operands = [x for x, flag in zip(traced.operands, unknown) if not flag]
-        values = Program(graph, traced.numbers, None)(*operands)
-        replace(traced, written={}, survivors=pick(traced.survivors, known)).apply_effects(values)
+        values = Program(graph, traced.floats, None)(*operands)
+        replace(traced, written={}, escaped=pick(traced.escaped, known)).apply_effects(values)
 
 
 def call_bodies(
@@ -117,29 +117,31 @@ def call_bodies(
 
     It is given the op's `own` operands, and then all that the bodies close over.
     """
-    numbers = [number for body in bodies for number in body.numbers]
+    floats = [number for body in bodies for number in body.floats]
     captured = {id(x): x for body in bodies for x in _captured(body, arguments)}
-    places = {key: len(numbers) + i for i, key in enumerate(captured)}
+    places = {key: len(floats) + i for i, key in enumerate(captured)}
     parts, start = [], 0
     for body in bodies:
-        closure = [*range(start, start := start + len(body.numbers))]
+        closure = [*range(start, start := start + len(body.floats))]
         closure += [places[id(x)] for x in _captured(body, arguments)]
-        is_argument = body.input_flags([i < arguments or m for i, m in enumerate(body.mapped)])
-        parts.append(Part(body.graph, is_argument, tuple(closure), len(body.numbers)))
+        is_argument = body.input_flags([i < arguments or m for i, m in enumerate(body.batched)])
+        parts.append(Part(body.graph, is_argument, tuple(closure), len(body.floats)))
     graph = assemble(tuple(parts), tuple(map(Type.of, own)))
     backend = next(filter(None, (body.backend for body in bodies)), None)
-    return Program(graph, numbers, backend)(*own, *captured.values())
+    return Program(graph, floats, backend)(*own, *captured.values())
 
 
 def _captured(body: Traced, arguments: int) -> list[Tensor]:
     return [
-        x for x, is_slice in zip(body.operands[arguments:], body.mapped[arguments:]) if not is_slice
+        x
+        for x, is_slice in zip(body.operands[arguments:], body.batched[arguments:])
+        if not is_slice
     ]
 
 
-def drawn_for_each_step(length: int, trace: Trace, draw: Draw) -> Tensor:
+def draw_in_scan(length: int, trace: Trace, draw: Draw) -> Tensor:
     """In a scan: draw for all steps at once, and take the step's slice as one more argument."""
-    if draw.is_tailored:
+    if draw.is_data_dependent:
         raise ConcretizationError
-    outcome = drawn(trace.parent, replace(draw, leading=(length, *draw.leading)))
-    return trace.wrap(trace.add_operand(outcome, is_mapped=True).read())
+    outcome = outcome_of(trace.parent, replace(draw, leading=(length, *draw.leading)))
+    return trace.wrap(trace.add_operand(outcome, is_batched=True).read())

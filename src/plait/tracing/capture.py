@@ -15,14 +15,14 @@ from plait.ir import Graph, Value, located
 from plait.ir.memo import memoised
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
-from plait.tracing.core.scalar_index import require_faithful
+from plait.tracing.core.scalar_index import require_traceable
 from plait.tracing.core.trace import Batch, Trace, tracing
-from plait.tracing.core.tracer import Layout, Tracer, become
+from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.eager_fallback import must_run_for_real, replayed
+from plait.tracing.interop.eager_fallback import replayed, should_run_eagerly
 from plait.tracing.interop.functions import intercept_functions
-from plait.tracing.interop.rule_tracing import settle
+from plait.tracing.interop.rule_tracing import materialize_known
 from plait.tracing.interop.tape import read_results
 from plait.tracing.interop.torchscript import intercept_scripts
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
@@ -42,25 +42,25 @@ class Traced:
     """
 
     graph: Graph
-    numbers: tuple[float, ...]
+    floats: tuple[float, ...]
     operands: list[Tensor]
-    mapped: Flags  # for each operand
-    results: int
+    batched: Flags  # for each operand
+    num_results: int
     written: dict[int, bool]  # operand's position, and whether autograd saw the write
-    survivors: list[Tracer]  # tracers that the user's code kept
+    escaped: list[Tracer]  # tracers that the user's code kept
     static: Any
     backend: Choice
     has_guards: bool
     is_single_use: bool
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again
-    relied_on: list[tuple[Tensor, int]]
+    read_versions: list[tuple[Tensor, int]]
     watched: list[Any]
     layouts: list[Layout | None]  # of the results
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Flags for the graph's inputs, given those for the first operands."""
         rest = len(self.operands) - len(operands)
-        return (False,) * len(self.numbers) + tuple(operands) + (False,) * rest
+        return (False,) * len(self.floats) + tuple(operands) + (False,) * rest
 
     def output_flags(self, results: Sequence[bool]) -> Flags:
         """Flags for the graph's outputs, given those for the first results."""
@@ -75,20 +75,20 @@ class Traced:
         """
         if skip:
             graph = with_outputs(graph, (False,) * skip + (True,) * (len(graph.outputs) - skip))
-        program = Program(graph, self.numbers, self.backend)
-        outputs = program(*unshared(self.operands, self.written), *extra)
-        results, own = self.results - skip, len(self.graph.outputs) - skip
+        program = Program(graph, self.floats, self.backend)
+        outputs = program(*clone_written(self.operands, self.written), *extra)
+        results, own = self.num_results - skip, len(self.graph.outputs) - skip
         self.apply_effects(outputs[results:own])
         return outputs[:results], outputs[own:]
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         write_back(self.operands, self.written, values)
-        for survivor, value in zip(self.survivors, values[len(self.written) :]):
-            become(survivor, value)
-        self.survivors = []
+        for escaped, value in zip(self.escaped, values[len(self.written) :]):
+            materialize(escaped, value)
+        self.escaped = []
 
 
-def unshared(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[Tensor]:
+def clone_written(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[Tensor]:
     """The operands, with copies of those to be overwritten, since autograd may save them."""
     if not written:
         return operands
@@ -134,15 +134,15 @@ def capture(
     state = torch.get_rng_state() if batch is None and tracing.trace is None else None
     try:
         try:
-            return _trace(first := start(tracks_arguments=differentiated), body, arguments)
+            return _trace(first := start(arguments_require_grad=differentiated), body, arguments)
         except Exception:
-            if not first.lacks_tape:
+            if not first.needs_tape:
                 raise
         _rewind(state)
         with torch.inference_mode(False), torch.enable_grad():
-            return _trace(start(tracks_arguments=True), body, arguments)
+            return _trace(start(arguments_require_grad=True), body, arguments)
     except Exception as error:
-        if batch is not None or not must_run_for_real(error):
+        if batch is not None or not should_run_eagerly(error):
             raise
     _rewind(state)
     return _trace(start(), replayed(body, arguments, bool(order)), arguments)
@@ -155,23 +155,23 @@ def _rewind(state: Tensor | None) -> None:
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
     if trace.batch is not None:
-        trace.batch.drawn = 0  # a second attempt meets the same random numbers
+        trace.batch.draw_count = 0  # a second attempt meets the same random numbers
     try:
         try:
             with Recording(trace):
                 results, layouts, static = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
-        if trace.lacks_tape:
+        if trace.needs_tape:
             raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, results, layouts, static)
     except Exception:
         # A cache that the function filled must not be left with tensors that have no value.
         unknown = [
-            x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_mapped
+            x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_batched
         ]
         with contextlib.suppress(Exception):
-            settle(trace, unknown)
+            materialize_known(trace, unknown)
         raise
     finally:
         trace.close()
@@ -182,16 +182,16 @@ def _record(
 ) -> tuple[list[Value], list[Layout | None], Any]:
     """A frame of its own, so that afterwards only the user's code can hold a tracer."""
     since = _torch.next_node_number()
-    tracers = [_enter(trace, x, trace.tracks_arguments) for x in arguments]
+    tracers = [_enter(trace, x, trace.arguments_require_grad) for x in arguments]
     results, static = body(*tracers)
-    require_faithful(trace)
-    layouts = [y.traced.layout if isinstance(y, Tracer) else None for y in results]
+    require_traceable(trace)
+    layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
     return read_results(trace, tracers, results, since), layouts, static
 
 
 def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
     with _torch.without_torch_function():
-        view = trace.add_operand(argument, is_mapped=trace.batch is not None)
+        view = trace.add_operand(argument, is_batched=trace.batch is not None)
         if not argument.requires_grad:
             tracer = Tracer.of(view)
             tracer.requires_grad = differentiated and view.layout.type.is_differentiable
@@ -205,7 +205,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, view: Any, argument: Tensor) -> Tensor:
-        ctx.trace = view.cell.trace
+        ctx.trace = view.storage.trace
         ctx.set_materialize_grads(False)
         return Tracer.of(view)
 
@@ -237,38 +237,38 @@ def _finish(
     trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
 ) -> Traced:
     operands = trace.operands
-    written = {i: x.view.cell.is_recorded for i, x in enumerate(operands) if x.is_written}
-    outputs = results + [operands[i].view.cell.value for i in written]
-    inputs = [*trace.numbers, *trace.inputs]
-    mapped = tuple([x.is_mapped for x in operands])
-    survivors = trace.live_tracers()
-    kept = [tracer.traced.read() for tracer in survivors]
-    if survivors and trace.batch is not None:
+    written = {i: x.view.storage.is_recorded for i, x in enumerate(operands) if x.is_written}
+    outputs = results + [operands[i].view.storage.value for i in written]
+    inputs = [*trace.floats, *trace.inputs]
+    batched = tuple([x.is_batched for x in operands])
+    escaped = trace.live_tracers()
+    kept = [tracer.traced_view.read() for tracer in escaped]
+    if escaped and trace.batch is not None:
         # One that differs between examples has no value outside, and stays a dead tracer.
-        flags = (False,) * len(trace.numbers) + mapped
-        shared = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
-        survivors, kept = pick(survivors, shared), pick(kept, shared)
+        flags = (False,) * len(trace.floats) + batched
+        unbatched = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
+        escaped, kept = pick(escaped, unbatched), pick(kept, unbatched)
     return Traced(
         Graph(inputs, trace.nodes, outputs + kept),
-        tuple(trace.numbers.values()),
+        tuple(trace.floats.values()),
         [x.tensor for x in operands],
-        mapped,
+        batched,
         len(results),
         written,
-        survivors,
+        escaped,
         static,
         trace.backend,
         trace.has_guards,
         # A guard may miss on one rank alone, after collectives that it would then repeat.
-        trace.is_single_use or (trace.has_guards and trace.communicates),
+        trace.is_single_use or (trace.has_guards and trace.has_collectives),
         trace.draws,
-        trace.relied_on,
+        trace.read_versions,
         trace.watched,
         layouts,
     )
 
 
 @memoised
-def varying_outputs(graph: Graph, mapped: Flags) -> Flags:
+def varying_outputs(graph: Graph, batched: Flags) -> Flags:
     """Which outputs may differ between examples."""
-    return outputs_depending_on(simplify(graph), mapped)
+    return outputs_depending_on(simplify(graph), batched)

@@ -22,10 +22,10 @@ from plait.tracing.core.modes import (
     handler_for,
     handles,
     untraced,
-    watched_by_others,
+    untraced_with_other_modes,
 )
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Layout, NotDense, Step, Tracer, View, not_dense_error
+from plait.tracing.core.tracer import Layout, NotDense, Tracer, View, ViewStep, not_dense_error
 
 aten = torch.ops.aten
 
@@ -116,7 +116,7 @@ def _tracer_viewing(base: Tensor, view: View) -> Tracer:
     return Tracer.of(view)
 
 
-def _path_from(trace: Trace, x: Tensor) -> tuple[View, tuple[Step, ...]]:
+def _path_from(trace: Trace, x: Tensor) -> tuple[View, tuple[ViewStep, ...]]:
     view = trace.view_of(x)
     is_constant = not torch.is_grad_enabled() and x.requires_grad
     return view, (*view.path, NO_GRAD) if is_constant else view.path
@@ -134,8 +134,8 @@ def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     start = base.offset * base.layout.type.dtype.itemsize
     views = [
         View(
-            base.cell,
-            (*path, Step(lowered.call, i, name)),
+            base.storage,
+            (*path, ViewStep(lowered.call, i, name)),
             layout,
             start // value.dtype.itemsize + offset,
             value,
@@ -151,11 +151,11 @@ def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     if not _torch.detach_is_the_users():
         # Autograd is saving or unpacking a result. Taken for a real detach, this would make
         # second derivatives zero.
-        return Tracer.of(x.traced) if isinstance(x, Tracer) else op(x)
+        return Tracer.of(x.traced_view) if isinstance(x, Tracer) else op(x)
     base = trace.view_of(x)
     (value,) = trace.emit(DETACH.op, (base.read(),))
     return _tracer_viewing(
-        x, View(base.cell, (*base.path, DETACH), base.layout, base.offset, value)
+        x, View(base.storage, (*base.path, DETACH), base.layout, base.offset, value)
     )
 
 
@@ -163,19 +163,19 @@ def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
 def _as_strided(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     x, shape, strides, offset = (*args, kwargs.get("storage_offset"))[:4]
     base, path = _path_from(trace, x)
-    cell, offset = base.cell, base.offset if offset is None else offset
+    storage, offset = base.storage, base.offset if offset is None else offset
     layout = Layout(base.layout.type.with_shape(shape), tuple(strides))
-    end = cell.offset + cell.base.span()
-    is_inside = not layout.span() or cell.offset <= offset <= end - layout.span()
-    if not is_inside or layout.type.dtype != cell.base.type.dtype or base.layout.is_conj:
+    end = storage.offset + storage.base.span()
+    is_inside = not layout.span() or storage.offset <= offset <= end - layout.span()
+    if not is_inside or layout.type.dtype != storage.base.type.dtype or base.layout.is_conj:
         problem = "as_strided reaches memory that is not part of the tensor the function was given."
         raise RuntimeError(located(problem, "Pass the whole base tensor, or use unfold."))
     steps = [step for step in path if step in (DETACH, NO_GRAD)]
-    steps.append(Step(ThroughStorage(((cell.base, 0),), (layout, offset - cell.offset))))
-    value = cell.value
+    steps.append(ViewStep(ThroughStorage(((storage.base, 0),), (layout, offset - storage.offset))))
+    value = storage.value
     for step in steps:
         (value,) = trace.emit(step.op, (value,))
-    return _tracer_viewing(x, View(cell, tuple(steps), layout, offset, value))
+    return _tracer_viewing(x, View(storage, tuple(steps), layout, offset, value))
 
 
 # These two depend on where a tensor lies in its storage, which a lowering cannot know.
@@ -203,7 +203,7 @@ def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
             trace.guard_state(args[0].numpy())
     view = trace.add_operand(copy)
     tracer = trace.wrap(view.read(), view.layout)  # it was made here, so it is not written back
-    tracer.traced.cell.is_borrowed = is_borrowed
+    tracer.traced_view.storage.is_borrowed = is_borrowed
     return tracer
 
 
@@ -211,7 +211,7 @@ def _rebind(tracer: Tracer, view: View) -> None:
     """Give a tracer another shape, in place."""
     with _torch.without_torch_function(), _torch.no_dispatch():
         _torch.overwrite_metadata(tracer, Tracer.of(view))
-    tracer.traced = view
+    tracer.traced_view = view
 
 
 def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
@@ -220,19 +220,19 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     is_plain = trace.parent is None and not (trace.batch or trace.order or trace.is_reused)
     if is_plain and not (isinstance(x, Tracer) or x.requires_grad) and _torch.is_making_fx():
         return _change_outer_layout(trace, op, args, kwargs)
-    if not isinstance(x, Tracer) or x.traced.cell.trace is not trace:
+    if not isinstance(x, Tracer) or x.traced_view.storage.trace is not trace:
         raise unsupported_error(op, "Do not reshape in place a tensor from outside the function.")
     if op is aten.detach_.default:
         return x
     if op is aten.resize_as_.default:
         op, args = aten.resize_.default, (x, args[1].shape)
     if op is aten.resize_.default and x.numel() == 0:
-        _rebind(x, redispatch(trace, aten.new_zeros.default, x, args[1]).traced)
+        _rebind(x, redispatch(trace, aten.new_zeros.default, x, args[1]).traced_view)
     elif op is aten.resize_.default:
-        strides = Layout.contiguous(x.traced.layout.type.with_shape(args[1])).strides
-        _rebind(x, redispatch(trace, aten.as_strided.default, x, args[1], strides).traced)
+        strides = Layout.contiguous(x.traced_view.layout.type.with_shape(args[1])).strides
+        _rebind(x, redispatch(trace, aten.as_strided.default, x, args[1], strides).traced_view)
     else:
-        _rebind(x, redispatch(trace, _functional_twin(op), *args, **kwargs).traced)
+        _rebind(x, redispatch(trace, _functional_twin(op), *args, **kwargs).traced_view)
     return x
 
 
@@ -244,7 +244,7 @@ def _change_outer_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tenso
     x = args[0]
     if op is aten.resize_as_.default:
         op, args = aten.resize_.default, (x, args[1].shape)
-    with watched_by_others():
+    with untraced_with_other_modes():
         if trace.captures(x):
             trace.replace_captured(x, aten.alias.default(x))
         return op(*args, **kwargs)
@@ -306,7 +306,7 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
     if new.shape == target.shape:
         is_hidden = not torch.is_grad_enabled() and target.requires_grad
         write(trace.view_of(target), trace.view_of(new).read(), is_hidden=is_hidden)
-    elif may_resize and isinstance(target, Tracer) and target.traced.cell.trace is trace:
+    elif may_resize and isinstance(target, Tracer) and target.traced_view.storage.trace is trace:
         _rebind(target, trace.view_of(new))
     elif may_resize:
         assign(trace, _change_layout(trace, aten.resize_.default, (target, new.shape), {}), new)

@@ -15,7 +15,7 @@ from plait.tracing.aten.signature import in_schema_order, tensors_in
 from plait.tracing.core.modes import Recording, handles, overrides, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
-from plait.tracing.execute.concretization import value_of
+from plait.tracing.execute.concretization import concretize
 
 aten = torch.ops.aten
 
@@ -169,7 +169,7 @@ def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) ->
     """PyTorch spells these out itself, but for an LSTM on whole sequences, which it fuses."""
     is_fused = func is torch.lstm and not kwargs and x.numel()
     if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
-        sizes = value_of(trace, args[0])
+        sizes = concretize(trace, args[0])
         with untraced():
             is_fused = is_fused and bool(sizes[0] == sizes[-1])
         if not is_fused:
@@ -211,7 +211,7 @@ def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -
 @handles("_pack_padded_sequence.default")
 def _pack(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
     x, lengths, batch_first = in_schema_order(op, args, kwargs)
-    lengths, shape = value_of(trace, lengths), x.shape[:2]
+    lengths, shape = concretize(trace, lengths), x.shape[:2]
     with untraced():
         places, sizes = op(torch.arange(shape.numel()).view(shape), lengths, batch_first)
     with Recording(trace):
@@ -221,7 +221,7 @@ def _pack(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor
 @overrides(_torch.pad_packed_sequence)
 def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any) -> Any:
     batch_first, padding, length = settings
-    sizes = value_of(trace, sizes)
+    sizes = concretize(trace, sizes)
     with untraced():
         places, lengths = func(torch.arange(len(data)), sizes, batch_first, -1, length)
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths

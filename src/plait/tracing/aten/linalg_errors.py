@@ -15,7 +15,7 @@ from plait.ir.source import is_library_file
 from plait.tracing.aten.dispatch import compute
 from plait.tracing.core.modes import Recording, handles, untraced
 from plait.tracing.core.trace import Trace
-from plait.tracing.execute.concretization import value_of
+from plait.tracing.execute.concretization import concretize
 
 
 @handles("_linalg_check_errors.default")
@@ -37,14 +37,14 @@ def _iterative(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _try_for_real(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    value = value_of(trace, args[0])
+    value = concretize(trace, args[0])
     with untraced():
         return op(value, *args[1:], **kwargs)
 
 
 def _may_be_caught(trace: Trace) -> bool:
     """Whether a `try` stands between here and the start of the outermost trace."""
-    if trace.is_definition or (trace.nested and trace.nested.lacked_value):
+    if trace.is_definition or (trace.nested and trace.nested.needed_value_at):
         return False
     frame: FrameType | None = sys._getframe(1)
     is_in_try = False

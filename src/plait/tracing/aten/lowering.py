@@ -33,7 +33,7 @@ from plait.tracing.aten.rules.registry import (
 )
 from plait.tracing.aten.signature import Signature, packer, probe, split_arguments, tensors_in
 from plait.tracing.core.modes import Recording, untraced
-from plait.tracing.core.trace import NUMBER, Trace
+from plait.tracing.core.trace import PYTHON_FLOAT, Trace
 from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.simplify import Call, call_of
@@ -61,7 +61,7 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
     key = signature, tuple(layouts)
     is_recursive = trace.is_definition and key in _defining.calls
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
-    inputs = [trace.add_number(x) if type(x) is float else trace.read(x) for x in taken]
+    inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
 
 
@@ -116,7 +116,7 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
     if rule is None:
         return None
     with Builder() as builder:
-        builder.inputs += [Value(x.type) if x else Float(NUMBER) for x in layouts]
+        builder.inputs += [Value(x.type) if x else Float(PYTHON_FLOAT) for x in layouts]
         results = rule(types[0] if types else None, *signature.in_schema_order(builder.inputs))
         if results is NotImplemented:
             assert None not in layouts, "a rule that takes floats as inputs cannot decline"

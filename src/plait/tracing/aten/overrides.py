@@ -10,11 +10,11 @@ from plait import _torch
 from plait.tracing.aten.dispatch import hidden_write
 from plait.tracing.core.functionalization import DETACH, shares_memory
 from plait.tracing.core.modes import overrides, untraced
-from plait.tracing.core.real_tensors import NeedsStorage, is_enclosed
-from plait.tracing.core.scalar_index import Picked, note_stored
+from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
+from plait.tracing.core.scalar_index import IndexedCopy, note_stored_back
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, View
-from plait.tracing.execute.concretization import evaluate, value_of
+from plait.tracing.execute.concretization import concretize, evaluate
 
 _Tensor: Any = Tensor  # for its descriptors
 
@@ -26,9 +26,9 @@ def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
 
 @overrides(_Tensor.data.__set__)
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
-    if _has_aliases(trace, x) and trace.view_of(new).cell is not trace.view_of(x).cell:
+    if _has_aliases(trace, x) and trace.view_of(new).storage is not trace.view_of(x).storage:
         # Eager code gives `x` other memory, so they keep the old values. A trace can only write.
-        trace.untraceable = "Assigning to .data while the old values are still in use"
+        trace.untraceable_reason = "Assigning to .data while the old values are still in use"
     hidden_write(trace, x, new)
 
 
@@ -45,7 +45,7 @@ def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs:
     was_frozen = not isinstance(x, Tracer) and not x.requires_grad
     result = func(x, *args, **kwargs)
     if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
-        trace.untraceable = "Unfreezing a tensor that the function has used"
+        trace.untraceable_reason = "Unfreezing a tensor that the function has used"
     return result
 
 
@@ -61,10 +61,10 @@ def _detach_in_place(trace: Trace, func: Any, x: Tensor) -> Tensor:
     if not isinstance(x, Tracer):
         with untraced():
             return func(x)
-    view = x.traced
-    (value,) = view.cell.trace.emit(DETACH.op, (view.read(),))
+    view = x.traced_view
+    (value,) = view.storage.trace.emit(DETACH.op, (view.read(),))
     func(x)
-    x.traced = View(view.cell, (*view.path, DETACH), view.layout, view.offset, value)
+    x.traced_view = View(view.storage, (*view.path, DETACH), view.layout, view.offset, value)
     return x
 
 
@@ -82,16 +82,16 @@ def _read(trace: Trace, func: Any, x: Tensor, *args: Any) -> Any:
         rows = evaluate(trace, x)
         if rows.levels or x.ndim:
             return _show(trace, Tensor.__repr__, x)
-    value = value_of(trace, x)
+    value = concretize(trace, x)
     with untraced():
         return func(value, *args)
 
 
 @overrides(Tensor.numpy, Tensor.__array__)
 def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if is_enclosed():
-        raise NeedsStorage("NumPy")
-    value = value_of(trace, x)
+    if has_local_fallback():
+        raise NeedsRealTensors("NumPy")
+    value = concretize(trace, x)
     with untraced():
         # As in eager code, NumPy is refused a tensor whose gradient it would drop.
         value = value.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
@@ -102,7 +102,7 @@ def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
 
 @overrides(Tensor.data_ptr, Tensor.__dlpack__)
 def _point(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    raise NeedsStorage(func.__name__)
+    raise NeedsRealTensors(func.__name__)
 
 
 @overrides(Tensor.__repr__)
@@ -145,9 +145,9 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
     items = index if isinstance(index, tuple) else (index,)
     view, positions = _positions_first(x, items)
     result: Any = view[positions][0]
-    copy = result.traced
-    cell = Picked(copy, trace.view_of(view).cell, (x, *items))
-    result.traced = View(cell, (), copy.layout, 0, cell.value)
+    copy = result.traced_view
+    storage = IndexedCopy(copy, trace.view_of(view).storage, (x, *items))
+    result.traced_view = View(storage, (), copy.layout, 0, storage.value)
     return result
 
 
@@ -158,7 +158,7 @@ def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     items = index if isinstance(index, tuple) else (index,)
     view, positions = _positions_first(x, items)
     if isinstance(new, Tracer):
-        note_stored(new.traced.cell, (x, *items))
+        note_stored_back(new.traced_view.storage, (x, *items))
     view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
 
 

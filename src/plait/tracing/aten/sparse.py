@@ -27,7 +27,7 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     if any(x.is_nested for x in tensors):
         raise not_dense_error()
     for x in filter(_is_sparse, tensors):
-        trace.rely_on(x)
+        trace.guard_version(x)
     if tensors and all(map(_is_sparse, tensors)):
         with _torch.without_torch_function():
             return op(*args, **kwargs)

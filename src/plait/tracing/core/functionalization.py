@@ -14,10 +14,10 @@ from plait.ops.indexing import Gather, Scatter
 from plait.ops.layout import Broadcast, Reshape, reshape
 from plait.ops.markers import Detach, NoGrad, Overwrite
 from plait.ops.slicing import Slice, Update, concat, select, split, stack
-from plait.tracing.core.tracer import Cell, Layout, Step, Tracer, View
+from plait.tracing.core.tracer import Layout, Storage, Tracer, View, ViewStep
 from plait.transforms.simplify import Composite, simplify
 
-DETACH, NO_GRAD = Step(Detach(), name="detach"), Step(NoGrad(), name="no_grad")
+DETACH, NO_GRAD = ViewStep(Detach(), name="detach"), ViewStep(NoGrad(), name="no_grad")
 
 # For the steps that do more than choose elements: the base, given its old value and the view's.
 _INVERSES: dict[str, Callable[[Value, Value], Value]] = {
@@ -32,8 +32,8 @@ _INVERSES: dict[str, Callable[[Value, Value], Value]] = {
 
 def write(view: View, new: Value, *, is_hidden: bool) -> None:
     """Make `new` the value of `view`. A hidden write keeps the history that the view had."""
-    cell = view.cell
-    if cell.is_borrowed:
+    storage = view.storage
+    if storage.is_borrowed:
         problem = "In a trace, a tensor that shares memory with a NumPy array is read-only."
         raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
     if any(stride == 0 and n > 1 for n, stride in zip(view.layout.type.shape, view.layout.strides)):
@@ -42,16 +42,16 @@ def write(view: View, new: Value, *, is_hidden: bool) -> None:
         )
         raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
     path = (*view.path, NO_GRAD) if is_hidden else view.path
-    cell.is_recorded |= DETACH not in path and NO_GRAD not in path
-    cell.value = cell.trace.emit(_Put(path), (cell.value, new))[0] if path else new
-    cell.trace.note_write(view)
+    storage.is_recorded |= DETACH not in path and NO_GRAD not in path
+    storage.value = storage.trace.emit(_Put(path), (storage.value, new))[0] if path else new
+    storage.trace.note_write(view)
 
 
 @dataclass(frozen=True)
 class _Put(Composite):
     """`base`, changed so that the view at the end of `path` is `new`."""
 
-    path: tuple[Step, ...]
+    path: tuple[ViewStep, ...]
 
     def infer(self, base: Type, new: Type) -> Type:
         return base
@@ -60,13 +60,13 @@ class _Put(Composite):
         return _put(self.path, base, new)
 
 
-def _follow(path: Sequence[Step], base: Value) -> Value:
+def _follow(path: Sequence[ViewStep], base: Value) -> Value:
     for step in path:
         base = step.op.emit(base)[step.result]
     return base
 
 
-def _put(path: Sequence[Step], base: Value, new: Value) -> Value:
+def _put(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
     for i, step in enumerate(path):
         if step.name in _INVERSES:
             old = _follow(path[:i], base)
@@ -142,26 +142,28 @@ class ThroughStorage(Composite):
 
 def shares_memory(a: Any, b: Any) -> bool:
     a, b = _memory_of(a), _memory_of(b)
-    return a is b if isinstance(a, Cell) or isinstance(b, Cell) else _torch.share_storage(a, b)
+    return (
+        a is b if isinstance(a, Storage) or isinstance(b, Storage) else _torch.share_storage(a, b)
+    )
 
 
 def memory_key(tensor: Any) -> Hashable:
     """Equal for tensors that share memory, for as long as they live."""
     memory = _memory_of(tensor)
-    return memory if isinstance(memory, Cell) else _torch.storage_id(memory)
+    return memory if isinstance(memory, Storage) else _torch.storage_id(memory)
 
 
 def _memory_of(tensor: Any) -> Any:
     """The real tensor whose memory a tracer stands for, or the cell that some trace made."""
-    while isinstance(tensor, Tracer) and tensor.traced.cell.origin is not None:
-        tensor = tensor.traced.cell.origin
-    return tensor.traced.cell if isinstance(tensor, Tracer) else tensor
+    while isinstance(tensor, Tracer) and tensor.traced_view.storage.origin is not None:
+        tensor = tensor.traced_view.storage.origin
+    return tensor.traced_view.storage if isinstance(tensor, Tracer) else tensor
 
 
 def refresh_alias(stale: Any, written: Any) -> None:
     """Of two operands in one memory, let `stale` see the write to the other if they overlap."""
-    old, new = stale.view.cell, written.view.cell
-    strides = [x.tensor.stride(0) if x.is_mapped else None for x in (stale, written)]
+    old, new = stale.view.storage, written.view.storage
+    strides = [x.tensor.stride(0) if x.is_batched else None for x in (stale, written)]
     if old.base.type.dtype != new.base.type.dtype or strides[0] != strides[1]:
         problem = "This write changes a tensor that the function also sees in another arrangement."
         raise NotImplementedError(located(problem, "Pass a clone of one of the two."))

@@ -157,7 +157,7 @@ def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[b
 
 
 @contextlib.contextmanager
-def watched_by_others() -> Iterator[None]:
+def untraced_with_other_modes() -> Iterator[None]:
     """Like `untraced`, but other dispatch modes, such as that of `make_fx`, go on watching."""
     others = [mode for mode in _torch.dispatch_modes() if mode is not _OPERATORS]
     with untraced():

@@ -28,35 +28,35 @@ _SYMPTOMS = (
 )
 
 
-class NeedsStorage(ConcretizationError):
+class NeedsRealTensors(ConcretizationError):
     """The code around this point must run on real tensors."""
 
     def __init__(self, what: str) -> None:
         super().__init__(located(f"{what} needs real tensors, and here there are none."))
 
 
-def needs_storage(error: BaseException) -> bool:
+def needs_real_tensors(error: BaseException) -> bool:
     if isinstance(error, RuntimeError | ValueError):
         return any(symptom in str(error) for symptom in _SYMPTOMS)
-    return isinstance(error, NeedsStorage)
+    return isinstance(error, NeedsRealTensors)
 
 
-class _Enclosed(Local):
+class _LocalFallbacks(Local):
     depth = 0
 
 
-_enclosed = _Enclosed()
+_local_fallbacks = _LocalFallbacks()
 
 
 @contextlib.contextmanager
-def enclosed() -> Iterator[None]:
+def local_fallback() -> Iterator[None]:
     """Trace code that can become one foreign node, which costs less than a trace per example."""
-    _enclosed.depth += 1
+    _local_fallbacks.depth += 1
     try:
         yield
     finally:
-        _enclosed.depth -= 1
+        _local_fallbacks.depth -= 1
 
 
-def is_enclosed() -> bool:
-    return _enclosed.depth > 0
+def has_local_fallback() -> bool:
+    return _local_fallbacks.depth > 0

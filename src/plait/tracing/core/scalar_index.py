@@ -5,9 +5,9 @@ a write can tell the two apart, and a function that would do so runs as eager co
 """
 
 from plait.ir import Value
-from plait.tracing.core.real_tensors import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Cell, View
+from plait.tracing.core.tracer import Storage, View
 
 _WHAT = "Writing to memory that x[i] shares with x, for a tensor i,"
 
@@ -17,20 +17,20 @@ def _identities(key: tuple[object, ...]) -> list[object]:
     return [_identities((x.start, x.stop, x.step)) if isinstance(x, slice) else id(x) for x in key]
 
 
-class Picked(Cell):
+class IndexedCopy(Storage):
     """A copy of a part of `source`, which holds until either is written to."""
 
     __slots__ = ("_copy", "_source_value", "key", "source")
 
-    def __init__(self, view: View, source: Cell, key: tuple[object, ...]) -> None:
+    def __init__(self, view: View, source: Storage, key: tuple[object, ...]) -> None:
         self._copy, self._source_value = view.read(), source.value
         self.source, self.key = source, _identities(key)
-        super().__init__(view.cell.trace, self._copy, view.layout)
+        super().__init__(view.storage.trace, self._copy, view.layout)
 
     @property
     def value(self) -> Value:
         if self.source.value is not self._source_value:
-            raise NeedsStorage(_WHAT)
+            raise NeedsRealTensors(_WHAT)
         return self._copy
 
     @value.setter
@@ -40,13 +40,13 @@ class Picked(Cell):
             self.trace.written_copies.add(self)
 
 
-def note_stored(cell: Cell, key: tuple[object, ...]) -> None:
+def note_stored_back(storage: Storage, key: tuple[object, ...]) -> None:
     """`x[i] += y` ends by storing the copy where it came from, which settles the write."""
-    if isinstance(cell, Picked) and _identities(key) == cell.key:
-        cell.trace.written_copies.discard(cell)
+    if isinstance(storage, IndexedCopy) and _identities(key) == storage.key:
+        storage.trace.written_copies.discard(storage)
 
 
-def require_faithful(trace: Trace) -> None:
+def require_traceable(trace: Trace) -> None:
     """At the end of a trace, check that its graph does all that the function did."""
-    if trace.written_copies or trace.untraceable:
-        raise NeedsStorage(trace.untraceable or _WHAT)
+    if trace.written_copies or trace.untraceable_reason:
+        raise NeedsRealTensors(trace.untraceable_reason or _WHAT)

@@ -20,7 +20,7 @@ def not_dense_error() -> NotDense:
     return NotDense(located(problem, "Pass a dense tensor instead."))
 
 
-def require_plain_sizes(tensor: Tensor) -> None:
+def require_static_shape(tensor: Tensor) -> None:
     if tensor.is_nested:
         problem = "plait cannot map over a nested tensor, or differentiate with respect to one."
         advice = "Pad it with torch.nested.to_padded_tensor, or let the function close over it."
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise not_dense_error()
         if type(tensor) is not Tensor:
-            require_plain_sizes(tensor)
+            require_static_shape(tensor)
         return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
 
     @staticmethod
@@ -70,7 +70,7 @@ class Layout(NamedTuple):
             _torch.set_negative_bit(tensor, True)
 
 
-class Step(NamedTuple):
+class ViewStep(NamedTuple):
     """One view op on the way from a base to a view: one `result` of `op`."""
 
     op: Op
@@ -78,7 +78,7 @@ class Step(NamedTuple):
     name: str = ""
 
 
-class Cell:
+class Storage:
     """A piece of memory. A write gives it a new value, which all its views then see."""
 
     __slots__ = ("base", "is_borrowed", "is_recorded", "offset", "origin", "trace", "value")
@@ -96,29 +96,34 @@ class Cell:
 class View:
     """A tensor in a trace: the steps that lead to it from a cell."""
 
-    __slots__ = ("_seen", "_value", "cell", "layout", "offset", "path")
+    __slots__ = ("_seen", "_value", "layout", "offset", "path", "storage")
 
     def __init__(
-        self, cell: Cell, path: tuple[Step, ...], layout: Layout, offset: int, value: Value
+        self,
+        storage: Storage,
+        path: tuple[ViewStep, ...],
+        layout: Layout,
+        offset: int,
+        value: Value,
     ) -> None:
-        self.cell = cell
+        self.storage = storage
         self.path = path
         self.layout = layout
         self.offset = offset
         self._value = value
-        self._seen = cell.value
+        self._seen = storage.value
 
     @staticmethod
     def fresh(trace: Any, value: Value, layout: Layout, offset: int = 0) -> View:
-        return View(Cell(trace, value, layout, offset), (), layout, offset, value)
+        return View(Storage(trace, value, layout, offset), (), layout, offset, value)
 
     def read(self) -> Value:
         """The current value. After a write to the cell, the path is replayed."""
-        cell = self.cell
-        if self._seen is not cell.value:
-            value = self._seen = cell.value
+        storage = self.storage
+        if self._seen is not storage.value:
+            value = self._seen = storage.value
             for step in self.path:
-                value = cell.trace.emit(step.op, (value,))[step.result]
+                value = storage.trace.emit(step.op, (value,))[step.result]
             self._value = value
         return self._value
 
@@ -126,7 +131,7 @@ class View:
 class Tracer(Tensor):
     """A tensor with no data. It has a true shape and strides, and autograd records on it."""
 
-    traced: View
+    traced_view: View
 
     __torch_function__ = _torch.no_torch_function
 
@@ -139,8 +144,8 @@ class Tracer(Tensor):
         )
         _torch.forbid_data_pointer(tracer)
         layout.mark(tracer)
-        tracer.traced = view
-        view.cell.trace.watch(tracer)
+        tracer.traced_view = view
+        view.storage.trace.watch(tracer)
         return tracer
 
     @classmethod
@@ -151,13 +156,13 @@ class Tracer(Tensor):
         return self  # PyTorch's own would lose the trace, unseen by any mode
 
 
-def become(survivor: Tracer, value: Tensor) -> None:
+def materialize(escaped: Tracer, value: Tensor) -> None:
     """Turn an escaped tracer into its value, in place."""
-    _torch.swap_implementations(survivor, value)
-    survivor.__class__, value.__class__ = value.__class__, survivor.__class__  # type: ignore[assignment]
-    survivor.__dict__, value.__dict__ = value.__dict__, survivor.__dict__
-    if type(survivor) is Tracer:
-        survivor.traced.cell.trace.watch(survivor)
+    _torch.swap_implementations(escaped, value)
+    escaped.__class__, value.__class__ = value.__class__, escaped.__class__  # type: ignore[assignment]
+    escaped.__dict__, value.__dict__ = value.__dict__, escaped.__dict__
+    if type(escaped) is Tracer:
+        escaped.traced_view.storage.trace.watch(escaped)
 
 
 def escaped_error() -> RuntimeError:

@@ -20,14 +20,14 @@ Structure = Any
 _NOTHING = (type(None), None, ())
 
 
-class _Context:
+class _AuxData:
     """What a registered class keeps beside its children, which need not be hashable."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Context) and bool(self.value == other.value)
+        return isinstance(other, _AuxData) and bool(self.value == other.value)
 
     def __hash__(self) -> int:
         return 0
@@ -57,7 +57,7 @@ def _open(tree: Any) -> tuple[Any, Any, Iterable[Any]] | None:
     kind = _torch.pytree_node_type(tree)
     if kind in _torch.pytree_nodes:
         children, context = _torch.pytree_nodes[kind].flatten_fn(tree)
-        return kind, _Context(context), children
+        return kind, _AuxData(context), children
     if dataclasses.is_dataclass(kind) and not callable(tree):
         names = tuple(field.name for field in dataclasses.fields(tree))
         return kind, names, [getattr(tree, name) for name in names]
@@ -77,7 +77,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return kind(children)
     if kind is dict:
         return dict(zip(context, children))
-    if isinstance(context, _Context):
+    if isinstance(context, _AuxData):
         return _torch.pytree_nodes[kind].unflatten_fn(children, context.value)
     if structure == _NOTHING:
         return None
@@ -92,7 +92,7 @@ def count_leaves(structure: Structure) -> int:
     return 1 if structure is None else sum(map(count_leaves, structure[2]))
 
 
-def spread_prefix(prefix: Any, structure: Structure) -> list[Any] | None:
+def broadcast_prefix(prefix: Any, structure: Structure) -> list[Any] | None:
     """One item of `prefix` for each leaf, or None if it is no prefix. Here `None` is an item."""
     if prefix is None or isinstance(prefix, int):
         return [prefix] * count_leaves(structure)
@@ -103,7 +103,7 @@ def spread_prefix(prefix: Any, structure: Structure) -> list[Any] | None:
     children = structure and _in_order(node, structure)
     if children is None:
         return None
-    spread = [spread_prefix(child, part) for child, part in zip(children, structure[2])]
+    spread = [broadcast_prefix(child, part) for child, part in zip(children, structure[2])]
     return None if None in spread else [item for items in spread for item in items or ()]
 
 

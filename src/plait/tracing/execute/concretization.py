@@ -28,21 +28,21 @@ from plait.transforms.batching import batch_graph
 from plait.transforms.simplify import Composite
 
 
-class Rows(NamedTuple):
+class ConcreteValue(NamedTuple):
     """A real value, with a leading axis for each `vmap` it varies in, outermost first."""
 
     tensor: Tensor
     levels: tuple[Trace, ...]
 
 
-def evaluate(trace: Trace, tensor: Tensor) -> Rows:
+def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
     """What `tensor` holds, for each example that is still traced. It leaves no guard."""
     value = trace.view_of(tensor).read()
     with untraced(), torch.no_grad(), for_python():
         return _evaluate(trace, value)
 
 
-def value_of(trace: Trace, tensor: Tensor) -> Tensor:
+def concretize(trace: Trace, tensor: Tensor) -> Tensor:
     """A real tensor equal to `tensor`. From here on the trace holds only where that is so."""
     if _torch.is_making_fx() and not trace.is_definition:
         problem = "Python read the value of a tensor, which an exported graph would keep for ever."
@@ -53,11 +53,11 @@ def value_of(trace: Trace, tensor: Tensor) -> Tensor:
     source = user_source()
     with untraced():
         for level in levels:
-            _batch_of(level).has_steered = True
+            _batch_of(level).has_concretized = True
             first = result[0]
             if len(kept := _rows_like(result, first)) < len(result):
                 _narrow(trace, level, kept)
-                warn_of_demand(source, "vmap", "examples, so the batch is split")
+                warn_of_concretization(source, "vmap", "examples, so the batch is split")
             result = first
         result = result.clone()
     for outer in trace.lineage():
@@ -86,11 +86,11 @@ def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
     batch.active = kept if batch.active is None else batch.active.index_select(0, kept)
     trace.mark_single_use()
     for inner in trace.lineage():
-        held = {tracer.traced.cell.value for tracer in inner.live_tracers()}
+        held = {tracer.traced_view.storage.value for tracer in inner.live_tracers()}
         for value, (rows, levels) in list(inner.known.items()):
             if level in levels and value in held:
                 rows = rows.index_select(levels.index(level), kept.to(rows.device))
-                inner.known[value] = Rows(rows, levels)
+                inner.known[value] = ConcreteValue(rows, levels)
             elif level in levels:
                 del inner.known[value]
 
@@ -99,10 +99,10 @@ def example_index(trace: Trace, device: torch.device) -> Tensor:
     """Each example's position in the batch that `trace` maps over."""
     with untraced():
         positions = torch.arange(_batch_of(trace).size, device=device)
-    return Tracer.of(trace.add_operand(positions, is_mapped=True))
+    return Tracer.of(trace.add_operand(positions, is_batched=True))
 
 
-def warn_of_demand(source: Source | None, transform: str, between: str) -> None:
+def warn_of_concretization(source: Source | None, transform: str, between: str) -> None:
     """Warn once for each line, whichever transform it slows down first."""
     if next(_warnings_for(source)) == 0:
         problem = f"{transform}: Python reads a value that differs between {between}."
@@ -133,7 +133,7 @@ class _Expect(Composite):
         return Guard(self.source).emit(p.bitwise_or(p.eq(value, expected), both_nan))
 
 
-def _evaluate(trace: Trace, value: Value) -> Rows:
+def _evaluate(trace: Trace, value: Value) -> ConcreteValue:
     if value not in trace.known:
         _compute(trace, value)
     return trace.known[value]
@@ -154,21 +154,21 @@ def _compute(trace: Trace, value: Value) -> None:
     trace.known.update(zip(outputs, results))
 
 
-def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[Rows]) -> list[Rows]:
+def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> list[ConcreteValue]:
     tensors = [rows.tensor for rows in given]
     found: list[tuple[Trace, ...]] = [()] * len(graph.outputs)
     for level in trace.lineage():
-        if any(mapped := tuple(level in rows.levels for rows in given)):
-            varying, batch = outputs_depending_on(graph, mapped), _batch_of(level)
+        if any(batched := tuple(level in rows.levels for rows in given)):
+            varying, batch = outputs_depending_on(graph, batched), _batch_of(level)
             size = common_size(_count(batch)) if batch.is_split else _count(batch)
-            graph = batch_graph(graph, mapped, size, tuple(not v for v in varying), batch.chunk)
+            graph = batch_graph(graph, batched, size, tuple(not v for v in varying), batch.chunk)
             found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
             tensors = [
                 padded(x, rows.levels.index(level), size) if flag else x
-                for x, rows, flag in zip(tensors, given, mapped)
+                for x, rows, flag in zip(tensors, given, batched)
             ]
     return [
-        Rows(y[tuple([slice(_count(_batch_of(level))) for level in levels])], levels)
+        ConcreteValue(y[tuple([slice(_count(_batch_of(level))) for level in levels])], levels)
         for y, levels in zip(Program(graph, (), None)(*tensors), found)
     ]
 
@@ -197,7 +197,7 @@ def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value
 
     def need(x: Value) -> None:
         if x not in trace.known:
-            (inputs if x in trace.numbers or x in trace.positions else pending).add(x)
+            (inputs if x in trace.floats or x in trace.positions else pending).add(x)
 
     need(value)
     for i in reversed(range(len(trace.nodes))):
@@ -212,23 +212,23 @@ def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value
 
 
 def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
-    for value in wanted & trace.numbers.keys():
-        trace.known[value] = Rows(torch.tensor(trace.numbers[value], dtype=value.dtype), ())
+    for value in wanted & trace.floats.keys():
+        trace.known[value] = ConcreteValue(torch.tensor(trace.floats[value], dtype=value.dtype), ())
     for position in sorted(trace.positions[x] for x in wanted & trace.positions.keys()):
         operand = trace.operands[position]
         # A body may not run at all for some of the values that the trace around it computes.
         if (nested := trace.nested) and (
-            position < nested.placeholders or operand.is_mapped or type(operand.tensor) is Tracer
+            position < nested.placeholders or operand.is_batched or type(operand.tensor) is Tracer
         ):
-            nested.lacked_value = nested.lacked_value or user_source()
+            nested.needed_value_at = nested.needed_value_at or user_source()
             raise ConcretizationError
         if trace.parent is None:
             tensor, levels = operand.tensor.detach(), tuple[Trace, ...]()
         else:
             tensor, levels = _evaluate(trace.parent, trace.parent.view_of(operand.tensor).read())
-        if operand.is_mapped:
+        if operand.is_batched:
             tensor, levels = _active_rows(_batch_of(trace), tensor, len(levels)), (*levels, trace)
-        trace.known[operand.value] = Rows(tensor, levels)
+        trace.known[operand.value] = ConcreteValue(tensor, levels)
     if not wanted <= trace.known.keys():
         raise ConcretizationError
 
@@ -245,6 +245,6 @@ def _active_rows(batch: Batch, tensor: Tensor, dim: int) -> Tensor:
 
 @handles("_local_scalar_dense.default")
 def _item(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    value = value_of(trace, args[0])
+    value = concretize(trace, args[0])
     with untraced():
         return value.item()

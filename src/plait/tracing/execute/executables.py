@@ -82,13 +82,13 @@ def _aside(function: Callable[..., T], *args: Any) -> T:
 
 
 def bind(
-    graph: Graph, numbers: Sequence[float], backend: backends.Choice
+    graph: Graph, floats: Sequence[float], backend: backends.Choice
 ) -> tuple[Executable, list[Tensor]]:
     """The code for a graph whose first inputs are `numbers`, and those that it still takes."""
-    executable, literals = _variants(graph, len(numbers), backend).admit(numbers)
-    if len(literals) == len(numbers):
+    executable, literals = _variants(graph, len(floats), backend).admit(floats)
+    if len(literals) == len(floats):
         return executable, []
-    changing = [x for i, x in enumerate(numbers) if i not in literals]
+    changing = [x for i, x in enumerate(floats) if i not in literals]
     scalar = partial(torch.scalar_tensor, dtype=torch.float64)
     return executable, _aside(list, map(scalar, changing))
 
@@ -101,10 +101,10 @@ class _Variants:
         self.latest: tuple[Executable, dict[int, float]] | None = None
         self.lock = new_lock()
 
-    def admit(self, numbers: Sequence[float]) -> tuple[Executable, dict[int, float]]:
+    def admit(self, floats: Sequence[float]) -> tuple[Executable, dict[int, float]]:
         with self.lock:
-            known = dict(enumerate(numbers)) if self.latest is None else self.latest[1]
-            literals = {i: x for i, x in known.items() if _same(x, numbers[i])}
+            known = dict(enumerate(floats)) if self.latest is None else self.latest[1]
+            literals = {i: x for i, x in known.items() if _same(x, floats[i])}
             if self.latest is None or len(literals) < len(known):
                 self.latest = (
                     _executable(with_numbers(self.graph, literals), self.backend),
@@ -118,7 +118,7 @@ def _same(a: float, b: float) -> bool:
 
 
 @memoised
-def _variants(graph: Graph, numbers: int, backend: backends.Choice) -> _Variants:
+def _variants(graph: Graph, floats: int, backend: backends.Choice) -> _Variants:
     return _Variants(graph, backend)
 
 

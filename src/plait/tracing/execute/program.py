@@ -31,9 +31,9 @@ class Program:
     With no back end it runs on ATen, like eager code.
     """
 
-    def __init__(self, graph: Graph, numbers: Sequence[float], backend: backends.Choice) -> None:
+    def __init__(self, graph: Graph, floats: Sequence[float], backend: backends.Choice) -> None:
         self.graph = graph
-        self.numbers = numbers
+        self.floats = floats
         self.backend = backend
         self._bound: tuple[Executable, list[Tensor]] | None = None
         self._derivatives: dict[Any, Program] = {}
@@ -51,7 +51,7 @@ class Program:
     def emit(self, trace: Trace, tensors: Sequence[Tensor], is_grad_enabled: bool) -> list[Tensor]:
         trace.source = user_source()
         trace.backend = trace.backend or self.backend
-        values = [trace.add_number(number) for number in self.numbers]
+        values = [trace.add_float(number) for number in self.floats]
         for tensor in tensors:
             value = trace.view_of(tensor).read()
             is_constant = not is_grad_enabled and tensor.requires_grad
@@ -60,20 +60,20 @@ class Program:
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:
-            return Program(self.graph, self.numbers, "aten").run(tensors)
-        executable, numbers = self._bound or self.bound()
-        return executable.run([*numbers, *tensors] if numbers else tensors)
+            return Program(self.graph, self.floats, "aten").run(tensors)
+        executable, floats = self._bound or self.bound()
+        return executable.run([*floats, *tensors] if floats else tensors)
 
     def bound(self) -> tuple[Executable, list[Tensor]]:
         """The code, and the floats that it takes before the tensors."""
         if self._bound is None:
-            self._bound = bind(self.graph, self.numbers, self.backend)
+            self._bound = bind(self.graph, self.floats, self.backend)
         return self._bound
 
     def constant_results(self, wrt: Flags) -> list[int]:
         """The positions of the results that have no gradient with respect to these tensors."""
         if (found := self._constants.get(wrt)) is None:
-            flags = _with_gradient(self.graph, (False,) * len(self.numbers) + wrt)
+            flags = _with_gradient(self.graph, (False,) * len(self.floats) + wrt)
             found = self._constants[wrt] = [i for i, flag in enumerate(flags) if not flag]
         return found
 
@@ -81,9 +81,9 @@ class Program:
         """The program for only the tangents or cotangents that `transform` appends."""
         key = (transform, wrt, of)
         if key not in self._derivatives:
-            graph = transform(self.graph, (False,) * len(self.numbers) + wrt, of)
+            graph = transform(self.graph, (False,) * len(self.floats) + wrt, of)
             kept = tuple(i >= len(of) for i in range(len(graph.outputs)))
-            derived = Program(with_outputs(graph, kept, False), self.numbers, self.backend)
+            derived = Program(with_outputs(graph, kept, False), self.floats, self.backend)
             if len(self._derivatives) >= 16:
                 self._derivatives.clear()
             self._derivatives[key] = derived
@@ -111,12 +111,12 @@ class _ProgramFunction(torch.autograd.Function):
             results: Sequence[Tensor] = program.emit(trace, tensors, is_grad_enabled)
         else:
             if program.backend is not None and not (has_dual_level or _torch.dispatch_mode_count()):
-                executable, numbers = program.bound()
+                executable, floats = program.bound()
                 if (of := executable.cotangents_expected(wrt)) is None:
-                    results = executable.run([*numbers, *tensors])
+                    results = executable.run([*floats, *tensors])
                 else:
                     forward, backward = executable.pair(wrt, of)
-                    outputs = executable.run([*numbers, *tensors], forward)
+                    outputs = executable.run([*floats, *tensors], forward)
                     results, saved = outputs[: len(of)], outputs[len(of) :]
             else:
                 results = program.run(tensors)
@@ -141,13 +141,13 @@ class _ProgramFunction(torch.autograd.Function):
             pullback = ctx.program.derivative(vjp_graph, wrt, of)
             require_linear(functools.partial(pullback, *saved[: len(wrt)]), seeds)
         if _is_compiled_and_real(ctx.program) and not torch.is_grad_enabled():
-            executable, numbers = ctx.program.bound()
-            inputs, (expected, backward) = [*numbers, *saved], ctx.pair
+            executable, floats = ctx.program.bound()
+            inputs, (expected, backward) = [*floats, *saved], ctx.pair
             if expected != of:
                 # The two passes that later calls will use serve now too, and no third is compiled.
                 executable.expected_backward[wrt] = of
                 forward, backward = executable.pair(wrt, of)
-                inputs = [*numbers, *saved[: len(wrt)]]
+                inputs = [*floats, *saved[: len(wrt)]]
                 inputs += executable.run(inputs, forward)[len(of) :]
             return None, None, *unpick(executable.run([*inputs, *seeds], backward), wrt)
         pullback = ctx.program.derivative(vjp_graph, wrt, of)

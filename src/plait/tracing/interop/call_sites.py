@@ -15,14 +15,14 @@ from plait.ir.errors import ConcretizationError
 from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
 from plait.tracing.core.guards import CodeWatcher, Snapshot
-from plait.tracing.core.real_tensors import needs_storage
+from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.foreign_calls import Invocation, Tree
 from plait.tracing.interop.function_call import (
-    Application,
+    FunctionCall,
     backward_of,
-    defines,
+    implements,
     is_once_differentiable,
     position,
 )
@@ -35,25 +35,25 @@ _MOST_SITES = 512
 
 
 @dataclass(eq=False)
-class Traced:
+class TracedRule:
     """A rule, and what its graph reads: `(*numbers, *operands, *seeds)`."""
 
     rule: Rule
-    numbers: tuple[float, ...]
+    floats: tuple[float, ...]
     # For each operand, the Function's "input" or "output" or the "residual" that it is.
     operands: list[tuple[str, int]]
     residuals: list[Tensor]
 
-    def placed(self, outputs: int, residuals: int, numbers: int) -> Rule:
+    def placed(self, outputs: int, residuals: int, floats: int) -> Rule:
         """The rule for a node whose inputs hold these at the given offsets. Its outputs follow."""
         starts = {"input": outputs, "output": -outputs, "residual": residuals}
-        slots = [*range(numbers, numbers + len(self.numbers))]
+        slots = [*range(floats, floats + len(self.floats))]
         return replace(self.rule, slots=(*slots, *(starts[kind] + i for kind, i in self.operands)))
 
 
 def trace_rule(
-    trace: Trace, call: Application, is_forward: bool, given: Flags, wanted: Flags
-) -> Traced:
+    trace: Trace, call: FunctionCall, is_forward: bool, given: Flags, wanted: Flags
+) -> TracedRule:
     """The `jvp` or the `backward` of `call`, for the `given` seeds."""
     types = [Type.of(x) for x in pick(call.inputs if is_forward else call.outputs, given)]
     found: list[bool] = []
@@ -74,7 +74,7 @@ def trace_rule(
         has_graph = False  # it was written for autograd to be off
         closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
     graph = closure.graph if has_graph else final(closure.graph, call.callback.name, is_marked)
-    traced = Traced(Rule(graph, given, wanted, tuple(found)), closure.numbers, [], [])
+    traced = TracedRule(Rule(graph, given, wanted, tuple(found)), closure.floats, [], [])
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
             traced.operands.append(("input", i))
@@ -95,26 +95,26 @@ class VmapInfo(NamedTuple):
 
 
 class _Asking(Local):
-    site: "Site | None" = None
+    site: "CallSite | None" = None
 
 
 _asking = _Asking()
 
 
-class Site:
+class CallSite:
     """A Function with its arguments' types and values, but no tensors. It can repeat the call.
 
     Passes remember what a site gave them, so it is replaced once anything that it read changes.
     """
 
-    def __init__(self, call: Application, randomness: str) -> None:
+    def __init__(self, call: FunctionCall, randomness: str) -> None:
         self.function, self.callback, self.randomness = call.function, call.callback, randomness
         self.smooth_inputs, self.has_context = call.smooth_inputs, call.ctx is not None
-        self.is_repeatable = not call.is_entangled
+        self.is_repeatable = not call.has_hidden_inputs
         self.input_types = list(map(Type.of, call.inputs))
         self.output_types = list(map(Type.of, call.outputs))
         self._snapshots: list[Snapshot] = []
-        self._inner: set[Site] = set()  # those of the Functions that its rules call
+        self._inner: set[CallSite] = set()  # those of the Functions that its rules call
         self._answers: dict[Any, Any] = {}
 
     def holds(self) -> bool:
@@ -169,13 +169,13 @@ class Site:
             trace = tracing.trace
             assert trace is not None
             xs = [x.requires_grad_(flag).clone() for x, flag in zip(tensors, needs)]
-            call = Application(self.function, *self.callback.arguments.fill(xs))
+            call = FunctionCall(self.function, *self.callback.arguments.fill(xs))
             call.forward(trace, needs)
             traced = trace_rule(trace, call, is_forward, given, wanted)
             rules.append(traced.rule)
             pools = {"input": call.originals, "output": tensors[inputs:]}
             operands = [pools.get(kind, traced.residuals)[i] for kind, i in traced.operands]
-            program = Program(traced.rule.graph, traced.numbers, None)
+            program = Program(traced.rule.graph, traced.floats, None)
             return program(*operands, *tensors[inputs + outputs :])
 
         seeds = pick(self.input_types if is_forward else self.output_types, given)
@@ -186,32 +186,32 @@ class Site:
         slots = (*range(outputs, outputs + inputs), *range(-outputs, 0))
         return replace(rules[0], graph=graph, slots=slots)
 
-    def map(self, inputs: Sequence[Value], mapped: Flags, size: int) -> Sequence[Value] | None:
+    def map(self, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value] | None:
         """The outputs by the Function's `vmap`, if it has one."""
-        if not defines(self.function, "vmap"):
+        if not implements(self.function, "vmap"):
             return None
-        rule = self._answer(self._trace_map, mapped, size)
+        rule = self._answer(self._trace_map, batched, size)
         return inline(rule, inputs) if isinstance(rule, Graph) else rule and rule.emit(*inputs)
 
-    def _trace_map(self, mapped: Flags, size: int) -> Graph | Foreign | None:
-        run = functools.partial(self._run_vmap, mapped, size)
+    def _trace_map(self, batched: Flags, size: int) -> Graph | Foreign | None:
+        run = functools.partial(self._run_vmap, batched, size)
         try:
-            return trace_alone(run, stacked(self.input_types, mapped, size))
+            return trace_alone(run, stacked(self.input_types, batched, size))
         except Exception as error:
             if "randomness error mode" in str(error):
                 return None  # the trace has drawn each example's numbers already
-            if not isinstance(error, ConcretizationError) and not needs_storage(error):
+            if not isinstance(error, ConcretizationError) and not needs_real_tensors(error):
                 raise
-        holes = Tree(([torch.empty(0)] * len(mapped), {}), [])
+        holes = Tree(([torch.empty(0)] * len(batched), {}), [])
         return Foreign(Invocation(run, self.callback.name, holes), self._stacked_outputs(size))
 
     def _stacked_outputs(self, size: int) -> tuple[Type, ...]:
         return tuple(type.with_shape((size, *type.shape)) for type in self.output_types)
 
-    def _run_vmap(self, mapped: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
+    def _run_vmap(self, batched: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
         arguments = self.callback.arguments
         args, kwargs = arguments.fill([x.clone() for x in tensors])
-        in_dims, _ = arguments.fill([0 if flag else None for flag in mapped], blank=True)
+        in_dims, _ = arguments.fill([0 if flag else None for flag in batched], blank=True)
         with torch.no_grad():
             answer = self.function.vmap(VmapInfo(size, self.randomness), in_dims, *args, **kwargs)
         if not isinstance(answer, tuple) or len(answer) != 2:
@@ -241,11 +241,11 @@ class Site:
         return RuntimeError(located(problem, source=self.callback.source))
 
 
-_sites: dict[Any, Site] = {}
+_sites: dict[Any, CallSite] = {}
 _lock = new_lock()
 
 
-def site_of(trace: Trace, call: Application) -> Site:
+def site_of(trace: Trace, call: FunctionCall) -> CallSite:
     """One site for equal calls, so that their graphs are equal."""
     batches = [level.batch for level in trace.lineage() if level.batch]
     inherited = _asking.site.randomness if _asking.site else "error"
@@ -254,13 +254,13 @@ def site_of(trace: Trace, call: Application) -> Site:
         call.callback,
         randomness,
         call.ctx is None,
-        call.is_entangled,
+        call.has_hidden_inputs,
         *map(Type.of, call.inputs + call.outputs),
     )
     with _lock:
         site = _sites.pop(key, None)
         if site is None or not site.holds():
-            site = Site(call, randomness)
+            site = CallSite(call, randomness)
         _sites[key] = site
         if len(_sites) > _MOST_SITES:
             del _sites[next(iter(_sites))]

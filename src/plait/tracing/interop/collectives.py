@@ -28,8 +28,8 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
     assert trace is not None
     check_not_sharded(trace, "A collective")
     for level in trace.lineage():
-        level.communicates = True
-        if level.batch and (level.batch.active is not None or level.batch.examples is not None):
+        level.has_collectives = True
+        if level.batch and (level.batch.active is not None or level.batch.indices is not None):
             problem = "vmap: a collective needs the whole batch, but a value has split it."
             error = RuntimeError(located(problem, "Use torch.where for the choice."))
             ranks.announce(error)
@@ -47,7 +47,7 @@ def _tied_to_arguments(x: Tensor) -> Tensor:
     assert tracing.trace is not None
     never = torch.tensor(False, device=x.device)
     for level in tracing.trace.lineage():
-        values = [y.value for y in level.operands if y.is_mapped == bool(level.batch)]
+        values = [y.value for y in level.operands if y.is_batched == bool(level.batch)]
         values = sorted(values, key=lambda y: not y.type.is_differentiable)
         for value in values[:1]:
             x = torch.where(never, torch.real(level.wrap(value).sum()).to(x), x)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import Handler, Recording, chooses_handler, overrides, untraced
-from plait.tracing.core.real_tensors import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.interop.foreign_calls import Invocation, Tree, call_foreign
 from plait.tracing.interop.functions import apply_function
@@ -76,6 +76,6 @@ def _called_from_cpp(op: Any) -> Handler | None:
     def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         if name.startswith("profiler::"):
             return op(*args, **kwargs)
-        raise NeedsStorage(name)
+        raise NeedsRealTensors(name)
 
     return handler

@@ -13,7 +13,7 @@ from plait import _torch
 from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Callback, Foreign, history, tracked
-from plait.tracing.core.real_tensors import needs_storage
+from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import refusal_to_draw
@@ -21,9 +21,9 @@ from plait.tracing.rng.draws import refusal_to_draw
 Body = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
-def must_run_for_real(error: Exception) -> bool:
+def should_run_eagerly(error: Exception) -> bool:
     """Whether tracing failed for want of storage, and no trace is left around this point."""
-    if tracing.trace is not None or not needs_storage(error) or _torch.is_making_fx():
+    if tracing.trace is not None or not needs_real_tensors(error) or _torch.is_making_fx():
         return False
     source, step = user_source(), error.__traceback__
     while step is not None:

@@ -9,27 +9,27 @@ from plait import _torch
 from plait.ir import Graph, Node, Value, prune
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Tracer, become
+from plait.tracing.core.tracer import Tracer, materialize
 from plait.tracing.execute.program import Program
 
 
-class Surroundings:
+class ExternalState:
     """Made before a forward or a rule runs, and asked afterwards."""
 
     def __init__(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
         views = [trace.view_of(x) for x in inputs]
-        self._given = {value for view in views for value in (view.read(), view.cell.value)}
+        self._given = {value for view in views for value in (view.read(), view.storage.value)}
         self._takes_parameters = any(isinstance(x, nn.Parameter) for x in inputs)
         self._trace, self._nodes, self._operands = trace, len(trace.nodes), len(trace.operands)
 
-    def is_entangled(self, others: Sequence[Any]) -> bool:
+    def has_hidden_inputs(self, others: Sequence[Any]) -> bool:
         """Whether calling it later, on copies of its inputs, would not be the same call.
 
         It may close over tracers, or be handed a module together with that module's parameters.
         `others` are the arguments that are not tensors.
         """
         trace, nodes = self._trace, self._trace.nodes[self._nodes :]
-        free = {x for node in nodes for x in node.inputs if x not in trace.numbers}
+        free = {x for node in nodes for x in node.inputs if x not in trace.floats}
         free -= self._given.union(y for node in nodes for y in node.outputs)
         for i, x in enumerate(trace.operands if free else ()):
             if type(x.tensor) is not Tracer and (i >= self._operands or trace.captures(x.tensor)):
@@ -39,24 +39,26 @@ class Surroundings:
         is_handed_twice = self._takes_parameters and any(map(callable, others))
         return bool(free) or is_handed_twice or Tracer in map(type, weights)
 
-    def fill_caches(self, own: Sequence[Any]) -> None:
+    def materialize_constants(self, own: Sequence[Any]) -> None:
         """Make real the constants that it kept, but for its `own`. A later call needs them."""
         trace = self._trace
         constant: set[Value] = set()
         nodes: list[Node] = []
         for node in trace.nodes[self._nodes :]:
-            if all(x in constant or x in trace.numbers for x in node.inputs):
+            if all(x in constant or x in trace.floats for x in node.inputs):
                 constant.update(node.outputs)
                 nodes.append(node)
         if not constant:
             return
-        constant -= {x.traced.cell.value for x in _torch.flatten_tree(own)[0] if type(x) is Tracer}
-        kept = [x for x in trace.live_tracers() if x.traced.cell.value in constant]
-        kept = [x for x in kept if not x.traced.path and x.traced.cell.origin is None]
+        constant -= {
+            x.traced_view.storage.value for x in _torch.flatten_tree(own)[0] if type(x) is Tracer
+        }
+        kept = [x for x in trace.live_tracers() if x.traced_view.storage.value in constant]
+        kept = [x for x in kept if not x.traced_view.path and x.traced_view.storage.origin is None]
         if kept:
             used = {x for node in nodes for x in node.inputs}
-            numbers = {x: number for x, number in trace.numbers.items() if x in used}
-            graph = prune(Graph(numbers, nodes, [x.traced.cell.value for x in kept]))
+            floats = {x: number for x, number in trace.floats.items() if x in used}
+            graph = prune(Graph(floats, nodes, [x.traced_view.storage.value for x in kept]))
             with untraced():
-                for tracer, value in zip(kept, Program(graph, tuple(numbers.values()), None)()):
-                    become(tracer, value)
+                for tracer, value in zip(kept, Program(graph, tuple(floats.values()), None)()):
+                    materialize(tracer, value)

@@ -15,7 +15,7 @@ from plait.ir.errors import ConcretizationError
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.aten.signature import HOLE
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.real_tensors import NeedsStorage, enclosed, needs_storage
+from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.execute.program import Program
@@ -128,20 +128,20 @@ def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
 @contextlib.contextmanager
 def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
     """Try to trace a call on `tensors`. If it needs storage, undo its writes and go on."""
-    cells = [
-        view.cell for view in [*map(trace.view_of, tensors), *(x.view for x in trace.operands)]
+    storages = [
+        view.storage for view in [*map(trace.view_of, tensors), *(x.view for x in trace.operands)]
     ]
-    values, known = [cell.value for cell in cells], len(trace.operands)
+    values, known = [storage.value for storage in storages], len(trace.operands)
     try:
-        with enclosed():
+        with local_fallback():
             yield
     except Exception as error:
-        if not needs_storage(error):
+        if not needs_real_tensors(error):
             raise
-        for cell, value in zip(cells, values):
-            cell.value = value
+        for storage, value in zip(storages, values):
+            storage.value = value
         for operand in trace.operands[known:]:
-            operand.view.cell.value = operand.value
+            operand.view.storage.value = operand.value
 
 
 def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) -> Any:
@@ -155,7 +155,7 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
             result, copies = callback.call(samples)
         except Exception as error:
             if "may have escaped" in str(error):  # it closes over a tracer
-                raise NeedsStorage(callback.name) from error
+                raise NeedsRealTensors(callback.name) from error
             if are_real:
                 raise
             raise ConcretizationError from error
@@ -166,7 +166,7 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
     speaks_for_many = not are_real or any(x.batch or x.is_reused for x in trace.lineage())
     if tree.has_objects and speaks_for_many:
-        raise NeedsStorage(f"{callback.name}, which returns more than tensors,")
+        raise NeedsRealTensors(f"{callback.name}, which returns more than tensors,")
     operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
     callback = Invocation(
         callback.function, callback.name, callback.arguments, callback.has_jvp, written, is_random

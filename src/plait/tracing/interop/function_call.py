@@ -10,10 +10,10 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from plait import _torch
 from plait.ir import Type
-from plait.tracing.core.real_tensors import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import View
-from plait.tracing.interop.external_state import Surroundings
+from plait.tracing.interop.external_state import ExternalState
 from plait.tracing.interop.foreign_calls import Invocation, Tree, attempt, call_foreign
 from plait.transforms.analysis import Flags
 
@@ -40,13 +40,13 @@ class Context(FunctionCtx):
         """Nothing is held for longer than the trace."""
 
 
-def defines(function: Any, method: str) -> bool:
+def implements(function: Any, method: str) -> bool:
     return getattr(function, method) is not getattr(torch.autograd.Function, method)
 
 
 def backward_of(function: Any) -> Any:
     """The Function's reverse-mode rule, or None."""
-    names = [name for name in ("backward", "vjp") if defines(function, name)]
+    names = [name for name in ("backward", "vjp") if implements(function, name)]
     return getattr(function, names[0]) if names else None
 
 
@@ -73,7 +73,7 @@ def position(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
     return next((i for i, other in enumerate(among) if other is tensor), None)
 
 
-class Application:
+class FunctionCall:
     """One call of a Function. Flags run over the tensors in its arguments, or in its result."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ class Application:
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         arguments = Tree((args, kwargs), self.inputs)
-        has_jvp = defines(function, "jvp")
+        has_jvp = implements(function, "jvp")
         self.callback = Invocation(function.apply, function.__name__, arguments, has_jvp)
         self.places = _places(args)
         # Autograd does not look into containers.
@@ -97,10 +97,10 @@ class Application:
         ctx.needs_input_grad = self._needs(wanted)
         views = [trace.view_of(x) for x in self.inputs]
         before = [view.read() for view in views]
-        surroundings = Surroundings(trace, self.inputs)
-        result = self._values(trace, ctx, surroundings)
-        self.is_entangled = surroundings.is_entangled(self.callback.arguments.leaves)
-        if self.ctx and defines(self.function, "setup_context"):
+        external = ExternalState(trace, self.inputs)
+        result = self._values(trace, ctx, external)
+        self.has_hidden_inputs = external.has_hidden_inputs(self.callback.arguments.leaves)
+        if self.ctx and implements(self.function, "setup_context"):
             with torch.no_grad():
                 self.function.setup_context(ctx, self.args, result)
         self.result = Tree(result, self.outputs)
@@ -116,22 +116,22 @@ class Application:
         written = [i for i, view in enumerate(views) if view.read() is not before[i]]
         for i in written:
             self.originals[i] = old = self.inputs[i].clone()
-            old.traced = View.fresh(trace, before[i], old.traced.layout)  # type: ignore[attr-defined]
+            old.traced_view = View.fresh(trace, before[i], old.traced_view.layout)  # type: ignore[attr-defined]
         self.dirty = list(ctx.dirty_tensors)
         if self.ctx is None:
             self.dirty = [self.inputs[i] for i in written]
 
-    def _values(self, trace: Trace, ctx: Context, surroundings: Surroundings) -> Any:
-        takes_context = not defines(self.function, "setup_context")
+    def _values(self, trace: Trace, ctx: Context, external: ExternalState) -> Any:
+        takes_context = not implements(self.function, "setup_context")
         args = (ctx, *self.args) if takes_context else self.args
         returned = []
         with attempt(trace, self.inputs), torch.no_grad():
             returned.append(self.function.forward(*args, **self.kwargs))
-        surroundings.fill_caches([returned, vars(ctx), self.inputs])
+        external.materialize_constants([returned, vars(ctx), self.inputs])
         if returned:
             return returned[0]
-        if surroundings.is_entangled(self.callback.arguments.leaves):
-            raise NeedsStorage(self.callback.name)
+        if external.has_hidden_inputs(self.callback.arguments.leaves):
+            raise NeedsRealTensors(self.callback.name)
         result = call_foreign(trace, self.callback, self.inputs)
         # An object in the result, such as an array, belongs to one run of the kernel.
         if takes_context or Tree(result, []).has_objects:

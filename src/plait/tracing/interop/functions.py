@@ -19,12 +19,12 @@ from plait.ir import Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
 from plait.tracing.core.modes import Recording
-from plait.tracing.core.real_tensors import NeedsStorage
-from plait.tracing.core.trace import NUMBER, Trace, tracing
+from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.trace import PYTHON_FLOAT, Trace, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.call_sites import Site, Traced, site_of, trace_rule
-from plait.tracing.interop.function_call import Application, backward_of, defines, position
-from plait.tracing.interop.reducing_vmap import combined_over_examples
+from plait.tracing.interop.call_sites import CallSite, TracedRule, site_of, trace_rule
+from plait.tracing.interop.function_call import FunctionCall, backward_of, implements, position
+from plait.tracing.interop.reducing_vmap import apply_reducing_vmap
 from plait.tracing.interop.rule_tracing import expected_order
 from plait.transforms.analysis import Flags
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
@@ -40,7 +40,7 @@ def intercept_functions() -> None:
 def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
     trace = tracing.trace
     assert trace is not None
-    if kwargs and not defines(function, "setup_context"):
+    if kwargs and not implements(function, "setup_context"):
         # Autograd sees a tensor that is passed by name, as if it were passed by position.
         bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
         args, kwargs = bound.args[1:], bound.kwargs
@@ -50,18 +50,18 @@ def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
     if function is CheckpointFunction:
         return args[0](*args[2:])
     if function.__name__.startswith("GeneratedBackwardFor_"):
-        raise NeedsStorage("An operator that is called from C++")
+        raise NeedsRealTensors("An operator that is called from C++")
     with Recording(trace):
         return apply_function(trace, function, args, kwargs)
 
 
 def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
-    call = Application(function, args, kwargs)
+    call = FunctionCall(function, args, kwargs)
     tracked = tuple(flag and x.requires_grad for flag, x in zip(call.smooth_inputs, call.inputs))
     lineage = list(trace.lineage())
-    if defines(function, "vmap") and any(level.batch for level in lineage):
+    if implements(function, "vmap") and any(level.batch for level in lineage):
         _check_vmap_rule(call)
-        if (combined := combined_over_examples(trace, call)) is not None:
+        if (combined := apply_reducing_vmap(trace, call)) is not None:
             return combined
     # In a rule, saved outputs have a derivative without requiring grad.
     is_in_rule = any(level.order < 0 for level in lineage)
@@ -73,7 +73,7 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     is_only_mapped = all(level.batch for level in lineage) and not _torch.has_dual_level()
     # A foreign node has the Function's derivatives already.
     needs_no_rule = call.ctx is None or (is_only_mapped and not any(tracked))
-    if not call.outputs or (needs_no_rule and not defines(function, "vmap")):
+    if not call.outputs or (needs_no_rule and not implements(function, "vmap")):
         return call.result.fill(call.outputs)
 
     backward = jvp = None
@@ -91,18 +91,18 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _try_rule(
-    trace: Trace, call: Application, is_forward: bool, given: Flags, wanted: Flags
-) -> Traced | None:
+    trace: Trace, call: FunctionCall, is_forward: bool, given: Flags, wanted: Flags
+) -> TracedRule | None:
     """A rule that fails here may never be needed. If it is, its site tries again."""
     try:
         return trace_rule(trace, call, is_forward, given, wanted)
     except Exception as error:
-        if call.is_entangled:
-            raise NeedsStorage(f"A rule of {call.callback.name}") from error
+        if call.has_hidden_inputs:
+            raise NeedsRealTensors(f"A rule of {call.callback.name}") from error
         return None
 
 
-def _check_vmap_rule(call: Application) -> None:
+def _check_vmap_rule(call: FunctionCall) -> None:
     name = call.callback.name
     if call.function.generate_vmap_rule:
         problem = f"{name} has both generate_vmap_rule=True and a vmap staticmethod."
@@ -113,7 +113,7 @@ def _check_vmap_rule(call: Application) -> None:
 
 
 def _marked(
-    trace: Trace, call: Application, backward: Traced | None, jvp: Traced | None
+    trace: Trace, call: FunctionCall, backward: TracedRule | None, jvp: TracedRule | None
 ) -> list[Tensor]:
     """The outputs, through a node whose inputs are `(*outputs, *inputs, *what rules read)`."""
     count = len(call.outputs)
@@ -123,13 +123,13 @@ def _marked(
     traced = [rule for rule in (backward, jvp) if rule]
     for rule in traced:
         tensors += rule.residuals
-    numbers = [number for rule in traced for number in rule.numbers]
+    floats = [number for rule in traced for number in rule.floats]
 
-    placed: dict[Traced | None, Rule] = {}
+    placed: dict[TracedRule | None, Rule] = {}
     residual, number = count + len(call.inputs), len(tensors)
     for rule in traced:
         placed[rule] = rule.placed(count, residual, number)
-        residual, number = residual + len(rule.residuals), number + len(rule.numbers)
+        residual, number = residual + len(rule.residuals), number + len(rule.floats)
     pull, push = placed.get(backward), placed.get(jvp)
     materializes = call.ctx is not None and call.ctx.materialize_grads
     site = None if _is_complete(call, pull, materializes) else site_of(trace, call)
@@ -138,17 +138,17 @@ def _marked(
     )
 
     def mark(*values: Value) -> list[Value]:
-        floats, rest = values[: len(numbers)], values[len(numbers) :]
-        marked = Custom(rules, count).emit(*map(Detach(), rest[:count]), *rest[count:], *floats)
+        scalars, rest = values[: len(floats)], values[len(floats) :]
+        marked = Custom(rules, count).emit(*map(Detach(), rest[:count]), *rest[count:], *scalars)
         return [y if flag else Detach()(y) for y, flag in zip(marked, call.smooth_outputs)]
 
-    graph = build_graph(mark, [*[NUMBER] * len(numbers), *map(Type.of, tensors)])
-    return list(Program(graph, numbers, None)(*tensors))
+    graph = build_graph(mark, [*[PYTHON_FLOAT] * len(floats), *map(Type.of, tensors)])
+    return list(Program(graph, floats, None)(*tensors))
 
 
-def _is_complete(call: Application, backward: Rule | None, materializes: bool) -> bool:
+def _is_complete(call: FunctionCall, backward: Rule | None, materializes: bool) -> bool:
     """Whether this rule serves every need. Without a site, a changing float keeps the graph."""
-    if backward is None or call.callback.has_jvp or defines(call.function, "vmap"):
+    if backward is None or call.callback.has_jvp or implements(call.function, "vmap"):
         return False
     has_one_pattern = materializes or sum(call.smooth_outputs) == 1
     return has_one_pattern and backward.wanted == call.smooth_inputs
@@ -166,7 +166,7 @@ class _FunctionRules(Rules):
     materializes: bool
     backward: Rule | None
     forward: Rule | None
-    site: Site | None
+    site: CallSite | None
 
     def _own(self, items: Sequence[Any]) -> Any:
         """The part of the node's inputs that are the Function's."""
@@ -174,10 +174,10 @@ class _FunctionRules(Rules):
 
     def _rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
         rule = self.forward if is_forward else self.backward
-        serves = rule and _within(wanted, rule.wanted) and _within(given, rule.given)
-        if self.site is None or (rule and serves and (self.materializes or given == rule.given)):
+        is_usable = rule and _within(wanted, rule.wanted) and _within(given, rule.given)
+        if self.site is None or (rule and is_usable and (self.materializes or given == rule.given)):
             return rule
-        if serves and not self.site.is_repeatable:
+        if is_usable and not self.site.is_repeatable:
             return rule  # with zeros for the missing seeds
         return self.site.rule(is_forward, given, wanted)
 
@@ -221,7 +221,7 @@ class _FunctionRules(Rules):
                 return rule.transposed([*inputs, *outputs], seeds)
         return self._foreign(outputs).jvp(self._own(inputs), outputs, seeds)
 
-    def map(self, inputs: Values, mapped: Flags, size: int) -> Values | None:
-        if self.site is None or not any(self._own(mapped)):
+    def map(self, inputs: Values, batched: Flags, size: int) -> Values | None:
+        if self.site is None or not any(self._own(batched)):
             return None
-        return self.site.map(self._own(inputs), self._own(mapped), size)
+        return self.site.map(self._own(inputs), self._own(batched), size)

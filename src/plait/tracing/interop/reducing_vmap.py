@@ -14,10 +14,10 @@ from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.interop.call_sites import VmapInfo
-from plait.tracing.interop.function_call import Application, backward_of
+from plait.tracing.interop.function_call import FunctionCall, backward_of
 
 
-def combined_over_examples(trace: Trace, call: Application) -> Any:
+def apply_reducing_vmap(trace: Trace, call: FunctionCall) -> Any:
     """What the call's `vmap` returns for real tensors, if none of it is mapped. Otherwise None."""
     batch, function = trace.batch, call.function
     is_whole = batch is not None and not batch.is_split and batch.chunk is None

@@ -17,12 +17,12 @@ from plait.ops.checks import Guard
 from plait.ops.constants import full
 from plait.ops.foreign import Callback, Foreign, history
 from plait.tracing.core.modes import Recording, untraced
-from plait.tracing.core.real_tensors import NeedsStorage, enclosed
-from plait.tracing.core.scalar_index import require_faithful
-from plait.tracing.core.trace import NUMBER, Trace
-from plait.tracing.core.tracer import Tracer, become, escaped_error
+from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback
+from plait.tracing.core.scalar_index import require_traceable
+from plait.tracing.core.trace import PYTHON_FLOAT, Trace
+from plait.tracing.core.tracer import Tracer, escaped_error, materialize
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.external_state import Surroundings
+from plait.tracing.interop.external_state import ExternalState
 from plait.transforms.analysis import dependents, pick
 from plait.transforms.simplify import simplify
 
@@ -32,7 +32,7 @@ class Closure:
     """A traced function: `(*numbers, *operands, *placeholders) -> results`."""
 
     graph: Graph
-    numbers: tuple[float, ...]
+    floats: tuple[float, ...]
     operands: list[Tensor]
     publishes: bool  # whether it kept tracers, which get their values when the graph runs
 
@@ -51,7 +51,7 @@ class _Publish(Primitive):
     def run(self, x: Tensor, *values: Tensor) -> Tensor:
         for ref, value in zip(self.kept, values):
             if type(tracer := ref()) is Tracer:
-                become(tracer, value.detach().clone())
+                materialize(tracer, value.detach().clone())
         return x
 
     def batch(self, x: Value, *values: Value) -> Value:
@@ -68,28 +68,28 @@ def trace_closure(
 
     Raises `NoValue` if the function can be run only once the values are known.
     """
-    trace = Trace(parent, order=order, refuses_draws=parent is None)
+    trace = Trace(parent, order=order, forbids_draws=parent is None)
     placeholders = [Value(type) for type in types]
-    surroundings = Surroundings(trace, ())
+    external = ExternalState(trace, ())
     try:
-        with Recording(trace), enclosed(), torch.enable_grad(), _torch.autocast_off():
+        with Recording(trace), local_fallback(), torch.enable_grad(), _torch.autocast_off():
             results = _values(trace, body, placeholders)
         if any(operand.is_written for operand in trace.operands):
             raise ConcretizationError
-        surroundings.fill_caches(())
-        kept = settle(trace, placeholders)
+        external.materialize_constants(())
+        kept = materialize_known(trace, placeholders)
         if kept:
             trace.mark_single_use()
             publish = _Publish(list(map(weakref.ref, kept)))
-            values = [tracer.traced.read() for tracer in kept]
+            values = [tracer.traced_view.read() for tracer in kept]
             results = [trace.emit(publish, (y, *values))[0] for y in results]
-        graph = prune(Graph([*trace.numbers, *trace.inputs, *placeholders], trace.nodes, results))
+        graph = prune(Graph([*trace.floats, *trace.inputs, *placeholders], trace.nodes, results))
         operands = [x.tensor for x in trace.operands]
-        return Closure(graph, tuple(trace.numbers.values()), operands, bool(kept))
+        return Closure(graph, tuple(trace.floats.values()), operands, bool(kept))
     except Exception:
         with contextlib.suppress(Exception):
-            surroundings.fill_caches(())
-            settle(trace, placeholders)
+            external.materialize_constants(())
+            materialize_known(trace, placeholders)
         raise
     finally:
         trace.close()
@@ -100,20 +100,20 @@ def _values(
 ) -> list[Value]:
     since = _torch.next_node_number()
     results = body(*map(trace.wrap, inputs))
-    require_faithful(trace)
+    require_traceable(trace)
     if has_foreign_nodes(trace, results, since):
-        raise NeedsStorage("A C++ Function in a rule")
+        raise NeedsRealTensors("A C++ Function in a rule")
     return [trace.view_of(y).read() for y in results]
 
 
 def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
     """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
-    return trace.has_hidden_operations and any(
+    return trace.has_cpp_no_grad_ops and any(
         "CppNode" in node.name() for node in history(results, since)
     )
 
 
-def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
+def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     """Do now what needs no `unknown` value: check guards, and fill caches such as a mask's.
 
     Returns the tracers that are still alive and do need one.
@@ -122,8 +122,8 @@ def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     if not alive and not trace.has_guards:
         return []
     operands = [x for x in trace.operands if x.value not in unknown]
-    known = [*trace.numbers, *(x.value for x in operands)]
-    values = [tracer.traced.read() for tracer in alive]
+    known = [*trace.floats, *(x.value for x in operands)]
+    values = [tracer.traced_view.read() for tracer in alive]
     graph = simplify(Graph([*known, *unknown], trace.nodes, values))
     waiting = dependents(graph, [False] * len(known) + [True] * len(unknown))
     is_ready = [y not in waiting for y in graph.outputs]
@@ -131,9 +131,9 @@ def settle(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     guards = [x for x in graph.nodes if isinstance(x.op, Guard) and waiting.isdisjoint(x.inputs)]
     needed = prune(graph, ready + [x for node in guards for x in node.inputs], effects=False)
     early = Graph(graph.inputs[: len(known)], [*needed.nodes, *guards], ready)
-    results = Program(early, tuple(trace.numbers.values()), None)(*[x.tensor for x in operands])
+    results = Program(early, tuple(trace.floats.values()), None)(*[x.tensor for x in operands])
     for tracer, value in zip(pick(alive, is_ready), results):
-        become(tracer, value)
+        materialize(tracer, value)
     return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
 
 
@@ -158,7 +158,7 @@ def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) ->
         tables = [Foreign(_Current(x), (Type.of(x),)) for x in closure.operands]
 
     def apply(*values: Value) -> list[Value]:
-        known = [full(NUMBER, x) for x in closure.numbers] + [table() for table in tables]
+        known = [full(PYTHON_FLOAT, x) for x in closure.floats] + [table() for table in tables]
         return inline(closure.graph, [*known, *values])
 
     return build_graph(apply, types)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value, current_builder, located
-from plait.tracing.core.real_tensors import NeedsStorage
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.backward_hooks import TAPE
 from plait.tracing.interop.rule_tracing import (
@@ -41,8 +41,8 @@ def read_results(
     is_tracked = [y.requires_grad for y in results]
     if not any(is_live) or not any(is_tracked):
         return values
-    if any(x.is_written and x.view.cell.is_recorded for x in pick(trace.operands, is_live)):
-        raise NeedsStorage("A backward pass through an input that is overwritten")
+    if any(x.is_written and x.view.storage.is_recorded for x in pick(trace.operands, is_live)):
+        raise NeedsRealTensors("A backward pass through an input that is overwritten")
     captured = pick(sources[len(arguments) :], is_live[len(arguments) :])
     with _sealed(pick(sources, is_live), captured):
         tape = _Tape(trace, sources, len(arguments))
@@ -108,8 +108,8 @@ class _Tape:
         sources = set(map(_identity, self.sources))
         rules = []
         for closure, seeded, found in passes:
-            slots = [*range(len(inputs), len(inputs) + len(closure.numbers))]
-            inputs += map(trace.add_number, closure.numbers)
+            slots = [*range(len(inputs), len(inputs) + len(closure.floats))]
+            inputs += map(trace.add_float, closure.floats)
             for x in closure.operands:
                 if len(passes) > 1 and _identity(x) in places:
                     slots.append(places[_identity(x)])
@@ -141,7 +141,7 @@ class _Tape:
         try:
             closure = trace_closure(self.trace, backward, list(map(Type.of, ys)), order=-1)
         except Exception as error:
-            raise NeedsStorage("A backward hook or a C++ Function") from error
+            raise NeedsRealTensors("A backward hook or a C++ Function") from error
         return _Pass(closure, seeded, tuple(found))
 
     def _used_for_arguments(self, first: _Pass) -> set[Hashable]:
@@ -149,7 +149,7 @@ class _Tape:
         graph, closure = simplify(first.closure.graph), first.closure
         count = sum(first.found[: self.arguments] if self.trace.order else first.found)
         used = influences(graph, [i < count for i in range(len(graph.outputs))])
-        values = graph.inputs[len(closure.numbers) :]
+        values = graph.inputs[len(closure.floats) :]
         return {_identity(x) for x, value in zip(closure.operands, values) if value in used}
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from plait.ir import Shape, Source, located, warn_once
 from plait.ir.errors import ConcretizationError
 from plait.ir.source import is_library_file
-from plait.tracing.core.modes import Recording, untraced, watched_by_others
+from plait.tracing.core.modes import Recording, untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Batch, Trace
 
 _RESEEDING = frozenset({"manual_seed", "set_rng_state", "set_state", "fork_rng", "Generator"})
@@ -33,25 +33,27 @@ class Draw:
     generator: torch.Generator | None = field(compare=False)
     leading: Shape = ()
     # Whether the distribution was read from the examples that are being traced, and suits no other.
-    is_tailored: bool = False
+    is_data_dependent: bool = False
 
 
-def drawn(trace: Trace | None, draw: Draw) -> Tensor:
+def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     """The outcome of `draw`, as a tensor of `trace`."""
     if trace is None:
-        with watched_by_others():
+        with untraced_with_other_modes():
             return draw.sample(draw.leading)
     if trace.is_definition:
         raise ConcretizationError
     if trace.nested is not None and trace.nested.draw is not None:
         return trace.nested.draw(trace, draw)
     batch = trace.batch
-    if trace.refuses_draws or (batch is not None and batch.randomness == "error"):
+    if trace.forbids_draws or (batch is not None and batch.randomness == "error"):
         raise refusal_to_draw("vmap" if batch else "jacfwd")
-    outcome = drawn(trace.parent, draw) if batch is None else _for_batch(trace.parent, batch, draw)
+    outcome = (
+        outcome_of(trace.parent, draw) if batch is None else _for_batch(trace.parent, batch, draw)
+    )
     if trace.is_reused:
         trace.draws[len(trace.operands)] = draw
-    view = trace.add_operand(outcome, is_mapped=draws_per_example(trace))
+    view = trace.add_operand(outcome, is_batched=draws_per_example(trace))
     return trace.wrap(view.read(), view.layout)  # a write must not reach `outcome`
 
 
@@ -77,24 +79,24 @@ def _for_batch(outer: Trace | None, batch: Batch, draw: Draw) -> Tensor:
     """
     is_different = batch.randomness == "different"
     if is_different:
-        draw = replace(draw, leading=(batch.whole, *draw.leading))
-    batch.drawn += 1
-    earlier = batch.outcomes.setdefault((batch.drawn, draw), [])
+        draw = replace(draw, leading=(batch.full_size, *draw.leading))
+    batch.draw_count += 1
+    earlier = batch.outcomes.setdefault((batch.draw_count, draw), [])
     with untraced():
-        served = active_examples(batch) if draw.is_tailored else None
+        served = active_examples(batch) if draw.is_data_dependent else None
         found = [x for owners, x in earlier if served is None or served[0] in owners]
-    outcome = found[0] if found else drawn(outer, draw)
+    outcome = found[0] if found else outcome_of(outer, draw)
     if not found:
         earlier.append((served, outcome))
-    if not is_different or batch.examples is None:
+    if not is_different or batch.indices is None:
         return outcome
     with Recording(outer) if outer else untraced():
-        return outcome[batch.examples]
+        return outcome[batch.indices]
 
 
 def active_examples(batch: Batch) -> Tensor:
     """Where the examples that are still traced stand in the whole batch."""
-    examples = torch.arange(batch.size) if batch.examples is None else batch.examples
+    examples = torch.arange(batch.size) if batch.indices is None else batch.indices
     return examples if batch.active is None else examples[batch.active]
 
 

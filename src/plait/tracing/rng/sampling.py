@@ -20,8 +20,8 @@ from plait.tracing.aten import dispatch
 from plait.tracing.core.modes import Handler, Recording, chooses_handler, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Layout
-from plait.tracing.execute.concretization import Rows, evaluate
-from plait.tracing.rng.draws import Draw, active_examples, drawn, draws_per_example
+from plait.tracing.execute.concretization import ConcreteValue, evaluate
+from plait.tracing.rng.draws import Draw, active_examples, draws_per_example, outcome_of
 from plait.transforms.simplify import simplify
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def _draw(
     settings = {name: x for name, x in given.items() if name != "generator"}
     like = given.get("self")
     device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
-    return drawn(trace, Draw((op, repr(settings)), sample, device, given.get("generator")))
+    return outcome_of(trace, Draw((op, repr(settings)), sample, device, given.get("generator")))
 
 
 # Fixed distributions
@@ -250,10 +250,12 @@ def _tailored(
         return outcome
 
     x = parameters[0]
-    return drawn(trace, Draw((op, x.shape, x.dtype), sample, x.device, None, is_tailored=True))
+    return outcome_of(
+        trace, Draw((op, x.shape, x.dtype), sample, x.device, None, is_data_dependent=True)
+    )
 
 
-def _over(levels: Sequence[Trace], sizes: Sequence[int], rows: Rows) -> Tensor:
+def _over(levels: Sequence[Trace], sizes: Sequence[int], rows: ConcreteValue) -> Tensor:
     """`rows` with a leading axis for each of `levels`."""
     axes = tuple(slice(None) if level in rows.levels else None for level in levels)
     return rows.tensor[axes].expand((*sizes, *rows.tensor.shape[len(rows.levels) :]))
@@ -287,24 +289,24 @@ def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
 def _varies(trace: Trace, tensors: Sequence[Tensor], level: Trace) -> bool:
     """Whether any of `tensors` may differ between the examples of `level`."""
     values = [trace.view_of(x).read() for x in tensors]
-    graph = Graph([*trace.numbers, *trace.inputs], trace.nodes, values)
+    graph = Graph([*trace.floats, *trace.inputs], trace.nodes, values)
     graph = prune(simplify(prune(graph, effects=False)), effects=False)
     used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
-    sources = {x for x, own in zip(trace.inputs, graph.inputs[len(trace.numbers) :]) if own in used}
+    sources = {x for x, own in zip(trace.inputs, graph.inputs[len(trace.floats) :]) if own in used}
     operands = [x for x in trace.operands if x.value in sources]
     if trace is level or trace.parent is None:
-        return any(x.is_mapped for x in operands)
+        return any(x.is_batched for x in operands)
     return _varies(trace.parent, [x.tensor for x in operands], level)
 
 
 def _require_room(trace: Trace, target: Tensor) -> None:
     """A tensor from outside a `vmap` has no room for the numbers of each example."""
     for level in trace.lineage():
-        cell = level.view_of(target).cell
-        operand = next((x for x in level.operands if x.view.cell is cell), None)
+        storage = level.view_of(target).storage
+        operand = next((x for x in level.operands if x.view.storage is storage), None)
         if operand is None:
             return
-        if draws_per_example(level) and not operand.is_mapped:
+        if draws_per_example(level) and not operand.is_batched:
             problem = "vmap: Cannot ask for different inplace randomness on an unbatched tensor."
             raise RuntimeError(located(problem, "Draw a new tensor, or map over this one."))
         target = operand.tensor

@@ -18,17 +18,17 @@ from plait.ir.threads import new_lock
 from plait.ops.base import Primitive
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
-from plait.tracing.rng.draws import Draw, default_generator, drawn
+from plait.tracing.rng.draws import Draw, default_generator, outcome_of
 
 _borrowing_generator = new_lock()
 
 
-def drawn_at_step(trace: Trace, draw: Draw) -> Tensor:
+def draw_in_while_loop(trace: Trace, draw: Draw) -> Tensor:
     """The outcome of `draw` in a body whose first argument counts the steps."""
-    if draw.is_tailored:
+    if draw.is_data_dependent:
         raise ConcretizationError
     keys = replace(draw, key=("keys", draw.key), sample=partial(_keys, draw), leading=())
-    key = trace.view_of(drawn(trace.parent, keys)).read()
+    key = trace.view_of(outcome_of(trace.parent, keys)).read()
     with untraced():
         outcome = Type.of(_table(draw, seed=0, rows=1)[0])
     return trace.wrap(trace.emit(_Outcome(draw, outcome), (key, trace.operands[0].value))[0])

@@ -101,7 +101,7 @@ class Compiled(Wrapper):
         key: Any = (structure, bool(kwargs))
         if len(tensors) < len(leaves):
             others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-            key = (key, *map(patterns.key_of, leaves))
+            key = (key, *map(trees.key_of, leaves))
 
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             filled = trees.Skeleton(leaves, structure).fill(tracers)

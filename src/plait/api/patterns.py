@@ -3,31 +3,14 @@
 Walking a structure again on every call would cost more than a small kernel does.
 """
 
-import enum
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from plait.tracing.core import trees
 
-_COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.dtype, torch.device)
 _DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest
-
-
-def key_of(leaf: Any) -> Any:
-    """What must be equal for an argument to give the same trace."""
-    if isinstance(leaf, Tensor):
-        return None
-    if isinstance(leaf, _COMPARED_BY_VALUE):
-        return type(leaf), leaf
-    if isinstance(leaf, float | complex | slice):
-        return type(leaf), repr(leaf)
-    if isinstance(leaf, types.MethodType):
-        return id(leaf.__self__), id(leaf.__func__)
-    return id(leaf)  # the trace's guards hold the object, so its id is not used again
 
 
 class _Scope(dict[str, Any]):
@@ -47,7 +30,7 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
     It returns None if the structure or another leaf differs.
     """
     leaves, structure = trees.flatten(tree)
-    scope = _Scope(flatten=trees.flatten, key_of=key_of)
+    scope = _Scope(flatten=trees.flatten, key_of=trees.key_of)
     lines: list[str] = []
     names: list[str] = []
 
@@ -75,7 +58,7 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
     take_apart("tree", structure)
     for name, leaf in zip(names, leaves):
         if not isinstance(leaf, Tensor):
-            test = f"key_of({name}) != {scope.name(key_of(leaf))}"
+            test = f"key_of({name}) != {scope.name(trees.key_of(leaf))}"
             is_other = "" if isinstance(leaf, slice) else f"{name} is not {scope.name(leaf)} and "
             lines.append(f"if {is_other}{test}: return")
     tensors = "".join(f"{name}, " for name, x in zip(names, leaves) if isinstance(x, Tensor))

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from plait import _torch
 from plait.ir import Shape, Source, Type, Value, located, warn_once
+from plait.ir.errors import UntraceableError
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.layout import repeat_in_front
 
@@ -70,11 +71,11 @@ def _warn_of_loop(name: str, source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-def _changing_shape_error(callback: Callback) -> RuntimeError:
+def _changing_shape_error(callback: Callback) -> UntraceableError:
     problem = (
         f"dynamic shape: {callback.name} returns shapes that depend on the values it is given."
     )
-    return RuntimeError(located(problem, "Pad its results to a fixed size.", callback.source))
+    return UntraceableError(located(problem, "Pad its results to a fixed size.", callback.source))
 
 
 def undefined_derivative(name: str, is_marked: bool, source: Source | None) -> RuntimeError:
@@ -161,10 +162,10 @@ class Derivative(_Derived):
         try:
             found = _gradients(ys, xs, [tracked(seed) for seed in seeds], True)
         except RuntimeError as error:
-            if "numpy()" not in str(error):
+            if not _torch.is_numpy_conversion_error(error):
                 raise
             raise undefined_derivative(self.name, False, self.source) from error
-        is_marked = any(node.name() == _torch.ERROR_NODE for node in history(found, start))
+        is_marked = any(map(_torch.is_error_node, history(found, start)))
         if is_marked or any(not g.requires_grad and g.any() for g in found):
             raise undefined_derivative(self.name, is_marked, self.source)
         return found

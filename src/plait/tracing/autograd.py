@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import redispatch_function
 
+from plait import _torch
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.core.modes import Recording, overrides, untraced
@@ -40,7 +41,7 @@ def _grad(trace: Trace, func: Any, outputs: Any, inputs: Any, **options: Any) ->
     try:
         return _traced(trace, func, outputs, inputs, **options)
     except RuntimeError as error:
-        if "not have been used in the graph" in str(error) and _is_mapped(trace, inputs):
+        if _torch.is_unused_input_error(error) and _is_mapped(trace, inputs):
             problem = (
                 "vmap: one of the differentiated Tensors appears to not have been used in the "
                 "graph. Rows of tensors that were computed outside are not linked to each other."

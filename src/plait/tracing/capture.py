@@ -101,7 +101,7 @@ def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequen
             if is_recorded or operands[i].requires_grad:
                 operands[i].copy_(value)
             else:  # such as batch norm's statistics, which autograd may have saved
-                _torch.write_unseen(operands[i], value)
+                _torch.write_untracked(operands[i], value)
 
 
 @undone_if_interrupted

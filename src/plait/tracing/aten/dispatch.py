@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import located
+from plait.ir.errors import UntraceableError, UntraceableOperationError
 from plait.ops.base import as_sequence
 from plait.tracing.aten.lowering import lower, unsupported_error
 from plait.tracing.aten.signature import in_schema_order, tensors_in
@@ -148,7 +149,7 @@ def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 @handles("detach.default")
 def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     (x,) = args
-    if not _torch.detach_is_the_users():
+    if not _torch.is_explicit_detach():
         # Autograd is saving or unpacking a result. Taken for a real detach, this would make
         # second derivatives zero.
         return Tracer.of(x.traced_view) if isinstance(x, Tracer) else op(x)
@@ -221,7 +222,8 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     if is_plain and not (isinstance(x, Tracer) or x.requires_grad) and _torch.is_making_fx():
         return _change_outer_layout(trace, op, args, kwargs)
     if not isinstance(x, Tracer) or x.traced_view.storage.trace is not trace:
-        raise unsupported_error(op, "Do not reshape in place a tensor from outside the function.")
+        advice = "Do not reshape in place a tensor from outside the function."
+        raise unsupported_error(op, advice, UntraceableOperationError)
     if op is aten.detach_.default:
         return x
     if op is aten.resize_as_.default:
@@ -319,6 +321,6 @@ def hidden_write(trace: Trace, target: Tensor, new: Tensor) -> None:
     """`target.data = new`."""
     if (new.shape, new.dtype) != (target.shape, target.dtype):
         problem = "Inside a transform, assigning to .data cannot change the shape or the dtype."
-        raise RuntimeError(located(problem, "Bind the name to the new tensor instead."))
+        raise UntraceableError(located(problem, "Bind the name to the new tensor instead."))
     with _torch.without_torch_function():
         target.detach().copy_(new.detach())

@@ -46,9 +46,11 @@ class Lowered(NamedTuple):
     pack: Callable[[Sequence[Tensor]], Any]
 
 
-def unsupported_error(op: Any, advice: str = "", source: Any = None) -> NotImplementedError:
+def unsupported_error(
+    op: Any, advice: str = "", kind: type[NotImplementedError] = NotImplementedError
+) -> NotImplementedError:
     advice = advice or "Compute it outside the transform, or express it with other operators."
-    return NotImplementedError(located(f"plait does not support {op} here.", advice, source))
+    return kind(located(f"plait does not support {op} here.", advice))
 
 
 def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple[Value, ...]]:

@@ -134,7 +134,7 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
     try:
         return signature.apply(signature.op, _stand_ins(signature, operands))
     except RuntimeError as error:
-        if not _is_about_values(error):
+        if not _torch.is_value_dependent_error(error):
             raise
         return _probe_meta(signature, operands)
 
@@ -155,10 +155,6 @@ def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list
         if argument.name.endswith("pivots") and isinstance(x, Tensor):  # LAPACK counts from 1
             x.fill_(1)
     return tensors
-
-
-def _is_about_values(error: RuntimeError) -> bool:
-    return isinstance(error, torch.linalg.LinAlgError) or "ZeroDivisionError" in str(error)
 
 
 def _probe_meta(signature: Signature, operands: Sequence[Layout | float]) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import located
+from plait.ir.errors import UntraceableOperationError
 from plait.ops.sparse import SparseProduct
 from plait.tracing.aten.signature import tensors_in
 from plait.tracing.core.modes import Recording, untraced
@@ -40,7 +41,7 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         problem = (
             f"plait supports sparse tensors only as constant factors of a product, not in {op}."
         )
-        raise NotImplementedError(located(problem, "Use a dense tensor instead."))
+        raise UntraceableOperationError(located(problem, "Use a dense tensor instead."))
     with Recording(trace):
         a, b = args[-2:]
         product = _times(trace, a, b, False) if _is_sparse(a) else _times(trace, b, a.t(), True).t()

@@ -8,6 +8,7 @@ import torch
 
 from plait import _torch
 from plait.ir import Graph, Type, Value, build_graph, located
+from plait.ir.errors import UntraceableError, UntraceableOperationError
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
 from plait.ops.indexing import Gather, Scatter
@@ -35,7 +36,7 @@ def write(view: View, new: Value, *, is_hidden: bool) -> None:
     storage = view.storage
     if storage.is_borrowed:
         problem = "In a trace, a tensor that shares memory with a NumPy array is read-only."
-        raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
+        raise UntraceableError(located(problem, "Clone the tensor before writing to it."))
     if any(stride == 0 and n > 1 for n, stride in zip(view.layout.type.shape, view.layout.strides)):
         problem = (
             "More than one element of the written-to tensor refers to a single memory location."
@@ -76,7 +77,7 @@ def _put(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
         return new
     if new.dtype != base.dtype:
         problem = "plait does not support a write through a view of another dtype."
-        raise NotImplementedError(located(problem, "Write to a clone of the view."))
+        raise UntraceableOperationError(located(problem, "Write to a clone of the view."))
     chain = simplify(build_graph(lambda x: [_follow(path, x)], [base.type]))
     if all(_is_one_to_one(node.op) for node in chain.nodes):
         return _put_along(chain, base, new)

@@ -1,47 +1,37 @@
-"""Noticing that code wants a tensor's memory, which a tracer does not have."""
+"""Detecting code that cannot run on tracers, usually because it needs a tensor's data.
+
+The nearest enclosing fallback then runs the code on real tensors: one `Function` or TorchScript
+call as a foreign node, a control-flow body as plain Python, or else the whole function eagerly.
+"""
 
 import contextlib
 from collections.abc import Iterator
 
 from plait import _torch
 from plait.ir import located
-from plait.ir.errors import ConcretizationError
+from plait.ir.errors import ConcretizationError, UntraceableError, stems_from
 from plait.ir.threads import Local
-
-# How the want of storage shows in errors that plait does not raise itself, or only at run time.
-_SYMPTOMS = (
-    "Cannot access data pointer",
-    "its data is not allocated yet",
-    "is not supported for tensor subclasses",
-    "is read-only",  # a write to a tracer's array
-    "failed in the TorchScript interpreter",  # which hides the cause; a real run shows it
-    "saved during recomputation",  # a backward pass through a checkpoint from outside
-    "Do not reshape in place",  # such as `resize_` of a tensor from outside
-    "Attempted to use an uninitialized parameter",  # a lazy module's first call
-    "sparse tensors only as constant factors",
-    "sparse, nested or quantized tensors",
-    "NestedTensorImpl doesn't support sizes",
-    "assigning to .data cannot change",
-    "a write through a view of another dtype",
-    "returns shapes that depend on the values",
-    _torch.MISSED_APPLY,
-)
 
 
 class NeedsRealTensors(ConcretizationError):
-    """The code around this point must run on real tensors."""
+    """The code around this point must run on real tensors. `what` opens the message."""
 
     def __init__(self, what: str) -> None:
         super().__init__(located(f"{what} needs real tensors, and here there are none."))
 
 
 def needs_real_tensors(error: BaseException) -> bool:
-    if isinstance(error, RuntimeError | ValueError):
-        return any(symptom in str(error) for symptom in _SYMPTOMS)
-    return isinstance(error, NeedsRealTensors)
+    """Return whether the code that raised `error` should be run again on real tensors."""
+    return (
+        isinstance(error, NeedsRealTensors)
+        or stems_from(error, UntraceableError)
+        or _torch.is_missing_data_error(error)
+    )
 
 
 class _LocalFallbacks(Local):
+    """How many `local_fallback` blocks this thread is inside."""
+
     depth = 0
 
 
@@ -50,7 +40,10 @@ _local_fallbacks = _LocalFallbacks()
 
 @contextlib.contextmanager
 def local_fallback() -> Iterator[None]:
-    """Trace code that can become one foreign node, which costs less than a trace per example."""
+    """Mark a block whose caller can turn it into one foreign node if it needs real tensors.
+
+    That is cheaper than concretizing inside the block, which can take a trace for each example.
+    """
     _local_fallbacks.depth += 1
     try:
         yield
@@ -59,4 +52,5 @@ def local_fallback() -> Iterator[None]:
 
 
 def has_local_fallback() -> bool:
+    """Return whether this thread is inside a `local_fallback` block."""
     return _local_fallbacks.depth > 0

@@ -9,9 +9,14 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Op, Type, Value, located
+from plait.ir.errors import UntraceableOperationError
 
 
-class NotDense(NotImplementedError):
+class EscapedTracerError(RuntimeError):
+    """A tracer was used outside the trace that it belongs to."""
+
+
+class NotDense(UntraceableOperationError):
     """A tensor has no strides, so no tracer can stand for it."""
 
 
@@ -165,8 +170,8 @@ def materialize(escaped: Tracer, value: Tensor) -> None:
         escaped.traced_view.storage.trace.watch(escaped)
 
 
-def escaped_error() -> RuntimeError:
-    return RuntimeError(
+def escaped_error() -> EscapedTracerError:
+    return EscapedTracerError(
         located(
             "This tensor may have escaped from a function under vmap, from a transform that "
             "raised, or to another thread. It has no value here.",

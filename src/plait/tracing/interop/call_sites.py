@@ -11,14 +11,15 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Graph, Type, Value, inline, located
-from plait.ir.errors import ConcretizationError
+from plait.ir.errors import ConcretizationError, stems_from
 from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
 from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.foreign_calls import Invocation, Tree
+from plait.tracing.interop.foreign_calls import Invocation
 from plait.tracing.interop.function_call import (
     FunctionCall,
     backward_of,
@@ -27,6 +28,7 @@ from plait.tracing.interop.function_call import (
     position,
 )
 from plait.tracing.interop.rule_tracing import trace_alone, trace_closure
+from plait.tracing.rng.draws import RandomnessError
 from plait.transforms.analysis import Flags, pick, unpick
 from plait.transforms.batching import stacked
 from plait.transforms.custom import Rule, final
@@ -69,7 +71,7 @@ def trace_rule(
     try:
         closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
     except RuntimeError as error:
-        if "out=" not in str(error) and "in-place operation" not in str(error):
+        if not _torch.is_forbidden_write_error(error):
             raise
         has_graph = False  # it was written for autograd to be off
         closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
@@ -198,11 +200,11 @@ class CallSite:
         try:
             return trace_alone(run, stacked(self.input_types, batched, size))
         except Exception as error:
-            if "randomness error mode" in str(error):
+            if stems_from(error, RandomnessError):
                 return None  # the trace has drawn each example's numbers already
             if not isinstance(error, ConcretizationError) and not needs_real_tensors(error):
                 raise
-        holes = Tree(([torch.empty(0)] * len(batched), {}), [])
+        _, holes = take_call_tensors(([torch.empty(0)] * len(batched), {}))
         return Foreign(Invocation(run, self.callback.name, holes), self._stacked_outputs(size))
 
     def _stacked_outputs(self, size: int) -> tuple[Type, ...]:
@@ -211,7 +213,7 @@ class CallSite:
     def _run_vmap(self, batched: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
         arguments = self.callback.arguments
         args, kwargs = arguments.fill([x.clone() for x in tensors])
-        in_dims, _ = arguments.fill([0 if flag else None for flag in batched], blank=True)
+        in_dims, _ = arguments.fill_only([0 if flag else None for flag in batched])
         with torch.no_grad():
             answer = self.function.vmap(VmapInfo(size, self.randomness), in_dims, *args, **kwargs)
         if not isinstance(answer, tuple) or len(answer) != 2:
@@ -220,7 +222,7 @@ class CallSite:
                 f"to have two returns, an output and out_dims. Got {got} instead"
             )
         leaves, structure = _torch.flatten_tree(answer[0])
-        dims = _torch.spread_over_tree(answer[1], structure)
+        dims = _torch.broadcast_over_tree(answer[1], structure)
         if dims is None:
             raise self._vmap_error(
                 "to match out_dims to its output, but it returned an incompatible pair"

@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import Handler, Recording, chooses_handler, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace, tracing
-from plait.tracing.interop.foreign_calls import Invocation, Tree, call_foreign
+from plait.tracing.core.trees import take_call_tensors
+from plait.tracing.interop.foreign_calls import Invocation, call_foreign
 from plait.tracing.interop.functions import apply_function
 
 _PYTORCHS_OWN = ("aten::", "prim::", "prims::")
@@ -37,8 +37,8 @@ def _call(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_node(trace: Trace, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors: list[Tensor] = []
-    callback = Invocation(op, _torch.operator_name(op), Tree((args, kwargs), tensors))
+    tensors, arguments = take_call_tensors((args, kwargs))
+    callback = Invocation(op, _torch.operator_name(op), arguments)
     if callback.name.startswith("profiler::"):
         with untraced():
             return op(*args, **kwargs)

@@ -38,10 +38,10 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
     trace.mark_single_use()  # without this Python, gradients would silently stay unaveraged
     is_grad_enabled = torch.is_grad_enabled()
     with untraced(), torch.set_grad_enabled(is_grad_enabled):
-        _torch.before_replica_forward(wrapper)
+        _torch.ddp_pre_forward(wrapper)
     result = wrapper.module(*args, **kwargs)
     with untraced(), torch.set_grad_enabled(is_grad_enabled):
-        _torch.after_replica_forward(wrapper, None)
+        _torch.ddp_post_forward(wrapper, None)
         if wrapper.find_unused_parameters and wrapper.require_forward_param_sync:
             outputs = [y for y in _torch.flatten_tree(result)[0] if isinstance(y, Tensor)]
             wrapper.reducer.prepare_for_backward(outputs)

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -11,45 +12,20 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, build_graph, located, user_source
-from plait.ir.errors import ConcretizationError
+from plait.ir.errors import ConcretizationError, stems_from
 from plait.ops.foreign import Callback, Foreign
-from plait.tracing.aten.signature import HOLE
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
 from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import EscapedTracerError
+from plait.tracing.core.trees import Skeleton, key_of, take_call_tensors
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.execute.program import Program
 
-_BY_VALUE = (int, str, bytes, type(None), range, torch.Size, torch.dtype, torch.device)
 
-
-class Tree:
-    """Nested containers with holes where their tensors were."""
-
-    def __init__(self, tree: Any, tensors: list[Tensor]) -> None:
-        leaves, self.structure = _torch.flatten_tree(tree, lambda x: type(x) is torch.Size)
-        tensors += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        self.leaves = [HOLE if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-    def fill(self, tensors: Sequence[Any], *, blank: bool = False) -> Any:
-        """The tree with `tensors` in its holes. If `blank`, the other leaves are None."""
-        rest = iter(tensors)
-        leaves = [next(rest) if x is HOLE else None if blank else x for x in self.leaves]
-        return _torch.unflatten_tree(leaves, self.structure)
-
-    @property
-    def has_objects(self) -> bool:
-        return any(leaf is not HOLE and leaf is not None for leaf in self.leaves)
-
-    def key(self) -> tuple[Hashable, ...]:
-        """The leaves, where an `id` stays unique for as long as the tree holds its object."""
-        return tuple(map(_key_of, self.leaves))
-
-
-def _key_of(leaf: Any) -> Any:
-    if isinstance(leaf, _BY_VALUE):
-        return type(leaf), leaf
-    return (type(leaf), repr(leaf)) if isinstance(leaf, float | complex | slice) else id(leaf)
+def _argument_key(leaf: Any) -> Hashable:
+    # A bound method is compared by identity, so each new one gets its rules traced again.
+    return id(leaf) if isinstance(leaf, MethodType) else key_of(leaf)
 
 
 class Invocation(Callback):
@@ -63,14 +39,15 @@ class Invocation(Callback):
         self,
         function: Callable[..., Any],
         name: str,
-        arguments: Tree,
+        arguments: Skeleton,
         has_jvp: bool = False,
         written: tuple[int, ...] = (),
         is_random: bool = False,
     ) -> None:
         self.function, self.name, self.arguments, self.has_jvp = function, name, arguments, has_jvp
         self.written, self.is_random, self.source = written, is_random, user_source()
-        self._key = (function, arguments.key(), written, is_random)
+        leaves = tuple(zip(arguments.is_tensor, map(_argument_key, arguments.leaves)))
+        self._key = (function, leaves, written, is_random)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -97,8 +74,7 @@ class Invocation(Callback):
                 problem = f"{self.name} draws random numbers, and plait must run it a second time."
                 advice = "Draw them outside it, and pass them in."
                 raise RuntimeError(located(problem, advice, self.source))
-        tensors: list[Tensor] = []
-        Tree(result, tensors)
+        tensors, _ = take_call_tensors(result)
         return tensors + [copies[i] for i in self.written]
 
 
@@ -154,15 +130,14 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         try:
             result, copies = callback.call(samples)
         except Exception as error:
-            if "may have escaped" in str(error):  # it closes over a tracer
+            if stems_from(error, EscapedTracerError):  # it closes over a tracer
                 raise NeedsRealTensors(callback.name) from error
             if are_real:
                 raise
             raise ConcretizationError from error
         is_random = _fingerprint(states) != _fingerprint(_generator_states())
         written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
-        found: list[Tensor] = []
-        tree = Tree(result, found)
+        found, tree = take_call_tensors(result)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
     speaks_for_many = not are_real or any(x.batch or x.is_reused for x in trace.lineage())
     if tree.has_objects and speaks_for_many:

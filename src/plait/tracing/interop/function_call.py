@@ -13,8 +13,9 @@ from plait.ir import Type
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import View
+from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.interop.external_state import ExternalState
-from plait.tracing.interop.foreign_calls import Invocation, Tree, attempt, call_foreign
+from plait.tracing.interop.foreign_calls import Invocation, attempt, call_foreign
 from plait.transforms.analysis import Flags
 
 _ONCE = once_differentiable(lambda ctx: None).__code__
@@ -65,7 +66,7 @@ def _places(items: Sequence[Any]) -> list[int | None]:
         if isinstance(item, Tensor):
             tensors.append(item)
         elif isinstance(item, list | tuple | dict) or type(item) in _torch.pytree_nodes:
-            Tree(item, tensors)
+            tensors += take_call_tensors(item)[0]
     return places
 
 
@@ -78,9 +79,8 @@ class FunctionCall:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
-        self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
-        arguments = Tree((args, kwargs), self.inputs)
+        self.inputs, arguments = take_call_tensors((args, kwargs))
         has_jvp = implements(function, "jvp")
         self.callback = Invocation(function.apply, function.__name__, arguments, has_jvp)
         self.places = _places(args)
@@ -103,7 +103,7 @@ class FunctionCall:
         if self.ctx and implements(self.function, "setup_context"):
             with torch.no_grad():
                 self.function.setup_context(ctx, self.args, result)
-        self.result = Tree(result, self.outputs)
+        self.outputs, self.result = take_call_tensors(result)
         self.result_places = _places(result if isinstance(result, tuple) else [result])
         self.smooth_outputs = tuple(
             i in self.result_places
@@ -134,7 +134,7 @@ class FunctionCall:
             raise NeedsRealTensors(self.callback.name)
         result = call_foreign(trace, self.callback, self.inputs)
         # An object in the result, such as an array, belongs to one run of the kernel.
-        if takes_context or Tree(result, []).has_objects:
+        if takes_context or take_call_tensors(result)[1].has_objects:
             self.ctx = None
         return result
 

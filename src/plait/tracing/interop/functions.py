@@ -49,7 +49,7 @@ def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
         return _torch.direct_apply(function)(*args, **kwargs)
     if function is CheckpointFunction:
         return args[0](*args[2:])
-    if function.__name__.startswith("GeneratedBackwardFor_"):
+    if _torch.is_custom_op_function(function):
         raise NeedsRealTensors("An operator that is called from C++")
     with Recording(trace):
         return apply_function(trace, function, args, kwargs)

@@ -35,7 +35,7 @@ def apply_reducing_vmap(trace: Trace, call: FunctionCall) -> Any:
     if 0 not in dims:
         return None
     args, kwargs = call.callback.arguments.fill(tensors)
-    in_dims, _ = call.callback.arguments.fill(dims, blank=True)
+    in_dims, _ = call.callback.arguments.fill_only(dims)
     with untraced(), torch.no_grad():
         info = VmapInfo(batch.size, batch.randomness)
         result, out_dims = function.vmap(info, in_dims, *args, **kwargs)

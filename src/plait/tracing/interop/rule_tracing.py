@@ -109,7 +109,7 @@ def _values(
 def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
     """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
     return trace.has_cpp_no_grad_ops and any(
-        "CppNode" in node.name() for node in history(results, since)
+        map(_torch.is_cpp_function_node, history(results, since))
     )
 
 

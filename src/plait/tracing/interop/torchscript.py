@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.trace import Trace, tracing
-from plait.tracing.interop.foreign_calls import Invocation, Tree, attempt, call_foreign
+from plait.tracing.core.trees import take_call_tensors
+from plait.tracing.interop.foreign_calls import Invocation, attempt, call_foreign
 
 
 @functools.cache
@@ -51,8 +51,7 @@ def _trace_script(trace: Trace, call: Any, script: Any, args: Any, kwargs: Any) 
 
     if is_method:  # its parameters are not among its arguments, so it cannot be a foreign node
         return run()
-    tensors: list[Tensor] = []
-    arguments = Tree((args, kwargs), tensors)
+    tensors, arguments = take_call_tensors((args, kwargs))
     with attempt(trace, tensors):
         return run()
     return call_foreign(trace, Invocation(script, script.name, arguments), tensors)

@@ -61,9 +61,13 @@ def draws_per_example(trace: Trace) -> bool:
     return trace.batch is not None and trace.batch.randomness == "different"
 
 
-def refusal_to_draw(transform: str) -> RuntimeError:
+class RandomnessError(RuntimeError):
+    """A random operator was called under a transform with `randomness="error"`."""
+
+
+def refusal_to_draw(transform: str) -> RandomnessError:
     each = "example" if transform == "vmap" else "column"
-    return RuntimeError(
+    return RandomnessError(
         located(
             f"{transform}: called random operation while in randomness error mode.",
             f"Pass randomness='different' to {transform} for each {each} to have its own numbers, "

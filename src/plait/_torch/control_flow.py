@@ -1,0 +1,50 @@
+"""PyTorch's control-flow operators: `torch.cond`, `while_loop`, `scan` and `map`."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree
+
+from plait._torch.dynamo import hidden_from_dynamo
+
+fx_cond = torch.ops.higher_order.cond
+fx_while_loop = torch.ops.higher_order.while_loop
+
+
+def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:
+    """Patch the operators, so that while `applies()` they call `stand_in(name, *arguments)`."""
+    utils: Any = importlib.import_module("torch._higher_order_ops.utils")
+    original = utils._hop_compile_and_call
+
+    @hidden_from_dynamo
+    def intercepted(fn: Any, args: Any) -> Any:
+        return stand_in(*_original_call(fn, args))
+
+    def compile_and_call(fn: Any, args: Any, kwargs: Any = None) -> Any:
+        return intercepted(fn, args) if applies() else original(fn, args, kwargs)
+
+    utils._hop_compile_and_call = compile_and_call
+
+
+def _original_call(fn: Any, args: Any) -> tuple[Any, ...]:
+    """Return the operator's name, and its arguments as they were before PyTorch flattened them."""
+    unflatten = torch.utils._pytree.tree_unflatten
+    match fn.__name__:
+        case "_cond_op_wrapper":
+            return "cond", *args
+        case "_while_loop_op_wrapper":
+            test, step = (inspect.getclosurevars(flat).nonlocals for flat in args[:2])
+            carried, _ = unflatten(args[2], step["in_spec"])
+            return "while_loop", test["cond_fn"], step["body_fn"], carried
+        case "run_flattened_scan":
+            given = args[0].keywords
+            init, xs = unflatten(args[1], given["spec_init"]), unflatten(args[2], given["spec_xs"])
+            return "scan", given["combine_fn"], init, xs
+        case "run_flattened_map":
+            given = inspect.getclosurevars(fn).nonlocals
+            xs, rest = unflatten(args[1], given["xs_spec"]), unflatten(args[2], given["args_spec"])
+            return "map", lambda x: args[0](x, *rest), xs
+    return (fn.__name__,)

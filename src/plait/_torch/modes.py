@@ -1,0 +1,132 @@
+"""The thread's dispatcher state: its stacks of modes, its dispatch keys and its flags."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.utils._mode_utils
+import torch.utils._python_dispatch
+
+from plait._torch.autograd import (
+    is_multithreaded_backward,
+    set_multithreaded_backward,
+    suspend_saved_tensor_hooks,
+)
+from plait._torch.dynamo import dynamo_pause
+
+_C: Any = torch._C
+
+no_dispatch = torch.utils._mode_utils.no_dispatch
+without_torch_function = _C.DisableTorchFunction
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+function_mode_count = _C._len_torch_function_stack
+dispatch_mode_count = _C._len_torch_dispatch_stack
+
+is_inside_torch_transform = _C._are_functorch_transforms_active
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+autocast_off = _C._DisableAutocast
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A `TorchDispatchMode` that does not import Dynamo when it sees its first operator.
+
+    A subclass must mark its `__torch_dispatch__` with `hidden_from_dynamo` instead.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def pop_dispatch_mode() -> Any:
+    """Remove the innermost dispatch mode, and return it."""
+    return _C._pop_torch_dispatch_stack(None)
+
+
+def dispatch_modes() -> list[Any]:
+    """Return the active dispatch modes, outermost first."""
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def function_modes() -> list[Any]:
+    """Return the active function modes, outermost first."""
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def _dispatch_keys() -> tuple[Any, Any]:
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
+@functools.cache
+def _default_dispatch_keys() -> tuple[Any, Any]:
+    """Return the included and the excluded dispatch keys of a new thread."""
+    found: list[tuple[Any, Any]] = []
+    fresh = threading.Thread(target=lambda: found.append(_dispatch_keys()))
+    fresh.start()
+    fresh.join()
+    return found[0]
+
+
+@contextlib.contextmanager
+def pristine_dispatcher() -> Iterator[None]:
+    """Run a block as a new thread would: with autograd, and no modes, autocast or inference mode.
+
+    Inside the handler of a dispatch mode, autograd is otherwise off, whatever the grad mode says.
+    """
+    dispatch = [pop_dispatch_mode() for _ in range(dispatch_mode_count())]
+    function = [pop_function_mode() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._InferenceMode(False), _C._ForceDispatchKeyGuard(*_default_dispatch_keys()):
+            yield
+    finally:
+        for mode in reversed(function):
+            push_function_mode(mode)
+        for mode in reversed(dispatch):
+            push_dispatch_mode(mode)
+
+
+# The getter and the setter of each flag.
+_THREAD_FLAGS = {
+    torch.is_grad_enabled: _C._set_grad_enabled,
+    _C._is_fwd_grad_enabled: _C._set_fwd_grad_enabled,
+    torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
+    is_multithreaded_backward: set_multithreaded_backward,
+}
+
+
+def thread_state() -> tuple[Any, ...]:
+    """Return all of this thread's PyTorch settings that tracing changes."""
+    hooks_off = suspend_saved_tensor_hooks(False)
+    suspend_saved_tensor_hooks(hooks_off)
+    flags, is_paused = [read() for read in _THREAD_FLAGS], dynamo_pause.is_held()
+    return _dispatch_keys(), dispatch_modes(), function_modes(), hooks_off, flags, is_paused
+
+
+def restore_thread_state(state: tuple[Any, ...]) -> None:
+    """Put back the settings that `thread_state` returned."""
+    keys, dispatch, function, hooks_off, flags, is_paused = state
+    while dispatch_mode_count():
+        pop_dispatch_mode()
+    while _C._len_torch_function_stack():
+        pop_function_mode()
+    for mode in dispatch:
+        push_dispatch_mode(mode)
+    for mode in function:
+        push_function_mode(mode)
+    suspend_saved_tensor_hooks(hooks_off)
+    for setter, flag in zip(_THREAD_FLAGS.values(), flags):
+        setter(flag)
+    # Only a guard can set the keys, and it undoes that on exit. The second guard saves the keys
+    # that the first one set, so exiting it last leaves them in place.
+    guards = [_C._ForceDispatchKeyGuard(*keys) for _ in range(2)]
+    for guard in guards:
+        guard.__enter__()
+    for guard in guards:
+        guard.__exit__(None, None, None)
+    if not is_paused:
+        dynamo_pause.end()

@@ -1,0 +1,76 @@
+"""Making tensors without data, and reading or changing a tensor's storage and metadata."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+make_wrapper_subclass: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+forbid_data_pointer = _C._set_throw_on_mutable_data_ptr
+set_conjugate_bit = _C._set_conj
+set_negative_bit = _C._set_neg
+share_storage, storage_id = _C._is_alias_of, _C._storage_id
+swap_implementations = _C._swap_tensor_impl
+is_view = torch.Tensor._is_view
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # takes a shape, strides and a dtype
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that `tensor` is a view of, or `tensor` itself if it is no view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often `tensor` was written to. An inference tensor has no count, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_other_users(tensor: torch.Tensor) -> bool:
+    """Return whether another tensor shares the storage of `tensor`."""
+    # The tensor is one user, and the storage's Python object is a second.
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def overwrite_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Give `tensor` the storage, shape and strides of `like`. Neither may have data."""
+    with _C._PreserveDispatchKeyGuard(), torch.no_grad():
+        _C._set_meta_in_tls_dispatch_include(True)
+        storage = like.untyped_storage()
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            tensor, storage, like.storage_offset(), like.shape, like.stride()
+        )
+
+
+def write_untracked(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy `value` into `tensor`, without autograd history and without a new version."""
+    with _C._AutoDispatchBelowADInplaceOrView():
+        tensor.detach().copy_(value)
+
+
+def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a sparse matrix's values, with their autograd history, and its COO indices."""
+    if matrix.requires_grad:
+        matrix = matrix.to_sparse_coo().coalesce()
+        return matrix.values(), matrix.indices()
+    matrix = matrix.to_sparse_coo()  # the public getters would need it coalesced, which sorts it
+    return matrix._values(), matrix._indices()
+
+
+def likeness_test(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
+    """Return a fast check that its arguments match `tensors` in everything but their values.
+
+    The check is Dynamo's tensor guard. It compares class, shape, strides, dtype, device,
+    `requires_grad` and dispatch keys, and fails if one tensor is passed twice. Returns None for
+    subclasses and for sparse or nested tensors, on which PyTorch would abort.
+    """
+    for x in tensors:
+        is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+        if not is_plain or x.layout is not torch.strided or x.is_nested:
+            return None
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check if guards.check(*tensors) else None

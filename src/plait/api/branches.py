@@ -119,7 +119,7 @@ def _result_of(traced: Traced) -> str:
 
 def _is_known(trace: Trace | None, index: Tensor) -> bool:
     """Whether the choice is made once and for all: it is neither compiled nor mapped."""
-    if trace is None or any(level.is_reused for level in trace.lineage()):
+    if trace is None or any(level.options.is_reused for level in trace.lineage()):
         return False
     try:
         return not evaluate(trace, index).levels

@@ -52,6 +52,7 @@ class Differentiated:
         has_aux: bool,
         *,
         reverse: bool = True,
+        forbids_draws: bool = False,
     ) -> None:
         self.title, self.has_aux = title, has_aux
         positions = positions_of(argnums, len(args))
@@ -70,11 +71,17 @@ class Differentiated:
         # Reverse mode differentiates under `no_grad` and in inference mode too.
         if reverse and torch.is_inference_mode_enabled():
             with outside_inference_mode():
-                self.traced: Traced = capture(body, self.inputs, differentiated=True)
+                self.traced: Traced = capture(
+                    body, self.inputs, differentiated=True, forbids_draws=forbids_draws
+                )
         else:
             with torch.set_grad_enabled(reverse or torch.is_grad_enabled()):
                 self.traced = capture(
-                    body, self.inputs, differentiated=reverse, is_forward=not reverse
+                    body,
+                    self.inputs,
+                    differentiated=reverse,
+                    is_forward=not reverse,
+                    forbids_draws=forbids_draws,
                 )
         self.output_types = self.traced.graph.output_types[: self.output.count]
 

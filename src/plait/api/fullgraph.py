@@ -69,7 +69,7 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
     is_repeated = (trial.graph, repr(trial.floats)) == (traced.graph, repr(traced.floats))
     if trial.escaped or traced.escaped or not is_repeated or not snapshot.holds():
         frame.refuse("the function changes Python state.")
-    if traced.has_guards or traced.is_single_use or traced.read_versions or traced.watched:
+    if traced.has_guards or traced.is_single_use or traced.read_versions or traced.guarded_state:
         frame.refuse("the function reads the values of a tensor, of its .grad or of an array.")
     if traced.draws and may_reseed(watcher.codes):
         frame.refuse("the function seeds a random generator.")

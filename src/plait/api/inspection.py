@@ -65,7 +65,7 @@ def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
     if tracing.trace is None or trace not in tracing.trace.lineage():
         raise escaped_error()
     trace.mark_single_use()
-    given = next((x for x in trace.operands if x.view is view and not x.is_written), None)
+    given = next((x for x in trace.bindings.operands if x.view is view and not x.is_written), None)
     if given is None:
         return evaluate(trace, tensor).tensor
     return debug_unwrap(given.tensor) if recurse else given.tensor

@@ -13,7 +13,6 @@ from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
-from plait.tracing.core.trace import tracing
 from plait.transforms.laplacian.traces import jacobian_graph
 
 
@@ -82,8 +81,17 @@ def _jacobian(
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if randomness == "different":
             return _column_by_column(func, args, kwargs, argnums, has_aux, chunk_size)
-        func = _without_draws(func) if randomness == "error" else func
-        call = Differentiated(title, func, args, kwargs, argnums, has_aux, reverse=reverse)
+        forbids_draws = randomness == "error"
+        call = Differentiated(
+            title,
+            func,
+            args,
+            kwargs,
+            argnums,
+            has_aux,
+            reverse=reverse,
+            forbids_draws=forbids_draws,
+        )
         call.require_tensor_outputs(differentiable=reverse)
         _require_real(name, "inputs", [Type.of(x) for x in call.inputs])
         _require_real(name, "outputs", call.output_types)
@@ -94,15 +102,6 @@ def _jacobian(
         return call.with_aux(call.output.fill(rows), aux)
 
     return transformed(func, apply)
-
-
-def _without_draws(func: Callable[..., Any]) -> Callable[..., Any]:
-    def refusing(*args: Any, **kwargs: Any) -> Any:
-        if tracing.trace is not None:
-            tracing.trace.forbids_draws = True
-        return func(*args, **kwargs)
-
-    return refusing
 
 
 def _column_by_column(

@@ -220,7 +220,7 @@ def _known(call: Differentiated) -> tuple[Known, ...]:
     """The indices that shape the pattern. Reading one guards it, as when Python reads a value."""
     traced, trace = call.traced, tracing.trace
     is_small = sum(x.numel() for x in call.inputs) <= _MOST_DENSE_PASSES
-    if is_small or (trace and any(outer.nested for outer in trace.lineage())):
+    if is_small or (trace and any(outer.options.control_flow for outer in trace.lineage())):
         return ()
     known = []
     for position in pick(range(len(call.wrt)), steering_inputs(traced.graph, call.wrt)):

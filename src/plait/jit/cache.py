@@ -53,7 +53,7 @@ def _modes() -> tuple[Any, ...]:
     )
     # Code that calls autograd may read from `requires_grad` that no derivative is wanted.
     outer = tracing.trace
-    is_forward = outer is not None and any(trace.is_forward for trace in outer.lineage())
+    is_forward = outer is not None and any(trace.options.is_forward for trace in outer.lineage())
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
 
 
@@ -192,7 +192,7 @@ class TraceCache:
         key = (key, _describe(arguments), _modes())
         # An outer trace that will be reused must see all that the Python reads, to guard it.
         outer = tracing.trace
-        may_reuse = outer is None or not any(trace.is_reused for trace in outer.lineage())
+        may_reuse = outer is None or not any(trace.options.is_reused for trace in outer.lineage())
         for entry in self._entries.get(key, ()) if may_reuse else ():
             if not entry.holds(arguments):
                 continue
@@ -265,7 +265,7 @@ class TraceCache:
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that leaves tensors behind may be setting something up, once.
         is_settled = key in self._entries or not (traced.escaped or traced.written)
-        entry = CacheEntry(traced, arguments, Snapshot(roots, watcher.codes, traced.watched))
+        entry = CacheEntry(traced, arguments, Snapshot(roots, watcher.codes, traced.guarded_state))
         if traced.escaped:
             self._stateful_codes = watcher.codes
             if before is not None and before.has_replaced(entry.captured):

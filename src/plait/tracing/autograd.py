@@ -65,7 +65,7 @@ def _is_mapped(trace: Trace, tensors: Sequence[Any]) -> bool:
     return any(
         operand.is_batched and operand.view.storage in storages
         for level in trace.lineage()
-        for operand in level.operands
+        for operand in level.bindings.operands
     )
 
 
@@ -115,7 +115,7 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         home = leaf.traced_view.storage.trace if isinstance(leaf, Tracer) else None
         if home is trace or not leaf.is_leaf:
             continue
-        if any(level.order < 0 for level in trace.lineage()):
+        if any(level.options.order < 0 for level in trace.lineage()):
             raise NeedsRealTensors("A rule that accumulates into .grad")
         _borrow_history(trace, options)
         if leaf.grad is None:
@@ -124,7 +124,7 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         for level in trace.lineage():
             if level is home:
                 break
-            if level.batch is not None:
+            if level.options.batch is not None:
                 # A write that is the same for all examples would be made only once.
                 with torch.no_grad():
                     index = example_index(level, leaf.device)
@@ -149,4 +149,4 @@ def _grad_fn(trace: Trace, func: Any, x: Tensor) -> Any:
 
 def _note_hook(x: Tensor) -> None:
     if isinstance(x, Tracer):
-        x.traced_view.storage.trace.has_hooks = True
+        x.traced_view.storage.trace.findings.has_hooks = True

@@ -57,14 +57,13 @@ def trace_body(
 ) -> Traced | NeedsPython:
     """Trace `body` for any values of `arguments`. `draw` makes its random numbers, in a loop."""
     outer = list(tracing.trace.lineage()) if tracing.trace else []
-    if sum(trace.nested is not None for trace in outer) >= _DEEPEST_NESTING:
+    if sum(trace.options.control_flow is not None for trace in outer) >= _DEEPEST_NESTING:
         return NeedsPython("recurses", user_source())
     nested = ControlFlowBody(len(arguments), draw)
 
     def guarded(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
         trace = tracing.trace
         assert trace is not None
-        trace.nested = nested
         try:
             return body(*tracers)
         except Exception as error:
@@ -74,12 +73,12 @@ def trace_body(
                 or needs_real_tensors(error)
                 or nested.needed_value_at
             )
-            if not (lacks or trace.has_guards):
+            if not (lacks or trace.findings.has_guards):
                 raise
             nested.needed_value_at = nested.needed_value_at or user_source()
             return [], ConcretizationError
 
-    traced = capture(guarded, arguments)
+    traced = capture(guarded, arguments, control_flow=nested)
     _materialize_escaped(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)

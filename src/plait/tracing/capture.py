@@ -1,7 +1,7 @@
 """Tracing one call of a function, and giving the outside world the effects that it had."""
 
 import contextlib
-import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from plait.ir.memo import memoised
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.scalar_index import require_traceable
-from plait.tracing.core.trace import Batch, Trace, tracing
+from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Program
@@ -54,7 +54,7 @@ class Traced:
     is_single_use: bool
     draws: dict[int, Any]  # the position of each random operand, and how to draw it again
     read_versions: list[tuple[Tensor, int]]
-    watched: list[Any]
+    guarded_state: list[Any]
     layouts: list[Layout | None]  # of the results
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
@@ -110,9 +110,11 @@ def capture(
     arguments: Sequence[Tensor],
     *,
     batch: Batch | None = None,
+    control_flow: ControlFlowBody | None = None,
     differentiated: bool = False,
     is_forward: bool = False,
     is_reused: bool = False,
+    forbids_draws: bool = False,
 ) -> Traced:
     """Trace `body` on `arguments`, or with a `batch` on one row of each.
 
@@ -127,25 +129,34 @@ def capture(
     intercept_functions()
     intercept_scripts()
     order = int(differentiated or is_forward)
-    start = functools.partial(
-        Trace, tracing.trace, batch, is_reused, order=order, is_forward=is_forward
+    options = TraceOptions(
+        batch,
+        control_flow,
+        is_reused,
+        order=order,
+        is_forward=is_forward,
+        arguments_require_grad=differentiated,
+        forbids_draws=forbids_draws,
     )
+    parent = tracing.trace
     # Another attempt must draw what eager code draws. A `vmap` keeps its outcomes instead.
-    state = torch.get_rng_state() if batch is None and tracing.trace is None else None
+    state = torch.get_rng_state() if batch is None and parent is None else None
     try:
         try:
-            return _trace(first := start(arguments_require_grad=differentiated), body, arguments)
+            return _trace(first := Trace(parent, options), body, arguments)
         except Exception:
-            if not first.needs_tape:
+            if not first.findings.needs_tape:
                 raise
         _rewind(state)
         with torch.inference_mode(False), torch.enable_grad():
-            return _trace(start(arguments_require_grad=True), body, arguments)
+            with_tape = options._replace(arguments_require_grad=True)
+            return _trace(Trace(parent, with_tape), body, arguments)
     except Exception as error:
         if batch is not None or not should_run_eagerly(error):
             raise
     _rewind(state)
-    return _trace(start(), replayed(body, arguments, bool(order)), arguments)
+    options = options._replace(arguments_require_grad=False)
+    return _trace(Trace(parent, options), replayed(body, arguments, bool(order)), arguments)
 
 
 def _rewind(state: Tensor | None) -> None:
@@ -154,21 +165,24 @@ def _rewind(state: Tensor | None) -> None:
 
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
-    if trace.batch is not None:
-        trace.batch.draw_count = 0  # a second attempt meets the same random numbers
+    if trace.options.batch is not None:
+        trace.options.batch.draw_count = 0  # a second attempt meets the same random numbers
     try:
+        trace.frame = sys._getframe()
         try:
             with Recording(trace):
                 results, layouts, static = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
-        if trace.needs_tape:
+        if trace.findings.needs_tape:
             raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, results, layouts, static)
     except Exception:
         # A cache that the function filled must not be left with tensors that have no value.
         unknown = [
-            x.value for i, x in enumerate(trace.operands) if i < len(arguments) or x.is_batched
+            x.value
+            for i, x in enumerate(trace.bindings.operands)
+            if i < len(arguments) or x.is_batched
         ]
         with contextlib.suppress(Exception):
             materialize_known(trace, unknown)
@@ -182,7 +196,7 @@ def _record(
 ) -> tuple[list[Value], list[Layout | None], Any]:
     """A frame of its own, so that afterwards only the user's code can hold a tracer."""
     since = _torch.next_node_number()
-    tracers = [_enter(trace, x, trace.arguments_require_grad) for x in arguments]
+    tracers = [_enter(trace, x, trace.options.arguments_require_grad) for x in arguments]
     results, static = body(*tracers)
     require_traceable(trace)
     layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
@@ -191,7 +205,7 @@ def _record(
 
 def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
     with _torch.without_torch_function():
-        view = trace.add_operand(argument, is_batched=trace.batch is not None)
+        view = trace.add_operand(argument, is_batched=trace.options.batch is not None)
         if not argument.requires_grad:
             tracer = Tracer.of(view)
             tracer.requires_grad = differentiated and view.layout.type.is_differentiable
@@ -215,9 +229,9 @@ class _Link(torch.autograd.Function):
             return None, None
         trace = ctx.trace
         trace.mark_single_use()  # the history outside belongs to this call's arguments
-        if trace.batch is None:
+        if trace.options.batch is None:
             return None, cotangent
-        rows = torch.arange(trace.batch.size, device=cotangent.device)
+        rows = torch.arange(trace.options.batch.size, device=cotangent.device)
         is_own = rows == concretization.example_index(trace, cotangent.device)
         return None, torch.where(is_own.view(-1, *[1] * cotangent.ndim), cotangent, 0)
 
@@ -227,7 +241,7 @@ _link = _torch.direct_apply(_Link)
 
 def _forget_traced_history(trace: Trace) -> None:
     """A write gave the outer tensor a `grad_fn` that is full of this trace's tracers."""
-    for operand in trace.operands:
+    for operand in trace.bindings.operands:
         if operand.is_written and not operand.had_history and operand.tensor.requires_grad:
             with _torch.without_torch_function(), _torch.no_dispatch():
                 _torch.base_of(operand.tensor).detach_()
@@ -236,34 +250,35 @@ def _forget_traced_history(trace: Trace) -> None:
 def _finish(
     trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
 ) -> Traced:
-    operands = trace.operands
+    operands = trace.bindings.operands
     written = {i: x.view.storage.is_recorded for i, x in enumerate(operands) if x.is_written}
     outputs = results + [operands[i].view.storage.value for i in written]
-    inputs = [*trace.floats, *trace.inputs]
+    inputs = [*trace.bindings.floats, *trace.inputs]
     batched = tuple([x.is_batched for x in operands])
     escaped = trace.live_tracers()
     kept = [tracer.traced_view.read() for tracer in escaped]
-    if escaped and trace.batch is not None:
+    if escaped and trace.options.batch is not None:
         # One that differs between examples has no value outside, and stays a dead tracer.
-        flags = (False,) * len(trace.floats) + batched
+        flags = (False,) * len(trace.bindings.floats) + batched
         unbatched = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
         escaped, kept = pick(escaped, unbatched), pick(kept, unbatched)
     return Traced(
         Graph(inputs, trace.nodes, outputs + kept),
-        tuple(trace.floats.values()),
+        tuple(trace.bindings.floats.values()),
         [x.tensor for x in operands],
         batched,
         len(results),
         written,
         escaped,
         static,
-        trace.backend,
-        trace.has_guards,
+        trace.findings.backend,
+        trace.findings.has_guards,
         # A guard may miss on one rank alone, after collectives that it would then repeat.
-        trace.is_single_use or (trace.has_guards and trace.has_collectives),
-        trace.draws,
-        trace.read_versions,
-        trace.watched,
+        trace.findings.is_single_use
+        or (trace.findings.has_guards and trace.findings.has_collectives),
+        trace.bindings.draws,
+        trace.findings.read_versions,
+        trace.findings.guarded_state,
         layouts,
     )
 

@@ -23,7 +23,7 @@ def _equal(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
 def _allclose(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
     with Recording(trace):
         is_close = torch.isclose(*args, **kwargs)
-        if not trace.is_definition:
+        if not trace.options.is_definition:
             return bool(is_close.all())
     # A backward formula's assertion, as in `svd`. It waits until there are values.
     problem = "The loss depends on the phase of complex singular vectors or eigenvectors."

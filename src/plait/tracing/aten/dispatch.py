@@ -218,7 +218,9 @@ def _rebind(tracer: Tracer, view: View) -> None:
 def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     """`squeeze_`, `t_` and their kind."""
     x = args[0]
-    is_plain = trace.parent is None and not (trace.batch or trace.order or trace.is_reused)
+    is_plain = trace.parent is None and not (
+        trace.options.batch or trace.options.order or trace.options.is_reused
+    )
     if is_plain and not (isinstance(x, Tracer) or x.requires_grad) and _torch.is_making_fx():
         return _change_outer_layout(trace, op, args, kwargs)
     if not isinstance(x, Tracer) or x.traced_view.storage.trace is not trace:

@@ -44,16 +44,18 @@ def _try_for_real(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 def _may_be_caught(trace: Trace) -> bool:
     """Whether a `try` stands between here and the start of the outermost trace."""
-    if trace.is_definition or (trace.nested and trace.nested.needed_value_at):
+    if trace.options.is_definition or (
+        trace.options.control_flow and trace.options.control_flow.needed_value_at
+    ):
         return False
+    *_, outermost = trace.lineage()
     frame: FrameType | None = sys._getframe(1)
     is_in_try = False
     while frame is not None:
-        code = frame.f_code
-        if not is_library_file(code.co_filename):
-            is_in_try = is_in_try or any(frame.f_lasti in span for span in _tried_spans(code))
-        elif is_in_try and frame.f_globals.get("__name__") == "plait.tracing.capture":
-            return True
+        if frame is outermost.frame:
+            return is_in_try
+        if not is_in_try and not is_library_file((code := frame.f_code).co_filename):
+            is_in_try = any(frame.f_lasti in span for span in _tried_spans(code))
         frame = frame.f_back
     return False
 

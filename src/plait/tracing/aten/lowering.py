@@ -33,7 +33,7 @@ from plait.tracing.aten.rules.registry import (
 )
 from plait.tracing.aten.signature import Signature, packer, probe, split_arguments, tensors_in
 from plait.tracing.core.modes import Recording, untraced
-from plait.tracing.core.trace import PYTHON_FLOAT, Trace
+from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.simplify import Call, call_of
@@ -56,12 +56,12 @@ def unsupported_error(
 def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple[Value, ...]]:
     """The graph for a call, and the values in `trace` to apply it to."""
     taken: list[Any] = []
-    lifts = op in LIFTS_FLOATS and not trace.is_definition
+    lifts = op in LIFTS_FLOATS and not trace.options.is_definition
     template = split_arguments((*args, *kwargs.values()) if kwargs else args, lifts, taken)
     layouts = [None if type(x) is float else trace.view_of(x).layout for x in taken]
     signature = Signature(op, template, tuple(kwargs))
     key = signature, tuple(layouts)
-    is_recursive = trace.is_definition and key in _defining.calls
+    is_recursive = trace.options.is_definition and key in _defining.calls
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
     inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
@@ -128,12 +128,12 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
 
 def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
     """The graph of a function of placeholders, apart from any trace in progress."""
-    trace = Trace(is_definition=True)
+    trace = Trace(None, TraceOptions(is_definition=True))
     with untraced(), Recording(trace):
         results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
         graph = trace.finish([trace.view_of(y).read() for y in results])
-    assert not trace.draws, "a definition's random numbers would be drawn only once"
-    tables = [Constant(operand.tensor) for operand in trace.operands]
+    assert not trace.bindings.draws, "a definition's random numbers would be drawn only once"
+    tables = [Constant(operand.tensor) for operand in trace.bindings.operands]
     types = [layout.type for layout in layouts]
     return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
 

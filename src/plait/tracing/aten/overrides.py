@@ -28,7 +28,9 @@ def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
     if _has_aliases(trace, x) and trace.view_of(new).storage is not trace.view_of(x).storage:
         # Eager code gives `x` other memory, so they keep the old values. A trace can only write.
-        trace.untraceable_reason = "Assigning to .data while the old values are still in use"
+        trace.findings.untraceable_reason = (
+            "Assigning to .data while the old values are still in use"
+        )
     hidden_write(trace, x, new)
 
 
@@ -45,7 +47,7 @@ def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs:
     was_frozen = not isinstance(x, Tracer) and not x.requires_grad
     result = func(x, *args, **kwargs)
     if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
-        trace.untraceable_reason = "Unfreezing a tensor that the function has used"
+        trace.findings.untraceable_reason = "Unfreezing a tensor that the function has used"
     return result
 
 

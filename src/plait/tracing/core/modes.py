@@ -83,7 +83,7 @@ class _Operators(_torch.DispatchMode):
         trace = tracing.trace
         if trace is None:
             raise _other_thread_error()
-        if not trace.is_definition:
+        if not trace.options.is_definition:
             trace.source = user_source()
         return (_handlers.get(op) or handler_for(op))(trace, op, args, kwargs or {})
 

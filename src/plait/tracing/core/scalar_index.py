@@ -37,16 +37,16 @@ class IndexedCopy(Storage):
     def value(self, new: Value) -> None:
         if new is not self._copy:
             self._copy = new
-            self.trace.written_copies.add(self)
+            self.trace.findings.written_copies.add(self)
 
 
 def note_stored_back(storage: Storage, key: tuple[object, ...]) -> None:
     """`x[i] += y` ends by storing the copy where it came from, which settles the write."""
     if isinstance(storage, IndexedCopy) and _identities(key) == storage.key:
-        storage.trace.written_copies.discard(storage)
+        storage.trace.findings.written_copies.discard(storage)
 
 
 def require_traceable(trace: Trace) -> None:
     """At the end of a trace, check that its graph does all that the function did."""
-    if trace.written_copies or trace.untraceable_reason:
-        raise NeedsRealTensors(trace.untraceable_reason or _WHAT)
+    if trace.findings.written_copies or trace.findings.untraceable_reason:
+        raise NeedsRealTensors(trace.findings.untraceable_reason or _WHAT)

@@ -1,4 +1,8 @@
-"""A trace in progress: its graph so far, and what each of the graph's inputs stands for."""
+"""A trace in progress: its graph so far, and what each of the graph's inputs stands for.
+
+Each transform opens one trace, whose parent is the trace of the transform around it. A tensor that
+does not belong to a trace, be it real or a tracer of a parent, becomes an input when it is used.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,8 @@ import bisect
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +25,13 @@ from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.functionalization import memory_key, refresh_alias
 from plait.tracing.core.tracer import Layout, Storage, Tracer, View, escaped_error
 
+# The type of a graph input that stands for a Python float.
 PYTHON_FLOAT = Type((), torch.float64, torch.device("cpu"))
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How `distributed.vmap` divides its examples, and combines their results."""
+    """How `distributed.vmap` divides its examples among ranks, and combines their results."""
 
     ranks: Ranks | None  # None for a process that works alone
     reduce: str | None
@@ -33,36 +39,40 @@ class Sharding:
 
 @dataclass
 class Batch:
-    """The examples of a `vmap` that one trace speaks for."""
+    """The rows of a `vmap` batch for which one trace is valid.
 
-    size: int
+    Concretizing a batched value narrows them. The other rows get a new trace, with a new `Batch`.
+    """
+
+    size: int  # how many rows the trace started with
     randomness: str
-    # The examples that have agreed on every value that Python asked for. None means all.
+    # The positions, among those rows, that agree on every concretized value. None means all.
     active: Tensor | None = None
-    # After a split: the size of the whole batch, and where in it these examples stand.
+    # The size of the user's whole batch, and the positions of these rows in it. None means all.
     full_size: int = 0
     indices: Tensor | None = None
-    # How many random draws this trace has made, and the outcomes that all its traces share.
+    # How many random draws this trace has made, and the outcomes, which all traces of a call share.
     draw_count: int = 0
     outcomes: dict[Any, list[Any]] = field(default_factory=dict)
     chunk: int | None = None
-    # Whether Python has read a value that could differ between the examples.
+    # Whether Python has read a value that could differ between the rows.
     has_concretized: bool = False
     sharding: Sharding | None = None
 
     @property
     def is_split(self) -> bool:
+        """Whether the trace is valid for only a part of the user's batch."""
         return self.active is not None or self.indices is not None
 
 
 @dataclass
 class ControlFlowBody:
-    """What sets apart the trace of a branch or of a loop's body."""
+    """The extra state of a trace of a `cond` branch or of a loop's body."""
 
-    placeholders: int  # the first operands
-    # In a loop, where one draw cannot serve all steps: `draw(trace, draw)` gives the outcome.
+    placeholders: int  # how many of the first operands are arguments, whose values are unknown
+    # In a loop, each step needs its own random numbers. `draw(trace, draw)` returns them.
     draw: Callable[..., Tensor] | None
-    # The line that asked for a value that is not known here.
+    # The first line that tried to concretize an unknown value.
     needed_value_at: Source | None = None
 
 
@@ -72,69 +82,86 @@ class Operand:
 
     tensor: Tensor
     view: View
-    value: Value
+    value: Value  # the input
     is_batched: bool  # whether the input is one row of `tensor`
-    had_history: bool
+    had_history: bool  # whether `tensor` required grad when it became an operand
 
     @property
     def is_written(self) -> bool:
         return self.view.storage.value is not self.value
 
 
-@dataclass(eq=False)
-class Trace(Builder):
-    parent: Trace | None = None
-    batch: Batch | None = None
-    # Whether the graph will serve later calls, without the Python running again.
+class TraceOptions(NamedTuple):
+    """What a trace is for. It is fixed before tracing starts."""
+
+    batch: Batch | None = None  # under `vmap`
+    control_flow: ControlFlowBody | None = None  # for a branch or a loop's body
+    # Whether the graph will be used for later calls, without running the Python again.
     is_reused: bool = False
-    # Whether this traces an operator's definition: floats are literals, and nothing has a value.
+    # Whether this traces the definition of an operator. Floats are then literals, and no value can
+    # be concretized.
     is_definition: bool = False
-
-    # How many derivatives the transform takes, and whether in forward mode. A rule uses one up: -1.
+    # How many derivatives the transform takes. It is -1 in a derivative rule, which is one already.
     order: int = 0
-    is_forward: bool = False
-    # Whether the arguments are made to require grad, and whether they should have been.
-    arguments_require_grad: bool = False
-    needs_tape: bool = False
-    # Whether C++ ran operations with autograd off, and whether autograd's record carries hooks.
-    has_cpp_no_grad_ops: bool = False
-    has_hooks: bool = False
+    is_forward: bool = False  # whether it takes them in forward mode
+    arguments_require_grad: bool = False  # inside the trace, whatever they do outside
+    forbids_draws: bool = False  # whether a random operator is an error
 
-    operands: list[Operand] = field(default_factory=list)
-    positions: dict[Value, int] = field(default_factory=dict)  # of the operands, by their inputs
+
+@dataclass(slots=True)
+class TraceBindings:
+    """What each input of a trace's graph stands for. The graph takes the floats first."""
+
     floats: dict[Value, float] = field(default_factory=dict)
-    # The back end of any compiled function called here. It then compiles the whole graph.
-    backend: Choice = None
-    # Whether Python has read a value, and whether the graph holds for this call only.
-    has_guards: bool = False
-    is_single_use: bool = False
-    # Whether the graph holds a collective at any depth, and how many this trace made itself.
-    has_collectives: bool = False
-    collectives: int = 0
-    # Whether a random operation is an error, and in a reused trace the draw behind each operand.
-    forbids_draws: bool = False
+    operands: list[Operand] = field(default_factory=list)  # the arguments, then captured tensors
+    positions: dict[Value, int] = field(default_factory=dict)  # in `operands`, by input
+    # In a reused trace, the `Draw` that makes each random operand, by the operand's position.
     draws: dict[int, Any] = field(default_factory=dict)
-    nested: ControlFlowBody | None = None
-    # Results of `x[i]` that were written to, and not stored back in `x`.
+
+
+@dataclass(slots=True)
+class TraceFindings:
+    """What tracing has found out about the function so far."""
+
+    # Whether it needs autograd's tape in forward mode, so must be traced again with one.
+    needs_tape: bool = False
+    # Whether C++ ran operators with grad mode off, as the forward of a C++ Function does.
+    has_cpp_no_grad_ops: bool = False
+    has_hooks: bool = False  # whether autograd's tape may have backward hooks
+    # The back end of the first compiled function that it called. That compiles the whole graph.
+    backend: Choice = None
+    has_guards: bool = False  # whether it has concretized a value
+    is_single_use: bool = False  # whether the graph is valid for this call only
+    has_collectives: bool = False  # in this trace or in one nested in it
+    collective_count: int = 0  # in this trace itself
+    # The results of `x[i]` that were written to and not stored back. See `scalar_index`.
     written_copies: set[Any] = field(default_factory=set)
-    # What the function did that no graph can hold. It runs to its end, to restore any state.
+    # Something that it did which no graph can express. The error is raised only when the function
+    # returns, so that it can restore any state that it changed.
     untraceable_reason: str | None = None
-    # What values on demand have computed so far.
-    known: dict[Value, Any] = field(default_factory=dict)
-
-    # Tensors that are not operands but were read, each with the version that was seen.
+    # The `ConcreteValue`s that concretization has computed.
+    concrete_values: dict[Value, Any] = field(default_factory=dict)
+    # Tensors that operands were computed from outside the graph, each with its version then.
     read_versions: list[tuple[Tensor, int]] = field(default_factory=list)
-    # NumPy arrays that were copied into tensors, and outer tensors whose `.grad` was read.
-    watched: list[Any] = field(default_factory=list)
+    # NumPy arrays that were copied into tensors, and real tensors whose `.grad` was read.
+    guarded_state: list[Any] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
+
+class Trace(Builder):
+    """A graph builder that also maps tensors to the graph's values."""
+
+    def __init__(self, parent: Trace | None, options: TraceOptions) -> None:
         super().__init__()
-        self._captured: dict[int, View] = {}
+        self.parent, self.options = parent, options
+        self.bindings, self.findings = TraceBindings(), TraceFindings()
+        # The frame that calls the traced function, until `close`.
+        self.frame: FrameType | None = None
+        self._captured: dict[int, View] = {}  # by the `id` of the outer tensor
         self._tracers: list[weakref.ref[Tracer]] = []
         self._writes: list[Storage] = []
         # The counts of nodes, tracers and writes at each call of `held_since`.
         self._marks = [(0, 0, 0)]
-        # The operands in each piece of memory, from the first write to any of them.
+        # The operands by their `memory_key`. It stays empty until one of them is written to.
         self._sharing: dict[Hashable, list[Operand]] = {}
         self._had_forward_mode = _torch.is_forward_mode_enabled()
 
@@ -147,24 +174,24 @@ class Trace(Builder):
 
     def mark_single_use(self) -> None:
         for trace in self.lineage():
-            trace.is_single_use = True
+            trace.findings.is_single_use = True
 
     def guard_version(self, tensor: Tensor) -> None:
         """Note that operands were computed from `tensor`, so a write to it undoes the trace."""
         if tensor.requires_grad or tensor.is_inference():
             return self.mark_single_use()
         for trace in self.lineage():
-            trace.read_versions.append((tensor, _torch.version_of(tensor)))
+            trace.findings.read_versions.append((tensor, _torch.version_of(tensor)))
 
     def guard_state(self, item: Any) -> None:
         for trace in self.lineage():
-            trace.watched.append(item)
+            trace.findings.guarded_state.append(item)
 
     def require_tape(self) -> None:
         """Autograd's record is about to be used, and forward mode starts out without one."""
         for trace in self.lineage():
-            if trace.is_forward and not trace.arguments_require_grad:
-                trace.needs_tape = True
+            if trace.options.is_forward and not trace.options.arguments_require_grad:
+                trace.findings.needs_tape = True
 
     def add_operand(self, tensor: Tensor, *, is_batched: bool = False) -> View:
         """A new input that is given `tensor`, or under `vmap` one row of it."""
@@ -187,14 +214,14 @@ class Trace(Builder):
                 if other.is_written:
                     refresh_alias(operand, other)
             aliases.append(operand)
-        self.positions[value] = len(self.operands)
-        self.operands.append(operand)
+        self.bindings.positions[value] = len(self.bindings.operands)
+        self.bindings.operands.append(operand)
         return view
 
     def add_float(self, number: float) -> Value:
         """A Python float as an input, so that a new value of it makes the same graph."""
         value = Value(PYTHON_FLOAT)
-        self.floats[value] = number
+        self.bindings.floats[value] = number
         return value
 
     def view_of(self, tensor: Tensor) -> View:
@@ -213,7 +240,7 @@ class Trace(Builder):
     def replace_captured(self, tensor: Tensor, alias: Tensor) -> None:
         """Let the input that stood for `tensor` stand for `alias` instead."""
         view = self._captured[id(alias)] = self._captured.pop(id(tensor))
-        operand = next(x for x in self.operands if x.view is view)
+        operand = next(x for x in self.bindings.operands if x.view is view)
         operand.tensor = view.storage.origin = alias
 
     def read(self, tensor: Tensor) -> Value:
@@ -224,7 +251,7 @@ class Trace(Builder):
         if torch.is_grad_enabled():
             return value
         if _torch.function_mode_count():  # Python's calls pop the mode, so C++ turned grad off
-            self.has_cpp_no_grad_ops = True
+            self.findings.has_cpp_no_grad_ops = True
             self.require_tape()
         if not tensor.requires_grad:
             return value
@@ -242,9 +269,9 @@ class Trace(Builder):
     def note_write(self, view: View) -> None:
         """Bring up to date the operands that share memory with the one that was written."""
         self._writes.append(storage := view.storage)
-        if storage.origin is None or not self.operands:
+        if storage.origin is None or not self.bindings.operands:
             return
-        for operand in () if self._sharing else self.operands:
+        for operand in () if self._sharing else self.bindings.operands:
             self._sharing.setdefault(memory_key(operand.tensor), []).append(operand)
         aliases = self._sharing.get(memory_key(storage.origin), [])
         for written in [x for x in aliases if x.view.storage is storage]:
@@ -276,9 +303,13 @@ class Trace(Builder):
         return {storage.value for storage in storages}
 
     def close(self) -> None:
-        """Let go of the operands now: cells point back here, so only the collector would."""
-        self.operands, self._captured, self.known, self.parent = [], {}, {}, None
-        self.positions, self._sharing, self._writes = {}, {}, []
+        """Drop the references to tensors and frames, so that they are freed at once.
+
+        They are part of reference cycles, which only the garbage collector would free.
+        """
+        self.bindings.operands, self.bindings.positions = [], {}
+        self.findings.concrete_values, self.parent, self.frame = {}, None, None
+        self._captured, self._sharing, self._writes = {}, {}, []
 
 
 class _Tracing(Local):

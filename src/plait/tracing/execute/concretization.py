@@ -44,7 +44,7 @@ def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
 
 def concretize(trace: Trace, tensor: Tensor) -> Tensor:
     """A real tensor equal to `tensor`. From here on the trace holds only where that is so."""
-    if _torch.is_making_fx() and not trace.is_definition:
+    if _torch.is_making_fx() and not trace.options.is_definition:
         problem = "Python read the value of a tensor, which an exported graph would keep for ever."
         raise RuntimeError(
             located(f"make_fx or torch.export: {problem}", "Use torch.where or plait.cond.")
@@ -61,8 +61,8 @@ def concretize(trace: Trace, tensor: Tensor) -> Tensor:
             result = first
         result = result.clone()
     for outer in trace.lineage():
-        outer.has_guards = True
-    if outer.is_reused:
+        outer.findings.has_guards = True
+    if outer.options.is_reused:
         expected = trace.add_operand(result).read()
         trace.emit(_Expect(source), (trace.view_of(tensor).read(), expected))
     return result
@@ -76,8 +76,8 @@ def _rows_like(rows: Tensor, first: Tensor) -> Tensor:
 
 
 def _batch_of(level: Trace) -> Batch:
-    assert level.batch is not None
-    return level.batch
+    assert level.options.batch is not None
+    return level.options.batch
 
 
 def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
@@ -87,12 +87,12 @@ def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
     trace.mark_single_use()
     for inner in trace.lineage():
         held = {tracer.traced_view.storage.value for tracer in inner.live_tracers()}
-        for value, (rows, levels) in list(inner.known.items()):
+        for value, (rows, levels) in list(inner.findings.concrete_values.items()):
             if level in levels and value in held:
                 rows = rows.index_select(levels.index(level), kept.to(rows.device))
-                inner.known[value] = ConcreteValue(rows, levels)
+                inner.findings.concrete_values[value] = ConcreteValue(rows, levels)
             elif level in levels:
-                del inner.known[value]
+                del inner.findings.concrete_values[value]
 
 
 def example_index(trace: Trace, device: torch.device) -> Tensor:
@@ -134,9 +134,9 @@ class _Expect(Composite):
 
 
 def _evaluate(trace: Trace, value: Value) -> ConcreteValue:
-    if value not in trace.known:
+    if value not in trace.findings.concrete_values:
         _compute(trace, value)
-    return trace.known[value]
+    return trace.findings.concrete_values[value]
 
 
 def _compute(trace: Trace, value: Value) -> None:
@@ -150,8 +150,10 @@ def _compute(trace: Trace, value: Value) -> None:
     read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
     held = trace.held_since(places[0])  # keeping these makes a `while` linear, not quadratic
     outputs = [y for y in made if y is value or y in held]
-    results = _run_on_rows(trace, Graph(read, nodes, outputs), [trace.known[x] for x in read])
-    trace.known.update(zip(outputs, results))
+    results = _run_on_rows(
+        trace, Graph(read, nodes, outputs), [trace.findings.concrete_values[x] for x in read]
+    )
+    trace.findings.concrete_values.update(zip(outputs, results))
 
 
 def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> list[ConcreteValue]:
@@ -196,8 +198,10 @@ def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value
     pending, inputs, places = set[Value](), set[Value](), []
 
     def need(x: Value) -> None:
-        if x not in trace.known:
-            (inputs if x in trace.floats or x in trace.positions else pending).add(x)
+        if x not in trace.findings.concrete_values:
+            (
+                inputs if x in trace.bindings.floats or x in trace.bindings.positions else pending
+            ).add(x)
 
     need(value)
     for i in reversed(range(len(trace.nodes))):
@@ -212,12 +216,16 @@ def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value
 
 
 def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
-    for value in wanted & trace.floats.keys():
-        trace.known[value] = ConcreteValue(torch.tensor(trace.floats[value], dtype=value.dtype), ())
-    for position in sorted(trace.positions[x] for x in wanted & trace.positions.keys()):
-        operand = trace.operands[position]
+    for value in wanted & trace.bindings.floats.keys():
+        trace.findings.concrete_values[value] = ConcreteValue(
+            torch.tensor(trace.bindings.floats[value], dtype=value.dtype), ()
+        )
+    for position in sorted(
+        trace.bindings.positions[x] for x in wanted & trace.bindings.positions.keys()
+    ):
+        operand = trace.bindings.operands[position]
         # A body may not run at all for some of the values that the trace around it computes.
-        if (nested := trace.nested) and (
+        if (nested := trace.options.control_flow) and (
             position < nested.placeholders or operand.is_batched or type(operand.tensor) is Tracer
         ):
             nested.needed_value_at = nested.needed_value_at or user_source()
@@ -228,8 +236,8 @@ def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
             tensor, levels = _evaluate(trace.parent, trace.parent.view_of(operand.tensor).read())
         if operand.is_batched:
             tensor, levels = _active_rows(_batch_of(trace), tensor, len(levels)), (*levels, trace)
-        trace.known[operand.value] = ConcreteValue(tensor, levels)
-    if not wanted <= trace.known.keys():
+        trace.findings.concrete_values[operand.value] = ConcreteValue(tensor, levels)
+    if not wanted <= trace.findings.concrete_values.keys():
         raise ConcretizationError
 
 

@@ -50,7 +50,7 @@ class Program:
 
     def emit(self, trace: Trace, tensors: Sequence[Tensor], is_grad_enabled: bool) -> list[Tensor]:
         trace.source = user_source()
-        trace.backend = trace.backend or self.backend
+        trace.findings.backend = trace.findings.backend or self.backend
         values = [trace.add_float(number) for number in self.floats]
         for tensor in tensors:
             value = trace.view_of(tensor).read()

@@ -249,7 +249,7 @@ _lock = new_lock()
 
 def site_of(trace: Trace, call: FunctionCall) -> CallSite:
     """One site for equal calls, so that their graphs are equal."""
-    batches = [level.batch for level in trace.lineage() if level.batch]
+    batches = [level.options.batch for level in trace.lineage() if level.options.batch]
     inherited = _asking.site.randomness if _asking.site else "error"
     randomness = batches[0].randomness if batches else inherited
     key = (

@@ -18,7 +18,9 @@ from plait.tracing.interop.custom_ops import stand_ins
 
 
 def check_not_sharded(trace: Trace | None, what: str) -> None:
-    if trace and any(level.batch and level.batch.sharding for level in trace.lineage()):
+    if trace and any(
+        level.options.batch and level.options.batch.sharding for level in trace.lineage()
+    ):
         problem = f"{what} cannot stand inside distributed.vmap: each rank has other examples."
         raise RuntimeError(located(problem, "Move it outside, or use plait.vmap for one of them."))
 
@@ -28,14 +30,20 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
     assert trace is not None
     check_not_sharded(trace, "A collective")
     for level in trace.lineage():
-        level.has_collectives = True
-        if level.batch and (level.batch.active is not None or level.batch.indices is not None):
+        level.findings.has_collectives = True
+        if level.options.batch and (
+            level.options.batch.active is not None or level.options.batch.indices is not None
+        ):
             problem = "vmap: a collective needs the whole batch, but a value has split it."
             error = RuntimeError(located(problem, "Use torch.where for the choice."))
             ranks.announce(error)
             raise error
-    trace.collectives += 1
-    op = kind(ranks, f"collective {trace.collectives}" + " of a backward" * (trace.order < 0))
+    trace.findings.collective_count += 1
+    op = kind(
+        ranks,
+        f"collective {trace.findings.collective_count}"
+        + " of a backward" * (trace.options.order < 0),
+    )
     return Program(build_graph(op.emit, [Type.of(x)]), (), None)(x)[0]
 
 
@@ -47,7 +55,9 @@ def _tied_to_arguments(x: Tensor) -> Tensor:
     assert tracing.trace is not None
     never = torch.tensor(False, device=x.device)
     for level in tracing.trace.lineage():
-        values = [y.value for y in level.operands if y.is_batched == bool(level.batch)]
+        values = [
+            y.value for y in level.bindings.operands if y.is_batched == bool(level.options.batch)
+        ]
         values = sorted(values, key=lambda y: not y.type.is_differentiable)
         for value in values[:1]:
             x = torch.where(never, torch.real(level.wrap(value).sum()).to(x), x)

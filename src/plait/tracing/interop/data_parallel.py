@@ -33,7 +33,7 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
         problem = "DistributedDataParallel with static_graph or mixed_precision is not supported"
         advice = "Put the transform inside the module that it wraps."
         raise NotImplementedError(located(f"{problem} inside a transform.", advice))
-    if any(level.is_reused for level in trace.lineage()):
+    if any(level.options.is_reused for level in trace.lineage()):
         _warn_of_tracing(user_source())
     trace.mark_single_use()  # without this Python, gradients would silently stay unaveraged
     is_grad_enabled = torch.is_grad_enabled()

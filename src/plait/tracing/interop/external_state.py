@@ -20,7 +20,11 @@ class ExternalState:
         views = [trace.view_of(x) for x in inputs]
         self._given = {value for view in views for value in (view.read(), view.storage.value)}
         self._takes_parameters = any(isinstance(x, nn.Parameter) for x in inputs)
-        self._trace, self._nodes, self._operands = trace, len(trace.nodes), len(trace.operands)
+        self._trace, self._nodes, self._operands = (
+            trace,
+            len(trace.nodes),
+            len(trace.bindings.operands),
+        )
 
     def has_hidden_inputs(self, others: Sequence[Any]) -> bool:
         """Whether calling it later, on copies of its inputs, would not be the same call.
@@ -29,9 +33,9 @@ class ExternalState:
         `others` are the arguments that are not tensors.
         """
         trace, nodes = self._trace, self._trace.nodes[self._nodes :]
-        free = {x for node in nodes for x in node.inputs if x not in trace.floats}
+        free = {x for node in nodes for x in node.inputs if x not in trace.bindings.floats}
         free -= self._given.union(y for node in nodes for y in node.outputs)
-        for i, x in enumerate(trace.operands if free else ()):
+        for i, x in enumerate(trace.bindings.operands if free else ()):
             if type(x.tensor) is not Tracer and (i >= self._operands or trace.captures(x.tensor)):
                 free.discard(x.value)
         owners = [getattr(item, "__self__", item) for item in others]
@@ -45,7 +49,7 @@ class ExternalState:
         constant: set[Value] = set()
         nodes: list[Node] = []
         for node in trace.nodes[self._nodes :]:
-            if all(x in constant or x in trace.floats for x in node.inputs):
+            if all(x in constant or x in trace.bindings.floats for x in node.inputs):
                 constant.update(node.outputs)
                 nodes.append(node)
         if not constant:
@@ -57,7 +61,7 @@ class ExternalState:
         kept = [x for x in kept if not x.traced_view.path and x.traced_view.storage.origin is None]
         if kept:
             used = {x for node in nodes for x in node.inputs}
-            floats = {x: number for x, number in trace.floats.items() if x in used}
+            floats = {x: number for x, number in trace.bindings.floats.items() if x in used}
             graph = prune(Graph(floats, nodes, [x.traced_view.storage.value for x in kept]))
             with untraced():
                 for tracer, value in zip(kept, Program(graph, tuple(floats.values()), None)()):

@@ -105,9 +105,10 @@ def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
 def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
     """Try to trace a call on `tensors`. If it needs storage, undo its writes and go on."""
     storages = [
-        view.storage for view in [*map(trace.view_of, tensors), *(x.view for x in trace.operands)]
+        view.storage
+        for view in [*map(trace.view_of, tensors), *(x.view for x in trace.bindings.operands)]
     ]
-    values, known = [storage.value for storage in storages], len(trace.operands)
+    values, known = [storage.value for storage in storages], len(trace.bindings.operands)
     try:
         with local_fallback():
             yield
@@ -116,7 +117,7 @@ def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
             raise
         for storage, value in zip(storages, values):
             storage.value = value
-        for operand in trace.operands[known:]:
+        for operand in trace.bindings.operands[known:]:
             operand.view.storage.value = operand.value
 
 
@@ -139,7 +140,9 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
         found, tree = take_call_tensors(result)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
-    speaks_for_many = not are_real or any(x.batch or x.is_reused for x in trace.lineage())
+    speaks_for_many = not are_real or any(
+        x.options.batch or x.options.is_reused for x in trace.lineage()
+    )
     if tree.has_objects and speaks_for_many:
         raise NeedsRealTensors(f"{callback.name}, which returns more than tensors,")
     operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors

@@ -45,7 +45,7 @@ def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
         bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
         args, kwargs = bound.args[1:], bound.kwargs
     if function is _torch.ModuleHookFunction:
-        trace.has_hooks = True
+        trace.findings.has_hooks = True
         return _torch.direct_apply(function)(*args, **kwargs)
     if function is CheckpointFunction:
         return args[0](*args[2:])
@@ -59,18 +59,18 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     call = FunctionCall(function, args, kwargs)
     tracked = tuple(flag and x.requires_grad for flag, x in zip(call.smooth_inputs, call.inputs))
     lineage = list(trace.lineage())
-    if implements(function, "vmap") and any(level.batch for level in lineage):
+    if implements(function, "vmap") and any(level.options.batch for level in lineage):
         _check_vmap_rule(call)
         if (combined := apply_reducing_vmap(trace, call)) is not None:
             return combined
     # In a rule, saved outputs have a derivative without requiring grad.
-    is_in_rule = any(level.order < 0 for level in lineage)
-    is_forward = any(level.is_forward for level in lineage)
+    is_in_rule = any(level.options.order < 0 for level in lineage)
+    is_forward = any(level.options.is_forward for level in lineage)
     wanted = (
         call.smooth_inputs if is_in_rule or (is_forward and not call.callback.has_jvp) else tracked
     )
     call.forward(trace, wanted)
-    is_only_mapped = all(level.batch for level in lineage) and not _torch.has_dual_level()
+    is_only_mapped = all(level.options.batch for level in lineage) and not _torch.has_dual_level()
     # A foreign node has the Function's derivatives already.
     needs_no_rule = call.ctx is None or (is_only_mapped and not any(tracked))
     if not call.outputs or (needs_no_rule and not implements(function, "vmap")):

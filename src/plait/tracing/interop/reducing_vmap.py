@@ -19,7 +19,7 @@ from plait.tracing.interop.function_call import FunctionCall, backward_of
 
 def apply_reducing_vmap(trace: Trace, call: FunctionCall) -> Any:
     """What the call's `vmap` returns for real tensors, if none of it is mapped. Otherwise None."""
-    batch, function = trace.batch, call.function
+    batch, function = trace.options.batch, call.function
     is_whole = batch is not None and not batch.is_split and batch.chunk is None
     is_constant = backward_of(function) is None and not call.callback.has_jvp
     if not is_whole or not is_constant or trace.parent or _torch.backward_pass_number() < 0:

@@ -1,6 +1,7 @@
 """Tracing a derivative rule, whose seeds are placeholders."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from plait.ops.foreign import Callback, Foreign, history
 from plait.tracing.core.modes import Recording, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback
 from plait.tracing.core.scalar_index import require_traceable
-from plait.tracing.core.trace import PYTHON_FLOAT, Trace
+from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Tracer, escaped_error, materialize
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.external_state import ExternalState
@@ -68,13 +69,14 @@ def trace_closure(
 
     Raises `NoValue` if the function can be run only once the values are known.
     """
-    trace = Trace(parent, order=order, forbids_draws=parent is None)
+    trace = Trace(parent, TraceOptions(order=order, forbids_draws=parent is None))
     placeholders = [Value(type) for type in types]
     external = ExternalState(trace, ())
     try:
+        trace.frame = sys._getframe()
         with Recording(trace), local_fallback(), torch.enable_grad(), _torch.autocast_off():
             results = _values(trace, body, placeholders)
-        if any(operand.is_written for operand in trace.operands):
+        if any(operand.is_written for operand in trace.bindings.operands):
             raise ConcretizationError
         external.materialize_constants(())
         kept = materialize_known(trace, placeholders)
@@ -83,9 +85,11 @@ def trace_closure(
             publish = _Publish(list(map(weakref.ref, kept)))
             values = [tracer.traced_view.read() for tracer in kept]
             results = [trace.emit(publish, (y, *values))[0] for y in results]
-        graph = prune(Graph([*trace.floats, *trace.inputs, *placeholders], trace.nodes, results))
-        operands = [x.tensor for x in trace.operands]
-        return Closure(graph, tuple(trace.floats.values()), operands, bool(kept))
+        graph = prune(
+            Graph([*trace.bindings.floats, *trace.inputs, *placeholders], trace.nodes, results)
+        )
+        operands = [x.tensor for x in trace.bindings.operands]
+        return Closure(graph, tuple(trace.bindings.floats.values()), operands, bool(kept))
     except Exception:
         with contextlib.suppress(Exception):
             external.materialize_constants(())
@@ -108,7 +112,7 @@ def _values(
 
 def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
     """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
-    return trace.has_cpp_no_grad_ops and any(
+    return trace.findings.has_cpp_no_grad_ops and any(
         map(_torch.is_cpp_function_node, history(results, since))
     )
 
@@ -119,10 +123,10 @@ def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     Returns the tracers that are still alive and do need one.
     """
     alive = trace.live_tracers()
-    if not alive and not trace.has_guards:
+    if not alive and not trace.findings.has_guards:
         return []
-    operands = [x for x in trace.operands if x.value not in unknown]
-    known = [*trace.floats, *(x.value for x in operands)]
+    operands = [x for x in trace.bindings.operands if x.value not in unknown]
+    known = [*trace.bindings.floats, *(x.value for x in operands)]
     values = [tracer.traced_view.read() for tracer in alive]
     graph = simplify(Graph([*known, *unknown], trace.nodes, values))
     waiting = dependents(graph, [False] * len(known) + [True] * len(unknown))
@@ -131,7 +135,9 @@ def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     guards = [x for x in graph.nodes if isinstance(x.op, Guard) and waiting.isdisjoint(x.inputs)]
     needed = prune(graph, ready + [x for node in guards for x in node.inputs], effects=False)
     early = Graph(graph.inputs[: len(known)], [*needed.nodes, *guards], ready)
-    results = Program(early, tuple(trace.floats.values()), None)(*[x.tensor for x in operands])
+    results = Program(early, tuple(trace.bindings.floats.values()), None)(
+        *[x.tensor for x in operands]
+    )
     for tracer, value in zip(pick(alive, is_ready), results):
         materialize(tracer, value)
     return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
@@ -170,8 +176,10 @@ def expected_order(trace: Trace, is_tracked: bool) -> int:
     `is_tracked` says whether autograd sees it, and may ask for one from inside or outside.
     """
     lineage = list(trace.lineage())
-    asked = sum(level.order for level in lineage if level.order > 0)
+    asked = sum(level.options.order for level in lineage if level.options.order > 0)
     if is_tracked:
-        outside = (x for level in lineage for x in level.operands if type(x.tensor) is not Tracer)
+        outside = (
+            x for level in lineage for x in level.bindings.operands if type(x.tensor) is not Tracer
+        )
         asked += not asked or any(operand.had_history for operand in outside)
-    return asked + sum(level.order for level in lineage if level.order < 0)
+    return asked + sum(level.options.order for level in lineage if level.options.order < 0)

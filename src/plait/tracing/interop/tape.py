@@ -34,14 +34,16 @@ def read_results(
     """The values of `results`, with the derivatives that autograd's nodes from `since` on give."""
     values = [trace.view_of(y).read() for y in results]
     is_foreign = has_foreign_nodes(trace, results, since)
-    if not trace.has_hooks and not is_foreign:
+    if not trace.findings.has_hooks and not is_foreign:
         return values
-    sources = [*arguments, *(x.tensor for x in trace.operands[len(arguments) :])]
+    sources = [*arguments, *(x.tensor for x in trace.bindings.operands[len(arguments) :])]
     is_live = [x.requires_grad for x in sources]
     is_tracked = [y.requires_grad for y in results]
     if not any(is_live) or not any(is_tracked):
         return values
-    if any(x.is_written and x.view.storage.is_recorded for x in pick(trace.operands, is_live)):
+    if any(
+        x.is_written and x.view.storage.is_recorded for x in pick(trace.bindings.operands, is_live)
+    ):
         raise NeedsRealTensors("A backward pass through an input that is overwritten")
     captured = pick(sources[len(arguments) :], is_live[len(arguments) :])
     with _sealed(pick(sources, is_live), captured):
@@ -98,12 +100,12 @@ class _Tape:
             }
             tensors += saved.values()
             used = self._used_for_arguments(passes[0])
-            if trace.has_hooks and used & saved.keys():
+            if trace.findings.has_hooks and used & saved.keys():
                 seeded = (False,) * len(results) + tuple(key in used for key in saved)
                 passes.append(self._backward(tensors, seeded))
             passes.append(self._backward(tensors, (True,) * len(tensors)))
         inputs = [*(trace.view_of(y).read() for y in tensors)]
-        inputs += [x.value for x in trace.operands[: len(self.sources)]]
+        inputs += [x.value for x in trace.bindings.operands[: len(self.sources)]]
         places = {_identity(y): i - len(tensors) for i, y in enumerate(tensors)}
         sources = set(map(_identity, self.sources))
         rules = []
@@ -126,7 +128,7 @@ class _Tape:
 
     def _may_differentiate_twice(self) -> bool:
         lineage = list(self.trace.lineage())
-        is_open = lineage[-1].is_reused or not any(level.order for level in lineage)
+        is_open = lineage[-1].options.is_reused or not any(level.options.order for level in lineage)
         return is_open or expected_order(self.trace, True) > 1
 
     def _backward(self, tensors: list[Tensor], seeded: Flags) -> _Pass:
@@ -147,7 +149,7 @@ class _Tape:
     def _used_for_arguments(self, first: _Pass) -> set[Hashable]:
         """The saved tensors that the gradients which this transform takes are computed from."""
         graph, closure = simplify(first.closure.graph), first.closure
-        count = sum(first.found[: self.arguments] if self.trace.order else first.found)
+        count = sum(first.found[: self.arguments] if self.trace.options.order else first.found)
         used = influences(graph, [i < count for i in range(len(graph.outputs))])
         values = graph.inputs[len(closure.floats) :]
         return {_identity(x) for x, value in zip(closure.operands, values) if value in used}

@@ -41,24 +41,24 @@ def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     if trace is None:
         with untraced_with_other_modes():
             return draw.sample(draw.leading)
-    if trace.is_definition:
+    if trace.options.is_definition:
         raise ConcretizationError
-    if trace.nested is not None and trace.nested.draw is not None:
-        return trace.nested.draw(trace, draw)
-    batch = trace.batch
-    if trace.forbids_draws or (batch is not None and batch.randomness == "error"):
+    if trace.options.control_flow is not None and trace.options.control_flow.draw is not None:
+        return trace.options.control_flow.draw(trace, draw)
+    batch = trace.options.batch
+    if trace.options.forbids_draws or (batch is not None and batch.randomness == "error"):
         raise refusal_to_draw("vmap" if batch else "jacfwd")
     outcome = (
         outcome_of(trace.parent, draw) if batch is None else _for_batch(trace.parent, batch, draw)
     )
-    if trace.is_reused:
-        trace.draws[len(trace.operands)] = draw
+    if trace.options.is_reused:
+        trace.bindings.draws[len(trace.bindings.operands)] = draw
     view = trace.add_operand(outcome, is_batched=draws_per_example(trace))
     return trace.wrap(view.read(), view.layout)  # a write must not reach `outcome`
 
 
 def draws_per_example(trace: Trace) -> bool:
-    return trace.batch is not None and trace.batch.randomness == "different"
+    return trace.options.batch is not None and trace.options.batch.randomness == "different"
 
 
 class RandomnessError(RuntimeError):

@@ -236,12 +236,12 @@ def _tailored(
     """Draw from the parameters' values. They have one shape, which the outcome has too."""
     levels = [level for level in trace.lineage() if draws_per_example(level)][::-1]
     rows = [evaluate(trace, x) for x in parameters]
-    if any(level.is_reused for level in trace.lineage()):
+    if any(level.options.is_reused for level in trace.lineage()):
         _warn_of_retracing(op, user_source())
     trace.mark_single_use()
 
     def sample(leading: Shape) -> Tensor:
-        examples = [active_examples(level.batch) for level in levels if level.batch]
+        examples = [active_examples(level.options.batch) for level in levels if level.options.batch]
         outcome = sampler(*[_over(levels, list(map(len, examples)), x) for x in rows])
         for dim, (own, whole) in enumerate(zip(examples, leading)):
             if len(own) < whole:
@@ -274,7 +274,7 @@ def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
     """The tensors among `arguments`, which must be the same wherever the draw is."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     for level in trace.lineage():
-        is_shared = level.batch is not None and level.batch.randomness == "same"
+        is_shared = level.options.batch is not None and level.options.batch.randomness == "same"
         if is_shared and _varies(trace, tensors, level):
             problem = "Vmap does not currently support same randomness with a batched tensor input"
             raise RuntimeError(
@@ -289,11 +289,13 @@ def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
 def _varies(trace: Trace, tensors: Sequence[Tensor], level: Trace) -> bool:
     """Whether any of `tensors` may differ between the examples of `level`."""
     values = [trace.view_of(x).read() for x in tensors]
-    graph = Graph([*trace.floats, *trace.inputs], trace.nodes, values)
+    graph = Graph([*trace.bindings.floats, *trace.inputs], trace.nodes, values)
     graph = prune(simplify(prune(graph, effects=False)), effects=False)
     used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
-    sources = {x for x, own in zip(trace.inputs, graph.inputs[len(trace.floats) :]) if own in used}
-    operands = [x for x in trace.operands if x.value in sources]
+    sources = {
+        x for x, own in zip(trace.inputs, graph.inputs[len(trace.bindings.floats) :]) if own in used
+    }
+    operands = [x for x in trace.bindings.operands if x.value in sources]
     if trace is level or trace.parent is None:
         return any(x.is_batched for x in operands)
     return _varies(trace.parent, [x.tensor for x in operands], level)
@@ -303,7 +305,7 @@ def _require_room(trace: Trace, target: Tensor) -> None:
     """A tensor from outside a `vmap` has no room for the numbers of each example."""
     for level in trace.lineage():
         storage = level.view_of(target).storage
-        operand = next((x for x in level.operands if x.view.storage is storage), None)
+        operand = next((x for x in level.bindings.operands if x.view.storage is storage), None)
         if operand is None:
             return
         if draws_per_example(level) and not operand.is_batched:

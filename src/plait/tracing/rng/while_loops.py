@@ -31,7 +31,9 @@ def draw_in_while_loop(trace: Trace, draw: Draw) -> Tensor:
     key = trace.view_of(outcome_of(trace.parent, keys)).read()
     with untraced():
         outcome = Type.of(_table(draw, seed=0, rows=1)[0])
-    return trace.wrap(trace.emit(_Outcome(draw, outcome), (key, trace.operands[0].value))[0])
+    return trace.wrap(
+        trace.emit(_Outcome(draw, outcome), (key, trace.bindings.operands[0].value))[0]
+    )
 
 
 def _keys(draw: Draw, leading: Shape) -> Tensor:

@@ -1,7 +1,8 @@
-"""One entry of PyTorch's operator catalogue under each transform, against autograd in a loop.
+"""Checks of one entry of PyTorch's operator catalogue (OpInfo) under each transform.
 
-Forward mode and second derivatives are checked through the number `<u, J v>` for random `u` and
-`v`. Autograd gives it from the other side, and finite differences do where autograd cannot.
+The reference is autograd in a Python loop. Forward mode and second derivatives are checked through
+the number `<u, J v>` for random `u` and `v`. Autograd gives it as `<Jᵀ u, v>`, and finite
+differences give it where autograd cannot.
 """
 
 import contextlib
@@ -31,20 +32,20 @@ TOLERANCES = {
     torch.float32: 1e-3,
     torch.complex64: 1e-3,
 }
-# Their results are uninitialised memory.
+# Entries whose results are uninitialised memory.
 UNINITIALISED = ("empty", "new_empty")
-# Their distribution depends on an operand, so `vmap` cannot give all examples one draw, and no
-# loop draws the same numbers. Under `vmap` only their shapes and dtypes are compared.
+# Entries whose distribution depends on an operand. `vmap` cannot give all examples one draw, and no
+# loop draws the same numbers, so under `vmap` only their shapes and dtypes are compared.
 DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
 
-# PyTorch's backward formula disagrees with finite differences, so it is no oracle.
+# Entries whose backward formula in PyTorch disagrees with finite differences, so is no reference.
 WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 
 ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
 
 
 class NotApplicable(Exception):
-    """PyTorch has no answer to compare with."""
+    """PyTorch has no result to compare with, so the check is skipped."""
 
 
 def is_differentiable(x):
@@ -56,13 +57,13 @@ def pick(items, flags):
 
 
 def inner(us, vs):
-    """The real inner product of two lists of tensors, and the size of its terms."""
+    """Return the real inner product of two lists of tensors, and the sum of its terms' sizes."""
     terms = [(u.conj().to(torch.complex128) * v).real for u, v in zip(us, vs, strict=True)]
     return sum(float(t.sum()) for t in terms), sum(float(t.abs().sum()) for t in terms)
 
 
 def autograd_vjp(fn, inputs, cotangents):
-    """Differentiable in turn, if an input requires grad."""
+    """Return the VJP by autograd. It can be differentiated again if an input requires grad."""
     nested = any(x.requires_grad for x in inputs)
     inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
     pairs = [(y, c) for y, c in zip(fn(*inputs), cotangents, strict=True) if y.requires_grad]
@@ -87,6 +88,7 @@ def seeded(fn, *args):
 
 
 def reference(fn, *args):
+    """Compute an expected value with a fixed seed. If PyTorch raises, the check is skipped."""
     try:
         return seeded(fn, *args)
     except Exception as error:
@@ -94,7 +96,7 @@ def reference(fn, *args):
 
 
 def varied(x, example):
-    """Another operand that is valid wherever `x` is, or nearly always."""
+    """Return a variant of `x` for this example, which is nearly always valid where `x` is."""
     if is_differentiable(x):
         return x * (1 - example / 16)
     # Pivots and offsets must keep their order.
@@ -103,7 +105,7 @@ def varied(x, example):
 
 
 class Case:
-    """One sample, as a function of its tensors."""
+    """One sample of an entry. Calling it applies the operator to other tensor operands."""
 
     def __init__(self, entry, sample, seed):
         self.entry, self.random = entry, random.Random(seed)
@@ -136,10 +138,11 @@ class Case:
         return tuple(y if y.layout == torch.strided else y.to_dense() for y in results)
 
     def like(self, tensors):
+        """Return random tensors with the shapes and dtypes of `tensors`."""
         return tuple(torch.randn(x.shape, dtype=x.dtype, generator=self.generator) for x in tensors)
 
-    def smooth(self, operands):
-        """The function from the differentiable operands to the differentiable results."""
+    def differentiable_part(self, operands):
+        """Return the function from differentiable operands to such results, and those operands."""
         if not any(self.wrt) or not any(self.of):
             raise NotApplicable
 
@@ -152,8 +155,9 @@ class Case:
         return fn, pick(operands, self.wrt)
 
     def agree(self, got, want, *, where_finite=False):
+        """Assert that two lists of tensors are close, or only where `want` is finite."""
         for a, b in zip(got, want, strict=True):
-            if where_finite and a.shape == b.shape:  # autograd's NaN is often its own fault
+            if where_finite and a.shape == b.shape:  # autograd's formulas give some false NaNs
                 a = torch.where(b.isfinite(), a, b)
             finite = b[b.isfinite()] if is_differentiable(b) else b.new_zeros(0)
             size = max(1.0, float(finite.abs().max())) if finite.numel() else 1.0
@@ -161,7 +165,7 @@ class Case:
             torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance * size, equal_nan=True)
 
     def check_bilinear(self, fn, inputs, tangents, cotangents, got):
-        """`got` must be `<cotangents, J tangents>`, where `J` is the Jacobian of `fn`."""
+        """Assert that `got` is `<cotangents, J tangents>`, where `J` is the Jacobian of `fn`."""
 
         def by_autograd():
             return inner(autograd_vjp(fn, inputs, cotangents), tangents)[0], self.tolerance
@@ -188,19 +192,20 @@ class Case:
             raise NotApplicable
         raise AssertionError(f"<u, J v> is {value}, but should be {' or '.join(map(str, wanted))}")
 
-    def check_pushed(self, fn, inputs, tangents, cotangents, pushed):
-        """`pushed` must be `J tangents`, except where the result itself is NaN."""
+    def check_jvp_result(self, fn, inputs, tangents, cotangents, jvp_result):
+        """Assert that `pushed` is `J tangents`, except where the result itself is NaN."""
         results = reference(fn, *inputs)
-        cotangents, pushed = (
+        cotangents, jvp_result = (
             [torch.where(y.isnan(), 0, x) if y.isnan().any() else x for x, y in zip(xs, results)]
-            for xs in (cotangents, pushed)
+            for xs in (cotangents, jvp_result)
         )
-        self.check_bilinear(fn, inputs, tangents, cotangents, inner(cotangents, pushed))
+        self.check_bilinear(fn, inputs, tangents, cotangents, inner(cotangents, jvp_result))
 
     def batch(self, fn, extras=()):
-        """Examples, and the arguments and `in_dims` that map over them.
+        """Return examples, the stacked results of `fn`, and the arguments and `in_dims` for `vmap`.
 
-        A random subset of the operands is mapped, each on a random axis. `fn` must accept them all.
+        A random subset of the operands is batched, each on a random axis. The examples are varied
+        if `fn` accepts them all, and otherwise equal.
         """
         operands = (*self.operands, *extras)
         if not operands:
@@ -225,11 +230,12 @@ class Case:
         raise NotApplicable
 
     def derivative(self, product):
-        """`product(fn, inputs, seeds)` as a function of the operands and the seeds."""
+        """Return `product(fn, inputs, seeds)` as a function of the operands and the seeds."""
         count = len(self.operands)
-        return lambda *xs: product(*self.smooth(xs[:count]), xs[count:])
+        return lambda *xs: product(*self.differentiable_part(xs[:count]), xs[count:])
 
     def mapped(self, fn, dims):
+        """Return `vmap(fn)`, or for an entry in `DRAWN_BY_VALUE` a check of its types alone."""
         if self.entry.name not in DRAWN_BY_VALUE:
             return plait.vmap(fn, dims, randomness="same")
 
@@ -255,16 +261,16 @@ def check_compiled_vmap(case):
 
 
 def check_vjp(case):
-    (fn, inputs), cotangents = case.smooth(case.operands), case.cotangents()
+    (fn, inputs), cotangents = case.differentiable_part(case.operands), case.cotangents()
     want = reference(autograd_vjp, fn, inputs, cotangents)
     case.agree(seeded(plait_vjp, fn, inputs, cotangents), want, where_finite=True)
 
 
 def check_jvp(case):
-    (fn, inputs), cotangents = case.smooth(case.operands), case.cotangents()
+    (fn, inputs), cotangents = case.differentiable_part(case.operands), case.cotangents()
     reference(autograd_vjp, fn, inputs, cotangents)
     tangents = case.like(inputs)
-    case.check_pushed(fn, inputs, tangents, cotangents, seeded(plait_jvp, fn, inputs, tangents))
+    case.check_jvp_result(fn, inputs, tangents, cotangents, seeded(plait_jvp, fn, inputs, tangents))
 
 
 def check_mapped_vjp(case, product=plait_vjp):
@@ -279,13 +285,15 @@ def check_mapped_autograd(case):
 def check_mapped_jvp(case):
     count, cotangents = len(case.operands), case.cotangents()
     examples, _, args, dims = case.batch(
-        lambda *xs: autograd_vjp(*case.smooth(xs[:count]), cotangents),
+        lambda *xs: autograd_vjp(*case.differentiable_part(xs[:count]), cotangents),
         case.like(pick(case.operands, case.wrt)),
     )
     found = seeded(case.mapped(case.derivative(plait_jvp), dims), *args)
     for i, example in enumerate(examples):
-        pushed = [y[i] for y in found]
-        case.check_pushed(*case.smooth(example[:count]), example[count:], cotangents, pushed)
+        jvp_result = [y[i] for y in found]
+        case.check_jvp_result(
+            *case.differentiable_part(example[:count]), example[count:], cotangents, jvp_result
+        )
 
 
 def check_vjp_of_vmap(case):
@@ -305,28 +313,28 @@ def check_vjp_of_vmap(case):
 
         return fn, pick(args, case.wrt), cotangents
 
-    case.smooth(case.operands)
+    case.differentiable_part(case.operands)
     cotangents = case.like(pick(reference(looped, *args), case.of))
     want = reference(autograd_vjp, *through(looped))
     case.agree(seeded(plait_vjp, *through(case.mapped(case, dims))), want, where_finite=True)
 
 
 def check_second_order(case, forward):
-    """The derivative of the pullback, in the point and in the cotangent together."""
-    fn, inputs = case.smooth(case.operands)
+    """Check the derivative of the VJP, with respect to the point and the cotangent together."""
+    fn, inputs = case.differentiable_part(case.operands)
     count, point = len(inputs), (*inputs, *case.cotangents())
 
-    def pullback(product):
+    def vjp_by(product):
         return lambda *xs: product(fn, xs[:count], xs[count:])
 
-    if not all(x.isfinite().all() for x in reference(pullback(autograd_vjp), *point)):
+    if not all(x.isfinite().all() for x in reference(vjp_by(autograd_vjp), *point)):
         raise NotApplicable
     tangents, cotangents = case.like(point), case.like(inputs)
     if forward:
-        got = inner(cotangents, seeded(plait_jvp, pullback(plait_vjp), point, tangents))
+        got = inner(cotangents, seeded(plait_jvp, vjp_by(plait_vjp), point, tangents))
     else:
-        got = inner(seeded(plait_vjp, pullback(plait_vjp), point, cotangents), tangents)
-    case.check_bilinear(pullback(autograd_vjp), point, tangents, cotangents, got)
+        got = inner(seeded(plait_vjp, vjp_by(plait_vjp), point, cotangents), tangents)
+    case.check_bilinear(vjp_by(autograd_vjp), point, tangents, cotangents, got)
 
 
 CHECKS: dict[str, Callable[[Case], None]] = {
@@ -344,7 +352,7 @@ CHECKS: dict[str, Callable[[Case], None]] = {
 
 
 def cases_of(entry, count, dtype=None, seed=0):
-    """Up to `count` of the entry's samples that PyTorch can run. The first is not a trivial one."""
+    """Return up to `count` samples that PyTorch can run, starting with a non-trivial one."""
     supported = entry.supported_dtypes("cpu")
     dtype = next((d for d in ([dtype] if dtype else DTYPES) if d in supported), None)
     if dtype is None:
@@ -372,13 +380,16 @@ def cases_of(entry, count, dtype=None, seed=0):
 
 @contextlib.contextmanager
 def plain_random_entries():
-    """The catalogue seeds inside each random entry. Here the seed is set outside the transform."""
+    """Stop the catalogue from seeding inside random entries, as the checks seed outside."""
     with mock.patch.object(catalogue, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)):
         yield
 
 
 def outcome(check, case):
-    """`(verdict, detail)`: passed, looped, split, skipped, raised or wrong."""
+    """Run a check, and return its verdict and a detail.
+
+    The verdict is one of passed, looped, split, skipped, raised and wrong.
+    """
     # plait warns once for each line, and here every entry is called from the same one.
     for cached in batching.batch_graph, source.warn_once, concretization._warnings_for:
         cached.cache_clear()

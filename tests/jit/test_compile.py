@@ -232,7 +232,7 @@ def counted(fn):
     return wrapper, calls
 
 
-def test_python_runs_again_only_for_a_new_kind_of_call():
+def test_python_runs_again_only_for_a_new_key():
     fn, calls = counted(lambda x, power, *, shift: x**power + shift)
     compiled, x = plait.compile(fn, "aten"), torch.randn(3)
     kinds = [(x, 2, 0.5), (x, 3, 0.5), (x, 2, 0.25), (x[:2], 2, 0.5), (x.float(), 2, 0.5)]

@@ -170,7 +170,7 @@ def test_cotangents_of_a_graph_that_needs_real_tensors(fn):
     check(*[torch.autograd.grad((rows * x).square().sum(), x) for rows in (got, want)])
 
 
-def test_gradient_between_mapped_tensors_points_to_jacdiag():
+def test_gradient_between_batched_tensors_points_to_jacdiag():
     x = torch.randn(3, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"(?s)test_autograd.py.*jacdiag"):
         vmap(lambda y, x: torch.autograd.grad(y, x))(x.square(), x)
@@ -296,7 +296,7 @@ def test_lazy_module_takes_its_shape_in_a_transform():
     check(jacrev(layer)(torch.randn(3)), layer.weight)
 
 
-def test_vmap_rule_combines_the_rows_of_a_mapped_backward_pass():
+def test_vmap_rule_reduces_the_rows_of_a_batched_backward_pass():
     class Rows(torch.autograd.Function):
         @staticmethod
         def forward(ctx, row):
@@ -354,13 +354,13 @@ def row_sees_a_later_write(x):
 
 
 @pytest.mark.parametrize("fn", [write_through_a_row, row_sees_a_later_write])
-def test_row_at_a_tensor_position_is_a_view(fn):
+def test_row_at_a_scalar_tensor_index_is_a_view(fn):
     batch = torch.randn(4, 3)
     check(vmap(fn)(batch), loop(fn, batch))
     check(vmap(jacrev(fn))(batch), loop(derivative(fn), batch))
 
 
-def test_adding_at_a_tensor_position_is_traced_once():
+def test_adding_at_a_scalar_tensor_index_is_traced_once():
     calls = []
 
     def fn(x):

@@ -1,4 +1,4 @@
-"""Keeping Dynamo, the tracer of `torch.compile`, out of plait's code and of what plait traces."""
+"""Keeping Dynamo, the tracer of `torch.compile`, away from plait and from what plait traces."""
 
 import os
 import sys
@@ -16,7 +16,10 @@ _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameActi
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Like `hidden_from_dynamo`, but Dynamo traces a call of it from code that it compiles."""
+    """Stop Dynamo from compiling `function`, or what it calls, as a frame of its own.
+
+    Unlike with `hidden_from_dynamo`, Dynamo still inlines it into a function that it is compiling.
+    """
     _frames.set_code_exec_strategy(function.__code__, _SKIP)
     return function
 
@@ -29,28 +32,31 @@ def hidden_from_dynamo(function: _Function) -> _Function:
 
 
 class _DynamoPause:
-    """While any thread traces, functions under `torch.compile` run as they were written.
+    """Sets Dynamo's stance to `force_eager` for as long as any thread is tracing.
 
-    One that was first called under a dispatch mode would otherwise never be compiled.
+    A function under `torch.compile` that is first called under a dispatch mode would otherwise
+    never be compiled.
     """
 
     def __init__(self) -> None:
         self.lock, self.stance = threading.Lock(), None
-        self.holders: set[int] = set()  # threads
+        self.holders: set[int] = set()  # thread ids
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_other_threads)
 
     def _forget_other_threads(self) -> None:
+        """Reset the state in a forked child, which has only the thread that forked."""
         self.lock = threading.Lock()
         self.holders &= {threading.get_ident()}
         if not self.holders:
             self.end()
 
     def is_held(self) -> bool:
+        """Return whether this thread has paused Dynamo."""
         return threading.get_ident() in self.holders
 
     def begin(self) -> bool:
-        """Whether there was a Dynamo to pause, so that `end` must follow."""
+        """Pause Dynamo, if it is loaded and this thread has not. If True, `end` must follow."""
         dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
         if not hasattr(dynamo, "_stance") or self.is_held():
             return False
@@ -63,6 +69,7 @@ class _DynamoPause:
         return True
 
     def end(self) -> None:
+        """Release this thread's pause. The last thread to do so restores the stance."""
         with self.lock:
             self.holders.discard(threading.get_ident())
             if not self.holders and self.stance is not None:

@@ -1,6 +1,6 @@
 """Reading the frame that Dynamo is compiling, and adding a call to its graph.
 
-It imports Dynamo, so only code that Dynamo is tracing imports it.
+This module imports Dynamo, which is slow. Only code that Dynamo is already tracing imports it.
 """
 
 import functools
@@ -13,11 +13,11 @@ from torch import Tensor
 from torch._dynamo import exc, guards, source, variables
 from torch._dynamo.variables import builder
 
-_Variable = Any  # what Dynamo holds in place of a Python value
+_Variable = Any  # a `VariableTracker`, which is Dynamo's symbolic stand-in for a Python value
 
 
 def on_call(function: Callable[..., Any], handler: Callable[..., _Variable]) -> None:
-    """Where Dynamo meets a call of `function`, it gets its result from `handler(frame, *args)`."""
+    """Make Dynamo trace each call of `function` by calling `handler(frame, *variables)`."""
 
     def build(maker: Any, value: Any) -> _Variable:
         call = functools.partial(handler, DynamoFrame(maker.tx))
@@ -27,7 +27,7 @@ def on_call(function: Callable[..., Any], handler: Callable[..., _Variable]) -> 
 
 
 class DynamoFrame:
-    """One compilation by Dynamo."""
+    """The frame that Dynamo is compiling, with its graph and its guards."""
 
     def __init__(self, translator: Any) -> None:
         self.output = translator.output
@@ -42,12 +42,17 @@ class DynamoFrame:
         )
 
     def require_one_graph(self) -> _Variable:
+        """Break the graph unless `fullgraph=True` was given. Returns the variable for None."""
         if not self.output.root_tx.one_graph:
             self.refuse("it runs between graphs.")
         return self.build(None)
 
     def is_real_state_current(self) -> bool:
-        """Dynamo puts off changes to Python objects until after its graph, and hides modes."""
+        """Return whether real objects and modes are in the state that the traced code expects.
+
+        Dynamo defers changes to Python objects until after its graph, and only simulates entering a
+        function mode.
+        """
         effects = self.output.side_effects
         is_changed = any(
             isinstance(x.mutation_type, _EXISTING) and effects.is_modified(x)
@@ -56,7 +61,7 @@ class DynamoFrame:
         return not is_changed and not self.output.root_tx.symbolic_torch_function_state.mode_stack
 
     def guard(self, holds: Callable[[], bool]) -> None:
-        """Use the compiled code only while `holds()`."""
+        """Add a guard, so that the compiled code is used only while `holds()` is true."""
 
         def install(maker: Any, guard: Any) -> None:
             text = ["the Python state that a plait transform reads is unchanged"]
@@ -65,7 +70,10 @@ class DynamoFrame:
         guards.install_guard(source.GlobalStateSource().make_guard(install))
 
     def inputs_for(self, tensors: list[Tensor]) -> list[_Variable]:
-        """Make real tensors inputs of the graph, so that they are read afresh and get gradients."""
+        """Add real tensors as inputs of the graph, so that each call reads them and tracks them.
+
+        Returns their variables.
+        """
         held = source.GlobalSource(self.output.install_global_by_id("__plait", tensors))
         return [
             builder.VariableBuilder(self.output.current_tx, source.GetItemSource(held, i))(x)
@@ -73,7 +81,7 @@ class DynamoFrame:
         ]
 
     def placeholder(self, variable: _Variable) -> Tensor:
-        """A tensor without data like the variable's. Its sizes are fixed from here on."""
+        """Return a fake tensor like the variable's. This specialises the graph on its sizes."""
         like = variable.as_proxy().node.meta["example_value"]
         if like.layout != torch.strided or variable.class_type not in (Tensor, torch.nn.Parameter):
             self.refuse("it reads a sparse tensor, or one of a subclass.")
@@ -83,14 +91,17 @@ class DynamoFrame:
         return made.requires_grad_(like.requires_grad)
 
     def call(self, run: Callable[..., Sequence[Tensor]], inputs: list[_Variable]) -> list[Any]:
-        """Add `run(*inputs)` to the graph. Dynamo does not look inside, and its back end does."""
+        """Add `run(*inputs)` to the graph as one node, and return its results' variables.
+
+        Dynamo does not trace into `run`, but its back end does.
+        """
         proxies = tuple(x.as_proxy() for x in inputs)
         proxy = self.output.create_proxy("call_function", run, proxies, {})
         results: _Variable = builder.wrap_fx_proxy(self.output.current_tx, proxy)
         return list(results.items)
 
     def build(self, tree: Any) -> _Variable:
-        """The variable for containers of constants and variables."""
+        """Return the variable for a tree of constants and variables."""
         return builder.SourcelessBuilder.create(self.output.current_tx, tree)
 
 
@@ -99,10 +110,11 @@ _SEQUENCES = variables.TupleVariable, variables.ListVariable
 
 
 class Rebuilder:
-    """Makes real objects of variables, and guards what they were made from.
+    """Turns Dynamo's variables into real objects, and installs guards on their sources.
 
-    Containers and the frame's own functions are copied, around `placeholders`, which every
-    rebuilder that shares the table fills alike. Any other object is the user's own.
+    Containers, and functions that were defined in the frame, are copied, with a fake tensor in
+    place of each tensor. Rebuilders that share the `placeholders` table use the same fake tensors.
+    Any other object is the user's own, not a copy.
     """
 
     def __init__(

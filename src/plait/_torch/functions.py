@@ -1,4 +1,7 @@
-"""Taking over `autograd.Function.apply`, which no mode sees, also where it was bound earlier."""
+"""Intercepting `autograd.Function.apply`, which no mode sees.
+
+The interception also covers aliases that were made earlier, such as `f = MyFunction.apply`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -20,20 +23,21 @@ Replacement = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
-    """`function.apply`, past plait's own hooks. The Function must have no `setup_context`."""
+    """Return `function.apply` without the interception. It must have no `setup_context`."""
     return _native_apply.__get__(None, _unhooked(function) if _IS_NATIVE else function)
 
 
 @functools.cache
 def _unhooked(function: Any) -> Any:
+    """Return a subclass of `function` that hides the attributes set by `_divert_native_apply`."""
     plain = {"setup_context": staticmethod(_NO_SETUP), "clear_saved_tensors_on_access": False}
     return type(function)(function.__name__, (function,), plain)
 
 
 def intercept_apply(applies: Callable[[], bool], replacement: Replacement) -> None:
-    """While `applies()`, send `Function.apply` to `replacement(function, args, kwargs)`.
+    """Patch `Function.apply` to call `replacement(function, args, kwargs)` while `applies()`.
 
-    A call that gets past the hooks all the same raises an error that says `MISSED_APPLY`.
+    A call that slips past the patches raises an error whose message contains `MISSED_APPLY`.
     """
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,13 +45,13 @@ def intercept_apply(applies: Callable[[], bool], replacement: Replacement) -> No
             return replacement(function, args, kwargs)
         return _native_apply.__get__(None, function)(*args, **kwargs)
 
-    # Where `Function.apply` is Python, it ends in `super().apply`.
+    # In PyTorch 2.13, `Function.apply` is written in Python and ends in `super().apply`.
     _module._SingleLevelFunction.apply = classmethod(apply)
     if _IS_NATIVE:
         _divert_native_apply(applies, replacement)
 
 
-class _Attribute:
+class _ComputedAttribute:
     """A class attribute whose value is `read(cls)`."""
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
@@ -59,11 +63,12 @@ class _Attribute:
 
 
 def _divert_native_apply(applies: Callable[[], bool], replacement: Replacement) -> None:
-    """An alias of a C++ `apply` cannot be patched, but it has one way back into Python.
+    """Intercept the C++ `apply` of PyTorch 2.14, whose aliases cannot be patched.
 
-    For a Function with a `setup_context` it calls `_bind_default_args`, and then, if a dispatch
-    key says that one of PyTorch's transforms is active, returns `_call_custom_function_call`.
-    So every Function seems to have that method, and the key is set from one call to the next.
+    It calls back into Python on one path. For a Function with a `setup_context` it calls
+    `_bind_default_args`. Then, if a dispatch key says that one of PyTorch's transforms is active,
+    it returns the result of `_call_custom_function_call`. So every Function is made to appear to
+    have a `setup_context`. The first callback sets the key, and the second clears it.
     """
     bind, call = _module._bind_default_args, _module._call_custom_function_call
     front = _C.DispatchKey.FuncTorchDynamicLayerFrontMode
@@ -72,31 +77,33 @@ def _divert_native_apply(applies: Callable[[], bool], replacement: Replacement) 
     def is_ours() -> bool:  # a real transform of PyTorch's sets both keys
         return applies() and not _C._dispatch_tls_is_dispatch_key_included(back)
 
-    def seeming_setup(*args: Any) -> Any:
+    def fake_setup_context(*args: Any) -> Any:
         return _NO_SETUP(*args)
 
     @hidden_from_dynamo
-    def divert(forward: Any, args: Any, kwargs: Any) -> Any:
+    def bind_hook(forward: Any, args: Any, kwargs: Any) -> Any:
         if not is_ours():
             return bind(forward, args, kwargs)
         _C._dispatch_tls_set_dispatch_key_included(front, True)
         return args, kwargs or {}
 
-    def arrive(function: Any, args: Any, kwargs: Any) -> Any:
+    def call_hook(function: Any, args: Any, kwargs: Any) -> Any:
         if not is_ours():
             return call(function, args, kwargs)
         _C._dispatch_tls_set_dispatch_key_included(front, False)
-        if function.setup_context is not seeming_setup:
+        if function.setup_context is not fake_setup_context:
             args, kwargs = bind(function.forward, args, kwargs)
         return replacement(function, args, kwargs or {})
 
     def refuse(function: Any) -> bool:
-        """The C++ reads this attribute once it has decided to run the Function itself."""
+        """Fail a call that was not diverted: the C++ reads this just before it runs `forward`."""
         if is_ours():
-            raise AttributeError(MISSED_APPLY)  # the C++ puts its own error in place of this
+            raise AttributeError(MISSED_APPLY)  # the C++ replaces this with a RuntimeError
         return False
 
-    _module._call_custom_function_call, _module._bind_default_args = arrive, divert
+    _module._call_custom_function_call, _module._bind_default_args = call_hook, bind_hook
     hooked: Any = Function
-    hooked.setup_context = _Attribute(lambda _: seeming_setup if is_ours() else _NO_SETUP)
-    hooked.clear_saved_tensors_on_access = _Attribute(refuse)
+    hooked.setup_context = _ComputedAttribute(
+        lambda _: fake_setup_context if is_ours() else _NO_SETUP
+    )
+    hooked.clear_saved_tensors_on_access = _ComputedAttribute(refuse)

@@ -1,4 +1,9 @@
-"""Using one trace for later calls, for as long as nothing that it depends on has changed."""
+"""The trace cache of a compiled function.
+
+Traces are keyed on the arguments' structure and types, and on PyTorch's modes. An entry with the
+call's key is reused if its guards hold: the Python state that the function can reach, the types of
+the tensors that it captured, and any values that it concretized. Otherwise the function is traced.
+"""
 
 import weakref
 from collections import deque
@@ -22,11 +27,11 @@ from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.program import Program
-from plait.tracing.rng.draws import may_reseed, outcome_of, undone_on
+from plait.tracing.rng.draws import may_reseed, outcome_of, rewound_on
 from plait.transforms.finishing import with_outputs
 
-_MOST_KINDS_OF_CALL = 64
-_MOST_TRACES_OF_A_KIND = 4
+_MAX_KEYS = 64
+_MAX_ENTRIES_PER_KEY = 4
 _CARRIED_STATE = (
     "compile: the function replaces a tensor that it reads, or adds to a list of them, "
     "so each call needs its own trace.",
@@ -42,64 +47,66 @@ _HIDDEN_RESULTS = (
 )
 
 
-def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+def _metadata(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
 
 
 def _modes() -> tuple[Any, ...]:
+    """Return the thread's settings that a trace depends on."""
     autocast = _torch.is_any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         for device in ("cpu", "cuda")
     )
-    # Code that calls autograd may read from `requires_grad` that no derivative is wanted.
+    # In forward mode, code that calls autograd may conclude from `requires_grad` that no derivative
+    # is wanted, and take another path.
     outer = tracing.trace
     is_forward = outer is not None and any(trace.options.is_forward for trace in outer.lineage())
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
 
 
 class CacheEntry:
-    """A trace, and all that must be as it was for the trace to hold."""
+    """A trace that is ready to run, with the guards that say which calls it is valid for."""
 
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
         kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
         self.program = Program(with_outputs(traced.graph, kept), traced.floats, traced.backend)
-        self.direct = memory_order_program(self.program, traced)
-        self.num_results, self.written, self.static = (
-            traced.num_results,
-            traced.written,
-            traced.static,
-        )
+        self.strided = memory_order_program(self.program, traced)
+        self.num_results, self.written = traced.num_results, traced.written
+        self.static = traced.static
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
         self.draws = traced.draws
         self.read_versions = traced.read_versions
         self.captured = _captured(traced, len(arguments))
         # The positions of the written tensors, not counting the draws.
-        self.written_here = [i - sum(j < i for j in self.draws) for i in self.written]
-        self.captured_kinds = _describe(self.captured)
+        self.written_operands = [i - sum(j < i for j in self.draws) for i in self.written]
+        self.captured_metadata = _metadata(self.captured)
         self._modes: tuple[Any, ...] = ()
-        self._are_alike: Callable[..., bool] | None = None
+        self._tensor_guard: Callable[..., bool] | None = None
         self.is_stale = False  # whether the snapshot failed when it was last checked
-        self.patterns: Any = None  # for the caller to keep
+        self.patterns: Any = None  # the caller's generated code for the arguments and results
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
-        """Whether the trace holds for a call with its key."""
-        is_like = not self.captured or _describe(self.captured) == self.captured_kinds
+        """Return whether the trace is valid for a call that has this entry's key."""
+        is_like = not self.captured or _metadata(self.captured) == self.captured_metadata
         return self._state_holds(arguments) and is_like
 
     def prepare_quick_match(self, arguments: Sequence[Tensor]) -> bool:
-        """Make `serves` know arguments like these, for which the trace holds, if it can."""
+        """Set up `matches_quickly` for arguments like these, for which the trace is valid.
+
+        Returns False if that is not possible for these tensors.
+        """
         self._modes = _modes()
-        self._are_alike = _torch.likeness_test([*arguments, *self.captured])
-        return self._are_alike is not None
+        self._tensor_guard = _torch.likeness_test([*arguments, *self.captured])
+        return self._tensor_guard is not None
 
     def matches_quickly(self, arguments: Sequence[Any]) -> bool:
-        """A quick test of all but the arguments' structure. It may refuse what `holds` allows."""
-        are_alike = self._are_alike
+        """Check all but the arguments' structure, without a key. It is stricter than `holds`."""
+        tensor_guard = self._tensor_guard
         return (
-            are_alike is not None
+            tensor_guard is not None
             and tracing.trace is None
-            and are_alike(*arguments, *self.captured)
+            and tensor_guard(*arguments, *self.captured)
             and _modes() == self._modes
             and self._state_holds(arguments)
         )
@@ -115,10 +122,11 @@ class CacheEntry:
         return not self.written or not self.writes_to_an_alias(arguments)
 
     def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
-        return _is_aliased([*arguments, *self.captured], self.written_here)
+        """Return whether a tensor that the trace writes to shares memory with another operand."""
+        return _is_aliased([*arguments, *self.captured], self.written_operands)
 
     def mismatch_reason(self) -> str:
-        """In words, why this trace did not serve a call of its kind."""
+        """Return, for `explain`, why the trace was not valid for a call with its key."""
         if not self.snapshot.holds():
             return self.snapshot.change()
         if self.has_guards:
@@ -126,7 +134,8 @@ class CacheEntry:
         return "a tensor that it captures changed its shape, or one that it writes to is aliased"
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (self.draws or self.written or self.direct):
+        """Return the results for these arguments, with new random draws, and make the writes."""
+        if not (self.draws or self.written or self.strided):
             return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
@@ -134,6 +143,7 @@ class CacheEntry:
         return self.run_on(operands)
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Like `run`, but given all the operands: the arguments, captured tensors and draws."""
         if not self.written:
             return self._runnable()(*operands)
         outputs = self._runnable()(*clone_written(operands, self.written))
@@ -141,13 +151,16 @@ class CacheEntry:
         return outputs[: self.num_results]
 
     def _runnable(self) -> Callable[..., Sequence[Tensor]]:
-        if self.direct is None or tracing.trace or _torch.has_dual_level():
+        if self.strided is None or tracing.trace or _torch.has_dual_level():
             return self.program
-        return self.program if _torch.dispatch_mode_count() else self.direct
+        return self.program if _torch.dispatch_mode_count() else self.strided
 
 
 def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram | None:
-    """What runs in place of a trace's program where nothing watches it, if anything."""
+    """Return a variant of `program` that avoids copying strided tensors, or None.
+
+    It may replace `program` only outside any trace, dispatch mode and forward-mode autograd.
+    """
     if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
         return None
     return in_memory_order(
@@ -156,10 +169,12 @@ def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram
 
 
 def _captured(traced: Traced, arguments: int) -> list[Tensor]:
+    """Return the operands that are neither among the first `arguments` nor random draws."""
     return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in traced.draws]
 
 
 def _is_aliased(operands: Sequence[Tensor], written: Iterable[int]) -> bool:
+    """Return whether an operand at one of the `written` positions shares memory with another."""
     return any(
         shares_memory(operands[i], x) for i in written for j, x in enumerate(operands) if i != j
     )
@@ -172,25 +187,32 @@ class TraceCache:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[CacheEntry]] = {}
         self._lock = new_lock()
-        self._stateful_codes: dict[Any, Any] = {}  # of the latest trace that left tensors behind
-        self.family = [weakref.ref(self)]
+        # The code that ran in the latest trace from which tracers escaped.
+        self._stateful_codes: dict[Any, Any] = {}
+        # The caches of this function and of its transforms. They all share this list.
+        self.related = [weakref.ref(self)]
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
 
     def join(self, other: "TraceCache") -> None:
-        """Note that this traces a transform of the function that `other` traces."""
-        other.family[:] = [ref for ref in other.family if ref()] + self.family
-        self.family = other.family
+        """Record that this cache is for a transform of the function that `other` is for.
+
+        Side effects of tracing for one of them then do not invalidate the entries of the others.
+        """
+        other.related[:] = [ref for ref in other.related if ref()] + self.related
+        self.related = other.related
 
     def call(
         self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
     ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
-        """Run `body`. `key` stands for its other arguments, and `roots` lead to all it can read.
+        """Run `body` on `arguments`, with a cached trace if one is valid.
 
-        Returns what `body` does, and the entry if its `serves` and `run` can take later calls.
+        `key` stands for the call's other arguments. All Python state that `body` can read must be
+        reachable from `roots` or be global. Returns the two results of `body`, and the entry if
+        later calls may use its `matches_quickly` and `run` directly.
         """
-        key = (key, _describe(arguments), _modes())
-        # An outer trace that will be reused must see all that the Python reads, to guard it.
+        key = (key, _metadata(arguments), _modes())
+        # If an outer trace will be reused, the Python must run, so that its guards cover this code.
         outer = tracing.trace
         may_reuse = outer is None or not any(trace.options.is_reused for trace in outer.lineage())
         for entry in self._entries.get(key, ()) if may_reuse else ():
@@ -199,18 +221,20 @@ class TraceCache:
             if self.check:
                 return *self._trace(key, body, arguments, roots, entry), None
             if not entry.has_guards:
-                is_learnt = outer is None and entry.prepare_quick_match(arguments)
-                return entry.run(arguments), entry.static, entry if is_learnt else None
+                is_quick = outer is None and entry.prepare_quick_match(arguments)
+                return entry.run(arguments), entry.static, entry if is_quick else None
             if outer is None:
                 try:
-                    with guarding(), undone_on(Exception, entry.draws.values()):
+                    with guarding(), rewound_on(Exception, entry.draws.values()):
                         return entry.run(arguments), entry.static, None
                 except GuardMiss as miss:
                     warn_of_concretization(
                         miss.args[0], "compile", "calls, so each needs its own trace"
                     )
                 except Exception:
-                    continue  # it may come from ahead of a guard; if not, tracing meets it again
+                    # The error may come from a node before a guard that would have failed. If not,
+                    # tracing raises it again.
+                    continue
         reason = self._why_trace(key) if may_reuse else "it is part of another compiled function"
         self.history.append((reason, user_source()))
         return *self._trace(key, body, arguments, roots), None
@@ -242,37 +266,43 @@ class TraceCache:
         roots: Sequence[Any],
         expected: CacheEntry | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
-        kinds = [
-            kind for ref in self.family[:] if (x := ref()) for kind in list(x._entries.values())
+        """Trace `body`, cache the trace if it can be reused, and run it.
+
+        With `check=True`, the new trace is compared with the `expected` entry instead of being
+        cached.
+        """
+        groups = [
+            group for ref in self.related[:] if (x := ref()) for group in list(x._entries.values())
         ]
-        valid = [entry for kind in kinds for entry in kind if entry.snapshot.holds()]
+        valid = [entry for group in groups for entry in group if entry.snapshot.holds()]
         before = Snapshot(roots, self._stateful_codes) if self._stateful_codes else None
         with CodeWatcher() as watcher:
             traced = capture(body, arguments, is_reused=True)
-        # The function's own side effects, such as counting its calls, undo no other trace.
+        # The function's own side effects, such as counting its calls, invalidate no other trace.
         for other in valid:
             if not other.snapshot.has_replaced(other.captured):
                 other.snapshot.accept_changes()
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
         traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
-        # A later call could not put its own tensors into an object that is no container.
+        # A later call could not put its results into an object that is not a known container.
         if traced.escaped and (holder := traced.static.opaque_leaf()) is not None:
             traced.is_single_use = True
             problem, advice = _HIDDEN_RESULTS
             warn_once(problem.format(type(holder).__name__), advice, user_source())
-        # Code made for one call's split of the batch would cost more to compile than it saves.
+        # Compiling a graph that runs only once would cost more than it saves.
         traced.backend = None if traced.is_single_use else self.backend
-        # A first call that leaves tensors behind may be setting something up, once.
-        is_settled = key in self._entries or not (traced.escaped or traced.written)
+        # A first call that stores or writes tensors may be initialising something, so is not
+        # cached.
+        is_steady = key in self._entries or not (traced.escaped or traced.written)
         entry = CacheEntry(traced, arguments, Snapshot(roots, watcher.codes, traced.guarded_state))
         if traced.escaped:
             self._stateful_codes = watcher.codes
             if before is not None and before.has_replaced(entry.captured):
-                is_settled = False
+                is_steady = False
                 warn_once(*_CARRIED_STATE, user_source())
         if expected is None:
-            is_kept = is_settled and _is_reusable(traced, entry)
+            is_kept = is_steady and _is_reusable(traced, entry)
             self._keep(key, [entry] if is_kept else [])
             if is_kept and before is not None and before.has_stored(traced.escaped):
                 warn_once(*_KEPT_TENSOR, user_source())
@@ -281,9 +311,10 @@ class TraceCache:
         return entry.run_on(traced.operands), traced.static
 
     def _keep(self, key: Hashable, entries: list[CacheEntry]) -> None:
+        """Put `entries` first among those for `key`, and evict the oldest entries and keys."""
         with self._lock:
-            self._entries[key] = (entries + self._entries.pop(key, []))[:_MOST_TRACES_OF_A_KIND]
-            if len(self._entries) > _MOST_KINDS_OF_CALL:
+            self._entries[key] = (entries + self._entries.pop(key, []))[:_MAX_ENTRIES_PER_KEY]
+            if len(self._entries) > _MAX_KEYS:
                 del self._entries[next(iter(self._entries))]
 
 
@@ -291,13 +322,14 @@ def _is_reusable(traced: Traced, entry: CacheEntry) -> bool:
     if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
         return False
     if traced.has_guards and tracing.trace is not None:
-        return False  # only an outermost trace is sure to have recorded its guards
+        return False  # only an outermost trace is sure to have its guards in its graph
     return not _is_aliased(traced.operands, traced.written)
 
 
 def _check_unchanged(entry: CacheEntry, traced: Traced, arguments: int) -> None:
+    """Raise if a new trace differs from the cached one, though that one's guards held."""
     if entry.has_guards or traced.has_guards:
-        return  # the values that Python read may rightly lead it elsewhere
+        return  # different concretized values may rightly give a different graph
     kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
     captured = _captured(traced, arguments)
     if with_outputs(traced.graph, kept) != entry.program.graph:

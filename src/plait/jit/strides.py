@@ -1,7 +1,8 @@
-"""Compiled code for tensors that are transposed or expanded, without copying them.
+"""Running compiled code on transposed or expanded tensors without copying them.
 
-Back ends read and write contiguous memory. So the graph takes and gives each tensor with its axes
-in the order of its strides, and does the permuting itself, where a kernel gets it for nothing.
+Back ends read and write contiguous memory. So the graph is rewritten to take and return each tensor
+with its axes sorted by stride, which makes it contiguous. The permutation moves into the graph,
+where a kernel folds it into its indexing.
 """
 
 from collections.abc import Container, Sequence
@@ -15,11 +16,16 @@ from plait.ops.layout import broadcast_in_dim, permute
 from plait.tracing.core.tracer import Layout
 from plait.tracing.execute.program import Program
 
-# The axes that take up memory, from the outermost. None for a tensor that is left as it is.
+# A tensor's axes from the largest stride to the smallest, without those that are expanded. None for
+# a tensor that is left as it is.
 Order = tuple[int, ...] | None
 
 
 def _order(layout: Layout | None, may_repeat: bool) -> Order:
+    """Return the order that makes `layout` contiguous, or None if it is so already or cannot be.
+
+    Expanded axes are dropped only if `may_repeat`.
+    """
     if layout is None or layout.type.size < 2:
         return None
     shape, strides = layout.type.shape, layout.strides
@@ -35,11 +41,14 @@ def _order(layout: Layout | None, may_repeat: bool) -> Order:
 
 @dataclass(frozen=True)
 class MemoryOrderProgram:
-    """Stands for a program, on real tensors with given strides, outside forward-mode autograd."""
+    """Calls a program whose operands and results are in memory order, in place of the original.
+
+    It takes only real tensors with the strides that it was made for, outside forward-mode autograd.
+    """
 
     program: Program
-    operands: dict[int, tuple[int, ...]]
-    results: dict[int, list[int]]  # the permutation that restores each
+    operands: dict[int, tuple[int, ...]]  # the order of each, by position
+    results: dict[int, list[int]]  # the permutation that restores each, by position
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         given = list(tensors)
@@ -52,7 +61,8 @@ class MemoryOrderProgram:
         results = list(self.program(*given))
         for i, restoring in self.results.items():
             y = results[i].permute(restoring)
-            results[i] = y if y.requires_grad else y.detach()  # a view forbids some writes
+            # Autograd forbids some writes to a view.
+            results[i] = y if y.requires_grad else y.detach()
         return results
 
 
@@ -62,8 +72,12 @@ def in_memory_order(
     results: Sequence[Layout | None],
     skipped: Container[int],
 ) -> MemoryOrderProgram | None:
-    """None if there is nothing to gain. The `skipped` operands may come with other strides."""
-    # A gradient has an entry for each repeat, so a tensor that needs one must keep its shape.
+    """Specialise `program` for these operands' strides and these results' layouts.
+
+    Returns None if nothing would change. The `skipped` operands may have other strides in later
+    calls, so they are left as they are.
+    """
+    # A gradient has an element for each repeat, so a tensor that requires grad keeps those axes.
     ins = [
         None if i in skipped or x.is_contiguous() else _order(Layout.of(x), not x.requires_grad)
         for i, x in enumerate(operands)
@@ -85,6 +99,8 @@ def in_memory_order(
 
 @memoised
 def _reordered(graph: Graph, ins: tuple[Order, ...], outs: tuple[Order, ...]) -> Graph:
+    """Return `graph` with its inputs and outputs in these orders."""
+
     def apply(*inputs: Value) -> list[Value]:
         logical = [
             x if order is None else broadcast_in_dim(x, type.shape, order)

@@ -1,4 +1,8 @@
-"""Code that cannot be traced, run on real tensors and differentiated by PyTorch's autograd."""
+"""The op for code that cannot be traced, which is called with real tensors when the graph runs.
+
+A `Foreign` op holds a `Callback`. Its transforms wrap that in other callbacks: batching in a loop
+over the rows, and differentiation in a call of PyTorch's autograd.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,32 +23,36 @@ Flags = tuple[bool, ...]
 
 
 class Callback:
-    """A function from real tensors to real tensors, which autograd may watch."""
+    """A function from real tensors to a list of real tensors, which autograd can differentiate."""
 
     name: str
     source: Source | None = None
     # Whether it has a forward-mode rule of its own.
     has_jvp = False
-    # The first inputs of a kernel that has run already. Its results hang on these very tensors.
-    pinned: tuple[Tensor, ...] = ()
-    # Whether autograd must watch, because gradients reach tensors that are not among the inputs.
-    is_open = False
+    # For a callback that replays a call made earlier: that call's inputs. The autograd history of
+    # its results leads to these very tensors, so they replace its first inputs.
+    recorded_inputs: tuple[Tensor, ...] = ()
+    # Whether its results have gradients with respect to tensors that are not among its inputs.
+    # Autograd must then record it, even if no input requires grad.
+    has_other_leaves = False
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         raise NotImplementedError
 
 
 class _Derived(Callback):
+    """A callback that wraps another, and takes over its attributes."""
+
     callback: Callback
 
     def __post_init__(self) -> None:
-        for name in "name", "source", "pinned", "is_open":
+        for name in "name", "source", "recorded_inputs", "has_other_leaves":
             object.__setattr__(self, name, getattr(self.callback, name))
 
 
 @dataclass(frozen=True)
 class Looped(_Derived):
-    """`kernel` for each row of the `mapped` inputs."""
+    """Calls `callback` for each row of the `batched` inputs, and stacks the results."""
 
     callback: Callback
     batched: Flags
@@ -55,7 +63,7 @@ class Looped(_Derived):
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         size = len(inputs[self.batched.index(True)])
-        if size > 1 and not self.pinned:
+        if size > 1 and not self.recorded_inputs:
             _warn_of_loop(self.name, self.source)
         columns = [x.unbind() if m else [x] * size for x, m in zip(inputs, self.batched)]
         results = [self.callback(*row) for row in zip(*columns)]
@@ -79,6 +87,10 @@ def _changing_shape_error(callback: Callback) -> UntraceableError:
 
 
 def undefined_derivative(name: str, is_marked: bool, source: Source | None) -> RuntimeError:
+    """Return the error for differentiating a backward that has no derivative.
+
+    `is_marked` says that the backward has the `once_differentiable` decorator.
+    """
     reason = "marked with @once_differentiable" if is_marked else "not visible to autograd"
     problem = f"trying to differentiate twice a function that was {reason}: the backward of {name}."
     advice = "Write that backward with PyTorch's operators, or as a Function of its own."
@@ -86,7 +98,7 @@ def undefined_derivative(name: str, is_marked: bool, source: Source | None) -> R
 
 
 def history(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
-    """The autograd nodes behind `tensors`, but not those made before node number `since`."""
+    """Yield the autograd nodes that lead to `tensors`, from node number `since` on."""
     todo, seen = [x.grad_fn for x in tensors], set()
     while todo:
         node = todo.pop()
@@ -97,13 +109,14 @@ def history(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
 
 
 def tracked(x: Tensor) -> Tensor:
-    """`x` as a variable of its own, with its history if it has one."""
+    """Return a new tensor equal to `x` that requires grad, and keeps any history of `x`."""
     return x.view_as(x) if x.requires_grad else x.clone().requires_grad_()
 
 
 def _gradients(
     ys: Sequence[Tensor], xs: Sequence[Tensor], seeds: Sequence[Tensor], create_graph: bool
 ) -> list[Tensor]:
+    """Like `autograd.grad`, but with dense results, and zeros where there is no gradient."""
     live = [y.requires_grad for y in ys]
     found: Sequence[Any] = [None] * len(xs)
     if any(live):
@@ -114,16 +127,18 @@ def _gradients(
 
 @dataclass(frozen=True)
 class Derivative(_Derived):
-    """`(*inputs, *seeds) -> derivatives` of `kernel`, between the flagged inputs and outputs.
+    """A derivative of `callback`, as a function `(*inputs, *seeds) -> derivatives`.
 
-    Seeds and derivatives have the `leading` axes in front, and all rows share one run of `kernel`.
+    `wrt` flags the inputs that it concerns, and `of` the outputs. The seeds are tangents or
+    cotangents. Seeds and derivatives have the `leading` axes in front, and all their rows share one
+    run of `callback`.
     """
 
     callback: Callback
     wrt: Flags
     of: Flags
     leading: Shape = ()
-    # Whether it is being differentiated, so that a backward with no derivative is an error.
+    # Whether it is itself being differentiated. A backward with no derivative is then an error.
     is_strict: bool = False
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -143,19 +158,20 @@ class Derivative(_Derived):
         return [torch.stack(c).reshape((*self.leading, *c[0].shape)) for c in zip(*results)]
 
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
-        """The linear map at `inputs`, as a function of one row of seeds."""
+        """Return the linear map at `inputs`, as a function of one row of seeds."""
         raise NotImplementedError
 
     def record(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Run the kernel under autograd. Returns the flagged inputs and outputs."""
+        """Run the callback under autograd, and return the flagged inputs and outputs."""
         xs = [tracked(x) if flag else x for x, flag in zip(inputs, self.wrt)]
-        xs[: len(self.pinned)] = self.pinned
+        xs[: len(self.recorded_inputs)] = self.recorded_inputs
         ys = _strict(self.callback)(*xs)
         return list(compress(xs, self.wrt)), list(compress(ys, self.of))
 
     def backward(
         self, ys: list[Tensor], xs: list[Tensor], seeds: Sequence[Tensor], keeps_graph: bool
     ) -> list[Tensor]:
+        """Return the gradients of `ys`. If `is_strict`, raise unless they are differentiable."""
         if not self.is_strict:
             return _gradients(ys, xs, seeds, keeps_graph)
         start = _torch.next_node_number()
@@ -172,18 +188,27 @@ class Derivative(_Derived):
 
 
 def _strict(callback: Callback) -> Callback:
+    """Return `callback`, with `is_strict` set if it is a derivative or a loop over one."""
     if isinstance(callback, Looped):
         return replace(callback, callback=_strict(callback.callback))
     return replace(callback, is_strict=True) if isinstance(callback, Derivative) else callback
 
 
 class Vjp(Derivative):
+    """The reverse-mode derivative, which is one backward pass of autograd."""
+
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
         xs, ys = self.record(inputs)
         return lambda seeds: self.backward(ys, xs, seeds, keeps_graph)
 
 
 class Jvp(Derivative):
+    """The forward-mode derivative.
+
+    It uses the callback's own rule if there is one, else the backward of its backward, and else the
+    Jacobian, built row by row.
+    """
+
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
         if self.callback.has_jvp:
             return lambda seeds: self._by_own_rule(inputs, seeds)
@@ -204,9 +229,9 @@ class Jvp(Derivative):
         return [torch.zeros_like(y) if t is None else t for y, t in pairs]
 
     def _transposed(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
-        """The backward of the backward, if it passes the test <u, J v> = <Jᵀ u, v>.
+        """Return the backward of the backward, or None unless <u, J v> = <Jᵀ u, v> for random u, v.
 
-        A backward that leaves PyTorch hides all or part of itself from autograd.
+        The test is needed because autograd does not see the parts of a backward that leave PyTorch.
         """
         generator = torch.Generator().manual_seed(0)
         us, vs = (
@@ -214,20 +239,22 @@ class Jvp(Derivative):
             for side in (ys, xs)
         )
         try:
-            pulled = self.backward(ys, xs, [u.requires_grad_() for u in us], True)
-            pushed = _gradients(pulled, us, vs, False)
+            u_times_j = self.backward(ys, xs, [u.requires_grad_() for u in us], True)
+            j_times_v = _gradients(u_times_j, us, vs, False)
         except RuntimeError:
             return None
         left, right = (
             torch.cat([(a.conj() * b).real.flatten().cpu() for a, b in zip(*pair)]).detach()
-            for pair in ((us, pushed), (pulled, vs))
+            for pair in ((us, j_times_v), (u_times_j, vs))
         )
         tolerance = 100 * max(torch.finfo(x.dtype).eps for x in (*xs, *ys))
         if not (left.sum() - right.sum()).abs() <= tolerance * (left.norm() + right.norm()):
             return None
-        return lambda seeds: _gradients(pulled, us, seeds, keeps_graph)
+        return lambda seeds: _gradients(u_times_j, us, seeds, keeps_graph)
 
     def _row_by_row(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
+        """Return the product with the Jacobian, which takes a backward pass for each row."""
+
         def rows_of(y: Tensor) -> Iterator[list[Tensor]]:
             for position in range(y.numel()):
                 unit = y.new_zeros(y.shape)
@@ -243,14 +270,14 @@ class Jvp(Derivative):
             flat = torch.view_as_complex(flat.view(-1, 2)) if y.is_complex() else flat
             return flat.reshape(y.shape).to(y.dtype)
 
-        # For one tangent the Jacobian is never held whole.
+        # For a single tangent, each row is used as it is made, so the Jacobian is never stored.
         blocks = [list(rows_of(y)) if self.leading else rows_of(y) for y in ys]
         return lambda seeds: [product(rows, y, seeds) for rows, y in zip(blocks, ys)]
 
 
 @dataclass(frozen=True)
 class Foreign(VjpOp):
-    """One call of `kernel`. Its derivatives run it again, under autograd."""
+    """One call of `callback`. Each of its derivatives calls it again, under autograd."""
 
     callback: Callback = field(repr=False)
     results: tuple[Type, ...] = field(repr=False)
@@ -265,7 +292,9 @@ class Foreign(VjpOp):
 
     @property
     def autograd_agrees(self) -> bool:
-        return bool(self.callback.pinned)  # any other would leave the history of its own variables
+        # Any other callback would leave the history of the temporary tensors that it
+        # differentiates.
+        return bool(self.callback.recorded_inputs)
 
     def infer(self, *inputs: Type) -> list[Type]:
         return list(self.results)
@@ -274,13 +303,15 @@ class Foreign(VjpOp):
         if self.results and all(type.size == 0 for type in self.results):
             return [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in self.results]
         callback = self.callback
-        is_watched = torch.is_grad_enabled() and bool(callback.pinned)
-        is_watched = is_watched and (callback.is_open or any(x.requires_grad for x in inputs))
-        with torch.inference_mode(False), torch.set_grad_enabled(is_watched):
+        is_recorded = torch.is_grad_enabled() and bool(callback.recorded_inputs)
+        is_recorded = is_recorded and (
+            callback.has_other_leaves or any(x.requires_grad for x in inputs)
+        )
+        with torch.inference_mode(False), torch.set_grad_enabled(is_recorded):
             results = callback(*inputs)
         if tuple(map(Type.of, results)) != self.results:
             raise _changing_shape_error(callback)
-        return results if is_watched else [y.detach() for y in results]
+        return results if is_recorded else [y.detach() for y in results]
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         callback = self.callback

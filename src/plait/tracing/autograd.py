@@ -1,4 +1,8 @@
-"""PyTorch's autograd, called from inside a traced function."""
+"""Overrides for code that uses PyTorch's autograd inside a traced function.
+
+Autograd records on tracers, so a backward pass is traced like any other code. These overrides deal
+with histories and leaves from outside the trace, with batched gradients, and with hooks.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -21,27 +25,27 @@ from plait.tracing.mapping import map_examples
 _Tensor: Any = Tensor  # for its descriptors
 
 
-def _traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call `func` with the function mode still on, since the user's backward code runs in it."""
+def _call_traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call `func` with the function mode on again, since it runs the user's backward code."""
     trace.require_tape()
     with Recording(trace):
         return redispatch_function(func, (), args, kwargs)
 
 
-def _listed(tensors: Any) -> list[Any]:
+def _as_list(tensors: Any) -> list[Any]:
     return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
 
 
 @overrides(torch.autograd.grad)
 def _grad(trace: Trace, func: Any, outputs: Any, inputs: Any, **options: Any) -> Any:
     if options.pop("is_grads_batched", False):
-        return _grad_by_rows(trace, func, outputs, inputs, options)
+        return _batched_grad(trace, func, outputs, inputs, options)
     if not all(isinstance(y, Tracer) for y in outputs):
-        _borrow_history(trace, options)
+        _use_outer_history(trace, options)
     try:
-        return _traced(trace, func, outputs, inputs, **options)
+        return _call_traced(trace, func, outputs, inputs, **options)
     except RuntimeError as error:
-        if _torch.is_unused_input_error(error) and _is_mapped(trace, inputs):
+        if _torch.is_unused_input_error(error) and _is_batched(trace, inputs):
             problem = (
                 "vmap: one of the differentiated Tensors appears to not have been used in the "
                 "graph. Rows of tensors that were computed outside are not linked to each other."
@@ -54,13 +58,18 @@ def _grad(trace: Trace, func: Any, outputs: Any, inputs: Any, **options: Any) ->
         raise
 
 
-def _borrow_history(trace: Trace, options: dict[str, Any]) -> None:
-    """A graph from outside belongs to this call alone, and each group of examples walks it."""
+def _use_outer_history(trace: Trace, options: dict[str, Any]) -> None:
+    """Prepare for a backward pass through an autograd graph that was made outside the trace.
+
+    That graph belongs to this call alone. It must be retained, since each group of a split batch
+    goes through it.
+    """
     trace.mark_single_use()
     options["retain_graph"] = True
 
 
-def _is_mapped(trace: Trace, tensors: Sequence[Any]) -> bool:
+def _is_batched(trace: Trace, tensors: Sequence[Any]) -> bool:
+    """Return whether one of `tensors` is a row of a batched operand, at any level."""
     storages = [x.traced_view.storage for x in tensors if isinstance(x, Tracer)]
     return any(
         operand.is_batched and operand.view.storage in storages
@@ -69,15 +78,16 @@ def _is_mapped(trace: Trace, tensors: Sequence[Any]) -> bool:
     )
 
 
-def _grad_by_rows(trace: Trace, func: Any, outputs: Any, inputs: Any, options: Any) -> Any:
-    seeds = _listed(options["grad_outputs"])
+def _batched_grad(trace: Trace, func: Any, outputs: Any, inputs: Any, options: Any) -> Any:
+    """Implement `is_grads_batched=True` as a `vmap` over the seeds."""
+    seeds = _as_list(options["grad_outputs"])
     options = {**options, "retain_graph": True}
 
-    def one_row(*rows: Tensor) -> tuple[list[Tensor], _Found]:
+    def one_row(*rows: Tensor) -> tuple[list[Tensor], _HasGradient]:
         rest = iter(rows)
         given = [None if seed is None else next(rest) for seed in seeds]
         grads = func(outputs, inputs, **{**options, "grad_outputs": given})
-        return [g for g in grads if g is not None], _Found(g is not None for g in grads)
+        return [g for g in grads if g is not None], _HasGradient(g is not None for g in grads)
 
     with Recording(trace):
         batches = [seed for seed in seeds if seed is not None]
@@ -86,8 +96,8 @@ def _grad_by_rows(trace: Trace, func: Any, outputs: Any, inputs: Any, options: A
     return tuple(next(rest) if flag else None for flag in found)
 
 
-class _Found(tuple[bool, ...]):
-    """Which inputs have a gradient."""
+class _HasGradient(tuple[bool, ...]):
+    """Which inputs have a gradient, in the form of `mapping.Results`."""
 
     @property
     def unbatched(self) -> list[bool]:
@@ -106,18 +116,18 @@ def _tensor_backward(
 
 @overrides(torch.autograd.backward)
 def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
-    """A leaf outside the trace gets its `.grad` by a write, which `vmap` does for each example."""
+    """Accumulate into a leaf from outside the trace by a write, which each example makes."""
     if options.get("inputs") is not None:
-        leaves = _listed(options["inputs"])
+        leaves = _as_list(options["inputs"])
     else:
-        leaves = [node.variable for node in history(_listed(tensors)) if hasattr(node, "variable")]
+        leaves = [node.variable for node in history(_as_list(tensors)) if hasattr(node, "variable")]
     for leaf in leaves:
         home = leaf.traced_view.storage.trace if isinstance(leaf, Tracer) else None
         if home is trace or not leaf.is_leaf:
             continue
         if any(level.options.order < 0 for level in trace.lineage()):
             raise NeedsRealTensors("A rule that accumulates into .grad")
-        _borrow_history(trace, options)
+        _use_outer_history(trace, options)
         if leaf.grad is None:
             with Recording(home) if home else untraced():
                 leaf.grad = torch.zeros_like(leaf)
@@ -125,11 +135,12 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
             if level is home:
                 break
             if level.options.batch is not None:
-                # A write that is the same for all examples would be made only once.
+                # `vmap` would make a write that is the same for all examples only once. So make
+                # this one depend on the example.
                 with torch.no_grad():
                     index = example_index(level, leaf.device)
                     leaf.grad.copy_(torch.where(index >= 0, leaf.grad, 0))
-    _traced(trace, func, tensors, **options)
+    _call_traced(trace, func, tensors, **options)
 
 
 @overrides(Tensor.register_hook)
@@ -140,8 +151,11 @@ def _register_hook(trace: Trace, func: Any, x: Tensor, hook: Any) -> Any:
 
 @overrides(_Tensor.grad_fn.__get__)
 def _grad_fn(trace: Trace, func: Any, x: Tensor) -> Any:
-    """Code that holds a node can hang a hook on it, as `Module.register_backward_hook` does."""
-    reader = sys._getframe(2).f_code  # past the mode's handler
+    """Assume a hook if the code that reads `grad_fn` also names a method that registers one.
+
+    `Module.register_backward_hook` does so, and no mode sees a method of an autograd node.
+    """
+    reader = sys._getframe(2).f_code  # the caller of the mode's handler
     if not {"register_hook", "register_prehook"}.isdisjoint(reader.co_names):
         _note_hook(x)
     return func(x)

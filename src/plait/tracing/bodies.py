@@ -1,4 +1,8 @@
-"""Tracing the branches of a `cond` and the bodies of loops, whose arguments are placeholders."""
+"""Tracing the branches of a `cond` and the bodies of loops.
+
+A body's arguments are placeholders: its graph must be valid for any values of them. A body that
+needs a value, or that writes to an outer tensor, runs under Python's own control flow instead.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,30 +25,31 @@ from plait.transforms.control.assembly import Part
 from plait.transforms.control.base import with_inputs
 from plait.transforms.finishing import with_outputs
 
-# A function that recurses through a branch ends only if it is given values.
-_DEEPEST_NESTING = 32
+# Tracing a function that recurses through a branch would never end, since both branches are traced.
+_MAX_NESTING = 32
 
 
 class NeedsPython(NamedTuple):
-    """Why a body cannot be one graph. Python's own control flow then stands in for the op."""
+    """Why a body cannot be one graph, so that Python's own control flow must replace the op."""
 
     reason: str
     source: Source | None
 
 
 def is_recording() -> bool:
-    """Whether a graph is being made, by plait or by `make_fx`. If not, Python can decide."""
+    """Return whether plait or `make_fx` is making a graph. If not, Python can take the branch."""
     return tracing.trace is not None or _torch.is_making_fx()
 
 
 def placeholder(type: Type, requires_grad: bool) -> Tensor:
-    """An argument for a body that stands for the values of all steps."""
+    """Return an uninitialised tensor to trace a body with. Its values are never read."""
     with untraced():
         blank = torch.empty(type.shape, dtype=type.dtype, device=type.device)
         return blank.requires_grad_(requires_grad and type.is_differentiable)
 
 
 def mutation_error(title: str) -> RuntimeError:
+    """Return the error for a body that writes to its argument. `title` names the transform."""
     problem = f"{title}: a function that it was given writes in place to its operand."
     return RuntimeError(located(problem, "Clone the operand first, or compute a new tensor."))
 
@@ -55,11 +60,14 @@ def trace_body(
     arguments: Sequence[Tensor],
     draw: Callable[[Trace, Draw], Tensor] | None = None,
 ) -> Traced | NeedsPython:
-    """Trace `body` for any values of `arguments`. `draw` makes its random numbers, in a loop."""
+    """Trace `body` for any values of `arguments`, or say why that is not possible.
+
+    `title` opens error messages. In a loop, `draw` makes the body's random numbers.
+    """
     outer = list(tracing.trace.lineage()) if tracing.trace else []
-    if sum(trace.options.control_flow is not None for trace in outer) >= _DEEPEST_NESTING:
+    if sum(trace.options.control_flow is not None for trace in outer) >= _MAX_NESTING:
         return NeedsPython("recurses", user_source())
-    nested = ControlFlowBody(len(arguments), draw)
+    control_flow = ControlFlowBody(len(arguments), draw)
 
     def guarded(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
         trace = tracing.trace
@@ -67,23 +75,24 @@ def trace_body(
         try:
             return body(*tracers)
         except Exception as error:
-            # What Python did with a value, it might never do where the body really runs.
-            lacks = (
+            # After Python has read a value, an error may come from a path that would never be taken
+            # where the body really runs. So let Python's control flow decide.
+            needs_values = (
                 isinstance(error, ConcretizationError)
                 or needs_real_tensors(error)
-                or nested.needed_value_at
+                or control_flow.needed_value_at
             )
-            if not (lacks or trace.findings.has_guards):
+            if not (needs_values or trace.findings.has_guards):
                 raise
-            nested.needed_value_at = nested.needed_value_at or user_source()
+            control_flow.needed_value_at = control_flow.needed_value_at or user_source()
             return [], ConcretizationError
 
-    traced = capture(guarded, arguments, control_flow=nested)
+    traced = capture(guarded, arguments, control_flow=control_flow)
     _materialize_escaped(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)
-    if nested.needed_value_at or traced.static is ConcretizationError:
-        return NeedsPython("needs the value of a tensor", nested.needed_value_at)
+    if control_flow.needed_value_at or traced.static is ConcretizationError:
+        return NeedsPython("needs the value of a tensor", control_flow.needed_value_at)
     if traced.written:
         return NeedsPython("writes to a tensor from outside", user_source())
     traced.graph = with_outputs(traced.graph, traced.output_flags([True] * traced.num_results))
@@ -91,9 +100,9 @@ def trace_body(
 
 
 def _materialize_escaped(traced: Traced, arguments: int) -> None:
-    """Give values to the tensors that were kept aside and are the same in every step.
+    """Give values to the escaped tracers that do not depend on the body's arguments.
 
-    Lazy caches and `weight_norm` keep such tensors. The others have no value outside.
+    Lazy caches and `weight_norm` store such tensors. The other tracers have no one value outside.
     """
     if not traced.escaped:
         return
@@ -112,9 +121,10 @@ def _materialize_escaped(traced: Traced, arguments: int) -> None:
 def call_bodies(
     assemble: Callable[..., Graph], own: Sequence[Tensor], bodies: Sequence[Traced], arguments: int
 ) -> Sequence[Tensor]:
-    """Record the op that `assemble` makes of `bodies`, which each take that many `arguments`.
+    """Call the control-flow op that `assemble` makes of `bodies`, and return its results.
 
-    It is given the op's `own` operands, and then all that the bodies close over.
+    Each body takes `arguments` arguments. The op takes its `own` operands, and then each tensor
+    that a body captured.
     """
     floats = [number for body in bodies for number in body.floats]
     captured = {id(x): x for body in bodies for x in _captured(body, arguments)}
@@ -131,6 +141,7 @@ def call_bodies(
 
 
 def _captured(body: Traced, arguments: int) -> list[Tensor]:
+    """Return the tensors that `body` captured, without the draws that a scan slices."""
     return [
         x
         for x, is_slice in zip(body.operands[arguments:], body.batched[arguments:])
@@ -139,7 +150,7 @@ def _captured(body: Traced, arguments: int) -> list[Tensor]:
 
 
 def draw_in_scan(length: int, trace: Trace, draw: Draw) -> Tensor:
-    """In a scan: draw for all steps at once, and take the step's slice as one more argument."""
+    """Draw for all steps of a scan at once, and return this step's slice as a new input."""
     if draw.is_data_dependent:
         raise ConcretizationError
     outcome = outcome_of(trace.parent, replace(draw, leading=(length, *draw.leading)))

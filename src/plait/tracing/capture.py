@@ -1,4 +1,8 @@
-"""Tracing one call of a function, and giving the outside world the effects that it had."""
+"""Tracing one call of a function into a graph, and applying its side effects when that runs.
+
+A graph is pure. A write to an outer tensor becomes an extra output, which is copied back. So does
+each tracer that escaped, for example into a cache: it is turned into the real tensor.
+"""
 
 import contextlib
 import sys
@@ -29,16 +33,18 @@ from plait.transforms.analysis import Flags, outputs_depending_on, pick
 from plait.transforms.finishing import with_outputs
 from plait.transforms.simplify import simplify
 
-# Takes a tracer for each argument. Returns tensors, and whatever else the caller wants to keep.
+# A function to trace. It takes a tracer for each argument, and returns a list of tensors and one
+# static object, which is passed on as it is.
 Body = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
 @dataclass
 class Traced:
-    """A function's graph, with what it needs to run.
+    """The result of tracing a function: its graph, and what is needed to run it.
 
-    The graph takes `numbers`, then `operands`: the arguments first, then what was captured.
-    It returns the function's `results`, then new values for `written` operands and `survivors`.
+    The graph takes `floats`, then `operands`: the arguments first, then what was captured. It
+    returns the function's results, then the new values of the `written` operands, then the values
+    of the `escaped` tracers. The other fields come from the trace's bindings and findings.
     """
 
     graph: Graph
@@ -46,32 +52,33 @@ class Traced:
     operands: list[Tensor]
     batched: Flags  # for each operand
     num_results: int
-    written: dict[int, bool]  # operand's position, and whether autograd saw the write
-    escaped: list[Tracer]  # tracers that the user's code kept
-    static: Any
+    written: dict[int, bool]  # by position, whether autograd recorded the write
+    escaped: list[Tracer]  # tracers that the user's code still refers to
+    static: Any  # the second result of the `Body`
     backend: Choice
     has_guards: bool
     is_single_use: bool
-    draws: dict[int, Any]  # the position of each random operand, and how to draw it again
+    draws: dict[int, Any]  # the `Draw` of each random operand, by position
     read_versions: list[tuple[Tensor, int]]
     guarded_state: list[Any]
     layouts: list[Layout | None]  # of the results
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
-        """Flags for the graph's inputs, given those for the first operands."""
+        """Return a flag for each input of the graph, given those for the first operands."""
         rest = len(self.operands) - len(operands)
         return (False,) * len(self.floats) + tuple(operands) + (False,) * rest
 
     def output_flags(self, results: Sequence[bool]) -> Flags:
-        """Flags for the graph's outputs, given those for the first results."""
+        """Return a flag for each output of the graph, given those for the first results."""
         return tuple(results) + (False,) * (len(self.graph.outputs) - len(results))
 
     def run(
         self, graph: Graph, extra: Sequence[Tensor] = (), skip: int = 0
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Run a transform of the graph that appends inputs and outputs to it, with its effects.
+        """Run `graph`, a transform of this one that may append inputs and outputs to it.
 
-        Returns the function's results but for the first `skip`, and the appended outputs.
+        `extra` are the appended inputs. This applies the side effects, and returns the function's
+        results without the first `skip`, and the appended outputs.
         """
         if skip:
             graph = with_outputs(graph, (False,) * skip + (True,) * (len(graph.outputs) - skip))
@@ -82,6 +89,7 @@ class Traced:
         return outputs[:results], outputs[own:]
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
+        """Write back the operands and materialize the escaped tracers, from the graph's outputs."""
         write_back(self.operands, self.written, values)
         for escaped, value in zip(self.escaped, values[len(self.written) :]):
             materialize(escaped, value)
@@ -89,13 +97,14 @@ class Traced:
 
 
 def clone_written(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[Tensor]:
-    """The operands, with copies of those to be overwritten, since autograd may save them."""
+    """Return the operands, with clones of those to be overwritten, since autograd may save them."""
     if not written:
         return operands
     return [x.clone() if i in written else x for i, x in enumerate(operands)]
 
 
 def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequence[Tensor]) -> None:
+    """Copy the `new` values into the `written` operands. Autograd records what it recorded then."""
     for (i, is_recorded), value in zip(written.items(), new):
         with torch.set_grad_enabled(is_recorded and torch.is_grad_enabled()):
             if is_recorded or operands[i].requires_grad:
@@ -118,8 +127,13 @@ def capture(
 ) -> Traced:
     """Trace `body` on `arguments`, or with a `batch` on one row of each.
 
-    If they are `differentiated` they require grad inside, whatever they do outside.
-    `is_forward` says that the graph will be differentiated in forward mode.
+    If the arguments are `differentiated`, they require grad inside whatever they do outside.
+    `is_forward` says that the graph will be differentiated in forward mode. `TraceOptions`
+    describes the other options.
+
+    `body` may run up to three times. Forward mode traces it again if it turns out to need
+    autograd's tape. An outermost trace runs it eagerly if it needs real tensors, but under `vmap`
+    that is left to the caller.
     """
     if torch.jit.is_tracing():
         problem = "torch.jit.trace cannot record a transform."
@@ -139,7 +153,7 @@ def capture(
         forbids_draws=forbids_draws,
     )
     parent = tracing.trace
-    # Another attempt must draw what eager code draws. A `vmap` keeps its outcomes instead.
+    # A second attempt must draw the same random numbers. A `vmap` keeps its outcomes instead.
     state = torch.get_rng_state() if batch is None and parent is None else None
     try:
         try:
@@ -165,8 +179,9 @@ def _rewind(state: Tensor | None) -> None:
 
 
 def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
+    """Make one attempt at tracing `body`, and close `trace`."""
     if trace.options.batch is not None:
-        trace.options.batch.draw_count = 0  # a second attempt meets the same random numbers
+        trace.options.batch.draw_count = 0  # a second attempt reuses the outcomes
     try:
         trace.frame = sys._getframe()
         try:
@@ -178,7 +193,7 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
             raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, results, layouts, static)
     except Exception:
-        # A cache that the function filled must not be left with tensors that have no value.
+        # Do not leave tracers without a value in a cache that the function filled.
         unknown = [
             x.value
             for i, x in enumerate(trace.bindings.operands)
@@ -194,16 +209,21 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
 def _record(
     trace: Trace, body: Body, arguments: Sequence[Tensor]
 ) -> tuple[list[Value], list[Layout | None], Any]:
-    """A frame of its own, so that afterwards only the user's code can hold a tracer."""
+    """Call `body` on tracers, and return its results' values and layouts, and its static result.
+
+    This is a function of its own so that, once it returns, only the user's code can refer to a
+    tracer.
+    """
     since = _torch.next_node_number()
-    tracers = [_enter(trace, x, trace.options.arguments_require_grad) for x in arguments]
+    tracers = [_argument_tracer(trace, x, trace.options.arguments_require_grad) for x in arguments]
     results, static = body(*tracers)
     require_traceable(trace)
     layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
     return read_results(trace, tracers, results, since), layouts, static
 
 
-def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
+def _argument_tracer(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
+    """Add `argument` as an operand, and return its tracer."""
     with _torch.without_torch_function():
         view = trace.add_operand(argument, is_batched=trace.options.batch is not None)
         if not argument.requires_grad:
@@ -211,11 +231,11 @@ def _enter(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
             tracer.requires_grad = differentiated and view.layout.type.is_differentiable
             return tracer
         with torch.enable_grad():
-            return _link(view, argument)
+            return _link_history(view, argument)
 
 
-class _Link(torch.autograd.Function):
-    """An argument's tracer, joined to the argument's history for `autograd.grad` to follow."""
+class _LinkHistory(torch.autograd.Function):
+    """Connects an argument's tracer to the argument's history, for `autograd.grad` to follow."""
 
     @staticmethod
     def forward(ctx: Any, view: Any, argument: Tensor) -> Tensor:
@@ -231,16 +251,17 @@ class _Link(torch.autograd.Function):
         trace.mark_single_use()  # the history outside belongs to this call's arguments
         if trace.options.batch is None:
             return None, cotangent
+        # The argument is the whole batch, of which this example's cotangent is one row.
         rows = torch.arange(trace.options.batch.size, device=cotangent.device)
         is_own = rows == concretization.example_index(trace, cotangent.device)
         return None, torch.where(is_own.view(-1, *[1] * cotangent.ndim), cotangent, 0)
 
 
-_link = _torch.direct_apply(_Link)
+_link_history = _torch.direct_apply(_LinkHistory)
 
 
 def _forget_traced_history(trace: Trace) -> None:
-    """A write gave the outer tensor a `grad_fn` that is full of this trace's tracers."""
+    """Detach each outer tensor to which a traced write gave a `grad_fn`, which holds tracers."""
     for operand in trace.bindings.operands:
         if operand.is_written and not operand.had_history and operand.tensor.requires_grad:
             with _torch.without_torch_function(), _torch.no_dispatch():
@@ -250,6 +271,7 @@ def _forget_traced_history(trace: Trace) -> None:
 def _finish(
     trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
 ) -> Traced:
+    """Return the `Traced` for a trace, with its side effects as extra outputs of the graph."""
     operands = trace.bindings.operands
     written = {i: x.view.storage.is_recorded for i, x in enumerate(operands) if x.is_written}
     outputs = results + [operands[i].view.storage.value for i in written]
@@ -258,7 +280,7 @@ def _finish(
     escaped = trace.live_tracers()
     kept = [tracer.traced_view.read() for tracer in escaped]
     if escaped and trace.options.batch is not None:
-        # One that differs between examples has no value outside, and stays a dead tracer.
+        # A tracer that differs between examples has no one value outside, so it stays a tracer.
         flags = (False,) * len(trace.bindings.floats) + batched
         unbatched = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
         escaped, kept = pick(escaped, unbatched), pick(kept, unbatched)
@@ -273,7 +295,7 @@ def _finish(
         static,
         trace.findings.backend,
         trace.findings.has_guards,
-        # A guard may miss on one rank alone, after collectives that it would then repeat.
+        # A guard may fail on one rank alone, which would then repeat the collectives before it.
         trace.findings.is_single_use
         or (trace.findings.has_guards and trace.findings.has_collectives),
         trace.bindings.draws,
@@ -285,5 +307,5 @@ def _finish(
 
 @memoised
 def varying_outputs(graph: Graph, batched: Flags) -> Flags:
-    """Which outputs may differ between examples."""
+    """Return which outputs depend on the `batched` inputs, once the graph is simplified."""
     return outputs_depending_on(simplify(graph), batched)

@@ -1,4 +1,9 @@
-"""Tracing a function for one example and running it for all: once, or once for each path."""
+"""Tracing a function for one example of a `vmap`, and running the graph for all examples.
+
+Usually one trace is valid for the whole batch. If Python reads a value that differs between
+examples, it is valid only for a group of them. The function is then traced again for the rest,
+until none are left, and the groups' results are put back in order.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
@@ -12,7 +17,7 @@ from plait.tracing.core.functionalization import shares_memory
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
-from plait.tracing.execute.concretization import common_size, padded
+from plait.tracing.execute.concretization import bucket_size, padded
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
 from plait.transforms.laplacian.traces import mapped_graph
@@ -20,13 +25,14 @@ from plait.transforms.sharding import sharded_graph
 
 
 class Results(Protocol):
-    """What the function returns beside its tensors."""
+    """The static result of a mapped function: everything that it returns apart from tensors."""
 
     @property
     def unbatched(self) -> list[bool]:
-        """For each tensor, whether it is passed on as it is, with no mapped axis."""
+        """For each tensor, whether it is returned as it is, with no batch axis."""
 
-    def agrees_with(self, other: Self) -> bool: ...
+    def agrees_with(self, other: Self) -> bool:
+        """Return whether two groups of examples returned the same, apart from tensors."""
 
 
 R = TypeVar("R", bound=Results)
@@ -40,12 +46,12 @@ def map_examples(
     chunk: int | None,
     sharding: Sharding | None = None,
 ) -> tuple[Sequence[Tensor], R]:
-    """`body` on each row of the `batches`, with its tensors stacked along axis 0.
+    """Apply `body` to each row of `batches`. Return its tensors, stacked, and its static result.
 
-    If the `sharding` reduces, that axis may hold partial sums instead, in any order.
+    If `sharding` reduces, axis 0 may hold partial sums instead of the examples, in any order.
     """
     size = batches[0].shape[0]
-    todo: Tensor | None = None  # the examples that no trace has spoken for; at first, all
+    todo: Tensor | None = None  # the examples that are left; None at first, for all
     groups: list[tuple[Tensor, Sequence[Tensor]]] = []
     accesses: list[_Accesses] = []
     outcomes: dict[Any, list[Any]] = {}
@@ -62,7 +68,7 @@ def map_examples(
         except Exception as error:
             if not size or not should_run_eagerly(error):
                 raise
-            return _in_a_loop(body, batches, randomness)
+            return _map_eagerly(body, batches, randomness)
         if todo is None and batch.active is None:
             return tensors, traced.static
         with untraced():
@@ -76,11 +82,11 @@ def map_examples(
             results = traced.static
         else:
             _check_alike(results, groups[0][1], traced.static, tensors)
-        todo = _with_stale_examples(rest, groups, accesses, traced, done)
+        todo = _requeue_stale(rest, groups, accesses, traced, done)
         groups.append((done, tensors))
         accesses.append(_Accesses.of(traced))
     if sharding and sharding.reduce:
-        return _joined(groups, results.unbatched), results
+        return _concatenated(groups, results.unbatched), results
     return _in_original_order(groups, results.unbatched), results
 
 
@@ -95,9 +101,9 @@ def _without(x: Tensor, rows: Tensor) -> Tensor:
 
 
 class _Accesses(NamedTuple):
-    """What a group of examples did to the tensors outside."""
+    """What one group of examples did to tensors from outside."""
 
-    unbatched: list[Tensor]  # those that it read or wrote, and that all examples share
+    unbatched: list[Tensor]  # the unbatched ones that it read or wrote
     has_written: bool
 
     @staticmethod
@@ -106,10 +112,14 @@ class _Accesses(NamedTuple):
         return _Accesses(unbatched, bool(traced.written))
 
 
-def _with_stale_examples(
+def _requeue_stale(
     todo: Tensor, groups: list[Any], earlier: list[_Accesses], traced: Traced, writer: Tensor
 ) -> Tensor:
-    """Take back the examples that ran ahead of a write that they would see in a loop."""
+    """Queue finished examples again if an earlier example has since written to what they read.
+
+    In a loop they would have seen that write. `traced` is the latest trace, and `writer` holds its
+    examples. This removes the stale examples from `groups`, and returns `todo` with them added.
+    """
     written = [traced.operands[i] for i in traced.written if not traced.batched[i]]
     for at, (accesses, (done, tensors)) in enumerate(zip(earlier, groups) if written else ()):
         with untraced():
@@ -129,7 +139,8 @@ def _with_stale_examples(
     return todo
 
 
-def _in_a_loop(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[list[Tensor], Any]:
+def _map_eagerly(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[list[Tensor], Any]:
+    """Run `body` eagerly on each row, and stack the results as `map_examples` does."""
     groups = []
     for i, (tensors, results) in enumerate(run_in_loop(body, batches, randomness)):
         rows = [
@@ -143,17 +154,18 @@ def _in_a_loop(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[l
 
 
 def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
-    """Run the trace for the examples that it holds for."""
+    """Run the trace for the examples that it is valid for, and apply its side effects."""
     batched = traced.input_flags(traced.batched)
     is_outer = [not traced.batched[i] for i in traced.written]
     unbatched = (*traced.static.unbatched, *is_outer, *[True] * len(traced.escaped))
     varying = varying_outputs(traced.graph, batched) if any(unbatched) else unbatched
+    # The outputs that should be the same for all examples, and are not.
     clashes = [a and b for a, b in zip(unbatched, varying)]
     if any(clashes[: traced.num_results]):
         problem = "vmap: the function can not return a BatchedTensor when out_dim is None"
         advice = "Give that result an integer out_dim."
         raise ValueError(located(f"{problem}, and a result differs between examples.", advice))
-    # Where Python decided by an example's value, the example may have chosen to write.
+    # If Python branched on an example's value, only some examples may write to an outer tensor.
     if any(clashes) or (batch.has_concretized and any(is_outer)):
         _one_at_a_time(batch)
 
@@ -164,7 +176,7 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
     is_unstacked = tuple(a and not b for a, b in zip(unbatched, clashes))
     summed, count = 0, size
     if batch.is_split and batch.sharding is None and tracing.trace is None:
-        size = common_size(count)
+        size = bucket_size(count)
         operands = [padded(x, 0, size) if m else x for x, m in zip(operands, traced.batched)]
     if batch.sharding and batch.sharding.ranks and size:
         summed = traced.num_results if batch.sharding.reduce else 0
@@ -190,7 +202,7 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
 
 
 def _one_at_a_time(batch: Batch) -> None:
-    """Each example must see what the one before it wrote to a tensor that they share."""
+    """Narrow the batch to its first example, so that the next one sees what it wrote."""
     _warn_of_shared_write(user_source())
     with untraced():
         batch.active = (torch.arange(batch.size) if batch.active is None else batch.active)[:1]
@@ -205,6 +217,7 @@ def _warn_of_shared_write(source: Source | None) -> None:
 
 
 def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[Tensor]) -> None:
+    """Raise unless the results of two groups of examples can be stacked."""
     if not first.agrees_with(other):
         problem = (
             "vmap: the function must only return Tensors, or what is the same for all examples."
@@ -226,14 +239,16 @@ def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[
 
 
 def _in_original_order(groups: list[tuple[Tensor, Any]], unbatched: list[bool]) -> list[Tensor]:
+    """Concatenate the groups' results, and sort the rows by example."""
     with untraced():
         done = torch.cat([done for done, _ in groups])
         order = torch.empty_like(done).scatter_(0, done, torch.arange(len(done)))
     return [
-        y if flag else _take(y, order) for y, flag in zip(_joined(groups, unbatched), unbatched)
+        y if flag else _take(y, order)
+        for y, flag in zip(_concatenated(groups, unbatched), unbatched)
     ]
 
 
-def _joined(groups: list[tuple[Tensor, Any]], unbatched: list[bool]) -> list[Tensor]:
+def _concatenated(groups: list[tuple[Tensor, Any]], unbatched: list[bool]) -> list[Tensor]:
     columns = zip(*[tensors for _, tensors in groups])
     return [parts[0] if flag else torch.cat(parts) for parts, flag in zip(columns, unbatched)]

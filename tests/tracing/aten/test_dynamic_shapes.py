@@ -1,4 +1,4 @@
-"""Operators whose shapes depend on values, and the loop that serves an operator with no rule."""
+"""Operators whose shapes depend on values, and the loop for an operator with no batching rule."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Sparse matrices that a function closes over, against their dense twins."""
+"""Sparse matrices that a function closes over, against the same matrices made dense."""
 
 import pytest
 import torch

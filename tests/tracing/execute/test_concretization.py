@@ -115,7 +115,7 @@ def test_under_vmap_in_both_orders(fn):
 
 
 @cases
-def test_under_two_maps(fn):
+def test_under_two_vmaps(fn):
     xs, scales = batch()[:3], torch.tensor([1.0, -0.5, 1.0])
     ours = plait.vmap(lambda s: plait.vmap(lambda x: fn(s * x) + fn(x) + fn(s * xs[0]))(xs))
     want = loop(lambda s: loop(lambda x: fn(s * x) + fn(x) + fn(s * xs[0]), xs), scales)
@@ -124,7 +124,7 @@ def test_under_two_maps(fn):
 
 @cases
 @pytest.mark.parametrize("backend", ["aten", "native"])
-def test_a_compiled_trace_never_serves_another_path(fn, backend):
+def test_a_compiled_trace_is_not_reused_for_another_branch(fn, backend):
     xs, compiled = batch(), plait.compile(fn, backend)
     check(loop(compiled, xs), loop(fn, xs))
     check(loop(derivative(compiled), xs[:2]), loop(derivative(fn), xs[:2]))
@@ -176,7 +176,7 @@ def test_writes_behind_an_if_happen_as_in_a_loop(fn, is_compiled):
         check(ours, theirs)
 
 
-def test_a_missed_guard_leaves_no_write_behind():
+def test_a_failed_guard_leaves_no_write_behind():
     def step(x, total):
         total += 1
         return x.sin() if x > 0 else x.cos()
@@ -210,7 +210,7 @@ def test_python_runs_once_for_each_path():
 
 
 @pytest.mark.parametrize("transform", ["vmap", "compile"])
-def test_one_warning_names_the_line_and_the_faster_spelling(transform):
+def test_one_warning_names_the_line_and_the_faster_alternative(transform):
     functions = {
         "vmap": plait.vmap(lambda x: x if x > 0 else -x),
         "compile": plait.compile(lambda x: x if x[0] > 0 else -x, "aten"),

@@ -1,4 +1,4 @@
-"""A C++ extension, reached in each of the ways that extensions are."""
+"""A C++ extension, called in each of the ways that Python code can call one."""
 
 import shutil
 from pathlib import Path
@@ -74,7 +74,7 @@ def test_training_on_forces(routes, route):
     check(weight_grads(got.square().sum(), net), weight_grads(want.square().sum(), net))
 
 
-def test_running_for_real_warns_and_keeps_no_history(routes):
+def test_the_eager_fallback_warns_and_keeps_no_history(routes):
     def fn(x):
         return routes["bound_directly"](x).sum()
 

@@ -185,7 +185,7 @@ def test_rule_that_is_traced_late_follows_what_it_reads():
         check(torch.autograd.grad(slope.sum(), x)[0], torch.full((3,), Inner.scale))
 
 
-def test_needs_input_grad_is_the_truth():
+def test_needs_input_grad_is_accurate():
     class Product(Function):
         @staticmethod
         def forward(ctx, a, b, c):
@@ -320,7 +320,7 @@ class NumpyDropout(Dropout):
 
 
 @pytest.mark.parametrize("function", [Dropout, NumpyDropout])
-def test_backward_meets_the_numbers_that_forward_drew(function):
+def test_backward_gets_the_random_numbers_that_forward_drew(function):
     x = torch.ones(4, 32, requires_grad=True)
     kept = vmap(function.apply, randomness="different")(x)
     check(torch.autograd.grad(kept.sum(), x)[0], kept)

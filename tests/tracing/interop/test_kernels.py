@@ -1,4 +1,4 @@
-"""Code that needs real storage: NumPy, SciPy, pointers, `torch.library` and TorchScript."""
+"""Code that needs real tensors: NumPy, SciPy, pointers, `torch.library` and TorchScript."""
 
 import ctypes
 

@@ -99,7 +99,7 @@ def test_same_equals_each_example_under_one_seed(fn):
 
 
 @cases(BY_TENSOR)
-def test_same_needs_a_shared_distribution(fn):
+def test_same_needs_an_unbatched_distribution(fn):
     x = torch.rand(5, 20)
     got = seeded(vmap(lambda _: fn(x[0]), randomness="same"), x)[0]
     check(got, torch.stack([seeded(fn, x[0])[0]] * 5))
@@ -182,7 +182,7 @@ def test_a_split_batch_draws_from_each_examples_own_distribution():
     assert torch.equal(is_high.bool(), counts > rates) and 0.35 < is_high.mean() < 0.6
 
 
-def test_a_missed_guard_does_not_draw_again():
+def test_a_failed_guard_does_not_draw_again():
     def step(x):
         return x + 1 if torch.rand(()) < 0.3 else x - torch.rand(())
 

@@ -1,4 +1,7 @@
-"""Operators whose result has a shape, or is a Python value, that depends on the data."""
+"""Operators that index with a boolean mask, or that return a Python bool.
+
+Their result's shape or value depends on the data, so most of them concretize something.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +28,8 @@ def _allclose(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
         is_close = torch.isclose(*args, **kwargs)
         if not trace.options.is_definition:
             return bool(is_close.all())
-    # A backward formula's assertion, as in `svd`. It waits until there are values.
+    # This is an assertion in a backward formula, such as that of `svd`. Check it when the graph
+    # runs.
     problem = "The loss depends on the phase of complex singular vectors or eigenvectors."
     trace.emit(RequireOfCotangent(f"{problem} That is ill-defined."), (trace.read(is_close),))
     return True
@@ -33,12 +37,13 @@ def _allclose(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
 
 @handles("nonzero.default")
 def _nonzero(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
-    """Only the count is demanded, so examples with different masks can still share a trace."""
+    """Concretize only the count, so that examples with different masks can share a trace."""
     with Recording(trace):
         return torch.nonzero_static(args[0], size=int((args[0] != 0).sum()))
 
 
 def _without_masks(trace: Trace, x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
+    """Return `indices`, with each mask replaced by the positions at which it is true."""
     found: list[Tensor | None] = []
     for index in indices:
         if not _is_mask(index):
@@ -64,11 +69,11 @@ def _index(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
 @handles("index_put.default")
 def _index_put(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     x, indices, new, *accumulate = args
-    mask, whole = indices[-1], len(indices) - 1
+    mask, start = indices[-1], len(indices) - 1
     is_one_mask = _is_mask(mask) and all(index is None for index in indices[:-1])
-    if is_one_mask and new.numel() == 1 and mask.shape == x.shape[whole : whole + mask.ndim]:
+    if is_one_mask and new.numel() == 1 and mask.shape == x.shape[start : start + mask.ndim]:
         with Recording(trace):  # `x[mask] = 0` needs no values
-            mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - whole - mask.ndim))
+            mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - start - mask.ndim))
             new = new.reshape(()).to(x.device)
             return torch.where(mask, x + new if any(accumulate) else new, x)
     return compute(trace, op, (x, _without_masks(trace, x, indices), new, *accumulate), kwargs)

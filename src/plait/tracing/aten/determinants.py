@@ -1,4 +1,4 @@
-"""`det` on PyTorch's tape, for a function that calls `autograd.grad` itself.
+"""Giving `det` plait's own derivative on autograd's tape, for code that calls `autograd.grad`.
 
 Under a dispatch mode, PyTorch's formula goes through the determinants of an SVD's orthogonal
 factors. Their singular values repeat, so higher derivatives would be NaN or wrong.

@@ -1,4 +1,9 @@
-"""What each kind of ATen operator does to a trace: compute, view, or write."""
+"""The default handlers of ATen operators, chosen by each operator's schema.
+
+A functional operator becomes one call of its lowered graph. A view operator also extends its
+operand's path. An in-place or `out=` operator is traced as its functional variant, followed by a
+write.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -33,13 +38,14 @@ aten = torch.ops.aten
 
 @chooses_default_handler
 def _by_schema(op: Any) -> Handler:
+    """Return the handler for an operator that has none of its own."""
     schema = _torch.schema_of(op)
     if _torch.is_composite(op):
-        return _call_definition
+        return _trace_composite
     if op.namespace == "prims":
-        return _call_in_aten
+        return _trace_prim
     if op.name().startswith("aten::_foreach_"):
-        return _one_by_one
+        return _trace_foreach
     if torch.Tag.inplace_view in op.tags:
         return _change_layout
     if torch.Tag.nondeterministic_seeded in op.tags and not schema.is_mutable:
@@ -52,7 +58,7 @@ def _by_schema(op: Any) -> Handler:
 
 
 def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """Record an operator that makes new tensors, as one call of its lowered graph."""
+    """Record an operator that returns new tensors, as one call of its lowered graph."""
     try:
         lowered, inputs = lower(trace, op, args, kwargs)
     except NotDense:
@@ -62,14 +68,14 @@ def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def redispatch(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """From inside a handler, record another operator."""
+    """Record another operator from inside a handler, and return its result."""
     return handler_for(op)(trace, op, args, kwargs)
 
 
 def composes(*names: str) -> Callable[[H], H]:
     """Register `function(*arguments)`: PyTorch code that is traced in place of these overloads.
 
-    Unlike a lowering it runs on every call, so it may read values and draw random numbers.
+    Unlike a lowering it runs on every call, so it may concretize values and draw random numbers.
     """
 
     def register(function: H) -> H:
@@ -83,22 +89,25 @@ def composes(*names: str) -> Callable[[H], H]:
     return register
 
 
-def _call_definition(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """Autograd opens these operators up. Where it is off, as in inference mode, they get here."""
+def _trace_composite(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Trace a composite operator's kernel. It gets here only if autograd is off to expand it.
+
+    That is the case in inference mode, for example.
+    """
     if any(x.is_nested for x in tensors_in([*args, *kwargs.values()])):
         raise not_dense_error()  # nested tensors have kernels of their own for these
     with Recording(trace):
         return _torch.call_composite(op, *args, **kwargs)
 
 
-def _call_in_aten(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """One of the `prims` that PyTorch's decompositions are written in."""
+def _trace_prim(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Trace one of the `prims`, which PyTorch's decompositions use, as its ATen implementation."""
     with Recording(trace):
         return op.impl_aten(*args, **kwargs)
 
 
-def _one_by_one(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """An operator on lists of tensors, by its kernel that calls a plain operator on each."""
+def _trace_foreach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Trace a `_foreach` operator by its kernel that calls a plain operator on each tensor."""
     with Recording(trace):
         return _torch.call_explicit_composite(op, *args, **kwargs)
 
@@ -111,6 +120,7 @@ def _refuse_random(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _tracer_viewing(base: Tensor, view: View) -> Tracer:
+    """Return a tracer for `view`, which is an inference tensor only if `base` is one."""
     if torch.is_inference_mode_enabled() and not base.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
             return Tracer.of(view)
@@ -118,12 +128,14 @@ def _tracer_viewing(base: Tensor, view: View) -> Tracer:
 
 
 def _path_from(trace: Trace, x: Tensor) -> tuple[View, tuple[ViewStep, ...]]:
+    """Return the view of `x`, and the path that a new view of it extends in this grad mode."""
     view = trace.view_of(x)
     is_constant = not torch.is_grad_enabled() and x.requires_grad
     return view, (*view.path, NO_GRAD) if is_constant else view.path
 
 
 def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Record a view operator. Its results share the storage of its first argument."""
     try:
         lowered, inputs = lower(trace, op, args, kwargs)
     except NotDense:
@@ -150,7 +162,7 @@ def _view(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     (x,) = args
     if not _torch.is_explicit_detach():
-        # Autograd is saving or unpacking a result. Taken for a real detach, this would make
+        # Autograd is saving or unpacking a result. Treating that as a real `detach` would make
         # second derivatives zero.
         return Tracer.of(x.traced_view) if isinstance(x, Tracer) else op(x)
     base = trace.view_of(x)
@@ -195,7 +207,7 @@ def _as_strided_scatter(x: Tensor, new: Tensor, *window: Any) -> Tensor:
 
 @handles("lift_fresh.default", "lift_fresh_copy.default")
 def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
-    """`torch.tensor` and `from_numpy`. The graph runs later, by when a NumPy buffer may change."""
+    """Trace `torch.tensor` and `from_numpy` as a copy, since an array may change before the run."""
     if isinstance(args[0], Tracer):
         return args[0]
     with untraced():
@@ -209,14 +221,14 @@ def _lift(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _rebind(tracer: Tracer, view: View) -> None:
-    """Give a tracer another shape, in place."""
+    """Point a tracer at another view, in place, and give it that view's shape and strides."""
     with _torch.without_torch_function(), _torch.no_dispatch():
         _torch.overwrite_metadata(tracer, Tracer.of(view))
     tracer.traced_view = view
 
 
 def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
-    """`squeeze_`, `t_` and their kind."""
+    """Record an operator that changes a tensor's metadata in place, such as `squeeze_` or `t_`."""
     x = args[0]
     is_plain = trace.parent is None and not (
         trace.options.batch or trace.options.order or trace.options.is_reused
@@ -236,14 +248,15 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
         strides = Layout.contiguous(x.traced_view.layout.type.with_shape(args[1])).strides
         _rebind(x, redispatch(trace, aten.as_strided.default, x, args[1], strides).traced_view)
     else:
-        _rebind(x, redispatch(trace, _functional_twin(op), *args, **kwargs).traced_view)
+        _rebind(x, redispatch(trace, _functional_variant(op), *args, **kwargs).traced_view)
     return x
 
 
 def _change_outer_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
-    """Under `make_fx` the function cannot be run again as eager code, so the change is made now.
+    """Change the metadata of a real tensor now, since under `make_fx` there is no eager fallback.
 
-    What the trace has seen of the tensor lives on as an alias, and it is captured afresh.
+    The trace's existing input is moved to an alias with the old metadata. The tensor itself is
+    captured again when it is next used.
     """
     x = args[0]
     if op is aten.resize_as_.default:
@@ -258,23 +271,23 @@ def _change_outer_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tenso
 
 
 @cache
-def _functional_twin(op: Any) -> Any:
-    """The operator that returns what `op` writes."""
+def _functional_variant(op: Any) -> Any:
+    """Return the functional variant of `op`, which returns what `op` would write."""
     schema = _torch.schema_of(op)
     name = op.overloadpacket.__name__
     wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     for candidate in (f"{stem}_functional", stem):
         packet = getattr(getattr(torch.ops, op.namespace), candidate, None)
-        for twin in (
+        for variant in (
             [getattr(packet, overload) for overload in packet.overloads()] if packet else []
         ):
-            found = [(a.name, str(a.type)) for a in _torch.schema_of(twin).arguments]
+            found = [(a.name, str(a.type)) for a in _torch.schema_of(variant).arguments]
             # A factory's `out=` form takes its dtype and device from `out`.
             found = [a for a in found if a in wanted or a[0] not in _TENSOR_OPTIONS]
             is_match = [kind for _, kind in found] == [kind for _, kind in wanted]
-            if is_match and not _torch.schema_of(twin).is_mutable and _torch.has_kernel(twin):
-                return twin
+            if is_match and not _torch.schema_of(variant).is_mutable and _torch.has_kernel(variant):
+                return variant
     raise unsupported_error(op, "Use a form of it that returns a new tensor.")
 
 
@@ -282,16 +295,19 @@ _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 def _write(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    schema, twin = _torch.schema_of(op), _functional_twin(op)
+    """Record an in-place or `out=` operator as its functional variant, followed by writes."""
+    schema, variant = _torch.schema_of(op), _functional_variant(op)
     given = dict(zip([a.name for a in schema.arguments], args), **kwargs)
     targets = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     outs = {a.name for a in schema.arguments if a.is_out}
     options = {name: x for name, x in kwargs.items() if name not in outs}
-    takes = {a.name for a in _torch.schema_of(twin).arguments} - {a.name for a in schema.arguments}
+    takes = {a.name for a in _torch.schema_of(variant).arguments} - {
+        a.name for a in schema.arguments
+    }
     options |= {name: getattr(targets[0], name) for name in ("dtype", "device") if name in takes}
-    results = redispatch(trace, twin, *args, **options)
+    results = redispatch(trace, variant, *args, **options)
     results = results if isinstance(results, tuple) else (results,)
-    # The twin returns the operator's own results first, then what it would have written.
+    # The variant returns the operator's own results first, then what it would have written.
     own = results[: len(results) - len(targets)]
     for target, new in zip(targets, results[len(own) :]):
         for pair in zip(as_sequence(target), as_sequence(new)) if target is not None else ():
@@ -301,7 +317,10 @@ def _write(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = False) -> None:
-    """Write the result of an in-place operator to its target."""
+    """Write `new` to `target`, with the checks and the cast of an in-place operator.
+
+    With `may_resize`, as for `out=`, the target takes the shape of `new`.
+    """
     if not torch.can_cast(new.dtype, target.dtype):
         problem = f"result type {new.dtype} can't be cast to the desired output type {target.dtype}"
         raise RuntimeError(located(problem))
@@ -319,8 +338,8 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
         raise RuntimeError(located(f"output with shape {shapes}"))
 
 
-def hidden_write(trace: Trace, target: Tensor, new: Tensor) -> None:
-    """`target.data = new`."""
+def assign_data(trace: Trace, target: Tensor, new: Tensor) -> None:
+    """Trace `target.data = new` as a write that autograd does not see."""
     if (new.shape, new.dtype) != (target.shape, target.dtype):
         problem = "Inside a transform, assigning to .data cannot change the shape or the dtype."
         raise UntraceableError(located(problem, "Bind the name to the new tensor instead."))

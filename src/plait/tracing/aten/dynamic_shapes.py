@@ -1,6 +1,6 @@
-"""Operators whose result has a length that depends on the data.
+"""Operators whose result has a length that depends on the data, such as `unique`.
 
-Each demands that length and nothing more, so examples that agree on it share a trace.
+Each concretizes that length and nothing more, so examples that agree on it share a trace.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each run of equal rows starts, the run that each row is in, and each run's length."""
+    """Return the start of each run of equal rows, the run of each row, and each run's length."""
     differs = (rows[1:] != rows[:-1]).any(1)
     is_start = torch.cat([differs.new_ones(min(len(rows), 1)), differs])
     starts = is_start.nonzero()[:, 0]
@@ -25,6 +25,7 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _unique(x: Tensor, dim: int | None, sort: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the unique values, the inverse indices and the counts."""
     items = x.flatten() if dim is None else x.movedim(dim, 0)
     rows, order = items.detach()[..., None].flatten(1), torch.arange(len(items), device=x.device)
     for column in reversed(rows.unbind(1)) if sort else ():
@@ -36,13 +37,14 @@ def _unique(x: Tensor, dim: int | None, sort: bool) -> tuple[Tensor, Tensor, Ten
     return values.movedim(0, dim).contiguous(), inverse, counts
 
 
-def _asked_for(results: tuple[Tensor, ...], *flags: bool) -> tuple[Tensor, ...]:
+def _only_requested(results: tuple[Tensor, ...], *flags: bool) -> tuple[Tensor, ...]:
+    """Replace each optional result whose flag is False with an empty tensor, as ATen does."""
     values, *extras = results
     return values, *[x if flag else x.new_zeros(0) for x, flag in zip(extras, flags)]
 
 
-composes("_unique.default")(lambda x, _, inverse: _asked_for(_unique(x, None, True), inverse))
-composes("_unique2.default")(lambda x, _, *flags: _asked_for(_unique(x, None, True), *flags))
+composes("_unique.default")(lambda x, _, inverse: _only_requested(_unique(x, None, True), inverse))
+composes("_unique2.default")(lambda x, _, *flags: _only_requested(_unique(x, None, True), *flags))
 composes("unique_dim.default")(lambda x, dim, *_: _unique(x, dim, True))
 composes("unique_dim_consecutive.default")(lambda x, dim, *_: _unique(x, dim, False))
 
@@ -50,7 +52,7 @@ composes("unique_dim_consecutive.default")(lambda x, dim, *_: _unique(x, dim, Fa
 @composes("unique_consecutive.default")
 def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> Any:
     results = _unique(x, dim, False)
-    return _asked_for(results, inverse, counts) if dim is None else results
+    return _only_requested(results, inverse, counts) if dim is None else results
 
 
 def _require(holds: Any, problem: str) -> None:
@@ -84,7 +86,7 @@ def _repeat_interleave(repeats: Tensor, length: int | None) -> Tensor:
 
 @composes("linalg_lstsq.default")
 def _least_squares(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> Any:
-    """Residuals exist only if every matrix has full rank."""
+    """Solve by the pseudoinverse. Whether there are residuals depends on the matrices' ranks."""
     driver = (driver or ("gelsy" if a.is_cpu else "gels")).lower()
     _require(driver in ("gels", "gelsy", "gelsd", "gelss"), f"lstsq has no driver {driver!r}.")
     is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
@@ -117,6 +119,8 @@ def _segment_reduce(x: Tensor, how: str, lengths: Any, _: Any, bounds: Any, *set
 
 
 def _with_lengths_as_lists(operator: Any, at: int) -> Callable[..., Any]:
+    """Return `operator`, adapted to take tensors for the two lists of lengths at position `at`."""
+
     def call(*arguments: Any) -> Any:
         lengths = [x.tolist() for x in arguments[at : at + 2]]
         return operator(*arguments[:at], *lengths, *arguments[at + 2 :])

@@ -1,4 +1,7 @@
-"""The layers of `torch.nn` whose fused kernels hide a write, read values or have no derivative."""
+"""Replacements for the fused kernels of `torch.nn` that cannot be traced as they are.
+
+They make a write that their schema does not declare, read values, or lack derivatives.
+"""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +27,7 @@ aten = torch.ops.aten
 
 @handles("native_batch_norm.default", "_native_batch_norm_legit.default")
 def _batch_norm(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """The kernel updates the running statistics in a write that autograd is never told of."""
+    """Trace the update of the running statistics too, a write that autograd is not told about."""
     x, _, _, running_mean, running_variance, training, momentum, eps = args
     # The result does not depend on the momentum, which may change on every call.
     results = compute(trace, aten.native_batch_norm.default, (*args[:6], 0.0, eps), {})
@@ -38,6 +41,7 @@ def _batch_norm(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _public_forms(*names: str) -> Iterator[Any]:
+    """Yield each way to call these operators: as a `torch` function, a packet or an overload."""
     for name in names:
         packet = _torch.aten_operator(name)
         yield from (getattr(torch, name, packet), packet)
@@ -49,12 +53,13 @@ def _public_forms(*names: str) -> Iterator[Any]:
     *_public_forms("_native_batch_norm_legit", "_batch_norm_with_update"),
 )
 def _with_constant_statistics(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """To a caller they are constants. Backward formulas get them with their derivatives."""
+    """Detach the statistics that a direct caller gets. Backward formulas get them undetached."""
     result, *statistics = func(*args, **kwargs)
     return result, *[x.detach() for x in statistics]
 
 
-def _with_a_reserve(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _with_reserve(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Append the empty `reserve` tensor that cuDNN's form of the operator returns."""
     return *results, results[0].new_zeros(0, dtype=torch.uint8)
 
 
@@ -64,9 +69,9 @@ def _normalise(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 composes("_native_batch_norm_legit.no_stats")(lambda *xs: _normalise(*xs[:3], None, None, *xs[3:]))
-composes("cudnn_batch_norm.default")(lambda *xs: _with_a_reserve(_normalise(*xs)))
+composes("cudnn_batch_norm.default")(lambda *xs: _with_reserve(_normalise(*xs)))
 composes("_batch_norm_with_update.default")(
-    lambda *xs: _with_a_reserve(_normalise(*xs[:5], True, *xs[5:]))
+    lambda *xs: _with_reserve(_normalise(*xs[:5], True, *xs[5:]))
 )
 
 # Attention
@@ -80,8 +85,8 @@ def _scale(query: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    """Keys or values, repeated for the query heads that share them."""
+def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Repeat keys or values for the query heads that share them."""
     return x.repeat_interleave(query.shape[-3] // x.shape[-3], -3)
 
 
@@ -110,6 +115,7 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Compute `scaled_dot_product_attention` from plain operators."""
     dtype, device = query.dtype, query.device.type
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
@@ -117,7 +123,7 @@ def _attend(
     if not dtype == key.dtype == value.dtype:
         raise RuntimeError("Expected query, key, and value to have the same dtype.")
     if enable_gqa:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
     with _torch.autocast_off():
         weights = _weights(_scores(query, key, attn_mask, is_causal, scale))
         return (torch.dropout(weights, dropout_p, True) @ _widened(value)).to(dtype)
@@ -125,33 +131,33 @@ def _attend(
 
 @overrides(F.scaled_dot_product_attention)
 def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Written out for every device, since no fused kernel has a second derivative."""
+    """Use plain operators on every device, since no fused kernel has a second derivative."""
     if not {type(x) for x in tensors_in([*args, *kwargs.values()])} <= {Tensor, Tracer, Parameter}:
         return func(*args, **kwargs)  # a mask with rules of its own, such as a CausalBias
     return _attend(*args, **kwargs)
 
 
 @overrides(F.multi_head_attention_forward)
-def _look_inside(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The function mode is otherwise off in a call that it passes on."""
+def _multi_head_attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep the function mode on inside the call, so that it sees the attention there."""
     with Recording(trace):
         return torch.overrides.redispatch_function(func, (), args, kwargs)
 
 
 @composes("_scaled_dot_product_flash_attention_for_cpu.default")
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, _: float, *settings: Any) -> Any:
-    """What TorchScript and C++ call."""
+    """Replace the fused kernel where it is called directly, as by TorchScript and C++."""
     causal, mask, scale = settings
-    scores = _scores(query, _for_each_head(key, query), mask, causal, scale)
-    result = _weights(scores) @ _widened(_for_each_head(value, query))
+    scores = _scores(query, _repeat_heads(key, query), mask, causal, scale)
+    result = _weights(scores) @ _widened(_repeat_heads(value, query))
     return result.to(query.dtype), scores.logsumexp(-1)
 
 
 @composes("_scaled_dot_product_flash_attention_for_cpu_backward.default")
 def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """For `autograd.grad` through attention that was computed outside the transform."""
+    """Replace the kernel's backward, for `autograd.grad` through attention computed outside."""
     *inputs, _, _, _, causal, mask, scale = arguments
-    query, key, value = (_widened(_for_each_head(x, inputs[0])) for x in inputs)
+    query, key, value = (_widened(_repeat_heads(x, inputs[0])) for x in inputs)
     grad, weights = _widened(grad), _weights(_scores(query, key, mask, causal, scale))
     change = grad @ value.mT
     change = weights * (change - (change * weights).sum(-1, keepdim=True)) * _scale(query, scale)
@@ -166,7 +172,7 @@ def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ..
 
 @overrides(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch spells these out itself, but for an LSTM on whole sequences, which it fuses."""
+    """Unroll an LSTM on whole sequences, which PyTorch would fuse. It unrolls the others itself."""
     is_fused = func is torch.lstm and not kwargs and x.numel()
     if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
         sizes = concretize(trace, args[0])
@@ -184,6 +190,7 @@ def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -> Any:
+    """Compute an LSTM on a sequence-first batch. Return its outputs, and its final state."""
     layers, dropout, training, is_bidirectional = settings
     directions, finals = 1 + is_bidirectional, []
     count = len(weights) // (layers * directions)
@@ -196,10 +203,11 @@ def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -
             )
             from_input, from_state = own[2:4] if has_bias else (None, None)
             (hidden, cell), outputs = (part[i] for part in state), []
-            for drive in F.linear(x, own[0], from_input).unbind()[order]:
-                admit, keep, new, show = (drive + F.linear(hidden, own[1], from_state)).chunk(4, -1)
-                cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
-                hidden = show.sigmoid() * cell.tanh()
+            for projected in F.linear(x, own[0], from_input).unbind()[order]:
+                gates = projected + F.linear(hidden, own[1], from_state)
+                input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+                cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+                hidden = output_gate.sigmoid() * cell.tanh()
                 hidden = F.linear(hidden, own[-1]) if count % 2 else hidden  # a projection
                 outputs.append(hidden)
             halves.append(torch.stack(outputs[order]))
@@ -232,22 +240,25 @@ def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any
 
 @composes("_embedding_bag.default", "_embedding_bag_forward_only.default")
 def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> Any:
-    """Also returns each index's bag, each bag's size and its largest rows, for the tape."""
-    by_count, mode, _, weights, has_end, padding = settings
+    """Reduce the bags, and also return what autograd saves for its backward formula.
+
+    That is each index's bag, each bag's size, and for `max` the rows that were largest.
+    """
+    by_frequency, mode, _, weights, has_end, padding = settings
     indices, count = indices.long(), len(offsets) - has_end
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
-    kept = torch.where(indices == padding, count, bags)  # a spare bag takes what is left out
+    kept = torch.where(indices == padding, count, bags)  # padding goes to an extra bag
     sizes = bags.new_zeros(count + 1).scatter_add(0, kept, torch.ones_like(bags))[:count]
-    rows = F.embedding(indices, table, scale_grad_by_freq=by_count)
+    rows = F.embedding(indices, table, scale_grad_by_freq=by_frequency)
     rows = rows if weights is None else rows * weights[:, None]
-    start, spread = rows.new_zeros(count + 1, rows.shape[1]), kept[:, None].expand(rows.shape)
+    start, targets = rows.new_zeros(count + 1, rows.shape[1]), kept[:, None].expand(rows.shape)
     if mode != 2:
-        sums = start.scatter_add(0, spread, rows)[:count]
+        sums = start.scatter_add(0, targets, rows)[:count]
         return sums / sizes.clamp(min=1)[:, None] if mode == 1 else sums, bags, sizes, sizes.clone()
     # The first of the largest rows gets the whole derivative. An empty bag reads a row of zeros.
-    largest = start.scatter_reduce(0, spread, rows.detach(), "amax", include_self=False)
+    largest = start.scatter_reduce(0, targets, rows.detach(), "amax", include_self=False)
     chosen = torch.where((rows == largest[kept]) | rows.isnan(), places[:, None], len(places))
     first = torch.full_like(start, len(places), dtype=torch.int64)
-    first = first.scatter_reduce(0, spread, chosen, "amin")[:count]
+    first = first.scatter_reduce(0, targets, chosen, "amin")[:count]
     return F.pad(rows, (0, 0, 0, 1)).gather(0, first), bags, sizes, F.pad(indices, (0, 1))[first]

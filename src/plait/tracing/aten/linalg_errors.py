@@ -1,7 +1,8 @@
-"""Errors of linear algebra that the user's code is ready to catch.
+"""Raising errors of linear algebra during tracing, where the user's code may catch them.
 
-A graph runs after its Python has, so its errors would miss an `except` that adds jitter and tries
-again. Inside a `try`, whether a factorisation fails is therefore a value on demand.
+A graph runs after its Python has returned, so its errors would miss an `except` block that, for
+example, adds jitter and tries again. Inside a `try`, a factorisation's failure is therefore
+concretized.
 """
 
 import dis
@@ -22,31 +23,31 @@ from plait.tracing.execute.concretization import concretize
 def _check_info(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     if not _may_be_caught(trace):
         return compute(trace, op, args, kwargs)
-    return _try_for_real(trace, op, args, kwargs)
+    return _run_concretely(trace, op, args, kwargs)
 
 
 @handles("_linalg_svd.default", "_linalg_eigh.default", "linalg_eig.default")
 def _iterative(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """These raise from inside their kernels, when they meet a NaN or an infinity."""
+    """Handle the iterative kernels, which raise by themselves if they meet a NaN or an infinity."""
     if _may_be_caught(trace):
         with Recording(trace):
             is_finite = bool(args[0].isfinite().all())
         if not is_finite:
-            _try_for_real(trace, op, args, kwargs)
+            _run_concretely(trace, op, args, kwargs)
     return compute(trace, op, args, kwargs)
 
 
-def _try_for_real(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+def _run_concretely(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
+    """Run `op` on the real value of its first argument, so that it raises now if it fails."""
     value = concretize(trace, args[0])
     with untraced():
         return op(value, *args[1:], **kwargs)
 
 
 def _may_be_caught(trace: Trace) -> bool:
-    """Whether a `try` stands between here and the start of the outermost trace."""
-    if trace.options.is_definition or (
-        trace.options.control_flow and trace.options.control_flow.needed_value_at
-    ):
+    """Return whether a user's `try` is on the stack, inside the outermost trace."""
+    body = trace.options.control_flow
+    if trace.options.is_definition or (body and body.needed_value_at):
         return False
     *_, outermost = trace.lineage()
     frame: FrameType | None = sys._getframe(1)
@@ -55,14 +56,18 @@ def _may_be_caught(trace: Trace) -> bool:
         if frame is outermost.frame:
             return is_in_try
         if not is_in_try and not is_library_file((code := frame.f_code).co_filename):
-            is_in_try = any(frame.f_lasti in span for span in _tried_spans(code))
+            is_in_try = any(frame.f_lasti in span for span in _handled_ranges(code))
         frame = frame.f_back
     return False
 
 
 @lru_cache(maxsize=4096)
-def _tried_spans(code: CodeType) -> list[range]:
-    """Where `code` has a handler, if any of its handlers is more than a `with` or a `finally`."""
+def _handled_ranges(code: CodeType) -> list[range]:
+    """Return the bytecode ranges that have a handler, or none if no handler can catch an error.
+
+    `with` and `finally` have handlers too. They count only in code that also has an `except` or
+    uses `contextlib.suppress`.
+    """
     bytecode: Any = dis.Bytecode(code)
     if not bytecode.exception_entries:
         return []

@@ -1,9 +1,14 @@
-"""From one ATen call to a graph of primitives, built once for each signature.
+"""Lowering one ATen call to a graph of primitives, which is cached for each signature.
 
-Four ways are tried in order: plait's definition in terms of other operators, a rule that emits
-primitives, PyTorch's decomposition, and an opaque node that runs the operator and borrows its
-backward formula. An operator that is pointwise or belongs to a family of batching rules is never
-decomposed: its own kernel is faster, and its formula is the authority.
+Four routes are tried in order:
+
+    1. plait's definition in terms of other operators (`defines`),
+    2. a rule that emits primitives (`lowers`),
+    3. PyTorch's decomposition,
+    4. an opaque node, which runs the operator and uses PyTorch's backward formula for it.
+
+An operator that is pointwise or has a batching rule skips the third: its own kernel is faster, and
+its own backward formula is the reference.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,11 +28,11 @@ from plait.ops.opaque import Aten, ElementwiseAten
 from plait.ops.pointwise import cast, to_device
 from plait.tracing.aten.rules.registry import (
     BATCH_RULES,
-    BLANK,
     DECOMPOSITIONS,
     DEFINITIONS,
     LIFTS_FLOATS,
     RULES,
+    UNUSED,
     Float,
     promoted,
 )
@@ -40,28 +45,31 @@ from plait.transforms.simplify import Call, call_of
 
 
 class Lowered(NamedTuple):
+    """The graph of an ATen call, and what is needed to wrap its outputs as tracers."""
+
     call: Call
     layouts: list[Layout]
-    offsets: list[int]  # of views, from their base's
-    pack: Callable[[Sequence[Tensor]], Any]
+    offsets: list[int]  # the storage offsets of views, relative to their base's
+    pack: Callable[[Sequence[Tensor]], Any]  # arranges tensors as the operator returns them
 
 
 def unsupported_error(
     op: Any, advice: str = "", kind: type[NotImplementedError] = NotImplementedError
 ) -> NotImplementedError:
+    """Return an error of this `kind` for an operator that plait cannot trace."""
     advice = advice or "Compute it outside the transform, or express it with other operators."
     return kind(located(f"plait does not support {op} here.", advice))
 
 
 def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple[Value, ...]]:
-    """The graph for a call, and the values in `trace` to apply it to."""
+    """Return the lowering of a call, and the values in `trace` to apply its graph to."""
     taken: list[Any] = []
     lifts = op in LIFTS_FLOATS and not trace.options.is_definition
     template = split_arguments((*args, *kwargs.values()) if kwargs else args, lifts, taken)
     layouts = [None if type(x) is float else trace.view_of(x).layout for x in taken]
     signature = Signature(op, template, tuple(kwargs))
     key = signature, tuple(layouts)
-    is_recursive = trace.options.is_definition and key in _defining.calls
+    is_recursive = trace.options.is_definition and key in _active.calls
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
     inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
@@ -71,7 +79,10 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
 def _lower(
     signature: Signature, layouts: tuple[Layout | None, ...], default_dtype: torch.dtype
 ) -> Lowered:
-    """`layouts` holds None for a float. The default dtype decides the type of some results."""
+    """Lower a call whose operands have these `layouts`, with None for a float.
+
+    `default_dtype` is part of the cache key, since it decides the type of some results.
+    """
     op = signature.op
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags and op not in (RULES | BATCH_RULES)
     if is_dynamic or torch.Tag.data_dependent_output in op.tags or op.namespace != "aten":
@@ -80,7 +91,7 @@ def _lower(
         result = probe(signature, [layout or 1.0 for layout in layouts])
         result = signature.wanted(result)
         tensors = tensors_in(result)
-        results = [_at_home(Layout.of(tensor), signature, layouts) for tensor in tensors]
+        results = [_on_real_device(Layout.of(tensor), signature, layouts) for tensor in tensors]
         types = [layout.type for layout in results]
         graph = (
             _by_definition(signature, layouts, types)
@@ -93,18 +104,21 @@ def _lower(
         )
 
 
-def _at_home(result: Layout, signature: Signature, operands: Sequence[Layout | None]) -> Layout:
-    """Undo a probe's move to the meta device."""
+def _on_real_device(
+    result: Layout, signature: Signature, operands: Sequence[Layout | None]
+) -> Layout:
+    """Return `result` on the operands' device, if it was probed on the meta device."""
     if result.type.device.type != "meta" or result.type.device in signature.template:
         return result
     devices = [x.type.device for x in operands if x is not None] or [result.type.device]
-    home = next((device for device in devices if device.type != "cpu"), devices[0])
-    return result._replace(type=result.type._replace(device=home))
+    real = next((device for device in devices if device.type != "cpu"), devices[0])
+    return result._replace(type=result.type._replace(device=real))
 
 
 def _conformed(values: Sequence[Any], types: Sequence[Type]) -> list[Value]:
+    """Cast and reshape a rule's results to these types."""
     return [
-        full(type, 0) if y is BLANK else reshape(cast(y, type.dtype), type.shape)
+        full(type, 0) if y is UNUSED else reshape(cast(y, type.dtype), type.shape)
         for y, type in zip(values, types, strict=True)
     ]
 
@@ -127,7 +141,7 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
 
 
 def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
-    """The graph of a function of placeholders, apart from any trace in progress."""
+    """Return the graph of `function` on placeholders, traced apart from any trace in progress."""
     trace = Trace(None, TraceOptions(is_definition=True))
     with untraced(), Recording(trace):
         results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
@@ -138,27 +152,27 @@ def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequenc
     return build_graph(lambda *xs: inline(graph, [*xs, *(table() for table in tables)]), types)
 
 
-class _Defining(Local):
+class _ActiveDefinitions(Local):
     """The calls whose definitions this thread is tracing."""
 
     calls: frozenset[Any] = frozenset()
 
 
-_defining = _Defining()
+_active = _ActiveDefinitions()
 
 
 def _trace_in_place_of(
     signature: Signature, layouts: Sequence[Any], function: Callable[..., Sequence[Tensor]]
 ) -> Graph | None:
-    """The graph of `function`, unless it is `function` itself that makes this call."""
-    outer = _defining.calls
+    """Return the graph of `function` as the definition of a call, or None if that would recurse."""
+    outer = _active.calls
     if (signature, layouts) in outer:
         return None
-    _defining.calls = outer | {(signature, layouts)}
+    _active.calls = outer | {(signature, layouts)}
     try:
         return trace_definition(function, layouts)
     finally:
-        _defining.calls = outer
+        _active.calls = outer
 
 
 def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph | None:
@@ -177,21 +191,22 @@ def _by_decomposition(
     op = signature.op
     decomposition = _torch.decompositions.get(op)
     # Several pointwise backward kernels have no derivative of their own.
-    stays_whole = op in BATCH_RULES or (_is_pointwise(op) and "_backward" not in op.name())
-    if decomposition is None or stays_whole or not types or not layouts:
+    stays_opaque = op in BATCH_RULES or (_is_pointwise(op) and "_backward" not in op.name())
+    if decomposition is None or stays_opaque or not types or not layouts:
         return None
     try:
         graph = _trace_in_place_of(
             signature, layouts, lambda *xs: signature.tensors_from(decomposition, xs)
         )
-    except Exception:  # it declines, reads values, or leaves ATen: the operator itself will do
+    # It declines, reads values or leaves ATen, so fall back on the opaque operator.
+    except Exception:
         return None
     if not graph or [type.shape for type in graph.output_types] != [type.shape for type in types]:
         return None
     return _conforming(graph, types)
 
 
-# Pointwise though not tagged so. Only the unreduced form of the loss stays whole.
+# Operators that are pointwise but not tagged so. Only the unreduced form of the loss gets here.
 _UNTAGGED = ("floor_divide", "binary_cross_entropy", "hardshrink_backward", "softshrink_backward")
 
 
@@ -200,8 +215,10 @@ def _is_pointwise(op: Any) -> bool:
 
 
 def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) -> Graph:
+    """Return a graph with one node that runs the operator itself."""
+
     def apply(*inputs: Value) -> Sequence[Value]:
-        formulas = _kernel(signature), _trace_backward, _trace_batched, _spell_out
+        formulas = _kernel(signature), _trace_backward, _trace_batched, _decompose
         if not inputs or not _is_pointwise(signature.op):
             return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
         results = tuple(type.with_shape(()) for type in types)
@@ -212,7 +229,7 @@ def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) 
 
 
 def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
-    """The call, made safe for what a graph allows: any strides, and no result that is a view."""
+    """Return the call as a function that accepts any strides and returns no view of an input."""
     if signature.op is torch.ops.aten.view.dtype:
         return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
     if signature.op.__name__.startswith(("searchsorted", "_embedding_bag", "_pdist", "_cdist")):
@@ -221,14 +238,18 @@ def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
 
 
 def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
-    """A tensor with no axes counts for less in promotion, so it is cast before it gains any."""
+    """Broadcast the operands of a pointwise operator to the shape and device of its result.
+
+    A tensor with no axes has a lower priority in type promotion, so it is cast before it gains any.
+    """
     by_rank = sorted(inputs, key=lambda x: -x.ndim)
     if by_rank[0].ndim and not by_rank[-1].ndim:
         inputs = [x if x.ndim else cast(x, promoted(*by_rank)) for x in inputs]
     return [expand(to_device(x, out.device), out.shape) for x in inputs]
 
 
-def _spell_out(op: Aten, inputs: Sequence[Value]) -> Any:
+def _decompose(op: Aten, inputs: Sequence[Value]) -> Any:
+    """Emit the primitives that `decomposes` registered for `op`, or return `NotImplemented`."""
     rule, signature = DECOMPOSITIONS.get(op.operator), op.settings
     assert isinstance(signature, Signature)
     types = op.result_types(tuple(inputs))
@@ -238,6 +259,7 @@ def _spell_out(op: Aten, inputs: Sequence[Value]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
+    """Return the graph of the batching rule of `op` on these batched types, if it has one."""
     rule, signature = BATCH_RULES.get(op.operator), op.settings
     if rule is None:
         return None
@@ -255,7 +277,7 @@ def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
 
 @lru_cache(maxsize=1024)
 def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Flags) -> Graph:
-    """PyTorch's formula: `(*inputs, *given cotangents) -> wanted cotangents`."""
+    """Return PyTorch's backward formula, as `(*inputs, *given cotangents) -> wanted cotangents`."""
 
     def backward(*tensors: Tensor) -> Sequence[Tensor]:
         inputs, cotangents = tensors[: len(types)], tensors[len(types) :]

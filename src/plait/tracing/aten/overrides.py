@@ -1,4 +1,8 @@
-"""The Python calls that no ATen operator reveals, or reveals too late."""
+"""Overrides of the `Tensor` methods and functions that the dispatch mode cannot handle.
+
+These either never become an ATen operator, like `.data` and `numpy()`, or read a tensor's value
+before they do, like `x[i]` and `torch.tensor([x, y])`.
+"""
 
 from typing import Any
 
@@ -7,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.tracing.aten.dispatch import hidden_write
+from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core.functionalization import DETACH, shares_memory
 from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
@@ -21,17 +25,18 @@ _Tensor: Any = Tensor  # for its descriptors
 
 @overrides(_Tensor.data.__get__)
 def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
-    return Tracer.of(trace.view_of(x.detach()))  # with a version counter of its own
+    return Tracer.of(trace.view_of(x.detach()))  # a new tracer, with its own version counter
 
 
 @overrides(_Tensor.data.__set__)
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
     if _has_aliases(trace, x) and trace.view_of(new).storage is not trace.view_of(x).storage:
-        # Eager code gives `x` other memory, so they keep the old values. A trace can only write.
+        # Eager code points `x` at other memory, so its aliases keep the old values. A trace can
+        # only write to the memory.
         trace.findings.untraceable_reason = (
             "Assigning to .data while the old values are still in use"
         )
-    hidden_write(trace, x, new)
+    assign_data(trace, x, new)
 
 
 def _has_aliases(trace: Trace, x: Tensor) -> bool:
@@ -43,7 +48,7 @@ def _has_aliases(trace: Trace, x: Tensor) -> bool:
 
 @overrides(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A graph's input has one flag, so it cannot be frozen for some of its uses only."""
+    """Detect unfreezing a tensor that was used already. A graph's input has only one such flag."""
     was_frozen = not isinstance(x, Tracer) and not x.requires_grad
     result = func(x, *args, **kwargs)
     if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
@@ -79,11 +84,12 @@ def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tens
 
 
 @overrides(Tensor.tolist, Tensor.__format__)
-def _read(trace: Trace, func: Any, x: Tensor, *args: Any) -> Any:
+def _read_values(trace: Trace, func: Any, x: Tensor, *args: Any) -> Any:
+    """Concretize `x`. Formatting it without a format spec only prints it, so needs no guard."""
     if func is Tensor.__format__ and (x.ndim or not args[0]):
         rows = evaluate(trace, x)
         if rows.levels or x.ndim:
-            return _show(trace, Tensor.__repr__, x)
+            return _repr(trace, Tensor.__repr__, x)
     value = concretize(trace, x)
     with untraced():
         return func(value, *args)
@@ -95,7 +101,7 @@ def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
         raise NeedsRealTensors("NumPy")
     value = concretize(trace, x)
     with untraced():
-        # As in eager code, NumPy is refused a tensor whose gradient it would drop.
+        # As in eager code, `numpy()` refuses a tensor whose gradient it would drop.
         value = value.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
         array = func(value, *args, **kwargs)
     array.flags.writeable = False  # a write would not reach the tensor
@@ -103,49 +109,55 @@ def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
 
 
 @overrides(Tensor.data_ptr, Tensor.__dlpack__)
-def _point(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _data_pointer(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     raise NeedsRealTensors(func.__name__)
 
 
 @overrides(Tensor.__repr__)
-def _show(trace: Trace, func: Any, x: Tensor, **kwargs: Any) -> str:
+def _repr(trace: Trace, func: Any, x: Tensor, **kwargs: Any) -> str:
+    """Print the values of all active examples, inside one `mapped(...)` for each `vmap`."""
     rows = evaluate(trace, x)
     with untraced():
         text = func(rows.tensor if isinstance(x, Tracer) else x, **kwargs)
     return "mapped(" * len(rows.levels) + text + ")" * len(rows.levels)
 
 
-def _is_position(index: Any) -> bool:
+def _is_scalar_index(index: Any) -> bool:
+    """Return whether `index` is an integer tensor with no axes."""
     is_scalar = isinstance(index, Tensor) and index.ndim == 0
     return is_scalar and index.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
-def _indexes_by_position(index: Any) -> bool:
-    """Whether tensors that hold one position, whose values PyTorch would ask for, stand alone.
+def _has_scalar_indices(index: Any) -> bool:
+    """Return whether `index` has scalar tensors, and otherwise only basic indices.
 
-    Beside other index tensors they are left to PyTorch, since the result's axes would move.
+    PyTorch would read their values. Beside other index tensors they are left to PyTorch, since
+    treating them as index tensors would move the result's axes.
     """
     items = index if isinstance(index, tuple) else (index,)
     rest = [i for i in items if not (i is None or i is ... or type(i) in (int, slice))]
-    return bool(rest) and all(map(_is_position, rest))
+    return bool(rest) and all(map(_is_scalar_index, rest))
 
 
-def _positions_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """A view of `x` after the basic indices, whose first axes are the ones that tensors index."""
-    view = x[tuple(slice(None) if _is_position(item) else item for item in items)]
+def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Apply the basic indices to `x`, and move the axes that scalar tensors index to the front.
+
+    Returns that view, and the scalar tensors as index tensors of length 1.
+    """
+    view = x[tuple(slice(None) if _is_scalar_index(item) else item for item in items)]
     kept = [item for item in items if type(item) is not int]
     ellipsis = next((i for i, item in enumerate(kept) if item is ...), len(kept))
-    axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_position(k)]
-    positions = tuple(item.long()[None] for item in kept if _is_position(item))
+    axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_scalar_index(k)]
+    positions = tuple(item.long()[None] for item in kept if _is_scalar_index(item))
     return view.movedim(axes, list(range(len(axes)))), positions
 
 
 @overrides(Tensor.__getitem__)
 def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
-    if not _indexes_by_position(index):
+    if not _has_scalar_indices(index):
         return func(x, _as_tensors(index))
     items = index if isinstance(index, tuple) else (index,)
-    view, positions = _positions_first(x, items)
+    view, positions = _indexed_axes_first(x, items)
     result: Any = view[positions][0]
     copy = result.traced_view
     storage = IndexedCopy(copy, trace.view_of(view).storage, (x, *items))
@@ -155,10 +167,10 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
 
 @overrides(Tensor.__setitem__)
 def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
-    if not _indexes_by_position(index):
+    if not _has_scalar_indices(index):
         return func(x, _as_tensors(index), new)
     items = index if isinstance(index, tuple) else (index,)
-    view, positions = _positions_first(x, items)
+    view, positions = _indexed_axes_first(x, items)
     if isinstance(new, Tracer):
         note_stored_back(new.traced_view.storage, (x, *items))
     view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
@@ -171,13 +183,14 @@ def _holds_tensor(data: Any) -> bool:
 
 
 def _as_tensors(index: Any) -> Any:
-    """Stack the lists of tensors in an index, which PyTorch would read from their storage."""
+    """Stack the lists of tensors in an index, which PyTorch would read from their memory."""
     if not isinstance(index, tuple):
         return index
     return tuple(_stacked(i) if type(i) is list and _holds_tensor(i) else i for i in index)
 
 
 def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `torch.tensor(data)` for nested lists that hold tensors, without reading values."""
     if isinstance(data, Tensor):
         return data.detach()
     if not _holds_tensor(data):

@@ -1,4 +1,7 @@
-"""An operator call with its tensors taken out, and what it would return."""
+"""The signature of an operator call, and probing it for the shapes and strides of its results.
+
+A signature is the call with its tensors taken out. It is hashable, and keys the cache of lowerings.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -15,14 +18,17 @@ _LARGEST_PROBE = 1 << 22
 
 
 class Hole:
-    """Where a tensor, or a float that is a run-time input, stood in a call."""
+    """Marks where a call had a tensor, or a float that is an input of the graph."""
 
 
 HOLE = Hole()
 
 
 def split_arguments(argument: Any, lifts_floats: bool, taken: list[Any]) -> Any:
-    """`argument`, hashable, with holes in place of the items that are appended to `taken`."""
+    """Return a hashable template of `argument`, with holes for what is appended to `taken`.
+
+    Tensors are always taken, and floats if `lifts_floats`.
+    """
     kind = type(argument)
     if kind is int or argument is None:
         return argument
@@ -32,18 +38,18 @@ def split_arguments(argument: Any, lifts_floats: bool, taken: list[Any]) -> Any:
     if isinstance(argument, list | tuple):
         return tuple([split_arguments(item, lifts_floats, taken) for item in argument])
     if kind in (bool, float, complex):
-        return Exact(argument, repr(argument))
+        return ExactNumber(argument, repr(argument))
     return argument
 
 
-class Exact(NamedTuple):
-    """A number that is compared by its text, since `1 == 1.0 == True` and `0.0 == -0.0`."""
+class ExactNumber(NamedTuple):
+    """A number that is compared by its `repr`, since `1 == 1.0 == True` and `0.0 == -0.0`."""
 
     number: Any
     text: str
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Exact) and self.text == other.text
+        return isinstance(other, ExactNumber) and self.text == other.text
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -52,39 +58,43 @@ class Exact(NamedTuple):
 def _filled(template: Any, items: Iterator[Any]) -> Any:
     if template is HOLE:
         return next(items)
-    if isinstance(template, Exact):
+    if isinstance(template, ExactNumber):
         return template.number
     return [_filled(part, items) for part in template] if type(template) is tuple else template
 
 
 class Signature(NamedTuple):
-    """A call of `op`, with holes. Its last arguments are passed by the `names`."""
+    """A call of `op`, with holes. The last arguments in `template` are passed by the `names`."""
 
     op: Any
     template: tuple[Any, ...]
     names: tuple[str, ...]
 
     def arguments(self, items: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the call's `args` and `kwargs`, with `items` in the holes."""
         filled = _filled(self.template, iter(items))
         positional = len(filled) - len(self.names)
         return filled[:positional], dict(zip(self.names, filled[positional:]))
 
     def in_schema_order(self, items: Sequence[Any]) -> list[Any]:
+        """Return every argument by position, with `items` in the holes."""
         return in_schema_order(self.op, *self.arguments(items))
 
     def apply(self, function: Callable[..., Any], items: Sequence[Any]) -> Any:
+        """Call `function` in place of the operator, with `items` in the holes."""
         args, kwargs = self.arguments(items)
         return function(*args, **kwargs)
 
     def call(self, *items: Any) -> list[Tensor]:
-        """The tensors that the operator returns."""
+        """Call the operator with `items` in the holes, and return the tensors in its result."""
         return self.tensors_from(self.op, items)
 
     def tensors_from(self, function: Callable[..., Any], items: Sequence[Any]) -> list[Tensor]:
+        """Like `call`, with `function` in place of the operator."""
         return tensors_in(self.wanted(self.apply(function, items)))
 
     def wanted(self, result: Any) -> Any:
-        """A backward kernel may return more than its `output_mask` asks for. Drop that."""
+        """Replace with None what a backward kernel returned against its `output_mask`."""
         if not isinstance(result, tuple) or not _has_output_mask(self.op):
             return result
         return tuple(y if flag.number else None for y, flag in zip(result, self.template[-1]))
@@ -96,19 +106,20 @@ def _has_output_mask(op: Any) -> bool:
 
 
 def in_schema_order(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Every argument by position, defaults included."""
+    """Return every argument of a call by position, with the defaults filled in."""
     rest = _torch.schema_of(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 def tensors_in(result: Any) -> list[Tensor]:
+    """Return the tensors in nested lists and tuples, in order."""
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in tensors_in(item)]
     return [result] if isinstance(result, Tensor) else []
 
 
 def packer(result: Any) -> Callable[[Sequence[Tensor]], Any]:
-    """A function that arranges tensors as they are arranged in `result`."""
+    """Return a function that arranges tensors as they are arranged in `result`."""
     if isinstance(result, Tensor):
         return lambda tensors: tensors[0]
     template = split_arguments(result, False, [])
@@ -117,9 +128,10 @@ def packer(result: Any) -> Callable[[Sequence[Tensor]], Any]:
 
 
 def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
-    """What the call returns for tensors with these layouts. Only shapes and strides mean anything.
+    """Return the call's result for tensors with these layouts. Only its metadata means anything.
 
-    The real kernel on zeros is the authority: meta functions get some strides and dtypes wrong.
+    This runs the real kernel on zeros, because meta functions get some strides and dtypes wrong. It
+    uses the meta function if the operands are large, or if the kernel rejects zeros.
     """
     sizes = [x.span() for x in operands if isinstance(x, Layout)]
     if max(sizes, default=0) > _LARGEST_PROBE:
@@ -132,7 +144,7 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
         except (RuntimeError, NotImplementedError):
             pass
     try:
-        return signature.apply(signature.op, _stand_ins(signature, operands))
+        return signature.apply(signature.op, _dummy_operands(signature, operands))
     except RuntimeError as error:
         if not _torch.is_value_dependent_error(error):
             raise
@@ -140,7 +152,10 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
 
 
 def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]) -> bool:
-    """These can run on one repeated zero. Their meta functions take a second to import SymPy."""
+    """Return whether the call is a reduction that can be probed on one expanded zero.
+
+    The meta functions of reductions import SymPy, which takes a second.
+    """
     x, *others = operands
     if others or torch.Tag.reduction not in signature.op.tags or not isinstance(x, Layout):
         return False
@@ -148,8 +163,8 @@ def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]
     return is_plain and x.type.size <= 16 * _LARGEST_PROBE
 
 
-def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list[Any]:
-    tensors = [_stand_in(x) for x in operands]
+def _dummy_operands(signature: Signature, operands: Sequence[Layout | float]) -> list[Any]:
+    tensors = [_dummy(x) for x in operands]
     arguments = _torch.schema_of(signature.op).arguments
     for argument, x in zip(arguments, signature.in_schema_order(tensors)):
         if argument.name.endswith("pivots") and isinstance(x, Tensor):  # LAPACK counts from 1
@@ -159,14 +174,14 @@ def _stand_ins(signature: Signature, operands: Sequence[Layout | float]) -> list
 
 def _probe_meta(signature: Signature, operands: Sequence[Layout | float]) -> Any:
     meta = torch.device("meta")
-    return signature.apply(signature.op, [_stand_in(x, meta) for x in operands])
+    return signature.apply(signature.op, [_dummy(x, meta) for x in operands])
 
 
-def _stand_in(operand: Layout | float, device: torch.device | None = None) -> Any:
+def _dummy(operand: Layout | float, device: torch.device | None = None) -> Any:
     if not isinstance(operand, Layout):
         return operand
-    shape, dtype, home = operand.type
-    storage = torch.zeros(operand.span(), dtype=dtype, device=device or home)
+    shape, dtype, own_device = operand.type
+    storage = torch.zeros(operand.span(), dtype=dtype, device=device or own_device)
     tensor = storage.as_strided(shape, operand.strides)
     operand.mark(tensor)
     return tensor

@@ -1,4 +1,4 @@
-"""Sparse matrices that a function closes over. They stay real, and only products are traced."""
+"""Sparse matrices that a function captures. They stay real, and only products are traced."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def _is_sparse(x: Any) -> bool:
 
 
 def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    """Record an operator that has a sparse operand."""
+    """Record a product with one sparse matrix, or run an operator whose operands are all sparse."""
     name, tensors = op.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
     if any(x.is_nested for x in tensors):
         raise not_dense_error()
@@ -52,6 +52,7 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _times(trace: Trace, matrix: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    """Record `matrix @ x`, or `matrix.T @ x` if `transposed`."""
     order = slice(None, None, -1 if transposed else 1)
     height, width = matrix.shape[order]
     if x.shape[:1] != (width,) or x.dtype != matrix.dtype:

@@ -1,4 +1,9 @@
-"""Turning a write to a view into a new value for its cell."""
+"""Functionalization: turning an in-place write into a new value for the storage that it changes.
+
+A tracer is a `Storage` and a path of view ops. A write to a view runs that path backwards, to
+scatter the new elements into the storage's value. Other views replay their paths when they are next
+read. For example, `x[0].add_(1)` gives the storage of `x` the value `Update(x, x[0] + 1)`.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -20,7 +25,8 @@ from plait.transforms.simplify import Composite, simplify
 
 DETACH, NO_GRAD = ViewStep(Detach(), name="detach"), ViewStep(NoGrad(), name="no_grad")
 
-# For the steps that do more than choose elements: the base, given its old value and the view's.
+# The inverses of the view steps that do more than select elements. Each takes the old value of the
+# step's input and the new value of its result, and returns the new value of its input.
 _INVERSES: dict[str, Callable[[Value, Value], Value]] = {
     "detach": lambda old, new: Overwrite(detached=True)(new, old),
     "no_grad": lambda old, new: Overwrite(detached=False)(new, old),
@@ -32,7 +38,10 @@ _INVERSES: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def write(view: View, new: Value, *, is_hidden: bool) -> None:
-    """Make `new` the value of `view`. A hidden write keeps the history that the view had."""
+    """Make `new` the value of `view`.
+
+    A write that `is_hidden` from autograd, as under `no_grad`, keeps the view's old derivative.
+    """
     storage = view.storage
     if storage.is_borrowed:
         problem = "In a trace, a tensor that shares memory with a NumPy array is read-only."
@@ -44,13 +53,13 @@ def write(view: View, new: Value, *, is_hidden: bool) -> None:
         raise RuntimeError(located(problem, "Clone the tensor before writing to it."))
     path = (*view.path, NO_GRAD) if is_hidden else view.path
     storage.is_recorded |= DETACH not in path and NO_GRAD not in path
-    storage.value = storage.trace.emit(_Put(path), (storage.value, new))[0] if path else new
+    storage.value = storage.trace.emit(_UpdateView(path), (storage.value, new))[0] if path else new
     storage.trace.note_write(view)
 
 
 @dataclass(frozen=True)
-class _Put(Composite):
-    """`base`, changed so that the view at the end of `path` is `new`."""
+class _UpdateView(Composite):
+    """Returns `base`, changed so that the view at the end of `path` equals `new`."""
 
     path: tuple[ViewStep, ...]
 
@@ -58,29 +67,31 @@ class _Put(Composite):
         return base
 
     def expand(self, base: Value, new: Value) -> Value:
-        return _put(self.path, base, new)
+        return _update_view(self.path, base, new)
 
 
-def _follow(path: Sequence[ViewStep], base: Value) -> Value:
+def _apply_path(path: Sequence[ViewStep], base: Value) -> Value:
     for step in path:
         base = step.op.emit(base)[step.result]
     return base
 
 
-def _put(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
+def _update_view(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
+    """Emit the expansion of `_UpdateView`."""
     for i, step in enumerate(path):
         if step.name in _INVERSES:
-            old = _follow(path[:i], base)
-            inner = _put(path[i + 1 :], _follow([step], old), new)
-            return _put(path[:i], base, _INVERSES[step.name](old, inner))
+            old = _apply_path(path[:i], base)
+            inner = _update_view(path[i + 1 :], _apply_path([step], old), new)
+            return _update_view(path[:i], base, _INVERSES[step.name](old, inner))
     if not path:
         return new
     if new.dtype != base.dtype:
         problem = "plait does not support a write through a view of another dtype."
         raise UntraceableOperationError(located(problem, "Write to a clone of the view."))
-    chain = simplify(build_graph(lambda x: [_follow(path, x)], [base.type]))
+    chain = simplify(build_graph(lambda x: [_apply_path(path, x)], [base.type]))
     if all(_is_one_to_one(node.op) for node in chain.nodes):
-        return _put_along(chain, base, new)
+        return _invert_chain(chain, base, new)
+    # In general, apply the view to a table of positions, and scatter to the ones that it selects.
     places = reshape(Iota(base.type.size, base.type.device)(), base.shape)
     chosen = _rerun_on(chain, places)
     return reshape(Scatter(0)(reshape(base, [base.type.size]), new, chosen), base.shape)
@@ -90,8 +101,8 @@ def _is_one_to_one(op: Any) -> bool:
     return isinstance(op, Reshape | Slice) or (isinstance(op, Broadcast) and not op.repeats)
 
 
-def _put_along(chain: Graph, base: Value, new: Value) -> Value:
-    """Undo reshapes, permutations and slices one by one, which needs no table of positions."""
+def _invert_chain(chain: Graph, base: Value, new: Value) -> Value:
+    """Invert reshapes, permutations and slices one by one, which needs no table of positions."""
     olds = [base]
     for node in chain.nodes[:-1]:
         olds.append(node.op(olds[-1]))
@@ -112,7 +123,7 @@ def _rerun_on(chain: Graph, places: Value) -> Value:
 
 
 def addresses(layout: Layout, offset: int) -> Value:
-    """Where in its storage each element lies."""
+    """Return the position in storage of each element of a tensor with this layout and offset."""
     like = layout.type.with_dtype(torch.int64)
     result = full(like, offset)
     for dim, stride in enumerate(layout.strides):
@@ -122,7 +133,11 @@ def addresses(layout: Layout, offset: int) -> Value:
 
 @dataclass(frozen=True)
 class ThroughStorage(Composite):
-    """Lay the operands out in one storage, in order, and read `target` back from it."""
+    """Writes the operands to one flat storage, in order, and reads `target` from it.
+
+    Each source and the target is a layout with its storage offset. This op implements `as_strided`,
+    and writes to operands that overlap.
+    """
 
     sources: tuple[tuple[Layout, int], ...]
     target: tuple[Layout, int]
@@ -134,7 +149,8 @@ class ThroughStorage(Composite):
         size = max(offset + layout.span() for layout, offset in (*self.sources, self.target))
         elements = concat([reshape(x, [x.type.size]) for x in operands], 0)
         order = positions(elements.type, 0)
-        # Which element lies at each address. Reading one that holds none is out of bounds.
+        # Which element lies at each address. An address that holds none gets an index out of
+        # bounds.
         owners = full(order.type.with_shape([size]), order.type.size)
         for source, part in zip(self.sources, split(order, 0, [x.type.size for x in operands])):
             owners = Scatter(0)(owners, reshape(part, source[0].type.shape), addresses(*source))
@@ -142,6 +158,7 @@ class ThroughStorage(Composite):
 
 
 def shares_memory(a: Any, b: Any) -> bool:
+    """Return whether two tensors, each a tracer or real, use the same storage."""
     a, b = _memory_of(a), _memory_of(b)
     return (
         a is b if isinstance(a, Storage) or isinstance(b, Storage) else _torch.share_storage(a, b)
@@ -149,20 +166,20 @@ def shares_memory(a: Any, b: Any) -> bool:
 
 
 def memory_key(tensor: Any) -> Hashable:
-    """Equal for tensors that share memory, for as long as they live."""
+    """Return a key that is equal for tensors that share memory, for as long as they live."""
     memory = _memory_of(tensor)
     return memory if isinstance(memory, Storage) else _torch.storage_id(memory)
 
 
 def _memory_of(tensor: Any) -> Any:
-    """The real tensor whose memory a tracer stands for, or the cell that some trace made."""
+    """Return the real tensor that a tracer's memory belongs to, or else its traced `Storage`."""
     while isinstance(tensor, Tracer) and tensor.traced_view.storage.origin is not None:
         tensor = tensor.traced_view.storage.origin
     return tensor.traced_view.storage if isinstance(tensor, Tracer) else tensor
 
 
 def refresh_alias(stale: Any, written: Any) -> None:
-    """Of two operands in one memory, let `stale` see the write to the other if they overlap."""
+    """Make the `Operand` `stale` see a write to `written`, which shares its memory."""
     old, new = stale.view.storage, written.view.storage
     strides = [x.tensor.stride(0) if x.is_batched else None for x in (stale, written)]
     if old.base.type.dtype != new.base.type.dtype or strides[0] != strides[1]:

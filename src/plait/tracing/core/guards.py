@@ -1,7 +1,8 @@
-"""Noticing that Python state which a traced function may read has changed.
+"""Guards on Python state: detecting that something which a traced function may read has changed.
 
-After a trace, everything reachable from the function is written down: closures, globals,
-attributes and containers. Each later call checks that those places hold the same objects.
+`CodeWatcher` records which code runs during a trace. `Snapshot` then walks what is reachable from
+the function (closures, globals, attributes and containers), using the names in that code to skip
+what it cannot read. Each later call checks that the same places still hold the same objects.
 """
 
 import contextlib
@@ -24,63 +25,72 @@ from torch import Tensor, nn
 from plait.ir.source import is_library_file
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-# What PyTorch and plait compute with. These hold no setting of the user's, and much else.
+# The libraries that PyTorch and plait depend on. They hold much state, and none of the user's.
 _DEPENDENCY = re.compile(
     r"-packages[/\\](numpy|scipy|sympy|mpmath|networkx|llvmlite|torchgen)[/\\]"
 )
-# A container or array that is longer than this holds data, not settings: only its length counts.
-_LONGEST_GUARDED = 4096
-_MOST_PLACES = 200_000
+# A container or array that is longer than this holds data, not settings. Its items are not guarded,
+# though a list's or a dict's length is.
+_MAX_GUARDED_LENGTH = 4096
+_MAX_PLACES = 200_000
 _CONTAINERS = (dict, list, deque, OrderedDict)
-_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
-# Code that mentions one of these can read attributes whose names it does not spell out.
+# Immutable values. They are compared by `repr`, and have nothing inside them to guard.
+_ATOMS = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+# Code that uses one of these names can read attributes whose names do not appear in it.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "asdict", "attrgetter"})
 
 
 class CodeWatcher:
-    """Collects the code that runs, with its globals. What no code names cannot matter."""
+    """A context that collects the code objects that run in it, each with its globals.
+
+    It uses `sys.settrace`, and passes events on to a debugger or coverage tool that was there
+    first.
+    """
 
     def __init__(self) -> None:
         self.codes: dict[types.CodeType, dict[str, Any]] = {}
-        self._known: dict[int, types.CodeType] = {}  # hashing code is slow, and passes call a lot
-        self._import: types.FrameType | None = None  # the frame of an import under way
+        # The same code objects by `id`. Hashing one is slow, and graph passes make many calls.
+        self._known: dict[int, types.CodeType] = {}
+        self._ignored: types.FrameType | None = None  # the import or collection under way
 
     def __enter__(self) -> Self:
         self._previous = sys.gettrace()
         self._collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
-        # CPython calls the hook without owning it, so it must outlive its own replacement.
+        # CPython keeps no reference to the hook while calling it, so it must survive being
+        # replaced.
         self._hook = self._on_call
         sys.settrace(self._hook)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if sys.gettrace() is self._hook:  # else a debugger has started, and stays
+        if sys.gettrace() is self._hook:  # otherwise a debugger has started, and keeps the hook
             sys.settrace(self._previous)
 
     def _on_call(self, frame: types.FrameType, event: Any, arg: Any) -> Any:
-        # A first call may import whole libraries, whose set-up says nothing of the function.
-        # Nor does what the garbage collector calls.
+        # Ignore imports, since a first call may load whole libraries, and the garbage collector's
+        # callbacks. Neither says anything about what the function reads.
         code = frame.f_code
         if id(code) in self._known and self._previous is None:
             return None
-        if self._import is None and (code.co_name == "_find_and_load" or code in self._collectors):
-            self._import = frame
-            return self._on_import_event
-        if self._import is None:
+        if self._ignored is None and (code.co_name == "_find_and_load" or code in self._collectors):
+            self._ignored = frame
+            return self._on_ignored_event
+        if self._ignored is None:
             self.codes[code], self._known[id(code)] = frame.f_globals, code
         if self._previous is None:
             return None
         local = self._previous(frame, event, arg)
-        sys.settrace(self._hook)  # a coverage tool takes the hook back when it is called
+        sys.settrace(self._hook)  # a coverage tool reinstalls itself when it is called
         return local
 
-    def _on_import_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _on_ignored_event(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         if event == "return":
-            self._import = None
-        return self._on_import_event
+            self._ignored = None
+        return self._on_ignored_event
 
 
-def _is_users(file: str) -> bool:
+def _is_user_file(file: str) -> bool:
+    """Return whether `file` is outside Python, PyTorch, plait and the libraries that they use."""
     is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return not is_standard and not is_library_file(file) and not _DEPENDENCY.search(file)
 
@@ -90,9 +100,10 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 class Snapshot:
-    """The places that `roots` and the globals of `codes` lead to, with what each holds.
+    """The places that are reachable from `roots` and the globals of `codes`, with their contents.
 
-    So are the `watched`: arrays, whatever their size, and the `.grad` of tensors.
+    A place is an item of a container, an attribute, a global or a closure cell. `watched` adds
+    arrays, which are guarded whatever their size, and tensors, of which `.grad` is guarded.
     """
 
     def __init__(
@@ -110,10 +121,10 @@ class Snapshot:
         self._arrays: list[np.ndarray] = []
         self._sets: list[set[Any]] = []
         self._ordered: list[OrderedDict[Any, Any]] = []
-        walk = _Walk(self, codes)
+        walk = _SnapshotBuilder(self, codes)
         for item in {id(item): item for item in watched}.values():
             if isinstance(item, Tensor):
-                walk.note(_Attributes(item), "grad")
+                walk.note(_AttributeTable(item), "grad")
             else:
                 walk.seen[id(item)] = item
                 self._arrays.append(item)
@@ -121,12 +132,15 @@ class Snapshot:
         self.accept_changes()
 
     def accept_changes(self) -> None:
-        """Take what the places hold now for what they must hold. One that is gone never will."""
+        """Make the current contents the expected ones.
+
+        If a place has been deleted this does nothing, and the snapshot keeps failing.
+        """
         with contextlib.suppress(LookupError, ValueError):
             held = self._read()
             places = list(zip(self._tables, self._keys, held))
             cells = list(zip(self._cells, held[len(places) :]))
-            # Most containers are a module's unused tables of hooks, and `any` is quick on those.
+            # Most containers are a module's empty tables of hooks, and `any` checks those quickly.
             empty = [x for x in self._containers if type(x) in _CONTAINERS and not x]
             ids = set(map(id, empty))
             sized = [x for x in self._containers if id(x) not in ids]
@@ -138,6 +152,7 @@ class Snapshot:
         return held + [cell.cell_contents for cell in self._cells]
 
     def _summarise(self) -> tuple[Any, ...]:
+        """Return the contents of the arrays and sets, and the order of the ordered dicts."""
         if not (self._arrays or self._sets or self._ordered):
             return ()
         return (
@@ -147,6 +162,7 @@ class Snapshot:
         )
 
     def holds(self) -> bool:
+        """Return whether every place still has its expected contents."""
         places, cells, empty, sized, lengths, summary = self._expected
         try:
             for table, key, held in places:
@@ -162,7 +178,7 @@ class Snapshot:
         return self._summarise() == summary
 
     def has_replaced(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a place that held one of `tensors` holds something else, or its list grew."""
+        """Return whether one of `tensors` was replaced in its place, or is in a list that grew."""
         ids = set(map(id, tensors))
         sized, lengths = self._expected[3:5]
         grown = [x for x, n in zip(sized, lengths) if type(x) in (list, deque) and len(x) > n]
@@ -173,7 +189,7 @@ class Snapshot:
         return False
 
     def has_stored(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether one of `tensors` has taken the place of another tensor."""
+        """Return whether one of `tensors` has replaced another tensor."""
         ids = set(map(id, tensors))
         with contextlib.suppress(LookupError, ValueError):
             pairs = zip(self._held, self._read())
@@ -181,11 +197,11 @@ class Snapshot:
         return False
 
     def change(self) -> str:
-        """In words, why the snapshot no longer holds."""
+        """Return, for `explain`, why the snapshot no longer holds."""
         with contextlib.suppress(LookupError, ValueError):
             for name, new, old in zip(self._keys + self._cell_names, self._read(), self._held):
                 if not _same(new, old):
-                    shown = isinstance(old, _PLAIN) and isinstance(new, _PLAIN)
+                    shown = isinstance(old, _ATOMS) and isinstance(new, _ATOMS)
                     return f"{name!r} " + (
                         f"went from {old!r} to {new!r}" if shown else "was replaced"
                     )
@@ -193,24 +209,26 @@ class Snapshot:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b))
+    return a is b or (type(a) is type(b) and isinstance(a, _ATOMS) and repr(a) == repr(b))
 
 
-class _Walk:
-    """Fills a snapshot, breadth first."""
+class _SnapshotBuilder:
+    """The breadth-first walk that finds the places of a snapshot."""
 
     def __init__(self, snapshot: Snapshot, codes: dict[types.CodeType, dict[str, Any]]) -> None:
         self.snapshot, self.codes = snapshot, codes
         self.queue: deque[Any] = deque()
         self.seen: dict[int, Any] = {}
         self.noted: set[tuple[int, Any]] = set()
-        # A named tuple's constructor is generated, so no file name shows that it is Python's own.
+        # A named tuple's constructor is generated, so its file name does not show that it is
+        # Python's.
         users = [
             code
             for code, scope in codes.items()
-            if _is_users(code.co_filename) and "_tuple_new" not in scope
+            if _is_user_file(code.co_filename) and "_tuple_new" not in scope
         ]
         layers = [code for code in codes if f"{os.sep}nn{os.sep}" in code.co_filename]
+        # `names` are those in the user's code. `attributes` adds those in `torch.nn`'s layers.
         self.names = {"__call__", "forward"}.union(*map(_names_in, users))
         self.is_reflective = not self.names.isdisjoint(_REFLECTION)
         self.attributes = self.names.union(*map(_names_in, codes if self.is_reflective else layers))
@@ -220,13 +238,14 @@ class _Walk:
 
     def visit_all(self, roots: Iterable[Any]) -> None:
         self.queue += roots
-        while self.queue and len(self.noted) < _MOST_PLACES:
+        while self.queue and len(self.noted) < _MAX_PLACES:
             item = self.queue.popleft()
-            if not isinstance(item, _PLAIN) and id(item) not in self.seen:
+            if not isinstance(item, _ATOMS) and id(item) not in self.seen:
                 self.seen[id(item)] = item
                 self.visit(item)
 
     def note(self, table: Any, key: Any) -> None:
+        """Guard the place `table[key]`, and queue its contents."""
         if (id(table), key) not in self.noted:
             self.noted.add((id(table), key))
             self.snapshot._tables.append(table)
@@ -242,12 +261,12 @@ class _Walk:
         if isinstance(item, Tensor):
             return self.note_named(vars(item), self.names.intersection(vars(item)))
         if isinstance(item, tuple | frozenset):
-            self.queue += item if len(item) <= _LONGEST_GUARDED else ()
+            self.queue += item if len(item) <= _MAX_GUARDED_LENGTH else ()
         elif isinstance(item, dict | list | deque):
             self.visit_container(item)
-        elif isinstance(item, set) and len(item) <= _LONGEST_GUARDED:
+        elif isinstance(item, set) and len(item) <= _MAX_GUARDED_LENGTH:
             self.snapshot._sets.append(item)
-        elif isinstance(item, np.ndarray) and item.size <= _LONGEST_GUARDED:
+        elif isinstance(item, np.ndarray) and item.size <= _MAX_GUARDED_LENGTH:
             self.snapshot._arrays.append(item)
         elif isinstance(item, types.FunctionType):
             self.visit_function(item)
@@ -266,9 +285,9 @@ class _Walk:
 
     def visit_container(self, item: Any) -> None:
         self.snapshot._containers.append(item)
-        # A defaultdict would grow if a key that has gone were looked up in it.
-        table = item if type(item) in (dict, list, deque) else _Plainly(item)
-        if len(item) <= _LONGEST_GUARDED:
+        # Looking up a deleted key in a defaultdict would add it again.
+        table = item if type(item) in (dict, list, deque) else _BaseItems(item)
+        if len(item) <= _MAX_GUARDED_LENGTH:
             if isinstance(item, OrderedDict) and len(item) > 1:
                 self.snapshot._ordered.append(item)
             for key in list(item) if isinstance(item, dict) else range(len(item)):
@@ -278,8 +297,8 @@ class _Walk:
         self.note_named(vars(function), self.names.intersection(vars(function)))
         if function.__code__ not in self.codes:
             return
-        if function.__defaults__ and _is_users(function.__code__.co_filename):
-            self.note(_Attributes(function), "__defaults__")
+        if function.__defaults__ and _is_user_file(function.__code__.co_filename):
+            self.note(_AttributeTable(function), "__defaults__")
         self.queue += function.__defaults__, function.__kwdefaults__
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             try:
@@ -290,15 +309,17 @@ class _Walk:
             self.snapshot._cell_names.append(name)
 
     def visit_namespace(self, item: types.ModuleType | type) -> None:
+        """Guard the attributes of a user's module or class that the user's code names."""
         module = item if isinstance(item, types.ModuleType) else sys.modules.get(item.__module__)
         name = getattr(module, "__name__", "").partition(".")[0]
         if name in sys.builtin_module_names:
             return
-        if _is_users(getattr(module, "__dict__", {}).get("__file__") or ""):
+        if _is_user_file(getattr(module, "__dict__", {}).get("__file__") or ""):
             self.note_named(vars(item), [name for name in vars(item) if name in self.names])
             self.queue += item.__bases__ if isinstance(item, type) else ()
 
     def visit_attributes(self, item: Any) -> None:
+        """Guard an instance's attributes. Of plait's own objects, follow only `__wrapped__`."""
         kind: Any = type(item)
         if kind.__module__.startswith("plait.") and not isinstance(item, nn.Module):
             self.queue.append(getattr(item, "__wrapped__", None))
@@ -312,14 +333,14 @@ class _Walk:
                     is_state
                     or name in self.attributes
                     or self.is_reflective
-                    or (name in self.library_names and not isinstance(value, _PLAIN))
+                    or (name in self.library_names and not isinstance(value, _ATOMS))
                 ):
                     self.note(table, name)
-            # An attribute that is set later may hide the class's.
+            # Guard the number of attributes too, since a new one may shadow one of the class.
             self.snapshot._containers.append(table)
         for name in _slots_of(kind):
             if name in self.names and hasattr(item, name):
-                self.note(_Attributes(item), name)
+                self.note(_AttributeTable(item), name)
 
 
 @functools.lru_cache(maxsize=256)
@@ -330,8 +351,8 @@ def _slots_of(kind: Any) -> list[str]:
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-class _Attributes:
-    """An object's slots and properties, as a table."""
+class _AttributeTable:
+    """Makes an object's attributes, including slots and properties, readable as `table[name]`."""
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -340,8 +361,8 @@ class _Attributes:
         return getattr(self.item, name, None)
 
 
-class _Plainly:
-    """A subclass of a container, read past whatever it overrides."""
+class _BaseItems:
+    """Reads the items of a subclass of `dict`, `list` or `deque`, bypassing its overrides."""
 
     def __init__(self, item: Any) -> None:
         self.item = item

@@ -15,8 +15,8 @@ from plait.tracing.core.tracer import Tracer
 
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
-    """Turn autograd back on, even for the tensors that the traced function closes over."""
-    _torch.push_function_mode(_Adopting())
+    """Leave inference mode, and let autograd use the inference tensors that the code captures."""
+    _torch.push_function_mode(_InferenceTensorMode())
     try:
         with torch.inference_mode(False):
             yield
@@ -24,19 +24,22 @@ def outside_inference_mode() -> Iterator[None]:
         _torch.pop_function_mode()
 
 
-class _Adopting(TorchFunctionMode):
-    """Autograd refuses to save an inference tensor, so an ordinary tracer stands in for each."""
+class _InferenceTensorMode(TorchFunctionMode):
+    """Replaces each inference tensor with an ordinary tracer, since autograd cannot save one."""
 
     @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if tracing.trace is None or getattr(func, "__name__", None) in ("__get__", "__set__"):
             return func(*args, **(kwargs or {}))
-        return func(*_adopted(args), **{name: _adopted(x) for name, x in (kwargs or {}).items()})
+        return func(
+            *_without_inference_tensors(args),
+            **{name: _without_inference_tensors(x) for name, x in (kwargs or {}).items()},
+        )
 
 
-def _adopted(argument: Any) -> Any:
+def _without_inference_tensors(argument: Any) -> Any:
     if type(argument) in (tuple, list):
-        return type(argument)(map(_adopted, argument))
+        return type(argument)(map(_without_inference_tensors, argument))
     with _torch.without_torch_function():
         if tracing.trace and isinstance(argument, Tensor) and argument.is_inference():
             return Tracer.of(tracing.trace.view_of(argument))

@@ -1,6 +1,6 @@
-"""Leaving the thread as it was after Ctrl-C.
+"""Restoring the thread's state after Ctrl-C.
 
-`with` is not enough: the interrupt may arrive in the middle of `__enter__` or of `__exit__`.
+A `with` block is not enough, since the interrupt may arrive inside `__enter__` or `__exit__`.
 """
 
 import functools
@@ -17,23 +17,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def undone_if_interrupted(function: F) -> F:
-    """Put back the thread's modes and settings if `function` is interrupted outside any trace."""
+    """Decorate `function` to restore the thread's modes and settings on `KeyboardInterrupt`.
+
+    Only a call outside any trace does so, since that covers the calls nested in it.
+    """
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if tracing.trace is not None:
             return function(*args, **kwargs)
-        pytorchs, own, hook = _torch.thread_state(), threads.Local.states(), sys.gettrace()
+        torch_state, plait_state = _torch.thread_state(), threads.Local.states()
+        hook = sys.gettrace()
         try:
             return function(*args, **kwargs)
         except KeyboardInterrupt as interrupt:
-            # A context that was left half open would close when collected, at any later time.
+            # A half-open context manager would otherwise exit when it is collected, at some later
+            # time. Clearing its frame makes that happen before the state is restored.
             for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
                 if frame.f_code.co_name in ("__enter__", "__exit__"):
                     frame.clear()
             sys.settrace(hook)
-            threads.Local.restore(own)
-            _torch.restore_thread_state(pytorchs)
+            threads.Local.restore(plait_state)
+            _torch.restore_thread_state(torch_state)
             raise
 
     return guarded  # type: ignore[return-value]

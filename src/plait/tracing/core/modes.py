@@ -1,7 +1,8 @@
-"""Switching PyTorch over to a trace, and back.
+"""The PyTorch modes that send operations to the current trace, and the registries of handlers.
 
 One pair of modes serves every level of nesting. The dispatch mode sees ATen operators, below
-autograd. The function mode sees the few Python calls that never become an operator.
+autograd, and calls their *handlers*. The function mode sees Python calls, above autograd, and calls
+an *override* for the few that never become an operator or must be caught before they do.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ _patching = new_lock()
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
-    """Register `override(trace, function, *args, **kwargs)` for Python functions, or types."""
+    """Register `override(trace, function, *args, **kwargs)` for functions, or for their types."""
 
     def register(override: H) -> H:
         _overrides.update(dict.fromkeys(functions, override))
@@ -53,13 +54,16 @@ def chooses_handler(chooser: H) -> H:
 
 
 def chooses_default_handler(chooser: H) -> H:
-    """Register `chooser(op)`, which returns the handler of an operator that no other claims."""
+    """Register `chooser(op)`, which returns the handler of any operator that no other claims."""
     _choosers.append(chooser)
     return chooser
 
 
 def before_first_trace(patch: Callable[[], None]) -> Callable[[], None]:
-    """Register a patch of PyTorch. It stays for good, so it must change nothing outside a trace."""
+    """Register a function that patches PyTorch, to be called before the next trace starts.
+
+    The patch is never removed, so it must change nothing outside a trace.
+    """
     _patches.append(patch)
     return patch
 
@@ -72,12 +76,15 @@ def _apply_patches() -> None:
 
 
 def handler_for(op: Any) -> Handler:
+    """Return the handler of an operator overload."""
     if op not in _handlers:
         _handlers[op] = next(filter(None, (choose(op) for choose in _choosers)))
     return _handlers[op]
 
 
-class _Operators(_torch.DispatchMode):
+class _OperatorMode(_torch.DispatchMode):
+    """Sends each ATen operator to its handler."""
+
     @_torch.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace = tracing.trace
@@ -88,7 +95,9 @@ class _Operators(_torch.DispatchMode):
         return (_handlers.get(op) or handler_for(op))(trace, op, args, kwargs or {})
 
 
-class _Functions(TorchFunctionMode):
+class _FunctionMode(TorchFunctionMode):
+    """Sends each Python call that has an override to it, and lets the others through."""
+
     @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         override = _overrides.get(func) or _overrides.get(type(func))
@@ -101,13 +110,15 @@ def _other_thread_error() -> RuntimeError:
     return RuntimeError("plait traces on one thread, but PyTorch carried the trace to another.")
 
 
-_OPERATORS, _FUNCTIONS = _Operators(), _Functions()
+_OPERATOR_MODE, _FUNCTION_MODE = _OperatorMode(), _FunctionMode()
 
 
 class Recording:
     """A context in which PyTorch's operations go to `trace`.
 
-    The modes are pushed directly: their own `with` sets flags that all threads share.
+    PyTorch pops a mode while its handler runs, so a handler enters this again to trace the
+    operations that it calls. The modes are pushed directly, because their own `with` sets flags
+    that all threads share.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -117,16 +128,16 @@ class Recording:
         if _patches:
             _apply_patches()
         self.outer, tracing.trace = tracing.trace, self.trace
-        self.pushes_operators = _OPERATORS not in _torch.dispatch_modes()
-        self.pushes_functions = _FUNCTIONS not in _torch.function_modes()
+        self.pushes_operators = _OPERATOR_MODE not in _torch.dispatch_modes()
+        self.pushes_functions = _FUNCTION_MODE not in _torch.function_modes()
         if self.pushes_operators:
-            _torch.push_dispatch_mode(_OPERATORS)
+            _torch.push_dispatch_mode(_OPERATOR_MODE)
         if self.pushes_functions:
-            _torch.push_function_mode(_FUNCTIONS)
+            _torch.push_function_mode(_FUNCTION_MODE)
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
             self.pauses_dynamo = _torch.dynamo_pause.begin()
-            # torch.export records the graph when it runs, and must not see the tracers.
+            # `torch.export` records the graph later, when it runs, and must not see the tracers.
             self.was_exporting = _torch.switch_export_modes(False)
         return self.trace
 
@@ -145,7 +156,10 @@ class Recording:
 
 
 def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[bool, bool, bool]:
-    """Set what would hand a tracer to a user's hook, to a cache or to another thread."""
+    """Set three features that would leak a tracer, and return their previous settings.
+
+    They are saved-tensor hooks, autocast's cache, and the threads of the backward pass.
+    """
     previous = (
         _torch.suspend_saved_tensor_hooks(hooks_off),
         torch.is_autocast_cache_enabled(),
@@ -158,8 +172,8 @@ def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[b
 
 @contextlib.contextmanager
 def untraced_with_other_modes() -> Iterator[None]:
-    """Like `untraced`, but other dispatch modes, such as that of `make_fx`, go on watching."""
-    others = [mode for mode in _torch.dispatch_modes() if mode is not _OPERATORS]
+    """Like `untraced`, but other dispatch modes, such as that of `make_fx`, stay active."""
+    others = [mode for mode in _torch.dispatch_modes() if mode is not _OPERATOR_MODE]
     with untraced():
         for mode in others:
             _torch.push_dispatch_mode(mode)
@@ -172,7 +186,7 @@ def untraced_with_other_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Step outside every trace and every mode, to compute with real tensors."""
+    """Run a block outside every trace and every mode, so that it computes with real tensors."""
     outer, tracing.trace = tracing.trace, None
     try:
         with _torch.pristine_dispatcher():

@@ -1,7 +1,8 @@
-"""`x[i]`, where the tensor `i` holds one position.
+"""Tracing `x[i]`, where `i` is an integer tensor with no axes.
 
-Eager code reads `i` and returns a view of `x`. A trace gathers a copy, which needs no value. Only
-a write can tell the two apart, and a function that would do so runs as eager code.
+Eager code reads the value of `i` and returns a view of `x`. A trace gathers a copy instead, which
+needs no concretization. Only a write to `x` or to the result can tell the two apart. This module
+detects such writes, and the function then runs as eager code.
 """
 
 from plait.ir import Value
@@ -13,12 +14,15 @@ _WHAT = "Writing to memory that x[i] shares with x, for a tensor i,"
 
 
 def _identities(key: tuple[object, ...]) -> list[object]:
-    """The indexed tensor and its indices, in a form that keeps no tracer alive."""
+    """Return the `id`s of the indexed tensor and its indices, which keep no tracer alive."""
     return [_identities((x.start, x.stop, x.step)) if isinstance(x, slice) else id(x) for x in key]
 
 
 class IndexedCopy(Storage):
-    """A copy of a part of `source`, which holds until either is written to."""
+    """The storage of `x[i]`: a copy that stands for a view of `source` until either is written.
+
+    Reading it after a write to `source` raises. A write to it is recorded in the trace's findings.
+    """
 
     __slots__ = ("_copy", "_source_value", "key", "source")
 
@@ -41,12 +45,15 @@ class IndexedCopy(Storage):
 
 
 def note_stored_back(storage: Storage, key: tuple[object, ...]) -> None:
-    """`x[i] += y` ends by storing the copy where it came from, which settles the write."""
+    """Accept the write to `x[i]` in `x[i] += y`, which ends by assigning the copy to `x[i]`.
+
+    `storage` is that of the assigned value, and `key` is the tensor and the indices assigned to.
+    """
     if isinstance(storage, IndexedCopy) and _identities(key) == storage.key:
         storage.trace.findings.written_copies.discard(storage)
 
 
 def require_traceable(trace: Trace) -> None:
-    """At the end of a trace, check that its graph does all that the function did."""
+    """At the end of a trace, raise if the function did something that its graph does not."""
     if trace.findings.written_copies or trace.findings.untraceable_reason:
         raise NeedsRealTensors(trace.findings.untraceable_reason or _WHAT)

@@ -166,35 +166,37 @@ class Trace(Builder):
         self._had_forward_mode = _torch.is_forward_mode_enabled()
 
     def lineage(self) -> Iterator[Trace]:
-        """This trace and those around it, innermost first."""
+        """Yield this trace and the traces around it, innermost first."""
         trace: Trace | None = self
         while trace is not None:
             yield trace
             trace = trace.parent
 
     def mark_single_use(self) -> None:
+        """Record that this trace and those around it are valid for this call only."""
         for trace in self.lineage():
             trace.findings.is_single_use = True
 
     def guard_version(self, tensor: Tensor) -> None:
-        """Note that operands were computed from `tensor`, so a write to it undoes the trace."""
+        """Record that operands were computed from `tensor`, so a write to it forbids reuse."""
         if tensor.requires_grad or tensor.is_inference():
             return self.mark_single_use()
         for trace in self.lineage():
             trace.findings.read_versions.append((tensor, _torch.version_of(tensor)))
 
     def guard_state(self, item: Any) -> None:
+        """Make reuse of the trace depend on an array's contents, or on a tensor's `.grad`."""
         for trace in self.lineage():
             trace.findings.guarded_state.append(item)
 
     def require_tape(self) -> None:
-        """Autograd's record is about to be used, and forward mode starts out without one."""
+        """Record that autograd's tape is needed. A forward-mode trace first runs without one."""
         for trace in self.lineage():
             if trace.options.is_forward and not trace.options.arguments_require_grad:
                 trace.findings.needs_tape = True
 
     def add_operand(self, tensor: Tensor, *, is_batched: bool = False) -> View:
-        """A new input that is given `tensor`, or under `vmap` one row of it."""
+        """Add a graph input for `tensor`, or if `is_batched` for one row of it. Return its view."""
         if isinstance(tensor, Tracer):
             if tensor.traced_view.storage.trace not in self.lineage():
                 raise escaped_error()
@@ -219,13 +221,13 @@ class Trace(Builder):
         return view
 
     def add_float(self, number: float) -> Value:
-        """A Python float as an input, so that a new value of it makes the same graph."""
+        """Add a graph input for a Python float, so that another value gives the same graph."""
         value = Value(PYTHON_FLOAT)
         self.bindings.floats[value] = number
         return value
 
     def view_of(self, tensor: Tensor) -> View:
-        """What `tensor` is in this trace. One from outside is captured, as an extra input."""
+        """Return the view for `tensor` in this trace. A tensor from outside becomes a new input."""
         if type(tensor) is Tracer and tensor.traced_view.storage.trace is self:
             return tensor.traced_view
         view = self._captured.get(id(tensor))
@@ -234,23 +236,24 @@ class Trace(Builder):
         return view
 
     def captures(self, tensor: Tensor) -> bool:
-        """Whether the code reached this very `tensor`, and not a tracer that stands for it."""
+        """Return whether the code used this very `tensor`, and not an argument's tracer for it."""
         return id(tensor) in self._captured
 
     def replace_captured(self, tensor: Tensor, alias: Tensor) -> None:
-        """Let the input that stood for `tensor` stand for `alias` instead."""
+        """Make the input that stood for `tensor` stand for `alias` instead."""
         view = self._captured[id(alias)] = self._captured.pop(id(tensor))
         operand = next(x for x in self.bindings.operands if x.view is view)
         operand.tensor = view.storage.origin = alias
 
     def read(self, tensor: Tensor) -> Value:
-        """The value of `tensor` as an operand, under the current grad mode."""
+        """Return the value of `tensor` as an operator's input, with markers for the grad modes."""
         value = self.view_of(tensor).read()
         if not _torch.is_forward_mode_enabled() and self._stops_tangents():
             (value,) = self.emit(NoTangent(), (value,))
         if torch.is_grad_enabled():
             return value
-        if _torch.function_mode_count():  # Python's calls pop the mode, so C++ turned grad off
+        # A call from Python pops the function mode. It is still there, so C++ called this operator.
+        if _torch.function_mode_count():
             self.findings.has_cpp_no_grad_ops = True
             self.require_tape()
         if not tensor.requires_grad:
@@ -258,16 +261,16 @@ class Trace(Builder):
         return self.emit(NoGrad(), (value,))[0]
 
     def _stops_tangents(self) -> bool:
-        """Whether the traced code switched forward mode off. A `Function` does so by itself."""
+        """Return whether the traced code turned forward mode off, rather than a `Function`."""
         is_asked = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
         return self._had_forward_mode and is_asked and not _torch.has_dual_level()
 
     def wrap(self, value: Value, layout: Layout | None = None) -> Tracer:
-        """A tracer for `value`, in memory of its own."""
+        """Return a tracer for `value`, with a new storage."""
         return Tracer.of(View.fresh(self, value, layout or Layout.contiguous(value.type)))
 
     def note_write(self, view: View) -> None:
-        """Bring up to date the operands that share memory with the one that was written."""
+        """Record a write to `view`, and update the other operands that share its memory."""
         self._writes.append(storage := view.storage)
         if storage.origin is None or not self.bindings.operands:
             return
@@ -280,22 +283,25 @@ class Trace(Builder):
                     refresh_alias(other, written)
 
     def watch(self, tracer: Tracer) -> None:
+        """Keep a weak reference to a tracer of this trace, for `live_tracers`."""
         self._tracers.append(weakref.ref(tracer))
 
     def live_tracers(self) -> list[Tracer]:
+        """Return the tracers of this trace that something still refers to."""
         live = self._live_from(0)
         self._tracers, self._marks = list(map(weakref.ref, live)), [(0, 0, 0)]
         return live
 
     def _live_from(self, start: int) -> list[Tracer]:
-        # `become` leaves a tracer of an inner trace in the object that stood for its value.
+        # `materialize` swaps two objects' contents, so one may no longer be a tracer of this trace.
         found = [ref() for ref in self._tracers[start:]]
         return [x for x in found if type(x) is Tracer and x.traced_view.storage.trace is self]
 
     def held_since(self, node: int) -> set[Value]:
-        """The results of `nodes[node:]` that code may still read, and perhaps other values.
+        """Return a set that includes each result of `nodes[node:]` that code may still read.
 
-        Autograd keeps a whole loop's tracers alive, so only those that are new enough are asked.
+        Autograd keeps all the tracers of a loop alive. To keep the cost of a call small, this looks
+        only at tracers and writes that are recent enough to hold such a result.
         """
         _, tracers, writes = self._marks[bisect.bisect(self._marks, node, key=lambda x: x[0]) - 1]
         self._marks.append((len(self.nodes), len(self._tracers), len(self._writes)))
@@ -313,6 +319,8 @@ class Trace(Builder):
 
 
 class _Tracing(Local):
+    """The innermost trace of this thread, if any."""
+
     trace: Trace | None = None
 
 

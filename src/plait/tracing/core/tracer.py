@@ -1,4 +1,8 @@
-"""The tensor that user code computes with while it is traced, and the memory that it stands for."""
+"""Tracers, the tensors that code computes with while it is traced, and their model of memory.
+
+Graphs are pure, but PyTorch code has views and in-place writes. So a `Tracer` holds a `View`: a
+`Storage`, whose value is replaced by each write, and the path of view ops that leads from it.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +21,17 @@ class EscapedTracerError(RuntimeError):
 
 
 class NotDense(UntraceableOperationError):
-    """A tensor has no strides, so no tracer can stand for it."""
+    """A tensor is sparse, nested or quantized, so no tracer can stand for it."""
 
 
 def not_dense_error() -> NotDense:
+    """Return the error for a tensor that is not dense, located at the user's line."""
     problem = "plait does not support sparse, nested or quantized tensors here."
     return NotDense(located(problem, "Pass a dense tensor instead."))
 
 
 def require_static_shape(tensor: Tensor) -> None:
+    """Raise if `tensor` is nested or has symbolic sizes."""
     if tensor.is_nested:
         problem = "plait cannot map over a nested tensor, or differentiate with respect to one."
         advice = "Pad it with torch.nested.to_padded_tensor, or let the function close over it."
@@ -36,9 +42,9 @@ def require_static_shape(tensor: Tensor) -> None:
 
 
 class Layout(NamedTuple):
-    """All that PyTorch can ask of a tensor, short of its values and its storage offset.
+    """A tensor's metadata, apart from its storage offset.
 
-    Graphs have no strides. Tracing needs them because they decide whether `reshape` aliases.
+    Graphs have no strides. Tracing needs them because they decide whether `reshape` returns a view.
     """
 
     type: Type
@@ -63,12 +69,13 @@ class Layout(NamedTuple):
         return Layout(type, tuple(reversed(strides)))
 
     def span(self) -> int:
-        """How many elements of storage lie between the first and the last."""
+        """Return how many elements of storage the tensor covers, from its first to its last."""
         if self.type.size == 0:
             return 0
         return 1 + sum((n - 1) * stride for n, stride in zip(self.type.shape, self.strides))
 
     def mark(self, tensor: Tensor) -> None:
+        """Set the conjugate and negative bits of `tensor` to this layout's."""
         if self.is_conj:
             _torch.set_conjugate_bit(tensor, True)
         if self.is_neg:
@@ -76,15 +83,19 @@ class Layout(NamedTuple):
 
 
 class ViewStep(NamedTuple):
-    """One view op on the way from a base to a view: one `result` of `op`."""
+    """One step of the path from a storage to a view: output number `result` of `op`."""
 
     op: Op
     result: int = 0
-    name: str = ""
+    name: str = ""  # of the ATen operator
 
 
 class Storage:
-    """A piece of memory. A write gives it a new value, which all its views then see."""
+    """A piece of traced memory. A write gives it a new value, which all its views then see.
+
+    `value` holds the elements of the tensor that it was made for, whose layout is `base` and whose
+    storage offset is `offset`.
+    """
 
     __slots__ = ("base", "is_borrowed", "is_recorded", "offset", "origin", "trace", "value")
 
@@ -94,12 +105,12 @@ class Storage:
         self.base = base
         self.offset = offset
         self.origin: Tensor | None = None  # the tensor outside the trace that it stands for
-        self.is_borrowed = False  # whether it is a copy of memory that an array owns
+        self.is_borrowed = False  # whether it is a copy of memory that a NumPy array owns
         self.is_recorded = False  # whether autograd saw any write to it
 
 
 class View:
-    """A tensor in a trace: the steps that lead to it from a cell."""
+    """A tensor in a trace: a storage, and the path of view ops that leads from it to the tensor."""
 
     __slots__ = ("_seen", "_value", "layout", "offset", "path", "storage")
 
@@ -120,10 +131,11 @@ class View:
 
     @staticmethod
     def fresh(trace: Any, value: Value, layout: Layout, offset: int = 0) -> View:
+        """Return a view of all of a new storage, which holds `value`."""
         return View(Storage(trace, value, layout, offset), (), layout, offset, value)
 
     def read(self) -> Value:
-        """The current value. After a write to the cell, the path is replayed."""
+        """Return the current value. After a write to the storage, this emits the path again."""
         storage = self.storage
         if self._seen is not storage.value:
             value = self._seen = storage.value
@@ -134,7 +146,11 @@ class View:
 
 
 class Tracer(Tensor):
-    """A tensor with no data. It has a true shape and strides, and autograd records on it."""
+    """A tensor with no data. It has real sizes and strides, and autograd records on it.
+
+    A mode handles all operations in a trace, so its own `__torch_dispatch__` is reached only if it
+    has escaped.
+    """
 
     traced_view: View
 
@@ -158,11 +174,11 @@ class Tracer(Tensor):
         raise escaped_error()
 
     def as_subclass(self, cls: Any) -> Any:
-        return self  # PyTorch's own would lose the trace, unseen by any mode
+        return self  # PyTorch's own method would drop the view, and no mode sees it
 
 
 def materialize(escaped: Tracer, value: Tensor) -> None:
-    """Turn an escaped tracer into its value, in place."""
+    """Turn an escaped tracer into the tensor `value`, by swapping the two objects' contents."""
     _torch.swap_implementations(escaped, value)
     escaped.__class__, value.__class__ = value.__class__, escaped.__class__  # type: ignore[assignment]
     escaped.__dict__, value.__dict__ = value.__dict__, escaped.__dict__
@@ -171,6 +187,7 @@ def materialize(escaped: Tracer, value: Tensor) -> None:
 
 
 def escaped_error() -> EscapedTracerError:
+    """Return the error for using an escaped tracer, located at the user's line."""
     return EscapedTracerError(
         located(
             "This tensor may have escaped from a function under vmap, from a transform that "

@@ -1,7 +1,8 @@
-"""Values on demand: what happens when Python asks what a traced tensor holds.
+"""Concretization: computing a traced tensor's value when Python asks for it, as in `if x > 0`.
 
-The value is computed there and then. Under `vmap` the trace goes on for the examples that agree
-with the first one, and the others are traced later. Under `compile` a guard is left in the graph.
+The part of the graph that the value depends on runs at once. Under `vmap`, the trace goes on for
+the examples whose value equals the first one's, and the others are traced later. Under `compile`, a
+guard in the graph checks that later calls have the same value.
 """
 
 import itertools
@@ -29,21 +30,27 @@ from plait.transforms.simplify import Composite
 
 
 class ConcreteValue(NamedTuple):
-    """A real value, with a leading axis for each `vmap` it varies in, outermost first."""
+    """A real tensor, with a leading axis for each `vmap` that it varies in, outermost first."""
 
     tensor: Tensor
-    levels: tuple[Trace, ...]
+    levels: tuple[Trace, ...]  # the traces of those `vmap`s
 
 
 def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
-    """What `tensor` holds, for each example that is still traced. It leaves no guard."""
+    """Compute the value of `tensor` for each active example, without a guard or a split.
+
+    Raises `ConcretizationError` if it depends on a placeholder.
+    """
     value = trace.view_of(tensor).read()
     with untraced(), torch.no_grad(), for_python():
         return _evaluate(trace, value)
 
 
 def concretize(trace: Trace, tensor: Tensor) -> Tensor:
-    """A real tensor equal to `tensor`. From here on the trace holds only where that is so."""
+    """Return a real tensor equal to `tensor`, and restrict the trace to where that is its value.
+
+    This narrows each enclosing batch, and emits a guard if the outermost trace will be reused.
+    """
     if _torch.is_making_fx() and not trace.options.is_definition:
         problem = "Python read the value of a tensor, which an exported graph would keep for ever."
         raise RuntimeError(
@@ -55,7 +62,7 @@ def concretize(trace: Trace, tensor: Tensor) -> Tensor:
         for level in levels:
             _batch_of(level).has_concretized = True
             first = result[0]
-            if len(kept := _rows_like(result, first)) < len(result):
+            if len(kept := _rows_equal_to(result, first)) < len(result):
                 _narrow(trace, level, kept)
                 warn_of_concretization(source, "vmap", "examples, so the batch is split")
             result = first
@@ -64,11 +71,12 @@ def concretize(trace: Trace, tensor: Tensor) -> Tensor:
         outer.findings.has_guards = True
     if outer.options.is_reused:
         expected = trace.add_operand(result).read()
-        trace.emit(_Expect(source), (trace.view_of(tensor).read(), expected))
+        trace.emit(_GuardEqual(source), (trace.view_of(tensor).read(), expected))
     return result
 
 
-def _rows_like(rows: Tensor, first: Tensor) -> Tensor:
+def _rows_equal_to(rows: Tensor, first: Tensor) -> Tensor:
+    """Return the positions of the rows that equal `first`. NaN counts as equal to NaN."""
     same = rows == first
     if rows.is_floating_point() or rows.is_complex():
         same |= rows.isnan() & first.isnan()
@@ -81,7 +89,7 @@ def _batch_of(level: Trace) -> Batch:
 
 
 def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
-    """Go on with only these positions among the examples that `level` still traces."""
+    """Keep only these positions among the active examples of `level`, also in computed values."""
     batch = _batch_of(level)
     batch.active = kept if batch.active is None else batch.active.index_select(0, kept)
     trace.mark_single_use()
@@ -96,14 +104,14 @@ def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
 
 
 def example_index(trace: Trace, device: torch.device) -> Tensor:
-    """Each example's position in the batch that `trace` maps over."""
+    """Return a tracer for each example's position in the batch of `trace`."""
     with untraced():
         positions = torch.arange(_batch_of(trace).size, device=device)
     return Tracer.of(trace.add_operand(positions, is_batched=True))
 
 
 def warn_of_concretization(source: Source | None, transform: str, between: str) -> None:
-    """Warn once for each line, whichever transform it slows down first."""
+    """Warn that a line reads a value that varies. Each line gets one warning, for any transform."""
     if next(_warnings_for(source)) == 0:
         problem = f"{transform}: Python reads a value that differs between {between}."
         advice = (
@@ -118,7 +126,9 @@ def _warnings_for(source: Source | None) -> Iterator[int]:
 
 
 @dataclass(frozen=True)
-class _Expect(Composite):
+class _GuardEqual(Composite):
+    """A guard that a value equals the one that was concretized. NaN counts as equal to NaN."""
+
     source: Source | None
 
     @property
@@ -140,29 +150,31 @@ def _evaluate(trace: Trace, value: Value) -> ConcreteValue:
 
 
 def _compute(trace: Trace, value: Value) -> None:
-    """Run the ancestors of `value` that are not known yet."""
-    places, inputs = _unknown_ancestors(trace, value)
+    """Run the ancestors of `value` that have not been computed, and store the results."""
+    node_positions, inputs = _unknown_ancestors(trace, value)
     _fetch_inputs(trace, inputs)
-    nodes = [trace.nodes[i] for i in places]
+    nodes = [trace.nodes[i] for i in node_positions]
     if not nodes:
         return
     made = dict.fromkeys(y for node in nodes for y in node.outputs)
     read = list(dict.fromkeys(x for node in nodes for x in node.inputs if x not in made))
-    held = trace.held_since(places[0])  # keeping these makes a `while` linear, not quadratic
+    # Keeping these makes the cost of a `while` loop linear in its steps, and not quadratic.
+    held = trace.held_since(node_positions[0])
     outputs = [y for y in made if y is value or y in held]
-    results = _run_on_rows(
+    results = _run_batched(
         trace, Graph(read, nodes, outputs), [trace.findings.concrete_values[x] for x in read]
     )
     trace.findings.concrete_values.update(zip(outputs, results))
 
 
-def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> list[ConcreteValue]:
+def _run_batched(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> list[ConcreteValue]:
+    """Run `graph`, batched once for each enclosing `vmap` that one of its inputs varies in."""
     tensors = [rows.tensor for rows in given]
     found: list[tuple[Trace, ...]] = [()] * len(graph.outputs)
     for level in trace.lineage():
         if any(batched := tuple(level in rows.levels for rows in given)):
             varying, batch = outputs_depending_on(graph, batched), _batch_of(level)
-            size = common_size(_count(batch)) if batch.is_split else _count(batch)
+            size = bucket_size(_active_count(batch)) if batch.is_split else _active_count(batch)
             graph = batch_graph(graph, batched, size, tuple(not v for v in varying), batch.chunk)
             found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
             tensors = [
@@ -170,23 +182,31 @@ def _run_on_rows(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> 
                 for x, rows, flag in zip(tensors, given, batched)
             ]
     return [
-        ConcreteValue(y[tuple([slice(_count(_batch_of(level))) for level in levels])], levels)
+        ConcreteValue(
+            y[tuple([slice(_active_count(_batch_of(level))) for level in levels])], levels
+        )
         for y, levels in zip(Program(graph, (), None)(*tensors), found)
     ]
 
 
-def _count(batch: Batch) -> int:
+def _active_count(batch: Batch) -> int:
     return max(batch.size, 1) if batch.active is None else len(batch.active)
 
 
-def common_size(count: int) -> int:
-    """At most a quarter above `count`. Groups change size from call to call, graphs need not."""
+def bucket_size(count: int) -> int:
+    """Round `count` up by at most a quarter, to one of a few sizes.
+
+    The groups of a split batch change size from call to call. Padding them lets calls share graphs.
+    """
     unit = 1 << max(count.bit_length() - 3, 0)
     return -(-count // unit) * unit
 
 
 def padded(rows: Tensor, dim: int, size: int) -> Tensor:
-    """`rows`, filled up with copies of the first, which take its path and get no gradient."""
+    """Pad `rows` to `size` along `dim` with detached copies of the first row.
+
+    The copies take the same branches as that row, and add nothing to its gradient.
+    """
     if rows.shape[dim] == size:
         return rows
     shape = (*rows.shape[:dim], size - rows.shape[dim], *rows.shape[dim + 1 :])
@@ -194,8 +214,11 @@ def padded(rows: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value]]:
-    """Where the nodes to run stand, and the inputs to fetch, without a walk to the start."""
-    pending, inputs, places = set[Value](), set[Value](), []
+    """Return the positions of the nodes that must run for `value`, and the inputs that they need.
+
+    The search stops at values that were computed before, so it rarely visits the whole graph.
+    """
+    pending, inputs, node_positions = set[Value](), set[Value](), []
 
     def need(x: Value) -> None:
         if x not in trace.findings.concrete_values:
@@ -208,14 +231,15 @@ def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value
         if not pending:
             break
         if not pending.isdisjoint((node := trace.nodes[i]).outputs):
-            places.append(i)
+            node_positions.append(i)
             pending.difference_update(node.outputs)
             for x in node.inputs:
                 need(x)
-    return places[::-1], inputs | pending
+    return node_positions[::-1], inputs | pending
 
 
 def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
+    """Get the values of these graph inputs, from the enclosing trace if there is one."""
     for value in wanted & trace.bindings.floats.keys():
         trace.findings.concrete_values[value] = ConcreteValue(
             torch.tensor(trace.bindings.floats[value], dtype=value.dtype), ()
@@ -224,7 +248,8 @@ def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
         trace.bindings.positions[x] for x in wanted & trace.bindings.positions.keys()
     ):
         operand = trace.bindings.operands[position]
-        # A body may not run at all for some of the values that the trace around it computes.
+        # A control-flow body gets no value from the traces around it, since for some of those
+        # values it would not run at all.
         if (nested := trace.options.control_flow) and (
             position < nested.placeholders or operand.is_batched or type(operand.tensor) is Tracer
         ):
@@ -242,11 +267,12 @@ def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
 
 
 def _active_rows(batch: Batch, tensor: Tensor, dim: int) -> Tensor:
+    """Return the rows of `tensor` for the active examples, or a made-up row for an empty batch."""
     if batch.active is not None:
         return tensor.index_select(dim, batch.active.to(tensor.device))
     if batch.size:
         return tensor
-    # Python needs some path through an empty batch. Ones suit most formulas, and 0 most indices.
+    # Python must take some branch even then. Ones are valid in most formulas, and 0 as an index.
     shape = (*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
     return tensor.new_full(shape, int(Type.of(tensor).is_differentiable))
 

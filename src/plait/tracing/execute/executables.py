@@ -1,4 +1,4 @@
-"""The code for each graph, built when it first runs and kept for the calls that follow."""
+"""Building the code for a graph when it first runs, and caching it for later calls."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -25,23 +25,25 @@ _contiguous = operator.methodcaller("contiguous")
 
 
 class Executable:
-    """A flat graph on one back end."""
+    """A flat graph on one back end, with its lazily built code."""
 
     def __init__(self, graph: Graph, backend: backends.Choice) -> None:
         self.graph, self.backend = graph, backend
+        # Whether autograd, recording the ATen calls, would find the graph's own derivatives.
         self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
         self._runner: Runner | None = None
         self._pairs: dict[tuple[Flags, Flags], tuple[Runner, Runner]] = {}
-        # For each set of tensors that require grad, the outputs that `backward` last came from.
+        # For each set of inputs that require grad, the outputs that had cotangents in the latest
+        # backward pass.
         self.expected_backward: dict[Flags, Flags] = {}
-        # A loop bounds memory, and making its results contiguous would double it.
+        # A loop is there to bound memory, and copying its results to be contiguous would double it.
         self._keeps_strides = any(isinstance(node.op, Loop) for node in graph.nodes)
 
     def run(self, inputs: Sequence[Tensor], runner: Runner | None = None) -> Sequence[Tensor]:
-        """Run the graph, or the `runner` that `pair` gave."""
+        """Run the graph on real tensors, or else run `runner`, which is one half of a `pair`."""
         runner = runner or self._runner
         if runner is None:
-            runner = self._runner = _aside(backends.build, self.graph, self.backend)
+            runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)
         if Tracer in map(type, inputs):
             raise escaped_error()
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
@@ -51,32 +53,35 @@ class Executable:
         return results if self._keeps_strides else [*map(_contiguous, results)]
 
     def cotangents_expected(self, wrt: Flags) -> Flags | None:
-        """The outputs that a backward pass is likely to start from, if one is likely at all.
+        """Return which outputs will probably get cotangents, or None if no backward pass is likely.
 
-        Parameters often require grad where nobody will ask for it, so nothing is saved for a
-        backward pass until there has been one. The user's own compiler gets both passes at once.
+        Parameters often require grad where no gradient is ever taken, so nothing is saved for a
+        backward pass until one has happened. A user's own compiler always gets both passes.
         """
         if self.backend is None or isinstance(self.backend, str):
             return self.expected_backward.get(wrt)
         return outputs_with_gradient(self.graph, self.input_flags(wrt))
 
     def input_flags(self, wrt: Flags) -> Flags:
-        """Flags for the graph's inputs, given those for the tensors that follow its floats."""
+        """Extend flags for the tensor inputs to all inputs, with False for the floats in front."""
         return (False,) * (len(self.graph.inputs) - len(wrt)) + wrt
 
     def pair(self, wrt: Flags, of: Flags) -> tuple[Runner, Runner]:
-        """The forward pass that saves values, and the backward pass that reads them."""
+        """Return a forward pass that also returns residuals, and a backward pass that uses them."""
         if (pair := self._pairs.get((wrt, of))) is None:
             if len(self._pairs) >= 8:
                 self._pairs.clear()
             flags = self.input_flags(wrt)
-            pair = _aside(backends.build_pair, self.graph, flags, of, self.backend or "aten")
+            pair = _call_untraced(
+                backends.build_pair, self.graph, flags, of, self.backend or "aten"
+            )
             self._pairs[wrt, of] = pair
         return pair
 
 
 @undone_if_interrupted
-def _aside(function: Callable[..., T], *args: Any) -> T:
+def _call_untraced(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` outside any trace and mode, with grad mode off."""
     with untraced(), torch.no_grad():
         return function(*args)
 
@@ -84,24 +89,29 @@ def _aside(function: Callable[..., T], *args: Any) -> T:
 def bind(
     graph: Graph, floats: Sequence[float], backend: backends.Choice
 ) -> tuple[Executable, list[Tensor]]:
-    """The code for a graph whose first inputs are `numbers`, and those that it still takes."""
-    executable, literals = _variants(graph, len(floats), backend).admit(floats)
+    """Return the executable for a graph whose first inputs are `floats`.
+
+    Also returns, as tensors, the floats that it takes as inputs. The others are literals in its
+    code.
+    """
+    executable, literals = _specialiser(graph, len(floats), backend).specialise(floats)
     if len(literals) == len(floats):
         return executable, []
     changing = [x for i, x in enumerate(floats) if i not in literals]
     scalar = partial(torch.scalar_tensor, dtype=torch.float64)
-    return executable, _aside(list, map(scalar, changing))
+    return executable, _call_untraced(list, map(scalar, changing))
 
 
-class _Variants:
-    """A float is a literal in a graph's code until it is seen with a second value."""
+class _FloatSpecialiser:
+    """Specialises a graph on its floats. Each is a literal until it is seen with a second value."""
 
     def __init__(self, graph: Graph, backend: backends.Choice) -> None:
         self.graph, self.backend = graph, backend
         self.latest: tuple[Executable, dict[int, float]] | None = None
         self.lock = new_lock()
 
-    def admit(self, floats: Sequence[float]) -> tuple[Executable, dict[int, float]]:
+    def specialise(self, floats: Sequence[float]) -> tuple[Executable, dict[int, float]]:
+        """Return an executable that is valid for `floats`, and its literals by position."""
         with self.lock:
             known = dict(enumerate(floats)) if self.latest is None else self.latest[1]
             literals = {i: x for i, x in known.items() if _same(x, floats[i])}
@@ -114,12 +124,13 @@ class _Variants:
 
 
 def _same(a: float, b: float) -> bool:
+    """Compare floats, such that NaN equals NaN and 0.0 differs from -0.0."""
     return a == b != 0 or repr(a) == repr(b)
 
 
 @memoised
-def _variants(graph: Graph, floats: int, backend: backends.Choice) -> _Variants:
-    return _Variants(graph, backend)
+def _specialiser(graph: Graph, floats: int, backend: backends.Choice) -> _FloatSpecialiser:
+    return _FloatSpecialiser(graph, backend)
 
 
 _executable = memoised(Executable)

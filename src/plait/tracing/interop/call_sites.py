@@ -1,4 +1,8 @@
-"""A Function's rules as graphs: traced with a call's own `ctx`, or later by repeating the call."""
+"""Tracing the rules of an `autograd.Function` into graphs.
+
+`trace_rule` traces a rule during the call, with the call's own `ctx`. A `CallSite` traces one
+later, when a pass asks for it, by calling the Function again on placeholders.
+"""
 
 import contextlib
 import functools
@@ -27,27 +31,31 @@ from plait.tracing.interop.function_call import (
     is_once_differentiable,
     position,
 )
-from plait.tracing.interop.rule_tracing import trace_alone, trace_closure
+from plait.tracing.interop.rule_tracing import trace_closure, trace_standalone
 from plait.tracing.rng.draws import RandomnessError
 from plait.transforms.analysis import Flags, pick, unpick
 from plait.transforms.batching import stacked
 from plait.transforms.custom import Rule, final
 
-_MOST_SITES = 512
+_MAX_SITES = 512
 
 
 @dataclass(eq=False)
 class TracedRule:
-    """A rule, and what its graph reads: `(*numbers, *operands, *seeds)`."""
+    """A rule, and what its graph reads. The graph takes `(*floats, *operands, *seeds)`."""
 
     rule: Rule
     floats: tuple[float, ...]
-    # For each operand, the Function's "input" or "output" or the "residual" that it is.
+    # For each operand, whether it is an "input", an "output" or a "residual", and its position.
     operands: list[tuple[str, int]]
     residuals: list[Tensor]
 
     def placed(self, outputs: int, residuals: int, floats: int) -> Rule:
-        """The rule for a node whose inputs hold these at the given offsets. Its outputs follow."""
+        """Return the rule, with slots that say where a `Custom` node has its operands.
+
+        The Function has `outputs` outputs. The node's residuals and floats start at the given
+        positions among its inputs. Negative slots are the node's own outputs.
+        """
         starts = {"input": outputs, "output": -outputs, "residual": residuals}
         slots = [*range(floats, floats + len(self.floats))]
         return replace(self.rule, slots=(*slots, *(starts[kind] + i for kind, i in self.operands)))
@@ -56,7 +64,7 @@ class TracedRule:
 def trace_rule(
     trace: Trace, call: FunctionCall, is_forward: bool, given: Flags, wanted: Flags
 ) -> TracedRule:
-    """The `jvp` or the `backward` of `call`, for the `given` seeds."""
+    """Trace the `jvp` or `backward` of `call`, from the `given` seeds to the `wanted` results."""
     types = [Type.of(x) for x in pick(call.inputs if is_forward else call.outputs, given)]
     found: list[bool] = []
 
@@ -73,53 +81,58 @@ def trace_rule(
     except RuntimeError as error:
         if not _torch.is_forbidden_write_error(error):
             raise
-        has_graph = False  # it was written for autograd to be off
+        has_graph = False  # it was written to run with grad mode off
         closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
     graph = closure.graph if has_graph else final(closure.graph, call.callback.name, is_marked)
     traced = TracedRule(Rule(graph, given, wanted, tuple(found)), closure.floats, [], [])
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
             traced.operands.append(("input", i))
-        elif (i := position(x, call.outputs)) is not None and call.smooth_outputs[i]:
+        elif (i := position(x, call.outputs)) is not None and call.differentiable_outputs[i]:
             traced.operands.append(("output", i))
         else:
             traced.operands.append(("residual", len(traced.residuals)))
-            # What forward computed has no history, unless it turned autograd on.
+            # What `forward` computed has no history, unless it turned grad mode on.
             traced.residuals.append(x if x.requires_grad else x.detach())
     return traced
 
 
 class VmapInfo(NamedTuple):
-    """What a `vmap` rule is told."""
+    """The `info` argument of a Function's `vmap` rule."""
 
     batch_size: int
     randomness: str
 
 
-class _Asking(Local):
+class _ActiveSite(Local):
+    """The call site that this thread is tracing a rule for, if any."""
+
     site: "CallSite | None" = None
 
 
-_asking = _Asking()
+_active = _ActiveSite()
 
 
 class CallSite:
-    """A Function with its arguments' types and values, but no tensors. It can repeat the call.
+    """A Function with its tensors' types and its other arguments, which can repeat the call.
 
-    Passes remember what a site gave them, so it is replaced once anything that it read changes.
+    It holds no tensors. Passes cache the rules that a site gave them, so a site is replaced by a
+    new one once any Python state that those rules read has changed.
     """
 
     def __init__(self, call: FunctionCall, randomness: str) -> None:
         self.function, self.callback, self.randomness = call.function, call.callback, randomness
-        self.smooth_inputs, self.has_context = call.smooth_inputs, call.ctx is not None
+        self.differentiable_inputs = call.differentiable_inputs
+        self.has_context = call.ctx is not None
         self.is_repeatable = not call.has_hidden_inputs
         self.input_types = list(map(Type.of, call.inputs))
         self.output_types = list(map(Type.of, call.outputs))
         self._snapshots: list[Snapshot] = []
-        self._inner: set[CallSite] = set()  # those of the Functions that its rules call
-        self._answers: dict[Any, Any] = {}
+        self._inner: set[CallSite] = set()  # the sites of the Functions that its rules call
+        self._cache: dict[Any, Any] = {}
 
     def holds(self) -> bool:
+        """Return whether the Python state that its rules and nested sites read is unchanged."""
         todo, seen = [self], {self}
         while todo:
             site = todo.pop()
@@ -130,17 +143,19 @@ class CallSite:
         return True
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
-        outer, _asking.site = _asking.site, self
+    def _guarded(self) -> Iterator[None]:
+        """Guard the Python state that the code in a block reads."""
+        outer, _active.site = _active.site, self
         try:
             with CodeWatcher() as watcher:
                 yield
         finally:
-            _asking.site = outer
+            _active.site = outer
         roots = [self.function, *self.callback.arguments.leaves]
         self._snapshots.append(Snapshot(roots, watcher.codes))
 
-    def _answer(self, method: Callable[..., Any], *question: Any) -> Any:
+    def _cached(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Return `method(*args)`, cached and guarded."""
         if not self.is_repeatable:
             problem = (
                 f"{self.callback.name} reaches tensors by other ways than its arguments, "
@@ -149,21 +164,25 @@ class CallSite:
             raise NotImplementedError(
                 located(problem, "Pass apply only tensors and plain values.", self.callback.source)
             )
-        key = (method.__name__, *question)
-        if key not in self._answers:
-            if len(self._answers) >= 64:
-                self._answers.clear()
-            with self._watched():
-                self._answers[key] = method(*question)
-        return self._answers[key]
+        key = (method.__name__, *args)
+        if key not in self._cache:
+            if len(self._cache) >= 64:
+                self._cache.clear()
+            with self._guarded():
+                self._cache[key] = method(*args)
+        return self._cache[key]
 
     def rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
-        """None if it takes real tensors. Running it on those then raises what it raised here."""
+        """Return the `jvp` or `backward` rule, or None if it cannot be traced.
+
+        The caller then runs it on real tensors, which raises again any error that is the user's.
+        """
         return (
-            self._answer(self._trace_rule, is_forward, given, wanted) if self.has_context else None
+            self._cached(self._trace_rule, is_forward, given, wanted) if self.has_context else None
         )
 
     def _trace_rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
+        """Call the Function again on placeholders, and return its rule with that call built in."""
         inputs, outputs = len(self.input_types), len(self.output_types)
         needs, rules = given if is_forward else wanted, []
 
@@ -182,47 +201,51 @@ class CallSite:
 
         seeds = pick(self.input_types if is_forward else self.output_types, given)
         try:
-            graph = trace_alone(repeat, [*self.input_types, *self.output_types, *seeds])
+            graph = trace_standalone(repeat, [*self.input_types, *self.output_types, *seeds])
         except Exception:
             return None
         slots = (*range(outputs, outputs + inputs), *range(-outputs, 0))
         return replace(rules[0], graph=graph, slots=slots)
 
     def map(self, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value] | None:
-        """The outputs by the Function's `vmap`, if it has one."""
+        """Emit the Function's `vmap` rule and return the outputs, or None if it cannot be used."""
         if not implements(self.function, "vmap"):
             return None
-        rule = self._answer(self._trace_map, batched, size)
+        rule = self._cached(self._trace_map, batched, size)
         return inline(rule, inputs) if isinstance(rule, Graph) else rule and rule.emit(*inputs)
 
     def _trace_map(self, batched: Flags, size: int) -> Graph | Foreign | None:
+        """Return the `vmap` rule as a graph, or as a foreign op if it needs real tensors."""
         run = functools.partial(self._run_vmap, batched, size)
         try:
-            return trace_alone(run, stacked(self.input_types, batched, size))
+            return trace_standalone(run, stacked(self.input_types, batched, size))
         except Exception as error:
             if stems_from(error, RandomnessError):
-                return None  # the trace has drawn each example's numbers already
+                return None  # the traced forward has each example's numbers already
             if not isinstance(error, ConcretizationError) and not needs_real_tensors(error):
                 raise
-        _, holes = take_call_tensors(([torch.empty(0)] * len(batched), {}))
-        return Foreign(Invocation(run, self.callback.name, holes), self._stacked_outputs(size))
+        _, skeleton = take_call_tensors(([torch.empty(0)] * len(batched), {}))
+        return Foreign(Invocation(run, self.callback.name, skeleton), self._stacked_outputs(size))
 
     def _stacked_outputs(self, size: int) -> tuple[Type, ...]:
         return tuple(type.with_shape((size, *type.shape)) for type in self.output_types)
 
     def _run_vmap(self, batched: Flags, size: int, *tensors: Tensor) -> list[Tensor]:
+        """Call the `vmap` rule, check its results, and return them with the batch axis first."""
         arguments = self.callback.arguments
         args, kwargs = arguments.fill([x.clone() for x in tensors])
         in_dims, _ = arguments.fill_only([0 if flag else None for flag in batched])
         with torch.no_grad():
-            answer = self.function.vmap(VmapInfo(size, self.randomness), in_dims, *args, **kwargs)
-        if not isinstance(answer, tuple) or len(answer) != 2:
-            got = f"{len(answer)} returns" if isinstance(answer, tuple) else f"a {type(answer)}"
+            returned = self.function.vmap(VmapInfo(size, self.randomness), in_dims, *args, **kwargs)
+        if not isinstance(returned, tuple) or len(returned) != 2:
+            got = (
+                f"{len(returned)} returns" if isinstance(returned, tuple) else f"a {type(returned)}"
+            )
             raise self._vmap_error(
                 f"to have two returns, an output and out_dims. Got {got} instead"
             )
-        leaves, structure = _torch.flatten_tree(answer[0])
-        dims = _torch.broadcast_over_tree(answer[1], structure)
+        leaves, structure = _torch.flatten_tree(returned[0])
+        dims = _torch.broadcast_over_tree(returned[1], structure)
         if dims is None:
             raise self._vmap_error(
                 "to match out_dims to its output, but it returned an incompatible pair"
@@ -248,9 +271,9 @@ _lock = new_lock()
 
 
 def site_of(trace: Trace, call: FunctionCall) -> CallSite:
-    """One site for equal calls, so that their graphs are equal."""
+    """Return the site for `call`. Equal calls share one, so that their graphs are equal."""
     batches = [level.options.batch for level in trace.lineage() if level.options.batch]
-    inherited = _asking.site.randomness if _asking.site else "error"
+    inherited = _active.site.randomness if _active.site else "error"
     randomness = batches[0].randomness if batches else inherited
     key = (
         call.callback,
@@ -264,8 +287,8 @@ def site_of(trace: Trace, call: FunctionCall) -> CallSite:
         if site is None or not site.holds():
             site = CallSite(call, randomness)
         _sites[key] = site
-        if len(_sites) > _MOST_SITES:
+        if len(_sites) > _MAX_SITES:
             del _sites[next(iter(_sites))]
-    if _asking.site is not None:
-        _asking.site._inner.add(site)
+    if _active.site is not None:
+        _active.site._inner.add(site)
     return site

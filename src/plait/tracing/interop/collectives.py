@@ -1,4 +1,8 @@
-"""The collectives of `torch.distributed` inside a transform, in terms of a sum and a gather."""
+"""The collectives of `torch.distributed` inside a transform.
+
+Each is replaced by PyTorch code around one of two primitives, `AllSum` and `AllGather`, which have
+batching and derivative rules.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,6 +22,7 @@ from plait.tracing.interop.custom_ops import stand_ins
 
 
 def check_not_sharded(trace: Trace | None, what: str) -> None:
+    """Raise if `trace` is inside a `distributed.vmap`. `what` opens the message."""
     if trace and any(
         level.options.batch and level.options.batch.sharding for level in trace.lineage()
     ):
@@ -26,6 +31,7 @@ def check_not_sharded(trace: Trace | None, what: str) -> None:
 
 
 def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
+    """Record one collective primitive. Its label lets the ranks check that they are in step."""
     trace = tracing.trace
     assert trace is not None
     check_not_sharded(trace, "A collective")
@@ -48,9 +54,10 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
 
 
 def _tied_to_arguments(x: Tensor) -> Tensor:
-    """`x`, but mapped and differentiated by every transform around it.
+    """Return `x`, with a false dependence on an input of every enclosing transform.
 
-    One rank sends what it has computed, and the others pass a blank. Their graphs must not differ.
+    One rank sends what it has computed, and the others pass an empty buffer. The dependence makes
+    that batched and differentiated on every rank, so that their graphs are the same.
     """
     assert tracing.trace is not None
     never = torch.tensor(False, device=x.device)
@@ -65,6 +72,7 @@ def _tied_to_arguments(x: Tensor) -> Tensor:
 
 
 def _from_rank(x: Tensor, source: int, group: Any) -> Tensor:
+    """Return the `x` of rank `source` on every rank."""
     return _gathered(_tied_to_arguments(x), group)[source].clone()
 
 
@@ -98,10 +106,12 @@ def _unsupported_error(what: str) -> NotImplementedError:
 
 
 def _own_part(whole: Tensor, group: Any) -> Tensor:
+    """Split `whole` along axis 0 among the ranks, and return this rank's part."""
     return whole.unflatten(0, (dist.get_world_size(group), -1))[dist.get_rank(group)]
 
 
 def _in_group(group: Any, rank: int | None, group_rank: int | None) -> int:
+    """Return a rank within `group`, which the caller gave either as that or as a global rank."""
     if group_rank is not None:
         return group_rank
     return (rank or 0) if group is None else dist.get_group_rank(group, rank or 0)
@@ -112,7 +122,8 @@ def _copy_rows(targets: Sequence[Tensor], rows: Tensor) -> None:
         target.copy_(row)
 
 
-# The calls that write their results. PyTorch passes every option by name.
+# Replacements for the functions of the same names, which write their results in place. PyTorch
+# passes every option by name.
 
 
 def all_reduce(x: Tensor, *, op: Any, group: Any) -> None:
@@ -120,7 +131,7 @@ def all_reduce(x: Tensor, *, op: Any, group: Any) -> None:
 
 
 def reduce(x: Tensor, *, dst: Any, op: Any, group: Any, group_dst: Any) -> None:
-    # A choice in the graph keeps the backward pass the same on all ranks.
+    # Selecting in the graph, and not in Python, keeps the backward pass the same on all ranks.
     receives = dist.get_rank(group) == _in_group(group, dst, group_dst)
     x.copy_(torch.where(torch.tensor(receives, device=x.device), _reduced(x, op, group), x))
 
@@ -166,8 +177,8 @@ def all_to_all_single(target: Tensor, x: Tensor, *, group: Any, **split_sizes: A
     target.copy_(torch.cat([_own_part(row, group) for row in _gathered(x, group)]))
 
 
-class _Finished:
-    """The handle of an asynchronous call. In a graph, a result is ready when it is read."""
+class _FinishedWork:
+    """The handle of an asynchronous call. In a graph there is nothing to wait for."""
 
     def wait(self, timeout: Any = None) -> bool:
         return True
@@ -178,11 +189,12 @@ class _Finished:
 
 def _call(
     stand_in: Callable[..., None], trace: Trace, _: Any, *args: Any, **options: Any
-) -> _Finished | None:
+) -> _FinishedWork | None:
+    """Call a replacement as `torch.distributed` would call the original, with its `async_op`."""
     is_async = options.pop("async_op")
-    if dist.get_rank(options["group"]) >= 0:  # PyTorch lets a call from outside the group pass
+    if dist.get_rank(options["group"]) >= 0:  # PyTorch ignores a call from outside the group
         stand_in(*args, **options)
-    return _Finished() if is_async else None
+    return _FinishedWork() if is_async else None
 
 
 def _refuse(trace: Trace, function: Any, *args: Any, **options: Any) -> None:
@@ -190,7 +202,8 @@ def _refuse(trace: Trace, function: Any, *args: Any, **options: Any) -> None:
 
 
 @chooses_handler
-def _below_python(op: Any) -> Handler | None:
+def _choose_c10d_handler(op: Any) -> Handler | None:
+    """Handle the `c10d` operators that no override caught. Only a barrier is supported."""
     name = _torch.operator_name(op)
 
     def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
@@ -216,6 +229,7 @@ if dist.is_available():
 
 
 def _functional(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Adapt `function` to take the name of its group, as its last argument."""
     return lambda *args: function(*args[:-1], _torch.process_group(args[-1]))
 
 

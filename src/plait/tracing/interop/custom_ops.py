@@ -1,4 +1,8 @@
-"""Operators from outside ATen: `torch.library`, and C++ extensions that register theirs."""
+"""Operators from outside ATen: those of `torch.library`, and those that C++ extensions register.
+
+Each call becomes a foreign node. A `custom_op` with Python rules is also wrapped in a Function, so
+that the rules are traced.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -14,15 +18,15 @@ from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.interop.foreign_calls import Invocation, call_foreign
 from plait.tracing.interop.functions import apply_function
 
-_PYTORCHS_OWN = ("aten::", "prim::", "prims::")
-# PyTorch code that is traced in place of the operator of that name.
+_BUILT_IN = ("aten::", "prim::", "prims::")
+# By an operator's name, the PyTorch code that is traced in its place.
 stand_ins: dict[str, Callable[..., Any]] = {}
 
 
 @overrides(_torch.OpOverload, _torch.OpOverloadPacket)
 def _call(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Seen from Python, above the operator's own autograd."""
-    if _torch.operator_name(op).startswith(_PYTORCHS_OWN):
+    """Intercept an operator that Python calls, before it reaches its own autograd kernel."""
+    if _torch.operator_name(op).startswith(_BUILT_IN):
         return op(*args, **kwargs)
     if stand_in := stand_ins.get(_torch.operator_name(op)):
         return stand_in(*args, **kwargs)
@@ -37,6 +41,7 @@ def _call(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_node(trace: Trace, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Record a call of `op` as a foreign node. The profiler's operators just run."""
     tensors, arguments = take_call_tensors((args, kwargs))
     callback = Invocation(op, _torch.operator_name(op), arguments)
     if callback.name.startswith("profiler::"):
@@ -47,7 +52,7 @@ def _as_node(trace: Trace, op: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 @lru_cache(maxsize=1024)
 def _as_function(op: Any, setup_context: Any, backward: Any, vmap: Any) -> Any:
-    """A `custom_op` as a Function, so that its Python rules are traced. None if it is not one."""
+    """Return a Function with the rules of a `custom_op`, or None if its schema rules that out."""
     schema = _torch.schema_of(op)
     kinds = [str(x.type) for x in (*schema.arguments, *schema.returns)]
     has_lists = any(kind.startswith("List") and "Tensor" in kind for kind in kinds)
@@ -57,20 +62,23 @@ def _as_function(op: Any, setup_context: Any, backward: Any, vmap: Any) -> Any:
     def forward(*args: Any) -> Any:
         return op(*args) if tracing.trace is None else _as_node(tracing.trace, op, args, {})
 
-    def remember(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup(ctx: Any, inputs: Any, output: Any) -> None:
         if setup_context:
             setup_context(ctx=ctx, inputs=inputs, output=output)
 
-    methods = {"forward": forward, "setup_context": remember, "backward": backward, "vmap": vmap}
+    methods = {"forward": forward, "setup_context": setup, "backward": backward, "vmap": vmap}
     members = {name: staticmethod(method) for name, method in methods.items() if method}
     return type(_torch.operator_name(op), (torch.autograd.Function,), {**members, "operator": op})
 
 
 @chooses_handler
 def _called_from_cpp(op: Any) -> Handler | None:
-    """Below autograd, the operator's own derivative has been passed already."""
+    """Handle a custom operator that reaches the dispatch mode, as it does when C++ calls it.
+
+    The mode is below autograd, so it is too late to capture the operator's derivative.
+    """
     name = _torch.operator_name(op)
-    if name.startswith((*_PYTORCHS_OWN, "c10d::")):  # `collectives` handles the last
+    if name.startswith((*_BUILT_IN, "c10d::")):  # `collectives` handles the last
         return None
 
     def handler(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:

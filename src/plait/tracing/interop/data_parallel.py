@@ -1,4 +1,4 @@
-"""Modules in `DistributedDataParallel`, whose bookkeeping must happen on real tensors."""
+"""Calling a `DistributedDataParallel` module in a trace. Its bookkeeping needs real tensors."""
 
 from typing import Any
 
@@ -25,17 +25,17 @@ def _intercept_forward() -> None:
 
 
 def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
-    """Trace the inner module, and prepare the wrapper for a backward pass as its own call does."""
+    """Trace the inner module, and prepare the wrapper for a backward pass as its `forward` does."""
     state = [*wrapper.parameters(), *wrapper.buffers()]
     if any(isinstance(x, Tracer) for x in state):
-        return wrapper.module(*args, **kwargs)  # stand-ins, whose gradients reach no hook
+        return wrapper.module(*args, **kwargs)  # substitutes, whose gradients reach no DDP hook
     if wrapper.static_graph or wrapper.mixed_precision is not None:
         problem = "DistributedDataParallel with static_graph or mixed_precision is not supported"
         advice = "Put the transform inside the module that it wraps."
         raise NotImplementedError(located(f"{problem} inside a transform.", advice))
     if any(level.options.is_reused for level in trace.lineage()):
         _warn_of_tracing(user_source())
-    trace.mark_single_use()  # without this Python, gradients would silently stay unaveraged
+    trace.mark_single_use()  # if reused, gradients would silently not be averaged
     is_grad_enabled = torch.is_grad_enabled()
     with untraced(), torch.set_grad_enabled(is_grad_enabled):
         _torch.ddp_pre_forward(wrapper)

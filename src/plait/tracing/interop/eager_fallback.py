@@ -1,6 +1,7 @@
-"""The last resort: running the whole function on real tensors.
+"""The last fallback: running the whole function eagerly, on real tensors.
 
-C++ that Python calls directly shows itself only by failing, somewhere inside the function.
+For example, a C++ function that Python calls directly is invisible to plait until it fails on a
+tracer. By then the call cannot be isolated as a foreign node.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,13 +17,16 @@ from plait.ops.foreign import Callback, Foreign, history, tracked
 from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.rng.draws import refusal_to_draw
+from plait.tracing.rng.draws import randomness_error
 
 Body = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
 def should_run_eagerly(error: Exception) -> bool:
-    """Whether tracing failed for want of storage, and no trace is left around this point."""
+    """Return whether to run the function eagerly after `error`, and if so warn.
+
+    That is so if it needs real tensors, and neither plait nor `make_fx` is tracing around it.
+    """
     if tracing.trace is not None or not needs_real_tensors(error) or _torch.is_making_fx():
         return False
     source, step = user_source(), error.__traceback__
@@ -40,23 +44,23 @@ def _warn_of_real_run(source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-class _Recorded(Callback):
-    """A call that has been made, with autograd's record of it."""
+class _RecordedCall(Callback):
+    """Returns the results of a call that was made already, with their autograd history."""
 
     name = "the function"
 
     def __init__(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        self.pinned, self.results = tuple(inputs), list(results)
+        self.recorded_inputs, self.results = tuple(inputs), list(results)
         leaves = [node.variable for node in history(results) if hasattr(node, "variable")]
         leaves += [y for y in results if y.is_leaf and y.requires_grad]
-        self.is_open = bool({*map(id, leaves)} - {*map(id, inputs)})
+        self.has_other_leaves = bool({*map(id, leaves)} - {*map(id, inputs)})
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return self.results
 
 
 def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -> Body:
-    """Run `body` now, and return a body that stands for that run in a trace."""
+    """Run `body` now on real tensors, and return a body that replays that run in a trace."""
     if not is_differentiated:
         results, static = body(*arguments)
     else:
@@ -69,7 +73,7 @@ def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -
         tracing.trace.mark_single_use()
         if not is_differentiated:
             return results, static
-        op = Foreign(_Recorded(inputs, results), tuple(map(Type.of, results)))
+        op = Foreign(_RecordedCall(inputs, results), tuple(map(Type.of, results)))
         return Program(build_graph(op.emit, map(Type.of, tracers)), (), None)(*tracers), static
 
     return stand_in
@@ -78,12 +82,16 @@ def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -
 def run_in_loop(
     body: Body, batches: Sequence[Tensor], randomness: str
 ) -> list[tuple[Sequence[Tensor], Any]]:
-    """`body` on each row of the `batches`. The first may always draw, as a lazy module does."""
+    """Run `body` on each row of `batches`, and return what each call returned.
+
+    The first call may draw random numbers even with `randomness="error"`, since a lazy module
+    initialises itself in it.
+    """
     state, outcomes = torch.get_rng_state(), []
     for i in range(len(batches[0])):
         if randomness == "same":
             torch.set_rng_state(state)
         outcomes.append(body(*[x[i] for x in batches]))
         if randomness == "error" and not torch.equal(state, state := torch.get_rng_state()) and i:
-            raise refusal_to_draw("vmap")
+            raise randomness_error("vmap")
     return outcomes

@@ -1,4 +1,4 @@
-"""What a Function's forward reads, and leaves behind, apart from its arguments and results."""
+"""What a Function's `forward` or a rule reads and stores, apart from its arguments and results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,23 +14,21 @@ from plait.tracing.execute.program import Program
 
 
 class ExternalState:
-    """Made before a forward or a rule runs, and asked afterwards."""
+    """Marks a point in a trace, to analyse later the nodes that were emitted after it."""
 
     def __init__(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
         views = [trace.view_of(x) for x in inputs]
         self._given = {value for view in views for value in (view.read(), view.storage.value)}
         self._takes_parameters = any(isinstance(x, nn.Parameter) for x in inputs)
-        self._trace, self._nodes, self._operands = (
-            trace,
-            len(trace.nodes),
-            len(trace.bindings.operands),
-        )
+        self._trace = trace
+        self._nodes, self._operands = len(trace.nodes), len(trace.bindings.operands)
 
     def has_hidden_inputs(self, others: Sequence[Any]) -> bool:
-        """Whether calling it later, on copies of its inputs, would not be the same call.
+        """Return whether the code reached traced tensors other than through its `inputs`.
 
-        It may close over tracers, or be handed a module together with that module's parameters.
-        `others` are the arguments that are not tensors.
+        Calling it later on copies of the inputs would then not be the same call. It may close over
+        tracers, or be given a module together with that module's parameters. `others` are its
+        arguments that are not tensors.
         """
         trace, nodes = self._trace, self._trace.nodes[self._nodes :]
         free = {x for node in nodes for x in node.inputs if x not in trace.bindings.floats}
@@ -44,7 +42,10 @@ class ExternalState:
         return bool(free) or is_handed_twice or Tracer in map(type, weights)
 
     def materialize_constants(self, own: Sequence[Any]) -> None:
-        """Make real the constants that it kept, but for its `own`. A later call needs them."""
+        """Materialize the constants that the code stored, for example in a cache.
+
+        A later call on real tensors needs them to be real. The tracers in the tree `own` are left.
+        """
         trace = self._trace
         constant: set[Value] = set()
         nodes: list[Node] = []

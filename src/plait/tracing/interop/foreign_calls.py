@@ -1,4 +1,4 @@
-"""A call of foreign code, with its tensors taken out, as one node of the trace."""
+"""Recording a call of code that cannot be traced as one `Foreign` node."""
 
 import contextlib
 import random
@@ -29,10 +29,10 @@ def _argument_key(leaf: Any) -> Hashable:
 
 
 class Invocation(Callback):
-    """`function(*args, **kwargs)`, as a function of the tensors among them.
+    """The call `function(*args, **kwargs)`, as a function of the tensors among its arguments.
 
-    It returns the tensors of the result, then those inputs that the call has `written`.
-    A call that `is_random` takes a seed last, so that its derivatives meet the same numbers.
+    It returns the tensors in the result, and then the new values of the `written` inputs. If it
+    `is_random` it takes a seed as its last input, so that its derivatives get the same numbers.
     """
 
     def __init__(
@@ -58,14 +58,14 @@ class Invocation(Callback):
         return self.arguments.structure == other.arguments.structure
 
     def call(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        """The result, and the copies that the function was given and may have written to."""
+        """Call the function on copies of `inputs`. Return its result, and the copies."""
         copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
         args, kwargs = self.arguments.fill(copies)
         return self.function(*args, **kwargs), copies
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.is_random:
-            with _generators_kept(seed=int(inputs[-1])):
+            with _generators_restored(seed=int(inputs[-1])):
                 result, copies = self.call(inputs[:-1])
         else:
             state = _fingerprint(_generator_states())
@@ -87,7 +87,8 @@ def _fingerprint(states: tuple[Any, ...]) -> Hashable:
 
 
 @contextlib.contextmanager
-def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
+def _generators_restored(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
+    """Restore the generators of PyTorch, NumPy and Python after a block, which `seed` seeds."""
     states = _generator_states()
     if seed is not None:
         torch.default_generator.manual_seed(seed)
@@ -102,8 +103,11 @@ def _generators_kept(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
 
 
 @contextlib.contextmanager
-def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Try to trace a call on `tensors`. If it needs storage, undo its writes and go on."""
+def try_tracing(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Try to trace a call on `tensors`. If it needs real tensors, undo its writes and go on.
+
+    The error is suppressed, so the code after the block can record a foreign node instead.
+    """
     storages = [
         view.storage
         for view in [*map(trace.view_of, tensors), *(x.view for x in trace.bindings.operands)]
@@ -122,12 +126,12 @@ def attempt(trace: Trace, tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) -> Any:
-    """Record a call as one node, with its writes to `tensors`.
+    """Record a call as one node, with its writes to `tensors`, and return its traced result.
 
-    The call is tried once on the first example, to learn what it returns, writes and draws.
+    The call first runs on the first example, to find out what it returns, writes and draws.
     """
-    samples, are_real = _samples(trace, tensors)
-    with untraced(), torch.no_grad(), _generators_kept() as states:
+    samples, are_real = _trial_inputs(trace, tensors)
+    with untraced(), torch.no_grad(), _generators_restored() as states:
         try:
             result, copies = callback.call(samples)
         except Exception as error:
@@ -140,10 +144,10 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
         found, tree = take_call_tensors(result)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
-    speaks_for_many = not are_real or any(
+    serves_other_values = not are_real or any(
         x.options.batch or x.options.is_reused for x in trace.lineage()
     )
-    if tree.has_objects and speaks_for_many:
+    if tree.has_objects and serves_other_values:
         raise NeedsRealTensors(f"{callback.name}, which returns more than tensors,")
     operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
     callback = Invocation(
@@ -155,7 +159,7 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         is_parameter = tensors[i].is_leaf and tensors[i].requires_grad
         with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
             tensors[i].copy_(new)
-    # A result that is a written input stays that very tensor.
+    # As in eager code, an input that is written and returned is returned as the same object.
     for i in written:
         outputs[: len(found)] = [
             tensors[i] if y is copies[i] else z for y, z in zip(found, outputs)
@@ -169,8 +173,11 @@ def _is_changed(sample: Tensor, copy: Tensor) -> bool:
     return not ((sample == copy) | (sample.isnan() & copy.isnan())).all()
 
 
-def _samples(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
-    """Real values for the first example, and True. Where there are none, made-up ones."""
+def _trial_inputs(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """Return values of `tensors` for a trial call, and whether they are real.
+
+    They are those of the first example, or random ones if the tensors depend on placeholders.
+    """
     with contextlib.suppress(ConcretizationError, IndexError):
         rows = [evaluate(trace, x) for x in tensors]
         with untraced():

@@ -1,4 +1,4 @@
-"""Running an `autograd.Function`'s own methods, with the `ctx` and the checks of eager code."""
+"""Calling the methods of an `autograd.Function`, with the `ctx` and the checks of eager code."""
 
 import copy
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import View
 from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.interop.external_state import ExternalState
-from plait.tracing.interop.foreign_calls import Invocation, attempt, call_foreign
+from plait.tracing.interop.foreign_calls import Invocation, call_foreign, try_tracing
 from plait.transforms.analysis import Flags
 
 _ONCE = once_differentiable(lambda ctx: None).__code__
 
 
 class Context(FunctionCtx):
-    """`ctx`. PyTorch's own serves one backward pass, and plait may trace several."""
+    """The `ctx` that the methods get. PyTorch's own allows one backward pass, not several."""
 
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Any, ...] = ()
@@ -38,27 +38,32 @@ class Context(FunctionCtx):
         return self.saved_tensors
 
     def maybe_clear_saved_tensors(self) -> None:
-        """Nothing is held for longer than the trace."""
+        """Do nothing: the saved tensors are released when the trace ends."""
 
 
 def implements(function: Any, method: str) -> bool:
+    """Return whether a Function class overrides this method."""
     return getattr(function, method) is not getattr(torch.autograd.Function, method)
 
 
 def backward_of(function: Any) -> Any:
-    """The Function's reverse-mode rule, or None."""
+    """Return the Function's `backward` or its synonym `vjp`, or None if it has neither."""
     names = [name for name in ("backward", "vjp") if implements(function, name)]
     return getattr(function, names[0]) if names else None
 
 
 def is_once_differentiable(method: Any) -> bool:
+    """Return whether `method` has the `once_differentiable` decorator, at any depth."""
     while method is not None and getattr(method, "__code__", None) is not _ONCE:
         method = getattr(method, "__wrapped__", None)
     return method is not None
 
 
-def _places(items: Sequence[Any]) -> list[int | None]:
-    """For each item that is a tensor, its position among all tensors, nested ones included."""
+def _tensor_positions(items: Sequence[Any]) -> list[int | None]:
+    """Return the position of each item among all tensors in `items`, or None if it is no tensor.
+
+    Tensors nested in containers are counted too.
+    """
     places: list[int | None] = []
     tensors: list[Tensor] = []
     for item in items:
@@ -71,11 +76,16 @@ def _places(items: Sequence[Any]) -> list[int | None]:
 
 
 def position(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
+    """Return the position of this very tensor in `among`, or None."""
     return next((i for i, other in enumerate(among) if other is tensor), None)
 
 
 class FunctionCall:
-    """One call of a Function. Flags run over the tensors in its arguments, or in its result."""
+    """One call of a Function in a trace.
+
+    `inputs` and `outputs` are the tensors in its arguments and in its result, including nested
+    ones. All flags and lists of derivatives have an item for each of those.
+    """
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -83,29 +93,32 @@ class FunctionCall:
         self.inputs, arguments = take_call_tensors((args, kwargs))
         has_jvp = implements(function, "jvp")
         self.callback = Invocation(function.apply, function.__name__, arguments, has_jvp)
-        self.places = _places(args)
+        self.places = _tensor_positions(args)
         # Autograd does not look into containers.
-        self.smooth_inputs = tuple(
+        self.differentiable_inputs = tuple(
             i in self.places and Type.of(x).is_differentiable for i, x in enumerate(self.inputs)
         )
         self.ctx: Context | None = Context()
 
     def forward(self, trace: Trace, wanted: Flags) -> None:
-        """Trace the values, as one foreign node if need be. That may leave no `ctx`."""
+        """Trace the Function's forward. `wanted` flags the inputs that need a gradient.
+
+        If it needs real tensors it becomes one foreign node, and `ctx` may then be None.
+        """
         ctx = self.ctx
         assert ctx is not None
         ctx.needs_input_grad = self._needs(wanted)
         views = [trace.view_of(x) for x in self.inputs]
         before = [view.read() for view in views]
         external = ExternalState(trace, self.inputs)
-        result = self._values(trace, ctx, external)
+        result = self._trace_forward(trace, ctx, external)
         self.has_hidden_inputs = external.has_hidden_inputs(self.callback.arguments.leaves)
         if self.ctx and implements(self.function, "setup_context"):
             with torch.no_grad():
                 self.function.setup_context(ctx, self.args, result)
         self.outputs, self.result = take_call_tensors(result)
-        self.result_places = _places(result if isinstance(result, tuple) else [result])
-        self.smooth_outputs = tuple(
+        self.result_places = _tensor_positions(result if isinstance(result, tuple) else [result])
+        self.differentiable_outputs = tuple(
             i in self.result_places
             and Type.of(y).is_differentiable
             and position(y, ctx.non_differentiable) is None
@@ -121,11 +134,12 @@ class FunctionCall:
         if self.ctx is None:
             self.dirty = [self.inputs[i] for i in written]
 
-    def _values(self, trace: Trace, ctx: Context, external: ExternalState) -> Any:
+    def _trace_forward(self, trace: Trace, ctx: Context, external: ExternalState) -> Any:
+        """Return the traced result of `forward`, or else that of a foreign node."""
         takes_context = not implements(self.function, "setup_context")
         args = (ctx, *self.args) if takes_context else self.args
         returned = []
-        with attempt(trace, self.inputs), torch.no_grad():
+        with try_tracing(trace, self.inputs), torch.no_grad():
             returned.append(self.function.forward(*args, **self.kwargs))
         external.materialize_constants([returned, vars(ctx), self.inputs])
         if returned:
@@ -133,7 +147,8 @@ class FunctionCall:
         if external.has_hidden_inputs(self.callback.arguments.leaves):
             raise NeedsRealTensors(self.callback.name)
         result = call_foreign(trace, self.callback, self.inputs)
-        # An object in the result, such as an array, belongs to one run of the kernel.
+        # A foreign node fills no `ctx`. `setup_context` can, unless the result has an object such
+        # as an array, which belongs to one run of the node.
         if takes_context or take_call_tensors(result)[1].has_objects:
             self.ctx = None
         return result
@@ -148,6 +163,8 @@ class FunctionCall:
         return ctx
 
     def _seeds(self, ctx: Context, places: Any, like: list[Tensor], given: Any) -> list[Any]:
+        """Return the seeds as a rule takes them, with zeros for missing ones if `ctx` says so."""
+
         def seed(at: int) -> Tensor | None:
             if given[at] is None and ctx.materialize_grads:
                 return torch.zeros_like(like[at])
@@ -156,6 +173,7 @@ class FunctionCall:
         return [None if at is None else seed(at) for at in places]
 
     def backward(self, cotangents: Sequence[Tensor | None], wanted: Flags) -> list[Tensor | None]:
+        """Call the Function's `backward`, and return the cotangents of the `wanted` inputs."""
         assert self.ctx is not None
         ctx = self._context(self.ctx.to_save)
         ctx.needs_input_grad = self._needs(wanted)
@@ -166,16 +184,22 @@ class FunctionCall:
         is_boxed = getattr(self.function, "boxed_grads_call", False)
         result = backward_of(self.function)(ctx, *([seeds] if is_boxed else seeds))
         found = self._unpacked(result, self.places, len(self.inputs))
-        return [_fitted(g, x) if flag else None for g, x, flag in zip(found, self.inputs, wanted)]
+        return [
+            _conformed(g, x) if flag else None for g, x, flag in zip(found, self.inputs, wanted)
+        ]
 
     def jvp(self, tangents: Sequence[Tensor | None], wanted: Flags) -> list[Tensor | None]:
+        """Call the Function's `jvp`, and return the tangents of the `wanted` outputs."""
         assert self.ctx is not None
         ctx = self._context(self.ctx.saved_for_forward or self.ctx.to_save)
         result = self.function.jvp(ctx, *self._seeds(ctx, self.places, self.inputs, tangents))
         found = self._unpacked(result, self.result_places, len(self.outputs))
-        return [_fitted(t, y) if flag else None for t, y, flag in zip(found, self.outputs, wanted)]
+        return [
+            _conformed(t, y) if flag else None for t, y, flag in zip(found, self.outputs, wanted)
+        ]
 
     def _unpacked(self, result: Any, places: list[int | None], count: int) -> list[Any]:
+        """Check a rule's result, and return a derivative or None for each of `count` tensors."""
         items = result if isinstance(result, tuple) else (result,)
         stray = [item for at, item in zip(places, items) if at is None] + [*items[len(places) :]]
         if len(items) < len(places) or any(item is not None for item in stray):
@@ -184,8 +208,8 @@ class FunctionCall:
         return [by_place.get(i) for i in range(count)]
 
 
-def _fitted(derivative: Tensor | None, like: Tensor) -> Tensor | None:
-    """As autograd does, undo a broadcast and a change of dtype."""
+def _conformed(derivative: Tensor | None, like: Tensor) -> Tensor | None:
+    """Convert a derivative to the type of `like` as autograd does, by summing and casting."""
     if derivative is None or Type.of(derivative) == Type.of(like):
         return derivative
     if derivative.is_complex() and not like.is_complex():

@@ -1,7 +1,9 @@
-"""`autograd.Function` in a trace: its forward inline, and a marker that holds its rules.
+"""Tracing an `autograd.Function`.
 
-The rules that will probably be needed are traced at once, with this call's `ctx`, so the graph
-stays a pure description. Any other is traced when a pass asks for it, by `sites`.
+Its forward is traced inline. The results then pass through a `Custom` node, which holds the
+Function's rules. The rules that will probably be needed are traced at once, with this call's `ctx`,
+so that the graph does not depend on Python state. Any other rule is traced by a `CallSite` when a
+pass asks for it.
 """
 
 import functools
@@ -32,16 +34,17 @@ from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 
 @functools.cache
 def intercept_functions() -> None:
-    """No mode sees `Function.apply`. The patch stays, and does nothing outside a trace."""
+    """Patch `Function.apply`, which no mode sees. The patch does nothing outside a trace."""
     _torch.intercept_apply(lambda: tracing.trace is not None, _apply_in_trace)
 
 
 @_torch.hidden_from_dynamo
 def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
+    """Replace `Function.apply` in a trace. A few of PyTorch's own Functions are special cases."""
     trace = tracing.trace
     assert trace is not None
     if kwargs and not implements(function, "setup_context"):
-        # Autograd sees a tensor that is passed by name, as if it were passed by position.
+        # Autograd tracks a tensor that is passed by name as if it were passed by position.
         bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
         args, kwargs = bound.args[1:], bound.kwargs
     if function is _torch.ModuleHookFunction:
@@ -56,34 +59,41 @@ def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+    """Trace `function.apply(*args, **kwargs)`, and return its result."""
     call = FunctionCall(function, args, kwargs)
-    tracked = tuple(flag and x.requires_grad for flag, x in zip(call.smooth_inputs, call.inputs))
+    tracked = tuple(
+        flag and x.requires_grad for flag, x in zip(call.differentiable_inputs, call.inputs)
+    )
     lineage = list(trace.lineage())
     if implements(function, "vmap") and any(level.options.batch for level in lineage):
         _check_vmap_rule(call)
         if (combined := apply_reducing_vmap(trace, call)) is not None:
             return combined
-    # In a rule, saved outputs have a derivative without requiring grad.
+    # Inside a derivative rule, saved outputs have a derivative though they do not require grad.
     is_in_rule = any(level.options.order < 0 for level in lineage)
     is_forward = any(level.options.is_forward for level in lineage)
     wanted = (
-        call.smooth_inputs if is_in_rule or (is_forward and not call.callback.has_jvp) else tracked
+        call.differentiable_inputs
+        if is_in_rule or (is_forward and not call.callback.has_jvp)
+        else tracked
     )
     call.forward(trace, wanted)
-    is_only_mapped = all(level.options.batch for level in lineage) and not _torch.has_dual_level()
+    is_only_vmap = all(level.options.batch for level in lineage) and not _torch.has_dual_level()
     # A foreign node has the Function's derivatives already.
-    needs_no_rule = call.ctx is None or (is_only_mapped and not any(tracked))
+    needs_no_rule = call.ctx is None or (is_only_vmap and not any(tracked))
     if not call.outputs or (needs_no_rule and not implements(function, "vmap")):
         return call.result.fill(call.outputs)
 
     backward = jvp = None
     is_tracked = torch.is_grad_enabled() and (any(tracked) or is_in_rule)
-    if call.ctx and any(call.smooth_outputs) and expected_order(trace, is_tracked) > 0:
+    if call.ctx and any(call.differentiable_outputs) and expected_order(trace, is_tracked) > 0:
         if is_forward and call.callback.has_jvp:
-            jvp = _try_rule(trace, call, True, call.smooth_inputs, call.smooth_outputs)
+            jvp = _try_rule(
+                trace, call, True, call.differentiable_inputs, call.differentiable_outputs
+            )
         if (is_tracked or is_forward) and any(wanted) and backward_of(function):
-            backward = _try_rule(trace, call, False, call.smooth_outputs, wanted)
-    outputs = _marked(trace, call, backward, jvp)
+            backward = _try_rule(trace, call, False, call.differentiable_outputs, wanted)
+    outputs = _attach_rules(trace, call, backward, jvp)
     for i, y in enumerate(call.outputs):
         if position(y, call.dirty) is not None:
             outputs[i] = y.copy_(outputs[i])
@@ -93,7 +103,11 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
 def _try_rule(
     trace: Trace, call: FunctionCall, is_forward: bool, given: Flags, wanted: Flags
 ) -> TracedRule | None:
-    """A rule that fails here may never be needed. If it is, its site tries again."""
+    """Trace a rule in advance, or return None if that fails.
+
+    The rule may never be needed. If it is, the call site tries again, so a call that cannot be
+    repeated must fall back now.
+    """
     try:
         return trace_rule(trace, call, is_forward, given, wanted)
     except Exception as error:
@@ -112,10 +126,14 @@ def _check_vmap_rule(call: FunctionCall) -> None:
         raise NotImplementedError(located(problem, "Pass tensors by position."))
 
 
-def _marked(
+def _attach_rules(
     trace: Trace, call: FunctionCall, backward: TracedRule | None, jvp: TracedRule | None
 ) -> list[Tensor]:
-    """The outputs, through a node whose inputs are `(*outputs, *inputs, *what rules read)`."""
+    """Pass the call's outputs through a `Custom` node that holds its rules, and return them.
+
+    The node's inputs are `(*outputs, *inputs, *residuals, *floats)`. The last two are what the
+    traced rules read.
+    """
     count = len(call.outputs)
     # Copies, so that autograd does not object if the caller writes to one of these later.
     tensors: list[Tensor] = [trace.wrap(trace.view_of(y).read()) for y in call.outputs]
@@ -130,60 +148,76 @@ def _marked(
     for rule in traced:
         placed[rule] = rule.placed(count, residual, number)
         residual, number = residual + len(rule.residuals), number + len(rule.floats)
-    pull, push = placed.get(backward), placed.get(jvp)
+    backward_rule, jvp_rule = placed.get(backward), placed.get(jvp)
     materializes = call.ctx is not None and call.ctx.materialize_grads
-    site = None if _is_complete(call, pull, materializes) else site_of(trace, call)
+    site = None if _is_complete(call, backward_rule, materializes) else site_of(trace, call)
     rules = _FunctionRules(
-        call.callback.name, len(call.inputs), call.smooth_outputs, materializes, pull, push, site
+        call.callback.name,
+        len(call.inputs),
+        call.differentiable_outputs,
+        materializes,
+        backward_rule,
+        jvp_rule,
+        site,
     )
 
     def mark(*values: Value) -> list[Value]:
         scalars, rest = values[: len(floats)], values[len(floats) :]
         marked = Custom(rules, count).emit(*map(Detach(), rest[:count]), *rest[count:], *scalars)
-        return [y if flag else Detach()(y) for y, flag in zip(marked, call.smooth_outputs)]
+        return [y if flag else Detach()(y) for y, flag in zip(marked, call.differentiable_outputs)]
 
     graph = build_graph(mark, [*[PYTHON_FLOAT] * len(floats), *map(Type.of, tensors)])
     return list(Program(graph, floats, None)(*tensors))
 
 
 def _is_complete(call: FunctionCall, backward: Rule | None, materializes: bool) -> bool:
-    """Whether this rule serves every need. Without a site, a changing float keeps the graph."""
+    """Return whether `backward` is the only rule that can be needed, so that no call site is.
+
+    A call site makes the graph depend on the values of float arguments, so it is best left out.
+    """
     if backward is None or call.callback.has_jvp or implements(call.function, "vmap"):
         return False
-    has_one_pattern = materializes or sum(call.smooth_outputs) == 1
-    return has_one_pattern and backward.wanted == call.smooth_inputs
+    has_one_pattern = materializes or sum(call.differentiable_outputs) == 1
+    return has_one_pattern and backward.wanted == call.differentiable_inputs
 
 
-def _within(some: Sequence[bool], others: Sequence[bool]) -> bool:
+def _is_subset(some: Sequence[bool], others: Sequence[bool]) -> bool:
+    """Return whether each flag that is set in `some` is set in `others`."""
     return all(b for a, b in zip(some, others) if a)
 
 
 @dataclass(frozen=True)
 class _FunctionRules(Rules):
+    """The rules of one call: those traced in advance, and a call site to trace any others.
+
+    Where no rule can be traced, derivatives come from the Function as a foreign node.
+    """
+
     name: str
     inputs: int  # how many tensors the Function takes
-    smooth: Flags  # its outputs that have derivatives
-    materializes: bool
+    differentiable: Flags  # which of its outputs have derivatives
+    materializes: bool  # whether its rules get zeros for missing seeds
     backward: Rule | None
     forward: Rule | None
     site: CallSite | None
 
     def _own(self, items: Sequence[Any]) -> Any:
-        """The part of the node's inputs that are the Function's."""
-        return items[len(self.smooth) : len(self.smooth) + self.inputs]
+        """Given an item for each input of the node, return those for the Function's inputs."""
+        return items[len(self.differentiable) : len(self.differentiable) + self.inputs]
 
     def _rule(self, is_forward: bool, given: Flags, wanted: Flags) -> Rule | None:
+        """Return a rule from the `given` seeds to the `wanted` derivatives, or None."""
         rule = self.forward if is_forward else self.backward
-        is_usable = rule and _within(wanted, rule.wanted) and _within(given, rule.given)
+        is_usable = rule and _is_subset(wanted, rule.wanted) and _is_subset(given, rule.given)
         if self.site is None or (rule and is_usable and (self.materializes or given == rule.given)):
             return rule
         if is_usable and not self.site.is_repeatable:
             return rule  # with zeros for the missing seeds
         return self.site.rule(is_forward, given, wanted)
 
-    def _smooth_inputs(self, flags: Sequence[bool]) -> Flags:
-        smooth = self.site.smooth_inputs if self.site else self.backward.wanted  # type: ignore[union-attr]
-        return tuple(a and b for a, b in zip(self._own(flags), smooth))
+    def _differentiable_inputs(self, flags: Sequence[bool]) -> Flags:
+        differentiable = self.site.differentiable_inputs if self.site else self.backward.wanted  # type: ignore[union-attr]
+        return tuple(a and b for a, b in zip(self._own(flags), differentiable))
 
     def _foreign(self, outputs: Values) -> Foreign:
         assert self.site is not None
@@ -196,7 +230,7 @@ class _FunctionRules(Rules):
             raise NotImplementedError(located(problem, advice, current_builder().source))
 
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
-        wrt, found = self._smooth_inputs(wanted), [None] * len(inputs)
+        wrt, found = self._differentiable_inputs(wanted), [None] * len(inputs)
         if not any(wrt):
             return found
         self._require_backward("no backward")
@@ -207,16 +241,16 @@ class _FunctionRules(Rules):
         return [*found[: len(outputs)], *own, *found[len(outputs) + self.inputs :]]
 
     def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
-        wrt = self._smooth_inputs([t is not None for t in tangents])
+        wrt = self._differentiable_inputs([t is not None for t in tangents])
         seeds = [t if flag else None for t, flag in zip(self._own(tangents), wrt)]
         if not any(wrt):
             return [None] * len(outputs)
         if self.site and self.site.callback.has_jvp:
-            if rule := self._rule(True, wrt, self.smooth):
+            if rule := self._rule(True, wrt, self.differentiable):
                 return rule([*inputs, *outputs], seeds)
         else:
             self._require_backward("neither jvp nor backward")
-            rule = self._rule(False, self.smooth, wrt)
+            rule = self._rule(False, self.differentiable, wrt)
             if rule:
                 return rule.transposed([*inputs, *outputs], seeds)
         return self._foreign(outputs).jvp(self._own(inputs), outputs, seeds)

@@ -1,6 +1,6 @@
-"""A Function whose `vmap` combines the examples into one result that they all share.
+"""Calling a Function whose `vmap` rule reduces the batch to one unbatched result.
 
-Libraries call one inside a mapped backward pass, to collect the rows of a Jacobian.
+Libraries call such a Function inside a batched backward pass, to collect the rows of a Jacobian.
 """
 
 from typing import Any
@@ -18,7 +18,11 @@ from plait.tracing.interop.function_call import FunctionCall, backward_of
 
 
 def apply_reducing_vmap(trace: Trace, call: FunctionCall) -> Any:
-    """What the call's `vmap` returns for real tensors, if none of it is mapped. Otherwise None."""
+    """Run the call's `vmap` rule on real tensors, and return its result if that is unbatched.
+
+    Otherwise this returns None. It tries only for a Function without derivatives, in a backward
+    pass directly under an outermost `vmap` whose batch is neither split nor chunked.
+    """
     batch, function = trace.options.batch, call.function
     is_whole = batch is not None and not batch.is_split and batch.chunk is None
     is_constant = backward_of(function) is None and not call.callback.has_jvp
@@ -28,7 +32,7 @@ def apply_reducing_vmap(trace: Trace, call: FunctionCall) -> Any:
     tensors: list[Tensor] = []
     dims: list[int | None] = []
     for x in call.inputs:
-        # A tensor from outside goes as it is, with its history.
+        # A tensor from outside is passed as it is, with its history.
         value, levels = evaluate(trace, x) if isinstance(x, Tracer) else (x, ())
         tensors.append(value)
         dims.append(0 if levels else None)

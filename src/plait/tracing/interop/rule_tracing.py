@@ -1,4 +1,4 @@
-"""Tracing a derivative rule, whose seeds are placeholders."""
+"""Tracing Python code that is a derivative or batching rule, with placeholders for its inputs."""
 
 import contextlib
 import sys
@@ -30,19 +30,19 @@ from plait.transforms.simplify import simplify
 
 @dataclass
 class Closure:
-    """A traced function: `(*numbers, *operands, *placeholders) -> results`."""
+    """A traced rule, whose graph is `(*floats, *operands, *placeholders) -> results`."""
 
     graph: Graph
     floats: tuple[float, ...]
     operands: list[Tensor]
-    publishes: bool  # whether it kept tracers, which get their values when the graph runs
+    has_escaped: bool  # whether tracers escaped, which get their values when the graph runs
 
 
 @dataclass(frozen=True, eq=False)
-class _Publish(Primitive):
-    """Its first input. On the way, the tracers that a rule kept turn into the other inputs."""
+class _Materialize(Primitive):
+    """Returns its first input. When it runs, it materializes escaped tracers from the others."""
 
-    kept: list[weakref.ref[Tracer]] = field(repr=False)
+    escaped: list[weakref.ref[Tracer]] = field(repr=False)
 
     is_view = True
 
@@ -50,13 +50,13 @@ class _Publish(Primitive):
         return x
 
     def run(self, x: Tensor, *values: Tensor) -> Tensor:
-        for ref, value in zip(self.kept, values):
+        for ref, value in zip(self.escaped, values):
             if type(tracer := ref()) is Tracer:
                 materialize(tracer, value.detach().clone())
         return x
 
     def batch(self, x: Value, *values: Value) -> Value:
-        return x  # as with any tensor that escapes from `vmap`, no one value is right
+        return x  # as for any tracer that escapes from `vmap`, there is no one value
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         return tangents[0]
@@ -65,9 +65,10 @@ class _Publish(Primitive):
 def trace_closure(
     parent: Trace | None, body: Callable[..., Sequence[Tensor]], types: Sequence[Type], order: int
 ) -> Closure:
-    """Trace `body` on placeholders. `order` is what it adds to the derivatives that are expected.
+    """Trace `body` on placeholders of these types. What it captures becomes operands.
 
-    Raises `NoValue` if the function can be run only once the values are known.
+    `order` is what it adds to the number of derivatives that are expected. Raises
+    `ConcretizationError` if `body` can run only once the values are known.
     """
     trace = Trace(parent, TraceOptions(order=order, forbids_draws=parent is None))
     placeholders = [Value(type) for type in types]
@@ -75,21 +76,21 @@ def trace_closure(
     try:
         trace.frame = sys._getframe()
         with Recording(trace), local_fallback(), torch.enable_grad(), _torch.autocast_off():
-            results = _values(trace, body, placeholders)
+            results = _call_body(trace, body, placeholders)
         if any(operand.is_written for operand in trace.bindings.operands):
             raise ConcretizationError
         external.materialize_constants(())
-        kept = materialize_known(trace, placeholders)
-        if kept:
+        escaped = materialize_known(trace, placeholders)
+        if escaped:
             trace.mark_single_use()
-            publish = _Publish(list(map(weakref.ref, kept)))
-            values = [tracer.traced_view.read() for tracer in kept]
-            results = [trace.emit(publish, (y, *values))[0] for y in results]
+            materializer = _Materialize(list(map(weakref.ref, escaped)))
+            values = [tracer.traced_view.read() for tracer in escaped]
+            results = [trace.emit(materializer, (y, *values))[0] for y in results]
         graph = prune(
             Graph([*trace.bindings.floats, *trace.inputs, *placeholders], trace.nodes, results)
         )
         operands = [x.tensor for x in trace.bindings.operands]
-        return Closure(graph, tuple(trace.bindings.floats.values()), operands, bool(kept))
+        return Closure(graph, tuple(trace.bindings.floats.values()), operands, bool(escaped))
     except Exception:
         with contextlib.suppress(Exception):
             external.materialize_constants(())
@@ -99,28 +100,29 @@ def trace_closure(
         trace.close()
 
 
-def _values(
+def _call_body(
     trace: Trace, body: Callable[..., Sequence[Tensor]], inputs: list[Value]
 ) -> list[Value]:
     since = _torch.next_node_number()
     results = body(*map(trace.wrap, inputs))
     require_traceable(trace)
-    if has_foreign_nodes(trace, results, since):
+    if has_cpp_functions(trace, results, since):
         raise NeedsRealTensors("A C++ Function in a rule")
     return [trace.view_of(y).read() for y in results]
 
 
-def has_foreign_nodes(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
-    """Whether `results` passed through a C++ Function, whose derivative only autograd knows."""
+def has_cpp_functions(trace: Trace, results: Sequence[Tensor], since: int) -> bool:
+    """Return whether `results` came through a C++ Function, whose derivative only autograd has."""
     return trace.findings.has_cpp_no_grad_ops and any(
         map(_torch.is_cpp_function_node, history(results, since))
     )
 
 
 def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
-    """Do now what needs no `unknown` value: check guards, and fill caches such as a mask's.
+    """Run now what depends on no `unknown` value: check guards, and materialize escaped tracers.
 
-    Returns the tracers that are still alive and do need one.
+    A rule may cache a tensor such as a mask, and needs it to be real in its next call. Returns the
+    escaped tracers that do depend on an unknown value.
     """
     alive = trace.live_tracers()
     if not alive and not trace.findings.has_guards:
@@ -143,8 +145,8 @@ def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     return [tracer for tracer, flag in zip(alive, is_ready) if not flag]
 
 
-class _Current(Callback):
-    """What a tensor holds when the graph runs, since an optimizer may have changed it."""
+class _ReadTensor(Callback):
+    """Returns a captured tensor as it is when the graph runs. An optimizer may have changed it."""
 
     name = "a tensor that a rule reads"
 
@@ -155,13 +157,16 @@ class _Current(Callback):
         return [self.tensor]
 
 
-def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
-    """The graph of `body`, apart from any trace in progress."""
+def trace_standalone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) -> Graph:
+    """Return the graph of `body` on these types, traced apart from any trace in progress.
+
+    The tensors and floats that it captures are built into the graph.
+    """
     with untraced():
         closure = trace_closure(None, body, types, order=1)
         if Tracer in map(type, closure.operands):
             raise escaped_error()
-        tables = [Foreign(_Current(x), (Type.of(x),)) for x in closure.operands]
+        tables = [Foreign(_ReadTensor(x), (Type.of(x),)) for x in closure.operands]
 
     def apply(*values: Value) -> list[Value]:
         known = [full(PYTHON_FLOAT, x) for x in closure.floats] + [table() for table in tables]
@@ -171,9 +176,10 @@ def trace_alone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type]) ->
 
 
 def expected_order(trace: Trace, is_tracked: bool) -> int:
-    """How many derivatives will probably be taken of what is computed here.
+    """Return how many derivatives will probably be taken of what is computed here.
 
-    `is_tracked` says whether autograd sees it, and may ask for one from inside or outside.
+    `is_tracked` says that autograd records it, and so may take one more, from inside or outside the
+    transforms.
     """
     lineage = list(trace.lineage())
     asked = sum(level.options.order for level in lineage if level.options.order > 0)

@@ -1,7 +1,8 @@
-"""Gradients that only PyTorch's autograd knows: those of hooks and of C++ Functions.
+"""Derivatives that only autograd's tape knows: those of backward hooks and of C++ Functions.
 
-Autograd has recorded the whole trace. Where its record says more than the operations do, the
-results get one marker, whose rule is autograd's own backward pass, traced.
+Autograd records the whole trace. If its tape has such a node, differentiating the traced operations
+would give another gradient. The results then pass through one `Custom` node, whose rule is
+autograd's own backward pass, traced.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from plait.tracing.execute.backward_hooks import TAPE
 from plait.tracing.interop.rule_tracing import (
     Closure,
     expected_order,
-    has_foreign_nodes,
+    has_cpp_functions,
     trace_closure,
 )
 from plait.transforms.analysis import Flags, influences, pick, unpick
@@ -31,10 +32,13 @@ from plait.transforms.simplify import simplify
 def read_results(
     trace: Trace, arguments: Sequence[Tensor], results: Sequence[Tensor], since: int
 ) -> list[Value]:
-    """The values of `results`, with the derivatives that autograd's nodes from `since` on give."""
+    """Return the values of `results`, with the tape's derivative attached if it may differ.
+
+    `since` is the number of the first autograd node that the trace made.
+    """
     values = [trace.view_of(y).read() for y in results]
-    is_foreign = has_foreign_nodes(trace, results, since)
-    if not trace.findings.has_hooks and not is_foreign:
+    has_cpp = has_cpp_functions(trace, results, since)
+    if not trace.findings.has_hooks and not has_cpp:
         return values
     sources = [*arguments, *(x.tensor for x in trace.bindings.operands[len(arguments) :])]
     is_live = [x.requires_grad for x in sources]
@@ -46,15 +50,18 @@ def read_results(
     ):
         raise NeedsRealTensors("A backward pass through an input that is overwritten")
     captured = pick(sources[len(arguments) :], is_live[len(arguments) :])
-    with _sealed(pick(sources, is_live), captured):
+    with _stopped_at_inputs(pick(sources, is_live), captured):
         tape = _Tape(trace, sources, len(arguments))
-        marked = iter(tape.marked(pick(results, is_tracked), is_foreign))
+        marked = iter(tape.marked(pick(results, is_tracked), has_cpp))
     return [next(marked) if flag else value for value, flag in zip(values, is_tracked)]
 
 
 @contextlib.contextmanager
-def _sealed(sources: Sequence[Tensor], captured: Sequence[Tensor]) -> Iterator[None]:
-    """Stop the backward pass at the trace's inputs. What lies beyond them is autograd's outside."""
+def _stopped_at_inputs(sources: Sequence[Tensor], captured: Sequence[Tensor]) -> Iterator[None]:
+    """Stop backward passes at the trace's inputs. Autograd does the rest later, from outside.
+
+    For that reason, this also suspends the hooks of the `captured` tensors.
+    """
     nodes = filter(None, (x.grad_fn for x in sources))
     handles = [node.register_prehook(lambda grads: (None,) * len(grads)) for node in nodes]
     hooks = [(table, dict(table)) for table in map(_torch.tensor_hooks, captured)]
@@ -69,8 +76,8 @@ def _sealed(sources: Sequence[Tensor], captured: Sequence[Tensor]) -> Iterator[N
             handle.remove()
 
 
-class _Pass(NamedTuple):
-    """One backward pass, traced from the `seeded` ones among the marked tensors."""
+class _BackwardPass(NamedTuple):
+    """One traced backward pass. `seeded` flags its cotangents, and `found` its gradients."""
 
     closure: Closure
     seeded: Flags
@@ -78,22 +85,25 @@ class _Pass(NamedTuple):
 
 
 class _Tape:
-    """Marks the results together with what autograd has saved on the way to them.
+    """Attaches autograd's backward pass to the results, and to the tensors that it saved.
 
-    A backward pass reads only saved tensors, so one that may start from any of them serves every
-    order. Hooks can tell a missing gradient from a zero, so likely starts get their own passes.
+    A backward pass reads only saved tensors, so one that can start from any of them is enough for
+    derivatives of every order. A hook can tell a missing gradient from a zero, so each likely set
+    of starting points gets a pass of its own.
     """
 
     def __init__(self, trace: Trace, sources: list[Tensor], arguments: int) -> None:
         self.trace, self.sources, self.arguments = trace, sources, arguments
         self.wanted = tuple(x.requires_grad for x in sources)
 
-    def marked(self, results: list[Tensor], is_foreign: bool) -> list[Value]:
+    def marked(self, results: list[Tensor], has_cpp: bool) -> list[Value]:
+        """Emit the `Custom` node, and return the values that it gives for `results`."""
         trace, tensors = self.trace, list(results)
         passes = [self._backward(tensors, (True,) * len(results))]
         first = passes[0].closure
-        # Another pass would run the hooks again, and hand out tensors that never get a value.
-        if not first.publishes and self._may_differentiate_twice():
+        # A hook has stored tracers. Another pass would run it again, and make it store tracers that
+        # never get a value.
+        if not first.has_escaped and self._may_differentiate_twice():
             known = {_identity(x) for x in self.sources}
             saved = {
                 _identity(x): x for x in first.operands if x.grad_fn and _identity(x) not in known
@@ -118,20 +128,24 @@ class _Tape:
                     continue
                 value = trace.view_of(x).read()
                 if len(passes) == 1 and x.requires_grad and _identity(x) not in sources:
+                    # A rule with no passes raises if a second derivative gets here.
                     (value,) = trace.emit(Custom(_TapeRules((), 0, False), 1), (value,))
                 slots.append(len(inputs))
                 inputs.append(value)
             seeded += (False,) * (len(tensors) - len(seeded))
             rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots)))
-        marker = Custom(_TapeRules(tuple(rules), len(self.sources), is_foreign), len(tensors))
+        marker = Custom(_TapeRules(tuple(rules), len(self.sources), has_cpp), len(tensors))
         return list(trace.emit(marker, tuple(inputs))[: len(results)])
 
     def _may_differentiate_twice(self) -> bool:
         lineage = list(self.trace.lineage())
-        is_open = lineage[-1].options.is_reused or not any(level.options.order for level in lineage)
-        return is_open or expected_order(self.trace, True) > 1
+        is_order_unknown = lineage[-1].options.is_reused or not any(
+            level.options.order for level in lineage
+        )
+        return is_order_unknown or expected_order(self.trace, True) > 1
 
-    def _backward(self, tensors: list[Tensor], seeded: Flags) -> _Pass:
+    def _backward(self, tensors: list[Tensor], seeded: Flags) -> _BackwardPass:
+        """Trace autograd's backward pass from the `seeded` ones among `tensors` to the sources."""
         ys, found = pick(tensors, seeded), list[bool]()
 
         def backward(*seeds: Tensor) -> list[Any]:
@@ -144,10 +158,10 @@ class _Tape:
             closure = trace_closure(self.trace, backward, list(map(Type.of, ys)), order=-1)
         except Exception as error:
             raise NeedsRealTensors("A backward hook or a C++ Function") from error
-        return _Pass(closure, seeded, tuple(found))
+        return _BackwardPass(closure, seeded, tuple(found))
 
-    def _used_for_arguments(self, first: _Pass) -> set[Hashable]:
-        """The saved tensors that the gradients which this transform takes are computed from."""
+    def _used_for_arguments(self, first: _BackwardPass) -> set[Hashable]:
+        """Return the identities of the saved tensors that this transform's gradients depend on."""
         graph, closure = simplify(first.closure.graph), first.closure
         count = sum(first.found[: self.arguments] if self.trace.options.order else first.found)
         used = influences(graph, [i < count for i in range(len(graph.outputs))])
@@ -156,17 +170,17 @@ class _Tape:
 
 
 def _identity(x: Tensor) -> Hashable:
-    """Autograd unpacks a saved result as a new object each time."""
+    """Return a key for `x` that survives being saved, since autograd unpacks a new object."""
     return (x.grad_fn, x.output_nr) if x.grad_fn else id(x)
 
 
 @dataclass(frozen=True)
 class _TapeRules(Rules):
-    """For a node whose inputs are `(*marked, *the trace's inputs, *what the passes read)`."""
+    """The rules of a node whose inputs are `(*marked, *the trace's inputs, *what passes read)`."""
 
     passes: tuple[Rule, ...]
     inputs: int
-    is_foreign: bool
+    has_cpp: bool
     name = TAPE
 
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
@@ -180,7 +194,7 @@ class _TapeRules(Rules):
         raise NotImplementedError(located(problem, advice, current_builder().source))
 
     def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
-        if not self.is_foreign:
+        if not self.has_cpp:
             return tangents[: len(outputs)]  # as in PyTorch, forward mode runs no hooks
         rule, seeds = self.passes[-1], tangents[len(outputs) :][: self.inputs]
         if not all(pick(rule.wanted, [t is not None for t in seeds])):

@@ -1,6 +1,6 @@
-"""TorchScript, traced through a copy that is never optimised.
+"""Tracing a call of TorchScript, through a copy that is never optimised.
 
-An optimised function detaches its inputs and differentiates itself, unseen by any mode.
+An optimised function detaches its inputs and computes its own derivative, which no mode would see.
 """
 
 import functools
@@ -13,12 +13,12 @@ from plait import _torch
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.trees import take_call_tensors
-from plait.tracing.interop.foreign_calls import Invocation, attempt, call_foreign
+from plait.tracing.interop.foreign_calls import Invocation, call_foreign, try_tracing
 
 
 @functools.cache
 def intercept_scripts() -> None:
-    """The patch stays, and does nothing outside a trace."""
+    """Patch calls of TorchScript functions and methods. The patch does nothing outside a trace."""
     for kind in torch.ScriptFunction, torch.ScriptMethod:
         kind.__call__ = _intercepted(kind.__call__)  # type: ignore[method-assign]
 
@@ -42,7 +42,7 @@ def _trace_script(trace: Trace, call: Any, script: Any, args: Any, kwargs: Any) 
     given = (script.owner, *args) if is_method else args
     rest = script.schema.arguments[len(given) :]
     if not all(x.name in kwargs or x.has_default_value() for x in rest):
-        return call(script, *args, **kwargs)  # it raises
+        return call(script, *args, **kwargs)  # raises the error for a missing argument
     others = [kwargs.get(x.name, x.default_value) for x in rest]
 
     def run() -> Any:
@@ -52,6 +52,6 @@ def _trace_script(trace: Trace, call: Any, script: Any, args: Any, kwargs: Any) 
     if is_method:  # its parameters are not among its arguments, so it cannot be a foreign node
         return run()
     tensors, arguments = take_call_tensors((args, kwargs))
-    with attempt(trace, tensors):
+    with try_tracing(trace, tensors):
         return run()
     return call_foreign(trace, Invocation(script, script.name, arguments), tensors)

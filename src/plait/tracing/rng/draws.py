@@ -1,8 +1,9 @@
 """Random numbers as inputs of a trace.
 
-A graph stays pure, so it may be recomputed, chunked or evaluated early. Each draw is handed
-outwards, level by level: a `vmap` with different randomness adds a leading axis to it, the
-outermost level makes it at once, and a compiled function makes it again on every call.
+A graph stays pure, so it may be recomputed, chunked or evaluated early. A `Draw` describes a
+sample, and is passed outwards from trace to trace. Each `vmap` with `randomness="different"` adds a
+leading axis to it. Outside the outermost trace it is sampled at once, and a compiled function
+samples it again on every call.
 """
 
 import contextlib
@@ -24,20 +25,21 @@ _RESEEDING = frozenset({"manual_seed", "set_rng_state", "set_state", "fork_rng",
 
 @dataclass(frozen=True)
 class Draw:
-    """A way to make a random tensor. Equal draws have the same distribution."""
+    """A recipe for a random tensor. Equal draws have the same distribution."""
 
     key: Hashable
-    # Takes the lengths of the axes to put in front, one for each `vmap` that needs its own.
+    # Returns a sample, given the sizes of the leading axes to add to it.
     sample: Callable[[Shape], Tensor] = field(compare=False)
     device: torch.device
     generator: torch.Generator | None = field(compare=False)
-    leading: Shape = ()
-    # Whether the distribution was read from the examples that are being traced, and suits no other.
+    leading: Shape = ()  # one size for each enclosing `vmap` or scan that needs its own numbers
+    # Whether the distribution's parameters were read from the active examples, so that the outcome
+    # is valid for no others.
     is_data_dependent: bool = False
 
 
 def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
-    """The outcome of `draw`, as a tensor of `trace`."""
+    """Sample `draw`, and return the outcome as a tracer of `trace`, or if None as a real tensor."""
     if trace is None:
         with untraced_with_other_modes():
             return draw.sample(draw.leading)
@@ -47,7 +49,7 @@ def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
         return trace.options.control_flow.draw(trace, draw)
     batch = trace.options.batch
     if trace.options.forbids_draws or (batch is not None and batch.randomness == "error"):
-        raise refusal_to_draw("vmap" if batch else "jacfwd")
+        raise randomness_error("vmap" if batch else "jacfwd")
     outcome = (
         outcome_of(trace.parent, draw) if batch is None else _for_batch(trace.parent, batch, draw)
     )
@@ -58,6 +60,7 @@ def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
 
 
 def draws_per_example(trace: Trace) -> bool:
+    """Return whether `trace` is that of a `vmap` with `randomness="different"`."""
     return trace.options.batch is not None and trace.options.batch.randomness == "different"
 
 
@@ -65,7 +68,8 @@ class RandomnessError(RuntimeError):
     """A random operator was called under a transform with `randomness="error"`."""
 
 
-def refusal_to_draw(transform: str) -> RandomnessError:
+def randomness_error(transform: str) -> RandomnessError:
+    """Return the error for a random operator under `"vmap"` or `"jacfwd"`."""
     each = "example" if transform == "vmap" else "column"
     return RandomnessError(
         located(
@@ -77,9 +81,10 @@ def refusal_to_draw(transform: str) -> RandomnessError:
 
 
 def _for_batch(outer: Trace | None, batch: Batch, draw: Draw) -> Tensor:
-    """Draw once for the whole batch, however often it is split and traced again.
+    """Sample once for the whole batch, however often it is split and traced again.
 
-    With fresh numbers, an example would be redrawn until it agreed with the first of its group.
+    With new numbers in each trace, an example would be sampled again until it agreed with the first
+    of its group, which would bias the result.
     """
     is_different = batch.randomness == "different"
     if is_different:
@@ -99,14 +104,14 @@ def _for_batch(outer: Trace | None, batch: Batch, draw: Draw) -> Tensor:
 
 
 def active_examples(batch: Batch) -> Tensor:
-    """Where the examples that are still traced stand in the whole batch."""
+    """Return the positions of the active examples in the user's whole batch."""
     examples = torch.arange(batch.size) if batch.indices is None else batch.indices
     return examples if batch.active is None else examples[batch.active]
 
 
 @contextlib.contextmanager
-def undone_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
-    """If the block fails, rewind the generators, so that another attempt meets the same numbers."""
+def rewound_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
+    """Rewind the generators if the block raises `failure`, so a retry gets the same numbers."""
     generators = {draw.generator or default_generator(draw.device) for draw in draws}
     states = [(generator, generator.get_state()) for generator in generators]
     try:
@@ -118,7 +123,10 @@ def undone_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]
 
 
 def may_reseed(codes: Iterable[CodeType]) -> bool:
-    """Whether code that ran may have set a generator, which drawing again would not repeat."""
+    """Return whether any of the user's `codes` may seed a generator, and if so warn.
+
+    A reused trace samples again, but would not seed again.
+    """
     for code in codes:
         if not is_library_file(code.co_filename) and not _RESEEDING.isdisjoint(code.co_names):
             _warn_of_reseeding(Source(code.co_filename, code.co_firstlineno))
@@ -133,6 +141,7 @@ def _warn_of_reseeding(source: Source) -> None:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
+    """Return the generator that random operators use on `device` when they are given none."""
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)

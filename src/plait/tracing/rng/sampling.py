@@ -1,8 +1,8 @@
-"""PyTorch's random operators, as draws.
+"""Handlers that turn PyTorch's random operators into draws.
 
-Each consumes the generator exactly as it does in eager code. One whose distribution is given by
-tensors is written as a function of a fixed distribution where PyTorch computes it that way.
-The rest, the rejection samplers, ask for their parameters' values.
+Each consumes the generator exactly as it does in eager code. An operator whose parameters are
+tensors is reparameterised, as a function of a sample from a fixed distribution, if PyTorch computes
+it that way too. The rest are rejection samplers, which need their parameters' values.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ _SAMPLERS: dict[str, Callable[..., Any]] = {}
 
 
 def _samples(*names: str) -> Callable[[Handler], Handler]:
-    """Register `sampler(trace, op, arguments by name)` for operators or overloads."""
+    """Register `sampler(trace, op, given)`, where `given` holds the arguments by name."""
 
     def register(sampler: Handler) -> Handler:
         _SAMPLERS.update(dict.fromkeys(names, sampler))
@@ -59,7 +59,10 @@ def _choose(op: Any) -> Handler | None:
 def _draw(
     trace: Trace, op: Any, given: dict[str, Any], sample: Callable[[Shape], Tensor]
 ) -> Tensor:
-    """`given` are the arguments that `sample` closes over, with layouts in place of tensors."""
+    """Return the outcome of `sample`, as a draw that is keyed on `op` and `given`.
+
+    `given` holds the arguments that `sample` closes over, with layouts in place of tensors.
+    """
     settings = {name: x for name, x in given.items() if name != "generator"}
     like = given.get("self")
     device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
@@ -70,7 +73,7 @@ def _draw(
 
 
 @_samples("rand", "randn", "randint", "normal.float_float")
-def _of_size(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+def _sample_by_size(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     def sample(leading: Shape) -> Tensor:
         return op(**given | {"size": [*leading, *given["size"]]})
 
@@ -91,8 +94,8 @@ def _permutation(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 
 @_samples("rand_like", "randn_like", "randint_like", "bernoulli.p", "normal_functional")
 @_samples("cauchy", "exponential", "geometric", "log_normal", "random", "uniform")
-def _like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
-    """An operator that reads only the layout of its first argument."""
+def _sample_like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    """Sample an operator that reads only the layout of its first argument."""
     layout = trace.view_of(given["self"]).layout
     given = given | {"self": layout}
     if isinstance(given.get("high"), Tensor):
@@ -101,14 +104,17 @@ def _like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 
     def sample(leading: Shape) -> Tensor:
         rest = {name: x for name, x in given.items() if name != "self"}
-        result = op(_blank(layout, leading), **rest)
+        result = op(_empty_batch(layout, leading), **rest)
         return result[1] if op is aten.native_dropout.default else result
 
     return _draw(trace, op, given, sample)
 
 
-def _blank(layout: Layout, leading: Shape) -> Tensor:
-    """A tensor for all examples, laid out like the batch: strides decide who gets which number."""
+def _empty_batch(layout: Layout, leading: Shape) -> Tensor:
+    """Return an empty tensor with the `leading` axes added, laid out as the user's batch was.
+
+    The strides decide which element gets which random number.
+    """
     shape, dtype, device = layout.type
     if not leading:
         return torch.empty_strided(shape, layout.strides, dtype=dtype, device=device)
@@ -116,7 +122,7 @@ def _blank(layout: Layout, leading: Shape) -> Tensor:
     order, spare, step = [], list(range(count)), 1
     for dim in sorted(range(count, len(shape)), key=lambda dim: (strides[dim - count], -dim)):
         if spare and shape[dim] > 1 and strides[dim - count] == step * shape[spare[-1]]:
-            step *= shape[spare[-1]]  # a gap that a mapped axis must have left
+            step *= shape[spare[-1]]  # a gap in the strides, which a batch axis left
             order.append(spare.pop())
         step *= shape[dim]
         order.append(dim)
@@ -127,11 +133,11 @@ def _blank(layout: Layout, leading: Shape) -> Tensor:
 @_samples("bernoulli_.float", "cauchy_", "exponential_", "geometric_", "log_normal_")
 @_samples("normal_", "random_", "uniform_")
 def _fill(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
-    _require_room(trace, given["self"])
-    return _written(trace, given["self"], _like(trace, op, given))
+    _require_batched_target(trace, given["self"])
+    return _assigned(trace, given["self"], _sample_like(trace, op, given))
 
 
-def _written(trace: Trace, target: Tensor, new: Tensor) -> Tensor:
+def _assigned(trace: Trace, target: Tensor, new: Tensor) -> Tensor:
     dispatch.assign(trace, target, new)
     return target
 
@@ -141,7 +147,7 @@ def _dropout(trace: Trace, op: Any, given: dict[str, Any]) -> tuple[Tensor, Tens
     x, p = given["input"], given["p"]
     if given["train"] is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _like(trace, op, {"self": x, "p": p, "train": True})
+    kept = _sample_like(trace, op, {"self": x, "p": p, "train": True})
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 
@@ -149,10 +155,12 @@ def _dropout(trace: Trace, op: Any, given: dict[str, Any]) -> tuple[Tensor, Tens
 
 
 def _noise(trace: Trace, op: Any, like: Tensor, given: dict[str, Any], **settings: Any) -> Tensor:
-    return _like(trace, op, {"self": like, **settings, "generator": given.get("generator")})
+    """Sample a fixed distribution, in the layout of `like` and with the call's generator."""
+    return _sample_like(trace, op, {"self": like, **settings, "generator": given.get("generator")})
 
 
 def _require(trace: Trace, holds: Tensor, problem: str) -> None:
+    """Emit a check that raises `problem` when the graph runs, unless all of `holds` is true."""
     trace.emit(Require(located(problem)), (trace.read(holds),))
 
 
@@ -163,10 +171,10 @@ def _normal(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     like = tensors[0].new_empty(torch.broadcast_tensors(*tensors)[0].shape)
     if isinstance(std, Tensor):
         _require(trace, std >= 0, "normal expects all elements of std >= 0.0")
-        spread = _noise(trace, aten.normal_.default, like, given) * std
+        deviation = _noise(trace, aten.normal_.default, like, given) * std
     else:
-        spread = _noise(trace, aten.normal_.default, like, given, mean=0.0, std=std)
-    outcome = trace.read((spread + mean).to(like.dtype))
+        deviation = _noise(trace, aten.normal_.default, like, given, mean=0.0, std=std)
+    outcome = trace.read((deviation + mean).to(like.dtype))
     return trace.wrap(trace.emit(Detach(), (outcome,))[0])
 
 
@@ -174,13 +182,13 @@ def _normal(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 def _bernoulli(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     x = given["self"]
     if is_write := op is aten.bernoulli_.Tensor:
-        _require_room(trace, x)
+        _require_batched_target(trace, x)
     (p,) = _parameters(trace, given.get("p", x))
     _require(trace, (p >= 0) & (p <= 1), "bernoulli expects all elements of p to be in [0, 1]")
     dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
     like = torch.empty_like(x, dtype=dtype) if "p" in given else x.new_empty(x.shape, dtype=dtype)
     outcome = (_noise(trace, aten.uniform_.default, like, given) < p).to(x.dtype)
-    return _written(trace, x, outcome) if is_write else outcome
+    return _assigned(trace, x, outcome) if is_write else outcome
 
 
 @_samples("multinomial")
@@ -205,7 +213,7 @@ def _multinomial(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 def _by_rejection(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     generator = given.get("generator")
     parameters = torch.broadcast_tensors(*_parameters(trace, *given.values()))
-    return _tailored(trace, op, parameters, lambda *xs: op(*xs, generator))
+    return _draw_from_values(trace, op, parameters, lambda *xs: op(*xs, generator))
 
 
 @_samples("_standard_gamma")
@@ -224,16 +232,21 @@ def _random_relu(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
         return noise
 
     if given.get("training"):
-        y = x * _written(trace, given["noise"], _tailored(trace, op, _parameters(trace, x), slopes))
+        y = x * _assigned(
+            trace, given["noise"], _draw_from_values(trace, op, _parameters(trace, x), slopes)
+        )
     else:
         y = aten.leaky_relu(x, (lower + upper) / 2)
-    return y if op is aten.rrelu_with_noise.default else _written(trace, x, y)
+    return y if op is aten.rrelu_with_noise.default else _assigned(trace, x, y)
 
 
-def _tailored(
+def _draw_from_values(
     trace: Trace, op: Any, parameters: Sequence[Tensor], sampler: Callable[..., Tensor]
 ) -> Tensor:
-    """Draw from the parameters' values. They have one shape, which the outcome has too."""
+    """Draw with `sampler` from the parameters' real values. The trace cannot be reused then.
+
+    The parameters all have the shape of the outcome.
+    """
     levels = [level for level in trace.lineage() if draws_per_example(level)][::-1]
     rows = [evaluate(trace, x) for x in parameters]
     if any(level.options.is_reused for level in trace.lineage()):
@@ -242,10 +255,12 @@ def _tailored(
 
     def sample(leading: Shape) -> Tensor:
         examples = [active_examples(level.options.batch) for level in levels if level.options.batch]
-        outcome = sampler(*[_over(levels, list(map(len, examples)), x) for x in rows])
-        for dim, (own, whole) in enumerate(zip(examples, leading)):
-            if len(own) < whole:
-                blank = outcome.new_zeros(*outcome.shape[:dim], whole, *outcome.shape[dim + 1 :])
+        outcome = sampler(*[_expanded_to(levels, list(map(len, examples)), x) for x in rows])
+        for dim, (own, full_size) in enumerate(zip(examples, leading)):
+            if len(own) < full_size:
+                blank = outcome.new_zeros(
+                    *outcome.shape[:dim], full_size, *outcome.shape[dim + 1 :]
+                )
                 outcome = blank.index_copy_(dim, own.to(blank.device), outcome)
         return outcome
 
@@ -255,8 +270,8 @@ def _tailored(
     )
 
 
-def _over(levels: Sequence[Trace], sizes: Sequence[int], rows: ConcreteValue) -> Tensor:
-    """`rows` with a leading axis for each of `levels`."""
+def _expanded_to(levels: Sequence[Trace], sizes: Sequence[int], rows: ConcreteValue) -> Tensor:
+    """Return the tensor of `rows`, expanded to have a leading axis for each of `levels`."""
     axes = tuple(slice(None) if level in rows.levels else None for level in levels)
     return rows.tensor[axes].expand((*sizes, *rows.tensor.shape[len(rows.levels) :]))
 
@@ -271,7 +286,7 @@ def _warn_of_retracing(op: Any, source: Source | None) -> None:
 
 
 def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
-    """The tensors among `arguments`, which must be the same wherever the draw is."""
+    """Return the tensors among `arguments`. Raise if one is batched under `randomness="same"`."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     for level in trace.lineage():
         is_shared = level.options.batch is not None and level.options.batch.randomness == "same"
@@ -287,7 +302,7 @@ def _parameters(trace: Trace, *arguments: Any) -> list[Tensor]:
 
 
 def _varies(trace: Trace, tensors: Sequence[Tensor], level: Trace) -> bool:
-    """Whether any of `tensors` may differ between the examples of `level`."""
+    """Return whether any of `tensors` may differ between the examples of `level`."""
     values = [trace.view_of(x).read() for x in tensors]
     graph = Graph([*trace.bindings.floats, *trace.inputs], trace.nodes, values)
     graph = prune(simplify(prune(graph, effects=False)), effects=False)
@@ -301,8 +316,8 @@ def _varies(trace: Trace, tensors: Sequence[Tensor], level: Trace) -> bool:
     return _varies(trace.parent, [x.tensor for x in operands], level)
 
 
-def _require_room(trace: Trace, target: Tensor) -> None:
-    """A tensor from outside a `vmap` has no room for the numbers of each example."""
+def _require_batched_target(trace: Trace, target: Tensor) -> None:
+    """Raise if `target` is unbatched, but each example would write its own numbers to it."""
     for level in trace.lineage():
         storage = level.view_of(target).storage
         operand = next((x for x in level.bindings.operands if x.view.storage is storage), None)

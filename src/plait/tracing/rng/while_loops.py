@@ -1,8 +1,9 @@
-"""Random numbers in a `while_loop`, which cannot be drawn in advance since its length is unknown.
+"""Random numbers in a `while_loop`, whose length is not known in advance.
 
 What is drawn in advance is a key for each example: a seed, the example's row, and the number of
-rows. The seed and the step's number then decide one table of outcomes. So the graph stays pure,
-and the backward pass meets the numbers that the forward pass did.
+rows. At each step, the seed and the step's number determine a table of outcomes, and each example
+takes its row. So the graph stays pure, and the backward pass gets the same numbers as the forward
+pass.
 """
 
 import math
@@ -20,11 +21,11 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.rng.draws import Draw, default_generator, outcome_of
 
-_borrowing_generator = new_lock()
+_generator_lock = new_lock()
 
 
 def draw_in_while_loop(trace: Trace, draw: Draw) -> Tensor:
-    """The outcome of `draw` in a body whose first argument counts the steps."""
+    """Return the outcome of `draw` in a loop body whose first argument is the step's number."""
     if draw.is_data_dependent:
         raise ConcretizationError
     keys = replace(draw, key=("keys", draw.key), sample=partial(_keys, draw), leading=())
@@ -32,19 +33,21 @@ def draw_in_while_loop(trace: Trace, draw: Draw) -> Tensor:
     with untraced():
         outcome = Type.of(_table(draw, seed=0, rows=1)[0])
     return trace.wrap(
-        trace.emit(_Outcome(draw, outcome), (key, trace.bindings.operands[0].value))[0]
+        trace.emit(_DrawAtStep(draw, outcome), (key, trace.bindings.operands[0].value))[0]
     )
 
 
 def _keys(draw: Draw, leading: Shape) -> Tensor:
+    """Draw one seed, and return the key `(seed, row, rows)` of each example."""
     seed = torch.randint(2**62, (), generator=draw.generator, device=draw.device)
     rows = torch.arange(math.prod(leading), device=draw.device).view(leading)
     return torch.stack([seed.expand(leading), rows, torch.full_like(rows, rows.numel())], -1)
 
 
 def _table(draw: Draw, seed: int, rows: int) -> Tensor:
+    """Sample `rows` outcomes from this seed, and leave the generator as it was."""
     generator = draw.generator or default_generator(draw.device)
-    with _borrowing_generator:
+    with _generator_lock:
         state = generator.get_state()
         try:
             generator.manual_seed(seed)
@@ -54,8 +57,8 @@ def _table(draw: Draw, seed: int, rows: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Outcome(Primitive):
-    """What `draw` gives for a key at a step. Both may have the same leading axes."""
+class _DrawAtStep(Primitive):
+    """Returns the outcome of `draw` for a key and a step. Both may have the same leading axes."""
 
     draw: Draw = field(repr=False)
     outcome: Type = field(repr=False)
@@ -65,7 +68,7 @@ class _Outcome(Primitive):
 
     def run(self, key: Tensor, step: Tensor) -> Tensor:
         seeds, rows, counts = key.reshape(-1, 3).unbind(1)
-        # An odd factor keeps the steps apart in the low bits, which seed the CPU's generator.
+        # An odd factor makes the steps differ in the low bits, which seed the CPU's generator.
         seeds = seeds + step.to(key.device).flatten() * 0x9E3779B1
         shape, dtype, device = self.outcome
         result = torch.empty((len(rows), *shape), dtype=dtype, device=device)

@@ -1,7 +1,7 @@
 """Lowerings of the pointwise functions that take several primitives.
 
-Each chooses its branches with `where`, so that a kink has PyTorch's derivative, and so that a
-point where the function is smooth is never a kink of its formula.
+Each selects its branches with `where`. That gives PyTorch's derivative at a kink, and avoids
+formulas that have a kink where the function is smooth.
 """
 
 import math
@@ -12,17 +12,17 @@ from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.constants import full
 from plait.ops.slicing import concat, narrow, resized
-from plait.tracing.aten.rules.registry import BLANK, axis, coerce, lowers, working
+from plait.tracing.aten.rules.registry import UNUSED, axis, coerce, lowers, opmath_type
 
 
 def _formula(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of real tensors. Half precision is rounded once, at the end."""
+    """Make a rule from a function of real values. Half precision is rounded once, at the end."""
 
     def rule(out: Type, *arguments: Any) -> Any:
         if out.dtype.is_complex:
             return NotImplemented
         return function(
-            *[coerce(x, working(out)) if isinstance(x, Value) else x for x in arguments]
+            *[coerce(x, opmath_type(out)) if isinstance(x, Value) else x for x in arguments]
         )
 
     return rule
@@ -50,6 +50,7 @@ lowers("softshrink")(
 
 
 def _between(x: Value, low: float, high: float, below: Any, inside: Value, above: Any) -> Value:
+    """Return `below` where `x <= low`, `above` where `x >= high`, and `inside` elsewhere."""
     return p.where(p.le(x, low), below, p.where(p.ge(x, high), above, inside))
 
 
@@ -96,7 +97,7 @@ def _gelu(x: Value, approximate: str) -> Value:
 def _log_sigmoid(x: Value) -> list[Any]:
     is_negative = p.lt(x, 0)
     tail = p.exp(p.where(is_negative, x, -x))
-    return [p.where(is_negative, x, 0) - p.log1p(tail), BLANK]
+    return [p.where(is_negative, x, 0) - p.log1p(tail), UNUSED]
 
 
 @lowers("log_sigmoid_backward")
@@ -116,19 +117,22 @@ lowers("logaddexp")(_formula(_log_add_exp))
 
 @lowers("logcumsumexp.default")
 def _running_log_add_exp(out: Type, x: Value, dim: int) -> Value:
-    """By doubling. PyTorch's backward formula takes logarithms of the cotangent, so it has no
-    derivative where that is zero."""
-    x, reach = coerce(x, working(out)), 1
-    while x.ndim and reach < (length := x.shape[dim]):
-        nothing = full(resized(x.type, axis(x, dim), reach), -math.inf)
-        x = _log_add_exp(x, concat([nothing, narrow(x, dim, 0, length - reach)], dim))
-        reach *= 2
+    """Scan in a logarithmic number of steps, doubling the distance in each.
+
+    PyTorch's backward formula takes the logarithm of the cotangent, so it has no derivative where
+    that is zero.
+    """
+    x, distance = coerce(x, opmath_type(out)), 1
+    while x.ndim and distance < (length := x.shape[dim]):
+        identity = full(resized(x.type, axis(x, dim), distance), -math.inf)
+        x = _log_add_exp(x, concat([identity, narrow(x, dim, 0, length - distance)], dim))
+        distance *= 2
     return x
 
 
 @lowers("lerp")
 @_formula
 def _lerp(start: Value, end: Value, weight: Any) -> Value:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolate from the nearer end, so that both ends are exact."""
     weight, gap = coerce(weight, start.type), end - start
     return p.where(p.lt(p.absolute(weight), 0.5), start + weight * gap, end - gap * (1 - weight))

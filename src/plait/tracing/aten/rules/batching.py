@@ -1,6 +1,7 @@
-"""Batching rules for the operators that stay whole, a family at a time.
+"""Batching rules for opaque operators, grouped by how the operators treat their axes.
 
-A rule takes the operator and its arguments by name. Every tensor has the mapped axis in front.
+A rule takes the operator and its arguments by name, and is traced. Every tensor has the batch axis
+in front. The results are reshaped to their types afterwards.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from plait.tracing.aten.rules.registry import batches
 Arguments = dict[str, Any]
 
 
-def _changed(arguments: Arguments, change: Callable[[Tensor], Tensor]) -> Arguments:
+def _map_tensors(arguments: Arguments, change: Callable[[Tensor], Tensor]) -> Arguments:
     return {name: change(x) if isinstance(x, Tensor) else x for name, x in arguments.items()}
 
 
@@ -28,8 +29,8 @@ def _first_tensor(arguments: Arguments) -> Tensor:
     *("scatter_reduce", "scatter.reduce", "scatter.value_reduce"),
 )
 def _along_axes(op: Any, arguments: Arguments) -> Any:
-    """Operators that work along `dim`, and treat every other axis alike."""
-    arguments = _changed(arguments, lambda x: x[:, None] if x.ndim == 1 else x)
+    """Batch an operator that works along `dim` and treats every other axis alike."""
+    arguments = _map_tensors(arguments, lambda x: x[:, None] if x.ndim == 1 else x)
     rank, dim = _first_tensor(arguments).ndim - 1, arguments["dim"]
     dim = dim % rank + 1 if isinstance(dim, int) else [d % rank + 1 for d in dim]
     return op(**arguments | {"dim": dim})
@@ -37,7 +38,7 @@ def _along_axes(op: Any, arguments: Arguments) -> Any:
 
 @batches("linalg_vector_norm", "hash_tensor")
 def _reduction(op: Any, arguments: Arguments) -> Any:
-    """The same, where no `dim` means every axis."""
+    """Like `_along_axes`, for an operator where no `dim` means every axis."""
     every = list(range(max(_first_tensor(arguments).ndim - 1, 1)))
     return _along_axes(op, arguments | {"dim": arguments["dim"] or every})
 
@@ -71,9 +72,9 @@ _POOLS = (
     *(f"{kind}_pad{rank}d_backward" for kind in ("reflection", "replication") for rank in "123"),
     *("max_unpool2d", "max_unpool3d", "im2col", "col2im"),
 )
-def _image_by_image(op: Any, arguments: Arguments) -> Any:
-    """Operators on a stack of images or of channels. The examples lengthen the stack."""
-    arguments = _changed(arguments, lambda x: x.flatten(0, 1))
+def _merge_into_images(op: Any, arguments: Arguments) -> Any:
+    """Batch an operator on a stack of images or channels, by merging the batch into that axis."""
+    arguments = _map_tensors(arguments, lambda x: x.flatten(0, 1))
     if "input_size" in arguments:
         arguments["input_size"] = [len(_first_tensor(arguments)), *arguments["input_size"][1:]]
     return op(**arguments)
@@ -81,15 +82,15 @@ def _image_by_image(op: Any, arguments: Arguments) -> Any:
 
 @batches(*_with_backward("fractional_max_pool2d", "fractional_max_pool3d"))
 def _fractional_pool(op: Any, arguments: Arguments) -> Any:
-    """Its random samples have an axis for the stack even where the image has none."""
+    """Like `_merge_into_images`, but `random_samples` always has an axis for the stack."""
     is_stack = arguments["self"].ndim == len(arguments["kernel_size"]) + 3
     if "random_samples" in arguments and not is_stack:
         return op(**arguments | {"random_samples": arguments["random_samples"].flatten(0, 1)})
-    return _image_by_image(op, arguments)
+    return _merge_into_images(op, arguments)
 
 
 def _stack_of_matrices(*ranks: int) -> Callable[[Any, Arguments], Any]:
-    """Operators whose tensors have `ranks` axes of their own, after axes that broadcast."""
+    """Make a rule for operators whose tensors have `ranks` core axes after axes that broadcast."""
 
     def rule(op: Any, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
@@ -136,10 +137,10 @@ def _first_nonzeros(op: Any, arguments: Arguments) -> Tensor:
 
 
 @batches("_ctc_loss.default", "_ctc_loss_backward.default")
-def _sequence_by_sequence(op: Any, arguments: Arguments) -> Any:
-    """The stack is the second axis of `log_probs` and of its gradient, and the first elsewhere."""
+def _merge_into_sequences(op: Any, arguments: Arguments) -> Any:
+    """Merge the batch into the sequences: axis 1 of `log_probs` and its gradient, else axis 0."""
     size, frames = len(arguments["log_probs"]), arguments["log_probs"].transpose(0, 1).flatten(1, 2)
-    arguments = _changed(arguments, lambda x: x.flatten(0, 1)) | {"log_probs": frames}
+    arguments = _map_tensors(arguments, lambda x: x.flatten(0, 1)) | {"log_probs": frames}
     result = op(**arguments | {key: arguments[key] * size for key in arguments if "lengths" in key})
     if isinstance(result, Tensor):
         return result.unflatten(1, (size, -1)).transpose(0, 1)

@@ -12,7 +12,11 @@ from plait.tracing.aten.rules.registry import lowers
 
 
 class _Convolution:
-    """One call's three tensors. A transposed convolution takes a response and gives a signal."""
+    """The input, kernel and output of one call, any of which can be found from the other two.
+
+    A convolution maps a signal to a response. In a transposed one, the input has the response's
+    role and the output has the signal's.
+    """
 
     def __init__(
         self, x: Value, kernel: Value, y: Type, window: Sequence[Any], transposed: bool, groups: int
@@ -22,13 +26,13 @@ class _Convolution:
         self.roles = [Role.SIGNAL, Role.KERNEL, Role.RESPONSE][:: -1 if transposed else 1]
         self.types = dict(zip(self.roles, (x.type, kernel.type, y)))
         sides = zip(self.types[Role.SIGNAL].shape[2:], kernel.shape[2:], stride, padding, dilation)
-        # A large output padding makes the signal's response longer than the tensor that is given.
+        # With a large output padding, the signal's response is longer than the given tensor.
         lengths = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides]
         shape = (*self.types[Role.RESPONSE].shape[:2], *lengths)
         self.op = Convolve(Role.RESPONSE, shape, stride, padding, dilation, groups)
 
     def find(self, position: int, tensors: Sequence[Any]) -> Value:
-        """The input (0), the kernel (1) or the output (2), from the other two `tensors`."""
+        """Compute the input (0), the kernel (1) or the output (2) from the other two `tensors`."""
         role, known = self.roles[position], dict(zip(self.roles, tensors))
         like = self.types[role]
         if any(type.size == 0 for type in self.types.values()):

@@ -12,20 +12,22 @@ from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full
 from plait.ops.markers import Detach
 from plait.ops.slicing import select, stack
-from plait.tracing.aten.rules.registry import Float, coerce, defines, lowers, promoted, working
+from plait.tracing.aten.rules.registry import Float, coerce, defines, lowers, opmath_type, promoted
 
 
 def _operands(out: Type, *operands: Any) -> list[Value]:
-    """Operands in the type of the result. A Python number is not rounded to half precision."""
+    """Convert operands to the result's type. A Python number is not rounded to half precision."""
     has_number = any(isinstance(x, Float) or not isinstance(x, Value) for x in operands)
-    return [coerce(x, working(out) if has_number else out) for x in operands]
+    return [coerce(x, opmath_type(out) if has_number else out) for x in operands]
 
 
-def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
+def _arithmetic(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Make a rule that applies `function` to the operands, converted to the result's type."""
     return lambda out, *operands: function(*_operands(out, *operands))
 
 
 def _comparison(function: p.Pointwise) -> Callable[..., Value]:
+    """Make a rule that applies `function` to the operands, converted to their common dtype."""
     return lambda out, a, b: function(*[coerce(x, out.with_dtype(promoted(a, b))) for x in (a, b)])
 
 
@@ -38,19 +40,19 @@ for _function in (
     *(p.erf, p.relu, p.floor, p.ceil, p.trunc, p.sign, p.maximum, p.minimum),
     *(p.bitwise_and, p.bitwise_or, p.bitwise_xor, p.bitwise_not),
 ):
-    lowers(_function.name)(_plain(_function))
+    lowers(_function.name)(_arithmetic(_function))
 for _function in (p.eq, p.ne, p.lt, p.le, p.gt, p.ge):
     lowers(_function.name, floats=True)(_comparison(_function))
 for _function in (p.bitwise_and, p.bitwise_or, p.bitwise_xor, p.bitwise_not):
     lowers(_function.name.replace("bitwise", "logical"))(_logical(_function))
 
-lowers("mul", floats=True)(_plain(p.mul))
-lowers("div.Tensor", "div.Scalar", floats=True)(_plain(p.div))
-lowers("sgn")(_plain(p.sign))
-lowers("round.default")(_plain(p.rounded))
-lowers("_conj", "_conj_physical")(_plain(p.conj))
-lowers("_neg_view")(_plain(p.neg))
-lowers("reciprocal")(_plain(lambda x: 1 / x))
+lowers("mul", floats=True)(_arithmetic(p.mul))
+lowers("div.Tensor", "div.Scalar", floats=True)(_arithmetic(p.div))
+lowers("sgn")(_arithmetic(p.sign))
+lowers("round.default")(_arithmetic(p.rounded))
+lowers("_conj", "_conj_physical")(_arithmetic(p.conj))
+lowers("_neg_view")(_arithmetic(p.neg))
+lowers("reciprocal")(_arithmetic(lambda x: 1 / x))
 lowers("abs")(lambda out, x: p.absolute(x))
 lowers("isnan")(lambda out, x: p.ne(x, x))
 lowers("isinf")(lambda out, x: _is_infinite(x))
@@ -84,13 +86,13 @@ lowers("rsub", floats=True)(lambda out, a, b, alpha: _sub(out, b, a, alpha))
 
 @lowers("addcmul", floats=True)
 def _addcmul(out: Type, x: Value, a: Value, b: Value, scale: Any) -> Value:
-    x, a, b = (coerce(operand, working(out)) for operand in (x, a, b))
+    x, a, b = (coerce(operand, opmath_type(out)) for operand in (x, a, b))
     return x + _scaled(a, scale) * b
 
 
 @lowers("addcdiv", floats=True)
 def _addcdiv(out: Type, x: Value, a: Value, b: Value, scale: Any) -> Value:
-    x, a, b = (coerce(operand, working(out)) for operand in (x, a, b))
+    x, a, b = (coerce(operand, opmath_type(out)) for operand in (x, a, b))
     return x + _scaled(a, scale) / b
 
 
@@ -113,7 +115,7 @@ _OPPOSITES = {p.lt: p.ge, p.le: p.gt, p.gt: p.le, p.ge: p.lt}
 
 
 def _bounded(x: Value, low: Any, high: Any, tests: tuple[p.Pointwise, p.Pointwise]) -> Value:
-    """`x`, or the bound that `tests` find it beyond. A NaN anywhere gives NaN, with no slope."""
+    """Return `x`, or the bound that `tests` find it beyond. A NaN gives NaN, with no derivative."""
     *first, (bound, is_beyond) = [pair for pair in zip((low, high), tests) if pair[0] is not None]
     for other, test in first:
         x = p.where(p.bitwise_or(test(x, other), p.ne(other, other)), other, x)
@@ -123,7 +125,7 @@ def _bounded(x: Value, low: Any, high: Any, tests: tuple[p.Pointwise, p.Pointwis
 
 @lowers("clamp", floats=True)
 def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
-    """The forms differ only in who gets the derivative at a bound."""
+    """Clamp `x`. The branches differ only in which operand gets the derivative at a bound."""
     has_tensors = any(type(bound) is Value for bound in (low, high))
     x = coerce(x, out)
     low, high = (None if bound is None else coerce(bound, out) for bound in (low, high))
@@ -133,9 +135,9 @@ def _clamp(out: Type, x: Value, low: Any, high: Any) -> Value:
         return _bounded(x, low, high, (p.le, p.ge))
     if low is None or high is None:
         return p.minimum(x, high) if low is None else p.maximum(x, low)
-    shared = p.minimum(p.maximum(x, low), high)
-    y = p.where(p.eq(low, high), _bounded(x, low, high, (p.lt, p.gt)), shared)
-    return p.where(p.ne(y, y), x + Detach()(y), y)  # at a NaN, only `x` has a slope
+    split_evenly = p.minimum(p.maximum(x, low), high)
+    y = p.where(p.eq(low, high), _bounded(x, low, high, (p.lt, p.gt)), split_evenly)
+    return p.where(p.ne(y, y), x + Detach()(y), y)  # at a NaN, only `x` has a derivative
 
 
 lowers("clamp_min", floats=True)(lambda out, x, low: _clamp(out, x, low, None))
@@ -159,7 +161,7 @@ def _nan_to_num(out: Type, x: Value, nan: Any, high: Any, low: Any) -> Any:
 
 
 def _with_tensor_divisor(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Kernels know only the form with two tensors."""
+    """Make a definition that turns the divisor into a tensor, as native kernels require."""
 
     def definition(x: torch.Tensor, divisor: Any) -> torch.Tensor:
         is_plain = x.dtype in (torch.float32, torch.float64)
@@ -178,10 +180,10 @@ def _polar(out: Type, radius: Value, angle: Value) -> Value:
     return p.make_complex(radius * p.cos(angle), radius * p.sin(angle))
 
 
-# What PyTorch's own backward formulas call, for `autograd.grad` inside a function.
-lowers("tanh_backward")(_plain(lambda grad, y: grad * p.conj(1 - y * y)))
-lowers("sigmoid_backward")(_plain(lambda grad, y: grad * p.conj(y * (1 - y))))
-lowers("threshold_backward")(_plain(lambda grad, x, limit: p.where(p.le(x, limit), 0, grad)))
+# The operators that PyTorch's backward formulas call, for `autograd.grad` inside a function.
+lowers("tanh_backward")(_arithmetic(lambda grad, y: grad * p.conj(1 - y * y)))
+lowers("sigmoid_backward")(_arithmetic(lambda grad, y: grad * p.conj(y * (1 - y))))
+lowers("threshold_backward")(_arithmetic(lambda grad, x, limit: p.where(p.le(x, limit), 0, grad)))
 
 # Copies and factories
 

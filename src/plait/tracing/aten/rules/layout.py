@@ -23,7 +23,7 @@ from plait.ops.layout import (
 from plait.ops.slicing import Pad, Slice, Update, concat, narrow, resized, select, split, stack
 from plait.tracing.aten.rules.registry import axes, axis, coerce, lowers
 
-# The result is reshaped to its type in any case.
+# These rules need not do anything, since every rule's result is reshaped to its type.
 lowers("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")(
     lambda out, x, *_: x
 )
@@ -43,6 +43,7 @@ def _transpose(out: Type, x: Value, first: int, second: int) -> Value:
 
 
 def _window(x: Value, dim: int, start: int | None, end: int | None, step: int) -> tuple[int, ...]:
+    """Return a Python slice as the `(dim, start, stop, step)` that `Slice` and `Update` take."""
     span = range(x.shape[dim])[start:end:step]
     return (axis(x, dim), span[0], span[-1] + 1, step) if span else (axis(x, dim), 0, 0, 1)
 
@@ -80,9 +81,9 @@ def _split_with_sizes(out: Type, x: Value, lengths: Sequence[int], dim: int) -> 
 
 @lowers("split.Tensor", "unsafe_split.Tensor")
 def _split(out: Type, x: Value, length: int, dim: int) -> list[Value]:
-    whole = x.shape[dim]
+    total = x.shape[dim]
     return split(
-        x, dim, [min(length, whole - i) for i in range(0, whole, length)] if whole else [0]
+        x, dim, [min(length, total - i) for i in range(0, total, length)] if total else [0]
     )
 
 
@@ -109,7 +110,8 @@ def _pad(out: Type, x: Value, widths: Sequence[int], value: Any) -> Value:
     return x
 
 
-def _padded_from_itself(x: Value, widths: Sequence[int], border: Callable[..., Value]) -> Value:
+def _padded_with(x: Value, widths: Sequence[int], border: Callable[..., Value]) -> Value:
+    """Pad `x` with the pieces that `border(x, dim, width, at_end)` takes from it."""
     for i, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
         dim, length = x.ndim - 1 - i, x.shape[-1 - i] + before + after
         left, right = border(x, dim, max(before, 0), False), border(x, dim, max(after, 0), True)
@@ -127,10 +129,8 @@ def _edge(x: Value, dim: int, width: int, at_end: bool) -> Value:
 
 
 for _rank in "123":
-    lowers(f"reflection_pad{_rank}d")(
-        lambda out, x, widths: _padded_from_itself(x, widths, _mirror)
-    )
-    lowers(f"replication_pad{_rank}d")(lambda out, x, widths: _padded_from_itself(x, widths, _edge))
+    lowers(f"reflection_pad{_rank}d")(lambda out, x, widths: _padded_with(x, widths, _mirror))
+    lowers(f"replication_pad{_rank}d")(lambda out, x, widths: _padded_with(x, widths, _edge))
 
 
 @lowers("roll")
@@ -176,9 +176,10 @@ def _unfold(out: Type, x: Value, dim: int, size: int, step: int) -> Value:
     return move_axis(move_axis(picked, 1, -1), 0, dim)
 
 
-def _above_diagonal(x: Value) -> Value:
+def _diagonal_offsets(x: Value) -> Value:
+    """Return the column minus the row, for each element of the matrices in `x`."""
     return positions(x.type, -1) - positions(x.type, -2)
 
 
-lowers("triu")(lambda out, x, offset: p.where(p.ge(_above_diagonal(x), offset), x, 0))
-lowers("tril")(lambda out, x, offset: p.where(p.le(_above_diagonal(x), offset), x, 0))
+lowers("triu")(lambda out, x, offset: p.where(p.ge(_diagonal_offsets(x), offset), x, 0))
+lowers("tril")(lambda out, x, offset: p.where(p.le(_diagonal_offsets(x), offset), x, 0))

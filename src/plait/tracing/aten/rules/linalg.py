@@ -14,7 +14,7 @@ from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
 from plait.ops.markers import Overwrite
 from plait.ops.slicing import concat, split
-from plait.tracing.aten.rules.registry import BLANK, broadcast_shape, coerce, defines, lowers
+from plait.tracing.aten.rules.registry import UNUSED, broadcast_shape, coerce, defines, lowers
 
 lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
 lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i"))
@@ -22,25 +22,26 @@ lowers("dot")(lambda out, a, b: contract(a, "i", b, "i", ""))
 lowers("vdot")(lambda out, a, b: contract(p.conj(a), "i", b, "i", ""))
 
 
-def _plus(out: Type, bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
-    """`beta * bias + alpha * product`. With `beta=0` not even a NaN in `bias` is read."""
+def _scaled_sum(out: Type, bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
+    """Return `beta * bias + alpha * product`. With `beta=0`, even a NaN in `bias` is ignored."""
     return product * alpha if beta == 0 else product * alpha + coerce(bias, out) * beta
 
 
 @lowers("addmm.default", "baddbmm.default")
 def _addmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
-    return _plus(out, bias, matmul(a, b), beta, alpha)
+    return _scaled_sum(out, bias, matmul(a, b), beta, alpha)
 
 
 @lowers("addmv")
 def _addmv(out: Type, bias: Value, a: Value, x: Value, beta: Any, alpha: Any) -> Value:
-    return _plus(out, bias, contract(a, "ij", x, "j", "i"), beta, alpha)
+    return _scaled_sum(out, bias, contract(a, "ij", x, "j", "i"), beta, alpha)
 
 
 def _with_factors(name: str, at: int) -> None:
-    """Determinants and solvers also return LU factors, for PyTorch's backward formulas alone.
+    """Define the LU factors and pivots that the operator `name` returns from position `at` on.
 
-    So nearly every graph drops them. A determinant's are those of the transpose, if that is free.
+    Only PyTorch's backward formulas read them, so nearly every graph drops them as dead code. A
+    determinant's are those of the transpose, if that needs no copy.
     """
 
     @defines(name)
@@ -56,8 +57,8 @@ def _with_factors(name: str, at: int) -> None:
 _with_factors("_linalg_det.default", 1)
 _with_factors("_linalg_slogdet.default", 2)
 _with_factors("_linalg_solve_ex.default", 1)
-lowers("_linalg_slogdet")(lambda out, a: [*linalg.Slogdet().emit(a), BLANK, BLANK])
-lowers("_linalg_det")(lambda out, a: [linalg.Det()(a), BLANK, BLANK])
+lowers("_linalg_slogdet")(lambda out, a: [*linalg.Slogdet().emit(a), UNUSED, UNUSED])
+lowers("_linalg_det")(lambda out, a: [linalg.Det()(a), UNUSED, UNUSED])
 
 
 @lowers("_linalg_check_errors")
@@ -80,13 +81,14 @@ def _inverse(out: Type, a: Value, check: bool) -> list[Value]:
 @lowers("linalg_cholesky_ex")
 def _cholesky(out: Type, a: Value, upper: bool, check: bool) -> list[Value]:
     flip = linalg.adjoint if upper else lambda x: x
-    # PyTorch's gradient has a part that is not Hermitian, and it does not flip that.
+    # PyTorch's gradient has a part that is not Hermitian, and `upper` does not transpose that part.
     lower = Overwrite(detached=True)(flip(a), a) if upper and a.dtype.is_complex else flip(a)
     factor, info = linalg.Cholesky().emit(lower)
     return [flip(factor), _checked(info, "linalg.cholesky_ex", check)]
 
 
-def _stacked_alike(a: Value, b: Value) -> list[Value]:
+def _broadcast_batches(a: Value, b: Value) -> list[Value]:
+    """Broadcast the batch axes of two stacks of matrices."""
     stack = broadcast_shape(a.shape[:-2], b.shape[:-2])
     return [expand(x, stack + x.shape[-2:]) for x in (a, b)]
 
@@ -96,16 +98,16 @@ def _solve(out: Type, a: Value, b: Value, left: bool, check: bool) -> list[Value
     if b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1]):
         b = reshape(b, (*b.shape, 1))
     flip = (lambda x: x) if left else matrix_transpose
-    x, info = linalg.Solve().emit(*_stacked_alike(flip(a), flip(b)))
+    x, info = linalg.Solve().emit(*_broadcast_batches(flip(a), flip(b)))
     if info.shape != a.shape[:-2]:
         info = linalg.Inverse().emit(a)[1]
-    return [flip(x), BLANK, BLANK, _checked(info, "linalg.solve_ex", check)]
+    return [flip(x), UNUSED, UNUSED, _checked(info, "linalg.solve_ex", check)]
 
 
 @lowers("linalg_solve_triangular")
 def _solve_triangular(out: Type, a: Value, b: Value, upper: bool, left: bool, unit: bool) -> Value:
     flip = (lambda x: x) if left else matrix_transpose
-    a, b = _stacked_alike(flip(p.cast(a, out.dtype)), flip(p.cast(b, out.dtype)))
+    a, b = _broadcast_batches(flip(p.cast(a, out.dtype)), flip(p.cast(b, out.dtype)))
     return flip(linalg.TriangularSolve(upper == left, unit)(a, b))
 
 
@@ -116,7 +118,9 @@ def _old_cholesky(out: Type, a: Value, upper: bool) -> Value:
 
 @lowers("cholesky_solve.default")
 def _cholesky_solve(out: Type, b: Value, factor: Value, upper: bool) -> Value:
-    return linalg.CholeskySolve()(*_stacked_alike(linalg.adjoint(factor) if upper else factor, b))
+    return linalg.CholeskySolve()(
+        *_broadcast_batches(linalg.adjoint(factor) if upper else factor, b)
+    )
 
 
 @lowers("cholesky_inverse.default")
@@ -126,7 +130,7 @@ def _cholesky_inverse(out: Type, factor: Value, upper: bool) -> Value:
 
 @lowers("linalg_cross.default")
 def _cross(out: Type, a: Value, b: Value, dim: int) -> Value:
-    """By slices, which kernels resolve as they compile. PyTorch's decomposition gathers."""
+    """Use slices, which kernels resolve at compile time. PyTorch's decomposition uses gathers."""
 
     def rolled(x: Value, shift: int) -> Value:
         return concat(split(coerce(x, out), dim, [shift, 3 - shift])[::-1], dim)
@@ -136,12 +140,12 @@ def _cross(out: Type, a: Value, b: Value, dim: int) -> Value:
 
 @lowers("addbmm.default")
 def _addbmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
-    return _plus(out, bias, contract(a, "bik", b, "bkj", "ij"), beta, alpha)
+    return _scaled_sum(out, bias, contract(a, "bik", b, "bkj", "ij"), beta, alpha)
 
 
 @defines("_trilinear.default")
 def _trilinear(a: Tensor, b: Tensor, c: Tensor, *settings: Any) -> Tensor:
-    """The sum of products behind `bilinear`. Each operand is told which axes it lacks."""
+    """Define the sum of products behind `bilinear`. `settings` list the axes each operand lacks."""
     *lacking, summed, _ = settings
     rank = a.ndim + len(lacking[0])
     first, second, third, kept = (without(range(rank), dims) for dims in (*lacking, summed))

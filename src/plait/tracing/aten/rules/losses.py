@@ -1,4 +1,4 @@
-"""Definitions of losses and distances, where PyTorch's decompositions have false kinks or NaNs."""
+"""Definitions of losses and distances, whose PyTorch decompositions have false kinks or NaNs."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor
 
 @defines("binary_cross_entropy.default")
 def _cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
-    """The pointwise part stays whole: its formula is what keeps a saturated input finite."""
+    """Keep the pointwise part opaque: its backward formula stays finite for a saturated input."""
     operator = _torch.aten_operator("binary_cross_entropy.default")
     losses = operator(x, target.reshape(x.shape), None, 0)
     return _reduced(losses if weight is None else losses * weight, reduction)
@@ -37,7 +37,7 @@ def _cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: 
 
 @defines("_ctc_loss_backward.default")
 def _ctc_backward(grad: Tensor, *arguments: Any) -> Tensor:
-    """The kernel has no derivative. With `grad` taken out of it, forward mode needs none."""
+    """Factor `grad` out of the kernel, which has no derivative. Forward mode then needs none."""
     unit = _torch.aten_operator("_ctc_loss_backward.default")(torch.ones_like(grad), *arguments)
     return unit * grad[:, None]
 

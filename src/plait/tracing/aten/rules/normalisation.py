@@ -7,12 +7,12 @@ from typing import Any
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.layout import broadcast_in_dim, broadcast_new_dims, reduce_sum, reshape, without
-from plait.tracing.aten.rules.registry import BLANK, lowers, working
+from plait.tracing.aten.rules.registry import UNUSED, lowers, opmath_type
 
 
 def _standardised(x: Value, dims: Sequence[int], eps: float) -> list[Value]:
-    """`x` with no mean and unit variance over `dims`, the mean, and the factor that scaled it."""
-    x, count = p.cast(x, working(x.type).dtype), math.prod(x.shape[dim] for dim in dims)
+    """Return `x` with zero mean and unit variance over `dims`, the mean, and the scale used."""
+    x, count = p.cast(x, opmath_type(x.type).dtype), math.prod(x.shape[dim] for dim in dims)
     mean = reduce_sum(x, dims) / count
     centred = x - broadcast_new_dims(mean, x.shape, dims)
     scale = p.rsqrt(reduce_sum(centred * centred, dims) / count + eps)
@@ -44,12 +44,12 @@ def _group_norm(out: Type, x: Value, weight: Any, bias: Any, *settings: Any) -> 
 
 @lowers("native_batch_norm")
 def _batch_norm(out: Type, x: Value, weight: Any, bias: Any, *settings: Any) -> list[Any]:
-    """Without the update of the running statistics, which is a write."""
+    """Leave out the update of the running statistics, which `layers` traces as a write."""
     mean, variance, training, _, eps = settings
     if training:
         x, *statistics = _standardised(x, without(range(x.ndim), (1,)), eps)
         return [_affine(x, weight, bias, (1,)), *statistics]
-    dtype = working(out).dtype
+    dtype = opmath_type(out).dtype
     scale = _affine(p.rsqrt(p.cast(variance, dtype) + eps), weight, None, (0,))
     shift = _affine(-p.cast(mean, dtype), scale, bias, (0,))
-    return [_affine(p.cast(x, dtype), scale, shift, (1,)), BLANK, BLANK]
+    return [_affine(p.cast(x, dtype), scale, shift, (1,)), UNUSED, UNUSED]

@@ -13,7 +13,14 @@ from plait.ops.layout import broadcast_new_dims, reduce_sum, reshape
 from plait.ops.markers import Detach
 from plait.ops.reductions import ArgExtremum, Cumsum, Extremum, product, running_product
 from plait.ops.slicing import resized
-from plait.tracing.aten.rules.registry import axes, axis, broadcast_shape, coerce, lowers, working
+from plait.tracing.aten.rules.registry import (
+    axes,
+    axis,
+    broadcast_shape,
+    coerce,
+    lowers,
+    opmath_type,
+)
 
 
 def _count(x: Value, dims: tuple[int, ...]) -> int:
@@ -31,12 +38,12 @@ def _sum(out: Type, x: Value, dims: Any, *_: Any) -> Value:
 
 @lowers("mean.dim")
 def _mean(out: Type, x: Value, dims: Any, *_: Any) -> Value:
-    return _sum(working(out), x, dims) / _count(x, axes(x, dims))
+    return _sum(opmath_type(out), x, dims) / _count(x, axes(x, dims))
 
 
 @lowers("prod.dim_int")
 def _prod(out: Type, x: Value, dims: Any, *_: Any) -> Value:
-    return product(p.cast(x, working(out).dtype), axes(x, dims))
+    return product(p.cast(x, opmath_type(out).dtype), axes(x, dims))
 
 
 lowers("sum.default")(lambda out, x, *_: _sum(out, x, None))
@@ -48,19 +55,20 @@ lowers("max.default")(lambda out, x: _extremum(x, axes(x, None), True))
 lowers("min.default")(lambda out, x: _extremum(x, axes(x, None), False))
 
 
-def _quantifier(out: Type, x: Value, dims: Any, is_any: bool) -> Value:
+def _any_or_all(out: Type, x: Value, dims: Any, is_any: bool) -> Value:
+    """Lower `any` or `all`, as the maximum or the minimum of booleans."""
     if x.type.size == 0:
         return full(out, not is_any)
     return _extremum(p.cast(x, torch.bool), () if dims == [] else axes(x, dims), is_any)
 
 
-lowers("any")(lambda out, x, dims=None, *_: _quantifier(out, x, dims, True))
-lowers("all")(lambda out, x, dims=None, *_: _quantifier(out, x, dims, False))
-lowers("_is_any_true")(lambda out, x: _quantifier(out, x, None, True))
-lowers("_is_all_true")(lambda out, x: _quantifier(out, x, None, False))
+lowers("any")(lambda out, x, dims=None, *_: _any_or_all(out, x, dims, True))
+lowers("all")(lambda out, x, dims=None, *_: _any_or_all(out, x, dims, False))
+lowers("_is_any_true")(lambda out, x: _any_or_all(out, x, None, True))
+lowers("_is_all_true")(lambda out, x: _any_or_all(out, x, None, False))
 
 
-def _position(x: Value, dim: int | None, largest: bool) -> Value:
+def _arg_extremum(x: Value, dim: int | None, largest: bool) -> Value:
     if dim is None or x.ndim == 0:
         x, dim = reshape(x, [x.type.size]), 0
     return ArgExtremum(axis(x, dim), largest)(
@@ -69,15 +77,15 @@ def _position(x: Value, dim: int | None, largest: bool) -> Value:
 
 
 def _value_and_position(x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
-    """Of equal elements, only the one whose position is returned gets the derivative."""
+    """Lower `max.dim` or `min.dim`. Among ties, only the returned position gets the derivative."""
     x = reshape(x, x.shape or (1,))
-    position = _position(x, dim, largest)
+    position = _arg_extremum(x, dim, largest)
     dim = axis(x, dim)
     return take_along(x, dim, reshape(position, resized(x.type, dim, 1).shape)), position
 
 
-lowers("argmax")(lambda out, x, dim, *_: _position(x, dim, True))
-lowers("argmin")(lambda out, x, dim, *_: _position(x, dim, False))
+lowers("argmax")(lambda out, x, dim, *_: _arg_extremum(x, dim, True))
+lowers("argmin")(lambda out, x, dim, *_: _arg_extremum(x, dim, False))
 lowers("max.dim")(lambda out, x, dim, *_: _value_and_position(x, dim, True))
 lowers("min.dim")(lambda out, x, dim, *_: _value_and_position(x, dim, False))
 
@@ -89,15 +97,15 @@ def _cumsum(out: Type, x: Value, dim: int, *_: Any) -> Value:
 
 @lowers("cumprod.default")
 def _cumprod(out: Type, x: Value, dim: int, *_: Any) -> Value:
-    return running_product(p.cast(x, working(out).dtype), axis(x, dim)) if x.ndim else x
+    return running_product(p.cast(x, opmath_type(out).dtype), axis(x, dim)) if x.ndim else x
 
 
 def _squared_modulus(x: Value) -> Value:
     return p.real(x * p.conj(x))
 
 
-def _flat_at_zero(x: Value, exponent: float) -> Value:
-    """A positive power whose derivative at 0 is 0, as for PyTorch's norms."""
+def _safe_power(x: Value, exponent: float) -> Value:
+    """Return `x ** exponent`, with the derivative 0 at 0, as PyTorch's norms have."""
     is_zero = p.eq(x, 0)
     x = p.where(is_zero, 1, x)
     return p.where(is_zero, 0, p.sqrt(x) if exponent == 0.5 else p.power(x, exponent))
@@ -105,7 +113,7 @@ def _flat_at_zero(x: Value, exponent: float) -> Value:
 
 @lowers("var_mean.correction")
 def _variance_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any) -> list[Value]:
-    x, dims = p.cast(x, working(x.type).dtype), axes(x, dims)
+    x, dims = p.cast(x, opmath_type(x.type).dtype), axes(x, dims)
     mean = reduce_sum(x, dims) / _count(x, dims)
     freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
     return [
@@ -120,7 +128,7 @@ lowers("var.correction")(lambda *args: _variance_and_mean(*args)[0])
 @lowers("std_mean.correction")
 def _deviation_and_mean(*arguments: Any) -> list[Value]:
     variance, mean = _variance_and_mean(*arguments)
-    return [_flat_at_zero(variance, 0.5), mean]
+    return [_safe_power(variance, 0.5), mean]
 
 
 lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
@@ -128,20 +136,20 @@ lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])
 
 @lowers("linalg_vector_norm")
 def _norm(out: Type, x: Value, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
-    x, dims = p.cast(x, dtype or working(x.type).dtype), axes(x, dims)
+    x, dims = p.cast(x, dtype or opmath_type(x.type).dtype), axes(x, dims)
     if order == 2:
-        return _flat_at_zero(reduce_sum(_squared_modulus(x), dims), 0.5)
+        return _safe_power(reduce_sum(_squared_modulus(x), dims), 0.5)
     if order == 1:
         return reduce_sum(p.absolute(x), dims)
     if math.isinf(order) and x.type.size:
         return _extremum(p.absolute(x), dims, order > 0)
     if 0 < order < math.inf:
-        return _flat_at_zero(reduce_sum(_flat_at_zero(p.absolute(x), order), dims), 1 / order)
+        return _safe_power(reduce_sum(_safe_power(p.absolute(x), order), dims), 1 / order)
     return NotImplemented
 
 
-def _largest(x: Value, dims: tuple[int, ...]) -> Value:
-    """The shift that keeps `exp` in range. It cancels, so it needs no derivative."""
+def _max_shift(x: Value, dims: tuple[int, ...]) -> Value:
+    """Return the shift that keeps `exp` in range. It cancels, so it needs no derivative."""
     return _extremum(Detach()(x), dims, True)
 
 
@@ -149,15 +157,15 @@ def _largest(x: Value, dims: tuple[int, ...]) -> Value:
 def _logsumexp(out: Type, x: Value, dims: Any, *_: Any) -> Any:
     if x.type.size == 0 or x.dtype.is_complex:
         return NotImplemented
-    x, dims = p.cast(x, working(out).dtype), axes(x, dims)
-    shift = _largest(x, dims)
+    x, dims = p.cast(x, opmath_type(out).dtype), axes(x, dims)
+    shift = _max_shift(x, dims)
     shift = p.where(p.eq(p.absolute(shift), math.inf), 0, shift)
     return p.log(reduce_sum(p.exp(x - broadcast_new_dims(shift, x.shape, dims)), dims)) + shift
 
 
 def _shifted(out: Type, x: Value, dims: tuple[int, ...]) -> Value:
-    x = p.cast(x, working(out).dtype)
-    return x - broadcast_new_dims(_largest(x, dims), x.shape, dims) if x.type.size else x
+    x = p.cast(x, opmath_type(out).dtype)
+    return x - broadcast_new_dims(_max_shift(x, dims), x.shape, dims) if x.type.size else x
 
 
 @lowers("_softmax")
@@ -169,11 +177,11 @@ def _softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
 
 @lowers("_safe_softmax")
 def _safe_softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
-    """Attention's softmax, which gives zeros where a whole row is masked."""
-    x, dims = p.cast(x, working(out).dtype), axes(x, dim)
+    """Lower attention's softmax, which gives zeros where a whole row is masked."""
+    x, dims = p.cast(x, opmath_type(out).dtype), axes(x, dim)
     if x.type.size == 0:
         return x
-    shift = _largest(x, dims)
+    shift = _max_shift(x, dims)
     is_masked = p.eq(shift, -math.inf)
     weights = p.exp(x - broadcast_new_dims(p.where(is_masked, 0, shift), x.shape, dims))
     return weights / broadcast_new_dims(
@@ -190,6 +198,6 @@ def _log_softmax(out: Type, x: Value, dim: int, *_: Any) -> Value:
 
 @lowers("mse_loss")
 def _mse_loss(out: Type, x: Value, target: Value, reduction: int) -> Value:
-    like = working(out).with_shape(broadcast_shape(x.shape, target.shape))
+    like = opmath_type(out).with_shape(broadcast_shape(x.shape, target.shape))
     squares = p.power(coerce(x, like) - coerce(target, like), 2)
     return [squares, _mean(out, squares, None), reduce_sum(squares)][reduction]

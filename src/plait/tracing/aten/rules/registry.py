@@ -1,4 +1,4 @@
-"""The tables of lowerings, and PyTorch's conventions for their arguments."""
+"""The registries of lowering rules, and helpers for PyTorch's conventions on arguments."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,18 +15,19 @@ from plait.ops.pointwise import cast, to_device
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-RULES: dict[Any, Callable[..., Any]] = {}
-LIFTS_FLOATS: set[Any] = set()
-DEFINITIONS: dict[Any, Callable[..., Any]] = {}
-BATCH_RULES: dict[Any, Callable[..., Any]] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# Each is keyed by operator overload, and filled by the decorator that is named.
+RULES: dict[Any, Callable[..., Any]] = {}  # `lowers`
+LIFTS_FLOATS: set[Any] = set()  # `lowers`, with `floats`
+DEFINITIONS: dict[Any, Callable[..., Any]] = {}  # `defines`
+BATCH_RULES: dict[Any, Callable[..., Any]] = {}  # `batches`
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}  # `decomposes`
 
-# A rule's result that only a kernel's own backward would read. It is filled with zeros.
-BLANK: Any = object()
+# A rule returns this for a result that only the kernel's own backward would read. It becomes zeros.
+UNUSED: Any = object()
 
 
 class Float(Value):
-    """A Python float that is a run-time input. It promotes like a number, not like a tensor."""
+    """A Python float that is an input of the graph. It promotes like a number, not a tensor."""
 
     __slots__ = ()
 
@@ -34,9 +35,10 @@ class Float(Value):
 def lowers(*names: str, floats: bool = False) -> Callable[[Rule], Rule]:
     """Register `rule(out, *arguments)` for ATen operators (`"add"`) or overloads (`"add.Scalar"`).
 
-    `out` is the type of the first result. Arguments come in the schema's order with defaults filled
-    in, tensors as values, and with `floats` each Python float as a `Float`. Results are cast and
-    reshaped to their types. A rule may return `NotImplemented` to take the next route.
+    `out` is the type of the first result. Arguments come in the schema's order, with defaults
+    filled in and tensors as `Value`s. With `floats`, each Python float comes as a `Float`. The rule
+    emits primitives and returns values, which are then cast and reshaped to the results' types. It
+    may return `NotImplemented` to leave the call to the next route in `lowering`.
     """
 
     def register(rule: Rule) -> Rule:
@@ -49,21 +51,21 @@ def lowers(*names: str, floats: bool = False) -> Callable[[Rule], Rule]:
 
 
 def defines(*names: str) -> Callable[[Rule], Rule]:
-    """Register `definition(*arguments)`: PyTorch code that reads no values, to be traced.
+    """Register `definition(*arguments)`: PyTorch code that is traced once for each signature.
 
-    Arguments and results are treated as for `lowers`, but are tensors. If it calls the operator
-    with the very settings that it is defining, that call takes the next route.
+    It must not read values. Its arguments and results are as for `lowers`, but are tensors. If it
+    makes the very call that it is defining, that call takes the next route in `lowering`.
     """
     return _entry_in(DEFINITIONS, names)
 
 
 def batches(*names: str) -> Callable[[Rule], Rule]:
-    """Keep these operators whole, and register `rule(op, arguments)` to be traced under `vmap`."""
+    """Keep these operators opaque, and register `rule(op, arguments)` as their batching rule."""
     return _entry_in(BATCH_RULES, names)
 
 
 def decomposes(*names: str) -> Callable[[Rule], Rule]:
-    """Register a rule like those of `lowers`, for `spelled_out` of an operator that stays whole."""
+    """Register a rule like those of `lowers`, for a back end to decompose an opaque operator."""
     return _entry_in(DECOMPOSITIONS, names)
 
 
@@ -86,20 +88,20 @@ def _overloads(names: Sequence[str]) -> list[Any]:
 
 
 def coerce(x: Any, like: Type) -> Value:
-    """A number or a value, converted and broadcast to `like`."""
+    """Return a number or a value as a value of the type `like`, by casting and broadcasting."""
     if not isinstance(x, Value):
         return full(like, x)
     return expand(to_device(cast(x, like.dtype), like.device), like.shape)
 
 
-def working(out: Type) -> Type:
-    """The type that PyTorch computes `out` in: half precision is widened."""
+def opmath_type(out: Type) -> Type:
+    """Return the type that PyTorch computes `out` in, which is float32 for half precision."""
     is_half = out.dtype in (torch.float16, torch.bfloat16)
     return out.with_dtype(torch.float32) if is_half else out
 
 
 def promoted(*operands: Any) -> torch.dtype:
-    """The dtype of arithmetic on these numbers and values."""
+    """Return the dtype of arithmetic on these numbers and values."""
 
     def stand_in(x: Any) -> Any:
         if isinstance(x, Float):
@@ -111,14 +113,16 @@ def promoted(*operands: Any) -> torch.dtype:
 
 
 def axis(x: Value, dim: int) -> int:
+    """Return `dim` as a non-negative axis of `x`. A tensor with no axes accepts 0 and -1."""
     return dim % max(x.ndim, 1)
 
 
 def axes(x: Value, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The axes that a reduction's `dim` argument means. None and `[]` mean all."""
+    """Return the sorted axes that a reduction's `dim` argument means. None and `[]` mean all."""
     dims = [dims] if isinstance(dims, int) else dims
     return tuple(sorted(dim % x.ndim for dim in dims) if dims and x.ndim else range(x.ndim))
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*shapes)  # PyTorch's own imports SymPy, which takes a second
+    """Return the shape that these shapes broadcast to."""
+    return np.broadcast_shapes(*shapes)  # PyTorch's version imports SymPy, which takes a second

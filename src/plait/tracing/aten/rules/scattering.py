@@ -1,4 +1,4 @@
-"""Definitions of the operators that scatter, select and reduce, in terms of a few that batch."""
+"""Definitions of operators that scatter, select or reduce, in terms of ones that can be batched."""
 
 import math
 from typing import Any
@@ -30,13 +30,13 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: list[int]) -> Te
 
 
 def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
-    """A list of positions along `dim`, repeated over the other axes of `like`."""
+    """Return the 1-d `index` laid along `dim`, and expanded over the other axes of `like`."""
     return index.reshape(-1, *[1] * (like.ndim - 1 - dim % like.ndim)).expand(like.shape)
 
 
 @defines("index_fill.int_Tensor")
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
-    """By a mask, so that a repeated index does not count twice in the derivative of `value`."""
+    """Use a mask, so that a repeated index does not count twice in the derivative of `value`."""
     x = torch.atleast_1d(x)
     mask = x.new_zeros(x.shape[dim], dtype=torch.bool)
     mask = mask.index_put((index.flatten(),), mask.new_ones(()))
@@ -51,7 +51,10 @@ def _index_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, own
 
 @defines("scatter_reduce.two")
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, own: bool) -> Any:
-    """PyTorch's formulas read values for a product, and need all of `new` to be used."""
+    """Avoid PyTorch's backward formulas for a product and for an oversized `new`.
+
+    The first reads values, and the second fails unless all of `new` is used.
+    """
     if index.numel() == 0:
         return x
     x, index, new = torch.atleast_1d(x, index, new)
@@ -63,14 +66,20 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, o
 
 
 def _scattered_product(like: Tensor, index: Tensor, new: Tensor) -> Tensor:
-    """Sort the factors into runs and multiply each up by doubling, which never divides."""
+    """Return the product of the factors in `new` for each index along axis 0, without dividing.
+
+    The factors are sorted by index. A scan that doubles its distance in each step then multiplies
+    those with equal indices.
+    """
     index, order = index.sort(dim=0, stable=True)
-    runs, reach = new.gather(0, order), 1
-    while reach < len(runs):
-        earlier = torch.where(index[reach:] == index[:-reach], runs[:-reach], 1).to(runs.dtype)
-        runs = torch.cat([runs[:reach], runs[reach:] * earlier])
-        reach *= 2
-    # All but the last of each run go to a spare row in front.
+    runs, distance = new.gather(0, order), 1
+    while distance < len(runs):
+        earlier = torch.where(index[distance:] == index[:-distance], runs[:-distance], 1).to(
+            runs.dtype
+        )
+        runs = torch.cat([runs[:distance], runs[distance:] * earlier])
+        distance *= 2
+    # The last element of each run holds its product. The others go to an extra row in front.
     rows = torch.cat([(index[:-1] + 1) * (index[1:] != index[:-1]), index[-1:] + 1])
     return like.new_ones(1 + len(like), *like.shape[1:]).scatter(0, rows, runs)[1:]
 
@@ -82,7 +91,7 @@ def segment_reduce(x: Tensor, how: str, bounds: Tensor, axis: int, initial: Any)
     """Reduce the runs of `x` along `axis` that lie between consecutive `bounds`."""
     places = torch.arange(x.shape[axis], device=x.device).repeat(*bounds.shape[:-1], 1)
     rest = (...,) + (None,) * (x.ndim - bounds.ndim)
-    # What lies before the first bound or after the last goes to a spare segment at either end.
+    # Elements before the first bound or after the last go to an extra segment at either end.
     segments = torch.searchsorted(bounds.long(), places, right=True)[rest]
     shape = (*x.shape[:axis], bounds.shape[-1] + 1, *x.shape[axis + 1 :])
     start = x.new_full(shape, _NEUTRAL[how] if initial is None else initial)
@@ -97,7 +106,7 @@ def segment_reduce(x: Tensor, how: str, bounds: Tensor, axis: int, initial: Any)
 
 
 def _median(x: Tensor, median_along: Any) -> Tensor:
-    """Equal elements share the derivative, where the form with a `dim` gives it all to one."""
+    """Share the derivative among equal elements. The form with a `dim` gives it all to one."""
     if x.numel() == 0:
         return NotImplemented
     value = median_along(x.detach().flatten(), 0).values
@@ -111,7 +120,7 @@ def _median(x: Tensor, median_along: Any) -> Tensor:
 
 @defines("logcumsumexp.default")
 def _running_log_sum(x: Tensor, dim: int) -> Tensor:
-    """The order of the sums picks the branch of a complex logarithm, so the kernel gives values."""
+    """Take complex values from the kernel: the order of the sums picks the logarithm's branch."""
     if not x.is_complex():
         return NotImplemented
     result = torch.logcumsumexp(x, dim)

@@ -1,3 +1,8 @@
+"""The inline elementary functions, against the C library in higher precision.
+
+Neither the arguments nor the expected values come from ATen, whose kernels differ between CPUs.
+"""
+
 import math
 
 import numpy as np
@@ -6,79 +11,120 @@ import torch
 from backends.native.harness import graph_of, is_one_kernel
 
 import plait
-from plait.backends import aten
 from plait.backends.native import backend as native
 from plait.ops import pointwise as p
 
 pytestmark = pytest.mark.usefixtures("always_fuse")
-
-# Each function, with the largest error allowed, in units in the last place.
-FUNCTIONS = {
-    **{f.name: (f, 4) for f in (p.exp, p.expm1, p.log, p.log1p, p.tanh, p.sin, p.cos, p.sigmoid)},
-    **{f.name: (f, 0) for f in (p.floor, p.ceil, p.rounded, p.trunc, p.sign, p.absolute, p.relu)},
-    **{f.name: (f, 2) for f in (p.sqrt, p.rsqrt)},
-    "erf": (p.erf, 12),
-    **{f"power{n}": (p.Power(n), 6) for n in (3, -1, -2, 0.5, -0.5, 1.5, -1.5, 0.3, -0.7, 100)},
-    "reciprocal_of_difference": (lambda x: 1 / (x * 3 - x * 3 + (x - x)), 0),
-    "maximum": (lambda x: p.maximum(x, 1.0) + p.minimum(-1.0, x), 0),
-    "pow": (lambda x: p.tensor_power(x, p.floor(x * 0.125)), 2),
-}
-DTYPES = {"float32": (torch.float32, torch.int32), "float64": (torch.float64, torch.int64)}
+for_each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
-def arguments(dtype, integer):
-    """Edge cases, ordinary numbers, and numbers spread over all bit patterns."""
-    info, bits = torch.finfo(dtype), torch.iinfo(integer)
+def arguments(dtype):
+    """Return edge cases, ordinary numbers, and numbers spread over all bit patterns."""
+    info, random = np.finfo(dtype), np.random.default_rng(0)
     edges = [0, 0.5, 1, 1.5, 2.5, 88.7, 89, 104, 709.7, 710, 745, 1e7, 1e30, math.pi, math.inf]
-    edges = torch.tensor([*edges, info.tiny, info.tiny / 8, info.max / 4, math.nan], dtype=dtype)
-    patterns = torch.randint(bits.min, bits.max, (4000,), dtype=integer).view(dtype)
-    patterns = patterns[~(patterns.abs() > info.max / 4)]
-    ordinary = [torch.randn(3000, dtype=dtype) * scale for scale in (1, 30, 3000)]
-    return torch.cat([edges, -edges, *ordinary, patterns])
+    edges = np.array([*edges, info.tiny, info.tiny / 8, info.max / 4, math.nan])
+    patterns = np.frombuffer(random.bytes(4000 * info.dtype.itemsize), dtype)
+    patterns = patterns[~(abs(patterns) > info.max / 4)]
+    ordinary = [random.standard_normal(3000) * scale for scale in (1, 30, 3000)]
+    return torch.from_numpy(np.concatenate([edges, -edges, *ordinary, patterns], dtype=dtype))
 
 
-@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
-@pytest.mark.parametrize(("function", "ulps"), FUNCTIONS.values(), ids=FUNCTIONS)
-def test_function_matches_pytorch_everywhere(function, ulps, dtype, integer):
-    x = arguments(dtype, integer)
+def assert_accurate(got, reference, inputs, epsilons):
+    """Compare with `reference` of the inputs, computed in long double and then rounded."""
+    with np.errstate(all="ignore"):
+        exact = reference(*[x.numpy().astype(np.longdouble) for x in inputs])
+        want = torch.from_numpy(exact.astype(inputs[0].numpy().dtype))
+    info = torch.finfo(want.dtype)
+    torch.testing.assert_close(got, want, rtol=epsilons * info.eps, atol=info.tiny, equal_nan=True)
+
+
+def check_primitive(function, reference, epsilons, dtype):
+    x = arguments(dtype)
     graph = graph_of(function, x)
     assert is_one_kernel(graph)
-    (got,), (want,) = native.build(graph)(x), aten.build(graph)(x)
-    info = torch.finfo(dtype)
-    torch.testing.assert_close(got, want, rtol=ulps * info.eps, atol=info.tiny, equal_nan=True)
+    (got,) = native.build(graph)(x)
+    assert_accurate(got, reference, [x], epsilons)
 
 
-def on_pairs(function):
-    return lambda x: function(x[:60, None], torch.cat([x[:400], x[-400:]]))
+def in_double(function):
+    """Return a function of `math`, which NumPy lacks, as a function of arrays."""
+    return np.vectorize(function, otypes=[float])
 
 
-OPERATORS = {
-    **{f.__name__: f for f in (torch.atan, torch.asin, torch.acos, torch.erfc)},
-    **{f.__name__: f for f in (torch.atanh, torch.asinh, torch.acosh)},
-    **{f.__name__: on_pairs(f) for f in (torch.atan2, torch.hypot, torch.xlogy)},
-    **{f.__name__: on_pairs(f) for f in (torch.fmax, torch.fmin)},
+# Each function, its reference, and the largest relative error allowed, in machine epsilons.
+FUNCTIONS = {
+    **{f.name: (f, getattr(np, f.name), 4) for f in (p.exp, p.expm1, p.log, p.log1p)},
+    **{f.name: (f, getattr(np, f.name), 4) for f in (p.tanh, p.sin, p.cos)},
+    **{f.name: (f, getattr(np, f.name), 0) for f in (p.floor, p.ceil, p.trunc, p.absolute)},
+    "sigmoid": (p.sigmoid, lambda x: 1 / (1 + np.exp(-x)), 4),
+    "round": (p.rounded, np.rint, 0),
+    "sign": (p.sign, lambda x: np.sign(np.nan_to_num(x)), 0),  # 0 for NaN, as in PyTorch
+    "relu": (p.relu, lambda x: np.maximum(x, 0), 0),
+    "sqrt": (p.sqrt, np.sqrt, 2),
+    "rsqrt": (p.rsqrt, lambda x: 1 / np.sqrt(x), 2),
+    # As in PyTorch, these two are square roots, which differ from C's `pow` at -0 and -inf.
+    "power0.5": (p.Power(0.5), np.sqrt, 6),
+    "power-0.5": (p.Power(-0.5), lambda x: 1 / np.sqrt(x), 6),
+    "erf": (p.erf, in_double(math.erf), 12),
+    "reciprocal_of_difference": (lambda x: 1 / (x * 3 - x * 3 + (x - x)), lambda x: 1 / (x - x), 0),
+    "maximum": (
+        lambda x: p.maximum(x, 1.0) + p.minimum(-1.0, x),
+        lambda x: np.maximum(x, 1) + np.minimum(-1, x),
+        0,
+    ),
+    "pow": (lambda x: p.tensor_power(x, p.floor(x * 0.125)), lambda x: x ** np.floor(x / 8), 2),
 }
 
 
-@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
-@pytest.mark.parametrize("function", OPERATORS.values(), ids=OPERATORS)
-def test_aten_operator_matches_pytorch_everywhere(function, dtype, integer, built):
-    x, info = arguments(dtype, integer), torch.finfo(dtype)
-    got = plait.compile(function, "native")(x)
+@for_each_dtype
+@pytest.mark.parametrize(("function", "reference", "epsilons"), FUNCTIONS.values(), ids=FUNCTIONS)
+def test_function_is_accurate_everywhere(function, reference, epsilons, dtype):
+    check_primitive(function, reference, epsilons, dtype)
+
+
+@for_each_dtype
+@pytest.mark.parametrize("exponent", [3, -1, -2, 1.5, -1.5, 0.3, -0.7, 100])
+def test_power_is_accurate_for_the_exponent_rounded_to_the_tensors_dtype(exponent, dtype):
+    """For a float32 `x`, `x ** 0.3` means `x ** float32(0.3)`.
+
+    The rounding moves the result by 7 epsilons at 1e30. ATen has no one answer: its vector loop
+    rounds the exponent, and its scalar loop, which takes the last few elements, does not.
+    """
+    check_primitive(p.Power(exponent), lambda x: np.power(x, dtype(exponent)), 6, dtype)
+
+
+def xlogy(x, y):
+    return np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y))
+
+
+UNARY = {
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("atan", "asin", "acos")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("atanh", "asinh", "acosh")},
+    "erfc": in_double(math.erfc),
+}
+BINARY = {"atan2": np.arctan2, "hypot": np.hypot, "xlogy": xlogy, "fmax": np.fmax, "fmin": np.fmin}
+
+
+@for_each_dtype
+@pytest.mark.parametrize("name", UNARY | BINARY)
+def test_aten_operator_is_accurate_everywhere(name, dtype, built):
+    x = arguments(dtype)
+    inputs = [x] if name in UNARY else [x[:60, None], torch.cat([x[:400], x[-400:]])]
+    got = plait.compile(getattr(torch, name), "native")(*inputs)
     assert is_one_kernel(built.popitem()[0])
-    torch.testing.assert_close(got, function(x), rtol=6 * info.eps, atol=info.tiny, equal_nan=True)
+    assert_accurate(got, (UNARY | BINARY)[name], inputs, 6)
 
 
-@pytest.mark.parametrize(("dtype", "integer"), DTYPES.values(), ids=DTYPES)
+@for_each_dtype
 @pytest.mark.parametrize("period", [0.1, -3.0, 2 * math.pi, math.inf, 0.0])
 @pytest.mark.parametrize("name", ["fmod", "remainder"])
-def test_remainders_are_exact(name, period, dtype, integer, built):
-    x = torch.cat([arguments(dtype, integer), torch.arange(-500, 500, dtype=dtype) * period])
-    got = plait.compile(lambda x: getattr(x, name)(period), "native")(x)
+def test_remainders_are_exact(name, period, dtype, built):
+    with np.errstate(all="ignore"):
+        x = np.concatenate([arguments(dtype), np.arange(-500, 500, dtype=dtype) * period])
+        want = torch.from_numpy(getattr(np, name)(x, dtype(period)))
+    got = plait.compile(lambda x: getattr(x, name)(period), "native")(torch.from_numpy(x))
     assert is_one_kernel(built.popitem()[0])
-    with np.errstate(all="ignore"):  # PyTorch's vector code gives NaN for huge quotients
-        want = getattr(np, name)(x.numpy(), x.numpy().dtype.type(period))
-    torch.testing.assert_close(got, torch.from_numpy(want), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_tie_divides_to_plus_infinity_in_both_orders():
@@ -91,8 +137,9 @@ def test_a_tie_divides_to_plus_infinity_in_both_orders():
 def test_a_literal_zero_does_not_absorb_infinity():
     x = torch.tensor([1.0, math.inf, math.nan] * 4)
     times_zero, minus_itself = native.build(graph_of(lambda x: [x * 0, x - x], x))(x)
-    torch.testing.assert_close(times_zero, x * 0, equal_nan=True)
-    torch.testing.assert_close(minus_itself, x - x, equal_nan=True)
+    want = torch.tensor([0.0, math.nan, math.nan] * 4)
+    torch.testing.assert_close(times_zero, want, equal_nan=True)
+    torch.testing.assert_close(minus_itself, want, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

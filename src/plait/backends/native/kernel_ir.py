@@ -3,11 +3,23 @@
 A form holds no batch size, so one compiled kernel serves every batch.
 """
 
+from enum import StrEnum
 from typing import Any, NamedTuple
 
-# Element types, by their names in LLVM.
-F32, F64, I32, I64, BOOL = "float", "double", "i32", "i64", "i1"
-BYTES = {F32: 4, F64: 8, I32: 4, I64: 8, BOOL: 1}
+
+class ElementType(StrEnum):
+    """The element types that kernels compute in. Each is also its own name in LLVM IR."""
+
+    F32 = "float"
+    F64 = "double"
+    I32 = "i32"
+    I64 = "i64"
+    BOOL = "i1"
+
+
+F32, F64, BOOL = ElementType.F32, ElementType.F64, ElementType.BOOL
+I32, I64 = ElementType.I32, ElementType.I64
+BYTES: dict[str, int] = {F32: 4, F64: 8, I32: 4, I64: 8, BOOL: 1}
 FLOATS = (F32, F64)
 
 # The length that stands for the batch size. An axis of this length lies along the SIMD lanes.
@@ -22,7 +34,7 @@ class Slot(NamedTuple):
 
     value: int
     axes: Axes
-    dtype: str
+    dtype: ElementType
 
 
 class Instruction(NamedTuple):

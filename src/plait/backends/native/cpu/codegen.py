@@ -9,6 +9,17 @@ from plait.backends.native.llvm.buffer_assignment import PARAMETERS, Frame, Line
 from plait.backends.native.llvm.factorisations import write_routine
 from plait.backends.native.llvm.nests import write_nest
 from plait.backends.native.llvm.text import Code, Module
+from plait.backends.native.scalarize.opcodes import (
+    ALLOCATION,
+    BITCAST,
+    INPUT,
+    OUTER_OUTPUT,
+    OUTPUT,
+    POW,
+    REDUCE_SUM,
+    ROUTINE,
+    SCALE,
+)
 from plait.backends.native.scalarize.program import lower
 from plait.backends.native.schedule.loop_fusion import in_phases
 from plait.backends.native.schedule.scheduler import Schedule, schedule
@@ -64,17 +75,17 @@ def generate(form: KernelIR, target: Target) -> tuple[str, Needs]:
 def _instructions(unit: Unit) -> int:
     if isinstance(unit, Nest):
         count = sum(
-            100 if x.op == "pow" else x.op not in ("scale", "sum", "bitcast") for x in unit.nodes
+            100 if x.op is POW else x.op not in (SCALE, REDUCE_SUM, BITCAST) for x in unit.nodes
         )
         return max(count, 1) * unit.nodes[0].algebra.volume(unit.outer | unit.inner)
     if isinstance(unit, Product):
         return sum(x.algebra.volume(x.axes | x.data) for x in unit.rows)
-    if unit.op == "outer":
+    if unit.op is OUTER_OUTPUT:
         pairs = zip(unit.args[::2], unit.args[1::2])
         return sum(unit.algebra.volume(a.axes | b.axes) for a, b in pairs)
-    if unit.op == "routine":
+    if unit.op is ROUTINE:
         return unit.data.size * unit.data.rows
-    return 2 * unit.data.size if unit.op in ("input", "pack") and unit.varying else 0
+    return 2 * unit.data.size if unit.op in (INPUT, ALLOCATION) and unit.varying else 0
 
 
 def _work(plan: Schedule) -> dict[Unit, int]:
@@ -122,15 +133,15 @@ def _define(
         write_nest(code, frame, unit, shares.get(unit, []))
     elif isinstance(unit, Product):
         products.write_product(code, frame, unit)
-    elif unit.op == "outer":
+    elif unit.op is OUTER_OUTPUT:
         products.write_outer(code, frame, unit)
-    elif unit.op == "routine":
+    elif unit.op is ROUTINE:
         write_routine(code, frame, unit)
-    elif unit.op == "pack" and unit.data.has_gaps:
+    elif unit.op is ALLOCATION and unit.data.is_zeroed:
         code.clear(frame.address(code, unit), unit.data.size * frame.element_bytes(unit))
-    elif unit.op == "input" and unit.varying:
+    elif unit.op is INPUT and unit.varying:
         transposes.write_input(code, frame, unit)
-    elif unit.op == "export" and unit.varying and not unit.data.is_summed:
+    elif unit.op is OUTPUT and unit.varying and not unit.data.is_summed:
         transposes.write_export(code, frame, unit)
     else:
         return None

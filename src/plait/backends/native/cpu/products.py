@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.cpu.transposes import Matrix, transpose
-from plait.backends.native.kernel_ir import BYTES, I64
+from plait.backends.native.kernel_ir import BYTES, I64, ElementType
 from plait.backends.native.llvm.buffer_assignment import LINE, Frame, Note, field, note, rounded_up
 from plait.backends.native.llvm.text import Code, Operand, vector
 from plait.backends.native.scalarize.buffers import Place, located, natural
@@ -35,7 +35,7 @@ class _Panel(NamedTuple):
 
 def _tile(
     code: Code,
-    dtype: str,
+    dtype: ElementType,
     vectors: _Panel,
     scalars: _Panel,
     results: list[list[str]],

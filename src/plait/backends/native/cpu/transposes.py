@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from plait.backends.native.kernel_ir import BYTES, Slot
+from plait.backends.native.kernel_ir import BYTES, ElementType, Slot
 from plait.backends.native.llvm.buffer_assignment import Field, Frame, field
 from plait.backends.native.llvm.text import Code, Operand, in_memory
 from plait.backends.native.scalarize.expr import Expr
@@ -67,7 +67,7 @@ def _element(code: Code, matrix: Matrix, row: Operand, column: Operand, size: in
 
 
 def _shuffle(
-    code: Code, dtype: str, width: int, columns: int, rows: str, lanes: str, inward: bool
+    code: Code, dtype: ElementType, width: int, columns: int, rows: str, lanes: str, inward: bool
 ) -> None:
     """Rows shorter than a piece: the whole block is one long vector."""
     total, stored = width * columns, in_memory(dtype)
@@ -79,7 +79,13 @@ def _shuffle(
 
 
 def transpose(
-    code: Code, frame: Frame, dtype: str, source: Matrix, rows: int, columns: int, target: Matrix
+    code: Code,
+    frame: Frame,
+    dtype: ElementType,
+    source: Matrix,
+    rows: int,
+    columns: int,
+    target: Matrix,
 ) -> None:
     """Copy a matrix of `rows` by `columns` to its transpose. Tiles at the edges overlap."""
     size = BYTES[dtype]
@@ -107,7 +113,7 @@ def transpose(
                 code.store(line, _element(code, landing, column + i, 0, size), dtype, height)
 
 
-def _concatenated(code: Code, dtype: str, parts: Sequence[str], width: int) -> str:
+def _concatenated(code: Code, dtype: ElementType, parts: Sequence[str], width: int) -> str:
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2])
         parts = [code.shuffle(a, b, dtype, width, range(2 * width)) for a, b in pairs]
@@ -115,7 +121,7 @@ def _concatenated(code: Code, dtype: str, parts: Sequence[str], width: int) -> s
     return parts[0]
 
 
-def _within_pieces(code: Code, dtype: str, lines: list[str], width: int) -> list[str]:
+def _within_pieces(code: Code, dtype: ElementType, lines: list[str], width: int) -> list[str]:
     """Transpose the square that the vectors form at each piece, by rounds of interleaving."""
     piece = len(lines)
     half = piece // 2

@@ -8,6 +8,7 @@ from plait.backends.native.kernel_ir import BYTES, KernelIR
 from plait.backends.native.llvm.text import Code
 from plait.backends.native.scalarize.buffers import size_of
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import INPUT, OUTPUT
 from plait.backends.native.schedule.scheduler import Schedule, Stage
 from plait.backends.native.schedule.stages import Unit, reads, writes
 from plait.backends.native.target import Target
@@ -79,7 +80,7 @@ class Frame:
         self.totals = [x for x in exports if isinstance(x, Expr) and x.data.is_summed]
         self._outputs = {x.args[0]: x for x in exports if isinstance(x, Expr) and not x.varying}
         for x in (x for unit in schedule.once for x in writes(unit, self.packs)):
-            if x not in self.offsets and x.op != "input":
+            if x not in self.offsets and x.op is not INPUT:
                 self.offsets[x] = self.shared_bytes
                 self.shared_bytes += rounded_up(size_of(x) * BYTES[x.dtype], 8)
         self.shared_bytes = rounded_up(self.shared_bytes)
@@ -97,7 +98,7 @@ class Frame:
         """The parameter or table entry that points to the region of `x`, and its offset there."""
         if x.varying:
             return "%scratch", self.offsets[x]
-        if x.op == "input":
+        if x.op is INPUT:
             return len(Field) + x.data.number, 0
         if export := self._outputs.get(x):
             return self.output_field(export.data.number), export.data.start * BYTES[x.dtype]
@@ -178,4 +179,4 @@ class Lines(NamedTuple):
 
 
 def _is_export(unit: Unit) -> bool:
-    return isinstance(unit, Expr) and unit.op == "export"
+    return isinstance(unit, Expr) and unit.op is OUTPUT

@@ -4,6 +4,7 @@ from plait.backends.native.llvm.arithmetic import compare
 from plait.backends.native.llvm.buffer_assignment import Frame
 from plait.backends.native.llvm.text import Code, Operand, constant, vector
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import EQ, LT, Opcode, Routine
 
 
 class _Matrix:
@@ -26,7 +27,7 @@ class _Matrix:
 
 class _Routines:
     def __init__(self, code: Code, frame: Frame, x: Expr) -> None:
-        self.code, self.dtype, self.width, self.routine = code, x.dtype, frame.width, x.data
+        self.code, self.dtype, self.width, self.data = code, x.dtype, frame.width, x.data
         self.kind, self.n = vector(x.dtype, frame.width), x.data.rows
         self.columns = x.data.columns or self.n
         self.given = _Matrix(code, frame, x.args[0], self.n)
@@ -43,21 +44,19 @@ class _Routines:
             with code.loop(n, k, carried=carried) as search:
                 largest, row = search.values
                 size = self._size(a[search.index, k])
-                is_larger = self._test("lt", largest, size)
+                is_larger = self._test(LT, largest, size)
                 search.values = [
                     self._select(is_larger, size, largest),
                     self._select(is_larger, self._number(search.index), row),
                 ]
             row = a[n, k] = search.values[1]
             sign = a[n + 1, 0]
-            stays = self._test("eq", row, self._number(k))
+            stays = self._test(EQ, row, self._number(k))
             a[n + 1, 0] = self._select(stays, sign, code.let(f"fneg {self.kind} {sign}"))
             self._exchange(k, row)
             # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
             pivot = a[k, k]
-            pivot = self._select(
-                self._test("eq", pivot, self._constant(0)), self._constant(1), pivot
-            )
+            pivot = self._select(self._test(EQ, pivot, self._constant(0)), self._constant(1), pivot)
             with code.each(n, code.add(k, 1)) as i:
                 factor = a[i, k] = self._divided(a[i, k], pivot)
                 self._eliminate(i, k, factor, code.add(k, 1))
@@ -70,7 +69,7 @@ class _Routines:
         code, a, x, n = self.code, self.given, self.x, self.n
 
         def ordered(step: Operand) -> Operand:
-            return code.sub(n - 1, step) if self.routine.upper else step
+            return code.sub(n - 1, step) if self.data.upper else step
 
         with code.each(n) as step:
             i = ordered(step)
@@ -86,7 +85,7 @@ class _Routines:
                         ]
                     for total, j in zip(loop.values, columns):
                         x[i, j] = total
-            if not self.routine.unit_diagonal:
+            if not self.data.unit_diagonal:
                 with code.each(self.columns) as column:
                     x[i, column] = self._divided(x[i, column], a[i, i])
 
@@ -103,7 +102,7 @@ class _Routines:
         """Swap row `k` with each lane's own `row`."""
         code, x = self.code, self.x
         with code.each(self.n, code.add(k, 1)) as i:
-            is_chosen = self._test("eq", row, self._number(i))
+            is_chosen = self._test(EQ, row, self._number(i))
             with code.when(code.any(is_chosen, self.width)), code.each(self.columns) as j:
                 upper, lower = x[k, j], x[i, j]
                 x[k, j] = self._select(is_chosen, lower, upper)
@@ -130,12 +129,20 @@ class _Routines:
         number = self.code.let(f"sitofp i64 {index} to {self.dtype}")
         return self.code.splat(number, self.dtype, self.width)
 
-    def _test(self, op: str, a: str, b: str) -> str:
+    def _test(self, op: Opcode, a: str, b: str) -> str:
         return compare(self.code, op, a, b, self.dtype, self.width)
 
     def _select(self, test: str, a: str, b: str) -> str:
         return self.code.select(test, a, b, self.dtype, self.width)
 
 
+_WRITERS = {
+    Routine.LU: _Routines.lu,
+    Routine.PERMUTE: _Routines.permute,
+    Routine.SUBSTITUTE: _Routines.substitute,
+    Routine.CHOLESKY: _Routines.cholesky,
+}
+
+
 def write_routine(code: Code, frame: Frame, x: Expr) -> None:
-    getattr(_Routines(code, frame, x), x.data.name)()
+    _WRITERS[x.data.routine](_Routines(code, frame, x))

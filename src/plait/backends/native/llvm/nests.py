@@ -4,7 +4,7 @@ import itertools
 import math
 from contextlib import ExitStack
 
-from plait.backends.native.kernel_ir import BOOL, BYTES, I64
+from plait.backends.native.kernel_ir import BOOL, BYTES, I32, I64, ElementType
 from plait.backends.native.llvm import arithmetic
 from plait.backends.native.llvm.buffer_assignment import (
     LINE,
@@ -18,7 +18,24 @@ from plait.backends.native.llvm.buffer_assignment import (
 from plait.backends.native.llvm.text import Code, Operand, constant, in_memory, vector
 from plait.backends.native.scalarize.buffers import Place, natural
 from plait.backends.native.scalarize.expr import Expr, members
-from plait.backends.native.schedule.stages import REDUCTIONS, Nest, is_leaf
+from plait.backends.native.scalarize.opcodes import (
+    ACCUMULATE,
+    ADD,
+    BAIL_OUT,
+    BATCH_INDEX,
+    DIV,
+    LOAD,
+    LOOP_INDEX,
+    LT,
+    MUL,
+    POW,
+    REDUCE_SUM,
+    REDUCTIONS,
+    SCALE,
+    STORE,
+    STORES,
+)
+from plait.backends.native.schedule.stages import Nest, is_leaf
 
 _LONGEST_TILED_BODY = 48
 _PREFETCH_GAP = 6  # the fewest nodes for each prefetch
@@ -85,7 +102,7 @@ class _Writer:
     def _body(self, corners: list[Corner]) -> list[tuple[Expr, Corner]]:
         """Iterations take turns, but a product's sums leave no registers for many loads at once."""
         nodes = self.nest.nodes
-        if self.reductions and all(x.op in ("mul", "scale", "sum") for x in nodes):
+        if self.reductions and all(x.op in (MUL, SCALE, REDUCE_SUM) for x in nodes):
             return [(x, corner) for corner in corners for x in nodes]
         return list(itertools.product(nodes, corners))
 
@@ -103,9 +120,7 @@ class _Writer:
         outer = list(members(nest.outer))[-2 if self.reductions else -1 :]
         if self.along >= 0:
             return {self.along: min(room, 4, self.lengths[self.along] // self.width) * self.width}
-        adds = any(
-            x.op == "accumulate" or (x.op == "store" and len(x.args) > 1) for x in nest.nodes
-        )
+        adds = any(x.op is ACCUMULATE or (x.op is STORE and len(x.args) > 1) for x in nest.nodes)
         if adds or not outer:  # tiles must not overlap
             last = (nest.inner or nest.outer).bit_length() - 1
             return {last: max(n for n in range(1, min(room, 4) + 1) if self.lengths[last] % n == 0)}
@@ -133,12 +148,10 @@ class _Writer:
         """Fetch, before any loop, the addresses that are in the table."""
         code = self.code
         for x in self.nest.nodes:
-            if x.op == "accumulate" and not self.valid:
-                count = code.splat(code.let("trunc i64 %count to i32"), "i32", self.width)
-                self.valid = arithmetic.compare(
-                    code, "lt", self._lanes("i32"), count, "i32", self.width
-                )
-            loaded = [arg.args[0] for arg in (x, *x.args) if arg.op == "load"]
+            if x.op is ACCUMULATE and not self.valid:
+                count = code.splat(code.let("trunc i64 %count to i32"), I32, self.width)
+                self.valid = arithmetic.compare(code, LT, self._lanes(I32), count, I32, self.width)
+            loaded = [arg.args[0] for arg in (x, *x.args) if arg.op is LOAD]
             for buffer in [*loaded, self.frame.packs[x]] if x in self.frame.packs else loaded:
                 base = self.frame.home(buffer)[0]
                 if base not in self.pointers and isinstance(base, int):
@@ -165,9 +178,9 @@ class _Writer:
             running[x, corner] = arithmetic.reduce(
                 code, x.op, running[x, corner], term, x.dtype, width
             )
-        elif x.op == "store" or x.op == "accumulate":
+        elif x.op in STORES:
             self._write(x, corner)
-        elif x.op == "fault":
+        elif x.op is BAIL_OUT:
             with code.when(code.any(self._value(x.args[0], corner), width)):
                 code.store(1, code.at("%table", int(Field.FAULT), 8), I64)
         else:
@@ -177,16 +190,16 @@ class _Writer:
 
     def _compute(self, x: Expr, corner: Corner) -> str:
         code, width = self.code, self.width
-        if x.op == "index":
+        if x.op is LOOP_INDEX:
             index = code.splat(
                 code.add(self.indices[x.data], dict(corner).get(x.data, 0)), I64, width
             )
             return code.plus(index, self._lanes(I64), I64, width) if x.data == self.along else index
-        if x.op == "example":
+        if x.op is BATCH_INDEX:
             last = code.splat(code.sub("%count", 1), I64, width)
             lanes = code.intrinsic("smin", I64, width, self._lanes(I64), last)
             return code.plus(code.splat("%first", I64, width), lanes, I64, width)
-        if x.op == "load":
+        if x.op is LOAD:
             return self._fetch_shifted(x.args[0], x.data, x.args[1], corner)[0]
         args = [self._operand(arg, x, corner) for arg in x.args]
         return arithmetic.compute(code, x, args, width, self.frame.target.has_fma)
@@ -194,8 +207,8 @@ class _Writer:
     def _operand(self, x: Expr, user: Expr, corner: Corner) -> str:
         """`b - a` is held as `-(a - b)`. Where the sign of a zero can show, it is put right."""
         value = self._value(x, corner)
-        is_difference = x.op == "scale" and x.data < 0 and x.args[0].op == "add"
-        if is_difference and (user.op == "pow" or (user.op == "div" and x is user.args[1])):
+        is_difference = x.op is SCALE and x.data < 0 and x.args[0].op is ADD
+        if is_difference and (user.op is POW or (user.op is DIV and x is user.args[1])):
             return self.code.plus(value, constant(0, x.dtype, self.width), x.dtype, self.width)
         return value
 
@@ -296,7 +309,7 @@ class _Writer:
             else:
                 self._scatter(total, x.dtype, pointers)
             return
-        if x.op == "accumulate":
+        if x.op is ACCUMULATE:
             value = code.select(self.valid, value, "zeroinitializer", x.dtype, width)
             value = code.plus(self._fetch(pack, x.data, corner), value, x.dtype, width)
         self._put(value, pack, x.data, corner)
@@ -321,5 +334,5 @@ class _Writer:
             return self._gather(buffer, pointers), pointers
         return self._load(buffer, pointers[0], self._step(buffer, place)), pointers
 
-    def _lanes(self, dtype: str) -> str:
+    def _lanes(self, dtype: ElementType) -> str:
         return "<" + ", ".join(f"{dtype} {lane}" for lane in range(self.width)) + ">"

@@ -11,6 +11,8 @@ from plait.backends.native.kernel_ir import BOOL, BYTES, F32, F64, FLOATS
 # An operand: a register's name, or an integer.
 Operand = str | int
 
+_INTRINSIC_SUFFIXES: dict[str, str] = {F32: "f32", F64: "f64"}
+
 
 def vector(dtype: str, width: int) -> str:
     return dtype if width == 1 else f"<{width} x {dtype}>"
@@ -162,7 +164,7 @@ class Code:
 
     def intrinsic(self, name: str, dtype: str, width: int, *args: str) -> str:
         kind = vector(dtype, width)
-        suffix = (f"v{width}" if width > 1 else "") + {F32: "f32", F64: "f64"}.get(dtype, dtype)
+        suffix = (f"v{width}" if width > 1 else "") + _INTRINSIC_SUFFIXES.get(dtype, dtype)
         self.module.declare(f"{kind} @llvm.{name}.{suffix}({', '.join([kind] * len(args))})")
         listed = ", ".join(f"{kind} {arg}" for arg in args)
         return self.let(f"call {kind} @llvm.{name}.{suffix}({listed})")

@@ -14,6 +14,7 @@ import torch
 from plait.backends.native.kernel_ir import BOOL, F32, F64, I32, I64
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
+from plait.backends.native.scalarize.opcodes import EQ, LT, NE
 from plait.ir import Node, Shape
 from plait.ops import checks, constants, indexing, layout, linalg, pointwise, reductions, slicing
 from plait.ops.cofactors import Cofactors
@@ -94,11 +95,11 @@ def _elementwise(node: Node) -> Signature | None:
         case layout.Copy():
             kind = ("copy",)
         case checks.CheckInfo():
-            kind = ("check", "ne")
+            kind = ("check", NE)
         case checks.CheckIndex():
-            kind = ("check", "lt")
+            kind = ("check", LT)
         case checks.Guard():
-            kind = ("check", "eq")
+            kind = ("check", EQ)
         case constants.Literal():
             kind = ("literal", repr(op.value if is_float else int(op.value.real)))
         case constants.Zero():

@@ -1,6 +1,6 @@
 """Loads and stores, by which every rearrangement of a tensor is expressed.
 
-A buffer is an input, a routine's result, a "pack" that stores fill, or any expression laid out
+A buffer is an input, a routine's result, a ALLOCATION that stores fill, or any expression laid out
 over its own axes. A load that lies within one store is replaced by what was stored, so slicing,
 stacking and reshaping cost nothing and keep their zeros, unless they truly mix looped axes.
 """
@@ -10,18 +10,32 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.backends.native.kernel_ir import ElementType
 from plait.backends.native.scalarize.expr import Algebra, Expr, members
+from plait.backends.native.scalarize.opcodes import (
+    ABS,
+    ADD,
+    ALLOCATION,
+    BUFFERS,
+    DIV,
+    LOAD,
+    MUL,
+    SCALE,
+    STORE,
+    AllocationData,
+    Opcode,
+)
 
 Strides = tuple[tuple[int, int], ...]  # pairs of a looped axis and its stride, sorted
 
 _MOST_PIECES = 40
 _LARGEST_PIECEWISE = 8
-_REBUILT: dict[str, Callable[..., Expr]] = {
-    "add": lambda _, a, b: a + b,
-    "mul": lambda _, a, b: a * b,
-    "div": lambda _, a, b: a / b,
-    "abs": lambda _, a: abs(a),
-    "scale": lambda x, a: x.algebra.scale(x.data, a),
+_REBUILT: dict[Opcode, Callable[..., Expr]] = {
+    ADD: lambda _, a, b: a + b,
+    MUL: lambda _, a, b: a * b,
+    DIV: lambda _, a, b: a / b,
+    ABS: lambda _, a: abs(a),
+    SCALE: lambda x, a: x.algebra.scale(x.data, a),
 }
 
 
@@ -50,11 +64,6 @@ class Piece(NamedTuple):
     shift: Expr | None = None
 
 
-class Packing(NamedTuple):
-    size: int
-    has_gaps: bool  # if so, the buffer is zeroed first
-
-
 def merged(strides: Iterable[tuple[int, int]]) -> Strides:
     totals: dict[int, int] = {}
     for axis, stride in strides:
@@ -73,24 +82,22 @@ def natural(x: Expr) -> Place:
 
 def located(x: Expr) -> tuple[Expr, Place]:
     """A buffer that holds `x`, and its place there."""
-    return (x.args[0], x.data) if x.op == "load" and len(x.args) == 1 else (x, natural(x))
+    return (x.args[0], x.data) if x.op is LOAD and len(x.args) == 1 else (x, natural(x))
 
 
 def size_of(buffer: Expr) -> int:
-    if buffer.op in ("input", "pack", "routine"):
+    if buffer.op in BUFFERS:
         return buffer.data.size
     return buffer.algebra.volume(buffer.axes)
 
 
 def load(buffer: Expr, place: Place, shift: Expr | None = None) -> Expr:
     if shift is None:
-        return buffer.algebra.make("load", (buffer,), buffer.dtype, place, place.axes)
-    return buffer.algebra.make(
-        "load", (buffer, shift), buffer.dtype, place, place.axes | shift.axes
-    )
+        return buffer.algebra.make(LOAD, (buffer,), buffer.dtype, place, place.axes)
+    return buffer.algebra.make(LOAD, (buffer, shift), buffer.dtype, place, place.axes | shift.axes)
 
 
-def store(piece: Piece, varying: bool, op: str = "store") -> Expr:
+def store(piece: Piece, varying: bool, op: Opcode = STORE) -> Expr:
     value, place, shift = piece
     args = (value,) if shift is None else (value, shift)
     axes = place.axes | value.axes | args[-1].axes
@@ -111,7 +118,7 @@ def substituted(x: Expr, positions: dict[int, Place]) -> Expr:
     """`x` with its axes replaced, as in `moved`."""
     if all(positions.get(axis) in (None, (0, ((axis, 1),))) for axis in members(x.axes)):
         return x
-    if x.op == "scale":
+    if x.op is SCALE:
         return x.algebra.scale(x.data, substituted(x.args[0], positions))
     buffer, place = located(x)
     place = moved(place, positions)
@@ -121,7 +128,9 @@ def substituted(x: Expr, positions: dict[int, Place]) -> Expr:
 class Contents:
     """`size` elements, of which `pieces` give some. The others are zero by structure."""
 
-    def __init__(self, algebra: Algebra, dtype: str, size: int, pieces: Iterable[Piece]) -> None:
+    def __init__(
+        self, algebra: Algebra, dtype: ElementType, size: int, pieces: Iterable[Piece]
+    ) -> None:
         self.algebra, self.dtype, self.size = algebra, dtype, size
         self.pieces = [piece for piece in pieces if not piece.value.is_zero]
         self._is_shifted = any(piece.shift for piece in self.pieces)
@@ -142,17 +151,17 @@ class Contents:
             pieces = flattened(self.pieces) or self.pieces
             varying |= any(x.varying for piece in pieces for x in (piece.value, piece.shift) if x)
             covered = sum(self.algebra.volume(piece.place.axes) for piece in pieces)
-            packing = Packing(self.size, self._is_shifted or covered < self.size)
-            source = None if packing.has_gaps else _already_in_place(pieces)
+            packing = AllocationData(self.size, self._is_shifted or covered < self.size)
+            source = None if packing.is_zeroed else _already_in_place(pieces)
             if source is None or source.varying != varying:
                 key = (packing, varying, *pieces)
                 source = self.algebra.shared(key, lambda: self._pack(pieces, packing, varying))
             self._buffer = source
         return self._buffer
 
-    def _pack(self, pieces: list[Piece], packing: Packing, varying: bool) -> Expr:
+    def _pack(self, pieces: list[Piece], packing: AllocationData, varying: bool) -> Expr:
         stores = tuple(store(piece, varying) for piece in pieces)
-        return self.algebra.new("pack", stores, packing, self.dtype, 0, varying)
+        return self.algebra.new(ALLOCATION, stores, packing, self.dtype, 0, varying)
 
     def _find(self, place: Place) -> Expr | None:
         if (value := self._by_place.get(place)) is not None:
@@ -206,11 +215,11 @@ def positions_within(algebra: Algebra, inner: Place, outer: Place) -> dict[int, 
 
 def joined_along(x: Expr, axis: int) -> list[Piece] | None:
     """If `x` lays several values end to end along `axis`, or flattens one, their places on it."""
-    if x.op != "load" or len(x.args) > 1 or not x.axes >> axis & 1:
+    if x.op is not LOAD or len(x.args) > 1 or not x.axes >> axis & 1:
         return None
     buffer, others = x.args[0], dict(x.data.strides)
     step = others.pop(axis)
-    if buffer.op == "pack":
+    if buffer.op is ALLOCATION:
         stored = [Piece(store.args[0], store.data, *store.args[1:]) for store in buffer.args]
     elif buffer.axes.bit_count() > x.axes.bit_count():
         stored = [Piece(buffer, natural(buffer))]
@@ -235,13 +244,13 @@ def piecewise(x: Expr, axis: int) -> list[Piece] | None:
     cone, stack = {x}, [x]
     while stack and len(cone) <= _LARGEST_PIECEWISE:
         node = stack.pop()
-        if node.op not in ("load", *_REBUILT):
+        if node.op is not LOAD and node.op not in _REBUILT:
             return None
-        if node.op != "load":
+        if node.op is not LOAD:
             fresh = {arg for arg in node.args if arg.axes >> axis & 1} - cone
             cone |= fresh
             stack += fresh
-    loads = [node for node in cone if node.op == "load"]
+    loads = [node for node in cone if node.op is LOAD]
     joins = {node: found for node in loads if (found := joined_along(node, axis)) is not None}
     if stack or not joins or any(len(node.args) > 1 for node in loads):
         return None
@@ -260,7 +269,7 @@ def piecewise(x: Expr, axis: int) -> list[Piece] | None:
             return stored.get((node, place), x.algebra.zero(node.dtype))
         if node not in cone:
             return node
-        if node.op == "load":
+        if node.op is LOAD:
             return substituted(node, {axis: place})
         return _REBUILT[node.op](node, *[at(place, arg) for arg in node.args])
 
@@ -280,7 +289,7 @@ def flattened(pieces: Sequence[Piece]) -> list[Piece]:
         value, (offset, strides), shift = piece
         is_plain = len(strides) == 1 and not shift and value.axes == piece.place.axes
         inner = piecewise(value, strides[0][0]) if is_plain else None
-        if inner is None or (value.op != "load" and all(len(p.place.strides) < 2 for p in inner)):
+        if inner is None or (value.op is not LOAD and all(len(p.place.strides) < 2 for p in inner)):
             result.append(piece)
             continue
         step = strides[0][1]

@@ -12,15 +12,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.kernel_ir import BOOL, F32, F64, FLOATS, I32, I64
+from plait.backends.native.kernel_ir import BOOL, F32, F64, FLOATS, I32, I64, ElementType
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import (
+    ABS,
+    AND,
+    BITCAST,
+    CEIL,
+    COPYSIGN,
+    EQ,
+    FLOOR,
+    FMA,
+    LE,
+    LIBM_IF_LARGE,
+    LSHR,
+    LT,
+    NE,
+    OR,
+    POW,
+    ROUNDEVEN,
+    SHL,
+    SQRT,
+    TRUNC,
+    XOR,
+    LibmData,
+    LibmFunction,
+    Opcode,
+)
 
 _LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Decimal("1.570796326794896619231321691639751442098584699687552910")
 
 
 class _Format(NamedTuple):
-    integer: str
+    integer: ElementType
     fraction_bits: int
     bias: int
     exp_terms: int
@@ -42,15 +67,15 @@ _FORMATS = {
 
 
 def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
-    return a.apply("fma", b, c)
+    return a.apply(FMA, b, c)
 
 
 def _bits(x: Expr) -> Expr:
-    return x.algebra.make("bitcast", (x,), _FORMATS[x.dtype].integer)
+    return x.algebra.make(BITCAST, (x,), _FORMATS[x.dtype].integer)
 
 
 def _float(bits: Expr) -> Expr:
-    return bits.algebra.make("bitcast", (bits,), F32 if bits.dtype == I32 else F64)
+    return bits.algebra.make(BITCAST, (bits,), F32 if bits.dtype == I32 else F64)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -78,7 +103,7 @@ def _reduce(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tuple[Expr
 
 
 def _power_of_two(marked: Expr) -> Expr:
-    return _float(_bits(marked).apply("shl", _FORMATS[marked.dtype].fraction_bits))
+    return _float(_bits(marked).apply(SHL, _FORMATS[marked.dtype].fraction_bits))
 
 
 def _small_expm1(r: Expr) -> Expr:
@@ -108,13 +133,13 @@ def expm1(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     """With `exp(2r) = (even + odd) / (even - odd)`, one division serves the series and the tanh."""
-    size, order = x.apply("abs"), _FORMATS[x.dtype].pade_order
+    size, order = x.apply(ABS), _FORMATS[x.dtype].pade_order
     # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
     marked, r = _reduce((size > 20).where(20, size), _LN2 / 2, 1, offset=-1)
     pade = [math.comb(order, n) / math.perm(2 * order, n) * 2**n for n in range(order + 1)]
     even, odd = _polynomial(r * r, pade[::2]), _fma(r * (r * r), _polynomial(r * r, pade[3::2]), r)
     above = _fma(_power_of_two(marked) - 0.5, even + odd, odd)
-    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply("xor", _bits(size)))
+    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply(XOR, _bits(size)))
 
 
 def log(x: Expr) -> Expr:
@@ -125,15 +150,13 @@ def log(x: Expr) -> Expr:
     offset = round((2 - math.sqrt(2)) * unit)
     bits = _bits(is_denormal.where(x * float(unit), x)) + offset
     f = _float((bits & (unit - 1)) + (form.bias * unit - offset)) - 1
-    biased = _float(
-        bits.apply("lshr", form.fraction_bits) | (form.bias + form.fraction_bits) * unit
-    )
+    biased = _float(bits.apply(LSHR, form.fraction_bits) | (form.bias + form.fraction_bits) * unit)
     zero = float(unit + form.bias)
     exponent = biased - is_denormal.where(x.like(zero + form.fraction_bits), zero)
     s = f / (f + 2)
     series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
     result = _fma(exponent, math.log(2), _fma(s, _fma(s * s, series, -f), f))
-    at_edge = x.apply("eq", 0).where(x.like(-math.inf), math.nan)
+    at_edge = x.apply(EQ, 0).where(x.like(-math.inf), math.nan)
     return (x > 0).where((x < math.inf).where(result, x), at_edge)
 
 
@@ -143,28 +166,29 @@ def log1p(x: Expr) -> Expr:
     return log(u) + ((u > 0) & (u < math.inf)).where(lost, 0)
 
 
-def _sine(name: str, x: Expr) -> Expr:
+def _sine(function: LibmFunction, x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
     marked, r = _reduce(x, _HALF_PI, 3)
     terms = range(1, form.sine_terms)
     square = r * r
     odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
-    quadrant = _bits(marked) + ((name == "cos") - form.bias)
-    near = (quadrant & 1).apply("eq", 0).where(_fma(r * square, odd, r), even)
-    sign = (quadrant & 2).apply("shl", 30 if x.dtype == F32 else 62)
-    fast = _float(_bits(near).apply("xor", sign))
-    return x.algebra.make("unless_large", (fast, x, x), x.dtype, (name, form.largest_angle))
+    quadrant = _bits(marked) + ((function is LibmFunction.COS) - form.bias)
+    near = (quadrant & 1).apply(EQ, 0).where(_fma(r * square, odd, r), even)
+    sign = (quadrant & 2).apply(SHL, 30 if x.dtype == F32 else 62)
+    fast = _float(_bits(near).apply(XOR, sign))
+    data = LibmData(function, form.largest_angle)
+    return x.algebra.make(LIBM_IF_LARGE, (fast, x, x), x.dtype, data)
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
     """Exact, like the C library's. The rounded quotient is at most one too large."""
-    size, period = a.apply("abs"), b.apply("abs")
+    size, period = a.apply(ABS), b.apply(ABS)
     periods = size / period
-    rest = _fma(-periods.apply("trunc"), period, size)
-    fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply("copysign", a))
-    limit = 2.0 ** _FORMATS[a.dtype].fraction_bits
-    return a.algebra.make("unless_large", (fast, periods, a, b), a.dtype, ("fmod", limit))
+    rest = _fma(-periods.apply(TRUNC), period, size)
+    fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply(COPYSIGN, a))
+    data = LibmData(LibmFunction.FMOD, 2.0 ** _FORMATS[a.dtype].fraction_bits)
+    return a.algebra.make(LIBM_IF_LARGE, (fast, periods, a, b), a.dtype, data)
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
@@ -193,10 +217,10 @@ def _decay(limit: float, t: float) -> float:
 
 def erf(x: Expr) -> Expr:
     limit, degree = (4.0, 11) if x.dtype == F32 else (6.0, 33)
-    size = x.apply("abs")
+    size = x.apply(ABS)
     size = (size > limit).where(limit, size)
     decay = _polynomial(_fma(size, 2 / limit, -1), _fit(_decay, limit, degree))
-    return _moderate_expm1(-size * decay, terms=1).apply("copysign", x)
+    return _moderate_expm1(-size * decay, terms=1).apply(COPYSIGN, x)
 
 
 def _tail(limit: float, t: float) -> float:
@@ -208,11 +232,11 @@ def _tail(limit: float, t: float) -> float:
 
 def erfc(x: Expr) -> Expr:
     limit, degree = (11.0, 10) if x.dtype == F32 else (26.5, 23)
-    size = x.apply("abs")
+    size = x.apply(ABS)
     size = (size > 30).where(30, size)
     tail = _polynomial(_fma(size / (size + 3), 2 + 6 / limit, -1), _fit(_tail, limit, degree))
     # The exponential would magnify the square's rounding error, so the exact part goes first.
-    coarse = (size * 64).apply("trunc") / 64
+    coarse = (size * 64).apply(TRUNC) / 64
     decay = exp(-coarse * coarse) * exp((coarse - size) * (coarse + size))
     upper = tail / _fma(size, 2, 1) * decay
     return (x < 0).where(2 - upper, upper)
@@ -222,12 +246,12 @@ def power(x: Expr, exponent: float) -> Expr:
     if exponent == 0:
         return x.like(1)
     if abs(exponent) == 0.5:
-        return x.apply("sqrt") if exponent > 0 else 1 / x.apply("sqrt")
+        return x.apply(SQRT) if exponent > 0 else 1 / x.apply(SQRT)
     if x.dtype in FLOATS and (abs(exponent) > 64 or exponent % 0.5):
         return _fractional_power(x, exponent)
     if exponent % 1:
         result = power(x, math.trunc(exponent)) * power(x, math.copysign(0.5, exponent))
-        return x.apply("eq", -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
+        return x.apply(EQ, -math.inf).where(math.inf if exponent > 0 else 0, abs(result))
     if exponent < 0:
         return power(1 / x, -exponent)
     half = power(x, exponent // 2)
@@ -236,9 +260,9 @@ def power(x: Expr, exponent: float) -> Expr:
 
 def _fractional_power(x: Expr, exponent: float) -> Expr:
     if x.dtype == F64 or not math.isfinite(exponent) or exponent % 1 == 0:
-        return x.apply("pow", exponent)
+        return x.apply(POW, exponent)
     # The logarithm's rounding error is magnified, so it is taken in double precision.
-    wide = x.algebra.cast(x.apply("eq", -math.inf).where(math.inf, x), F64)
+    wide = x.algebra.cast(x.apply(EQ, -math.inf).where(math.inf, x), F64)
     return x.algebra.cast(exp(log(wide) * x.like(exponent).data), F32)
 
 
@@ -248,48 +272,48 @@ def _arctangent_ratio(limit: float, t: float) -> float:
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
-    across, up = x.apply("abs"), y.apply("abs")
+    across, up = x.apply(ABS), y.apply(ABS)
     is_steep = up > across
     low, high = is_steep.where(across, up), is_steep.where(up, across)
-    ratio = low.apply("eq", high).where((low > 0).where(x.like(1), 0), low / high)
+    ratio = low.apply(EQ, high).where((low > 0).where(x.like(1), 0), low / high)
     series = _fit(_arctangent_ratio, 1.0, 9 if x.dtype == F32 else 21)
     angle = ratio * _polynomial(_fma(ratio * ratio, 2, -1), series)
     angle = is_steep.where(math.pi / 2 - angle, angle)
-    return (_bits(x) < 0).where(math.pi - angle, angle).apply("copysign", y)
+    return (_bits(x) < 0).where(math.pi - angle, angle).apply(COPYSIGN, y)
 
 
 def _other_leg(x: Expr) -> Expr:
-    return ((1 - x) * (1 + x)).apply("sqrt")
+    return ((1 - x) * (1 + x)).apply(SQRT)
 
 
 def asinh(x: Expr) -> Expr:
-    size = x.apply("abs")
+    size = x.apply(ABS)
     is_large = size > 1e9
-    excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply("sqrt")))
-    return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply("copysign", x)
+    excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply(SQRT)))
+    return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply(COPYSIGN, x)
 
 
 def acosh(x: Expr) -> Expr:
     is_large, above = x > 1e9, x - 1
-    excess = is_large.where(above, above + above.apply("sqrt") * (x + 1).apply("sqrt"))
+    excess = is_large.where(above, above + above.apply(SQRT) * (x + 1).apply(SQRT))
     return log1p(excess) + is_large.where(x.like(math.log(2)), 0)
 
 
 def hypot(a: Expr, b: Expr) -> Expr:
-    a, b = a.apply("abs"), b.apply("abs")
+    a, b = a.apply(ABS), b.apply(ABS)
     high = maximum(a, b)
-    ratio = high.apply("eq", 0).where(0, minimum(a, b) / high)
-    is_infinite = a.apply("eq", math.inf) | b.apply("eq", math.inf)
-    return is_infinite.where(math.inf, high * _fma(ratio, ratio, 1).apply("sqrt"))
+    ratio = high.apply(EQ, 0).where(0, minimum(a, b) / high)
+    is_infinite = a.apply(EQ, math.inf) | b.apply(EQ, math.inf)
+    return is_infinite.where(math.inf, high * _fma(ratio, ratio, 1).apply(SQRT))
 
 
 def xlogy(x: Expr, y: Expr) -> Expr:
-    return (x.apply("eq", 0) & y.apply("eq", y)).where(0, x * log(y))
+    return (x.apply(EQ, 0) & y.apply(EQ, y)).where(0, x * log(y))
 
 
 def atanh(x: Expr) -> Expr:
-    size = x.apply("abs")
-    return (log1p(size * 2 / (1 - size)) * 0.5).apply("copysign", x)
+    size = x.apply(ABS)
+    return (log1p(size * 2 / (1 - size)) * 0.5).apply(COPYSIGN, x)
 
 
 def _sign(x: Expr) -> Expr:
@@ -297,18 +321,18 @@ def _sign(x: Expr) -> Expr:
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
-    return a.apply("ne", a).where(a, (a > b).where(a, b))
+    return a.apply(NE, a).where(a, (a > b).where(a, b))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    return a.apply("ne", a).where(a, (a < b).where(a, b))
+    return a.apply(NE, a).where(a, (a < b).where(a, b))
 
 
-def _native(op: str) -> Callable[..., Expr]:
+def _native(op: Opcode) -> Callable[..., Expr]:
     return lambda x, *others: x.apply(op, *others)
 
 
-def _rounding(op: str) -> Callable[[Expr], Expr]:
+def _rounding(op: Opcode) -> Callable[[Expr], Expr]:
     return lambda x: x.apply(op) if x.dtype in FLOATS else x
 
 
@@ -325,27 +349,34 @@ GENERAL: dict[str, Callable[..., Expr]] = {
     "minimum": minimum,
     "relu": lambda x: (x < 0).where(0, x),
     "gt": Expr.__gt__,
-    "ge": lambda a, b: b.apply("le", a),
+    "ge": lambda a, b: b.apply(LE, a),
     "bitwise_not": Expr.__invert__,
-    "round": _rounding("roundeven"),
-    **{op: _native(op) for op in ("eq", "ne", "lt", "le")},
-    **{f"bitwise_{op}": _native(op) for op in ("and", "or", "xor")},
-    **{op: _rounding(op) for op in ("floor", "ceil", "trunc")},
+    "round": _rounding(ROUNDEVEN),
+    "floor": _rounding(FLOOR),
+    "ceil": _rounding(CEIL),
+    "trunc": _rounding(TRUNC),
+    "eq": _native(EQ),
+    "ne": _native(NE),
+    "lt": _native(LT),
+    "le": _native(LE),
+    "bitwise_and": _native(AND),
+    "bitwise_or": _native(OR),
+    "bitwise_xor": _native(XOR),
 }
 FLOATING: dict[str, Callable[..., Expr]] = {
     "div": Expr.__truediv__,
-    "sqrt": _native("sqrt"),
-    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "sqrt": _native(SQRT),
+    "rsqrt": lambda x: 1 / x.apply(SQRT),
     "exp": exp,
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
     "tanh": tanh,
     "sigmoid": lambda x: 1 / (1 + exp(-x)),
-    "sin": partial(_sine, "sin"),
-    "cos": partial(_sine, "cos"),
+    "sin": partial(_sine, LibmFunction.SIN),
+    "cos": partial(_sine, LibmFunction.COS),
     "erf": erf,
-    "pow": _native("pow"),
+    "pow": _native(POW),
     "atan2": atan2,
     "hypot": hypot,
     "aten.atan.default": lambda x: atan2(x, x.like(1)),
@@ -360,8 +391,8 @@ FLOATING: dict[str, Callable[..., Expr]] = {
     "aten.xlogy.Tensor": xlogy,
     "aten.fmod.Tensor": fmod,
     "aten.remainder.Tensor": remainder,
-    "aten.fmax.default": lambda a, b: (a.apply("ne", a) | (b > a)).where(b, a),
-    "aten.fmin.default": lambda a, b: (a.apply("ne", a) | (b < a)).where(b, a),
+    "aten.fmax.default": lambda a, b: (a.apply(NE, a) | (b > a)).where(b, a),
+    "aten.fmin.default": lambda a, b: (a.apply(NE, a) | (b < a)).where(b, a),
 }
 
 # About how many instructions the costly functions take.

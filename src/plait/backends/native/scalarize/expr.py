@@ -13,16 +13,42 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.native.kernel_ir import BOOL, F32, FLOATS, I32, I64
+from plait.backends.native.kernel_ir import BOOL, F32, FLOATS, I32, I64, ElementType
+from plait.backends.native.scalarize.opcodes import (
+    ABS,
+    ADD,
+    AND,
+    CAST,
+    COMPARISONS,
+    CONST,
+    CONSTANTS,
+    DIV,
+    EQ,
+    LE,
+    LT,
+    MUL,
+    NE,
+    OR,
+    SCALE,
+    SELECT,
+    STRUCTURAL_CONST,
+    XOR,
+    Opcode,
+)
 
 # Only signs and these powers of two move through products, since they do not change rounding.
 _SCALES = frozenset(sign * 2.0**n for sign in (1, -1) for n in range(-10, 11))
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "xor")},
-    **{"and": operator.and_, "or": operator.or_, "abs": abs},
+_FOLDS: dict[Opcode, Callable[..., Any]] = {
+    EQ: operator.eq,
+    NE: operator.ne,
+    LT: operator.lt,
+    LE: operator.le,
+    AND: operator.and_,
+    OR: operator.or_,
+    XOR: operator.xor,
+    ABS: abs,
 }
-COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 class TooLarge(Exception):
@@ -43,28 +69,28 @@ class Expr:
     __slots__ = ("algebra", "args", "axes", "data", "dtype", "id", "op", "varying")
 
     algebra: Algebra
-    op: str
+    op: Opcode
     args: tuple[Expr, ...]
     data: Any
-    dtype: str
+    dtype: ElementType
     axes: int
     varying: bool
     id: int  # greater than that of any argument
 
     @property
     def is_constant(self) -> bool:
-        """A "seed" is a constant that comes from a Jacobian's basis."""
-        return self.op == "const" or self.op == "seed"
+        """A STRUCTURAL_CONST is a constant that comes from a Jacobian's basis."""
+        return self.op in CONSTANTS
 
     @property
     def is_zero(self) -> bool:
         """Whether this is zero by structure, so that it absorbs inf and NaN."""
-        return self.op == "seed" and self.data == 0
+        return self.op is STRUCTURAL_CONST and self.data == 0
 
     def like(self, other: Expr | float) -> Expr:
         return other if isinstance(other, Expr) else self.algebra.const(other, self.dtype)
 
-    def apply(self, op: str, *others: Expr | float) -> Expr:
+    def apply(self, op: Opcode, *others: Expr | float) -> Expr:
         return self.algebra.apply(op, self, *map(self.like, others))
 
     def where(self, a: Expr | float, b: Expr | float) -> Expr:
@@ -95,36 +121,36 @@ class Expr:
 
     def __abs__(self) -> Expr:
         factor, base = split(self)
-        return self if self.is_zero else self.algebra.scale(abs(factor), base.apply("abs"))
+        return self if self.is_zero else self.algebra.scale(abs(factor), base.apply(ABS))
 
     def __lt__(self, other: Expr | float) -> Expr:
-        return self.apply("lt", other)
+        return self.apply(LT, other)
 
     def __gt__(self, other: Expr | float) -> Expr:
-        return self.like(other).apply("lt", self)
+        return self.like(other).apply(LT, self)
 
     def __and__(self, other: Expr | int) -> Expr:
-        return self.apply("and", other)
+        return self.apply(AND, other)
 
     def __or__(self, other: Expr | int) -> Expr:
-        return self.apply("or", other)
+        return self.apply(OR, other)
 
     def __invert__(self) -> Expr:
-        return self.apply("xor", -1)
+        return self.apply(XOR, -1)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
         args = ", ".join(f"e{arg.id}" for arg in self.args)
-        return f"e{self.id} = {self.op}({args}; {self.data})"
+        return f"e{self.id} = {self.op.name.lower()}({args}; {self.data})"
 
 
 def split(x: Expr) -> tuple[float, Expr]:
     """`x` as a sign or a power of two, times an expression that is not scaled."""
-    return (x.data, x.args[0]) if x.op == "scale" else (1.0, x)
+    return (x.data, x.args[0]) if x.op is SCALE else (1.0, x)
 
 
-def _rounded(value: Any, dtype: str) -> Any:
+def _rounded(value: Any, dtype: ElementType) -> Any:
     if dtype == F32:
         with np.errstate(over="ignore"):
             return float(np.float32(value))
@@ -152,7 +178,13 @@ class Algebra:
         return math.prod(self.lengths[axis] for axis in members(axes))
 
     def new(
-        self, op: str, args: tuple[Expr, ...], data: Any, dtype: str, axes: int, varying: bool
+        self,
+        op: Opcode,
+        args: tuple[Expr, ...],
+        data: Any,
+        dtype: ElementType,
+        axes: int,
+        varying: bool,
     ) -> Expr:
         """An expression that is shared with no other."""
         self._count += 1
@@ -165,9 +197,9 @@ class Algebra:
 
     def make(
         self,
-        op: str,
+        op: Opcode,
         args: tuple[Expr, ...],
-        dtype: str,
+        dtype: ElementType,
         data: Any = None,
         axes: int | None = None,
         varying: bool = False,
@@ -190,7 +222,7 @@ class Algebra:
             self._known[key] = create()
         return self._known[key]
 
-    def const(self, value: Any, dtype: str, op: str = "const") -> Expr:
+    def const(self, value: Any, dtype: ElementType, op: Opcode = CONST) -> Expr:
         key = (op, repr(value), dtype)
         x = self._known.get(key)
         if x is None:
@@ -200,31 +232,31 @@ class Algebra:
             self._known[key] = self._known[same] = x
         return x
 
-    def zero(self, dtype: str) -> Expr:
-        return self.const(0, dtype, "seed")
+    def zero(self, dtype: ElementType) -> Expr:
+        return self.const(0, dtype, STRUCTURAL_CONST)
 
-    def apply(self, op: str, *args: Expr) -> Expr:
+    def apply(self, op: Opcode, *args: Expr) -> Expr:
         """An operation on operands of one type that has no algebra of its own."""
         dtype = BOOL if op in COMPARISONS else args[0].dtype
         if op in _FOLDS and all(arg.is_constant for arg in args):
             return self.const(_FOLDS[op](*[arg.data for arg in args]), dtype)
-        if dtype == BOOL and op in ("and", "or"):
+        if dtype == BOOL and (op is AND or op is OR):
             for a, b in (args, args[::-1]):
                 if a.is_constant:
-                    return b if a.data == (op == "and") else a
+                    return b if a.data == (op is AND) else a
         return self.make(op, args, dtype)
 
     def select(self, test: Expr, a: Expr, b: Expr) -> Expr:
         if test.is_constant:
             return a if test.data else b
-        return a if a is b else self.make("select", (test, a, b), a.dtype)
+        return a if a is b else self.make(SELECT, (test, a, b), a.dtype)
 
-    def cast(self, x: Expr, dtype: str) -> Expr:
+    def cast(self, x: Expr, dtype: ElementType) -> Expr:
         if x.dtype == dtype:
             return x
         if x.is_constant and abs(x.data) < 2**31:
             return self.const(x.data, dtype, x.op)
-        return x.apply("ne", 0) if dtype == BOOL else self.make("cast", (x,), dtype)
+        return x.apply(NE, 0) if dtype == BOOL else self.make(CAST, (x,), dtype)
 
     def scale(self, factor: float, x: Expr) -> Expr:
         if factor == 1 or x.is_zero:
@@ -237,8 +269,8 @@ class Algebra:
         if factor * inner == 1:
             return base
         if factor * inner in _SCALES and x.dtype in FLOATS:
-            return self.make("scale", (base,), x.dtype, factor * inner)
-        return self.make("mul", (self.const(factor, x.dtype), x), x.dtype)
+            return self.make(SCALE, (base,), x.dtype, factor * inner)
+        return self.make(MUL, (self.const(factor, x.dtype), x), x.dtype)
 
     def add(self, a: Expr, b: Expr) -> Expr:
         if a.dtype == BOOL:
@@ -251,8 +283,8 @@ class Algebra:
             if a.is_zero or (a.data == 0 and not b.is_constant):
                 return b
             if b.is_constant:
-                return self.const(a.data + b.data, a.dtype, a.op if a.op == b.op else "const")
-            return self.make("add", (self.const(a.data, a.dtype), b), a.dtype)
+                return self.const(a.data + b.data, a.dtype, a.op if a.op is b.op else CONST)
+            return self.make(ADD, (self.const(a.data, a.dtype), b), a.dtype)
         (p, a), (q, b) = split(a), split(b)
         if a is b and p + q != 0:
             return self.mul(self.const(p + q, a.dtype), a)
@@ -262,7 +294,7 @@ class Algebra:
         low, high = sorted((abs(p), abs(q)))
         common = math.copysign(low if low > 1 else min(high, 1.0), p)
         terms = (self.scale(p / common, a), self.scale(q / common, b))
-        return self.scale(common, self.make("add", terms, a.dtype))
+        return self.scale(common, self.make(ADD, terms, a.dtype))
 
     def mul(self, a: Expr, b: Expr) -> Expr:
         if a.is_zero or b.is_zero:
@@ -272,17 +304,17 @@ class Algebra:
         if b.is_constant:
             a, b = b, a
         if b.is_constant:
-            is_seed = "seed" in (a.op, b.op) and a.data * b.data != 0
-            return self.const(a.data * b.data, a.dtype, "seed" if is_seed else "const")
+            is_seed = STRUCTURAL_CONST in (a.op, b.op) and a.data * b.data != 0
+            return self.const(a.data * b.data, a.dtype, STRUCTURAL_CONST if is_seed else CONST)
         if a.is_constant:
             if a.data in _SCALES:
                 return self.scale(float(a.data), b)
             sign = -1 if a.data < 0 and a.dtype in FLOATS else 1
             q, b = split(b)
-            product = self.make("mul", (self.const(sign * a.data, a.dtype), b), a.dtype)
+            product = self.make(MUL, (self.const(sign * a.data, a.dtype), b), a.dtype)
             return self.scale(sign * q, product)
         (p, a), (q, b) = split(a), split(b)
-        product = self.make("mul", (a, b) if a.id < b.id else (b, a), a.dtype)
+        product = self.make(MUL, (a, b) if a.id < b.id else (b, a), a.dtype)
         return self.scale(p, self.scale(q, product))
 
     def div(self, a: Expr, b: Expr) -> Expr:
@@ -292,11 +324,11 @@ class Algebra:
             return self.scale(1 / b.data, a)
         if a.is_constant and b.is_constant and b.data != 0:
             quotient = a.data / b.data
-            return self.const(quotient, a.dtype, a.op if quotient else "const")
+            return self.const(quotient, a.dtype, a.op if quotient else CONST)
         factor, a = split(a)
-        return self.scale(factor, self.make("div", (a, b), a.dtype))
+        return self.scale(factor, self.make(DIV, (a, b), a.dtype))
 
-    def add_all(self, terms: Iterable[Expr], dtype: str) -> Expr:
+    def add_all(self, terms: Iterable[Expr], dtype: ElementType) -> Expr:
         """A sum in which repeated terms are counted, and each scale is applied once."""
         counts: dict[Expr, int] = {}
         for term in terms:

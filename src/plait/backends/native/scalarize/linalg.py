@@ -14,23 +14,13 @@ from plait.backends.native.kernel_ir import I32, Instruction
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.buffers import Contents, Piece, Place, load
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import EQ, ROUTINE, SQRT, Routine, RoutineData
 from plait.backends.native.scalarize.rules import rule
 from plait.backends.native.scalarize.tensors import Cells, Space, each
 
 LARGEST_UNROLLED = 8
 
 Matrix = list[list[Expr]]
-
-
-class Routine(NamedTuple):
-    """A looped routine's name, the size of its result, and its matrices' dimensions."""
-
-    name: str
-    size: int
-    rows: int
-    columns: int = 0
-    upper: bool = False
-    unit_diagonal: bool = False
 
 
 class _Factors(NamedTuple):
@@ -50,8 +40,8 @@ def _buffer(a: Matrix) -> Expr:
     return Contents(first.algebra, first.dtype, len(cells), pieces).buffer(varying=True)
 
 
-def _call(routine: Routine, *buffers: Expr) -> Expr:
-    return buffers[0].algebra.make("routine", buffers, buffers[0].dtype, routine, 0)
+def _call(routine: RoutineData, *buffers: Expr) -> Expr:
+    return buffers[0].algebra.make(ROUTINE, buffers, buffers[0].dtype, routine, 0)
 
 
 def _matrix(buffer: Expr, rows: int, columns: int) -> Matrix:
@@ -72,11 +62,11 @@ def _factorise(a: Matrix) -> _Factors:
     n = len(a)
     if _is_looped(a):
         # The result holds the factors, each step's pivot row, and the permutation's sign.
-        lu = _call(Routine("lu", n * n + n + 1, n), _buffer(a))
+        lu = _call(RoutineData(Routine.LU, n * n + n + 1, n), _buffer(a))
 
         def permute_looped(b: Matrix) -> Matrix:
             m = len(b[0])
-            return _matrix(_call(Routine("permute", n * m, n, m), lu, _buffer(b)), n, m)
+            return _matrix(_call(RoutineData(Routine.PERMUTE, n * m, n, m), lu, _buffer(b)), n, m)
 
         return _Factors(_matrix(lu, n, n), load(lu, Place(n * n + n)), permute_looped)
 
@@ -88,7 +78,7 @@ def _factorise(a: Matrix) -> _Factors:
             sign = is_larger.where(-sign, sign)
             swaps.append((is_larger, k, i))
         # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
-        pivot = a[k][k].apply("eq", 0).where(1, a[k][k])
+        pivot = a[k][k].apply(EQ, 0).where(1, a[k][k])
         for i in range(k + 1, n):
             factor = a[i][k] / pivot
             rest = [x - factor * y for x, y in zip(a[i][k + 1 :], a[k][k + 1 :])]
@@ -107,7 +97,7 @@ def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: Matrix) -> Matrix:
 def _substitute(a: Matrix, b: Matrix, upper: bool, unit_diagonal: bool) -> Matrix:
     n, m = len(b), len(b[0])
     if _is_looped(a, b):
-        routine = Routine("substitute", n * m, n, m, upper, unit_diagonal)
+        routine = RoutineData(Routine.SUBSTITUTE, n * m, n, m, upper, unit_diagonal)
         return _matrix(_call(routine, _buffer(a), _buffer(b)), n, m)
     x, order = list(b), list(range(n))[:: -1 if upper else 1]
     for done, k in enumerate(order, 1):
@@ -137,7 +127,7 @@ def _diagonal(a: Matrix) -> list[Expr]:
 def _solve(a: Matrix, b: Matrix) -> tuple[Matrix, Expr]:
     lu, _, permute, _ = _factorise(a)
     x = _substitute(lu, _substitute(lu, permute(b), False, True), True, False)
-    return x, _first_failure([pivot.apply("eq", 0) for pivot in _diagonal(lu)])
+    return x, _first_failure([pivot.apply(EQ, 0) for pivot in _diagonal(lu)])
 
 
 def _stacked(
@@ -240,10 +230,10 @@ def cholesky(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
     def function(a: Matrix) -> tuple[Matrix, Expr]:
         n = len(a)
         if _is_looped(a):
-            a = _matrix(_call(Routine("cholesky", n * n, n), _buffer(a)), n, n)
+            a = _matrix(_call(RoutineData(Routine.CHOLESKY, n * n, n), _buffer(a)), n, n)
         else:
             for k in range(n):
-                root = a[k][k] = a[k][k].apply("sqrt")
+                root = a[k][k] = a[k][k].apply(SQRT)
                 for i in range(k + 1, n):
                     a[i][k] /= root
                     for j in range(k + 1, i + 1):

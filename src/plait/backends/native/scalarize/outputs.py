@@ -1,39 +1,22 @@
 """How a kernel's results leave it: through a buffer, or as a list of outer products."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from plait.backends.native.scalarize.buffers import (
-    Contents,
-    Packing,
-    Piece,
-    Place,
-    flattened,
-    store,
-)
+from plait.backends.native.scalarize.buffers import Contents, Piece, Place, flattened, store
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import (
+    ACCUMULATE,
+    ALLOCATION,
+    COPY,
+    OUTER_OUTPUT,
+    OUTPUT,
+    SCALE,
+    STORE,
+    AllocationData,
+    OuterOutputData,
+    OutputData,
+)
 from plait.backends.native.scalarize.sums import outer_terms, product
-
-
-class Export(NamedTuple):
-    """The elements from `start` of output `number` are those of the one argument, a pack.
-
-    The pack of a sum over the batch is added to by every block of examples.
-    """
-
-    number: int
-    start: int
-    is_summed: bool
-
-
-class Outer(NamedTuple):
-    """A matrix from `start` of output `number`: the sum of outer products of argument pairs."""
-
-    number: int
-    start: int
-    is_summed: bool
-    row: int  # axes
-    column: int
 
 
 def exports(
@@ -58,13 +41,11 @@ def exports(
         ]
         if stop > start:
             covered = sum(algebra.volume(piece.place.axes) for piece in pieces)
-            stores = tuple(
-                store(p, varying, "accumulate" if is_summed else "store") for p in pieces
-            )
-            packing = Packing(stop - start, covered < stop - start and not is_summed)
-            pack = algebra.new("pack", stores, packing, dtype, 0, varying)
+            stores = tuple(store(p, varying, ACCUMULATE if is_summed else STORE) for p in pieces)
+            packing = AllocationData(stop - start, covered < stop - start and not is_summed)
+            pack = algebra.new(ALLOCATION, stores, packing, dtype, 0, varying)
             yield algebra.new(
-                "export", (pack,), Export(number, start, is_summed), dtype, 0, varying
+                OUTPUT, (pack,), OutputData(number, start, is_summed), dtype, 0, varying
             )
         start = stop + skipped
 
@@ -91,8 +72,8 @@ def _as_outer(piece: Piece, number: int, is_summed: bool) -> Expr | None:
             return None
         pairs.append((down, across))
     args = tuple(_in_lanes(x) for pair in _merged_pairs(pairs) for x in pair)
-    outer = Outer(number, place.offset, is_summed, row, column)
-    return algebra.new("outer", args, outer, value.dtype, 0, True)
+    outer = OuterOutputData(number, place.offset, is_summed, row, column)
+    return algebra.new(OUTER_OUTPUT, args, outer, value.dtype, 0, True)
 
 
 def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
@@ -100,7 +81,7 @@ def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
     for _ in range(2):
         partners: dict[tuple[Expr, int], list[Expr]] = {}
         for x, y in pairs:
-            if x.op == "scale":
+            if x.op is SCALE:
                 x, y = x.args[0], y.algebra.scale(x.data, y)
             partners.setdefault((x, y.axes), []).append(y)
         pairs = [(x.algebra.add_all(ys, x.dtype), x) for (x, _), ys in partners.items()]
@@ -108,4 +89,4 @@ def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
 
 
 def _in_lanes(x: Expr) -> Expr:
-    return x if x.varying else x.algebra.make("repeat", (x,), x.dtype, varying=True)
+    return x if x.varying else x.algebra.make(COPY, (x,), x.dtype, varying=True)

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from plait.backends.native.scalarize import linalg  # noqa: F401
 from plait.backends.native.scalarize.buffers import load
 from plait.backends.native.scalarize.elementary import OPERATIONS
 from plait.backends.native.scalarize.expr import Algebra, Expr, TooLarge, members
+from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
 from plait.backends.native.scalarize.outputs import exports
 from plait.backends.native.scalarize.rules import RULES
 from plait.backends.native.scalarize.tensors import Cells, Space
@@ -22,11 +22,6 @@ _LONGEST_UNROLLED_TANGENT = 64
 _MOST_EXPRESSIONS = 60_000
 _MOST_DENSE_CELLS = 14_000
 _MOST_SPARSE_CELLS = 600_000  # most of which are zeros
-
-
-class Input(NamedTuple):
-    number: int
-    size: int
 
 
 def lower(form: KernelIR) -> list[Expr]:
@@ -47,8 +42,8 @@ def _lower(form: KernelIR, space: Space) -> list[Expr]:
         return space.reshaped(values[slot.value], slot.axes)
 
     for number, slot in enumerate(form.inputs):
-        data = Input(number, space.size(slot.axes))
-        buffer = algebra.new("input", (), data, slot.dtype, 0, form.has_lanes(slot))
+        data = InputData(number, space.size(slot.axes))
+        buffer = algebra.new(INPUT, (), data, slot.dtype, 0, form.has_lanes(slot))
         values[slot.value] = space.read(functools.partial(load, buffer), slot.axes, slot.dtype)
     for step in _with_shared_divisors(form.steps):
         results = RULES[step.kind](space, step, *map(fetch, step.operands))
@@ -66,7 +61,7 @@ def _lower(form: KernelIR, space: Space) -> list[Expr]:
         roots += exports(space.contents(fetch(slot)), number, varying, is_summed, direct)
     for fault in dict.fromkeys(algebra.faults):
         if not fault.is_constant or fault.data:
-            roots.append(algebra.make("fault", (fault,), BOOL))
+            roots.append(algebra.make(BAIL_OUT, (fault,), BOOL))
     return roots
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, Instruction
+from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, ElementType, Instruction
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.buffers import Contents, Piece, Place
 from plait.backends.native.scalarize.expr import Expr, split
+from plait.backends.native.scalarize.opcodes import EQ, NE, REDUCE_MAX, REDUCE_MIN, STRUCTURAL_CONST
 from plait.backends.native.scalarize.sums import loop_sum, sum_of_products
 from plait.backends.native.scalarize.tensors import Cells, Space, each, filled
 
@@ -25,7 +26,7 @@ def rule(function: Rule) -> Rule:
     return function
 
 
-def _number(space: Space, text: str, dtype: str) -> Expr:
+def _number(space: Space, text: str, dtype: ElementType) -> Expr:
     return space.algebra.const((float if dtype in FLOATS else int)(text), dtype)
 
 
@@ -49,9 +50,9 @@ def zero(space: Space, step: Instruction) -> np.ndarray:
 @rule
 def basis(space: Space, step: Instruction) -> np.ndarray:
     _, axes, dtype = step.results[0]
-    one, nothing = space.algebra.const(1, dtype, "seed"), space.algebra.zero(dtype)
+    one, nothing = space.algebra.const(1, dtype, STRUCTURAL_CONST), space.algebra.zero(dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes)
-    return each(lambda i, j: i.apply("eq", j).where(one, nothing), rows, columns)
+    return each(lambda i, j: i.apply(EQ, j).where(one, nothing), rows, columns)
 
 
 @rule
@@ -129,7 +130,7 @@ def embed(space: Space, step: Instruction, x: Cells) -> np.ndarray:
     axes, nothing = step.results[0].axes, space.algebra.zero(x.dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes[-2:])
     return each(
-        lambda i, j, cell: i.apply("eq", j).where(cell, nothing), rows, columns, x.array[..., None]
+        lambda i, j, cell: i.apply(EQ, j).where(cell, nothing), rows, columns, x.array[..., None]
     )
 
 
@@ -235,7 +236,9 @@ def _grouped(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
 def _extreme(largest: bool, loops: int, cells: list[Expr]) -> Expr:
     x = functools.reduce(elementary.maximum if largest else elementary.minimum, cells)
     if loops := loops & x.axes:
-        return x.algebra.make("max" if largest else "min", (x,), x.dtype, loops, x.axes & ~loops)
+        return x.algebra.make(
+            REDUCE_MAX if largest else REDUCE_MIN, (x,), x.dtype, loops, x.axes & ~loops
+        )
     return x
 
 
@@ -250,7 +253,7 @@ def arg_extremum(space: Space, step: Instruction, x: Cells) -> np.ndarray:
     best = np.expand_dims(_reduced(space, [x], axes, functools.partial(_extreme, largest)), dim)
 
     def candidate(cell: Expr, winner: Expr, position: Expr) -> Expr:
-        wins = cell.apply("eq", winner) | cell.apply("ne", cell)
+        wins = cell.apply(EQ, winner) | cell.apply(NE, cell)
         return wins.where(position, space.extent(x.axes[dim]))
 
     candidates = each(candidate, x.array, best, space.positions(x.axes[dim], x.axes))
@@ -341,7 +344,7 @@ def scatter(
 
 
 def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
-    return so_far & (index < 0).where(index + length, index).apply("eq", position)
+    return so_far & (index < 0).where(index + length, index).apply(EQ, position)
 
 
 @rule

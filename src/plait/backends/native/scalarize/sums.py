@@ -9,9 +9,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from plait.backends.native.kernel_ir import F32, F64, FLOATS
+from plait.backends.native.kernel_ir import F32, F64, FLOATS, ElementType
 from plait.backends.native.scalarize.buffers import Place, piecewise, substituted
 from plait.backends.native.scalarize.expr import Algebra, Expr, members, split
+from plait.backends.native.scalarize.opcodes import ADD, DIV, MUL, REDUCE_SUM, SCALE
 
 _MOST_TERMS = 256
 # A sum that is smaller than its terms by this factor has lost half its digits.
@@ -38,7 +39,7 @@ def outer_terms(x: Expr) -> list[Term] | None:
     stack = [x]  # a long sum is too deep for recursion
     while x not in known:
         node = stack[-1]
-        args = node.args if node.op in ("scale", "mul", "div", "add") else ()
+        args = node.args if node.op in (SCALE, MUL, DIV, ADD) else ()
         if pending := [arg for arg in args if arg.axes == x.axes and arg not in known]:
             stack += pending
         else:
@@ -50,19 +51,19 @@ def _expand(x: Expr, known: dict[Expr, list[Term] | None]) -> list[Term] | None:
     def terms(arg: Expr) -> list[Term] | None:
         return known[arg] if arg.axes == x.axes else [Term((arg,))]
 
-    if x.op == "scale":
+    if x.op is SCALE:
         return _multiplied([Term((x.like(x.data),))], terms(x.args[0]))
-    if x.op == "mul":
+    if x.op is MUL:
         return _multiplied(*map(terms, x.args))
-    if x.op == "div" and x.args[1].axes != x.axes:
+    if x.op is DIV and x.args[1].axes != x.axes:
         return _multiplied([Term((1 / x.args[1],))], terms(x.args[0]))
     # Expanding the square of `a[i] - b[j]` would cancel badly, so terms must have all the axes.
-    if x.op == "add" and x.args[0].axes == x.args[1].axes:
+    if x.op is ADD and x.args[0].axes == x.args[1].axes:
         first, second = map(terms, x.args)
         return first + second if first and second and len(first + second) <= _MOST_TERMS else None
-    if x.op == "sum":
+    if x.op is REDUCE_SUM:
         body = x.args[0]
-        factors = body.args if body.op == "mul" else (body,)
+        factors = body.args if body.op is MUL else (body,)
         if all(factor.axes & x.axes != x.axes for factor in factors):
             return [Term(factors, x.data)]
     return None
@@ -106,13 +107,14 @@ def loop_sum(x: Expr, axes: int) -> Expr:
         return x
     factor, x = split(x)
     result = algebra.shared(
-        ("sum", x, axes), lambda: _by_pieces(x, axes) or _by_factors(x, axes) or _plain(x, axes)
+        (REDUCE_SUM, x, axes),
+        lambda: _by_pieces(x, axes) or _by_factors(x, axes) or _plain(x, axes),
     )
     return algebra.scale(factor, result)
 
 
 def sum_of_products(
-    algebra: Algebra, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: str
+    algebra: Algebra, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: ElementType
 ) -> Expr:
     """The pairs' products, added up and summed over `axes`. Elementwise ones share one sum."""
     parts: list[Expr] = []
@@ -121,7 +123,7 @@ def sum_of_products(
         term = x * y
         total = loop_sum(term, axes)
         unscaled = split(total)[1]
-        is_plain = unscaled.op == "sum" and unscaled.args == (split(term)[1],)
+        is_plain = unscaled.op is REDUCE_SUM and unscaled.args == (split(term)[1],)
         if is_plain and x.axes == y.axes and x.varying == y.varying and x.axes & axes == axes:
             elementwise.setdefault(x.axes, []).append(term)
         else:
@@ -132,7 +134,7 @@ def sum_of_products(
 
 def _plain(x: Expr, axes: int) -> Expr:
     factor, x = split(x)
-    return x.algebra.scale(factor, x.algebra.make("sum", (x,), x.dtype, axes, x.axes & ~axes))
+    return x.algebra.scale(factor, x.algebra.make(REDUCE_SUM, (x,), x.dtype, axes, x.axes & ~axes))
 
 
 def _by_pieces(x: Expr, axes: int) -> Expr | None:
@@ -151,7 +153,7 @@ def _by_factors(x: Expr, axes: int) -> Expr | None:
     if x.axes.bit_count() < 2:
         return None
     terms = outer_terms(x)
-    if terms is None and x.op == "mul":
+    if terms is None and x.op is MUL:
         terms = _multiplied(*[outer_terms(arg) or [Term((arg,))] for arg in x.args])
     if terms is None:
         return None
@@ -191,9 +193,9 @@ def _eliminated(factors: Sequence[Expr], bits: Iterable[int]) -> Sequence[Expr]:
 def _is_sum_of_squares(x: Expr) -> bool:
     parts = [x]
     for part in parts:
-        if part.op == "add" or (part.op == "scale" and part.data > 0):
+        if part.op is ADD or (part.op is SCALE and part.data > 0):
             parts += part.args
-        elif part.op != "mul" or part.args[0] is not part.args[1]:
+        elif part.op is not MUL or part.args[0] is not part.args[1]:
             return False
     return True
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.backends.native.kernel_ir import I64, LANES, Axes
+from plait.backends.native.kernel_ir import I64, LANES, Axes, ElementType
 from plait.backends.native.scalarize.buffers import Contents, Piece, Place, merged
 from plait.backends.native.scalarize.expr import Algebra, Expr
+from plait.backends.native.scalarize.opcodes import BATCH_INDEX, LOOP_INDEX
 
 Reader = Callable[[Place], Expr]
 
@@ -18,7 +19,7 @@ class Cells(NamedTuple):
 
     array: np.ndarray
     axes: Axes
-    dtype: str
+    dtype: ElementType
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
@@ -76,9 +77,9 @@ class Space:
         """Each element's index along `axis`, aligned with `axes`."""
         algebra = self.algebra
         if algebra.lengths[axis] == LANES:
-            array = filled(algebra.make("example", (), I64, varying=True), 1)
+            array = filled(algebra.make(BATCH_INDEX, (), I64, varying=True), 1)
         elif self.is_looped(axis):
-            array = filled(algebra.make("index", (), I64, axis, 1 << axis), 1)
+            array = filled(algebra.make(LOOP_INDEX, (), I64, axis, 1 << axis), 1)
         else:
             array = each(lambda i: algebra.const(i, I64), np.arange(self.extent(axis)))
         return self.aligned(Cells(array, (axis,), I64), axes)
@@ -103,7 +104,7 @@ class Space:
         self,
         reader: Reader,
         axes: Axes,
-        dtype: str,
+        dtype: ElementType,
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> Cells:

@@ -9,20 +9,28 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import I64
-from plait.backends.native.scalarize.buffers import (
-    Packing,
-    Place,
-    located,
-    moved,
-    natural,
-    positions_within,
-)
+from plait.backends.native.scalarize.buffers import Place, located, moved, natural, positions_within
 from plait.backends.native.scalarize.expr import Expr, members, reachable
-from plait.backends.native.schedule.stages import BUFFERS, WHOLE, as_product, is_leaf, space_of
+from plait.backends.native.scalarize.opcodes import (
+    ALLOCATION,
+    BAIL_OUT,
+    BUFFERS,
+    COPY,
+    LOAD,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    REDUCE_SUM,
+    ROUTINE,
+    STANDALONE,
+    STORE,
+    AllocationData,
+    Opcode,
+)
+from plait.backends.native.schedule.stages import as_product, is_leaf, space_of
 
 _LEAST_SAVED_BYTES = 256 * 1024
 _MOST_WEIGHTS = 2**16  # in a product, beyond which each turn would wait for them
-_UNSWEPT = ("max", "min", "fault", "load", *BUFFERS, *WHOLE)
+_UNSWEPT = BUFFERS | STANDALONE | {REDUCE_MAX, REDUCE_MIN, BAIL_OUT, LOAD}
 _NONE = -1  # in place of an axis
 
 
@@ -44,7 +52,7 @@ class _Spot(NamedTuple):
 def in_phases(roots: list[Expr], vector_bytes: int) -> Phases:
     """The same program, swept along an axis of its largest sum if that saves enough scratch."""
     nodes = [x for x in reachable(roots) if x.varying and not is_leaf(x)]
-    sums = [x for x in reversed(nodes) if x.op == "sum"]
+    sums = [x for x in reversed(nodes) if x.op is REDUCE_SUM]
     best, most = None, _LEAST_SAVED_BYTES // vector_bytes
     if sums and sum(map(_size, sums)) > most:
         largest = max(sums, key=_size)
@@ -144,11 +152,11 @@ def _saved_elements(spots: dict[Expr, _Spot]) -> int:
         source
         for x, spot in spots.items()
         for arg in x.args
-        if x.op != "pack" and (source := located(arg)[0]) in swept
+        if x.op is not ALLOCATION and (source := located(arg)[0]) in swept
         if spots[source].number != spot.number and _excerpt(arg, spots[source]) is None
     }
-    gained = sum(_size(x) for x in swept - passed_on if x.op == "sum")
-    return gained - sum(_size(x) for x in passed_on if x.op != "sum")
+    gained = sum(_size(x) for x in swept - passed_on if x.op is REDUCE_SUM)
+    return gained - sum(_size(x) for x in passed_on if x.op is not REDUCE_SUM)
 
 
 class _Rewriter:
@@ -161,30 +169,30 @@ class _Rewriter:
         self._packs: dict[Expr, Expr] = {}
         self._operands: dict[tuple[Expr, _Spot], Expr] = {}
         for x, spot in reversed(spots.items()):
-            buffers = len(x.args) if x.op == "routine" else x.op == "load"
+            buffers = len(x.args) if x.op is ROUTINE else x.op is LOAD
             args = [self._whole(arg) for arg in x.args[:buffers]]
             args += [
-                self.new[arg] if x.op == "pack" else self._operand(arg, spot)
+                self.new[arg] if x.op is ALLOCATION else self._operand(arg, spot)
                 for arg in x.args[buffers:]
             ]
-            if x.op == "sum" and spot.axis in members(x.data):
+            if x.op is REDUCE_SUM and spot.axis in members(x.data):
                 if rest := x.data ^ 1 << spot.axis:
-                    args = [self._made(x, "sum", args, rest, spot)]
+                    args = [self._made(x, REDUCE_SUM, args, rest, spot)]
                 # A store with a shift adds to its place.
                 self._pack(x, [*args, x.algebra.const(0, I64)], spot)
             else:
                 self.new[x] = self._made(x, x.op, args, x.data, spot)
 
-    def _made(self, like: Expr, op: str, args: list[Expr], data: object, spot: _Spot) -> Expr:
+    def _made(self, like: Expr, op: Opcode, args: list[Expr], data: object, spot: _Spot) -> Expr:
         axes = like.axes if spot.axis == _NONE else like.axes & ~(1 << spot.axis)
-        x = like.algebra.new(op, tuple(args), data, like.dtype, axes * (op != "pack"), True)
+        x = like.algebra.new(op, tuple(args), data, like.dtype, axes * (op is not ALLOCATION), True)
         self.numbers[x] = spot.number
         return x
 
     def _pack(self, x: Expr, stored: list[Expr], spot: _Spot) -> None:
-        store = self._made(x, "store", stored, natural(x), spot)
-        packing = Packing(_size(x), has_gaps=len(stored) > 1)
-        self._packs[x] = self._made(x, "pack", [store], packing, _Spot(spot.number + 1))
+        store = self._made(x, STORE, stored, natural(x), spot)
+        packing = AllocationData(_size(x), is_zeroed=len(stored) > 1)
+        self._packs[x] = self._made(x, ALLOCATION, [store], packing, _Spot(spot.number + 1))
 
     def _whole(self, x: Expr) -> Expr:
         """A buffer with all of `x`, for a later phase."""
@@ -207,7 +215,7 @@ class _Rewriter:
                 return self.new[arg]
             positions = positions_within(arg.algebra, place, natural(source)) or {}
             place = moved(natural(self.new[source]), positions)
-            return self._made(arg, "load", [self.new[source]], place, spot)
+            return self._made(arg, LOAD, [self.new[source]], place, spot)
         if part := _excerpt(arg, own):
             if arg not in self._packs:
                 self._pack(arg, [self._fetched(arg, part)], part)
@@ -217,6 +225,6 @@ class _Rewriter:
             return arg
         if not moves and not is_leaf(arg) and own.axis == _NONE:
             return self.new[arg]
-        loaded = self._made(arg, "load", [self._whole(source)], place, spot)
+        loaded = self._made(arg, LOAD, [self._whole(source)], place, spot)
         # Only a nest can follow a place that moves, so anything else gets a copy from one.
-        return self._made(arg, "repeat", [loaded], None, spot) if moves else loaded
+        return self._made(arg, COPY, [loaded], None, spot) if moves else loaded

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import ADD, MUL, REDUCE_SUM, SCALE
 
 _LATENCY = 8  # in instructions: two start in each cycle, and take four cycles
 _CANDIDATES_PER_VALUE = 8
@@ -95,12 +96,12 @@ def _fused(
     here = set(nodes)
     parts: dict[Expr, list[Expr]] = {}
     for x in nodes:
-        if x.op == "add" or x.op == "sum":
+        if x.op is ADD or x.op is REDUCE_SUM:
             for arg in sorted(operands(x), key=lambda arg: -arg.id):
                 part = [arg]
-                if arg.op == "scale" and arg.data == -1 and uses[arg] == 1:
+                if arg.op is SCALE and arg.data == -1 and uses[arg] == 1:
                     part.insert(0, arg.args[0])
-                if part[0].op in ("mul", "scale") and uses[part[0]] == 1 and here.issuperset(part):
+                if part[0].op in (MUL, SCALE) and uses[part[0]] == 1 and here.issuperset(part):
                     parts[x] = part
                     break
     absorbed = {x for part in parts.values() for x in part}

@@ -9,13 +9,22 @@ from collections import Counter
 from typing import NamedTuple
 
 from plait.backends.native.scalarize.expr import Expr, reachable
+from plait.backends.native.scalarize.opcodes import (
+    ADD,
+    ALLOCATION,
+    BUFFERS,
+    COPY,
+    INPUT,
+    LOAD,
+    MUL,
+    REDUCTIONS,
+    SCALE,
+    STANDALONE,
+    WRITES,
+)
 from plait.backends.native.schedule.loop_fusion import Phases
 from plait.backends.native.schedule.order import interleaved
 from plait.backends.native.schedule.stages import (
-    BUFFERS,
-    REDUCTIONS,
-    WHOLE,
-    WRITES,
     Nest,
     Product,
     Unit,
@@ -29,6 +38,7 @@ from plait.backends.native.schedule.stages import (
 )
 from plait.backends.native.target import Target
 
+_IN_MEMORY = BUFFERS | REDUCTIONS
 _ONCE = -(2**30)  # the phase of uniform work
 # LLVM's time for a function grows faster than its length.
 _LONGEST_FUNCTION = 600
@@ -52,7 +62,7 @@ class Schedule(NamedTuple):
 
 def schedule(phases: Phases, target: Target, accumulators: int) -> Schedule:
     nodes = reachable(phases.roots)
-    packs = {store: x for x in nodes if x.op == "pack" for store in x.args}
+    packs = {store: x for x in nodes if x.op is ALLOCATION for store in x.args}
     numbers = {x: phases.numbers.get(x, 0) if x.varying else _ONCE for x in nodes}
     scheduler = _Scheduler(target, accumulators, Counter(arg for x in nodes for arg in x.args))
     units: dict[int, list[Unit]] = {_ONCE: []}
@@ -74,30 +84,30 @@ def schedule(phases: Phases, target: Target, accumulators: int) -> Schedule:
 def _levels(nodes: list[Expr], phases: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
     """For each phase and level, the nodes that cannot wait for a user's loop."""
     ready: dict[Expr, int] = {}  # the first level at which a node can be used in its phase
-    buffers = {x.args[0] for x in nodes if x.op == "load"}
+    buffers = {x.args[0] for x in nodes if x.op is LOAD}
     levels: dict[tuple[int, int], list[Expr]] = {}
     for x in nodes:
         level = max([ready[arg] for arg in x.args if phases[arg] == phases[x]], default=0)
-        if x.op == "load":
+        if x.op is LOAD:
             buffer = x.args[0]
-            if phases[buffer] == phases[x] and buffer.op not in BUFFERS + REDUCTIONS:
+            if phases[buffer] == phases[x] and buffer.op not in _IN_MEMORY:
                 level = max(level, ready[buffer] + 1)
-        is_barrier = x.op in REDUCTIONS or x.op in WHOLE
-        ready[x] = level + (is_barrier or x.op == "pack")
+        is_barrier = x.op in REDUCTIONS or x.op in STANDALONE
+        ready[x] = level + (is_barrier or x.op is ALLOCATION)
         if is_barrier or x.op in WRITES or (x in buffers and x.op not in BUFFERS):
             levels.setdefault((phases[x], level), []).append(x)
     for x in nodes:
         for arg in operands(x):
-            if phases[arg] != phases[x] and x.op != "pack" and not is_leaf(arg):
+            if phases[arg] != phases[x] and x.op is not ALLOCATION and not is_leaf(arg):
                 levels.setdefault((phases[arg], 2 * len(nodes)), []).append(arg)
     return levels
 
 
 def _is_cheaper_to_repeat(x: Expr) -> bool:
     """A scaling is free inside an addition, and an outer product is larger than its factors."""
-    if x.op == "mul" and x.axes.bit_count() > 1:
+    if x.op is MUL and x.axes.bit_count() > 1:
         return all(arg.axes != x.axes for arg in x.args)
-    return x.op == "scale" or x.op == "repeat"
+    return x.op is SCALE or x.op is COPY
 
 
 class _Scheduler:
@@ -117,7 +127,7 @@ class _Scheduler:
         for x in roots:
             if x in self.done:
                 continue
-            if x.op in WHOLE:
+            if x.op in STANDALONE:
                 self.done.add(x)
                 last.append(x)
                 for arg in x.args:
@@ -147,7 +157,7 @@ class _Scheduler:
         for inner, group in groups.items():
             if inner and len(group) > self.accumulators // 2:
                 bodies = [x.args[0] for x in group]
-                factors = [f for x in bodies for f in (x.args if x.op == "mul" else [x])]
+                factors = [f for x in bodies for f in (x.args if x.op is MUL else [x])]
                 groups[0] += [f for f in dict.fromkeys(factors) if self._is_due(f, space, group[0])]
         nests = []
         for inner, group in groups.items():
@@ -167,8 +177,8 @@ class _Scheduler:
         """Interleaved iterations hide a long chain's latency, and share what they both load."""
         depths: dict[Expr, int] = {}
         for x in nodes:
-            depths[x] = (x.op != "scale") + max([depths.get(arg, 0) for arg in x.args], default=0)
-        depth, count = max(depths.values(), default=0), sum(x.op != "scale" for x in nodes)
+            depths[x] = (x.op is not SCALE) + max([depths.get(arg, 0) for arg in x.args], default=0)
+        depth, count = max(depths.values(), default=0), sum(x.op is not SCALE for x in nodes)
         if len(self.uses) > _MOST_DUPLICATED:
             return 1
         if depth >= _LONGEST_HIDDEN_CHAIN and count < 4 * depth:
@@ -196,7 +206,7 @@ class _Scheduler:
                 stack.append((x, True))
                 # The newest argument goes first, which follows a chain back to its start.
                 for arg in sorted(
-                    operands(x), key=lambda arg: (arg.op != "add", arg.id), reverse=True
+                    operands(x), key=lambda arg: (arg.op is not ADD, arg.id), reverse=True
                 ):
                     if self._is_due(arg, space, x):
                         stack.append((arg, False))
@@ -227,7 +237,7 @@ def _with_buffers(
     result: list[Unit] = []
     for unit in units:
         for x in (*reads(unit), *writes(unit, packs)):
-            if x.op in ("input", "pack") and x.varying == varying and x not in seen:
+            if x.op in (INPUT, ALLOCATION) and x.varying == varying and x not in seen:
                 seen.add(x)
                 result.append(x)
         result.append(unit)

@@ -7,12 +7,17 @@ from typing import NamedTuple
 from plait.backends.native.kernel_ir import BYTES, FLOATS
 from plait.backends.native.scalarize.buffers import Place, located, natural
 from plait.backends.native.scalarize.expr import Expr, members
+from plait.backends.native.scalarize.opcodes import (
+    BUFFERS,
+    CONSTANTS,
+    LOAD,
+    MUL,
+    REDUCE_SUM,
+    REDUCTIONS,
+    STANDALONE,
+    STORE,
+)
 from plait.backends.native.target import Target
-
-REDUCTIONS = ("sum", "max", "min")
-WRITES = ("store", "accumulate", "fault")
-WHOLE = ("routine", "outer", "export")
-BUFFERS = ("input", "pack", "routine")
 
 
 @dataclass(eq=False)
@@ -30,7 +35,7 @@ class Nest:
         first, axis = self.nodes[0], self.outer.bit_length() - 1
         if first.varying or axis < 0:
             return None
-        if any(x.op in ("load", "store") and len(x.args) > 1 for x in self.nodes):
+        if any(x.op in (LOAD, STORE) and len(x.args) > 1 for x in self.nodes):
             return None
         width = target.vector_bytes // max(4, *[BYTES[x.dtype] for x in self.nodes])
         return (axis, width) if first.algebra.lengths[axis] >= width else None
@@ -61,12 +66,12 @@ Unit = Nest | Product | Expr
 
 def is_leaf(x: Expr) -> bool:
     """Whether `x` is fetched where it is used, and never computed."""
-    return x.op == "const" or x.op == "seed" or (x.op == "load" and len(x.args) == 1)
+    return x.op in CONSTANTS or (x.op is LOAD and len(x.args) == 1)
 
 
 def operands(x: Expr) -> tuple[Expr, ...]:
     """The arguments that are values, as opposed to buffers."""
-    return x.args[1:] if x.op == "load" else x.args
+    return x.args[1:] if x.op is LOAD else x.args
 
 
 def reads(unit: Unit) -> Iterator[Expr]:
@@ -77,12 +82,12 @@ def reads(unit: Unit) -> Iterator[Expr]:
     elif isinstance(unit, Nest):
         own = set(unit.nodes)
         for node in unit.nodes:
-            if node.op == "load":
+            if node.op is LOAD:
                 yield node.args[0]
             for arg in operands(node):
                 if arg not in own and not arg.is_constant:
                     yield located(arg)[0]
-    elif unit.op in WHOLE:
+    elif unit.op in STANDALONE:
         yield from (located(arg)[0] for arg in unit.args)
 
 
@@ -96,7 +101,12 @@ def writes(unit: Unit, packs: dict[Expr, Expr]) -> Iterable[Expr]:
 
 def as_product(x: Expr) -> tuple[Weights, Expr] | None:
     """The weights and the row, if `x` is a varying row times a uniform matrix."""
-    if x.op != "sum" or x.data.bit_count() != 1 or x.args[0].op != "mul" or x.dtype not in FLOATS:
+    if (
+        x.op is not REDUCE_SUM
+        or x.data.bit_count() != 1
+        or x.args[0].op is not MUL
+        or x.dtype not in FLOATS
+    ):
         return None
     matrix, row = sorted(x.args[0].args, key=lambda factor: factor.varying)
     column = matrix.axes & ~row.axes

@@ -123,7 +123,7 @@ def test_program_is_one_kernel_for_every_batch_and_width(program, built):
     graph, inputs = run_and_record(program, 37, built)
     assert is_one_kernel(graph)
     other, _ = run_and_record(program, 50, built)
-    assert [k.form for k in kernels_of(graph)] == [k.form for k in kernels_of(other)]
+    assert [k.kernel_ir for k in kernels_of(graph)] == [k.kernel_ir for k in kernels_of(other)]
     for name in ("like_avx512", "like_neon"):
         assert_matches_aten(graph, inputs, TARGETS[name])
 
@@ -151,8 +151,8 @@ def test_an_empty_batch():
 def test_clipping_never_holds_a_per_example_gradient(built):
     graph, _ = run_and_record(clipped_gradients, 41, built)
     (kernel,) = kernels_of(graph)
-    needs = compiled(kernel.form, host()).needs
-    assert needs.worker_bytes / needs.width < 300 * 130 * 8 / 4
+    info = compiled(kernel.kernel_ir, host()).info
+    assert info.worker_bytes / info.width < 300 * 130 * 8 / 4
 
 
 CROSS_TARGETS = {
@@ -165,9 +165,9 @@ CROSS_TARGETS = {
 def test_cross_compiles(target, machine, built):
     graph, _ = run_and_record(kinetic_gradients, 20 + machine % 2, built)
     (kernel,) = kernels_of(graph, target)
-    text, needs = generate(kernel.form, target)
+    text, info = generate(kernel.kernel_ir, target)
     code = jit.assemble(text, target)
-    assert needs.width % (target.vector_bytes // 8) == 0
+    assert info.width % (target.vector_bytes // 8) == 0
     assert code[:4] == b"\x7fELF" and code[18] == machine
 
 

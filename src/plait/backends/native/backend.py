@@ -32,14 +32,16 @@ def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Fallbac
     return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
 
 
-def _analyse(target: Target, form: KernelIR) -> tuple[float, float] | str:
+def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
     try:
-        needs = compiled(form, target).needs
+        info = compiled(kernel_ir, target).info
     except TooLarge:
         return "its kernel would take too long to compile"
-    if needs.worker_bytes > _MOST_WORKER_BYTES:
+    if info.worker_bytes > _MOST_WORKER_BYTES:
         return "one example's values are too large for a kernel's scratch"
-    return (needs.per_block + cost.spilling(needs.worker_bytes)) / needs.width, needs.once
+    return (
+        info.block_instructions + cost.spilling(info.worker_bytes)
+    ) / info.width, info.uniform_instructions
 
 
 def build(graph: Graph, target: Target | None = None) -> Runner:
@@ -57,10 +59,10 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
     lines = [f"def run({listed(graph.inputs)}):"]
     for i, part in enumerate(found):
         if isinstance(part, Kernel):
-            scope[f"part{i}"] = launcher(part, compiled(part.form, target))
+            scope[f"part{i}"] = launcher(part, compiled(part.kernel_ir, target))
         else:
-            stretch = with_native_loops(part.graph, target, partial(_analyse, target))
-            scope[f"part{i}"] = aten.build(stretch, nested)
+            segment = with_native_loops(part.graph, target, partial(_analyse, target))
+            scope[f"part{i}"] = aten.build(segment, nested)
         lines.append(f" [{listed(part.graph.outputs)}] = part{i}({listed(part.graph.inputs)})")
         if dead := [x for x in set(part.graph.inputs) - set(graph.outputs) if last_use[x] == i]:
             lines.append(f" del {listed(dead)}")

@@ -47,25 +47,25 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError, KeyError):
-        place = folder()
-        place.mkdir(0o700, parents=True, exist_ok=True)
-        if not _is_private(place.stat()):
+        directory = folder()
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(directory.stat()):
             return
         # Another process sees the whole entry or none of it.
-        descriptor, draft = tempfile.mkstemp(dir=place, prefix="draft")
+        descriptor, draft = tempfile.mkstemp(dir=directory, prefix="draft")
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, content) + content)
-            os.replace(draft, place / key)
+            os.replace(draft, directory / key)
         finally:
             Path(draft).unlink(missing_ok=True)
-        _evict(place)
+        _evict(directory)
 
 
-def _evict(place: Path) -> None:
+def _evict(directory: Path) -> None:
     """Remove the entries that have gone unused the longest, until the rest are within bounds."""
     entries = []
-    for entry in os.scandir(place):
+    for entry in os.scandir(directory):
         with contextlib.suppress(OSError):
             entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     total = 0

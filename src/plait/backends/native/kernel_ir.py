@@ -29,7 +29,7 @@ LANES = 0
 Axes = tuple[int, ...]
 
 
-class Slot(NamedTuple):
+class ValueRef(NamedTuple):
     """A numbered value, with the names that one definition or one use gives to its axes."""
 
     value: int
@@ -40,25 +40,25 @@ class Slot(NamedTuple):
 class Instruction(NamedTuple):
     kind: str
     attributes: tuple[Any, ...]
-    operands: tuple[Slot, ...]
-    results: tuple[Slot, ...]
+    operands: tuple[ValueRef, ...]
+    results: tuple[ValueRef, ...]
 
 
 class KernelIR(NamedTuple):
     lengths: tuple[int, ...]
     tangents: tuple[int, ...]  # axes along which a Jacobian's seeds lie
-    inputs: tuple[Slot, ...]
-    steps: tuple[Instruction, ...]
-    outputs: tuple[Slot, ...]
+    inputs: tuple[ValueRef, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[ValueRef, ...]
     summed: tuple[int, ...]  # the output values that are sums over the batch
 
-    def has_lanes(self, slot: Slot) -> bool:
-        return any(self.lengths[axis] == LANES for axis in slot.axes)
+    def has_lanes(self, ref: ValueRef) -> bool:
+        return any(self.lengths[axis] == LANES for axis in ref.axes)
 
-    def around_lanes(self, slot: Slot) -> tuple[int, int]:
+    def around_lanes(self, ref: ValueRef) -> tuple[int, int]:
         """How many elements the axes before the lanes span, and how many those after them."""
         before = after = 1
-        for axis in slot.axes:
+        for axis in ref.axes:
             if self.lengths[axis] == LANES:
                 before, after = before * after, 1
             else:

@@ -10,14 +10,16 @@ import torch
 from oracles import check, derivative, loop
 
 import plait
-from plait.backends.native.cpu import repeat
+from plait.backends.native.cpu import loop_driver
 
 
 @pytest.fixture
 def native_runs(monkeypatch):
-    runs, run = [], repeat.Repeater.run
-    monkeypatch.setattr(repeat.Repeater, "run", lambda *args: runs.append(1) or run(*args))
-    monkeypatch.setattr(repeat, "_INSTRUCTIONS_PER_CALL", 2000)  # so that loops pause and go on
+    runs, run = [], loop_driver.LoopDriver.run
+    monkeypatch.setattr(loop_driver.LoopDriver, "run", lambda *args: runs.append(1) or run(*args))
+    monkeypatch.setattr(
+        loop_driver, "_INSTRUCTIONS_PER_CALL", 2000
+    )  # so that loops pause and go on
     return runs
 
 

@@ -92,7 +92,7 @@ def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, mon
         "perf_counter",
         lambda: sum(team_seconds if n > 1 else 0.01 for n in teams),
     )
-    timer = oversubscription.Crowding(seconds_alone=0.001)
+    timer = oversubscription.OversubscriptionMonitor(seconds_alone=0.001)
     for _ in range(100):
         timer.call(teams.append, 2)
     assert fewest <= teams.count(2) <= most

@@ -123,7 +123,7 @@ def test_a_refused_kernel_leaves_a_complete_plan(monkeypatch):
     def loss(weights, x):
         return plait.functional_call(layer, weights, x[None]).sin().sum()
 
-    monkeypatch.setattr(backend, "_analyse", lambda target, form: "it is refused")
+    monkeypatch.setattr(backend, "_analyse", lambda target, kernel_ir: "it is refused")
     gradients = plait.vmap(plait.grad(loss), (None, 0))
     torch.testing.assert_close(plait.compile(gradients)(weights, xs), gradients(weights, xs))
 

@@ -12,26 +12,26 @@ from plait.backends.native.target import host
 
 
 @pytest.fixture
-def always_sweep(monkeypatch, always_fuse):
+def always_fuse_loops(monkeypatch, always_fuse):
     """Sweep wherever it is possible. Lists the turns of each kernel that is made."""
-    turns = []
+    trip_counts = []
 
-    def in_phases(*args):
-        phases = loop_fusion.in_phases(*args)
-        turns.append(phases.turns)
-        return phases
+    def fuse_loops(*args):
+        program = loop_fusion.fuse_loops(*args)
+        trip_counts.append(program.trip_count)
+        return program
 
     monkeypatch.setattr(loop_fusion, "_LEAST_SAVED_BYTES", -(2**40))
-    monkeypatch.setattr(codegen, "in_phases", in_phases)
+    monkeypatch.setattr(codegen, "fuse_loops", fuse_loops)
     compiled.cache_clear()
-    yield turns
+    yield trip_counts
     compiled.cache_clear()
 
 
-def test_random_graphs_agree_with_aten(always_sweep):
+def test_random_graphs_agree_with_aten(always_fuse_loops):
     for seed in range(14):
         assert_matches_aten(*random_graph(seed, long=True), list(TARGETS.values())[seed % 3], 1e-8)
-    assert sum(turns > 1 for turns in always_sweep) >= 3
+    assert sum(count > 1 for count in always_fuse_loops) >= 3
 
 
 def test_tangents_pass_through_a_deep_network_one_at_a_time(built, monkeypatch):
@@ -47,7 +47,10 @@ def test_tangents_pass_through_a_deep_network_one_at_a_time(built, monkeypatch):
     want = functional.hessian(network, xs[8], vectorize=True).reshape(51, 51).trace()
     torch.testing.assert_close(got[8], want)
 
-    form = max((k.form for k in kernels_of(built.popitem()[0])), key=lambda form: len(form.steps))
-    swept = codegen.generate(form, host())[1]
+    kernel_ir = max(
+        (k.kernel_ir for k in kernels_of(built.popitem()[0])),
+        key=lambda kernel_ir: len(kernel_ir.instructions),
+    )
+    fused = codegen.generate(kernel_ir, host())[1]
     monkeypatch.setattr(loop_fusion, "_LEAST_SAVED_BYTES", 2**40)
-    assert swept.worker_bytes < codegen.generate(form, host())[1].worker_bytes / 2
+    assert fused.worker_bytes < codegen.generate(kernel_ir, host())[1].worker_bytes / 2

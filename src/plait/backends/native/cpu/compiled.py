@@ -10,38 +10,43 @@ import llvmlite
 
 from plait.backends.native import disk
 from plait.backends.native.cpu import jit
-from plait.backends.native.cpu.codegen import Needs, generate
+from plait.backends.native.cpu.codegen import KernelInfo, generate
 from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.target import Target
 from plait.ir.threads import cached_property
 
-_HEADER = struct.Struct(f"<{len(Needs._fields)}q")
+_HEADER = struct.Struct(f"<{len(KernelInfo._fields)}q")
 
 
-class Compiled:
+class CompiledKernel:
     """Lowering tells what a kernel needs and costs. LLVM runs only if it is then wanted."""
 
-    def __init__(self, form: KernelIR, target: Target) -> None:
+    def __init__(self, kernel_ir: KernelIR, target: Target) -> None:
         self._target = target
-        self._key = hashlib.sha256(repr((_compiler_version(), target, form)).encode()).hexdigest()
+        self._key = hashlib.sha256(
+            repr((_compiler_version(), target, kernel_ir)).encode()
+        ).hexdigest()
         self._source: str | bytes  # LLVM IR, or object code
         if stored := disk.read(self._key):
-            self._source, self.needs = stored[_HEADER.size :], Needs(*_HEADER.unpack_from(stored))
+            self._source, self.info = (
+                stored[_HEADER.size :],
+                KernelInfo(*_HEADER.unpack_from(stored)),
+            )
         else:
-            self._source, self.needs = generate(form, target)
+            self._source, self.info = generate(kernel_ir, target)
 
     @cached_property
     def function(self) -> Callable[[bytes], int]:
         code = self._source
         if isinstance(code, str):
             code = self._source = jit.assemble(code, self._target)
-            disk.write(self._key, _HEADER.pack(*self.needs) + code)
+            disk.write(self._key, _HEADER.pack(*self.info) + code)
         return jit.link(code, self._target)
 
 
 @lru_cache(maxsize=256)
-def compiled(form: KernelIR, target: Target) -> Compiled:
-    return Compiled(form, target)
+def compiled(kernel_ir: KernelIR, target: Target) -> CompiledKernel:
+    return CompiledKernel(kernel_ir, target)
 
 
 @cache

@@ -9,163 +9,196 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from plait.backends.native.kernel_ir import BYTES, I64
-from plait.backends.native.llvm.buffer_assignment import PARAMETERS, Field, Frame, Note, field, note
-from plait.backends.native.llvm.text import Code, Module, Operand, vector
+from plait.backends.native.llvm.abi import (
+    PARAMETERS,
+    TableEntry,
+    WorkerVariable,
+    load_entry,
+    worker_variable,
+)
+from plait.backends.native.llvm.buffer_assignment import BufferAssignment
+from plait.backends.native.llvm.text import FunctionBody, LlvmValue, Module, vector_type
 from plait.backends.native.scalarize.expr import Expr
 
 ENTRY = "run"
 
-Stages = list[tuple[list[str], int]]  # functions to call in order, and how many times over
+CallGroups = list[tuple[list[str], int]]  # functions to call in order, and how many times over
 
-_SHARED_ADDING_BYTES = 64 * 1024
-_MEMBER = "ptr %table, i64 %worker"  # the parameters of a function that a whole team runs
+_LEAST_PARALLEL_SUM_BYTES = 64 * 1024
+_TEAM_PARAMETERS = "ptr %table, i64 %worker"  # the parameters of a function that a whole team runs
 
 
-def define(module: Module, frame: Frame, once: list[str], per_block: Stages) -> None:
-    code = Code(module)
-    entries = frame.output_field(len(frame.form.outputs))
-    code.do(f"%table = alloca [{entries} x i64], align 64")
-    with code.each(entries) as i:
-        code.store(code.load(code.at("%arguments", i, 8), I64), code.at("%table", i, 8), I64)
-    _call(code, once, "null", field(code, Field.MEMORY, "ptr"), "%table", "null", 0, 0)
-    threads = field(code, Field.THREADS)
+def write_driver(
+    module: Module, buffers: BufferAssignment, once: list[str], per_block: CallGroups
+) -> None:
+    code = FunctionBody(module)
+    entries = buffers.output_entry(len(buffers.kernel_ir.outputs))
+    code.emit(f"%table = alloca [{entries} x i64], align 64")
+    with code.for_range(entries) as i:
+        code.store(code.load(code.gep("%arguments", i, 8), I64), code.gep("%table", i, 8), I64)
+    _call(code, once, "null", load_entry(code, TableEntry.MEMORY, "ptr"), "%table", "null", 0, 0)
+    threads = load_entry(code, TableEntry.THREADS)
     if per_block:
-        _run_team(code, frame, _define_worker(module, frame, per_block), threads)
-    if frame.partials:
-        adders = threads if frame.partial_bytes >= _SHARED_ADDING_BYTES else 1
-        _run_team(code, frame, _define_adder(module, frame), adders)
-    code.do(f"ret i64 {field(code, Field.FAULT)}")
+        _run_team(code, buffers, _define_worker(module, buffers, per_block), threads)
+    if buffers.partial_offsets:
+        adders = threads if buffers.partial_bytes >= _LEAST_PARALLEL_SUM_BYTES else 1
+        _run_team(code, buffers, _define_adder(module, buffers), adders)
+    code.emit(f"ret i64 {load_entry(code, TableEntry.BAILOUT)}")
     module.define(code, "ptr %arguments", ENTRY, I64)
 
 
-def _call(code: Code, units: list[str], *arguments: Operand) -> None:
+def _call(code: FunctionBody, functions: list[str], *arguments: LlvmValue) -> None:
     kinds = [parameter.split()[0] for parameter in PARAMETERS.split(",")]
     listed = ", ".join(f"{kind} {argument}" for kind, argument in zip(kinds, arguments))
-    for unit in units:
-        code.do(f"call void {unit}({listed})")
+    for function in functions:
+        code.emit(f"call void {function}({listed})")
 
 
-def _scratch_of(code: Code, frame: Frame, worker: Operand) -> str:
-    first = code.at(field(code, Field.MEMORY, "ptr"), frame.shared_bytes + frame.lasting_bytes)
-    return code.at(first, worker, frame.worker_bytes)
+def _scratch_of(code: FunctionBody, buffers: BufferAssignment, worker: LlvmValue) -> str:
+    first = code.gep(
+        load_entry(code, TableEntry.MEMORY, "ptr"), buffers.shared_bytes + buffers.persistent_bytes
+    )
+    return code.gep(first, worker, buffers.worker_bytes)
 
 
-def _partials(code: Code, frame: Frame) -> str:
-    return code.at(_scratch_of(code, frame, field(code, Field.THREADS)), -frame.lasting_bytes)
+def _partials(code: FunctionBody, buffers: BufferAssignment) -> str:
+    return code.gep(
+        _scratch_of(code, buffers, load_entry(code, TableEntry.THREADS)), -buffers.persistent_bytes
+    )
 
 
-def _run_team(code: Code, frame: Frame, function: str, size: Operand) -> None:
-    with code.each(field(code, Field.THREADS)) as worker:
-        code.store(0, note(code, Note.CLAIMED, _scratch_of(code, frame, worker)), I64)
-    with code.when(code.compare("eq", size, 1)):
-        code.do(f"call void {function}(ptr %table, i64 0)")
-    member = Code(code.module)
-    number = member.let(f"call i32 {field(member, Field.THREAD_NUMBER, 'ptr')}()")
-    member.do(f"call void {function}(ptr %table, i64 {member.let(f'zext i32 {number} to i64')})")
-    member.do("ret void")
+def _run_team(
+    code: FunctionBody, buffers: BufferAssignment, function: str, size: LlvmValue
+) -> None:
+    with code.for_range(load_entry(code, TableEntry.THREADS)) as worker:
+        code.store(
+            0,
+            worker_variable(code, WorkerVariable.CLAIMED, _scratch_of(code, buffers, worker)),
+            I64,
+        )
+    with code.if_then(code.compare("eq", size, 1)):
+        code.emit(f"call void {function}(ptr %table, i64 0)")
+    member = FunctionBody(code.module)
+    number = member.assign(f"call i32 {load_entry(member, TableEntry.THREAD_NUMBER, 'ptr')}()")
+    member.emit(
+        f"call void {function}(ptr %table, i64 {member.assign(f'zext i32 {number} to i64')})"
+    )
+    member.emit("ret void")
     name = code.module.define(member, "ptr %table")
-    with code.when(code.compare("ne", size, 1)):
-        parallel, team = field(code, Field.PARALLEL, "ptr"), code.let(f"trunc i64 {size} to i32")
-        code.do(f"call void {parallel}(ptr {name}, ptr %table, i32 {team}, i32 0)")
+    with code.if_then(code.compare("ne", size, 1)):
+        parallel, team = (
+            load_entry(code, TableEntry.PARALLEL, "ptr"),
+            code.assign(f"trunc i64 {size} to i32"),
+        )
+        code.emit(f"call void {parallel}(ptr {name}, ptr %table, i32 {team}, i32 0)")
 
 
 @contextmanager
-def _claiming(code: Code, frame: Frame, count: Operand) -> Iterator[Operand]:
+def _claiming(
+    code: FunctionBody, buffers: BufferAssignment, count: LlvmValue
+) -> Iterator[LlvmValue]:
     """A loop over those of `count` jobs that this worker is the first to claim.
 
     It starts with a share of its own, whose memory its cache may still hold from the last call.
     """
-    threads = field(code, Field.THREADS)
-    with code.each(threads) as turn:
-        owner = code.let(f"urem i64 {code.add('%worker', turn)}, {threads}")
-        start, stop = _part_of(code, owner, threads, count, 1)
-        claimed = note(code, Note.CLAIMED, _scratch_of(code, frame, owner))
-        code.do("br label %claim")
-        code.start("claim")
-        number = code.add(start, code.let(f"atomicrmw add ptr {claimed}, i64 1 monotonic"))
-        with code.when(code.compare("slt", number, stop)):
+    threads = load_entry(code, TableEntry.THREADS)
+    with code.for_range(threads) as visit:
+        owner = code.assign(f"urem i64 {code.add('%worker', visit)}, {threads}")
+        start, stop = _share_of(code, owner, threads, count, 1)
+        claimed = worker_variable(code, WorkerVariable.CLAIMED, _scratch_of(code, buffers, owner))
+        code.emit("br label %claim")
+        code.start_block("claim")
+        number = code.add(start, code.assign(f"atomicrmw add ptr {claimed}, i64 1 monotonic"))
+        with code.if_then(code.compare("slt", number, stop)):
             yield number
-            code.do("br label %claim")
-            code.start(code.name())
+            code.emit("br label %claim")
+            code.start_block(code.new_name())
 
 
-def _part_of(code: Code, part: Operand, parts: Operand, count: Operand, size: int) -> list[Operand]:
+def _share_of(
+    code: FunctionBody, part: LlvmValue, parts: LlvmValue, count: LlvmValue, size: int
+) -> list[LlvmValue]:
     """The start and the end of one of `parts` equal shares in `count` things of a `size`."""
     edges = (code.mul(edge, count) for edge in (part, code.add(part, 1)))
-    return [code.mul(code.let(f"udiv i64 {edge}, {parts}"), size) for edge in edges]
+    return [code.mul(code.assign(f"udiv i64 {edge}, {parts}"), size) for edge in edges]
 
 
-def _define_worker(module: Module, frame: Frame, stages: Stages) -> str:
-    code, width = Code(module), frame.width
-    memory, batch = field(code, Field.MEMORY, "ptr"), field(code, Field.BATCH)
-    slices, partials = field(code, Field.SLICES), _partials(code, frame)
-    code.do(f"%scratch = getelementptr i8, ptr {_scratch_of(code, frame, '%worker')}, i64 0")
-    blocks = code.let(f"udiv i64 {code.add(batch, width - 1)}, {width}")
-    with _claiming(code, frame, slices) as number:
-        start, stop = _part_of(code, number, slices, blocks, width)
-        code.store(start, note(code, Note.SLICE_START), I64)
-        code.store(stop, note(code, Note.SLICE_STOP), I64)
-        partial = code.at(partials, number, frame.partial_bytes)
-        if frame.partials:
-            code.clear(partial, frame.partial_bytes)
-        for (pack,) in (total.args for total in frame.totals):
-            code.clear(frame.address(code, pack), pack.data.size * frame.element_bytes(pack))
-        with code.each(stop, start, width) as first:
-            count = code.least(code.sub(batch, first), width)
-            for units, turns in stages:
-                with code.each(turns) as position:
-                    code.store(position, note(code, Note.POSITION), I64)
-                    _call(code, units, "%scratch", memory, "%table", partial, first, count)
-        for total in frame.totals:
-            _fold_lanes(code, frame, total, partial)
-    code.do("ret void")
-    return module.define(code, _MEMBER)
+def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups) -> str:
+    code, width = FunctionBody(module), buffers.width
+    memory, batch = load_entry(code, TableEntry.MEMORY, "ptr"), load_entry(code, TableEntry.BATCH)
+    slices, partials = load_entry(code, TableEntry.SLICES), _partials(code, buffers)
+    code.emit(f"%scratch = getelementptr i8, ptr {_scratch_of(code, buffers, '%worker')}, i64 0")
+    blocks = code.assign(f"udiv i64 {code.add(batch, width - 1)}, {width}")
+    with _claiming(code, buffers, slices) as number:
+        start, stop = _share_of(code, number, slices, blocks, width)
+        code.store(start, worker_variable(code, WorkerVariable.SLICE_START), I64)
+        code.store(stop, worker_variable(code, WorkerVariable.SLICE_STOP), I64)
+        partial = code.gep(partials, number, buffers.partial_bytes)
+        if buffers.partial_offsets:
+            code.clear(partial, buffers.partial_bytes)
+        for (allocation,) in (output.args for output in buffers.summed_outputs):
+            code.clear(
+                buffers.address(code, allocation),
+                allocation.data.size * buffers.element_bytes(allocation),
+            )
+        with code.for_range(stop, start, width) as first:
+            count = code.smin(code.sub(batch, first), width)
+            for functions, trip_count in groups:
+                with code.for_range(trip_count) as position:
+                    code.store(position, worker_variable(code, WorkerVariable.FUSED_INDEX), I64)
+                    _call(code, functions, "%scratch", memory, "%table", partial, first, count)
+        for output in buffers.summed_outputs:
+            _sum_lanes(code, buffers, output, partial)
+    code.emit("ret void")
+    return module.define(code, _TEAM_PARAMETERS)
 
 
-def _fold_lanes(code: Code, frame: Frame, total: Expr, partial: str) -> None:
-    (pack,), dtype, width = total.args, total.dtype, frame.width
-    result = code.at(partial, frame.partials[total.data.number] + total.data.start * BYTES[dtype])
-    source = frame.address(code, pack)
-    with code.each(pack.data.size) as i:
-        lanes = code.load(code.at(source, i, frame.element_bytes(pack)), dtype, width)
+def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, partial: str) -> None:
+    (allocation,), dtype, width = output.args, output.dtype, buffers.width
+    result = code.gep(
+        partial, buffers.partial_offsets[output.data.number] + output.data.start * BYTES[dtype]
+    )
+    source = buffers.address(code, allocation)
+    with code.for_range(allocation.data.size) as i:
+        lanes = code.load(code.gep(source, i, buffers.element_bytes(allocation)), dtype, width)
         while width > 2:
             halves = (range(width // 2), range(width // 2, width))
             low, high = (code.shuffle(lanes, "poison", dtype, width, half) for half in halves)
             width //= 2
-            lanes = code.plus(low, high, dtype, width)
+            lanes = code.add_elements(low, high, dtype, width)
         low, high = (
-            code.let(f"extractelement {vector(dtype, 2)} {lanes}, i64 {n}") for n in (0, 1)
+            code.assign(f"extractelement {vector_type(dtype, 2)} {lanes}, i64 {n}") for n in (0, 1)
         )
-        code.store(code.plus(low, high, dtype, 1), code.at(result, i, BYTES[dtype]), dtype)
+        code.store(code.add_elements(low, high, dtype, 1), code.gep(result, i, BYTES[dtype]), dtype)
 
 
-def _define_adder(module: Module, frame: Frame) -> str:
+def _define_adder(module: Module, buffers: BufferAssignment) -> str:
     """Threads claim parts of each summed output, and add up the slices' sums there."""
-    code = Code(module)
-    partials = _partials(code, frame)
-    parts, slices = field(code, Field.THREADS), field(code, Field.SLICES)
+    code = FunctionBody(module)
+    partials = _partials(code, buffers)
+    parts, slices = load_entry(code, TableEntry.THREADS), load_entry(code, TableEntry.SLICES)
 
-    def add_up(number: int, i: Operand, width: int) -> None:
-        dtype = frame.form.outputs[number].dtype
-        source = code.at(code.at(partials, frame.partials[number]), i, BYTES[dtype])
-        with code.loop(slices, carried=[(vector(dtype, width), "zeroinitializer")]) as loop:
-            term = code.load(code.at(source, loop.index, frame.partial_bytes), dtype, width)
-            loop.values = [code.plus(loop.values[0], term, dtype, width)]
-        tensor = field(code, frame.output_field(number), "ptr")
-        code.store(loop.values[0], code.at(tensor, i, BYTES[dtype]), dtype, width)
+    def add_up(number: int, i: LlvmValue, width: int) -> None:
+        dtype = buffers.kernel_ir.outputs[number].dtype
+        source = code.gep(code.gep(partials, buffers.partial_offsets[number]), i, BYTES[dtype])
+        with code.loop(slices, carried=[(vector_type(dtype, width), "zeroinitializer")]) as loop:
+            term = code.load(code.gep(source, loop.index, buffers.partial_bytes), dtype, width)
+            loop.values = [code.add_elements(loop.values[0], term, dtype, width)]
+        tensor = load_entry(code, buffers.output_entry(number), "ptr")
+        code.store(loop.values[0], code.gep(tensor, i, BYTES[dtype]), dtype, width)
 
-    with _claiming(code, frame, parts) as part:
-        for number in frame.partials:
-            slot = frame.form.outputs[number]
-            length = frame.form.around_lanes(slot)[1]
-            wide = 2 * frame.target.vector_bytes // BYTES[slot.dtype]
-            start, stop = _part_of(code, part, parts, length // wide, wide)
-            with code.each(stop, start, wide) as i:
+    with _claiming(code, buffers, parts) as part:
+        for number in buffers.partial_offsets:
+            ref = buffers.kernel_ir.outputs[number]
+            length = buffers.kernel_ir.around_lanes(ref)[1]
+            wide = 2 * buffers.target.vector_bytes // BYTES[ref.dtype]
+            start, stop = _share_of(code, part, parts, length // wide, wide)
+            with code.for_range(stop, start, wide) as i:
                 add_up(number, i, wide)
             with (
-                code.when(code.compare("eq", part, 0)),
-                code.each(length, length - length % wide) as i,
+                code.if_then(code.compare("eq", part, 0)),
+                code.for_range(length, length - length % wide) as i,
             ):
                 add_up(number, i, 1)
-    code.do("ret void")
-    return module.define(code, _MEMBER)
+    code.emit("ret void")
+    return module.define(code, _TEAM_PARAMETERS)

@@ -14,10 +14,10 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import aten
 from plait.backends.native.cpu import memory
-from plait.backends.native.cpu.codegen import Needs
-from plait.backends.native.cpu.compiled import Compiled
-from plait.backends.native.cpu.oversubscription import Crowding
-from plait.backends.native.llvm.buffer_assignment import Field
+from plait.backends.native.cpu.codegen import KernelInfo
+from plait.backends.native.cpu.compiled import CompiledKernel
+from plait.backends.native.cpu.oversubscription import OversubscriptionMonitor
+from plait.backends.native.llvm.abi import TableEntry
 from plait.backends.native.partition.cost import INSTRUCTION
 from plait.backends.native.partition.plan import Kernel
 from plait.ir import Graph
@@ -35,7 +35,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _was_forked.append(True))
 
 
-def _address_of(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -44,7 +44,7 @@ def _openmp() -> tuple[int, int]:
     """The addresses of two functions in PyTorch's own OpenMP runtime, or zeros if it has none."""
     try:
         library = ctypes.CDLL(_torch.extension_file)
-        return _address_of(library.GOMP_parallel), _address_of(library.omp_get_thread_num)
+        return address_of(library.GOMP_parallel), address_of(library.omp_get_thread_num)
     except (OSError, AttributeError):
         return 0, 0
 
@@ -53,29 +53,29 @@ def _openmp() -> tuple[int, int]:
 def _functions() -> tuple[int, ...]:
     """The table's entries from `Field.PARALLEL` on."""
     library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
-    names = [entry.name.lower() for entry in Field if entry >= Field.SIN]
-    return *_openmp(), *[_address_of(library[name]) for name in names]
+    names = [entry.name.lower() for entry in TableEntry if entry >= TableEntry.SIN]
+    return *_openmp(), *[address_of(library[name]) for name in names]
 
 
-def _division(needs: Needs, batch: int, available: int) -> tuple[int, int, int]:
+def _divide_work(info: KernelInfo, batch: int, available: int) -> tuple[int, int, int]:
     """How many slices and threads to use, and how many bytes of scratch that takes."""
-    blocks = -(-batch // needs.width)
-    worthwhile = blocks * needs.per_block // _INSTRUCTIONS_PER_THREAD
+    blocks = -(-batch // info.width)
+    worthwhile = blocks * info.block_instructions // _INSTRUCTIONS_PER_THREAD
     threads = max(1, min(available, blocks, worthwhile)) if all(_openmp()) else 1
-    affordable = blocks * needs.per_block // threads // (4 * needs.slice_bytes + 1)
+    affordable = blocks * info.block_instructions // threads // (4 * info.partial_bytes + 1)
     slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
-    if needs.slice_bytes:
-        for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // needs.slice_bytes)
+    if info.partial_bytes:
+        for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // info.partial_bytes)
         slices = max(slices, for_accuracy // threads * threads)
     slices = min(slices, blocks)
-    size = needs.shared_bytes + threads * needs.worker_bytes + slices * needs.slice_bytes
+    size = info.shared_bytes + threads * info.worker_bytes + slices * info.partial_bytes
     return slices, threads, size
 
 
-def table_head(kernel: Kernel, code: Compiled) -> tuple[list[Any], object]:
+def table_head(kernel: Kernel, compiled_kernel: CompiledKernel) -> tuple[list[Any], object]:
     """A table's entries before the tensors' addresses, and what must be held while it is used."""
     available = 1 if _was_forked else torch.get_num_threads()
-    slices, threads, size = _division(code.needs, kernel.batch, available)
+    slices, threads, size = _divide_work(compiled_kernel.info, kernel.batch, available)
     scratch, holder = memory.scratch(size)
     return [kernel.batch, slices, threads, scratch, 0, *_functions()], holder
 
@@ -90,21 +90,24 @@ def _on_aten(graph: Graph) -> Runner:
     )
 
 
-def launcher(kernel: Kernel, code: Compiled) -> Runner:
-    graph, batch, function = kernel.graph, kernel.batch, code.function
+def launcher(kernel: Kernel, compiled_kernel: CompiledKernel) -> Runner:
+    graph, batch, function = kernel.graph, kernel.batch, compiled_kernel.function
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
     allocators = [memory.allocator(y.type) for y in graph.outputs]
-    pack = struct.Struct(f"{len(Field) + len(expected) + len(allocators)}Q").pack
+    pack_table = struct.Struct(f"{len(TableEntry) + len(expected) + len(allocators)}Q").pack
     functions = _functions()
-    division = cache(lambda available: _division(code.needs, batch, available))
-    instructions = code.needs.once + batch / code.needs.width * code.needs.per_block
-    crowding = Crowding(instructions * INSTRUCTION * 1e-9)
+    divide_work = cache(lambda available: _divide_work(compiled_kernel.info, batch, available))
+    instructions = (
+        compiled_kernel.info.uniform_instructions
+        + batch / compiled_kernel.info.width * compiled_kernel.info.block_instructions
+    )
+    monitor = OversubscriptionMonitor(instructions * INSTRUCTION * 1e-9)
     # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
     fallback = cache(lambda: _on_aten(graph))
-    is_known: Callable[..., bool] | None = None  # knows the latest inputs that needed no copy
+    matches_latest: Callable[..., bool] | None = None  # knows the latest inputs that needed no copy
 
     def in_plain_memory(inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        nonlocal is_known
+        nonlocal matches_latest
         plain = []
         for x, (shape, dtype) in zip(inputs, expected, strict=True):
             if x.shape != shape or x.dtype is not dtype or not x.is_cpu:
@@ -117,25 +120,27 @@ def launcher(kernel: Kernel, code: Compiled) -> Runner:
             except RuntimeError:  # it has no storage, as under `is_grads_batched`
                 return None
         if all(map(operator.is_, plain, inputs)) and len(set(map(id, plain))) == len(plain):
-            is_known = _torch.likeness_test(plain)
+            matches_latest = _torch.likeness_test(plain)
         return plain
 
     def launch(*inputs: Any) -> tuple[Tensor, ...]:
-        knows = is_known
-        plain = inputs if knows and knows(*inputs) else in_plain_memory(inputs)
+        matches = matches_latest
+        plain = inputs if matches and matches(*inputs) else in_plain_memory(inputs)
         if plain is None:
             return fallback()(*inputs)
         outputs = tuple(map(operator.call, allocators))
         addresses = [*map(_address, plain), *map(_address, outputs)]
         if 0 in addresses:
             return fallback()(*inputs)
-        slices, threads, size = division(1 if _was_forked else torch.get_num_threads())
+        slices, threads, size = divide_work(1 if _was_forked else torch.get_num_threads())
         scratch, _holder = memory.scratch(size)
         if threads == 1:
-            fault = function(pack(batch, slices, 1, scratch, 0, *functions, *addresses))
+            bailout = function(pack_table(batch, slices, 1, scratch, 0, *functions, *addresses))
         else:
             rest = scratch, 0, *functions, *addresses
-            fault = crowding.call(lambda team: function(pack(batch, slices, team, *rest)), threads)
-        return fallback()(*inputs) if fault else outputs
+            bailout = monitor.call(
+                lambda team: function(pack_table(batch, slices, team, *rest)), threads
+            )
+        return fallback()(*inputs) if bailout else outputs
 
     return launch

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from plait.backends.native.cpu import memory
-from plait.backends.native.cpu.repeat import Place, Repeater
+from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, plan, scalar_kernel
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type
@@ -21,7 +21,7 @@ from plait.transforms.finishing import with_own_outputs
 
 def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:
     nodes = [
-        node._replace(op=_Loop(node.op, target, analyse))
+        node._replace(op=_NativeLoop(node.op, target, analyse))
         if isinstance(node.op, Recurrence)
         else node
         for node in graph.nodes
@@ -30,7 +30,7 @@ def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Gr
 
 
 @dataclass(frozen=True)
-class _Loop(Primitive):
+class _NativeLoop(Primitive):
     """A scan or a while loop. Where its step needs ATen, or a check fails, it runs as it is."""
 
     loop: Recurrence
@@ -50,7 +50,7 @@ class _Loop(Primitive):
         kernels = self._kernels(step)
         if not kernels:
             return self.loop.bind(backend)
-        prepare, repeater = backend(once), Repeater(kernels, self.target)
+        prepare, driver = backend(once), LoopDriver(kernels, self.target)
         in_python = cache(lambda: self.loop.bind(backend))
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:
@@ -58,7 +58,7 @@ class _Loop(Primitive):
             if not isinstance(self.loop, Scan) and not carries[0].any():
                 return own_copies(carries)
             operands = [*carries, *slices, *prepare(*constants)]
-            return _repeat(self.loop, step, repeater, operands) or in_python()(*inputs)
+            return _run_loop(self.loop, step, driver, operands) or in_python()(*inputs)
 
         return run
 
@@ -80,8 +80,8 @@ class _Loop(Primitive):
         return kernels
 
 
-def _repeat(
-    loop: Recurrence, step: Graph, repeater: Repeater, operands: Sequence[Tensor]
+def _run_loop(
+    loop: Recurrence, step: Graph, driver: LoopDriver, operands: Sequence[Tensor]
 ) -> list[Tensor] | None:
     """Give every value of `step` its memory, and run the loop."""
     count, is_scan = loop.carries, isinstance(loop, Scan)
@@ -91,26 +91,26 @@ def _repeat(
     if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
         return None  # they are not plain memory
 
-    def by_rows(stack: Tensor) -> Place:
+    def row_by_row(stack: Tensor) -> MovingAddress:
         row = stack.nbytes // length
         if is_reversed:
-            return Place(stack.data_ptr() + stack.nbytes - row, stride=-row)
-        return Place(stack.data_ptr(), stride=row)
+            return MovingAddress(stack.data_ptr() + stack.nbytes - row, stride=-row)
+        return MovingAddress(stack.data_ptr(), stride=row)
 
-    def by_turns(now: Tensor, then: Tensor) -> Place:
-        return Place(now.data_ptr(), flip=now.data_ptr() ^ then.data_ptr())
+    def double_buffered(now: Tensor, then: Tensor) -> MovingAddress:
+        return MovingAddress(now.data_ptr(), flip=now.data_ptr() ^ then.data_ptr())
 
     old, new = own_copies(first), [_empty(y.type) for y in step.outputs[:count]]
     stacks = [_empty(y.type.with_shape((length, *y.shape))) for y in step.outputs[count:]]
-    made = dict.fromkeys(y for kernel in repeater.kernels for y in kernel.graph.outputs)
+    made = dict.fromkeys(y for kernel in driver.kernels for y in kernel.graph.outputs)
     fixed = {y: _empty(y.type) for y in made if y not in step.outputs}
     fixed.update(zip(loop.grouped(step.inputs)[2], constants))
-    places = {x: Place(tensor.data_ptr()) for x, tensor in fixed.items()}
-    places.update(zip(step.inputs, [*map(by_turns, old, new), *map(by_rows, slices)]))
-    places.update(zip(step.outputs, [*map(by_turns, new, old), *map(by_rows, stacks)]))
+    addresses = {x: MovingAddress(tensor.data_ptr()) for x, tensor in fixed.items()}
+    addresses.update(zip(step.inputs, [*map(double_buffered, old, new), *map(row_by_row, slices)]))
+    addresses.update(zip(step.outputs, [*map(double_buffered, new, old), *map(row_by_row, stacks)]))
 
     steps, flags = (length, 0) if is_scan else (math.inf, old[0].numel())
-    found = repeater.run(places, step.inputs[:count], steps, flags)
+    found = driver.run(addresses, step.inputs[:count], steps, flags)
     if found is None:
         return None
     return [a if a.data_ptr() == at else b for a, b, at in zip(old, new, found)] + stacks

@@ -51,7 +51,7 @@ def scratch(size: int) -> tuple[int, object]:
     return block.ctypes.data, block
 
 
-class _Pool:
+class _OutputPool:
     """A tensor's storage holds the array that it was made from, so a dead array is a free block."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class _Pool:
         return array
 
 
-_pool = _Pool()
+_pool = _OutputPool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 

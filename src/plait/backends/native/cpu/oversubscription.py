@@ -7,30 +7,30 @@ takes a scheduler's time slice, or several. The slices of the batch stay the sam
 from collections.abc import Callable
 from time import perf_counter
 
-_LONGEST_REST = 256  # calls
+_LONGEST_BACKOFF = 256  # calls
 _SLACK = 1e-4  # seconds
 
 
-class Crowding:
+class OversubscriptionMonitor:
     """Times one kernel's calls. Callers may race on it, which only changes the timing."""
 
     def __init__(self, seconds_alone: float) -> None:
         self._seconds_alone = seconds_alone  # a guess, until it is measured
-        self._resting = 0
-        self._next_rest = 1
+        self._serial_calls_left = 0
+        self._next_backoff = 1
 
     def call(self, run: Callable[[int], int], threads: int) -> int:
         """`run(threads)`, or `run(1)` if the team has lately been slower than that."""
         start = perf_counter()
-        if self._resting > 0:
-            self._resting -= 1
+        if self._serial_calls_left > 0:
+            self._serial_calls_left -= 1
             result = run(1)
             self._seconds_alone = perf_counter() - start
             return result
         result = run(threads)
         if perf_counter() - start > 1.5 * self._seconds_alone + _SLACK:
-            self._resting = self._next_rest
-            self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
+            self._serial_calls_left = self._next_backoff
+            self._next_backoff = min(2 * self._next_backoff, _LONGEST_BACKOFF)
         else:
-            self._next_rest = max(self._next_rest // 2, 1)
+            self._next_backoff = max(self._next_backoff // 2, 1)
         return result

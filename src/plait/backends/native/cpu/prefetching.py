@@ -6,28 +6,31 @@ In one burst they would fill the processor's queue of misses, and it would wait 
 import itertools
 
 from plait.backends.native.kernel_ir import BYTES
-from plait.backends.native.llvm.buffer_assignment import LINE, Frame, Lines
-from plait.backends.native.schedule.stages import Nest, Unit
+from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
+from plait.backends.native.llvm.nests import PrefetchRange
+from plait.backends.native.schedule.stages import LoopNest, Stage
 
 # The processor finds smaller blocks of results by itself, and larger ones would not stay cached.
 _PREFETCHED_BYTES = range(1024, 128 * 1024)
 
 
-def shares(frame: Frame, work: dict[Nest, int]) -> dict[Unit, list[Lines]]:
+def distribute(
+    buffers: BufferAssignment, work: dict[LoopNest, int]
+) -> dict[Stage, list[PrefetchRange]]:
     """The outputs' lines, end to end, divided among the nests in proportion to their work."""
-    form = frame.form
+    kernel_ir = buffers.kernel_ir
     rows = {
-        number: form.around_lanes(slot)[1] * BYTES[slot.dtype]
-        for number, slot in enumerate(form.outputs)
-        if form.has_lanes(slot) and form.around_lanes(slot)[0] == 1
+        number: kernel_ir.around_lanes(ref)[1] * BYTES[ref.dtype]
+        for number, ref in enumerate(kernel_ir.outputs)
+        if kernel_ir.has_lanes(ref) and kernel_ir.around_lanes(ref)[0] == 1
     }
-    if sum(rows.values()) * frame.width not in _PREFETCHED_BYTES:
+    if sum(rows.values()) * buffers.width not in _PREFETCHED_BYTES:
         return {}
-    edges = [0, *itertools.accumulate(-(-row * frame.width // LINE) for row in rows.values())]
+    edges = [0, *itertools.accumulate(-(-row * buffers.width // LINE) for row in rows.values())]
     cuts = [edges[-1] * done // sum(work.values()) for done in itertools.accumulate(work.values())]
     return {
         nest: [
-            Lines(number, rows[number], max(low, start) - start, count)
+            PrefetchRange(number, rows[number], max(low, start) - start, count)
             for number, (start, stop) in zip(rows, itertools.pairwise(edges))
             if (count := min(high, stop) - max(low, start)) > 0
         ]

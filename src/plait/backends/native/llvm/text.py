@@ -9,16 +9,16 @@ from typing import Any
 from plait.backends.native.kernel_ir import BOOL, BYTES, F32, F64, FLOATS
 
 # An operand: a register's name, or an integer.
-Operand = str | int
+LlvmValue = str | int
 
 _INTRINSIC_SUFFIXES: dict[str, str] = {F32: "f32", F64: "f64"}
 
 
-def vector(dtype: str, width: int) -> str:
+def vector_type(dtype: str, width: int) -> str:
     return dtype if width == 1 else f"<{width} x {dtype}>"
 
 
-def in_memory(dtype: str) -> str:
+def storage_type(dtype: str) -> str:
     return "i8" if dtype == BOOL else dtype
 
 
@@ -42,7 +42,9 @@ class Module:
         self._globals.append(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
         return name
 
-    def define(self, code: "Code", parameters: str, name: str = "", result: str = "void") -> str:
+    def define(
+        self, code: "FunctionBody", parameters: str, name: str = "", result: str = "void"
+    ) -> str:
         """Add a function and return its name. Private functions with equal text are one."""
         rest = f"({parameters}) #0 {{\nentry:\n" + "\n".join(code.lines) + "\n}"
         if rest not in self._names:
@@ -61,14 +63,14 @@ class Module:
 
 
 @dataclass
-class Loop:
+class LoopState:
     """`values` are carried: the body replaces them, and after the loop they are the last ones."""
 
     index: str
     values: list[str]
 
 
-class Code:
+class FunctionBody:
     """The body of one function."""
 
     def __init__(self, module: Module) -> None:
@@ -77,150 +79,154 @@ class Code:
         self.block = "entry"
         self._count = 0
 
-    def name(self) -> str:
+    def new_name(self) -> str:
         self._count += 1
         return f"v{self._count}"
 
-    def let(self, instruction: str) -> str:
+    def assign(self, instruction: str) -> str:
         self._count += 1
         self.lines.append(f"%v{self._count} = {instruction}")
         return f"%v{self._count}"
 
-    def do(self, instruction: str) -> None:
+    def emit(self, instruction: str) -> None:
         self.lines.append(instruction)
 
-    def start(self, block: str) -> None:
+    def start_block(self, block: str) -> None:
         self.lines.append(f"{block}:")
         self.block = block
 
     # Index arithmetic, folded where the operands are known.
 
-    def add(self, a: Operand, b: Operand) -> Operand:
+    def add(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         if isinstance(a, int) and isinstance(b, int):
             return a + b
-        return a if b == 0 else b if a == 0 else self.let(f"add nsw i64 {a}, {b}")
+        return a if b == 0 else b if a == 0 else self.assign(f"add nsw i64 {a}, {b}")
 
-    def sub(self, a: Operand, b: Operand) -> Operand:
-        return self.add(a, -b) if isinstance(b, int) else self.let(f"sub nsw i64 {a}, {b}")
+    def sub(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+        return self.add(a, -b) if isinstance(b, int) else self.assign(f"sub nsw i64 {a}, {b}")
 
-    def mul(self, a: Operand, b: Operand) -> Operand:
+    def mul(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         if isinstance(a, int) and isinstance(b, int):
             return a * b
         if a == 0 or b == 0:
             return 0
-        return a if b == 1 else b if a == 1 else self.let(f"mul nsw i64 {a}, {b}")
+        return a if b == 1 else b if a == 1 else self.assign(f"mul nsw i64 {a}, {b}")
 
-    def least(self, a: Operand, b: Operand) -> Operand:
+    def smin(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         if isinstance(a, int) and isinstance(b, int):
             return min(a, b)
-        return self.let(f"select i1 {self.compare('slt', a, b)}, i64 {a}, i64 {b}")
+        return self.assign(f"select i1 {self.compare('slt', a, b)}, i64 {a}, i64 {b}")
 
-    def compare(self, predicate: str, a: Operand, b: Operand) -> str:
-        return self.let(f"icmp {predicate} i64 {a}, {b}")
+    def compare(self, predicate: str, a: LlvmValue, b: LlvmValue) -> str:
+        return self.assign(f"icmp {predicate} i64 {a}, {b}")
 
-    def at(self, pointer: str, index: Operand, stride: Operand = 1) -> str:
+    def gep(self, pointer: str, index: LlvmValue, stride: LlvmValue = 1) -> str:
         """`pointer` moved by `index` times `stride` bytes."""
         offset = self.mul(index, stride)
         return (
-            pointer if offset == 0 else self.let(f"getelementptr i8, ptr {pointer}, i64 {offset}")
+            pointer
+            if offset == 0
+            else self.assign(f"getelementptr i8, ptr {pointer}, i64 {offset}")
         )
 
     # Memory and vectors.
 
     def load(self, pointer: str, dtype: str, width: int = 1, aligned: bool = False) -> str:
         alignment = min(64, BYTES.get(dtype, 1) * (width if aligned else 1))
-        return self.let(f"load {vector(dtype, width)}, ptr {pointer}, align {alignment}")
+        return self.assign(f"load {vector_type(dtype, width)}, ptr {pointer}, align {alignment}")
 
     def store(
-        self, value: Operand, pointer: str, dtype: str, width: int = 1, aligned: bool = False
+        self, value: LlvmValue, pointer: str, dtype: str, width: int = 1, aligned: bool = False
     ) -> None:
         alignment = min(64, BYTES.get(dtype, 1) * (width if aligned else 1))
-        self.do(f"store {vector(dtype, width)} {value}, ptr {pointer}, align {alignment}")
+        self.emit(f"store {vector_type(dtype, width)} {value}, ptr {pointer}, align {alignment}")
 
     def prefetch(self, pointer: str) -> None:
         self.module.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+        self.emit(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
-    def splat(self, value: Operand, dtype: str, width: int) -> str:
+    def splat(self, value: LlvmValue, dtype: str, width: int) -> str:
         if width == 1:
             return str(value)
-        kind = vector(dtype, width)
-        first = self.let(f"insertelement {kind} poison, {dtype} {value}, i64 0")
-        return self.let(
+        kind = vector_type(dtype, width)
+        first = self.assign(f"insertelement {kind} poison, {dtype} {value}, i64 0")
+        return self.assign(
             f"shufflevector {kind} {first}, {kind} poison, <{width} x i32> zeroinitializer"
         )
 
     def shuffle(self, a: str, b: str, dtype: str, width: int, picks: Sequence[int]) -> str:
-        kind, listed = vector(dtype, width), ", ".join(f"i32 {pick}" for pick in picks)
-        return self.let(f"shufflevector {kind} {a}, {kind} {b}, <{len(picks)} x i32> <{listed}>")
+        kind, listed = vector_type(dtype, width), ", ".join(f"i32 {pick}" for pick in picks)
+        return self.assign(f"shufflevector {kind} {a}, {kind} {b}, <{len(picks)} x i32> <{listed}>")
 
     def select(self, test: str, a: str, b: str, dtype: str, width: int) -> str:
-        kind = vector(dtype, width)
-        return self.let(f"select {vector(BOOL, width)} {test}, {kind} {a}, {kind} {b}")
+        kind = vector_type(dtype, width)
+        return self.assign(f"select {vector_type(BOOL, width)} {test}, {kind} {a}, {kind} {b}")
 
-    def plus(self, a: str, b: str, dtype: str, width: int) -> str:
+    def add_elements(self, a: str, b: str, dtype: str, width: int) -> str:
         op = "fadd contract" if dtype in FLOATS else "or" if dtype == BOOL else "add"
-        return self.let(f"{op} {vector(dtype, width)} {a}, {b}")
+        return self.assign(f"{op} {vector_type(dtype, width)} {a}, {b}")
 
     def intrinsic(self, name: str, dtype: str, width: int, *args: str) -> str:
-        kind = vector(dtype, width)
+        kind = vector_type(dtype, width)
         suffix = (f"v{width}" if width > 1 else "") + _INTRINSIC_SUFFIXES.get(dtype, dtype)
         self.module.declare(f"{kind} @llvm.{name}.{suffix}({', '.join([kind] * len(args))})")
         listed = ", ".join(f"{kind} {arg}" for arg in args)
-        return self.let(f"call {kind} @llvm.{name}.{suffix}({listed})")
+        return self.assign(f"call {kind} @llvm.{name}.{suffix}({listed})")
 
     def any(self, test: str, width: int) -> str:
         if width == 1:
             return test
-        bits = self.let(f"bitcast <{width} x i1> {test} to i{width}")
-        return self.let(f"icmp ne i{width} {bits}, 0")
+        bits = self.assign(f"bitcast <{width} x i1> {test} to i{width}")
+        return self.assign(f"icmp ne i{width} {bits}, 0")
 
     def clear(self, pointer: str, size: int) -> None:
         """Zero `size` bytes, and no more."""
-        with self.each(size - size % 64, step=64) as offset:
-            self.store("zeroinitializer", self.at(pointer, offset), "i64", 8)
+        with self.for_range(size - size % 64, step=64) as offset:
+            self.store("zeroinitializer", self.gep(pointer, offset), "i64", 8)
         if rest := size % 64:
-            self.do(f"store i{rest * 8} 0, ptr {self.at(pointer, size - rest)}, align 1")
+            self.emit(f"store i{rest * 8} 0, ptr {self.gep(pointer, size - rest)}, align 1")
 
     # Control flow.
 
     @contextmanager
-    def when(self, test: str) -> Iterator[None]:
-        then, after = self.name(), self.name()
-        self.do(f"br i1 {test}, label %{then}, label %{after}")
-        self.start(then)
+    def if_then(self, test: str) -> Iterator[None]:
+        then, after = self.new_name(), self.new_name()
+        self.emit(f"br i1 {test}, label %{then}, label %{after}")
+        self.start_block(then)
         yield
-        self.do(f"br label %{after}")
-        self.start(after)
+        self.emit(f"br label %{after}")
+        self.start_block(after)
 
     @contextmanager
     def loop(
         self,
-        stop: Operand,
-        start: Operand = 0,
+        stop: LlvmValue,
+        start: LlvmValue = 0,
         step: int = 1,
         carried: Sequence[tuple[str, str]] = (),
-    ) -> Iterator[Loop]:
+    ) -> Iterator[LoopState]:
         """A loop that runs at least once. `carried` holds pairs of a type and a first value."""
-        before, head, after = self.block, self.name(), self.name()
-        self.do(f"br label %{head}")
-        self.start(head)
+        before, head, after = self.block, self.new_name(), self.new_name()
+        self.emit(f"br label %{head}")
+        self.start_block(head)
         position = len(self.lines)
-        names = [f"%{self.name()}" for _ in range(len(carried) + 1)]
-        loop = Loop(names[0], names[1:])
+        names = [f"%{self.new_name()}" for _ in range(len(carried) + 1)]
+        loop = LoopState(names[0], names[1:])
         yield loop
-        following = self.let(f"add nsw i64 {loop.index}, {step}")
-        self.do(f"br i1 {self.compare('slt', following, stop)}, label %{head}, label %{after}")
+        following = self.assign(f"add nsw i64 {loop.index}, {step}")
+        self.emit(f"br i1 {self.compare('slt', following, stop)}, label %{head}, label %{after}")
         self.lines[position:position] = [
             f"{name} = phi {kind} [{first}, %{before}], [{latest}, %{self.block}]"
             for name, (kind, first), latest in zip(
                 names, [("i64", start), *carried], [following, *loop.values]
             )
         ]
-        self.start(after)
+        self.start_block(after)
 
     @contextmanager
-    def each(self, stop: Operand, start: Operand = 0, step: int = 1) -> Iterator[Operand]:
+    def for_range(
+        self, stop: LlvmValue, start: LlvmValue = 0, step: int = 1
+    ) -> Iterator[LlvmValue]:
         """A loop that may be empty."""
         if isinstance(start, int) and isinstance(stop, int) and start < stop:
             if stop <= start + step:
@@ -229,5 +235,8 @@ class Code:
                 with self.loop(stop, start, step) as loop:
                     yield loop.index
         else:
-            with self.when(self.compare("slt", start, stop)), self.loop(stop, start, step) as loop:
+            with (
+                self.if_then(self.compare("slt", start, stop)),
+                self.loop(stop, start, step) as loop,
+            ):
                 yield loop.index

@@ -4,7 +4,7 @@ import math
 
 from plait.backends.native.partition import signatures
 from plait.backends.native.partition.axes import Task
-from plait.backends.native.scalarize.elementary import OPERATIONS
+from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.target import Target
 from plait.ir import Value
@@ -56,7 +56,7 @@ def _instructions(task: Task) -> float:
         return 300
     if name == "scatter":
         return 2 * math.prod(task.node.inputs[-1].shape[task.attributes[0] :])
-    return OPERATIONS.get(name, 1)
+    return INSTRUCTION_COUNTS.get(name, 1)
 
 
 def on_aten(task: Task, target: Target) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from plait.backends.native.kernel_ir import LANES, Axes, Instruction, KernelIR, Slot
+from plait.backends.native.kernel_ir import LANES, Axes, Instruction, KernelIR, ValueRef
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import Task, tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, Lanes, Staging, Use
@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
     """A part of the graph that is one native call."""
 
     graph: Graph
-    form: KernelIR
+    kernel_ir: KernelIR
     batch: int
     time: float = 0  # an estimate
 
@@ -267,11 +267,11 @@ def _form(
     )
     numbers = {axis: number for number, axis in enumerate(order)}
     lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
-    slots: dict[Use, Slot] = {}
+    slots: dict[Use, ValueRef] = {}
 
-    def slot(use: Use, axes: Axes) -> Slot:
+    def slot(use: Use, axes: Axes) -> ValueRef:
         number = slots[use].value if use in slots else len(slots)
-        found = Slot(number, tuple(numbers[axis] for axis in axes), ELEMENT_TYPES[use[0].dtype])
+        found = ValueRef(number, tuple(numbers[axis] for axis in axes), ELEMENT_TYPES[use[0].dtype])
         slots.setdefault(use, found)
         return found
 

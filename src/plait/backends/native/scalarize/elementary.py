@@ -71,11 +71,11 @@ def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
 
 
 def _bits(x: Expr) -> Expr:
-    return x.algebra.make(BITCAST, (x,), _FORMATS[x.dtype].integer)
+    return x.builder.intern(BITCAST, (x,), _FORMATS[x.dtype].integer)
 
 
 def _float(bits: Expr) -> Expr:
-    return bits.algebra.make(BITCAST, (bits,), F32 if bits.dtype == I32 else F64)
+    return bits.builder.intern(BITCAST, (bits,), F32 if bits.dtype == I32 else F64)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -112,12 +112,12 @@ def _small_expm1(r: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    form = _FORMATS[x.dtype]
-    low, high = -(form.bias + form.fraction_bits + 2), form.bias + 2
+    fmt = _FORMATS[x.dtype]
+    low, high = -(fmt.bias + fmt.fraction_bits + 2), fmt.bias + 2
     marked, r = _reduce(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
     # The power of two comes in two halves, so that it can underflow gradually and overflow.
-    half = _fma(marked - form.rounder, 0.5, form.rounder)
-    first, second = _power_of_two(half), _power_of_two(marked - (half - form.rounder))
+    half = _fma(marked - fmt.rounder, 0.5, fmt.rounder)
+    first, second = _power_of_two(half), _power_of_two(marked - (half - fmt.rounder))
     return _fma(_small_expm1(r), first, first) * second
 
 
@@ -143,18 +143,20 @@ def tanh(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    form = _FORMATS[x.dtype]
-    unit = 2**form.fraction_bits
-    is_denormal = x < 2.0 ** (1 - form.bias)
+    fmt = _FORMATS[x.dtype]
+    implicit_one = 2**fmt.fraction_bits
+    is_denormal = x < 2.0 ** (1 - fmt.bias)
     # Offsetting the bits by those of sqrt(1/2) puts the mantissa between that and sqrt(2).
-    offset = round((2 - math.sqrt(2)) * unit)
-    bits = _bits(is_denormal.where(x * float(unit), x)) + offset
-    f = _float((bits & (unit - 1)) + (form.bias * unit - offset)) - 1
-    biased = _float(bits.apply(LSHR, form.fraction_bits) | (form.bias + form.fraction_bits) * unit)
-    zero = float(unit + form.bias)
-    exponent = biased - is_denormal.where(x.like(zero + form.fraction_bits), zero)
+    offset = round((2 - math.sqrt(2)) * implicit_one)
+    bits = _bits(is_denormal.where(x * float(implicit_one), x)) + offset
+    f = _float((bits & (implicit_one - 1)) + (fmt.bias * implicit_one - offset)) - 1
+    biased = _float(
+        bits.apply(LSHR, fmt.fraction_bits) | (fmt.bias + fmt.fraction_bits) * implicit_one
+    )
+    zero = float(implicit_one + fmt.bias)
+    exponent = biased - is_denormal.where(x.like(zero + fmt.fraction_bits), zero)
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(fmt.log_terms)])
     result = _fma(exponent, math.log(2), _fma(s, _fma(s * s, series, -f), f))
     at_edge = x.apply(EQ, 0).where(x.like(-math.inf), math.nan)
     return (x > 0).where((x < math.inf).where(result, x), at_edge)
@@ -167,18 +169,18 @@ def log1p(x: Expr) -> Expr:
 
 
 def _sine(function: LibmFunction, x: Expr) -> Expr:
-    form = _FORMATS[x.dtype]
+    fmt = _FORMATS[x.dtype]
     marked, r = _reduce(x, _HALF_PI, 3)
-    terms = range(1, form.sine_terms)
+    terms = range(1, fmt.sine_terms)
     square = r * r
     odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
-    quadrant = _bits(marked) + ((function is LibmFunction.COS) - form.bias)
+    quadrant = _bits(marked) + ((function is LibmFunction.COS) - fmt.bias)
     near = (quadrant & 1).apply(EQ, 0).where(_fma(r * square, odd, r), even)
     sign = (quadrant & 2).apply(SHL, 30 if x.dtype == F32 else 62)
     fast = _float(_bits(near).apply(XOR, sign))
-    data = LibmData(function, form.largest_angle)
-    return x.algebra.make(LIBM_IF_LARGE, (fast, x, x), x.dtype, data)
+    data = LibmData(function, fmt.largest_angle)
+    return x.builder.intern(LIBM_IF_LARGE, (fast, x, x), x.dtype, data)
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
@@ -188,7 +190,7 @@ def fmod(a: Expr, b: Expr) -> Expr:
     rest = _fma(-periods.apply(TRUNC), period, size)
     fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply(COPYSIGN, a))
     data = LibmData(LibmFunction.FMOD, 2.0 ** _FORMATS[a.dtype].fraction_bits)
-    return a.algebra.make(LIBM_IF_LARGE, (fast, periods, a, b), a.dtype, data)
+    return a.builder.intern(LIBM_IF_LARGE, (fast, periods, a, b), a.dtype, data)
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
@@ -262,8 +264,8 @@ def _fractional_power(x: Expr, exponent: float) -> Expr:
     if x.dtype == F64 or not math.isfinite(exponent) or exponent % 1 == 0:
         return x.apply(POW, exponent)
     # The logarithm's rounding error is magnified, so it is taken in double precision.
-    wide = x.algebra.cast(x.apply(EQ, -math.inf).where(math.inf, x), F64)
-    return x.algebra.cast(exp(log(wide) * x.like(exponent).data), F32)
+    wide = x.builder.cast(x.apply(EQ, -math.inf).where(math.inf, x), F64)
+    return x.builder.cast(exp(log(wide) * x.like(exponent).data), F32)
 
 
 def _arctangent_ratio(limit: float, t: float) -> float:
@@ -396,7 +398,7 @@ FLOATING: dict[str, Callable[..., Expr]] = {
 }
 
 # About how many instructions the costly functions take.
-OPERATIONS = {
+INSTRUCTION_COUNTS = {
     **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
     **dict.fromkeys(("log", "log1p", "expm1", "erf", "atan2"), 36),
     **{name: 40 for name in FLOATING if name.startswith("aten.")},

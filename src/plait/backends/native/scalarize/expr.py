@@ -55,7 +55,7 @@ class TooLarge(Exception):
     """The program has more expressions than are worth compiling."""
 
 
-def members(axes: int) -> Iterator[int]:
+def axes_in(axes: int) -> Iterator[int]:
     """The axes in a bit set, outermost first."""
     while axes:
         lowest = axes & -axes
@@ -66,9 +66,9 @@ def members(axes: int) -> Iterator[int]:
 class Expr:
     """A value, or a buffer of values. Equal expressions are one object."""
 
-    __slots__ = ("algebra", "args", "axes", "data", "dtype", "id", "op", "varying")
+    __slots__ = ("args", "axes", "builder", "data", "dtype", "id", "op", "varying")
 
-    algebra: Algebra
+    builder: ExprBuilder
     op: Opcode
     args: tuple[Expr, ...]
     data: Any
@@ -88,40 +88,40 @@ class Expr:
         return self.op is STRUCTURAL_CONST and self.data == 0
 
     def like(self, other: Expr | float) -> Expr:
-        return other if isinstance(other, Expr) else self.algebra.const(other, self.dtype)
+        return other if isinstance(other, Expr) else self.builder.const(other, self.dtype)
 
     def apply(self, op: Opcode, *others: Expr | float) -> Expr:
-        return self.algebra.apply(op, self, *map(self.like, others))
+        return self.builder.apply(op, self, *map(self.like, others))
 
     def where(self, a: Expr | float, b: Expr | float) -> Expr:
         model = a if isinstance(a, Expr) else b
         assert isinstance(model, Expr)
-        return self.algebra.select(self, model.like(a), model.like(b))
+        return self.builder.select(self, model.like(a), model.like(b))
 
     def __add__(self, other: Expr | float) -> Expr:
-        return self.algebra.add(self, self.like(other))
+        return self.builder.add(self, self.like(other))
 
     def __sub__(self, other: Expr | float) -> Expr:
-        return self.algebra.add(self, -self.like(other))
+        return self.builder.add(self, -self.like(other))
 
     def __rsub__(self, other: float) -> Expr:
-        return self.algebra.add(self.like(other), -self)
+        return self.builder.add(self.like(other), -self)
 
     def __mul__(self, other: Expr | float) -> Expr:
-        return self.algebra.mul(self, self.like(other))
+        return self.builder.mul(self, self.like(other))
 
     def __truediv__(self, other: Expr | float) -> Expr:
-        return self.algebra.div(self, self.like(other))
+        return self.builder.div(self, self.like(other))
 
     def __rtruediv__(self, other: float) -> Expr:
-        return self.algebra.div(self.like(other), self)
+        return self.builder.div(self.like(other), self)
 
     def __neg__(self) -> Expr:
-        return self.algebra.scale(-1.0, self)
+        return self.builder.scale(-1.0, self)
 
     def __abs__(self) -> Expr:
-        factor, base = split(self)
-        return self if self.is_zero else self.algebra.scale(abs(factor), base.apply(ABS))
+        factor, base = split_scale(self)
+        return self if self.is_zero else self.builder.scale(abs(factor), base.apply(ABS))
 
     def __lt__(self, other: Expr | float) -> Expr:
         return self.apply(LT, other)
@@ -145,7 +145,7 @@ class Expr:
         return f"e{self.id} = {self.op.name.lower()}({args}; {self.data})"
 
 
-def split(x: Expr) -> tuple[float, Expr]:
+def split_scale(x: Expr) -> tuple[float, Expr]:
     """`x` as a sign or a power of two, times an expression that is not scaled."""
     return (x.data, x.args[0]) if x.op is SCALE else (1.0, x)
 
@@ -160,13 +160,13 @@ def _rounded(value: Any, dtype: ElementType) -> Any:
     return bool(value) if dtype == BOOL else float(value)
 
 
-class Algebra:
+class ExprBuilder:
     """Makes the expressions of one kernel."""
 
     def __init__(self, lengths: Iterable[int], limit: float = math.inf) -> None:
         self.lengths = list(lengths)
         self.limit = limit
-        self.faults: list[Expr] = []  # conditions under which ATen must run instead
+        self.bailouts: list[Expr] = []  # conditions under which ATen must run instead
         self._count = 0
         self._known: dict[Any, Any] = {}
 
@@ -175,9 +175,9 @@ class Algebra:
         return len(self.lengths) - 1
 
     def volume(self, axes: int) -> int:
-        return math.prod(self.lengths[axis] for axis in members(axes))
+        return math.prod(self.lengths[axis] for axis in axes_in(axes))
 
-    def new(
+    def create(
         self,
         op: Opcode,
         args: tuple[Expr, ...],
@@ -191,11 +191,11 @@ class Algebra:
         if self._count > self.limit:
             raise TooLarge
         x = Expr()
-        x.algebra, x.op, x.args, x.data, x.dtype = self, op, args, data, dtype
+        x.builder, x.op, x.args, x.data, x.dtype = self, op, args, data, dtype
         x.axes, x.varying, x.id = axes, varying, self._count
         return x
 
-    def make(
+    def intern(
         self,
         op: Opcode,
         args: tuple[Expr, ...],
@@ -213,10 +213,10 @@ class Algebra:
                 inherited |= arg.axes
                 varying = varying or arg.varying
             axes = inherited if axes is None else axes
-            x = self._known[key] = self.new(op, args, data, dtype, axes, varying)
+            x = self._known[key] = self.create(op, args, data, dtype, axes, varying)
         return x
 
-    def shared(self, key: Any, create: Callable[[], Any]) -> Any:
+    def memoized(self, key: Any, create: Callable[[], Any]) -> Any:
         """What `create` returned when first asked for `key`."""
         if key not in self._known:
             self._known[key] = create()
@@ -228,7 +228,7 @@ class Algebra:
         if x is None:
             rounded = _rounded(value, dtype)
             same = (op, repr(rounded), dtype)
-            x = self._known.get(same) or self.new(op, (), rounded, dtype, 0, False)
+            x = self._known.get(same) or self.create(op, (), rounded, dtype, 0, False)
             self._known[key] = self._known[same] = x
         return x
 
@@ -244,19 +244,19 @@ class Algebra:
             for a, b in (args, args[::-1]):
                 if a.is_constant:
                     return b if a.data == (op is AND) else a
-        return self.make(op, args, dtype)
+        return self.intern(op, args, dtype)
 
     def select(self, test: Expr, a: Expr, b: Expr) -> Expr:
         if test.is_constant:
             return a if test.data else b
-        return a if a is b else self.make(SELECT, (test, a, b), a.dtype)
+        return a if a is b else self.intern(SELECT, (test, a, b), a.dtype)
 
     def cast(self, x: Expr, dtype: ElementType) -> Expr:
         if x.dtype == dtype:
             return x
         if x.is_constant and abs(x.data) < 2**31:
             return self.const(x.data, dtype, x.op)
-        return x.apply(NE, 0) if dtype == BOOL else self.make(CAST, (x,), dtype)
+        return x.apply(NE, 0) if dtype == BOOL else self.intern(CAST, (x,), dtype)
 
     def scale(self, factor: float, x: Expr) -> Expr:
         if factor == 1 or x.is_zero:
@@ -265,12 +265,12 @@ class Algebra:
             return self.const(
                 (factor if x.dtype in FLOATS else int(factor)) * x.data, x.dtype, x.op
             )
-        inner, base = split(x)
+        inner, base = split_scale(x)
         if factor * inner == 1:
             return base
         if factor * inner in _SCALES and x.dtype in FLOATS:
-            return self.make(SCALE, (base,), x.dtype, factor * inner)
-        return self.make(MUL, (self.const(factor, x.dtype), x), x.dtype)
+            return self.intern(SCALE, (base,), x.dtype, factor * inner)
+        return self.intern(MUL, (self.const(factor, x.dtype), x), x.dtype)
 
     def add(self, a: Expr, b: Expr) -> Expr:
         if a.dtype == BOOL:
@@ -284,8 +284,8 @@ class Algebra:
                 return b
             if b.is_constant:
                 return self.const(a.data + b.data, a.dtype, a.op if a.op is b.op else CONST)
-            return self.make(ADD, (self.const(a.data, a.dtype), b), a.dtype)
-        (p, a), (q, b) = split(a), split(b)
+            return self.intern(ADD, (self.const(a.data, a.dtype), b), a.dtype)
+        (p, a), (q, b) = split_scale(a), split_scale(b)
         if a is b and p + q != 0:
             return self.mul(self.const(p + q, a.dtype), a)
         if a.id > b.id or (a is b and p < 0):
@@ -294,7 +294,7 @@ class Algebra:
         low, high = sorted((abs(p), abs(q)))
         common = math.copysign(low if low > 1 else min(high, 1.0), p)
         terms = (self.scale(p / common, a), self.scale(q / common, b))
-        return self.scale(common, self.make(ADD, terms, a.dtype))
+        return self.scale(common, self.intern(ADD, terms, a.dtype))
 
     def mul(self, a: Expr, b: Expr) -> Expr:
         if a.is_zero or b.is_zero:
@@ -310,11 +310,11 @@ class Algebra:
             if a.data in _SCALES:
                 return self.scale(float(a.data), b)
             sign = -1 if a.data < 0 and a.dtype in FLOATS else 1
-            q, b = split(b)
-            product = self.make(MUL, (self.const(sign * a.data, a.dtype), b), a.dtype)
+            q, b = split_scale(b)
+            product = self.intern(MUL, (self.const(sign * a.data, a.dtype), b), a.dtype)
             return self.scale(sign * q, product)
-        (p, a), (q, b) = split(a), split(b)
-        product = self.make(MUL, (a, b) if a.id < b.id else (b, a), a.dtype)
+        (p, a), (q, b) = split_scale(a), split_scale(b)
+        product = self.intern(MUL, (a, b) if a.id < b.id else (b, a), a.dtype)
         return self.scale(p, self.scale(q, product))
 
     def div(self, a: Expr, b: Expr) -> Expr:
@@ -325,8 +325,8 @@ class Algebra:
         if a.is_constant and b.is_constant and b.data != 0:
             quotient = a.data / b.data
             return self.const(quotient, a.dtype, a.op if quotient else CONST)
-        factor, a = split(a)
-        return self.scale(factor, self.make(DIV, (a, b), a.dtype))
+        factor, a = split_scale(a)
+        return self.scale(factor, self.intern(DIV, (a, b), a.dtype))
 
     def add_all(self, terms: Iterable[Expr], dtype: ElementType) -> Expr:
         """A sum in which repeated terms are counted, and each scale is applied once."""
@@ -337,7 +337,7 @@ class Algebra:
         for term, count in counts.items():
             if term.is_zero:
                 continue
-            factor, base = split(term * count if count > 1 else term)
+            factor, base = split_scale(term * count if count > 1 else term)
             signed, size = (base if factor > 0 else -base), abs(factor)
             by_scale[size] = by_scale[size] + signed if size in by_scale else signed
         total = self.zero(dtype)

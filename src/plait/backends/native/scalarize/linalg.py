@@ -12,63 +12,69 @@ import numpy as np
 
 from plait.backends.native.kernel_ir import I32, Instruction
 from plait.backends.native.scalarize import elementary
-from plait.backends.native.scalarize.buffers import Contents, Piece, Place, load
+from plait.backends.native.scalarize.accesses import AffineAccess, load
+from plait.backends.native.scalarize.buffers import BufferContents
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import EQ, ROUTINE, SQRT, Routine, RoutineData
+from plait.backends.native.scalarize.pieces import Piece
 from plait.backends.native.scalarize.rules import rule
-from plait.backends.native.scalarize.tensors import Cells, Space, each
+from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
 
 LARGEST_UNROLLED = 8
 
-Matrix = list[list[Expr]]
+ExprMatrix = list[list[Expr]]
 
 
-class _Factors(NamedTuple):
+class _LuFactors(NamedTuple):
     """`lu` holds both triangles. `permute` reorders the rows of a matrix as pivoting did."""
 
-    lu: Matrix
+    lu: ExprMatrix
     sign: Expr
-    permute: Callable[[Matrix], Matrix]
+    permute: Callable[[ExprMatrix], ExprMatrix]
     swaps: Sequence[tuple[Expr, int, int]] = ()  # whether each pair of rows changed places
 
 
-def _buffer(a: Matrix) -> Expr:
+def _buffer(a: ExprMatrix) -> Expr:
     """The matrix in memory, row after row."""
-    cells = [x for row in a for x in row]
-    first = cells[0]
-    pieces = [Piece(x, Place(i)) for i, x in enumerate(cells)]
-    return Contents(first.algebra, first.dtype, len(cells), pieces).buffer(varying=True)
+    exprs = [x for row in a for x in row]
+    first = exprs[0]
+    pieces = [Piece(x, AffineAccess(i)) for i, x in enumerate(exprs)]
+    return BufferContents(first.builder, first.dtype, len(exprs), pieces).buffer(varying=True)
 
 
-def _call(routine: RoutineData, *buffers: Expr) -> Expr:
-    return buffers[0].algebra.make(ROUTINE, buffers, buffers[0].dtype, routine, 0)
+def _routine(routine: RoutineData, *buffers: Expr) -> Expr:
+    return buffers[0].builder.intern(ROUTINE, buffers, buffers[0].dtype, routine, 0)
 
 
-def _matrix(buffer: Expr, rows: int, columns: int) -> Matrix:
-    return [[load(buffer, Place(i * columns + j)) for j in range(columns)] for i in range(rows)]
+def _matrix(buffer: Expr, rows: int, columns: int) -> ExprMatrix:
+    return [
+        [load(buffer, AffineAccess(i * columns + j)) for j in range(columns)] for i in range(rows)
+    ]
 
 
-def _is_looped(*matrices: Matrix) -> bool:
-    cells = [x for a in matrices for row in a for x in row]
+def _is_looped(*matrices: ExprMatrix) -> bool:
+    exprs = [x for a in matrices for row in a for x in row]
     is_large = len(matrices[0]) > LARGEST_UNROLLED
-    return is_large and any(x.varying for x in cells) and not any(x.axes for x in cells)
+    return is_large and any(x.varying for x in exprs) and not any(x.axes for x in exprs)
 
 
 def _exchanged(test: Expr, a: list[Expr], b: list[Expr]) -> tuple[list[Expr], list[Expr]]:
     return [test.where(y, x) for x, y in zip(a, b)], [test.where(x, y) for x, y in zip(a, b)]
 
 
-def _factorise(a: Matrix) -> _Factors:
+def _factorise(a: ExprMatrix) -> _LuFactors:
     n = len(a)
     if _is_looped(a):
         # The result holds the factors, each step's pivot row, and the permutation's sign.
-        lu = _call(RoutineData(Routine.LU, n * n + n + 1, n), _buffer(a))
+        lu = _routine(RoutineData(Routine.LU, n * n + n + 1, n), _buffer(a))
 
-        def permute_looped(b: Matrix) -> Matrix:
+        def permute_looped(b: ExprMatrix) -> ExprMatrix:
             m = len(b[0])
-            return _matrix(_call(RoutineData(Routine.PERMUTE, n * m, n, m), lu, _buffer(b)), n, m)
+            return _matrix(
+                _routine(RoutineData(Routine.PERMUTE, n * m, n, m), lu, _buffer(b)), n, m
+            )
 
-        return _Factors(_matrix(lu, n, n), load(lu, Place(n * n + n)), permute_looped)
+        return _LuFactors(_matrix(lu, n, n), load(lu, AffineAccess(n * n + n)), permute_looped)
 
     a, sign, swaps = list(a), a[0][0].like(1), []
     for k in range(n - 1):
@@ -84,21 +90,21 @@ def _factorise(a: Matrix) -> _Factors:
             rest = [x - factor * y for x, y in zip(a[i][k + 1 :], a[k][k + 1 :])]
             a[i] = [*a[i][:k], factor, *rest]
 
-    return _Factors(a, sign, functools.partial(_swapped, swaps), swaps)
+    return _LuFactors(a, sign, functools.partial(_swapped, swaps), swaps)
 
 
-def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: Matrix) -> Matrix:
+def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: ExprMatrix) -> ExprMatrix:
     b = list(b)
     for test, k, i in swaps:
         b[k], b[i] = _exchanged(test, b[k], b[i])
     return b
 
 
-def _substitute(a: Matrix, b: Matrix, upper: bool, unit_diagonal: bool) -> Matrix:
+def _substitute(a: ExprMatrix, b: ExprMatrix, upper: bool, unit_diagonal: bool) -> ExprMatrix:
     n, m = len(b), len(b[0])
     if _is_looped(a, b):
         routine = RoutineData(Routine.SUBSTITUTE, n * m, n, m, upper, unit_diagonal)
-        return _matrix(_call(routine, _buffer(a), _buffer(b)), n, m)
+        return _matrix(_routine(routine, _buffer(a), _buffer(b)), n, m)
     x, order = list(b), list(range(n))[:: -1 if upper else 1]
     for done, k in enumerate(order, 1):
         if not unit_diagonal:
@@ -110,90 +116,96 @@ def _substitute(a: Matrix, b: Matrix, upper: bool, unit_diagonal: bool) -> Matri
 
 def _first_failure(failures: list[Expr]) -> Expr:
     """LAPACK's `info`."""
-    info = failures[0].algebra.const(0, I32)
+    info = failures[0].builder.const(0, I32)
     for k in reversed(range(len(failures))):
         info = failures[k].where(k + 1, info)
     return info
 
 
-def _transposed(a: Matrix) -> Matrix:
+def _transposed(a: ExprMatrix) -> ExprMatrix:
     return [list(column) for column in zip(*a)]
 
 
-def _diagonal(a: Matrix) -> list[Expr]:
+def _diagonal(a: ExprMatrix) -> list[Expr]:
     return [row[k] for k, row in enumerate(a)]
 
 
-def _solve(a: Matrix, b: Matrix) -> tuple[Matrix, Expr]:
+def _solve(a: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix, Expr]:
     lu, _, permute, _ = _factorise(a)
     x = _substitute(lu, _substitute(lu, permute(b), False, True), True, False)
     return x, _first_failure([pivot.apply(EQ, 0) for pivot in _diagonal(lu)])
 
 
-def _stacked(
-    space: Space,
-    step: Instruction,
-    operands: tuple[Cells, ...],
+def _for_each_matrix(
+    space: IndexSpace,
+    instruction: Instruction,
+    operands: tuple[ScalarizedTensor, ...],
     function: Callable[..., tuple[Any, ...]],
-) -> tuple[Cells, ...]:
+) -> tuple[ScalarizedTensor, ...]:
     """`function`, from matrices to matrices and numbers, over the leading axes."""
     rank = len(operands[0].axes)
     is_large = space.extent(operands[0].axes[-1]) > LARGEST_UNROLLED
     operands = tuple(space.unrolled(x, range(0 if is_large else rank - 2, rank)) for x in operands)
     model = operands[-1]
-    ranks = [len(result.axes) for result in step.results]
+    ranks = [len(result.axes) for result in instruction.results]
     arrays = [np.empty(model.array.shape[:rank], object) for rank in ranks]
     for at in np.ndindex(*model.array.shape[:-2]):
         for array, result in zip(arrays, function(*[x.array[at].tolist() for x in operands])):
             array[at] = result
     return tuple(
-        Cells(array, model.axes[: array.ndim], result.dtype)
-        for array, result in zip(arrays, step.results)
+        ScalarizedTensor(array, model.axes[: array.ndim], result.dtype)
+        for array, result in zip(arrays, instruction.results)
     )
 
 
 @rule
-def slogdet(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
-    def function(a: Matrix) -> tuple[Expr, Expr]:
+def slogdet(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    def function(a: ExprMatrix) -> tuple[Expr, Expr]:
         lu, sign, *_ = _factorise(a)
         signs = map(elementary.GENERAL["sign"], _diagonal(lu))
         logs = [elementary.log(abs(pivot)) for pivot in _diagonal(lu)]
         return functools.reduce(operator.mul, signs, sign), functools.reduce(operator.add, logs)
 
-    return _stacked(space, step, (a,), function)
+    return _for_each_matrix(space, instruction, (a,), function)
 
 
 @rule
-def det(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
-    def function(a: Matrix) -> tuple[Expr]:
+def det(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    def function(a: ExprMatrix) -> tuple[Expr]:
         lu, sign, *_ = _factorise(a)
         return (functools.reduce(operator.mul, _diagonal(lu), sign),)
 
-    return _stacked(space, step, (a,), function)
+    return _for_each_matrix(space, instruction, (a,), function)
 
 
 @rule
-def cofactors(space: Space, step: Instruction, *operands: Cells) -> tuple[Cells, ...]:
+def cofactors(
+    space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
     """Elimination makes the matrix triangular. Its minors are then short, and need no division."""
 
-    def function(a: Matrix, *directions: Matrix) -> tuple[Matrix]:
+    def function(a: ExprMatrix, *directions: ExprMatrix) -> tuple[ExprMatrix]:
         (lu, sign, permute, swaps), every = _factorise(a), tuple(range(len(a)))
-        turned = [_substitute(lu, permute(direction), False, True) for direction in directions]
-        algebra, dtype = sign.algebra, sign.dtype
+        eliminated = [_substitute(lu, permute(direction), False, True) for direction in directions]
+        builder, dtype = sign.builder, sign.dtype
 
         @functools.cache
         def minor(rows: tuple[int, ...], columns: tuple[int, ...], left: frozenset[int]) -> Expr:
             """Along its last row, differentiated in each direction that is `left`."""
             if len(left) > len(rows):
-                return algebra.zero(dtype)
+                return builder.zero(dtype)
             terms = [] if rows else [sign]
-            for place, column in enumerate(columns):
-                entries = [(turned[i][rows[-1]][column], left - {i}) for i in left]
+            for position, column in enumerate(columns):
+                entries = [(eliminated[i][rows[-1]][column], left - {i}) for i in left]
                 entries += [(lu[rows[-1]][column], left)] * (column >= rows[-1])
-                rest = rows[:-1], _without(columns, place)
-                flip = (-1) ** (len(rows) - 1 + place)
+                rest = rows[:-1], _without(columns, position)
+                flip = (-1) ** (len(rows) - 1 + position)
                 terms += [entry * minor(*rest, others) * flip for entry, others in entries]
-            return algebra.add_all(terms, dtype)
+            return builder.add_all(terms, dtype)
 
         wanted = frozenset(range(len(directions)))
         upper = [
@@ -202,35 +214,47 @@ def cofactors(space: Space, step: Instruction, *operands: Cells) -> tuple[Cells,
         ]
         return (_swapped(swaps[::-1], _substitute(_transposed(lu), upper, True, True)),)
 
-    return _stacked(space, step, operands, function)
+    return _for_each_matrix(space, instruction, operands, function)
 
 
-def _without(numbers: tuple[int, ...], place: int) -> tuple[int, ...]:
-    return numbers[:place] + numbers[place + 1 :]
-
-
-@rule
-def inverse(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
-    identity = each(lambda x: space.algebra.const(x, a.dtype), np.eye(space.extent(a.axes[-1])))
-    return _stacked(space, step, (a,), lambda a: _solve(a, identity.tolist()))
+def _without(numbers: tuple[int, ...], position: int) -> tuple[int, ...]:
+    return numbers[:position] + numbers[position + 1 :]
 
 
 @rule
-def solve(space: Space, step: Instruction, a: Cells, b: Cells) -> tuple[Cells, ...]:
-    return _stacked(space, step, (a, b), _solve)
+def inverse(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    identity = map_elements(
+        lambda x: space.builder.const(x, a.dtype), np.eye(space.extent(a.axes[-1]))
+    )
+    return _for_each_matrix(space, instruction, (a,), lambda a: _solve(a, identity.tolist()))
 
 
 @rule
-def triangular_solve(space: Space, step: Instruction, a: Cells, b: Cells) -> tuple[Cells, ...]:
-    return _stacked(space, step, (a, b), lambda a, b: (_substitute(a, b, *step.attributes),))
+def solve(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    return _for_each_matrix(space, instruction, (a, b), _solve)
 
 
 @rule
-def cholesky(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
-    def function(a: Matrix) -> tuple[Matrix, Expr]:
+def triangular_solve(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    return _for_each_matrix(
+        space, instruction, (a, b), lambda a, b: (_substitute(a, b, *instruction.attributes),)
+    )
+
+
+@rule
+def cholesky(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    def function(a: ExprMatrix) -> tuple[ExprMatrix, Expr]:
         n = len(a)
         if _is_looped(a):
-            a = _matrix(_call(RoutineData(Routine.CHOLESKY, n * n, n), _buffer(a)), n, n)
+            a = _matrix(_routine(RoutineData(Routine.CHOLESKY, n * n, n), _buffer(a)), n, n)
         else:
             for k in range(n):
                 root = a[k][k] = a[k][k].apply(SQRT)
@@ -241,12 +265,14 @@ def cholesky(space: Space, step: Instruction, a: Cells) -> tuple[Cells, ...]:
         lower = [[x if j <= i else x.like(0) for j, x in enumerate(row)] for i, row in enumerate(a)]
         return lower, _first_failure([~(root > 0) for root in _diagonal(a)])
 
-    return _stacked(space, step, (a,), function)
+    return _for_each_matrix(space, instruction, (a,), function)
 
 
 @rule
-def cholesky_solve(space: Space, step: Instruction, factor: Cells, b: Cells) -> tuple[Cells, ...]:
-    def function(lower: Matrix, b: Matrix) -> tuple[Matrix]:
+def cholesky_solve(
+    space: IndexSpace, instruction: Instruction, factor: ScalarizedTensor, b: ScalarizedTensor
+) -> tuple[ScalarizedTensor, ...]:
+    def function(lower: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix]:
         return (_substitute(_transposed(lower), _substitute(lower, b, False, False), True, False),)
 
-    return _stacked(space, step, (factor, b), function)
+    return _for_each_matrix(space, instruction, (factor, b), function)

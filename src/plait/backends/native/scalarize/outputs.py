@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from plait.backends.native.scalarize.buffers import Contents, Piece, Place, flattened, store
+from plait.backends.native.scalarize.accesses import AffineAccess
+from plait.backends.native.scalarize.buffers import BufferContents, store
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import (
     ACCUMULATE,
@@ -16,64 +17,65 @@ from plait.backends.native.scalarize.opcodes import (
     OuterOutputData,
     OutputData,
 )
-from plait.backends.native.scalarize.sums import outer_terms, product
+from plait.backends.native.scalarize.pieces import Piece, split_nested_pieces
+from plait.backends.native.scalarize.sums import multiply_all, outer_terms
 
 
-def exports(
-    contents: Contents, number: int, varying: bool, is_summed: bool, direct: bool
+def output_expressions(
+    contents: BufferContents, number: int, varying: bool, is_summed: bool, direct: bool
 ) -> Iterator[Expr]:
     """The expressions that write an output. Outer products need `direct` access to its rows."""
-    algebra, dtype = contents.algebra, contents.dtype
-    staged, matrices = [], []
-    for piece in flattened(contents.pieces):
+    builder, dtype = contents.builder, contents.dtype
+    stored, matrices = [], []
+    for piece in split_nested_pieces(contents.pieces):
         outer = _as_outer(piece, number, is_summed) if varying and direct else None
         if outer is None:
-            staged.append(piece)
+            stored.append(piece)
         else:
-            matrices.append((piece.place.offset, algebra.volume(piece.place.axes)))
+            matrices.append((piece.access.offset, builder.volume(piece.access.axes)))
             yield outer
     start = 0
     for stop, skipped in [*sorted(matrices), (contents.size, 0)]:
         pieces = [
-            Piece(value, Place(place.offset - start, place.strides))
-            for value, place, _ in staged
-            if start <= place.offset < stop
+            Piece(value, AffineAccess(access.offset - start, access.strides))
+            for value, access, _ in stored
+            if start <= access.offset < stop
         ]
         if stop > start:
-            covered = sum(algebra.volume(piece.place.axes) for piece in pieces)
+            covered = sum(builder.volume(piece.access.axes) for piece in pieces)
             stores = tuple(store(p, varying, ACCUMULATE if is_summed else STORE) for p in pieces)
-            packing = AllocationData(stop - start, covered < stop - start and not is_summed)
-            pack = algebra.new(ALLOCATION, stores, packing, dtype, 0, varying)
-            yield algebra.new(
-                OUTPUT, (pack,), OutputData(number, start, is_summed), dtype, 0, varying
+            data = AllocationData(stop - start, covered < stop - start and not is_summed)
+            allocation = builder.create(ALLOCATION, stores, data, dtype, 0, varying)
+            yield builder.create(
+                OUTPUT, (allocation,), OutputData(number, start, is_summed), dtype, 0, varying
             )
         start = stop + skipped
 
 
 def _as_outer(piece: Piece, number: int, is_summed: bool) -> Expr | None:
-    value, place, _ = piece
-    algebra = value.algebra
-    if len(place.strides) != 2 or value.axes != place.axes:
+    value, access, _ = piece
+    builder = value.builder
+    if len(access.strides) != 2 or value.axes != access.axes:
         return None
-    (column, step), (row, pitch) = sorted(place.strides, key=lambda pair: pair[1])
+    (column, step), (row, pitch) = sorted(access.strides, key=lambda pair: pair[1])
     terms = outer_terms(value)
-    if terms is None or (step, pitch) != (1, algebra.lengths[column]):
+    if terms is None or (step, pitch) != (1, builder.lengths[column]):
         return None
     pairs = []
     for factors, summed in terms:
-        down = product(x for x in factors if x.axes >> row & 1)
-        across = product(x for x in factors if x.axes >> column & 1)
+        left = multiply_all(x for x in factors if x.axes >> row & 1)
+        right = multiply_all(x for x in factors if x.axes >> column & 1)
         if rest := [x for x in factors if not x.axes & value.axes]:
-            if algebra.volume(down.axes) < algebra.volume(across.axes):
-                down = product([*rest, down])
+            if builder.volume(left.axes) < builder.volume(right.axes):
+                left = multiply_all([*rest, left])
             else:
-                across = product([*rest, across])
-        if (down.axes | across.axes) & ~value.axes != summed:
+                right = multiply_all([*rest, right])
+        if (left.axes | right.axes) & ~value.axes != summed:
             return None
-        pairs.append((down, across))
-    args = tuple(_in_lanes(x) for pair in _merged_pairs(pairs) for x in pair)
-    outer = OuterOutputData(number, place.offset, is_summed, row, column)
-    return algebra.new(OUTER_OUTPUT, args, outer, value.dtype, 0, True)
+        pairs.append((left, right))
+    args = tuple(_as_varying(x) for pair in _merged_pairs(pairs) for x in pair)
+    outer = OuterOutputData(number, access.offset, is_summed, row, column)
+    return builder.create(OUTER_OUTPUT, args, outer, value.dtype, 0, True)
 
 
 def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
@@ -82,11 +84,11 @@ def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
         partners: dict[tuple[Expr, int], list[Expr]] = {}
         for x, y in pairs:
             if x.op is SCALE:
-                x, y = x.args[0], y.algebra.scale(x.data, y)
+                x, y = x.args[0], y.builder.scale(x.data, y)
             partners.setdefault((x, y.axes), []).append(y)
-        pairs = [(x.algebra.add_all(ys, x.dtype), x) for (x, _), ys in partners.items()]
+        pairs = [(x.builder.add_all(ys, x.dtype), x) for (x, _), ys in partners.items()]
     return pairs
 
 
-def _in_lanes(x: Expr) -> Expr:
-    return x if x.varying else x.algebra.make(COPY, (x,), x.dtype, varying=True)
+def _as_varying(x: Expr) -> Expr:
+    return x if x.varying else x.builder.intern(COPY, (x,), x.dtype, varying=True)

@@ -8,11 +8,18 @@ import numpy as np
 
 from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, ElementType, Instruction
 from plait.backends.native.scalarize import elementary
-from plait.backends.native.scalarize.buffers import Contents, Piece, Place
-from plait.backends.native.scalarize.expr import Expr, split
+from plait.backends.native.scalarize.accesses import AffineAccess
+from plait.backends.native.scalarize.buffers import BufferContents
+from plait.backends.native.scalarize.expr import Expr, split_scale
 from plait.backends.native.scalarize.opcodes import EQ, NE, REDUCE_MAX, REDUCE_MIN, STRUCTURAL_CONST
+from plait.backends.native.scalarize.pieces import Piece
 from plait.backends.native.scalarize.sums import loop_sum, sum_of_products
-from plait.backends.native.scalarize.tensors import Cells, Space, each, filled
+from plait.backends.native.scalarize.tensors import (
+    IndexSpace,
+    ScalarizedTensor,
+    boxed,
+    map_elements,
+)
 
 # A rule returns, for each result, cells of the right shape or an array along the result's axes.
 Rule = Callable[..., Any]
@@ -26,72 +33,81 @@ def rule(function: Rule) -> Rule:
     return function
 
 
-def _number(space: Space, text: str, dtype: ElementType) -> Expr:
-    return space.algebra.const((float if dtype in FLOATS else int)(text), dtype)
+def _number(space: IndexSpace, text: str, dtype: ElementType) -> Expr:
+    return space.builder.const((float if dtype in FLOATS else int)(text), dtype)
 
 
 @rule
-def literal(space: Space, step: Instruction) -> np.ndarray:
-    return filled(_number(space, step.attributes[0], step.results[0].dtype), 0)
+def literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+    return boxed(_number(space, instruction.attributes[0], instruction.results[0].dtype), 0)
 
 
 @rule
-def table(space: Space, step: Instruction) -> Cells:
-    _, axes, dtype = step.results[0]
-    pieces = [Piece(_number(space, x, dtype), Place(i)) for i, x in enumerate(step.attributes)]
-    return space.read(Contents(space.algebra, dtype, len(pieces), pieces).read, axes, dtype)
+def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
+    _, axes, dtype = instruction.results[0]
+    pieces = [
+        Piece(_number(space, x, dtype), AffineAccess(i))
+        for i, x in enumerate(instruction.attributes)
+    ]
+    return space.read(BufferContents(space.builder, dtype, len(pieces), pieces).read, axes, dtype)
 
 
 @rule
-def zero(space: Space, step: Instruction) -> np.ndarray:
-    return filled(space.algebra.zero(step.results[0].dtype), 0)
+def zero(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+    return boxed(space.builder.zero(instruction.results[0].dtype), 0)
 
 
 @rule
-def basis(space: Space, step: Instruction) -> np.ndarray:
-    _, axes, dtype = step.results[0]
-    one, nothing = space.algebra.const(1, dtype, STRUCTURAL_CONST), space.algebra.zero(dtype)
+def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+    _, axes, dtype = instruction.results[0]
+    one, zero_element = space.builder.const(1, dtype, STRUCTURAL_CONST), space.builder.zero(dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes)
-    return each(lambda i, j: i.apply(EQ, j).where(one, nothing), rows, columns)
+    return map_elements(lambda i, j: i.apply(EQ, j).where(one, zero_element), rows, columns)
 
 
 @rule
-def iota(space: Space, step: Instruction) -> np.ndarray:
-    axes = step.results[0].axes
+def iota(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+    axes = instruction.results[0].axes
     return space.positions(axes[0], axes)
 
 
 @rule
-def pointwise(space: Space, step: Instruction, *operands: Cells) -> np.ndarray:
-    return each(_FUNCTIONS[step.attributes[0]], *[x.array for x in operands])
+def pointwise(
+    space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
+) -> np.ndarray:
+    return map_elements(_FUNCTIONS[instruction.attributes[0]], *[x.array for x in operands])
 
 
 @rule
-def shared_division(space: Space, step: Instruction, a: Cells, b: Cells) -> np.ndarray:
+def shared_division(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
+) -> np.ndarray:
     def quotient(x: Expr, y: Expr) -> Expr:
         is_repeated = b.array.size < a.array.size or x.axes & ~y.axes or not y.varying
         return x * (1 / y) if is_repeated else x / y
 
-    return each(quotient, a.array, b.array)
+    return map_elements(quotient, a.array, b.array)
 
 
 @rule
-def power(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    return each(lambda cell: elementary.power(cell, *step.attributes), x.array)
+def power(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    return map_elements(lambda expr: elementary.power(expr, *instruction.attributes), x.array)
 
 
 @rule
-def cast(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    return each(lambda cell: space.algebra.cast(cell, step.results[0].dtype), x.array)
+def cast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    return map_elements(
+        lambda expr: space.builder.cast(expr, instruction.results[0].dtype), x.array
+    )
 
 
 @rule
-def broadcast(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    return space.aligned(x, step.results[0].axes)
+def broadcast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    return space.aligned(x, instruction.results[0].axes)
 
 
 @rule
-def reshape(space: Space, step: Instruction, x: Cells) -> Cells:
+def reshape(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     return x
 
 
@@ -99,8 +115,8 @@ RULES["copy"] = reshape
 
 
 @rule
-def slice_(space: Space, step: Instruction, x: Cells) -> Any:
-    (dim, start, stride), axes = step.attributes, step.results[0].axes
+def slice_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Any:
+    (dim, start, stride), axes = instruction.attributes, instruction.results[0].axes
     if not space.loops_among((x.axes[dim], axes[dim])):
         return space.full(x).take(start + stride * np.arange(space.extent(axes[dim])), dim)
     strides = space.dense_strides(x.axes)
@@ -110,35 +126,40 @@ def slice_(space: Space, step: Instruction, x: Cells) -> Any:
 
 
 @rule
-def flip(space: Space, step: Instruction, x: Cells) -> Cells:
+def flip(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     strides, offset = space.dense_strides(x.axes), 0
-    for dim in step.attributes:
+    for dim in instruction.attributes:
         offset += (space.extent(x.axes[dim]) - 1) * strides[dim]
         strides[dim] *= -1
-    return space.read(space.contents(x).read, step.results[0].axes, x.dtype, strides, offset)
+    return space.read(space.contents(x).read, instruction.results[0].axes, x.dtype, strides, offset)
 
 
 @rule
-def diagonal(space: Space, step: Instruction, x: Cells) -> Cells:
+def diagonal(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     *strides, row, column = space.dense_strides(x.axes)
-    axes = step.results[0].axes
+    axes = instruction.results[0].axes
     return space.read(space.contents(x).read, axes, x.dtype, [*strides, row + column])
 
 
 @rule
-def embed(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    axes, nothing = step.results[0].axes, space.algebra.zero(x.dtype)
+def embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    axes, zero_element = instruction.results[0].axes, space.builder.zero(x.dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes[-2:])
-    return each(
-        lambda i, j, cell: i.apply(EQ, j).where(cell, nothing), rows, columns, x.array[..., None]
+    return map_elements(
+        lambda i, j, expr: i.apply(EQ, j).where(expr, zero_element),
+        rows,
+        columns,
+        x.array[..., None],
     )
 
 
-def _joined(space: Space, axes: Axes, dim: int, parts: list[tuple[Cells, int, int]]) -> np.ndarray:
+def _joined(
+    space: IndexSpace, axes: Axes, dim: int, parts: list[tuple[ScalarizedTensor, int, int]]
+) -> np.ndarray:
     """Each part at its start and stride along `dim`, with structural zeros between them."""
     dtype = parts[0][0].dtype
     if not space.loops_among([axes[dim], *[x.axes[dim] for x, _, _ in parts]]):
-        array = np.tile(filled(space.algebra.zero(dtype), len(axes)), space.shape(axes))
+        array = np.tile(boxed(space.builder.zero(dtype), len(axes)), space.shape(axes))
         for x, start, stride in parts:
             window = slice(start, start + stride * space.extent(x.axes[dim]), stride)
             array[(*[slice(None)] * dim, window)] = x.array
@@ -154,192 +175,236 @@ def _joined(space: Space, axes: Axes, dim: int, parts: list[tuple[Cells, int, in
         index = tuple(at.get(d, slice(None)) for d in range(len(axes)))
         pieces = []
         for x, start, stride in parts:
-            part = Cells(space.full(x)[index], tuple(x.axes[d] for d in own), dtype)
+            part = ScalarizedTensor(space.full(x)[index], tuple(x.axes[d] for d in own), dtype)
             strides = [*dense[:inner], dense[inner] * stride, *dense[inner + 1 :]]
             pieces += space.pieces(part, strides, start * dense[inner])
-        contents = Contents(space.algebra, dtype, space.size(own_axes), pieces)
+        contents = BufferContents(space.builder, dtype, space.size(own_axes), pieces)
         array[index] = space.read(contents.read, own_axes, dtype).array
     return array
 
 
 @rule
-def pad(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    dim, start, stride = step.attributes
-    return _joined(space, step.results[0].axes, dim, [(x, start, stride)])
+def pad(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    dim, start, stride = instruction.attributes
+    return _joined(space, instruction.results[0].axes, dim, [(x, start, stride)])
 
 
 @rule
-def concat(space: Space, step: Instruction, *operands: Cells) -> np.ndarray:
-    (dim,) = step.attributes
+def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor) -> np.ndarray:
+    (dim,) = instruction.attributes
     starts = np.cumsum([0, *[space.extent(x.axes[dim]) for x in operands]]).tolist()
     return _joined(
-        space, step.results[0].axes, dim, [(x, at, 1) for x, at in zip(operands, starts)]
+        space, instruction.results[0].axes, dim, [(x, at, 1) for x, at in zip(operands, starts)]
     )
 
 
 @rule
-def update(space: Space, step: Instruction, base: Cells, new: Cells) -> np.ndarray:
-    marks = Cells(filled(space.algebra.const(True, BOOL), len(new.axes)), new.axes, BOOL)
-    return each(Expr.where, pad(space, step, marks), pad(space, step, new), base.array)
+def update(
+    space: IndexSpace, instruction: Instruction, base: ScalarizedTensor, new: ScalarizedTensor
+) -> np.ndarray:
+    marks = ScalarizedTensor(boxed(space.builder.const(True, BOOL), len(new.axes)), new.axes, BOOL)
+    return map_elements(
+        Expr.where, pad(space, instruction, marks), pad(space, instruction, new), base.array
+    )
 
 
 def _reduced(
-    space: Space, operands: list[Cells], axes: Axes, combine: Callable[..., Expr]
+    space: IndexSpace, operands: list[ScalarizedTensor], axes: Axes, combine: Callable[..., Expr]
 ) -> np.ndarray:
     """`combine(loops, *cells)` for each result, given its operands' cells along the other axes."""
-    gone = tuple(dict.fromkeys(axis for x in operands for axis in x.axes if axis not in axes))
-    arrays = [space.aligned(x, axes + gone) for x in operands]
+    reduced_axes = tuple(
+        dict.fromkeys(axis for x in operands for axis in x.axes if axis not in axes)
+    )
+    arrays = [space.aligned(x, axes + reduced_axes) for x in operands]
     shape = np.broadcast_shapes(*[array.shape[: len(axes)] for array in arrays])
     rows = [
-        np.broadcast_to(array, shape + space.shape(gone)).reshape(np.prod(shape, dtype=int), -1)
+        np.broadcast_to(array, shape + space.shape(reduced_axes)).reshape(
+            np.prod(shape, dtype=int), -1
+        )
         for array in arrays
     ]
-    loops, result = space.loops_among(gone), np.empty(len(rows[0]), object)
-    for i, cells in enumerate(zip(*[row.tolist() for row in rows])):
-        result[i] = combine(loops, *cells)
+    loops, result = space.loops_among(reduced_axes), np.empty(len(rows[0]), object)
+    for i, exprs in enumerate(zip(*[row.tolist() for row in rows])):
+        result[i] = combine(loops, *exprs)
     return result.reshape(shape)
 
 
 @rule
-def sum_(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    def combine(loops: int, cells: list[Expr]) -> Expr:
-        return loop_sum(space.algebra.add_all(cells, x.dtype), loops)
+def sum_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    def combine(loops: int, exprs: list[Expr]) -> Expr:
+        return loop_sum(space.builder.add_all(exprs, x.dtype), loops)
 
-    return _reduced(space, [x], step.results[0].axes, combine)
+    return _reduced(space, [x], instruction.results[0].axes, combine)
 
 
 @rule
-def contract(space: Space, step: Instruction, a: Cells, b: Cells) -> np.ndarray:
-    algebra = space.algebra
+def contract(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
+) -> np.ndarray:
+    builder = space.builder
 
     def combine(loops: int, left: list[Expr], right: list[Expr]) -> Expr:
         pairs = [(x, y) for x, y in zip(left, right) if not (x.is_zero or y.is_zero)]
-        return sum_of_products(algebra, _grouped(pairs), loops, a.dtype)
+        return sum_of_products(builder, _with_common_factors(pairs), loops, a.dtype)
 
-    return _reduced(space, [a, b], step.results[0].axes, combine)
+    return _reduced(space, [a, b], instruction.results[0].axes, combine)
 
 
-def _grouped(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
+def _with_common_factors(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
     """The same sum of products, with each repeated factor taken out."""
     for _ in range(2):
         partners: dict[Expr, list[Expr]] = {}
         for x, y in pairs:
-            factor, base = split(x)
-            partners.setdefault(base, []).append(y.algebra.scale(factor, y))
+            factor, base = split_scale(x)
+            partners.setdefault(base, []).append(y.builder.scale(factor, y))
         pairs = [
-            (ys[0] if len(ys) == 1 else x.algebra.add_all(ys, x.dtype), x)
+            (ys[0] if len(ys) == 1 else x.builder.add_all(ys, x.dtype), x)
             for x, ys in partners.items()
         ]
     return pairs
 
 
-def _extreme(largest: bool, loops: int, cells: list[Expr]) -> Expr:
-    x = functools.reduce(elementary.maximum if largest else elementary.minimum, cells)
+def _extreme(largest: bool, loops: int, exprs: list[Expr]) -> Expr:
+    x = functools.reduce(elementary.maximum if largest else elementary.minimum, exprs)
     if loops := loops & x.axes:
-        return x.algebra.make(
+        return x.builder.intern(
             REDUCE_MAX if largest else REDUCE_MIN, (x,), x.dtype, loops, x.axes & ~loops
         )
     return x
 
 
 @rule
-def extremum(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    return _reduced(space, [x], step.results[0].axes, functools.partial(_extreme, *step.attributes))
-
-
-@rule
-def arg_extremum(space: Space, step: Instruction, x: Cells) -> np.ndarray:
-    (dim, largest), axes = step.attributes, step.results[0].axes
-    best = np.expand_dims(_reduced(space, [x], axes, functools.partial(_extreme, largest)), dim)
-
-    def candidate(cell: Expr, winner: Expr, position: Expr) -> Expr:
-        wins = cell.apply(EQ, winner) | cell.apply(NE, cell)
-        return wins.where(position, space.extent(x.axes[dim]))
-
-    candidates = each(candidate, x.array, best, space.positions(x.axes[dim], x.axes))
+def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return _reduced(
-        space, [Cells(candidates, x.axes, I64)], axes, functools.partial(_extreme, False)
+        space,
+        [x],
+        instruction.results[0].axes,
+        functools.partial(_extreme, *instruction.attributes),
     )
 
 
 @rule
-def cumsum(space: Space, step: Instruction, x: Cells) -> Cells:
-    dim, reverse = step.attributes
+def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    (dim, largest), axes = instruction.attributes, instruction.results[0].axes
+    best = np.expand_dims(_reduced(space, [x], axes, functools.partial(_extreme, largest)), dim)
+
+    def candidate(expr: Expr, winner: Expr, position: Expr) -> Expr:
+        wins = expr.apply(EQ, winner) | expr.apply(NE, expr)
+        return wins.where(position, space.extent(x.axes[dim]))
+
+    candidates = map_elements(candidate, x.array, best, space.positions(x.axes[dim], x.axes))
+    return _reduced(
+        space, [ScalarizedTensor(candidates, x.axes, I64)], axes, functools.partial(_extreme, False)
+    )
+
+
+@rule
+def cumsum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
+    dim, reverse = instruction.attributes
     x = space.unrolled(x, [dim])
     flipped = (dim,) if reverse else ()
     return x._replace(array=np.flip(np.flip(x.array, flipped).cumsum(dim), flipped))
 
 
 def _indexing(
-    space: Space, table: Axes, picked: Axes, shared: int, indices: tuple[Cells, ...]
+    space: IndexSpace, table: Axes, picked: Axes, shared: int, indices: tuple[ScalarizedTensor, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each picked cell, its place in the dense table, and how far the indices shift it."""
     dense, picks = space.dense_strides(table), len(indices[0].axes)
     strides = [*dense[:shared], *[0] * (picks - shared), *dense[shared + len(indices) :]]
 
-    def shift(*cells: Expr) -> Expr:
-        total = space.algebra.const(0, I64)
-        for dim, index in enumerate(cells, shared):
+    def dynamic_offset(*exprs: Expr) -> Expr:
+        total = space.builder.const(0, I64)
+        for dim, index in enumerate(exprs, shared):
             length = space.extent(table[dim])
             index = (index < 0).where(index + length, index)
             is_outside = (index < 0) | (index > length - 1)
-            space.algebra.faults.append(is_outside)
+            space.builder.bailouts.append(is_outside)
             total += is_outside.where(0, index) * dense[dim]
         return total
 
-    shifts = each(shift, *[index.array for index in indices])
-    return space.places(picked, strides), shifts[(..., *[None] * (len(picked) - picks))]
+    dynamic_offsets = map_elements(dynamic_offset, *[index.array for index in indices])
+    return space.accesses(picked, strides), dynamic_offsets[(..., *[None] * (len(picked) - picks))]
 
 
-def _moved(place: Place, shift: Expr) -> tuple[Place, Expr | None]:
-    if shift.is_constant:
-        return place._replace(offset=place.offset + shift.data), None
-    return place, shift
+def _with_offset_folded(
+    access: AffineAccess, dynamic_offset: Expr
+) -> tuple[AffineAccess, Expr | None]:
+    if dynamic_offset.is_constant:
+        return access._replace(offset=access.offset + dynamic_offset.data), None
+    return access, dynamic_offset
 
 
 @rule
-def gather(space: Space, step: Instruction, table: Cells, *indices: Cells) -> np.ndarray:
+def gather(
+    space: IndexSpace, instruction: Instruction, table: ScalarizedTensor, *indices: ScalarizedTensor
+) -> np.ndarray:
     contents = space.contents(table)
-    places, shifts = _indexing(space, table.axes, step.results[0].axes, step.attributes[0], indices)
-    return each(lambda place, shift: contents.read(*_moved(place, shift)), places, shifts)
+    accesses, dynamic_offsets = _indexing(
+        space, table.axes, instruction.results[0].axes, instruction.attributes[0], indices
+    )
+    return map_elements(
+        lambda access, dynamic_offset: contents.read(*_with_offset_folded(access, dynamic_offset)),
+        accesses,
+        dynamic_offsets,
+    )
 
 
 @rule
-def scatter_add(space: Space, step: Instruction, picked: Cells, *indices: Cells) -> Cells:
-    (shared,), axes = step.attributes, step.results[0].axes
-    places, shifts = _indexing(space, axes, picked.axes, shared, indices)
+def scatter_add(
+    space: IndexSpace,
+    instruction: Instruction,
+    picked: ScalarizedTensor,
+    *indices: ScalarizedTensor,
+) -> ScalarizedTensor:
+    (shared,), axes = instruction.attributes, instruction.results[0].axes
+    accesses, dynamic_offsets = _indexing(space, axes, picked.axes, shared, indices)
     picks = space.loops_among(indices[0].axes[shared:])
-    cells = zip(*[x.flat for x in np.broadcast_arrays(picked.array, places, shifts)])
-    if picks or not all(shift.is_constant for shift in shifts.flat):
+    exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, dynamic_offsets)])
+    if picks or not all(dynamic_offset.is_constant for dynamic_offset in dynamic_offsets.flat):
         # A store runs over the axes of its place, so the picks are named there, with no stride.
-        still = tuple((axis, 0) for axis in picked.axes if picks >> axis & 1)
-        pieces = [Piece(x, Place(at.offset, at.strides + still), shift) for x, at, shift in cells]
+        pick_strides = tuple((axis, 0) for axis in picked.axes if picks >> axis & 1)
+        pieces = [
+            Piece(x, AffineAccess(at.offset, at.strides + pick_strides), dynamic_offset)
+            for x, at, dynamic_offset in exprs
+        ]
     else:
-        landing: dict[Place, list[Expr]] = {}
-        for x, place, shift in cells:
-            landing.setdefault(_moved(place, shift)[0], []).append(x)
-        pieces = [Piece(space.algebra.add_all(xs, picked.dtype), at) for at, xs in landing.items()]
-    contents = Contents(space.algebra, picked.dtype, space.size(axes), pieces)
+        by_access: dict[AffineAccess, list[Expr]] = {}
+        for x, access, dynamic_offset in exprs:
+            by_access.setdefault(_with_offset_folded(access, dynamic_offset)[0], []).append(x)
+        pieces = [
+            Piece(space.builder.add_all(xs, picked.dtype), at) for at, xs in by_access.items()
+        ]
+    contents = BufferContents(space.builder, picked.dtype, space.size(axes), pieces)
     return space.read(contents.read, axes, picked.dtype)
 
 
 @rule
 def scatter(
-    space: Space, step: Instruction, table: Cells, picked: Cells, *indices: Cells
+    space: IndexSpace,
+    instruction: Instruction,
+    table: ScalarizedTensor,
+    picked: ScalarizedTensor,
+    *indices: ScalarizedTensor,
 ) -> np.ndarray:
     """One selection over the whole table for each pick, so planning allows only a few."""
-    (shared,), picks = step.attributes, range(step.attributes[0], len(indices[0].axes))
+    (shared,), picks = (
+        instruction.attributes,
+        range(instruction.attributes[0], len(indices[0].axes)),
+    )
     _indexing(space, table.axes, picked.axes, shared, indices)
     values = space.unrolled(picked, picks).array
     wanted = [space.unrolled(index, picks).array for index in indices]
     result, front = table.array, (slice(None),) * shared
     for pick in np.ndindex(*wanted[0].shape[shared:]):
-        hit = filled(space.algebra.const(True, BOOL), 0)
+        hit = boxed(space.builder.const(True, BOOL), 0)
         for axis, index in zip(table.axes[shared:], wanted):
             at = index[(*front, *pick, ..., *[None] * (len(table.axes) - shared))]
-            hit = each(_also_hits, hit, at, space.positions(axis, table.axes), space.extent(axis))
+            hit = map_elements(
+                _also_hits, hit, at, space.positions(axis, table.axes), space.extent(axis)
+            )
         new = values[(*front, *pick, *[None] * len(indices), ...)]
-        result = each(Expr.where, hit, new, result)
+        result = map_elements(Expr.where, hit, new, result)
     return result
 
 
@@ -348,6 +413,6 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 
 
 @rule
-def check(space: Space, step: Instruction, x: Cells) -> tuple[()]:
-    space.algebra.faults += [cell.apply(step.attributes[0], 0) for cell in x.array.flat]
+def check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
+    space.builder.bailouts += [expr.apply(instruction.attributes[0], 0) for expr in x.array.flat]
     return ()

@@ -10,32 +10,33 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import F32, F64, FLOATS, ElementType
-from plait.backends.native.scalarize.buffers import Place, piecewise, substituted
-from plait.backends.native.scalarize.expr import Algebra, Expr, members, split
+from plait.backends.native.scalarize.accesses import AffineAccess, reindexed
+from plait.backends.native.scalarize.expr import Expr, ExprBuilder, axes_in, split_scale
 from plait.backends.native.scalarize.opcodes import ADD, DIV, MUL, REDUCE_SUM, SCALE
+from plait.backends.native.scalarize.pieces import pieces_along
 
 _MOST_TERMS = 256
 # A sum that is smaller than its terms by this factor has lost half its digits.
 _CANCELLED = {F32: 2.0**-12, F64: 2.0**-26}
 
 
-class Term(NamedTuple):
+class SummedProduct(NamedTuple):
     """The product of `factors`, summed over the axes `summed`."""
 
     factors: tuple[Expr, ...]
     summed: int = 0
 
 
-def product(factors: Iterable[Expr]) -> Expr:
+def multiply_all(factors: Iterable[Expr]) -> Expr:
     """Factors with fewer axes are multiplied first, outside the loops of the others."""
     return functools.reduce(operator.mul, sorted(factors, key=lambda x: x.axes.bit_count()))
 
 
-def outer_terms(x: Expr) -> list[Term] | None:
+def outer_terms(x: Expr) -> list[SummedProduct] | None:
     """`x` as a sum of products whose factors each lack one of its axes, if it is one."""
     if x.axes.bit_count() < 2 or x.dtype not in FLOATS:
         return None
-    known: dict[Expr, list[Term] | None] = x.algebra.shared("outer terms", dict)
+    known: dict[Expr, list[SummedProduct] | None] = x.builder.memoized("outer terms", dict)
     stack = [x]  # a long sum is too deep for recursion
     while x not in known:
         node = stack[-1]
@@ -47,16 +48,16 @@ def outer_terms(x: Expr) -> list[Term] | None:
     return known[x]
 
 
-def _expand(x: Expr, known: dict[Expr, list[Term] | None]) -> list[Term] | None:
-    def terms(arg: Expr) -> list[Term] | None:
-        return known[arg] if arg.axes == x.axes else [Term((arg,))]
+def _expand(x: Expr, known: dict[Expr, list[SummedProduct] | None]) -> list[SummedProduct] | None:
+    def terms(arg: Expr) -> list[SummedProduct] | None:
+        return known[arg] if arg.axes == x.axes else [SummedProduct((arg,))]
 
     if x.op is SCALE:
-        return _multiplied([Term((x.like(x.data),))], terms(x.args[0]))
+        return _multiplied([SummedProduct((x.like(x.data),))], terms(x.args[0]))
     if x.op is MUL:
         return _multiplied(*map(terms, x.args))
     if x.op is DIV and x.args[1].axes != x.axes:
-        return _multiplied([Term((1 / x.args[1],))], terms(x.args[0]))
+        return _multiplied([SummedProduct((1 / x.args[1],))], terms(x.args[0]))
     # Expanding the square of `a[i] - b[j]` would cancel badly, so terms must have all the axes.
     if x.op is ADD and x.args[0].axes == x.args[1].axes:
         first, second = map(terms, x.args)
@@ -65,7 +66,7 @@ def _expand(x: Expr, known: dict[Expr, list[Term] | None]) -> list[Term] | None:
         body = x.args[0]
         factors = body.args if body.op is MUL else (body,)
         if all(factor.axes & x.axes != x.axes for factor in factors):
-            return [Term(factors, x.data)]
+            return [SummedProduct(factors, x.data)]
     return None
 
 
@@ -73,48 +74,52 @@ def _axes_of(factors: Iterable[Expr]) -> int:
     return functools.reduce(operator.or_, (factor.axes for factor in factors), 0)
 
 
-def _multiplied(left: list[Term] | None, right: list[Term] | None) -> list[Term] | None:
+def _multiplied(
+    left: list[SummedProduct] | None, right: list[SummedProduct] | None
+) -> list[SummedProduct] | None:
     if not left or not right or len(left) * len(right) > _MOST_TERMS:
         return None
     return [_times(a, b) for a in left for b in right]
 
 
-def _times(a: Term, b: Term) -> Term:
+def _times(a: SummedProduct, b: SummedProduct) -> SummedProduct:
     a = _renamed(a, a.summed & _axes_of(b.factors), _axes_of(a.factors + b.factors))
     b = _renamed(b, b.summed & _axes_of(a.factors), _axes_of(a.factors + b.factors))
-    return Term(a.factors + b.factors, a.summed | b.summed)
+    return SummedProduct(a.factors + b.factors, a.summed | b.summed)
 
 
-def _renamed(term: Term, axes: int, taken: int) -> Term:
+def _renamed(term: SummedProduct, axes: int, taken: int) -> SummedProduct:
     """`term` with new names, not among `taken`, for the summed `axes`."""
-    algebra = term.factors[0].algebra
-    for axis in members(axes):
-        twin = axis
-        while taken >> twin & 1:
-            twin = algebra.shared(("twin", twin), functools.partial(algebra.new_axis, like=axis))
-        taken |= 1 << twin
-        factors = tuple(substituted(x, {axis: Place(0, ((twin, 1),))}) for x in term.factors)
-        term = Term(factors, term.summed ^ (1 << axis) | 1 << twin)
+    builder = term.factors[0].builder
+    for axis in axes_in(axes):
+        alias = axis
+        while taken >> alias & 1:
+            alias = builder.memoized(
+                ("alias", alias), functools.partial(builder.new_axis, like=axis)
+            )
+        taken |= 1 << alias
+        factors = tuple(reindexed(x, {axis: AffineAccess(0, ((alias, 1),))}) for x in term.factors)
+        term = SummedProduct(factors, term.summed ^ (1 << axis) | 1 << alias)
     return term
 
 
 def loop_sum(x: Expr, axes: int) -> Expr:
     """The sum of `x` over the looped `axes`."""
-    algebra = x.algebra
+    builder = x.builder
     if repeats := axes & ~x.axes:
-        return loop_sum(x, axes & x.axes) * algebra.volume(repeats)
+        return loop_sum(x, axes & x.axes) * builder.volume(repeats)
     if not axes:
         return x
-    factor, x = split(x)
-    result = algebra.shared(
+    factor, x = split_scale(x)
+    result = builder.memoized(
         (REDUCE_SUM, x, axes),
-        lambda: _by_pieces(x, axes) or _by_factors(x, axes) or _plain(x, axes),
+        lambda: _sum_by_pieces(x, axes) or _sum_by_factors(x, axes) or _reduce_sum(x, axes),
     )
-    return algebra.scale(factor, result)
+    return builder.scale(factor, result)
 
 
 def sum_of_products(
-    algebra: Algebra, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: ElementType
+    builder: ExprBuilder, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: ElementType
 ) -> Expr:
     """The pairs' products, added up and summed over `axes`. Elementwise ones share one sum."""
     parts: list[Expr] = []
@@ -122,47 +127,49 @@ def sum_of_products(
     for x, y in pairs:
         term = x * y
         total = loop_sum(term, axes)
-        unscaled = split(total)[1]
-        is_plain = unscaled.op is REDUCE_SUM and unscaled.args == (split(term)[1],)
-        if is_plain and x.axes == y.axes and x.varying == y.varying and x.axes & axes == axes:
+        unscaled = split_scale(total)[1]
+        is_unfactored = unscaled.op is REDUCE_SUM and unscaled.args == (split_scale(term)[1],)
+        if is_unfactored and x.axes == y.axes and x.varying == y.varying and x.axes & axes == axes:
             elementwise.setdefault(x.axes, []).append(term)
         else:
             parts.append(total)
-    parts += [_plain(algebra.add_all(terms, dtype), axes) for terms in elementwise.values()]
-    return algebra.add_all(parts, dtype)
+    parts += [_reduce_sum(builder.add_all(terms, dtype), axes) for terms in elementwise.values()]
+    return builder.add_all(parts, dtype)
 
 
-def _plain(x: Expr, axes: int) -> Expr:
-    factor, x = split(x)
-    return x.algebra.scale(factor, x.algebra.make(REDUCE_SUM, (x,), x.dtype, axes, x.axes & ~axes))
+def _reduce_sum(x: Expr, axes: int) -> Expr:
+    factor, x = split_scale(x)
+    return x.builder.scale(
+        factor, x.builder.intern(REDUCE_SUM, (x,), x.dtype, axes, x.axes & ~axes)
+    )
 
 
-def _by_pieces(x: Expr, axes: int) -> Expr | None:
+def _sum_by_pieces(x: Expr, axes: int) -> Expr | None:
     """A sum along a concatenation, by pieces: they are often shared, zero or outer products."""
-    for axis in members(axes):
-        if (pieces := piecewise(x, axis)) is not None:
+    for axis in axes_in(axes):
+        if (pieces := pieces_along(x, axis)) is not None:
             others = axes ^ 1 << axis
-            parts = (loop_sum(value, place.axes | others) for value, place, _ in pieces)
-            return x.algebra.add_all(parts, x.dtype)
+            parts = (loop_sum(value, access.axes | others) for value, access, _ in pieces)
+            return x.builder.add_all(parts, x.dtype)
     return None
 
 
-def _by_factors(x: Expr, axes: int) -> Expr | None:
+def _sum_by_factors(x: Expr, axes: int) -> Expr | None:
     """The sum taken one axis at a time over only the factors that have it, if that is cheaper."""
-    algebra = x.algebra
+    builder = x.builder
     if x.axes.bit_count() < 2:
         return None
     terms = outer_terms(x)
     if terms is None and x.op is MUL:
-        terms = _multiplied(*[outer_terms(arg) or [Term((arg,))] for arg in x.args])
+        terms = _multiplied(*[outer_terms(arg) or [SummedProduct((arg,))] for arg in x.args])
     if terms is None:
         return None
     terms = [_renamed(term, term.summed & x.axes, _axes_of((x, *term.factors))) for term in terms]
-    plans = [_elimination(term.factors, axes | term.summed) for term in terms]
-    cost = sum(work for plan in plans for _, work in plan) + len(terms) * algebra.volume(
+    plans = [_elimination_order(term.factors, axes | term.summed) for term in terms]
+    cost = sum(work for plan in plans for _, work in plan) + len(terms) * builder.volume(
         x.axes & ~axes
     )
-    dense = algebra.volume(x.axes) * max(algebra.volume(term.summed) for term in terms) ** 0.5
+    dense = builder.volume(x.axes) * max(builder.volume(term.summed) for term in terms) ** 0.5
     if 2 * cost > dense:
         return None
     # The terms' own axes are mostly summed last. Until then nothing has cancelled.
@@ -171,22 +178,25 @@ def _by_factors(x: Expr, axes: int) -> Expr | None:
         bits = [bit for bit, _ in plan]
         early = max(i for i, bit in enumerate(bits, 1) if bit & axes)
         factors = _eliminated(term.factors, bits[:early])
-        parts.append(product(_eliminated(factors, bits[early:])))
-        sizes.append(product(_eliminated(list(map(abs, factors)), bits[early:])))
-    total = algebra.add_all(parts, x.dtype)
+        parts.append(multiply_all(_eliminated(factors, bits[early:])))
+        sizes.append(multiply_all(_eliminated(list(map(abs, factors)), bits[early:])))
+    total = builder.add_all(parts, x.dtype)
     if (len(terms) == 1 and not terms[0].summed) or not _is_sum_of_squares(x):
         return total
     if total.axes:  # one of so many would often cancel by chance, so only a root is kept from NaN
         return (total < 0).where(0, total)
-    algebra.faults.append(total < algebra.add_all(sizes, x.dtype) * _CANCELLED[x.dtype])
+    builder.bailouts.append(total < builder.add_all(sizes, x.dtype) * _CANCELLED[x.dtype])
     return total
 
 
 def _eliminated(factors: Sequence[Expr], bits: Iterable[int]) -> Sequence[Expr]:
     """The factors that are left after summing over each axis in turn."""
     for bit in bits:
-        inside = product(factor for factor in factors if factor.axes & bit)
-        factors = (*(factor for factor in factors if not factor.axes & bit), _plain(inside, bit))
+        inside = multiply_all(factor for factor in factors if factor.axes & bit)
+        factors = (
+            *(factor for factor in factors if not factor.axes & bit),
+            _reduce_sum(inside, bit),
+        )
     return factors
 
 
@@ -200,16 +210,16 @@ def _is_sum_of_squares(x: Expr) -> bool:
     return True
 
 
-def _elimination(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:
+def _elimination_order(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:
     """A greedy order in which to sum over `axes`: each axis as a bit, and the work it takes."""
-    volume = factors[0].algebra.volume
+    volume = factors[0].builder.volume
     spans, plan = [factor.axes for factor in factors], []
 
     def joint(bit: int) -> int:
         return functools.reduce(operator.or_, (span for span in spans if span & bit))
 
     while axes:
-        bit = min((1 << axis for axis in members(axes)), key=lambda bit: volume(joint(bit)))
+        bit = min((1 << axis for axis in axes_in(axes)), key=lambda bit: volume(joint(bit)))
         plan.append((bit, volume(joint(bit))))
         spans = [span for span in spans if not span & bit] + [joint(bit) ^ bit]
         axes ^= bit

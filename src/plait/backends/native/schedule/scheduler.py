@@ -22,24 +22,24 @@ from plait.backends.native.scalarize.opcodes import (
     STANDALONE,
     WRITES,
 )
-from plait.backends.native.schedule.loop_fusion import Phases
-from plait.backends.native.schedule.order import interleaved
+from plait.backends.native.schedule.instruction_order import list_schedule
+from plait.backends.native.schedule.loop_fusion import FusedProgram
 from plait.backends.native.schedule.stages import (
-    Nest,
-    Product,
-    Unit,
-    Weights,
-    as_product,
+    LoopNest,
+    Matmul,
+    MatmulWeights,
+    Stage,
     is_leaf,
+    iteration_domain,
+    match_matmul,
     operands,
     reads,
-    space_of,
     writes,
 )
 from plait.backends.native.target import Target
 
 _IN_MEMORY = BUFFERS | REDUCTIONS
-_ONCE = -(2**30)  # the phase of uniform work
+_UNIFORM = -(2**30)  # the phase of uniform work
 # LLVM's time for a function grows faster than its length.
 _LONGEST_FUNCTION = 600
 # The processor overlaps chains of dependent instructions by itself, up to about this length.
@@ -47,63 +47,63 @@ _LONGEST_HIDDEN_CHAIN = 10
 _MOST_DUPLICATED = 12_000  # expressions in a kernel whose loops may still be unrolled
 
 
-class Stage(NamedTuple):
+class StageGroup(NamedTuple):
     """Units that run in order, for each of `turns` positions if they are a sweep."""
 
-    units: list[Unit]
-    turns: int = 1
+    stages: list[Stage]
+    trip_count: int = 1
 
 
 class Schedule(NamedTuple):
-    once: list[Unit]
-    per_block: list[Stage]
-    packs: dict[Expr, Expr]  # for each store
+    once: list[Stage]
+    per_block: list[StageGroup]
+    allocations: dict[Expr, Expr]  # for each store
 
 
-def schedule(phases: Phases, target: Target, accumulators: int) -> Schedule:
-    nodes = reachable(phases.roots)
-    packs = {store: x for x in nodes if x.op is ALLOCATION for store in x.args}
-    numbers = {x: phases.numbers.get(x, 0) if x.varying else _ONCE for x in nodes}
+def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedule:
+    nodes = reachable(program.roots)
+    allocations = {store: x for x in nodes if x.op is ALLOCATION for store in x.args}
+    groups = {x: program.groups.get(x, 0) if x.varying else _UNIFORM for x in nodes}
     scheduler = _Scheduler(target, accumulators, Counter(arg for x in nodes for arg in x.args))
-    units: dict[int, list[Unit]] = {_ONCE: []}
-    for (number, _), level in sorted(_levels(nodes, numbers).items()):
-        units.setdefault(number, []).extend(scheduler.level(level, number != _ONCE))
-    _mark_kept([unit for phase in units.values() for unit in phase])
+    stages: dict[int, list[Stage]] = {_UNIFORM: []}
+    for (group, _), level in sorted(_levels(nodes, groups).items()):
+        stages.setdefault(group, []).extend(scheduler.level(level, group != _UNIFORM))
+    _mark_live_out([stage for members in stages.values() for stage in members])
     is_set_up: set[Expr] = set()
-    once, stages = _with_buffers(units.pop(_ONCE), False, packs, is_set_up), []
-    for number, phase in units.items():
-        listed = _with_buffers(phase, True, packs, is_set_up)
-        if number % 2:
-            stages.append(Stage([unit for unit in listed if isinstance(unit, Expr)]))
-            stages.append(Stage(phase, phases.turns))
+    once, per_block = _with_buffers(stages.pop(_UNIFORM), False, allocations, is_set_up), []
+    for group, members in stages.items():
+        listed = _with_buffers(members, True, allocations, is_set_up)
+        if group % 2:
+            per_block.append(StageGroup([stage for stage in listed if isinstance(stage, Expr)]))
+            per_block.append(StageGroup(members, program.trip_count))
         else:
-            stages.append(Stage(listed))
-    return Schedule(once, stages, packs)
+            per_block.append(StageGroup(listed))
+    return Schedule(once, per_block, allocations)
 
 
-def _levels(nodes: list[Expr], phases: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
+def _levels(nodes: list[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
     """For each phase and level, the nodes that cannot wait for a user's loop."""
     ready: dict[Expr, int] = {}  # the first level at which a node can be used in its phase
     buffers = {x.args[0] for x in nodes if x.op is LOAD}
     levels: dict[tuple[int, int], list[Expr]] = {}
     for x in nodes:
-        level = max([ready[arg] for arg in x.args if phases[arg] == phases[x]], default=0)
+        level = max([ready[arg] for arg in x.args if groups[arg] == groups[x]], default=0)
         if x.op is LOAD:
             buffer = x.args[0]
-            if phases[buffer] == phases[x] and buffer.op not in _IN_MEMORY:
+            if groups[buffer] == groups[x] and buffer.op not in _IN_MEMORY:
                 level = max(level, ready[buffer] + 1)
         is_barrier = x.op in REDUCTIONS or x.op in STANDALONE
         ready[x] = level + (is_barrier or x.op is ALLOCATION)
         if is_barrier or x.op in WRITES or (x in buffers and x.op not in BUFFERS):
-            levels.setdefault((phases[x], level), []).append(x)
+            levels.setdefault((groups[x], level), []).append(x)
     for x in nodes:
         for arg in operands(x):
-            if phases[arg] != phases[x] and x.op is not ALLOCATION and not is_leaf(arg):
-                levels.setdefault((phases[arg], 2 * len(nodes)), []).append(arg)
+            if groups[arg] != groups[x] and x.op is not ALLOCATION and not is_leaf(arg):
+                levels.setdefault((groups[arg], 2 * len(nodes)), []).append(arg)
     return levels
 
 
-def _is_cheaper_to_repeat(x: Expr) -> bool:
+def _is_cheaper_to_recompute(x: Expr) -> bool:
     """A scaling is free inside an addition, and an outer product is larger than its factors."""
     if x.op is MUL and x.axes.bit_count() > 1:
         return all(arg.axes != x.axes for arg in x.args)
@@ -115,14 +115,14 @@ class _Scheduler:
         self.target, self.accumulators, self.uses = target, accumulators, uses
         self.done: set[Expr] = set()
 
-    def level(self, roots: list[Expr], varying: bool) -> list[Unit]:
-        products: dict[Weights, Product] = {}
-        last: list[Unit] = []
+    def level(self, roots: list[Expr], varying: bool) -> list[Stage]:
+        matmuls: dict[MatmulWeights, Matmul] = {}
+        last: list[Stage] = []
         wanted: dict[int, dict[Expr, None]] = {}
 
         def want(x: Expr) -> None:
             if x.varying == varying and not is_leaf(x) and x.op not in BUFFERS:
-                wanted.setdefault(space_of(x), {})[x] = None
+                wanted.setdefault(iteration_domain(x), {})[x] = None
 
         for x in roots:
             if x in self.done:
@@ -132,48 +132,55 @@ class _Scheduler:
                 last.append(x)
                 for arg in x.args:
                     want(arg)
-            elif found := as_product(x):
-                products.setdefault(found[0], Product(found[0], {})).rows[x] = found[1]
+            elif found := match_matmul(x):
+                matmuls.setdefault(found[0], Matmul(found[0], {})).rows[x] = found[1]
                 want(found[1])
                 self.done.add(x)
             else:
                 want(x)
         # A loop's operands have some of its axes, so loops with fewer axes run first.
-        units: list[Unit] = []
+        stages: list[Stage] = []
         while wanted:
-            space = max(wanted, key=lambda axes: (axes.bit_count(), axes))
-            nests = self._nests(space, [x for x in wanted.pop(space) if x not in self.done])
+            domain = max(wanted, key=lambda axes: (axes.bit_count(), axes))
+            nests = self._nests(domain, [x for x in wanted.pop(domain) if x not in self.done])
             for arg in (arg for nest in nests for x in nest.nodes for arg in operands(x)):
-                if arg.axes != space:
+                if arg.axes != domain:
                     want(arg)
-            units[:0] = nests
-        return [*units, *products.values(), *last]
+            stages[:0] = nests
+        return [*stages, *matmuls.values(), *last]
 
-    def _nests(self, space: int, roots: list[Expr]) -> list[Nest]:
-        groups: dict[int, list[Expr]] = {0: []}
+    def _nests(self, domain: int, roots: list[Expr]) -> list[LoopNest]:
+        by_inner: dict[int, list[Expr]] = {0: []}
         for x in sorted(roots, key=lambda x: x.id):
-            groups.setdefault(x.data if x.op in REDUCTIONS else 0, []).append(x)
+            by_inner.setdefault(x.data if x.op in REDUCTIONS else 0, []).append(x)
         # Where sums fill the registers, their factors are computed in a loop of their own.
-        for inner, group in groups.items():
-            if inner and len(group) > self.accumulators // 2:
-                bodies = [x.args[0] for x in group]
+        for inner, same_inner in by_inner.items():
+            if inner and len(same_inner) > self.accumulators // 2:
+                bodies = [x.args[0] for x in same_inner]
                 factors = [f for x in bodies for f in (x.args if x.op is MUL else [x])]
-                groups[0] += [f for f in dict.fromkeys(factors) if self._is_due(f, space, group[0])]
+                by_inner[0] += [
+                    f for f in dict.fromkeys(factors) if self._is_due(f, domain, same_inner[0])
+                ]
         nests = []
-        for inner, group in groups.items():
-            count = -(-len(group) // self.accumulators) if inner else 1
+        for inner, same_inner in by_inner.items():
+            count = -(-len(same_inner) // self.accumulators) if inner else 1
             for i in range(count):
-                chunk = group[i * len(group) // count : (i + 1) * len(group) // count]
-                cone = self._cone(chunk, space)
-                copies = self._copies(cone, space)
+                chunk = same_inner[
+                    i * len(same_inner) // count : (i + 1) * len(same_inner) // count
+                ]
+                needed = self._needed_in(chunk, domain)
+                interleave = self._interleave_count(needed, domain)
                 free = self.target.registers - (len(chunk) if inner else 0)
-                free = free // copies + 2 if space and copies > 1 else free
-                nodes = interleaved(cone, max(free, 6), self.uses, operands)
-                self.done.update(chunk, [x for x in nodes if not _is_cheaper_to_repeat(x)])
-                nests += [Nest(space & ~inner, inner, part, copies) for part in _cut(nodes)]
+                free = free // interleave + 2 if domain and interleave > 1 else free
+                nodes = list_schedule(needed, max(free, 6), self.uses, operands)
+                self.done.update(chunk, [x for x in nodes if not _is_cheaper_to_recompute(x)])
+                nests += [
+                    LoopNest(domain & ~inner, inner, part, interleave)
+                    for part in _split_into_functions(nodes)
+                ]
         return nests
 
-    def _copies(self, nodes: list[Expr], space: int) -> int:
+    def _interleave_count(self, nodes: list[Expr], domain: int) -> int:
         """Interleaved iterations hide a long chain's latency, and share what they both load."""
         depths: dict[Expr, int] = {}
         for x in nodes:
@@ -183,16 +190,16 @@ class _Scheduler:
             return 1
         if depth >= _LONGEST_HIDDEN_CHAIN and count < 4 * depth:
             return 4 if count < 2 * depth else 2
-        last = 1 << space.bit_length() >> 1
+        last = 1 << domain.bit_length() >> 1
         fixed = sum(not arg.axes & last and not arg.is_constant for x in nodes for arg in x.args)
-        return 2 if space and 5 * fixed > count else 1
+        return 2 if domain and 5 * fixed > count else 1
 
-    def _is_due(self, x: Expr, space: int, user: Expr) -> bool:
+    def _is_due(self, x: Expr, domain: int, user: Expr) -> bool:
         """Whether `x` is yet to be computed, and in the same loop as its user."""
-        is_here = x.axes == space and x.varying == user.varying
+        is_here = x.axes == domain and x.varying == user.varying
         return is_here and x not in self.done and not is_leaf(x)
 
-    def _cone(self, roots: list[Expr], space: int) -> list[Expr]:
+    def _needed_in(self, roots: list[Expr], domain: int) -> list[Expr]:
         """What must still be computed in this space for `roots`, depth first."""
         order: list[Expr] = []
         seen = set()
@@ -208,37 +215,37 @@ class _Scheduler:
                 for arg in sorted(
                     operands(x), key=lambda arg: (arg.op is not ADD, arg.id), reverse=True
                 ):
-                    if self._is_due(arg, space, x):
+                    if self._is_due(arg, domain, x):
                         stack.append((arg, False))
         return order
 
 
-def _cut(nodes: list[Expr]) -> list[list[Expr]]:
+def _split_into_functions(nodes: list[Expr]) -> list[list[Expr]]:
     count = -(-len(nodes) // _LONGEST_FUNCTION)
     return [nodes[i * len(nodes) // count : (i + 1) * len(nodes) // count] for i in range(count)]
 
 
-def _mark_kept(units: list[Unit]) -> None:
-    latest: dict[Expr, Nest] = {}
+def _mark_live_out(stages: list[Stage]) -> None:
+    latest: dict[Expr, LoopNest] = {}
     stored: set[Expr] = set()
-    for unit in units:
-        for x in reads(unit):
+    for stage in stages:
+        for x in reads(stage):
             if x in latest and x not in stored:
-                latest[x].kept.add(x)
+                latest[x].live_out.add(x)
                 stored.add(x)
-        if isinstance(unit, Nest):
-            latest.update(dict.fromkeys(unit.nodes, unit))
+        if isinstance(stage, LoopNest):
+            latest.update(dict.fromkeys(stage.nodes, stage))
 
 
 def _with_buffers(
-    units: list[Unit], varying: bool, packs: dict[Expr, Expr], seen: set[Expr]
-) -> list[Unit]:
+    stages: list[Stage], varying: bool, allocations: dict[Expr, Expr], seen: set[Expr]
+) -> list[Stage]:
     """`units`, with each input and each pack set up just before its first use."""
-    result: list[Unit] = []
-    for unit in units:
-        for x in (*reads(unit), *writes(unit, packs)):
+    result: list[Stage] = []
+    for stage in stages:
+        for x in (*reads(stage), *writes(stage, allocations)):
             if x.op in (INPUT, ALLOCATION) and x.varying == varying and x not in seen:
                 seen.add(x)
                 result.append(x)
-        result.append(unit)
+        result.append(stage)
     return result

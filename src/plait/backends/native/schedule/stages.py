@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import BYTES, FLOATS
-from plait.backends.native.scalarize.buffers import Place, located, natural
-from plait.backends.native.scalarize.expr import Expr, members
+from plait.backends.native.scalarize.accesses import AffineAccess, buffer_and_access, dense_access
+from plait.backends.native.scalarize.expr import Expr, axes_in
 from plait.backends.native.scalarize.opcodes import (
     BUFFERS,
     CONSTANTS,
@@ -21,14 +21,14 @@ from plait.backends.native.target import Target
 
 
 @dataclass(eq=False)
-class Nest:
+class LoopNest:
     """Loops over `outer` and, inside them, over `inner`, which the reductions run along."""
 
     outer: int
     inner: int
     nodes: list[Expr]
-    copies: int  # how many iterations are best interleaved
-    kept: set[Expr] = field(default_factory=set)  # those that later units read
+    interleave: int  # how many iterations are best interleaved
+    live_out: set[Expr] = field(default_factory=set)  # those that later units read
 
     def vector_axis(self, target: Target) -> tuple[int, int] | None:
         """Uniform work has no examples to fill the lanes: the axis that does, and how many."""
@@ -38,30 +38,30 @@ class Nest:
         if any(x.op in (LOAD, STORE) and len(x.args) > 1 for x in self.nodes):
             return None
         width = target.vector_bytes // max(4, *[BYTES[x.dtype] for x in self.nodes])
-        return (axis, width) if first.algebra.lengths[axis] >= width else None
+        return (axis, width) if first.builder.lengths[axis] >= width else None
 
 
-class Weights(NamedTuple):
+class MatmulWeights(NamedTuple):
     """A matrix that all examples share, and the strides of the rows that it meets and makes."""
 
     buffer: Expr
-    place: Place
-    depth: int  # the summed axis
-    column: int
+    access: AffineAccess
+    summed_axis: int  # the summed axis
+    column_axis: int
     row_stride: int
     result_stride: int
 
 
 @dataclass(eq=False)
-class Product:
+class Matmul:
     """Sums that multiply rows by the same weights."""
 
-    weights: Weights
+    weights: MatmulWeights
     rows: dict[Expr, Expr]  # for each sum, its varying factor
 
 
 # An input, a pack, a routine, an outer product or an export is a unit by itself.
-Unit = Nest | Product | Expr
+Stage = LoopNest | Matmul | Expr
 
 
 def is_leaf(x: Expr) -> bool:
@@ -74,32 +74,34 @@ def operands(x: Expr) -> tuple[Expr, ...]:
     return x.args[1:] if x.op is LOAD else x.args
 
 
-def reads(unit: Unit) -> Iterator[Expr]:
+def reads(stage: Stage) -> Iterator[Expr]:
     """The buffers and kept values that `unit` takes from memory."""
-    if isinstance(unit, Product):
-        yield unit.weights.buffer
-        yield from (located(row)[0] for row in unit.rows.values())
-    elif isinstance(unit, Nest):
-        own = set(unit.nodes)
-        for node in unit.nodes:
+    if isinstance(stage, Matmul):
+        yield stage.weights.buffer
+        yield from (buffer_and_access(row)[0] for row in stage.rows.values())
+    elif isinstance(stage, LoopNest):
+        own = set(stage.nodes)
+        for node in stage.nodes:
             if node.op is LOAD:
                 yield node.args[0]
             for arg in operands(node):
                 if arg not in own and not arg.is_constant:
-                    yield located(arg)[0]
-    elif unit.op in STANDALONE:
-        yield from (located(arg)[0] for arg in unit.args)
+                    yield buffer_and_access(arg)[0]
+    elif stage.op in STANDALONE:
+        yield from (buffer_and_access(arg)[0] for arg in stage.args)
 
 
-def writes(unit: Unit, packs: dict[Expr, Expr]) -> Iterable[Expr]:
-    if isinstance(unit, Nest):
-        return [packs.get(x, x) for x in unit.nodes if x in unit.kept or x in packs]
-    if isinstance(unit, Product):
-        return unit.rows
-    return [unit] if unit.op in BUFFERS else []
+def writes(stage: Stage, allocations: dict[Expr, Expr]) -> Iterable[Expr]:
+    if isinstance(stage, LoopNest):
+        return [
+            allocations.get(x, x) for x in stage.nodes if x in stage.live_out or x in allocations
+        ]
+    if isinstance(stage, Matmul):
+        return stage.rows
+    return [stage] if stage.op in BUFFERS else []
 
 
-def as_product(x: Expr) -> tuple[Weights, Expr] | None:
+def match_matmul(x: Expr) -> tuple[MatmulWeights, Expr] | None:
     """The weights and the row, if `x` is a varying row times a uniform matrix."""
     if (
         x.op is not REDUCE_SUM
@@ -114,10 +116,13 @@ def as_product(x: Expr) -> tuple[Weights, Expr] | None:
         return None
     if matrix.axes != column | x.data or not row.axes & x.data:
         return None
-    (depth,), (across,) = members(x.data), members(column)
-    strides = dict(located(row)[1].strides)[depth], dict(natural(x).strides)[across]
-    return Weights(*located(matrix), depth, across, *strides), row
+    (summed_axis,), (column_axis,) = axes_in(x.data), axes_in(column)
+    strides = (
+        dict(buffer_and_access(row)[1].strides)[summed_axis],
+        dict(dense_access(x).strides)[column_axis],
+    )
+    return MatmulWeights(*buffer_and_access(matrix), summed_axis, column_axis, *strides), row
 
 
-def space_of(x: Expr) -> int:
+def iteration_domain(x: Expr) -> int:
     return x.axes | x.data if x.op in REDUCTIONS else x.axes

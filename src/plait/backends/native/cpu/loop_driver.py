@@ -4,7 +4,6 @@ A step's kernels read their arguments from tables. Between steps each address in
 `(address ^ flip) + stride`: a carry alternates between two buffers, and a stack advances by a row.
 """
 
-import ctypes
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -15,7 +14,7 @@ import numpy as np
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
-from plait.backends.native.cpu.launch import table_head
+from plait.backends.native.cpu.launch import address_of, table_head
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value
@@ -99,7 +98,7 @@ def _driver(target: Target) -> Callable[[bytes], int]:
     return jit.link(jit.assemble(_DRIVER, target), target)
 
 
-class Place(NamedTuple):
+class MovingAddress(NamedTuple):
     """Where a value lies in the first step, and how that changes from step to step."""
 
     address: int
@@ -107,37 +106,42 @@ class Place(NamedTuple):
     stride: int = 0
 
 
-class Repeater:
+class LoopDriver:
     """The kernels of one step."""
 
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.kernels, self.driver = kernels, _driver(target)
-        self.codes = [compiled(kernel.form, target) for kernel in kernels]
-        self.entries = [ctypes.cast(code.function, ctypes.c_void_p).value for code in self.codes]  # type: ignore[arg-type]
+        self.compiled = [compiled(kernel.kernel_ir, target) for kernel in kernels]
+        self.entries = [address_of(code.function) for code in self.compiled]
         instructions = sum(
-            code.needs.once + code.needs.per_block * -(-kernel.batch // code.needs.width)
-            for kernel, code in zip(kernels, self.codes)
+            code.info.uniform_instructions
+            + code.info.block_instructions * -(-kernel.batch // code.info.width)
+            for kernel, code in zip(kernels, self.compiled)
         )
         self.most_steps = _INSTRUCTIONS_PER_CALL // (instructions + 100) + 1
 
     def run(
-        self, places: Mapping[Value, Place], watched: Sequence[Value], steps: float, flags: int
+        self,
+        addresses: Mapping[Value, MovingAddress],
+        watched: Sequence[Value],
+        steps: float,
+        flags: int,
     ) -> list[int] | None:
         """Take `steps` steps, or stop once the first `flags` bytes of `watched[0]` are all zero.
 
         Returns where the `watched` values would lie in the next step, or None if a check failed.
         """
-        words = [places[x].address for x in watched]
-        moves = [(i, places[x]) for i, x in enumerate(watched)]
+        words = [addresses[x].address for x in watched]
+        moves = [(i, addresses[x]) for i, x in enumerate(watched)]
         starts, held = [], []
-        for kernel, code in zip(self.kernels, self.codes):
+        for kernel, code in zip(self.kernels, self.compiled):
             starts.append(len(words))
             head, scratch = table_head(kernel, code)
             words += head
             held.append(scratch)
             for x in kernel.graph.inputs + kernel.graph.outputs:
-                moves.append((len(words), places[x]))
-                words.append(places[x].address)
+                moves.append((len(words), addresses[x]))
+                words.append(addresses[x].address)
         tables = np.array(words, np.int64)
         base = tables.ctypes.data
         calls = np.array([(f, base + 8 * i) for f, i in zip(self.entries, starts)], np.int64)

@@ -15,7 +15,7 @@ _LATENCY = 8  # in instructions: two start in each cycle, and take four cycles
 _CANDIDATES_PER_VALUE = 8
 
 
-class _Instruction:
+class _MachineInstruction:
     """A node, with the products and scalings that the processor does as part of it."""
 
     __slots__ = ("is_done", "nodes", "position", "ready_at", "sources", "waiting")
@@ -26,16 +26,16 @@ class _Instruction:
         self.is_done = False
 
 
-def interleaved(
+def list_schedule(
     nodes: list[Expr],
     registers: int,
     uses: Mapping[Expr, int],
     operands: Callable[[Expr], Sequence[Expr]],
 ) -> list[Expr]:
     """`nodes`, given depth first, in a better order. `uses` counts users in the whole kernel."""
-    instructions = _fused(nodes, uses, operands)
+    instructions = _machine_instructions(nodes, uses, operands)
     computed = {instruction.nodes[-1] for instruction in instructions}
-    users: dict[Expr, list[_Instruction]] = {}
+    users: dict[Expr, list[_MachineInstruction]] = {}
     for instruction in instructions:
         for x in instruction.sources:
             users.setdefault(x, []).append(instruction)
@@ -46,7 +46,7 @@ def interleaved(
     live = clock = fallback = 0
     order: list[Expr] = []
 
-    def judged(instruction: _Instruction) -> tuple[float, int, int]:
+    def priority(instruction: _MachineInstruction) -> tuple[float, int, int]:
         """How bad a choice it is, its position, and how many more values it leaves alive."""
         grows, loads = int(instruction.nodes[-1] in users), 0.0
         for x in instruction.sources:
@@ -55,10 +55,10 @@ def interleaved(
                 grows -= x in computed
                 loads -= 0.3  # a loaded value's last use makes room for the next
         if live + grows > registers - 3:
-            badness = 100.0 * grows + 50 * (grows > 0 and instruction.position != fallback)
+            penalty = 100.0 * grows + 50 * (grows > 0 and instruction.position != fallback)
         else:
-            badness = 2 * (instruction.ready_at > clock) + 0.6 * loads + grows
-        return badness, instruction.position, grows
+            penalty = 2 * (instruction.ready_at > clock) + 0.6 * loads + grows
+        return penalty, instruction.position, grows
 
     for clock in range(len(instructions)):
         while instructions[fallback].is_done:
@@ -66,7 +66,7 @@ def interleaved(
         candidates = {instructions[fallback]}
         for x in recent:
             candidates.update(islice(ready[x], _CANDIDATES_PER_VALUE))
-        _, position, grows = min(map(judged, candidates))
+        _, position, grows = min(map(priority, candidates))
         chosen, live = instructions[position], live + grows
         chosen.is_done = True
         order += chosen.nodes
@@ -90,9 +90,9 @@ def interleaved(
     return order
 
 
-def _fused(
+def _machine_instructions(
     nodes: list[Expr], uses: Mapping[Expr, int], operands: Callable[[Expr], Sequence[Expr]]
-) -> list[_Instruction]:
+) -> list[_MachineInstruction]:
     here = set(nodes)
     parts: dict[Expr, list[Expr]] = {}
     for x in nodes:
@@ -105,10 +105,10 @@ def _fused(
                     parts[x] = part
                     break
     absorbed = {x for part in parts.values() for x in part}
-    instructions: list[_Instruction] = []
+    instructions: list[_MachineInstruction] = []
     for x in nodes:
         if x not in absorbed:
             own = [*parts.get(x, ()), x]
             sources = {arg: None for node in own for arg in operands(node) if arg not in own}
-            instructions.append(_Instruction(own, list(sources), len(instructions)))
+            instructions.append(_MachineInstruction(own, list(sources), len(instructions)))
     return instructions

@@ -1,0 +1,81 @@
+"""x"""
+
+from collections import Counter
+
+from plait.backends.native.kernel_ir import BYTES, FLOATS
+from plait.backends.native.scalarize.opcodes import (
+    ALLOCATION,
+    BITCAST,
+    INPUT,
+    OUTER_OUTPUT,
+    POW,
+    REDUCE_SUM,
+    ROUTINE,
+    SCALE,
+)
+from plait.backends.native.schedule.scheduler import Schedule
+from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
+from plait.backends.native.target import Target
+
+_TINY = 100
+
+
+def instruction_count(stage: Stage) -> int:
+    if isinstance(stage, LoopNest):
+        count = sum(
+            100 if x.op is POW else x.op not in (SCALE, REDUCE_SUM, BITCAST) for x in stage.nodes
+        )
+        return max(count, 1) * stage.nodes[0].builder.volume(stage.outer | stage.inner)
+    if isinstance(stage, Matmul):
+        return sum(x.builder.volume(x.axes | x.data) for x in stage.rows)
+    if stage.op is OUTER_OUTPUT:
+        pairs = zip(stage.args[::2], stage.args[1::2])
+        return sum(stage.builder.volume(a.axes | b.axes) for a, b in pairs)
+    if stage.op is ROUTINE:
+        return stage.data.size * stage.data.rows
+    return 2 * stage.data.size if stage.op in (INPUT, ALLOCATION) and stage.varying else 0
+
+
+def block_work(plan: Schedule) -> dict[Stage, int]:
+    """Each unit's instructions for one block."""
+    return {
+        stage: trip_count * instruction_count(stage)
+        for stages, trip_count in plan.per_block
+        for stage in stages
+    }
+
+
+def native_width(work: dict[Stage, int], target: Target) -> int:
+    """How many of the prevailing floats fill a register."""
+    counts: Counter[str] = Counter()
+    for stage in work:
+        nodes = (
+            stage.nodes
+            if isinstance(stage, LoopNest)
+            else [*stage.rows]
+            if isinstance(stage, Matmul)
+            else [stage]
+        )
+        for x in nodes:
+            counts[x.dtype] += (
+                instruction_count(stage) if len(nodes) < 2 else x.builder.volume(x.axes)
+            )
+    return target.vector_bytes // BYTES[max(FLOATS, key=counts.__getitem__)]
+
+
+def vectors_per_block(work: dict[Stage, int]) -> int:
+    """Two vectors at once use each weight twice, where a block has only one row to multiply."""
+    total = sum(work.values())
+    if total < _TINY:
+        return 4 if total < _TINY // 2 else 2
+    chains = [
+        stage for stage in work if isinstance(stage, LoopNest) and not stage.outer | stage.inner
+    ]
+    if 2 * sum(work[stage] for stage in chains if stage.interleave > 1) > total:
+        return 2
+    lone = [
+        stage
+        for stage in work
+        if isinstance(stage, Matmul) and [x.axes.bit_count() for x in stage.rows] == [1]
+    ]
+    return 2 if 16 * sum(work[stage] for stage in lone) > total else 1

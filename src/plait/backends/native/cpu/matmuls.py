@@ -1,0 +1,104 @@
+"""Register-blocked matrix products: rows times shared weights, and sums of outer products."""
+
+import math
+
+from plait.backends.native.cpu.microkernel import (
+    SPARE_REGISTERS,
+    Panel,
+    load_from_table,
+    scratch_offsets,
+    tile_shape,
+    write_tile,
+)
+from plait.backends.native.kernel_ir import BYTES
+from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
+from plait.backends.native.llvm.text import FunctionBody, LlvmValue
+from plait.backends.native.scalarize.accesses import buffer_and_access, dense_access
+from plait.backends.native.schedule.stages import Matmul
+
+# Weights beyond this size are taken block by block. A block stays in the second-level cache while
+# every row meets it, and the part of a row that meets it stays in the first.
+_MOST_WEIGHT_BYTES = 128 * 1024
+_BLOCK_BYTES = 128 * 1024
+_BLOCK_ROWS = 32
+_BLOCK_ROWS_IF_CONTIGUOUS = 1024
+
+
+def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) -> None:
+    weights, width = matmul.weights, buffers.width
+    dtype, lengths = weights.buffer.dtype, weights.buffer.builder.lengths
+    size, depth, columns = BYTES[dtype], lengths[weights.summed_axis], lengths[weights.column_axis]
+    sources, targets = [], []
+    for result, row in matmul.rows.items():
+        others = row.axes & ~(1 << weights.summed_axis)
+        sources += scratch_offsets(buffers, *buffer_and_access(row), others)
+        targets += scratch_offsets(buffers, result, dense_access(result), others)
+    source_table, target_table = code.module.table(sources), code.module.table(targets)
+    strides = dict(weights.access.strides)
+    down, across = strides[weights.summed_axis] * size, strides[weights.column_axis] * size
+    source_step, target_step = (
+        weights.row_stride * width * size,
+        weights.result_stride * width * size,
+    )
+    registers_per_vector = max(1, width * size // buffers.target.vector_bytes)
+    matrix = buffers.address(code, weights.buffer, weights.access.offset)
+
+    registers = buffers.target.registers
+    height, _ = tile_shape(len(sources), columns, registers, registers_per_vector)
+    is_large, chunk = depth * columns * size > _MOST_WEIGHT_BYTES, depth
+    if is_large:
+        most = _BLOCK_ROWS_IF_CONTIGUOUS if down == size else _BLOCK_ROWS
+        chunk = math.ceil(depth / math.ceil(depth / most))
+
+    def tile(top: LlvmValue, first: LlvmValue, count: int, left: LlvmValue, span: int) -> None:
+        rows, results = (
+            [
+                code.gep("%scratch", load_from_table(code, table, code.add(first, i)))
+                for i in range(count)
+            ]
+            for table in (source_table, target_table)
+        )
+        starts = [code.gep(row, top, source_step) for row in rows]
+        origin = code.gep(code.gep(matrix, top, down), left, across)
+        # The processor does not follow a walk down the columns of a large matrix.
+        prefetch_bytes = 2 * LINE if is_large and across == size else 0
+        scalars = Panel(
+            [code.gep(origin, j, across) for j in range(span)], down, prefetch_bytes=prefetch_bytes
+        )
+        results = [code.gep(result, left, target_step) for result in results]
+        addresses = [[code.gep(result, j, target_step) for j in range(span)] for result in results]
+        accumulates = chunk < depth and code.compare("ne", top, 0)
+        remaining = code.smin(code.sub(depth, top), chunk)
+        write_tile(
+            code,
+            dtype,
+            Panel(starts, source_step, [width] * count),
+            scalars,
+            addresses,
+            remaining,
+            accumulates,
+        )
+
+    whole = len(sources) - len(sources) % height
+    with code.for_range(depth, step=chunk) as top:
+        for start, stop, count in (0, whole, height), (whole, len(sources), len(sources) - whole):
+            if start == stop:
+                continue
+            breadth = min(
+                12, max(1, (registers - SPARE_REGISTERS) // (count * registers_per_vector) - 1)
+            )
+            breadth = math.ceil(columns / math.ceil(columns / breadth))
+            tiled = columns - columns % breadth
+            block = (
+                max(1, _BLOCK_BYTES // (chunk * size * breadth)) * breadth if is_large else tiled
+            )
+            with (
+                code.for_range(tiled, step=block) as edge,
+                code.for_range(stop, start, count) as first,
+            ):
+                end = code.smin(code.add(edge, block), tiled)
+                with code.for_range(end, edge, breadth) as left:
+                    tile(top, first, count, left, breadth)
+            if tiled < columns:
+                with code.for_range(stop, start, count) as first:
+                    tile(top, first, count, tiled, columns - tiled)

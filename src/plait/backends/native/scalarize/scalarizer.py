@@ -1,0 +1,69 @@
+"""Lowering a whole form, and choosing which of its axes are loops."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from plait.backends.native.kernel_ir import BOOL, Instruction, KernelIR, ValueRef
+from plait.backends.native.scalarize import linalg  # noqa: F401
+from plait.backends.native.scalarize.accesses import load
+from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
+from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
+from plait.backends.native.scalarize.outputs import output_expressions
+from plait.backends.native.scalarize.rules import RULES
+from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
+from plait.backends.native.scalarize.unrolling import loop_choices
+
+
+def scalarize(kernel_ir: KernelIR) -> list[Expr]:
+    """The expressions that write the outputs. Raises `TooLarge` if even loops do not tame it."""
+    for looped, limit in loop_choices(kernel_ir):
+        try:
+            return _scalarize(kernel_ir, IndexSpace(ExprBuilder(kernel_ir.lengths, limit), looped))
+        except TooLarge:
+            continue
+    raise TooLarge
+
+
+def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
+    builder = space.builder
+    values: dict[int, ScalarizedTensor] = {}
+
+    def fetch(ref: ValueRef) -> ScalarizedTensor:
+        return space.reshaped(values[ref.value], ref.axes)
+
+    for number, ref in enumerate(kernel_ir.inputs):
+        data = InputData(number, space.size(ref.axes))
+        buffer = builder.create(INPUT, (), data, ref.dtype, 0, kernel_ir.has_lanes(ref))
+        values[ref.value] = space.read(functools.partial(load, buffer), ref.axes, ref.dtype)
+    for instruction in _with_shared_divisors(kernel_ir.instructions):
+        results = RULES[instruction.kind](space, instruction, *map(fetch, instruction.operands))
+        results = results if type(results) is tuple else (results,)
+        for ref, x in zip(instruction.results, results):
+            x = ScalarizedTensor(x, ref.axes, ref.dtype) if isinstance(x, np.ndarray) else x
+            values[ref.value] = space.reshaped(x, ref.axes)
+
+    builder.limit = math.inf
+    roots: list[Expr] = []
+    for number, ref in enumerate(kernel_ir.outputs):
+        is_summed = ref.value in kernel_ir.summed
+        varying = is_summed or kernel_ir.has_lanes(ref)
+        direct = is_summed or kernel_ir.around_lanes(ref)[0] == 1
+        roots += output_expressions(space.contents(fetch(ref)), number, varying, is_summed, direct)
+    for bailout in dict.fromkeys(builder.bailouts):
+        if not bailout.is_constant or bailout.data:
+            roots.append(builder.intern(BAIL_OUT, (bailout,), BOOL))
+    return roots
+
+
+def _with_shared_divisors(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """A Jacobian's rows may share a reciprocal. Other quotients stay exact, for `floor`'s sake."""
+    rows: set[int] = set()
+    for instruction in instructions:
+        are_rows = [ref.value in rows for ref in instruction.operands]
+        if instruction.kind == "basis" or any(are_rows):
+            rows.update(ref.value for ref in instruction.results)
+        is_shared = are_rows == [True, False] and instruction.attributes == ("div",)
+        yield instruction._replace(kind="shared_division") if is_shared else instruction

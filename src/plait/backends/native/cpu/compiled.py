@@ -8,6 +8,7 @@ from pathlib import Path
 
 import llvmlite
 
+from plait.backends import native
 from plait.backends.native import disk
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.codegen import KernelInfo, generate
@@ -52,6 +53,6 @@ def compiled(kernel_ir: KernelIR, target: Target) -> CompiledKernel:
 @cache
 def _compiler_version() -> str:
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(Path(native.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -2,7 +2,9 @@ import pytest
 
 from plait.backends.native import backend as native
 from plait.backends.native import disk
+from plait.backends.native.cpu import codegen
 from plait.backends.native.partition import cost
+from plait.backends.native.scalarize.checker import check_expressions
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +12,21 @@ def cache_folder(monkeypatch, tmp_path):
     folder = tmp_path / "kernels"
     monkeypatch.setattr(disk, "folder", lambda: folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def checked_expressions(monkeypatch):
+    """Check the expressions of every kernel that is generated, before and after loop fusion."""
+    fuse_loops = codegen.fuse_loops
+
+    def checked(roots, vector_bytes):
+        check_expressions(roots)
+        program = fuse_loops(roots, vector_bytes)
+        in_fused_loop = {x for x, group in program.groups.items() if group % 2}
+        check_expressions(program.roots, in_fused_loop, program.trip_count)
+        return program
+
+    monkeypatch.setattr(codegen, "fuse_loops", checked)
 
 
 @pytest.fixture

@@ -12,17 +12,17 @@ from plait.backends.native.target import host
 
 
 @pytest.fixture
-def always_fuse_loops(monkeypatch, always_fuse):
-    """Sweep wherever it is possible. Lists the turns of each kernel that is made."""
-    trip_counts = []
+def always_fuse_loops(monkeypatch, always_fuse, checked_expressions):
+    """Fuse loops wherever it is possible, and return a list of each new kernel's trip count."""
+    trip_counts, fuse_loops = [], codegen.fuse_loops
 
-    def fuse_loops(*args):
-        program = loop_fusion.fuse_loops(*args)
+    def recorded(*args):
+        program = fuse_loops(*args)
         trip_counts.append(program.trip_count)
         return program
 
     monkeypatch.setattr(loop_fusion, "_LEAST_SAVED_BYTES", -(2**40))
-    monkeypatch.setattr(codegen, "fuse_loops", fuse_loops)
+    monkeypatch.setattr(codegen, "fuse_loops", recorded)
     compiled.cache_clear()
     yield trip_counts
     compiled.cache_clear()

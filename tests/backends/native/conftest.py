@@ -5,6 +5,7 @@ from plait.backends.native import disk
 from plait.backends.native.cpu import codegen
 from plait.backends.native.partition import cost
 from plait.backends.native.scalarize.checker import check_expressions
+from plait.backends.native.schedule.loop_fusion import is_fused_loop
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def checked_expressions(monkeypatch):
     def checked(roots, vector_bytes):
         check_expressions(roots)
         program = fuse_loops(roots, vector_bytes)
-        in_fused_loop = {x for x, group in program.groups.items() if group % 2}
+        in_fused_loop = {x for x, group in program.groups.items() if is_fused_loop(group)}
         check_expressions(program.roots, in_fused_loop, program.trip_count)
         return program
 
@@ -37,7 +38,7 @@ def always_fuse(monkeypatch):
 
 @pytest.fixture
 def built(monkeypatch):
-    """Each graph that the back end builds, with the inputs of its latest call."""
+    """Record each graph that the back end builds, with the inputs of its latest call."""
     calls, build = {}, native.build
 
     def recording(graph):

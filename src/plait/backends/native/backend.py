@@ -1,4 +1,4 @@
-"""Planning a graph, and joining its parts into one function."""
+"""The entry of the native back end: partition a graph, and join its parts into one function."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,18 +21,19 @@ _MOST_WORKER_BYTES = 64 * 2**20
 
 
 def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackSegment]:
-    """How `build` runs a flat graph: its kernels and stretches of ATen, in order."""
+    """Return the kernels and fallback segments that `build` runs for a flat graph, in order."""
     return _planned(graph, target or host())[1]
 
 
 def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
-    """The graph as it is or restated, whichever has the quicker plan."""
+    """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
     graphs = filter(None, (graph, legalize(graph)))
     plans = [(each, plan(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
 
 
 def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
+    """Return a kernel's instructions per example and per call, or why it cannot be used."""
     try:
         info = compiled(kernel_ir, target).info
     except TooLarge:
@@ -45,7 +46,11 @@ def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
 
 
 def build(graph: Graph, target: Target | None = None) -> Runner:
-    """A function that runs a flat graph, with autograd off. Its results are contiguous."""
+    """Return a function that runs a flat graph with autograd off. Its results are contiguous.
+
+    The function is generated Python that calls each part in turn, and drops each intermediate
+    tensor after its last use.
+    """
     target = target or host()
     nested = partial(build, target=target)
     scope: dict[str, Any] = {}

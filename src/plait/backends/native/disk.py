@@ -1,4 +1,7 @@
-"""Compiled kernels on disk. Any failure here only means that a kernel is compiled again."""
+"""The cache of compiled kernels on disk. Any failure here only means compiling again.
+
+An entry is one file, named by its key, that holds a checksum and then the content.
+"""
 
 import contextlib
 import hashlib
@@ -15,11 +18,12 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
+    """Return the cache's folder, which may not exist yet."""
     return platformdirs.user_cache_path("plait") / "kernels"
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """The entries are machine code, so nobody else may have been able to write them."""
+    """Return whether only this user has access, which matters as entries are machine code."""
     if not hasattr(os, "getuid"):
         return True
     return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
@@ -30,6 +34,7 @@ def _digest(key: str, content: bytes) -> bytes:
 
 
 def read(key: str) -> bytes | None:
+    """Return the entry's content, or None if it is missing, damaged or open to other users."""
     try:
         path = folder() / key
         if not (_is_private(path.parent.stat()) and _is_private(path.stat())):
@@ -46,12 +51,13 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
+    """Store an entry if the folder allows it, and evict old ones."""
     with contextlib.suppress(OSError, RuntimeError, KeyError):
         directory = folder()
         directory.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_private(directory.stat()):
             return
-        # Another process sees the whole entry or none of it.
+        # The rename is atomic, so another process sees the whole entry or none of it.
         descriptor, draft = tempfile.mkstemp(dir=directory, prefix="draft")
         try:
             with open(descriptor, "wb") as file:
@@ -63,7 +69,7 @@ def write(key: str, content: bytes) -> None:
 
 
 def _evict(directory: Path) -> None:
-    """Remove the entries that have gone unused the longest, until the rest are within bounds."""
+    """Remove the least recently used entries until the rest are within the limits."""
     entries = []
     for entry in os.scandir(directory):
         with contextlib.suppress(OSError):

@@ -1,6 +1,8 @@
-"""A kernel's per-example program: what planning hands to lowering, and the key of both caches.
+"""`KernelIR`: the tensor program that a kernel runs for each example.
 
-A form holds no batch size, so one compiled kernel serves every batch.
+Partitioning makes it and scalarization reads it. It holds no batch size, so two batches that are
+partitioned alike share a compiled kernel. It is the key of the kernel cache in memory, and its
+`repr` is part of the key on disk, so that must be the same in every process.
 """
 
 from enum import StrEnum
@@ -25,12 +27,16 @@ FLOATS = (F32, F64)
 # The length that stands for the batch size. An axis of this length lies along the SIMD lanes.
 LANES = 0
 
-# A tensor's axes, as positions in `Form.lengths`.
+# A tensor's axes, as positions in `KernelIR.lengths`.
 Axes = tuple[int, ...]
 
 
 class ValueRef(NamedTuple):
-    """A numbered value, with the names that one definition or one use gives to its axes."""
+    """One definition or use of a value: its number, a label for each dimension, and its type.
+
+    Within an instruction, dimensions with the same label correspond, as in an einsum. Two
+    references to a value may label it differently.
+    """
 
     value: int
     axes: Axes
@@ -38,6 +44,8 @@ class ValueRef(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One tensor operation. `kind` selects its rule in `scalarize.rules.RULES`."""
+
     kind: str
     attributes: tuple[Any, ...]
     operands: tuple[ValueRef, ...]
@@ -45,18 +53,24 @@ class Instruction(NamedTuple):
 
 
 class KernelIR(NamedTuple):
-    lengths: tuple[int, ...]
-    tangents: tuple[int, ...]  # axes along which a Jacobian's seeds lie
+    """A kernel's instructions in order, with its inputs, its outputs and its axes."""
+
+    lengths: tuple[int, ...]  # of each axis
+    tangents: tuple[int, ...]  # the axes that index a Jacobian's basis vectors
     inputs: tuple[ValueRef, ...]
     instructions: tuple[Instruction, ...]
     outputs: tuple[ValueRef, ...]
     summed: tuple[int, ...]  # the output values that are sums over the batch
 
     def has_lanes(self, ref: ValueRef) -> bool:
+        """Return whether the value has a batch dimension."""
         return any(self.lengths[axis] == LANES for axis in ref.axes)
 
     def around_lanes(self, ref: ValueRef) -> tuple[int, int]:
-        """How many elements the axes before the lanes span, and how many those after them."""
+        """Return `(before, after)` such that the tensor has the shape `[before, batch, after]`.
+
+        For a tensor with no batch dimension, that is 1 and its size.
+        """
         before = after = 1
         for axis in ref.axes:
             if self.lengths[axis] == LANES:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Target(NamedTuple):
+    """LLVM's names for a processor, and the properties of it that scheduling needs."""
+
     triple: str
     cpu: str
     features: str
@@ -20,6 +22,7 @@ class Target(NamedTuple):
 
 @cache
 def host() -> Target:
+    """Return the target for this machine."""
     from llvmlite import binding
 
     triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()

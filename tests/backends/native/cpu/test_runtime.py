@@ -100,7 +100,7 @@ def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, mon
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """Builds and runs the kernel as a new process would, and returns how often LLVM has run."""
+    """Return a function that runs the kernel as a new process would, and counts LLVM's runs."""
     texts, assemble = [], jit.assemble
     monkeypatch.setattr(jit, "assemble", lambda *args: texts.append(args) or assemble(*args))
 

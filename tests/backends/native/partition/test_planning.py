@@ -45,7 +45,7 @@ def test_graphs_that_mix_examples(fn, shape):
 def test_a_kernel_that_reads_a_value_twice_can_hand_over_to_aten():
     x = torch.randn(200)
     graph = graph_of(lambda x: [pairwise(x), *checks.Guard().emit(p.lt(x, 0))], x)
-    assert_matches_aten(graph, [x])  # guards rest here, so ATen does not raise
+    assert_matches_aten(graph, [x])  # guards are off here, so ATen does not raise
 
 
 def test_a_pointwise_chain_runs_along_all_its_axes():
@@ -83,7 +83,7 @@ def test_a_large_product_is_left_to_blas():
     assert [name for name, _, _ in part.reasons] == ["Contract"]
 
 
-def test_a_stretch_says_why_it_is_not_a_kernel():
+def test_a_fallback_segment_says_why_it_is_not_a_kernel():
     x = torch.randn(50, 3, dtype=torch.complex128)
     graph = graph_of(lambda x: p.exp(x) * x, x)
     (part,) = native.parts(graph)

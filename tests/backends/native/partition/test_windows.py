@@ -1,4 +1,4 @@
-"""Convolutions and pooling, restated as slices."""
+"""Convolutions and pooling, legalized to slices."""
 
 import math
 
@@ -20,7 +20,7 @@ few = st.integers(1, 3)
 
 
 def check_legalized(function, *args):
-    """The value and a pullback by slices alone, on ATen and in kernels, against autograd."""
+    """Check the legalized value and VJP, on ATen and in kernels, against autograd."""
     leaves = [x.clone().requires_grad_() for x in args]
     y = function(*leaves)
     cotangent = torch.randn_like(y)

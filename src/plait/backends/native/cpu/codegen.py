@@ -1,4 +1,4 @@
-"""A whole kernel as an LLVM module: a function for each unit, and the driver that calls them."""
+"""Generating a kernel's LLVM module: a function for each stage, and the driver that calls them."""
 
 from typing import NamedTuple
 
@@ -24,21 +24,22 @@ from plait.backends.native.target import Target
 
 
 class KernelInfo(NamedTuple):
-    """What a caller must know of a kernel."""
+    """The memory that a kernel needs, and its estimated work. All fields are integers."""
 
     width: int  # examples in a block
-    shared_bytes: int
-    worker_bytes: int
-    partial_bytes: int
-    block_instructions: int  # instructions
-    uniform_instructions: int
+    shared_bytes: int  # for the call
+    worker_bytes: int  # for each thread
+    partial_bytes: int  # for each slice of the batch
+    block_instructions: int  # for each block
+    uniform_instructions: int  # for each call
 
 
 def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
+    """Return a kernel's LLVM IR and its `KernelInfo`. Raise `TooLarge` if it is too long."""
     program = fuse_loops(scalarize(kernel_ir), target.vector_bytes)
     plan = schedule(program, target, target.accumulators)
     native, vectors = native_width(block_work(plan), target), vectors_per_block(block_work(plan))
-    if vectors > 1:
+    if vectors > 1:  # each accumulator then takes several registers
         plan = schedule(program, target, target.accumulators // vectors)
     buffers, module = BufferAssignment(kernel_ir, plan, target, native * vectors), Module()
     unfused = [stage for group in plan.per_block if group.trip_count == 1 for stage in group.stages]
@@ -52,6 +53,7 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
 
     once, per_block = defined(plan.once), [(defined(stages), n) for stages, n in plan.per_block]
     driver.write_driver(module, buffers, once, per_block)
+    # A vectorized uniform nest counts as three times as fast as a scalar one.
     info = KernelInfo(
         buffers.width,
         buffers.shared_bytes,
@@ -73,6 +75,7 @@ def _define(
     stage: Stage,
     prefetches: dict[Stage, list[PrefetchRange]],
 ) -> str | None:
+    """Add the function for a stage and return its name, or None if the stage needs no code."""
     code = FunctionBody(module)
     if isinstance(stage, LoopNest):
         write_nest(code, buffers, stage, prefetches.get(stage, []))

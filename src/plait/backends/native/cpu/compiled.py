@@ -1,4 +1,4 @@
-"""The code for a form: from memory, else from disk, else from the compiler."""
+"""The machine code for a `KernelIR`: from memory, else from disk, else from the compiler."""
 
 import hashlib
 import struct
@@ -20,7 +20,11 @@ _HEADER = struct.Struct(f"<{len(KernelInfo._fields)}q")
 
 
 class CompiledKernel:
-    """Lowering tells what a kernel needs and costs. LLVM runs only if it is then wanted."""
+    """A kernel's `info`, which is found at once, and its `function`, which is compiled lazily.
+
+    Partitioning needs the `info` of kernels that it may then reject, so LLVM runs only on first
+    use.
+    """
 
     def __init__(self, kernel_ir: KernelIR, target: Target) -> None:
         self._target = target
@@ -38,6 +42,7 @@ class CompiledKernel:
 
     @cached_property
     def function(self) -> Callable[[bytes], int]:
+        """The entry point. It takes the packed table, and returns nonzero for a bailout."""
         code = self._source
         if isinstance(code, str):
             code = self._source = jit.assemble(code, self._target)
@@ -47,11 +52,13 @@ class CompiledKernel:
 
 @lru_cache(maxsize=256)
 def compiled(kernel_ir: KernelIR, target: Target) -> CompiledKernel:
+    """Return the `CompiledKernel`, from a cache of the most recently used."""
     return CompiledKernel(kernel_ir, target)
 
 
 @cache
 def _compiler_version() -> str:
+    """Return a hash of llvmlite's version and of every source file of the native back end."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     for path in sorted(Path(native.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

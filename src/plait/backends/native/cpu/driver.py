@@ -1,8 +1,18 @@
-"""The functions that call a kernel's units.
+"""The driver: the generated functions that call a kernel's stages and divide it among threads.
 
-`run` does the uniform work, starts the workers, and adds up their sums. Each worker claims slices
-of the batch, and calls every unit on each block of a slice. A slice has sums of its own, which are
-added in order, so a result does not depend on which thread was quicker.
+The batch is cut into blocks of one example per lane, and the blocks into contiguous slices:
+
+    run(table):
+        call the uniform stages
+        in parallel, for each slice that a worker claims:
+            zero the slice's partial sums
+            for each block of the slice: call the varying stages
+            add the lanes of each batch sum into the partial sums
+        add the partial sums, in slice order, into the outputs (in parallel if they are large)
+        return the bailout flag
+
+Partial sums belong to a slice and not to a thread, so a result does not depend on which thread was
+quicker. Teams are started by `GOMP_parallel`, whose address is in the table.
 """
 
 from collections.abc import Iterator
@@ -22,15 +32,16 @@ from plait.backends.native.scalarize.expr import Expr
 
 ENTRY = "run"
 
-CallGroups = list[tuple[list[str], int]]  # functions to call in order, and how many times over
+CallGroups = list[tuple[list[str], int]]  # functions to call in order, and the trip count
 
-_LEAST_PARALLEL_SUM_BYTES = 64 * 1024
-_TEAM_PARAMETERS = "ptr %table, i64 %worker"  # the parameters of a function that a whole team runs
+_LEAST_PARALLEL_SUM_BYTES = 64 * 1024  # smaller partial sums are added by one thread
+_TEAM_PARAMETERS = "ptr %table, i64 %worker"  # of a function that each thread of a team runs
 
 
 def write_driver(
     module: Module, buffers: BufferAssignment, once: list[str], per_block: CallGroups
 ) -> None:
+    """Add the entry function. `once` and `per_block` name the functions of the stages."""
     code = FunctionBody(module)
     entries = buffers.output_entry(len(buffers.kernel_ir.outputs))
     code.emit(f"%table = alloca [{entries} x i64], align 64")
@@ -62,6 +73,7 @@ def _scratch_of(code: FunctionBody, buffers: BufferAssignment, worker: LlvmValue
 
 
 def _partials(code: FunctionBody, buffers: BufferAssignment) -> str:
+    """Emit the address of the slices' partial sums, which follow the last worker's scratch."""
     return code.gep(
         _scratch_of(code, buffers, load_entry(code, TableEntry.THREADS)), -buffers.persistent_bytes
     )
@@ -70,12 +82,10 @@ def _partials(code: FunctionBody, buffers: BufferAssignment) -> str:
 def _run_team(
     code: FunctionBody, buffers: BufferAssignment, function: str, size: LlvmValue
 ) -> None:
+    """Reset the claim counters, and call `function` on `size` threads, directly if that is 1."""
     with code.for_range(load_entry(code, TableEntry.THREADS)) as worker:
-        code.store(
-            0,
-            worker_variable(code, WorkerVariable.CLAIMED, _scratch_of(code, buffers, worker)),
-            I64,
-        )
+        scratch = _scratch_of(code, buffers, worker)
+        code.store(0, worker_variable(code, WorkerVariable.CLAIMED, scratch), I64)
     with code.if_then(code.compare("eq", size, 1)):
         code.emit(f"call void {function}(ptr %table, i64 0)")
     member = FunctionBody(code.module)
@@ -86,10 +96,8 @@ def _run_team(
     member.emit("ret void")
     name = code.module.define(member, "ptr %table")
     with code.if_then(code.compare("ne", size, 1)):
-        parallel, team = (
-            load_entry(code, TableEntry.PARALLEL, "ptr"),
-            code.assign(f"trunc i64 {size} to i32"),
-        )
+        parallel = load_entry(code, TableEntry.PARALLEL, "ptr")
+        team = code.assign(f"trunc i64 {size} to i32")
         code.emit(f"call void {parallel}(ptr {name}, ptr %table, i32 {team}, i32 0)")
 
 
@@ -97,9 +105,10 @@ def _run_team(
 def _claiming(
     code: FunctionBody, buffers: BufferAssignment, count: LlvmValue
 ) -> Iterator[LlvmValue]:
-    """A loop over those of `count` jobs that this worker is the first to claim.
+    """Make the `with` block a loop over those of `count` jobs that this worker claims first.
 
-    It starts with a share of its own, whose memory its cache may still hold from the last call.
+    Each worker starts on the same share of the jobs in every call, so their memory may still be in
+    its cache. It then steals from the other workers' shares.
     """
     threads = load_entry(code, TableEntry.THREADS)
     with code.for_range(threads) as visit:
@@ -118,12 +127,13 @@ def _claiming(
 def _share_of(
     code: FunctionBody, part: LlvmValue, parts: LlvmValue, count: LlvmValue, size: int
 ) -> list[LlvmValue]:
-    """The start and the end of one of `parts` equal shares in `count` things of a `size`."""
+    """Return the start and end of share `part` of `parts`, among `count` items of a `size`."""
     edges = (code.mul(edge, count) for edge in (part, code.add(part, 1)))
     return [code.mul(code.assign(f"udiv i64 {edge}, {parts}"), size) for edge in edges]
 
 
 def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups) -> str:
+    """Add the function that runs the varying stages on slices, and return its name."""
     code, width = FunctionBody(module), buffers.width
     memory, batch = load_entry(code, TableEntry.MEMORY, "ptr"), load_entry(code, TableEntry.BATCH)
     slices, partials = load_entry(code, TableEntry.SLICES), _partials(code, buffers)
@@ -154,6 +164,7 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
 
 
 def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, partial: str) -> None:
+    """Add up the lanes of a summed output's accumulators, into the slice's partial sums."""
     (allocation,), dtype, width = output.args, output.dtype, buffers.width
     result = code.gep(
         partial, buffers.partial_offsets[output.data.number] + output.data.start * BYTES[dtype]
@@ -173,7 +184,7 @@ def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, part
 
 
 def _define_adder(module: Module, buffers: BufferAssignment) -> str:
-    """Threads claim parts of each summed output, and add up the slices' sums there."""
+    """Add the function in which threads claim ranges of the outputs, and sum the slices there."""
     code = FunctionBody(module)
     partials = _partials(code, buffers)
     parts, slices = load_entry(code, TableEntry.THREADS), load_entry(code, TableEntry.SLICES)

@@ -1,4 +1,4 @@
-"""x"""
+"""Estimating the work of a scheduled kernel, and from that the number of examples in a block."""
 
 from collections import Counter
 
@@ -17,10 +17,11 @@ from plait.backends.native.schedule.scheduler import Schedule
 from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
 from plait.backends.native.target import Target
 
-_TINY = 100
+_TINY = 100  # with fewer instructions per block, the calls of the stages would dominate
 
 
 def instruction_count(stage: Stage) -> int:
+    """Return about how many vector instructions one run of a stage takes."""
     if isinstance(stage, LoopNest):
         count = sum(
             100 if x.op is POW else x.op not in (SCALE, REDUCE_SUM, BITCAST) for x in stage.nodes
@@ -37,7 +38,7 @@ def instruction_count(stage: Stage) -> int:
 
 
 def block_work(plan: Schedule) -> dict[Stage, int]:
-    """Each unit's instructions for one block."""
+    """Return each varying stage's instructions for one block, over all fused iterations."""
     return {
         stage: trip_count * instruction_count(stage)
         for stages, trip_count in plan.per_block
@@ -46,16 +47,13 @@ def block_work(plan: Schedule) -> dict[Stage, int]:
 
 
 def native_width(work: dict[Stage, int], target: Target) -> int:
-    """How many of the prevailing floats fill a register."""
+    """Return how many floats fill a register, for the float type that does the most work."""
     counts: Counter[str] = Counter()
     for stage in work:
-        nodes = (
-            stage.nodes
-            if isinstance(stage, LoopNest)
-            else [*stage.rows]
-            if isinstance(stage, Matmul)
-            else [stage]
-        )
+        if isinstance(stage, LoopNest):
+            nodes = stage.nodes
+        else:
+            nodes = [*stage.rows] if isinstance(stage, Matmul) else [stage]
         for x in nodes:
             counts[x.dtype] += (
                 instruction_count(stage) if len(nodes) < 2 else x.builder.volume(x.axes)
@@ -64,7 +62,12 @@ def native_width(work: dict[Stage, int], target: Target) -> int:
 
 
 def vectors_per_block(work: dict[Stage, int]) -> int:
-    """Two vectors at once use each weight twice, where a block has only one row to multiply."""
+    """Return how many registers wide a block should be: 1, 2 or 4.
+
+    A wider block helps in three cases. A tiny kernel spends less of its time on calls. Long chains
+    of straight-line code overlap. A matmul with only one row per example uses each loaded weight
+    twice.
+    """
     total = sum(work.values())
     if total < _TINY:
         return 4 if total < _TINY // 2 else 2
@@ -73,9 +76,9 @@ def vectors_per_block(work: dict[Stage, int]) -> int:
     ]
     if 2 * sum(work[stage] for stage in chains if stage.interleave > 1) > total:
         return 2
-    lone = [
+    single_row = [
         stage
         for stage in work
         if isinstance(stage, Matmul) and [x.axes.bit_count() for x in stage.rows] == [1]
     ]
-    return 2 if 16 * sum(work[stage] for stage in lone) > total else 1
+    return 2 if 16 * sum(work[stage] for stage in single_row) > total else 1

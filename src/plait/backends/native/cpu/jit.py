@@ -1,4 +1,4 @@
-"""LLVM IR to object code, and object code to a function, inside this process."""
+"""Compiling LLVM IR to object code, and loading object code as a function, inside this process."""
 
 import ctypes
 import os
@@ -48,10 +48,11 @@ def _parsed(text: str, target: Target, machine: Any) -> Any:
 
 
 def assemble(text: str, target: Target) -> bytes:
+    """Compile LLVM IR to object code for `target`."""
     with _lock:
         machine = _machine(target)
         module = _parsed(text, target, machine)
-        # LLVM's own scheduler would undo `codegen/order.py`, and spill more. Its switch is global.
+        # LLVM's scheduler would undo `instruction_order.py`, and spill more. Its switch is global.
         _llvm().set_option("plait", "-enable-misched=false")
         try:
             with module:
@@ -61,7 +62,7 @@ def assemble(text: str, target: Target) -> bytes:
 
 
 def link(code: bytes, target: Target) -> Callable[[bytes], int]:
-    """The kernel's entry point. LLVM would crash on damaged `code`, so it must be checked first."""
+    """Load object code and return its entry point. Damaged `code` would crash the process."""
     with _lock:
         llvm, machine = _llvm(), _machine(target)
         empty = llvm.parse_assembly(f'target triple = "{target.triple}"')

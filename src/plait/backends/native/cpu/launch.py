@@ -24,7 +24,7 @@ from plait.ir import Graph
 from plait.ops.base import Runner
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
-_SLICES_PER_THREAD = 8  # or fewer, where clearing and adding their sums would take a while
+_SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums would be costly
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
 _address = Tensor.data_ptr
@@ -36,12 +36,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def address_of(function: Any) -> int:
+    """Return the address of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @cache
 def _openmp() -> tuple[int, int]:
-    """The addresses of two functions in PyTorch's own OpenMP runtime, or zeros if it has none."""
+    """Return the addresses of two functions in PyTorch's OpenMP runtime, or zeros without one."""
     try:
         library = ctypes.CDLL(_torch.extension_file)
         return address_of(library.GOMP_parallel), address_of(library.omp_get_thread_num)
@@ -51,14 +52,14 @@ def _openmp() -> tuple[int, int]:
 
 @cache
 def _functions() -> tuple[int, ...]:
-    """The table's entries from `Field.PARALLEL` on."""
+    """Return the table's entries from `TableEntry.PARALLEL` on."""
     library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
     names = [entry.name.lower() for entry in TableEntry if entry >= TableEntry.SIN]
     return *_openmp(), *[address_of(library[name]) for name in names]
 
 
 def _divide_work(info: KernelInfo, batch: int, available: int) -> tuple[int, int, int]:
-    """How many slices and threads to use, and how many bytes of scratch that takes."""
+    """Return how many slices and threads to use, and how many bytes of memory that takes."""
     blocks = -(-batch // info.width)
     worthwhile = blocks * info.block_instructions // _INSTRUCTIONS_PER_THREAD
     threads = max(1, min(available, blocks, worthwhile)) if all(_openmp()) else 1
@@ -73,7 +74,7 @@ def _divide_work(info: KernelInfo, batch: int, available: int) -> tuple[int, int
 
 
 def table_head(kernel: Kernel, compiled_kernel: CompiledKernel) -> tuple[list[Any], object]:
-    """A table's entries before the tensors' addresses, and what must be held while it is used."""
+    """Return a table's entries before the tensors' addresses, and an object to keep alive."""
     available = 1 if _was_forked else torch.get_num_threads()
     slices, threads, size = _divide_work(compiled_kernel.info, kernel.batch, available)
     scratch, holder = memory.scratch(size)
@@ -81,7 +82,11 @@ def table_head(kernel: Kernel, compiled_kernel: CompiledKernel) -> tuple[list[An
 
 
 def _on_aten(graph: Graph) -> Runner:
-    """A kernel may take a value twice, or take it and also compute it, with other lanes."""
+    """Return a function that runs a kernel's graph on ATen.
+
+    A kernel may take one value twice, or both take and compute it, with the lanes along different
+    axes. A graph must define each value once, so the repeats are dropped.
+    """
     positions = {x: i for i, x in enumerate(graph.inputs)}
     nodes = [node for node in graph.nodes if positions.keys().isdisjoint(node.outputs)]
     run = aten.build(Graph(positions, nodes, graph.outputs))
@@ -91,22 +96,23 @@ def _on_aten(graph: Graph) -> Runner:
 
 
 def launcher(kernel: Kernel, compiled_kernel: CompiledKernel) -> Runner:
+    """Return a function that calls the kernel on tensors, and returns new contiguous ones."""
     graph, batch, function = kernel.graph, kernel.batch, compiled_kernel.function
     expected = [(torch.Size(x.shape), x.dtype) for x in graph.inputs]
     allocators = [memory.allocator(y.type) for y in graph.outputs]
     pack_table = struct.Struct(f"{len(TableEntry) + len(expected) + len(allocators)}Q").pack
     functions = _functions()
-    divide_work = cache(lambda available: _divide_work(compiled_kernel.info, batch, available))
-    instructions = (
-        compiled_kernel.info.uniform_instructions
-        + batch / compiled_kernel.info.width * compiled_kernel.info.block_instructions
-    )
+    info = compiled_kernel.info
+    divide_work = cache(lambda available: _divide_work(info, batch, available))
+    instructions = info.uniform_instructions + batch / info.width * info.block_instructions
     monitor = OversubscriptionMonitor(instructions * INSTRUCTION * 1e-9)
-    # ATen takes over on tensors that are not plain memory, and raises when a kernel's check fails.
+    # ATen runs for tensors that are not plain memory, and after a bailout, to raise its own error.
     fallback = cache(lambda: _on_aten(graph))
-    matches_latest: Callable[..., bool] | None = None  # knows the latest inputs that needed no copy
+    # A quick test that inputs are laid out like the latest ones that needed no copy.
+    matches_latest: Callable[..., bool] | None = None
 
     def in_plain_memory(inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Return the inputs as contiguous CPU memory, or None if the kernel cannot take them."""
         nonlocal matches_latest
         plain = []
         for x, (shape, dtype) in zip(inputs, expected, strict=True):

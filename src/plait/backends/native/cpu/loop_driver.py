@@ -1,7 +1,8 @@
-"""Calling a sequence of kernels again and again without a return to Python.
+"""Calling a sequence of kernels repeatedly from machine code.
 
-A step's kernels read their arguments from tables. Between steps each address in them is moved by
-`(address ^ flip) + stride`: a carry alternates between two buffers, and a stack advances by a row.
+A step's kernels read their arguments from tables. Between steps, each tensor's address in them
+becomes `(address ^ flip) + stride`. So a carry alternates between two buffers, and a stacked input
+or output advances by a row.
 """
 
 import struct
@@ -19,12 +20,12 @@ from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value
 
-# Python must get its turn now and then, or Ctrl-C could not end a loop.
+# The driver returns to Python after about this much work, so that Ctrl-C can end a loop.
 _INSTRUCTIONS_PER_CALL = 50_000_000
 
 # Takes (steps, calls, end of calls, moves, end of moves, where the flags' address is, flags).
 # A call is (function, table) and a move is (where the address is, flip, stride). Returns 0 after
-# all steps, 1 once there are flags and none is set, and -1 if a kernel's check fails.
+# all steps, 1 once there are flags and none is set, and -1 if a kernel bails out.
 _DRIVER = f"""
 define i64 @{ENTRY}(ptr %arguments) nounwind {{
 entry:
@@ -99,7 +100,7 @@ def _driver(target: Target) -> Callable[[bytes], int]:
 
 
 class MovingAddress(NamedTuple):
-    """Where a value lies in the first step, and how that changes from step to step."""
+    """The address of a value in the first step, and how it changes from step to step."""
 
     address: int
     flip: int = 0
@@ -107,16 +108,16 @@ class MovingAddress(NamedTuple):
 
 
 class LoopDriver:
-    """The kernels of one step."""
+    """Repeats the kernels of one step."""
 
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.kernels, self.driver = kernels, _driver(target)
         self.compiled = [compiled(kernel.kernel_ir, target) for kernel in kernels]
         self.entries = [address_of(code.function) for code in self.compiled]
+        infos = [code.info for code in self.compiled]
         instructions = sum(
-            code.info.uniform_instructions
-            + code.info.block_instructions * -(-kernel.batch // code.info.width)
-            for kernel, code in zip(kernels, self.compiled)
+            info.uniform_instructions + info.block_instructions * -(-kernel.batch // info.width)
+            for kernel, info in zip(kernels, infos)
         )
         self.most_steps = _INSTRUCTIONS_PER_CALL // (instructions + 100) + 1
 
@@ -129,7 +130,8 @@ class LoopDriver:
     ) -> list[int] | None:
         """Take `steps` steps, or stop once the first `flags` bytes of `watched[0]` are all zero.
 
-        Returns where the `watched` values would lie in the next step, or None if a check failed.
+        Return the addresses that the `watched` values would have in the next step, or None if a
+        kernel bails out.
         """
         words = [addresses[x].address for x in watched]
         moves = [(i, addresses[x]) for i, x in enumerate(watched)]

@@ -1,4 +1,4 @@
-"""Loops whose whole step is kernels, and which therefore run without Python between the steps."""
+"""Running a `scan` or `while_loop` without returning to Python, if its whole step is kernels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from plait.transforms.finishing import with_own_outputs
 
 
 def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:
+    """Return `graph` with each scan and while loop wrapped so that it runs natively if it can."""
     nodes = [
         node._replace(op=_NativeLoop(node.op, target, analyse))
         if isinstance(node.op, Recurrence)
@@ -31,7 +32,10 @@ def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Gr
 
 @dataclass(frozen=True)
 class _NativeLoop(Primitive):
-    """A scan or a while loop. Where its step needs ATen, or a check fails, it runs as it is."""
+    """A scan or a while loop that `LoopDriver` runs.
+
+    If its step needs ATen, or a kernel bails out, the wrapped loop runs from the start in Python.
+    """
 
     loop: Recurrence
     target: Target
@@ -55,6 +59,7 @@ class _NativeLoop(Primitive):
 
         def run(*inputs: Tensor) -> Sequence[Tensor]:
             carries, slices, constants = self.loop.grouped(inputs)
+            # The first carry of a while loop is its condition, for each example.
             if not isinstance(self.loop, Scan) and not carries[0].any():
                 return own_copies(carries)
             operands = [*carries, *slices, *prepare(*constants)]
@@ -63,7 +68,7 @@ class _NativeLoop(Primitive):
         return run
 
     def _kernels(self, step: Graph) -> list[Kernel]:
-        """A kernel for each part of the step, or none at all."""
+        """Return a kernel for each part of the step, or an empty list if some part has none."""
         is_empty = isinstance(self.loop, Scan) and not self.loop.length
         if is_empty or not step.outputs:
             return []
@@ -83,13 +88,16 @@ class _NativeLoop(Primitive):
 def _run_loop(
     loop: Recurrence, step: Graph, driver: LoopDriver, operands: Sequence[Tensor]
 ) -> list[Tensor] | None:
-    """Give every value of `step` its memory, and run the loop."""
+    """Allocate every value of `step`, run the loop, and return the carries and the stacks.
+
+    Return None if an operand is not plain memory, or if a kernel bails out.
+    """
     count, is_scan = loop.carries, isinstance(loop, Scan)
     length, is_reversed = (loop.length, loop.reverse) if isinstance(loop, Scan) else (0, False)
     first, slices, constants = loop.grouped([x.resolve_neg().contiguous() for x in operands])
     types = [(x.dtype, x.device) for x in operands]
     if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
-        return None  # they are not plain memory
+        return None
 
     def row_by_row(stack: Tensor) -> MovingAddress:
         row = stack.nbytes // length

@@ -1,4 +1,17 @@
-"""Register-blocked matrix products: rows times shared weights, and sums of outer products."""
+"""Writing a `Matmul` stage: varying rows times a uniform matrix of weights.
+
+Every element of a row is a vector with one example in each lane, so a weight is a scalar that is
+broadcast. A tile of the microkernel covers a few rows and a few columns. The weights are read in
+place through their strides, so a transposed matrix needs no copy. The rows may lie anywhere in
+scratch, and constant tables give their offsets. The loops are:
+
+    for each chunk of the summed axis:            (only one, unless the weights are large)
+        for each cache block of columns:          (likewise)
+            for each tile of rows:
+                for each tile of columns: microkernel
+
+Rows and columns that are left over get smaller tiles of their own.
+"""
 
 import math
 
@@ -16,15 +29,16 @@ from plait.backends.native.llvm.text import FunctionBody, LlvmValue
 from plait.backends.native.scalarize.accesses import buffer_and_access, dense_access
 from plait.backends.native.schedule.stages import Matmul
 
-# Weights beyond this size are taken block by block. A block stays in the second-level cache while
-# every row meets it, and the part of a row that meets it stays in the first.
+# Larger weights are cache-blocked. A cache block stays in L2 while all rows are multiplied by
+# it, and the matching chunk of a row stays in L1.
 _MOST_WEIGHT_BYTES = 128 * 1024
-_BLOCK_BYTES = 128 * 1024
-_BLOCK_ROWS = 32
-_BLOCK_ROWS_IF_CONTIGUOUS = 1024
+_CACHE_BLOCK_BYTES = 128 * 1024
+_CHUNK_DEPTH = 32
+_CHUNK_DEPTH_IF_CONTIGUOUS = 1024
 
 
 def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) -> None:
+    """Write the stage that computes all the sums of `matmul`."""
     weights, width = matmul.weights, buffers.width
     dtype, lengths = weights.buffer.dtype, weights.buffer.builder.lengths
     size, depth, columns = BYTES[dtype], lengths[weights.summed_axis], lengths[weights.column_axis]
@@ -35,11 +49,10 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
         targets += scratch_offsets(buffers, result, dense_access(result), others)
     source_table, target_table = code.module.table(sources), code.module.table(targets)
     strides = dict(weights.access.strides)
-    down, across = strides[weights.summed_axis] * size, strides[weights.column_axis] * size
-    source_step, target_step = (
-        weights.row_stride * width * size,
-        weights.result_stride * width * size,
-    )
+    depth_step = strides[weights.summed_axis] * size
+    column_step = strides[weights.column_axis] * size
+    source_step = weights.row_stride * width * size
+    target_step = weights.result_stride * width * size
     registers_per_vector = max(1, width * size // buffers.target.vector_bytes)
     matrix = buffers.address(code, weights.buffer, weights.access.offset)
 
@@ -47,10 +60,11 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
     height, _ = tile_shape(len(sources), columns, registers, registers_per_vector)
     is_large, chunk = depth * columns * size > _MOST_WEIGHT_BYTES, depth
     if is_large:
-        most = _BLOCK_ROWS_IF_CONTIGUOUS if down == size else _BLOCK_ROWS
+        most = _CHUNK_DEPTH_IF_CONTIGUOUS if depth_step == size else _CHUNK_DEPTH
         chunk = math.ceil(depth / math.ceil(depth / most))
 
     def tile(top: LlvmValue, first: LlvmValue, count: int, left: LlvmValue, span: int) -> None:
+        """Write `count` rows from `first` by `span` columns from `left`, for the chunk at `top`."""
         rows, results = (
             [
                 code.gep("%scratch", load_from_table(code, table, code.add(first, i)))
@@ -59,25 +73,20 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
             for table in (source_table, target_table)
         )
         starts = [code.gep(row, top, source_step) for row in rows]
-        origin = code.gep(code.gep(matrix, top, down), left, across)
-        # The processor does not follow a walk down the columns of a large matrix.
-        prefetch_bytes = 2 * LINE if is_large and across == size else 0
+        origin = code.gep(code.gep(matrix, top, depth_step), left, column_step)
+        # The hardware prefetcher does not follow the long strides down a large matrix.
+        prefetch_bytes = 2 * LINE if is_large and column_step == size else 0
         scalars = Panel(
-            [code.gep(origin, j, across) for j in range(span)], down, prefetch_bytes=prefetch_bytes
+            [code.gep(origin, j, column_step) for j in range(span)],
+            depth_step,
+            prefetch_bytes=prefetch_bytes,
         )
         results = [code.gep(result, left, target_step) for result in results]
         addresses = [[code.gep(result, j, target_step) for j in range(span)] for result in results]
         accumulates = chunk < depth and code.compare("ne", top, 0)
         remaining = code.smin(code.sub(depth, top), chunk)
-        write_tile(
-            code,
-            dtype,
-            Panel(starts, source_step, [width] * count),
-            scalars,
-            addresses,
-            remaining,
-            accumulates,
-        )
+        vectors = Panel(starts, source_step, [width] * count)
+        write_tile(code, dtype, vectors, scalars, addresses, remaining, accumulates)
 
     whole = len(sources) - len(sources) % height
     with code.for_range(depth, step=chunk) as top:
@@ -89,14 +98,16 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
             )
             breadth = math.ceil(columns / math.ceil(columns / breadth))
             tiled = columns - columns % breadth
-            block = (
-                max(1, _BLOCK_BYTES // (chunk * size * breadth)) * breadth if is_large else tiled
+            cache_block = (
+                max(1, _CACHE_BLOCK_BYTES // (chunk * size * breadth)) * breadth
+                if is_large
+                else tiled
             )
             with (
-                code.for_range(tiled, step=block) as edge,
+                code.for_range(tiled, step=cache_block) as edge,
                 code.for_range(stop, start, count) as first,
             ):
-                end = code.smin(code.add(edge, block), tiled)
+                end = code.smin(code.add(edge, cache_block), tiled)
                 with code.for_range(end, edge, breadth) as left:
                     tile(top, first, count, left, breadth)
             if tiled < columns:

@@ -1,6 +1,6 @@
-"""Scratch for kernels, and large results whose memory is used again once the caller lets go.
+"""Memory that is reused between calls: scratch, and a pool for large results.
 
-Fresh pages cost a fault each, which for a large result takes longer than computing it.
+Fresh pages cost a page fault each, which for a large result takes longer than computing it.
 """
 
 import math
@@ -31,7 +31,7 @@ def _aligned_bytes(size: int) -> np.ndarray:
 
 
 class _Scratch(threading.local):
-    """Kernels release the GIL, so each calling thread has its own."""
+    """The scratch kept between calls. Kernels release the GIL, so each thread has its own."""
 
     size, address = -1, 0
     block: np.ndarray | None = None
@@ -41,7 +41,7 @@ _scratch = _Scratch()
 
 
 def scratch(size: int) -> tuple[int, object]:
-    """The address of `size` bytes, and what must be held while they are in use."""
+    """Return the address of `size` bytes, and an object to keep alive while they are in use."""
     own = _scratch
     if size <= own.size:
         return own.address, own.block
@@ -52,7 +52,11 @@ def scratch(size: int) -> tuple[int, object]:
 
 
 class _OutputPool:
-    """A tensor's storage holds the array that it was made from, so a dead array is a free block."""
+    """Blocks of memory for results, each reused once nothing refers to its last result.
+
+    A tensor's storage keeps alive the NumPy array that it was made from. So a block is free when
+    the weak reference to that array is dead.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -62,6 +66,7 @@ class _OutputPool:
         self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest last
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
+        """Return an uninitialised array of `size` bytes, in a free block if one has that size."""
         with self._lock:
             lent = self._lent
             for i in range(len(lent) - 1, -1, -1):
@@ -85,7 +90,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def allocator(type: Type) -> Callable[[], Tensor]:
-    """A function that returns an uninitialised tensor that nothing else refers to."""
+    """Return a function that makes an uninitialised tensor that nothing else refers to."""
     shape, dtype, _ = type
     size = type.size * dtype.itemsize
     if size < SMALLEST_POOLED:

@@ -1,7 +1,9 @@
-"""Working alone for a while when other programs have the cores.
+"""Falling back to one thread for a while when other programs occupy the cores.
 
-OpenMP waits for every thread of a team. If one is not running, a call of a tenth of a millisecond
-takes a scheduler's time slice, or several. The slices of the batch stay the same, and so do sums.
+OpenMP waits for every thread of a team. If one is descheduled, a call of a tenth of a millisecond
+takes a scheduler's time slice, or several. After a call that was slower than one thread would be,
+the kernel runs on one thread for some calls, with exponential backoff. The slices of the batch stay
+the same, and so do the results.
 """
 
 from collections.abc import Callable
@@ -12,7 +14,7 @@ _SLACK = 1e-4  # seconds
 
 
 class OversubscriptionMonitor:
-    """Times one kernel's calls. Callers may race on it, which only changes the timing."""
+    """Times one kernel's calls. Callers may race on it, which affects only the speed."""
 
     def __init__(self, seconds_alone: float) -> None:
         self._seconds_alone = seconds_alone  # a guess, until it is measured
@@ -20,7 +22,7 @@ class OversubscriptionMonitor:
         self._next_backoff = 1
 
     def call(self, run: Callable[[int], int], threads: int) -> int:
-        """`run(threads)`, or `run(1)` if the team has lately been slower than that."""
+        """Return `run(threads)`, or `run(1)` if the team has lately been slower than that."""
         start = perf_counter()
         if self._serial_calls_left > 0:
             self._serial_calls_left -= 1

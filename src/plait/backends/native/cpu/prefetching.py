@@ -1,6 +1,7 @@
-"""Fetching the lines that the next block will write, a few at a time between instructions.
+"""Dividing among the loop nests the prefetches of the lines that the next block will write.
 
-In one burst they would fill the processor's queue of misses, and it would wait for them.
+Each nest issues its share a few at a time, between its instructions. In one burst they would fill
+the processor's queue of cache misses, and stall it.
 """
 
 import itertools
@@ -10,14 +11,14 @@ from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.nests import PrefetchRange
 from plait.backends.native.schedule.stages import LoopNest, Stage
 
-# The processor finds smaller blocks of results by itself, and larger ones would not stay cached.
+# For one block's outputs. The hardware prefetches smaller ones, and larger would not stay cached.
 _PREFETCHED_BYTES = range(1024, 128 * 1024)
 
 
 def distribute(
     buffers: BufferAssignment, work: dict[LoopNest, int]
 ) -> dict[Stage, list[PrefetchRange]]:
-    """The outputs' lines, end to end, divided among the nests in proportion to their work."""
+    """Return the output lines for each nest to prefetch, in proportion to its `work`."""
     kernel_ir = buffers.kernel_ir
     rows = {
         number: kernel_ir.around_lanes(ref)[1] * BYTES[ref.dtype]

@@ -1,4 +1,8 @@
-"""Moving a block between rows, as tensors hold examples, and lanes, as kernels hold them."""
+"""Copying a block of examples between a tensor and scratch, which is a transpose.
+
+A tensor holds each example as a row (array of structures). Scratch holds each element as a vector
+with one example in each lane (structure of arrays).
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,18 +13,19 @@ from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, storage_type
 from plait.backends.native.scalarize.expr import Expr
 
-# Shuffles are cheap only inside pieces of this many bytes, so larger moves are left to the loads.
+# Shuffles are cheap only within 128-bit segments of a register, so loads do the larger moves.
 _SEGMENT_BYTES = 16
 
 
 class PitchedMatrix(NamedTuple):
-    """Contiguous rows, `pitch` bytes apart."""
+    """A matrix in memory whose rows are contiguous, and start `pitch` bytes apart."""
 
     pointer: str
     pitch: LlvmValue
 
 
 def write_input(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
+    """Write the stage that copies the block's part of `x`, a varying `INPUT`, to scratch."""
     ref = buffers.kernel_ir.inputs[x.data.number]
     tensor = load_entry(code, len(TableEntry) + x.data.number, "ptr")
     _copy_block(
@@ -29,6 +34,7 @@ def write_input(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
 
 
 def write_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
+    """Write the stage that copies the allocation of `x`, a varying `OUTPUT`, to its tensor."""
     (allocation,), ref = x.args, buffers.kernel_ir.outputs[x.data.number]
     tensor = load_entry(code, buffers.output_entry(x.data.number), "ptr")
     tensor = code.gep(tensor, x.data.start, BYTES[x.dtype])
@@ -45,6 +51,7 @@ def _copy_block(
     columns: int,
     is_input: bool,
 ) -> None:
+    """Copy `columns` elements of each example, from `tensor` if `is_input` and else to it."""
     dtype, width, size = ref.dtype, buffers.width, BYTES[ref.dtype]
     before, after = buffers.kernel_ir.around_lanes(ref)
     batch = load_entry(code, TableEntry.BATCH)
@@ -63,7 +70,7 @@ def _copy_block(
                 write_transpose(code, buffers, dtype, rows, width, columns, lanes)
             else:
                 write_transpose(code, buffers, dtype, lanes, columns, width, rows)
-        # In the last block, spare lanes repeat the last example, so they compute nothing strange.
+        # In a partial block, spare lanes repeat the last example, so that they hold valid data.
         with code.if_then(code.compare("ne", "%count", width)):
             last = code.sub("%count", 1)
             with (
@@ -91,12 +98,12 @@ def _shuffle(
     lanes: str,
     is_input: bool,
 ) -> None:
-    """Rows shorter than a piece: the whole block is one long vector."""
+    """Transpose rows shorter than a segment, by one shuffle of the whole block."""
     total, stored = width * columns, storage_type(dtype)
     source, target = (rows, lanes) if is_input else (lanes, rows)
     period, stride = (width, columns) if is_input else (columns, width)
-    picks = [i % period * stride + i // period for i in range(total)]
-    shuffled = code.shuffle(code.load(source, stored, total), "poison", stored, total, picks)
+    indices = [i % period * stride + i // period for i in range(total)]
+    shuffled = code.shuffle(code.load(source, stored, total), "poison", stored, total, indices)
     code.store(shuffled, target, stored, total)
 
 
@@ -118,7 +125,7 @@ def write_transpose(
             code.store(element, _element(code, target, column, row, size), storage_type(dtype))
         return
     height = min(buffers.target.vector_bytes // size, 1 << (rows.bit_length() - 1))
-    # One side is a block's lanes, and is unrolled.
+    # One dimension is the lanes of a block. If it is the columns, they are all unrolled.
     across = columns if columns <= buffers.width else segment
     with code.for_range(rows, step=height) as top, code.for_range(columns, step=across) as left:
         row = code.smin(top, rows - height) if rows % height else top
@@ -148,13 +155,13 @@ def _concatenated(code: FunctionBody, dtype: ElementType, parts: Sequence[str], 
 def _transposed_segments(
     code: FunctionBody, dtype: ElementType, lines: list[str], width: int
 ) -> list[str]:
-    """Transpose the square that the vectors form at each piece, by rounds of interleaving."""
+    """Transpose the square that `lines` form in each segment, by rounds of interleaving."""
     segment = len(lines)
     half = segment // 2
     low = [i // segment * segment + i % segment // 2 + i % 2 * width for i in range(width)]
     for _ in range(half.bit_length()):
         lines = [
-            code.shuffle(lines[i], lines[i + half], dtype, width, [pick + up for pick in low])
+            code.shuffle(lines[i], lines[i + half], dtype, width, [index + up for index in low])
             for i in range(half)
             for up in (0, half)
         ]

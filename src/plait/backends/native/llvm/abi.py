@@ -1,4 +1,15 @@
-"""x"""
+"""The calling convention inside a kernel, and between a kernel and Python.
+
+A kernel takes one argument, a table of 64-bit entries (`TableEntry`). Each stage is a function of
+`PARAMETERS`:
+
+    %scratch   this worker's memory, for varying values
+    %shared    the call's memory for uniform values, which all workers read
+    %table     the table
+    %partial   the partial sums of the slice of the batch that is running
+    %first     the first example of the block
+    %count     how many examples the block has, which is less than the width only in the last
+"""
 
 import enum
 
@@ -8,14 +19,14 @@ PARAMETERS = "ptr noalias %scratch, ptr %shared, ptr %table, ptr %partial, i64 %
 
 
 class TableEntry(enum.IntEnum):
-    """The table's 64-bit entries. The inputs' addresses follow, and then the outputs'."""
+    """The positions in the table. The inputs' addresses follow, and then the outputs'."""
 
-    BATCH = 0
-    SLICES = 1
+    BATCH = 0  # the number of examples
+    SLICES = 1  # how many ranges of blocks the batch is cut into
     THREADS = 2
-    MEMORY = 3
-    BAILOUT = 4
-    # Functions of OpenMP and of the C library. With their addresses, object code needs no linking.
+    MEMORY = 3  # the address of the shared memory, each worker's scratch, and the partial sums
+    BAILOUT = 4  # starts as 0, and is set if ATen must compute the results instead
+    # The addresses of functions in OpenMP and libm, so that object code has no external symbols.
     PARALLEL = 5
     THREAD_NUMBER = 6
     SIN = 7
@@ -25,17 +36,19 @@ class TableEntry(enum.IntEnum):
 
 
 class WorkerVariable(enum.IntEnum):
-    """A worker's own 64-bit numbers, by their offsets from its scratch."""
+    """A worker's own 64-bit variables, as byte offsets from its `%scratch`."""
 
     SLICE_START = -8  # the first example of its slice
     SLICE_STOP = -16  # the end of the slice's last block
-    FUSED_INDEX = -24  # of the sweep that is running
-    CLAIMED = -32  # how many of its jobs have been taken, by any worker
+    FUSED_INDEX = -24  # the index of the fused loop that is running
+    CLAIMED = -32  # how many of the jobs in its share have been claimed, by any worker
 
 
 def worker_variable(code: FunctionBody, which: WorkerVariable, scratch: str = "%scratch") -> str:
+    """Return the address of a variable of the worker that owns `scratch`."""
     return code.gep(scratch, int(which))
 
 
 def load_entry(code: FunctionBody, number: int, kind: str = "i64") -> str:
+    """Load entry `number` of the table, as the LLVM type `kind`."""
     return code.assign(f"load {kind}, ptr {code.gep('%table', int(number), 8)}, align 8")

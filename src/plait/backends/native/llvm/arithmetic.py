@@ -1,4 +1,4 @@
-"""One pointwise expression as instructions, on vectors or on scalars."""
+"""Writing one pointwise expression or reduction step as LLVM IR, on vectors or on scalars."""
 
 from collections.abc import Sequence
 
@@ -59,6 +59,7 @@ _BOOL_PREDICATES = {EQ: "eq", NE: "ne", LT: "ult", LE: "ule"}
 
 
 def compare(code: FunctionBody, op: Opcode, a: str, b: str, dtype: ElementType, width: int) -> str:
+    """Emit one of the `COMPARISONS` on operands of type `dtype`."""
     if dtype in FLOATS:
         return code.assign(f"fcmp {_FLOAT_PREDICATES[op]} {vector_type(dtype, width)} {a}, {b}")
     predicate = (_BOOL_PREDICATES if dtype == BOOL else _INTEGER_PREDICATES)[op]
@@ -68,7 +69,7 @@ def compare(code: FunctionBody, op: Opcode, a: str, b: str, dtype: ElementType, 
 def reduction_step(
     code: FunctionBody, op: Opcode, total: str, x: str, dtype: ElementType, width: int
 ) -> str:
-    """One step of a reduction. A NaN wins a comparison, and then stays."""
+    """Emit the running result of a reduction after `x`. Maxima and minima propagate NaN."""
     if op is REDUCE_SUM:
         return code.add_elements(total, x, dtype, width)
     wins = compare(code, LT, *((total, x) if op is REDUCE_MAX else (x, total)), dtype, width)
@@ -80,6 +81,7 @@ def reduction_step(
 
 
 def reduction_identity(op: Opcode, dtype: ElementType, width: int) -> str:
+    """Return the constant from which a reduction starts."""
     if op is REDUCE_SUM:
         return constant(0, dtype, width)
     if dtype == BOOL:
@@ -91,6 +93,7 @@ def reduction_identity(op: Opcode, dtype: ElementType, width: int) -> str:
 def write_pointwise(
     code: FunctionBody, x: Expr, args: Sequence[str], width: int, has_fma: bool
 ) -> str:
+    """Emit `x`, given the LLVM values of its arguments, and return its value."""
     op, dtype = x.op, x.dtype
     kind, is_float = vector_type(dtype, width), dtype in FLOATS
     if op is ADD:
@@ -136,7 +139,7 @@ def _cast(code: FunctionBody, value: str, old: ElementType, new: ElementType, wi
     result = code.assign(
         f"{instruction} {vector_type(old, width)} {value} to {vector_type(new, width)}"
     )
-    # Out of range the result is undefined. Frozen, it is at least one value that can be checked.
+    # Out of range, `fptosi` gives poison. Frozen, it is one value that a bounds check can test.
     return (
         code.assign(f"freeze {vector_type(new, width)} {result}")
         if instruction == "fptosi"
@@ -147,7 +150,7 @@ def _cast(code: FunctionBody, value: str, old: ElementType, new: ElementType, wi
 def _call_libm(
     code: FunctionBody, function: LibmFunction, args: Sequence[str], dtype: ElementType, width: int
 ) -> str:
-    """The C library's double-precision `function`, called for each lane."""
+    """Emit a call of libm's double-precision `function` for each lane."""
     kind, body = f"<{width} x double>", FunctionBody(code.module)
     address = load_entry(body, TableEntry[function.name], "ptr")
     with body.loop(width, carried=[(kind, "poison")]) as loop:
@@ -174,8 +177,9 @@ def _call_libm(
 def _libm_if_large(
     code: FunctionBody, x: Expr, args: Sequence[str], width: int, has_fma: bool
 ) -> str:
-    """The inline result, except in lanes with more periods than it can take away exactly."""
+    """Emit a rarely taken branch that replaces the inline result by libm's in large lanes."""
     (function, limit), dtype, (inline, size, *operands) = x.data, x.dtype, args
+    # Inline range reduction is exact only with a true FMA. Without one, nearly all lanes call libm.
     bound = constant(limit if has_fma else 0.5, dtype, width)
     is_large = compare(code, LT, bound, code.intrinsic("fabs", dtype, width, size), dtype, width)
     some = code.any(is_large, width)

@@ -1,4 +1,15 @@
-"""Where a kernel keeps things: its table of arguments, and the slots of its scratch memory."""
+"""Buffer assignment: the address of every value that a kernel holds in memory.
+
+There are three regions. *Shared* memory holds the uniform values of one call, though uniform inputs
+and outputs are used in place. Each slice of the batch has *partial* sums for the outputs that are
+summed over the batch. Each worker has *scratch* for the varying values of its current block:
+
+    | persistent | worker variables | slots ... | temporary |
+                                    ^ %scratch
+
+A slot is reused once its value is dead. A varying element is one vector with a lane for each
+example, so strides counted in elements are the same in every region.
+"""
 
 from collections.abc import Iterable
 
@@ -12,31 +23,29 @@ from plait.backends.native.schedule.scheduler import Schedule, StageGroup
 from plait.backends.native.schedule.stages import Stage, reads, writes
 from plait.backends.native.target import Target
 
-LINE = 64  # bytes
+LINE = 64  # bytes in a cache line
 
 
 def rounded_up(size: int, multiple: int = LINE) -> int:
+    """Return the least multiple of `multiple` that is at least `size`."""
     return -(-size // multiple) * multiple
 
 
 class BufferAssignment:
-    """Memory is `shared` by the whole call, a worker's own `scratch`, or a slice's `partial` sums.
+    """The offsets of a scheduled kernel's buffers, for blocks of `width` examples.
 
-    A varying element is one vector, so a buffer's strides are the same in every region.
+    The sizes of the scratch are final only after all stages are written, since those may ask for
+    `temporary` or `persistent` memory.
     """
 
     def __init__(self, kernel_ir: KernelIR, schedule: Schedule, target: Target, width: int) -> None:
-        self.kernel_ir, self.target, self.width, self.allocations = (
-            kernel_ir,
-            target,
-            width,
-            schedule.allocations,
-        )
+        self.kernel_ir, self.target, self.width = kernel_ir, target, width
+        self.allocations = schedule.allocations
         self.offsets: dict[Expr, int] = {}
         self.shared_bytes = self.scratch_bytes = self.partial_bytes = self.temporary_bytes = 0
-        self.persistent_bytes = LINE
+        self.persistent_bytes = LINE  # the first line holds the worker variables
 
-        self.partial_offsets: dict[int, int] = {}
+        self.partial_offsets: dict[int, int] = {}  # by the number of the output
         for number, ref in enumerate(kernel_ir.outputs):
             if ref.value in kernel_ir.summed:
                 self.partial_offsets[number] = self.partial_bytes
@@ -57,14 +66,14 @@ class BufferAssignment:
 
     @property
     def worker_bytes(self) -> int:
-        """Workers' slots must not meet, even through a prefetch of the next line."""
+        """The size of a worker's scratch, padded so that no prefetch reaches the next one's."""
         return rounded_up(self.persistent_bytes + self.scratch_bytes + self.temporary_bytes + 128)
 
     def element_bytes(self, x: Expr) -> int:
         return BYTES[x.dtype] * (self.width if x.varying else 1)
 
     def base_and_offset(self, x: Expr) -> tuple[str | int, int]:
-        """The parameter or table entry that points to the region of `x`, and its offset there."""
+        """Return the parameter or table entry that points to `x`'s region, and a byte offset."""
         if x.varying:
             return "%scratch", self.offsets[x]
         if x.op is INPUT:
@@ -74,35 +83,40 @@ class BufferAssignment:
         return "%shared", self.offsets[x]
 
     def address(self, code: FunctionBody, x: Expr, elements: int = 0) -> str:
+        """Emit the address of `x`, advanced by a number of `elements`."""
         base, offset = self.base_and_offset(x)
         pointer = base if isinstance(base, str) else load_entry(code, base, "ptr")
         return code.gep(pointer, offset + elements * self.element_bytes(x))
 
     def output_entry(self, number: int) -> int:
+        """Return the table entry that holds the address of output `number`."""
         return len(TableEntry) + len(self.kernel_ir.inputs) + number
 
     def temporary(self, code: FunctionBody, size: int) -> str:
-        """Scratch for the unit being written, and for no other."""
+        """Emit the address of `size` bytes that are valid only during the current stage."""
         self.temporary_bytes = max(self.temporary_bytes, rounded_up(size))
         return code.gep("%scratch", self.scratch_bytes)
 
     def persistent(self, code: FunctionBody, size: int) -> str:
-        """Scratch that keeps its contents from one block to the next. It lies below `%scratch`."""
+        """Emit the address of `size` bytes that keep their contents from block to block."""
         self.persistent_bytes += rounded_up(size)
         return code.gep("%scratch", -self.persistent_bytes)
 
     def _assign_slots(self, groups: list[StageGroup], persistent: Iterable[Expr]) -> None:
-        """Give each varying value a slot, which is free again after the last unit that uses it."""
+        """Give each varying value a slot, which is free after the last stage that uses it.
+
+        The `persistent` ones keep their slots throughout.
+        """
         free: dict[int, list[int]] = {}
         last_uses: dict[Expr, int] = {}
         stages: list[Stage] = []
         for group in groups:
-            # What a sweep finds in memory, it needs again on its next turn.
-            found = set(last_uses) if group.trip_count > 1 else ()
+            # A value from before a fused loop is read again in each iteration, so it outlives it.
+            live_in = set(last_uses) if group.trip_count > 1 else ()
             end = len(stages) + len(group.stages) - 1
             for i, stage in enumerate(group.stages, len(stages)):
                 for x in (*reads(stage), *writes(stage, self.allocations)):
-                    last_uses[x] = end if x in found else i
+                    last_uses[x] = end if x in live_in else i
             stages += group.stages
         for x in persistent:
             self._assign_slot(x, free)
@@ -129,7 +143,7 @@ class BufferAssignment:
 
     def _slot_bytes(self, x: Expr) -> int:
         size = buffer_size(x) * self.element_bytes(x)
-        # An odd number of lines keeps slots of a power of two out of each other's cache sets.
+        # With an odd number of lines, slots whose size is a power of two do not share cache sets.
         return size if buffer_size(x) == 1 else rounded_up(size) | LINE
 
 

@@ -1,4 +1,4 @@
-"""Looped LU, Cholesky and substitution, for matrices too large to unroll. One to a lane."""
+"""Writing each `Routine` as loops, for matrices too large to unroll. Each lane has one matrix."""
 
 from plait.backends.native.llvm.arithmetic import compare
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
@@ -8,7 +8,7 @@ from plait.backends.native.scalarize.opcodes import EQ, LT, Opcode, Routine
 
 
 class _LaneMatrix:
-    """Vectors in scratch, row after row."""
+    """A row-major matrix of vectors in scratch. Indexing it emits a load or a store."""
 
     def __init__(
         self, code: FunctionBody, buffers: BufferAssignment, buffer: Expr, columns: int
@@ -28,17 +28,19 @@ class _LaneMatrix:
 
 
 class _RoutineWriter:
+    """Writes one routine, which works in place on `x`, a copy of its last operand."""
+
     def __init__(self, code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
         self.code, self.dtype, self.width, self.data = code, x.dtype, buffers.width, x.data
         self.kind, self.n = vector_type(x.dtype, buffers.width), x.data.rows
         self.columns = x.data.columns or self.n
         self.first_operand = _LaneMatrix(code, buffers, x.args[0], self.n)
-        # Each routine works in place, on a copy of its last operand.
         source, self.x = (_LaneMatrix(code, buffers, m, self.columns) for m in (x.args[-1], x))
         with code.for_range(self.n * self.columns) as i:
             self.x[0, i] = source[0, i]
 
     def lu(self) -> None:
+        """Factorise with partial pivoting. Row `n` gets the pivot rows, and then comes the sign."""
         code, a, n = self.code, self.x, self.n
         a[n + 1, 0] = self._constant(1)
         with code.for_range(n) as k:
@@ -56,7 +58,7 @@ class _RoutineWriter:
             stays = self._compare(EQ, row, self._as_float(k))
             a[n + 1, 0] = self._select(stays, sign, code.assign(f"fneg {self.kind} {sign}"))
             self._exchange(k, row)
-            # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
+            # The column below a zero pivot is zero too. Dividing would make the determinant NaN.
             pivot = a[k, k]
             pivot = self._select(
                 self._compare(EQ, pivot, self._constant(0)), self._constant(1), pivot
@@ -70,6 +72,7 @@ class _RoutineWriter:
             self._exchange(k, self.first_operand[self.n, k])
 
     def substitute(self) -> None:
+        """Solve one row after another, with up to 8 of its columns held in registers."""
         code, a, x, n = self.code, self.first_operand, self.x, self.n
 
         def ordered(step: LlvmValue) -> LlvmValue:
@@ -103,7 +106,7 @@ class _RoutineWriter:
                     a[i, j] = self._minus_product(a[i, j], factor, a[j, k])
 
     def _exchange(self, k: LlvmValue, row: str) -> None:
-        """Swap row `k` with each lane's own `row`."""
+        """Swap row `k` with the row whose number, as a float, each lane has in `row`."""
         code, x = self.code, self.x
         with code.for_range(self.n, code.add(k, 1)) as i:
             is_chosen = self._compare(EQ, row, self._as_float(i))
@@ -113,6 +116,7 @@ class _RoutineWriter:
                 x[i, j] = self._select(is_chosen, upper, lower)
 
     def _eliminate(self, i: LlvmValue, k: LlvmValue, factor: str, start: LlvmValue) -> None:
+        """Subtract `factor` times row `k` from row `i`, from column `start` on."""
         with self.code.for_range(self.columns, start) as j:
             self.x[i, j] = self._minus_product(self.x[i, j], factor, self.x[k, j])
 
@@ -149,4 +153,5 @@ _WRITERS = {
 
 
 def write_routine(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
+    """Write the stage that computes `x`, a `ROUTINE`."""
     _WRITERS[x.data.routine](_RoutineWriter(code, buffers, x))

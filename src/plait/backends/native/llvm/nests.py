@@ -1,4 +1,10 @@
-"""A loop nest as a function. With no loops it is straight-line code."""
+"""Writing a `LoopNest` as the body of an LLVM function.
+
+The loops are tiled by unroll-and-jam: the body is emitted once for each point of a small tile, so
+that independent iterations hide each other's latency and share their loads. Reductions are carried
+in registers through the inner loops, and stored after them. A varying nest has one example in each
+lane. A uniform nest is vectorized along its last outer axis if it can be, and is otherwise scalar.
+"""
 
 import itertools
 import math
@@ -37,15 +43,15 @@ from plait.backends.native.scalarize.opcodes import (
 )
 from plait.backends.native.schedule.stages import LoopNest, is_leaf
 
-_LONGEST_TILED_BODY = 48
-_PREFETCH_GAP = 6  # the fewest nodes for each prefetch
+_LONGEST_TILED_BODY = 48  # nodes in a tile, up to which a reduction is unrolled further
+_PREFETCH_GAP = 6  # the fewest nodes between two prefetches
 
 # Within a tile, the position along each tiled axis.
 TilePoint = tuple[tuple[int, int], ...]
 
 
 class PrefetchRange(NamedTuple):
-    """`length` cache lines from line `first` of the next block of an output."""
+    """`length` cache lines, from line `first` on, of the next block's part of an output."""
 
     output: int
     row_bytes: int
@@ -61,12 +67,16 @@ class PrefetchRange(NamedTuple):
 def write_nest(
     code: FunctionBody, buffers: BufferAssignment, nest: LoopNest, prefetched: list[PrefetchRange]
 ) -> None:
+    """Write the stage for `nest`, with the prefetches spread over its iterations."""
     _NestWriter(code, buffers, nest).write(prefetched)
 
 
 class _NestWriter:
+    """The state of writing one nest: its loop indices, and the values at each tile point."""
+
     def __init__(self, code: FunctionBody, buffers: BufferAssignment, nest: LoopNest) -> None:
         self.code, self.buffers, self.nest = code, buffers, nest
+        # `vector_axis` is -1 unless the lanes lie along a loop.
         otherwise = -1, buffers.width if nest.nodes[0].varying else 1
         self.vector_axis, self.width = nest.vector_axis(buffers.target) or otherwise
         self.lengths = nest.nodes[0].builder.lengths
@@ -75,13 +85,11 @@ class _NestWriter:
         self.values: dict[tuple[Expr, TilePoint], str] = {}
         self.loaded: dict[tuple[Expr, TilePoint], str] = {}  # the most recently used last
         self.pointers: dict[object, str] = {}
-        # A place may also move with the sweep that the nest is in.
-        self.fused_index = (
-            code.load(worker_variable(code, WorkerVariable.FUSED_INDEX), I64)
-            if nest.nodes[0].varying
-            else ""
-        )
-        self.valid_lanes = ""  # which lanes hold an example
+        # An access with an axis that this nest does not loop over moves with the fused loop.
+        self.fused_index = ""
+        if nest.nodes[0].varying:
+            self.fused_index = code.load(worker_variable(code, WorkerVariable.FUSED_INDEX), I64)
+        self.valid_lanes = ""  # the mask of lanes that hold an example
 
     def write(self, prefetched: list[PrefetchRange]) -> None:
         code, nest, width = self.code, self.nest, self.width
@@ -96,7 +104,7 @@ class _NestWriter:
             for axis in axes_in(nest.outer):
                 length, step = self.lengths[axis], tile.get(axis, 1)
                 index = outer.enter_context(code.for_range(length, step=step))
-                # The last tile overlaps the one before it.
+                # The last tile overlaps the one before it, so no remainder loop is needed.
                 self.indices[axis] = code.smin(index, length - step) if length % step else index
             sums = [(x, point) for x in self.reductions for point in points]
             kinds = [vector_type(x.dtype, width) for x, _ in sums]
@@ -122,51 +130,53 @@ class _NestWriter:
             self._store_reductions(running)
 
     def _body(self, points: list[TilePoint]) -> list[tuple[Expr, TilePoint]]:
-        """Iterations take turns, but a product's sums leave no registers for many loads at once."""
+        """Return each node at each point of the tile, in the order in which to emit them.
+
+        The points are normally interleaved node by node. A body of only products and sums goes
+        point by point, since its accumulators leave no registers for the loads of many points.
+        """
         nodes = self.nest.nodes
         if self.reductions and all(x.op in (MUL, SCALE, REDUCE_SUM) for x in nodes):
             return [(x, point) for point in points for x in nodes]
         return list(itertools.product(nodes, points))
 
     def _tile(self) -> dict[int, int]:
-        """Axes to unroll, so that independent work hides latency and shares its operands."""
+        """Return the tile's size along each unrolled axis, as large as the registers allow."""
         nest, buffers = self.nest, self.buffers
         if not nest.outer | nest.inner:
             return {}
         registers = max(1, self.width * BYTES[nest.nodes[-1].dtype] // buffers.target.vector_bytes)
-        room = nest.interleave // registers
+        max_points = nest.interleave // registers
         if self.reductions:
             free = buffers.target.accumulators // registers // len(self.reductions)
-            room = min(free, max(room, _LONGEST_TILED_BODY // len(nest.nodes)))
-        room = max(room, 1)
+            max_points = min(free, max(max_points, _LONGEST_TILED_BODY // len(nest.nodes)))
+        max_points = max(max_points, 1)
         outer = list(axes_in(nest.outer))[-2 if self.reductions else -1 :]
         if self.vector_axis >= 0:
-            return {
-                self.vector_axis: min(room, 4, self.lengths[self.vector_axis] // self.width)
-                * self.width
-            }
+            vectors = min(max_points, 4, self.lengths[self.vector_axis] // self.width)
+            return {self.vector_axis: vectors * self.width}
         adds = any(x.op is ACCUMULATE or (x.op is STORE and len(x.args) > 1) for x in nest.nodes)
-        if adds or not outer:  # tiles must not overlap
+        if adds or not outer:  # overlapping tiles would add some terms twice
             last = (nest.inner or nest.outer).bit_length() - 1
-            return {last: max(n for n in range(1, min(room, 4) + 1) if self.lengths[last] % n == 0)}
-        across = math.isqrt(room) if len(outer) > 1 else min(room, 8)
-        sizes = [room // across, across][-len(outer) :]
+            divisors = [n for n in range(1, min(max_points, 4) + 1) if self.lengths[last] % n == 0]
+            return {last: max(divisors)}
+        across = math.isqrt(max_points) if len(outer) > 1 else min(max_points, 8)
+        sizes = [max_points // across, across][-len(outer) :]
         return {axis: min(size, self.lengths[axis]) for axis, size in zip(outer, sizes)}
 
     def _prefetch_addresses(self, starts: dict[str, int], tile: dict[int, int]) -> list[str]:
-        """This iteration's part in prefetching some number of lines from each start."""
+        """Return this iteration's share of the lines to prefetch.
+
+        `starts` maps the address of each range to its number of lines.
+        """
         code, iterations = self.code, 1
         position: LlvmValue = 0
         for axis, index in self.indices.items():
             step = tile.get(axis, 1)
             count = -(-self.lengths[axis] // step)
-            iteration = (
-                index if isinstance(index, int) else code.assign(f"udiv i64 {index}, {step}")
-            )
-            position, iterations = (
-                code.add(code.mul(position, count), iteration),
-                iterations * count,
-            )
+            number = index if isinstance(index, int) else code.assign(f"udiv i64 {index}, {step}")
+            position = code.add(code.mul(position, count), number)
+            iterations *= count
         lines = []
         for start, length in starts.items():
             pitch = -(-length * LINE // iterations // 8) * 8
@@ -175,7 +185,7 @@ class _NestWriter:
         return lines
 
     def _hoist_invariants(self) -> None:
-        """Fetch, before any loop, the addresses that are in the table."""
+        """Before any loop, load addresses from the table and compute the mask of valid lanes."""
         code = self.code
         for x in self.nest.nodes:
             if x.op is ACCUMULATE and not self.valid_lanes:
@@ -183,15 +193,16 @@ class _NestWriter:
                 self.valid_lanes = arithmetic.compare(
                     code, LT, self._lane_numbers(I32), count, I32, self.width
                 )
-            loaded = [arg.args[0] for arg in (x, *x.args) if arg.op is LOAD]
-            for buffer in (
-                [*loaded, self.buffers.allocations[x]] if x in self.buffers.allocations else loaded
-            ):
+            accessed = [arg.args[0] for arg in (x, *x.args) if arg.op is LOAD]
+            if x in self.buffers.allocations:
+                accessed.append(self.buffers.allocations[x])
+            for buffer in accessed:
                 base = self.buffers.base_and_offset(buffer)[0]
                 if base not in self.pointers and isinstance(base, int):
                     self.pointers[base] = load_entry(code, base, "ptr")
 
     def _store_reductions(self, running: dict[tuple[Expr, TilePoint], str]) -> None:
+        """Combine the accumulators that belong to one element of a result, and store them."""
         totals: dict[tuple[Expr, TilePoint], str] = {}
         for (x, point), total in running.items():
             key = (x, self._restricted(x, point))
@@ -205,9 +216,11 @@ class _NestWriter:
 
     @staticmethod
     def _restricted(x: Expr, point: TilePoint) -> TilePoint:
+        """Return `point` without the axes that `x` lacks, along which its value is the same."""
         return point and tuple(pair for pair in point if x.axes >> pair[0] & 1)
 
     def _emit(self, x: Expr, point: TilePoint, running: dict[tuple[Expr, TilePoint], str]) -> None:
+        """Emit one node at one point. `running` holds the accumulators of the reductions."""
         code, width = self.code, self.width
         if x.op in REDUCTIONS:
             term = self._value(x.args[0], point)
@@ -227,14 +240,11 @@ class _NestWriter:
     def _compute(self, x: Expr, point: TilePoint) -> str:
         code, width = self.code, self.width
         if x.op is LOOP_INDEX:
-            index = code.splat(
-                code.add(self.indices[x.data], dict(point).get(x.data, 0)), I64, width
-            )
-            return (
-                code.add_elements(index, self._lane_numbers(I64), I64, width)
-                if x.data == self.vector_axis
-                else index
-            )
+            position = code.add(self.indices[x.data], dict(point).get(x.data, 0))
+            index = code.splat(position, I64, width)
+            if x.data != self.vector_axis:
+                return index
+            return code.add_elements(index, self._lane_numbers(I64), I64, width)
         if x.op is BATCH_INDEX:
             last = code.splat(code.sub("%count", 1), I64, width)
             lanes = code.intrinsic("smin", I64, width, self._lane_numbers(I64), last)
@@ -245,7 +255,11 @@ class _NestWriter:
         return arithmetic.write_pointwise(code, x, args, width, self.buffers.target.has_fma)
 
     def _operand(self, x: Expr, user: Expr, point: TilePoint) -> str:
-        """`b - a` is held as `-(a - b)`. Where the sign of a zero can show, it is put right."""
+        """Return the value of `x` as an operand of `user`.
+
+        `b - a` is held as `-(a - b)`, which is -0 where it should be 0. The sign would show in a
+        divisor or a power, so there 0 is added to correct it.
+        """
         value = self._value(x, point)
         is_difference = x.op is SCALE and x.data < 0 and x.args[0].op is ADD
         if is_difference and (user.op is POW or (user.op is DIV and x is user.args[1])):
@@ -255,6 +269,7 @@ class _NestWriter:
         return value
 
     def _value(self, x: Expr, point: TilePoint) -> str:
+        """Return the value of `x`: a constant, one computed in this nest, or a load."""
         if x.is_constant:
             return constant(x.data, x.dtype, self.width)
         key = (x, self._restricted(x, point))
@@ -293,10 +308,11 @@ class _NestWriter:
         )
 
     def _lane_stride(self, buffer: Expr, access: AffineAccess) -> int:
-        """How many elements apart in memory two neighbouring lanes are."""
+        """Return how many elements apart in memory two neighbouring lanes are."""
         return 1 if buffer.varying else dict(access.strides).get(self.vector_axis, 0)
 
     def _load(self, buffer: Expr, pointer: str, step: int) -> str:
+        """Load a vector whose lanes are `step` elements apart. A step of 0 broadcasts."""
         code, stored, size = self.code, storage_type(buffer.dtype), BYTES[buffer.dtype]
         if step not in (0, 1):
             return self._gather(
@@ -336,11 +352,8 @@ class _NestWriter:
             kind = vector_type(stored, width)
             code.emit(f"store volatile {kind} {value}, ptr {pointer}, align {alignment}")
         else:
-            self._scatter(
-                value,
-                stored,
-                [code.gep(pointer, i * step, BYTES[buffer.dtype]) for i in range(width)],
-            )
+            pointers = [code.gep(pointer, i * step, BYTES[buffer.dtype]) for i in range(width)]
+            self._scatter(value, stored, pointers)
 
     def _scatter(self, value: str, dtype: str, pointers: list[str]) -> None:
         for lane, pointer in enumerate(pointers):
@@ -368,7 +381,7 @@ class _NestWriter:
     def _fetch_dynamic(
         self, buffer: Expr, access: AffineAccess, dynamic_offset: Expr, point: TilePoint
     ) -> tuple[str, list[str]]:
-        """The elements at a shifted place, and their address, or one address for each lane."""
+        """Load at a dynamic offset. Return the value, and one address or one for each lane."""
         code, width, size = self.code, self.width, self.buffers.element_bytes(buffer)
         start, offsets = self._address(buffer, access, point), self._value(dynamic_offset, point)
 

@@ -1,4 +1,7 @@
-"""Writing LLVM IR as text, which is many times quicker than building it from objects."""
+"""Writing LLVM IR as text, which is many times quicker than building it from objects.
+
+Values are the text that names them, such as `%v7` or a constant, and types are LLVM's names.
+"""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -8,26 +11,31 @@ from typing import Any
 
 from plait.backends.native.kernel_ir import BOOL, BYTES, F32, F64, FLOATS
 
-# An operand: a register's name, or an integer.
+# The text of a value, or an integer that is known at compile time.
 LlvmValue = str | int
 
 _INTRINSIC_SUFFIXES: dict[str, str] = {F32: "f32", F64: "f64"}
 
 
 def vector_type(dtype: str, width: int) -> str:
+    """Return the type of `width` elements, which is a scalar type if `width` is 1."""
     return dtype if width == 1 else f"<{width} x {dtype}>"
 
 
 def storage_type(dtype: str) -> str:
+    """Return the type that holds an element in memory. A bool takes a byte."""
     return "i8" if dtype == BOOL else dtype
 
 
 def constant(value: Any, dtype: str, width: int = 1) -> str:
+    """Return a constant with `value` in every lane. Floats are in hex, which is exact."""
     text = "0x" + struct.pack(">d", value).hex() if dtype in FLOATS else str(int(value))
     return text if width == 1 else f"splat ({dtype} {text})"
 
 
 class Module:
+    """The declarations, constant tables and functions of an LLVM module."""
+
     def __init__(self) -> None:
         self._globals: list[str] = []
         self._declared: dict[str, None] = {}
@@ -37,6 +45,7 @@ class Module:
         self._declared[f"declare {declaration}"] = None
 
     def table(self, numbers: Sequence[int]) -> str:
+        """Add a constant array of int64, and return its name."""
         name = f"@table{len(self._globals)}"
         listed = ", ".join(f"i64 {number}" for number in numbers)
         self._globals.append(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
@@ -45,7 +54,10 @@ class Module:
     def define(
         self, code: "FunctionBody", parameters: str, name: str = "", result: str = "void"
     ) -> str:
-        """Add a function and return its name. Private functions with equal text are one."""
+        """Add a function and return its name. Without a `name`, it is internal.
+
+        Functions with the same text are defined only once.
+        """
         rest = f"({parameters}) #0 {{\nentry:\n" + "\n".join(code.lines) + "\n}"
         if rest not in self._names:
             self._names[rest] = f"@{name or f'unit{len(self._names)}'}"
@@ -55,6 +67,7 @@ class Module:
         return self._names[rest]
 
     def text(self) -> str:
+        """Return the whole module, without a target triple or data layout."""
         attributes = (
             'attributes #0 = { noinline nounwind "min-legal-vector-width"="512"'
             ' "prefer-vector-width"="512" "tune-cpu"="generic" }'
@@ -64,14 +77,17 @@ class Module:
 
 @dataclass
 class LoopState:
-    """`values` are carried: the body replaces them, and after the loop they are the last ones."""
+    """A loop's index and its loop-carried `values`.
+
+    The body reads `values` and replaces them with the next ones. After the loop, they are the last.
+    """
 
     index: str
     values: list[str]
 
 
 class FunctionBody:
-    """The body of one function."""
+    """Builds the body of one function. Methods append instructions, and return the result."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -84,11 +100,13 @@ class FunctionBody:
         return f"v{self._count}"
 
     def assign(self, instruction: str) -> str:
+        """Append an instruction that has a result, and return the result's name."""
         self._count += 1
         self.lines.append(f"%v{self._count} = {instruction}")
         return f"%v{self._count}"
 
     def emit(self, instruction: str) -> None:
+        """Append an instruction as it is."""
         self.lines.append(instruction)
 
     def start_block(self, block: str) -> None:
@@ -118,10 +136,11 @@ class FunctionBody:
         return self.assign(f"select i1 {self.compare('slt', a, b)}, i64 {a}, i64 {b}")
 
     def compare(self, predicate: str, a: LlvmValue, b: LlvmValue) -> str:
+        """Compare two int64 values by one of LLVM's `icmp` predicates."""
         return self.assign(f"icmp {predicate} i64 {a}, {b}")
 
     def gep(self, pointer: str, index: LlvmValue, stride: LlvmValue = 1) -> str:
-        """`pointer` moved by `index` times `stride` bytes."""
+        """Return `pointer` advanced by `index * stride` bytes."""
         offset = self.mul(index, stride)
         return (
             pointer
@@ -154,19 +173,24 @@ class FunctionBody:
             f"shufflevector {kind} {first}, {kind} poison, <{width} x i32> zeroinitializer"
         )
 
-    def shuffle(self, a: str, b: str, dtype: str, width: int, picks: Sequence[int]) -> str:
-        kind, listed = vector_type(dtype, width), ", ".join(f"i32 {pick}" for pick in picks)
-        return self.assign(f"shufflevector {kind} {a}, {kind} {b}, <{len(picks)} x i32> <{listed}>")
+    def shuffle(self, a: str, b: str, dtype: str, width: int, indices: Sequence[int]) -> str:
+        """Return the elements at `indices` of the two vectors joined, each `width` long."""
+        kind, listed = vector_type(dtype, width), ", ".join(f"i32 {index}" for index in indices)
+        return self.assign(
+            f"shufflevector {kind} {a}, {kind} {b}, <{len(indices)} x i32> <{listed}>"
+        )
 
     def select(self, test: str, a: str, b: str, dtype: str, width: int) -> str:
         kind = vector_type(dtype, width)
         return self.assign(f"select {vector_type(BOOL, width)} {test}, {kind} {a}, {kind} {b}")
 
     def add_elements(self, a: str, b: str, dtype: str, width: int) -> str:
+        """Add two vectors or scalars of any element type. For bools, that is `or`."""
         op = "fadd contract" if dtype in FLOATS else "or" if dtype == BOOL else "add"
         return self.assign(f"{op} {vector_type(dtype, width)} {a}, {b}")
 
     def intrinsic(self, name: str, dtype: str, width: int, *args: str) -> str:
+        """Call `llvm.<name>`, whose arguments and result all have one type."""
         kind = vector_type(dtype, width)
         suffix = (f"v{width}" if width > 1 else "") + _INTRINSIC_SUFFIXES.get(dtype, dtype)
         self.module.declare(f"{kind} @llvm.{name}.{suffix}({', '.join([kind] * len(args))})")
@@ -174,13 +198,14 @@ class FunctionBody:
         return self.assign(f"call {kind} @llvm.{name}.{suffix}({listed})")
 
     def any(self, test: str, width: int) -> str:
+        """Return whether any lane of `test` is true."""
         if width == 1:
             return test
         bits = self.assign(f"bitcast <{width} x i1> {test} to i{width}")
         return self.assign(f"icmp ne i{width} {bits}, 0")
 
     def clear(self, pointer: str, size: int) -> None:
-        """Zero `size` bytes, and no more."""
+        """Zero exactly `size` bytes."""
         with self.for_range(size - size % 64, step=64) as offset:
             self.store("zeroinitializer", self.gep(pointer, offset), "i64", 8)
         if rest := size % 64:
@@ -190,6 +215,7 @@ class FunctionBody:
 
     @contextmanager
     def if_then(self, test: str) -> Iterator[None]:
+        """Make the instructions of the `with` block conditional on `test`."""
         then, after = self.new_name(), self.new_name()
         self.emit(f"br i1 {test}, label %{then}, label %{after}")
         self.start_block(then)
@@ -205,7 +231,10 @@ class FunctionBody:
         step: int = 1,
         carried: Sequence[tuple[str, str]] = (),
     ) -> Iterator[LoopState]:
-        """A loop that runs at least once. `carried` holds pairs of a type and a first value."""
+        """Make the `with` block a loop that runs at least once.
+
+        `carried` holds the type and the first value of each loop-carried variable.
+        """
         before, head, after = self.block, self.new_name(), self.new_name()
         self.emit(f"br label %{head}")
         self.start_block(head)
@@ -227,7 +256,10 @@ class FunctionBody:
     def for_range(
         self, stop: LlvmValue, start: LlvmValue = 0, step: int = 1
     ) -> Iterator[LlvmValue]:
-        """A loop that may be empty."""
+        """Make the `with` block a loop that may run no times, and yield its index.
+
+        If it is known to run exactly once, no loop is written.
+        """
         if isinstance(start, int) and isinstance(stop, int) and start < stop:
             if stop <= start + step:
                 yield start

@@ -1,8 +1,16 @@
-"""Loads and stores, by which every rearrangement of a tensor is expressed.
+"""Buffer contents, with store-to-load forwarding.
 
-A buffer is an input, a routine's result, a ALLOCATION that stores fill, or any expression laid out
-over its own axes. A load that lies within one store is replaced by what was stored, so slicing,
-stacking and reshaping cost nothing and keep their zeros, unless they truly mix looped axes.
+A rule rearranges a tensor by describing a buffer that holds it (`BufferContents`), and reading that
+with other strides. The buffer is not allocated yet. A read that lies within one stored piece gives
+that piece's value, reindexed, and a read of elements that no piece fills gives a structural zero:
+
+    contents:  [0:16] = a[i]   [16:32] = b[i]   [32:48] unfilled
+    read [16:32]  ->  b[i]
+    read [32:48]  ->  0
+    read [8:24]   ->  LOAD(ALLOCATION(STORE(a), STORE(b)))
+
+Only the last kind of read, or a dynamic offset, makes an allocation. So slicing, stacking and
+reshaping usually emit no code, and keep their structural zeros.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,6 +32,7 @@ from plait.backends.native.scalarize.pieces import Piece, split_nested_pieces
 
 
 def store(piece: Piece, varying: bool, op: Opcode = STORE) -> Expr:
+    """Return the `STORE` or `ACCUMULATE` that writes a piece to an allocation."""
     value, access, dynamic_offset = piece
     args = (value,) if dynamic_offset is None else (value, dynamic_offset)
     axes = access.axes | value.axes | args[-1].axes
@@ -31,7 +40,7 @@ def store(piece: Piece, varying: bool, op: Opcode = STORE) -> Expr:
 
 
 class BufferContents:
-    """`size` elements, of which `pieces` give some. The others are zero by structure."""
+    """A buffer of `size` elements, some filled by `pieces`. The others are structural zeros."""
 
     def __init__(
         self, builder: ExprBuilder, dtype: ElementType, size: int, pieces: Iterable[Piece]
@@ -40,10 +49,11 @@ class BufferContents:
         self.pieces = [piece for piece in pieces if not piece.value.is_zero]
         self._has_dynamic_offsets = any(piece.dynamic_offset for piece in self.pieces)
         self._by_access = {piece.access: piece.value for piece in self.pieces}
-        self._owners: np.ndarray | None = None
+        self._owners: np.ndarray | None = None  # for each element, its piece's number or -1
         self._buffer: Expr | None = None
 
     def read(self, access: AffineAccess, dynamic_offset: Expr | None = None) -> Expr:
+        """Return the elements at `access`: forwarded if possible, and otherwise as a load."""
         if not self.pieces:
             return self.builder.zero(self.dtype)
         if (
@@ -55,7 +65,10 @@ class BufferContents:
         return load(self.buffer(), access, dynamic_offset)
 
     def buffer(self, varying: bool = False) -> Expr:
-        """The contents in memory. If `varying`, each lane has a copy even of uniform ones."""
+        """Return a buffer in memory with these contents, allocating one if none exists.
+
+        If `varying` is true, each lane has its own copy even of uniform contents.
+        """
         if self._buffer is None or varying > self._buffer.varying:
             pieces = split_nested_pieces(self.pieces) or self.pieces
             varying |= any(
@@ -75,6 +88,7 @@ class BufferContents:
         return self.builder.create(ALLOCATION, stores, data, self.dtype, 0, varying)
 
     def _forwarded(self, access: AffineAccess) -> Expr | None:
+        """Return the value at `access` if it lies within one piece or outside all, else None."""
         if (value := self._by_access.get(access)) is not None:
             return value
         if self._owners is None:
@@ -91,7 +105,7 @@ class BufferContents:
 
 
 def _already_in_place(pieces: Sequence[Piece]) -> Expr | None:
-    """The one buffer in which every piece lies just where it is to be stored, if there is one."""
+    """Return the buffer from which every piece is loaded at its own access, if there is one."""
     buffer = buffer_and_access(pieces[0].value)[0]
     is_same = all(buffer_and_access(piece.value) == (buffer, piece.access) for piece in pieces)
     return buffer if is_same and buffer_size(buffer) > 1 else None

@@ -1,7 +1,8 @@
-"""Pointwise functions as plain arithmetic, since LLVM would call libm once for each lane.
+"""Pointwise functions as inline arithmetic, since LLVM would call libm once for each lane.
 
-Each reduces its argument to a short interval and sums a series there. Clamps are written as
-selections, which pass a NaN on.
+Most reduce their argument to a short interval and evaluate a polynomial there. Clamps are written
+as selects, which pass a NaN on where `minnum` and `maxnum` would drop it. The tables at the end
+give the function for each pointwise primitive.
 """
 
 import math
@@ -44,25 +45,27 @@ _LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Decimal("1.570796326794896619231321691639751442098584699687552910")
 
 
-class _Format(NamedTuple):
-    integer: ElementType
+class _FloatFormat(NamedTuple):
+    """The layout of a float type, and the lengths of the series that reach its precision."""
+
+    integer: ElementType  # of the same size
     fraction_bits: int
     bias: int
     exp_terms: int
     pade_order: int
     log_terms: int
     sine_terms: int
-    largest_angle: float  # beyond it, three terms of pi/2 are too few
+    largest_angle: float  # beyond it, range reduction with pi/2 as three floats is inexact
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds to an integer, and leaves that integer, biased, in the low bits."""
+        """Adding this rounds a float to an integer, left in the low bits with the bias added."""
         return 1.5 * 2**self.fraction_bits + self.bias
 
 
 _FORMATS = {
-    F32: _Format(I32, 23, 127, 7, 3, 4, 5, 1e5),
-    F64: _Format(I64, 52, 1023, 13, 6, 10, 9, 1e9),
+    F32: _FloatFormat(I32, 23, 127, 7, 3, 4, 5, 1e5),
+    F64: _FloatFormat(I64, 52, 1023, 13, 6, 10, 9, 1e9),
 }
 
 
@@ -79,7 +82,7 @@ def _float(bits: Expr) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """By Horner's rule. The constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = _fma(total, x, coefficient)
@@ -91,22 +94,28 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
     return (x < low).where(low, x)
 
 
-def _reduce(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tuple[Expr, Expr]:
-    """The nearest multiple of `period`, counted from `offset` in the low bits, and the rest."""
+def _range_reduced(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tuple[Expr, Expr]:
+    """Write `x` as `n * period + r` with `n` the nearest integer (Cody-Waite reduction).
+
+    Return `n + offset + rounder`, whose low bits hold the integer, and `r`. The period is
+    subtracted as a sum of `terms` floats, for precision.
+    """
     rounder = _FORMATS[x.dtype].rounder + offset
-    marked = _fma(x, float(1 / period), rounder)
-    count = marked - rounder
+    shifted = _fma(x, float(1 / period), rounder)
+    count = shifted - rounder
     for _ in range(terms):
         part = x.like(float(period)).data
         x, period = _fma(count, -part, x), period - Decimal(part)
-    return marked, x
+    return shifted, x
 
 
-def _power_of_two(marked: Expr) -> Expr:
-    return _float(_bits(marked).apply(SHL, _FORMATS[marked.dtype].fraction_bits))
+def _power_of_two(shifted: Expr) -> Expr:
+    """Return `2 ** n`, given `n + rounder`."""
+    return _float(_bits(shifted).apply(SHL, _FORMATS[shifted.dtype].fraction_bits))
 
 
 def _small_expm1(r: Expr) -> Expr:
+    """Return `exp(r) - 1` by its Taylor series, for `|r|` up to `ln(2) / 2`."""
     series = [1 / math.factorial(n) for n in range(2, _FORMATS[r.dtype].exp_terms + 1)]
     return _fma(r * r, _polynomial(r, series), r)
 
@@ -114,16 +123,17 @@ def _small_expm1(r: Expr) -> Expr:
 def exp(x: Expr) -> Expr:
     fmt = _FORMATS[x.dtype]
     low, high = -(fmt.bias + fmt.fraction_bits + 2), fmt.bias + 2
-    marked, r = _reduce(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
+    shifted, r = _range_reduced(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
     # The power of two comes in two halves, so that it can underflow gradually and overflow.
-    half = _fma(marked - fmt.rounder, 0.5, fmt.rounder)
-    first, second = _power_of_two(half), _power_of_two(marked - (half - fmt.rounder))
+    half = _fma(shifted - fmt.rounder, 0.5, fmt.rounder)
+    first, second = _power_of_two(half), _power_of_two(shifted - (half - fmt.rounder))
     return _fma(_small_expm1(r), first, first) * second
 
 
 def _moderate_expm1(x: Expr, terms: int = 2) -> Expr:
-    marked, r = _reduce(x, _LN2, terms)
-    power = _power_of_two(marked)
+    """Return `exp(x) - 1`, for an `x` whose exponential is a normal float."""
+    shifted, r = _range_reduced(x, _LN2, terms)
+    power = _power_of_two(shifted)
     return _fma(_small_expm1(r), power, power - 1)
 
 
@@ -132,17 +142,18 @@ def expm1(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    """With `exp(2r) = (even + odd) / (even - odd)`, one division serves the series and the tanh."""
-    size, order = x.apply(ABS), _FORMATS[x.dtype].pade_order
+    """Use the Padé form `exp(2r) = (even + odd) / (even - odd)`, so one division serves both."""
+    magnitude, order = x.apply(ABS), _FORMATS[x.dtype].pade_order
     # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
-    marked, r = _reduce((size > 20).where(20, size), _LN2 / 2, 1, offset=-1)
+    shifted, r = _range_reduced((magnitude > 20).where(20, magnitude), _LN2 / 2, 1, offset=-1)
     pade = [math.comb(order, n) / math.perm(2 * order, n) * 2**n for n in range(order + 1)]
     even, odd = _polynomial(r * r, pade[::2]), _fma(r * (r * r), _polynomial(r * r, pade[3::2]), r)
-    above = _fma(_power_of_two(marked) - 0.5, even + odd, odd)
-    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply(XOR, _bits(size)))
+    above = _fma(_power_of_two(shifted) - 0.5, even + odd, odd)
+    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply(XOR, _bits(magnitude)))
 
 
 def log(x: Expr) -> Expr:
+    """Split off the exponent, and sum the series of `log(m)` in `s = (m - 1) / (m + 1)`."""
     fmt = _FORMATS[x.dtype]
     implicit_one = 2**fmt.fraction_bits
     is_denormal = x < 2.0 ** (1 - fmt.bias)
@@ -163,19 +174,21 @@ def log(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
+    """Return `log(1 + x)`, with a correction for what rounding `1 + x` loses."""
     u = x + 1
     lost = (x - (u - 1)) / u
     return log(u) + ((u > 0) & (u < math.inf)).where(lost, 0)
 
 
 def _sine(function: LibmFunction, x: Expr) -> Expr:
+    """Return the sine or cosine. Lanes with too large an angle call libm."""
     fmt = _FORMATS[x.dtype]
-    marked, r = _reduce(x, _HALF_PI, 3)
+    shifted, r = _range_reduced(x, _HALF_PI, 3)
     terms = range(1, fmt.sine_terms)
     square = r * r
     odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
-    quadrant = _bits(marked) + ((function is LibmFunction.COS) - fmt.bias)
+    quadrant = _bits(shifted) + ((function is LibmFunction.COS) - fmt.bias)
     near = (quadrant & 1).apply(EQ, 0).where(_fma(r * square, odd, r), even)
     sign = (quadrant & 2).apply(SHL, 30 if x.dtype == F32 else 62)
     fast = _float(_bits(near).apply(XOR, sign))
@@ -184,23 +197,24 @@ def _sine(function: LibmFunction, x: Expr) -> Expr:
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
-    """Exact, like the C library's. The rounded quotient is at most one too large."""
-    size, period = a.apply(ABS), b.apply(ABS)
-    periods = size / period
-    rest = _fma(-periods.apply(TRUNC), period, size)
-    fast = (size < period).where(a, (rest < 0).where(rest + period, rest).apply(COPYSIGN, a))
+    """Return C's exact `fmod`. The rounded quotient may be one too large, which is undone."""
+    magnitude, period = a.apply(ABS), b.apply(ABS)
+    periods = magnitude / period
+    rest = _fma(-periods.apply(TRUNC), period, magnitude)
+    fast = (magnitude < period).where(a, (rest < 0).where(rest + period, rest).apply(COPYSIGN, a))
     data = LibmData(LibmFunction.FMOD, 2.0 ** _FORMATS[a.dtype].fraction_bits)
     return a.builder.intern(LIBM_IF_LARGE, (fast, periods, a, b), a.dtype, data)
 
 
 def remainder(a: Expr, b: Expr) -> Expr:
+    """Like `fmod`, but with the sign of the divisor."""
     rest = fmod(a, b)
     return (((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))).where(rest + b, rest)
 
 
 @cache
 def _fit(function: Callable[[float, float], float], limit: float, degree: int) -> list[float]:
-    """The polynomial closest to `function` at many Chebyshev points of [-1, 1]."""
+    """Return the least-squares polynomial for `function(limit, t)`, for `t` in [-1, 1]."""
     chebyshev = np.polynomial.chebyshev
     points = chebyshev.chebpts1(400)
     values = np.array([function(limit, point) for point in points])
@@ -211,22 +225,22 @@ def _fit(function: Callable[[float, float], float], limit: float, degree: int) -
     return list(map(float, chebyshev.cheb2poly(series)))
 
 
-def _decay(limit: float, t: float) -> float:
-    """The smooth function `g` with `erfc(x) = exp(-x g(x))`, for `x` from 0 to `limit`."""
+def _erf_exponent(limit: float, t: float) -> float:
+    """Return the smooth `g(x)` with `erfc(x) = exp(-x g(x))`. `t` maps to `x` in [0, limit]."""
     x = (t + 1) / 2 * limit
     return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
 
 
 def erf(x: Expr) -> Expr:
     limit, degree = (4.0, 11) if x.dtype == F32 else (6.0, 33)
-    size = x.apply(ABS)
-    size = (size > limit).where(limit, size)
-    decay = _polynomial(_fma(size, 2 / limit, -1), _fit(_decay, limit, degree))
-    return _moderate_expm1(-size * decay, terms=1).apply(COPYSIGN, x)
+    magnitude = x.apply(ABS)
+    magnitude = (magnitude > limit).where(limit, magnitude)
+    exponent = _polynomial(_fma(magnitude, 2 / limit, -1), _fit(_erf_exponent, limit, degree))
+    return _moderate_expm1(-magnitude * exponent, terms=1).apply(COPYSIGN, x)
 
 
-def _tail(limit: float, t: float) -> float:
-    """`(1 + 2x) exp(x²) erfc(x)`, which is nearly flat. `t` runs over `x / (x + 3)`."""
+def _scaled_erfc(limit: float, t: float) -> float:
+    """Return `(1 + 2x) exp(x²) erfc(x)`, which is nearly flat. `t` is linear in `x / (x + 3)`."""
     ratio = (t + 1) / 2 * limit / (limit + 3)
     x = 3 * ratio / (1 - ratio)
     return (1 + 2 * x) * float(Decimal(math.erfc(x)) * (Decimal(x) ** 2).exp())
@@ -234,17 +248,20 @@ def _tail(limit: float, t: float) -> float:
 
 def erfc(x: Expr) -> Expr:
     limit, degree = (11.0, 10) if x.dtype == F32 else (26.5, 23)
-    size = x.apply(ABS)
-    size = (size > 30).where(30, size)
-    tail = _polynomial(_fma(size / (size + 3), 2 + 6 / limit, -1), _fit(_tail, limit, degree))
+    magnitude = x.apply(ABS)
+    magnitude = (magnitude > 30).where(30, magnitude)
+    tail = _polynomial(
+        _fma(magnitude / (magnitude + 3), 2 + 6 / limit, -1), _fit(_scaled_erfc, limit, degree)
+    )
     # The exponential would magnify the square's rounding error, so the exact part goes first.
-    coarse = (size * 64).apply(TRUNC) / 64
-    decay = exp(-coarse * coarse) * exp((coarse - size) * (coarse + size))
-    upper = tail / _fma(size, 2, 1) * decay
+    coarse = (magnitude * 64).apply(TRUNC) / 64
+    decay = exp(-coarse * coarse) * exp((coarse - magnitude) * (coarse + magnitude))
+    upper = tail / _fma(magnitude, 2, 1) * decay
     return (x < 0).where(2 - upper, upper)
 
 
 def power(x: Expr, exponent: float) -> Expr:
+    """Return `x ** exponent`, by multiplications and square roots where the exponent allows."""
     if exponent == 0:
         return x.like(1)
     if abs(exponent) == 0.5:
@@ -261,6 +278,7 @@ def power(x: Expr, exponent: float) -> Expr:
 
 
 def _fractional_power(x: Expr, exponent: float) -> Expr:
+    """Return `x ** exponent` for any exponent, which is first rounded to the type of `x`."""
     if x.dtype == F64 or not math.isfinite(exponent) or exponent % 1 == 0:
         return x.apply(POW, exponent)
     # The logarithm's rounding error is magnified, so it is taken in double precision.
@@ -269,14 +287,15 @@ def _fractional_power(x: Expr, exponent: float) -> Expr:
 
 
 def _arctangent_ratio(limit: float, t: float) -> float:
+    """Return `atan(x) / x`. `t` is linear in `x²`, for `x` in [0, limit]."""
     x = math.sqrt((t + 1) / 2) * limit
     return math.atan(x) / x
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
-    across, up = x.apply(ABS), y.apply(ABS)
-    is_steep = up > across
-    low, high = is_steep.where(across, up), is_steep.where(up, across)
+    abs_x, abs_y = x.apply(ABS), y.apply(ABS)
+    is_steep = abs_y > abs_x
+    low, high = is_steep.where(abs_x, abs_y), is_steep.where(abs_y, abs_x)
     ratio = low.apply(EQ, high).where((low > 0).where(x.like(1), 0), low / high)
     series = _fit(_arctangent_ratio, 1.0, 9 if x.dtype == F32 else 21)
     angle = ratio * _polynomial(_fma(ratio * ratio, 2, -1), series)
@@ -284,14 +303,17 @@ def atan2(y: Expr, x: Expr) -> Expr:
     return (_bits(x) < 0).where(math.pi - angle, angle).apply(COPYSIGN, y)
 
 
-def _other_leg(x: Expr) -> Expr:
+def _sqrt_one_minus_square(x: Expr) -> Expr:
     return ((1 - x) * (1 + x)).apply(SQRT)
 
 
 def asinh(x: Expr) -> Expr:
-    size = x.apply(ABS)
-    is_large = size > 1e9
-    excess = is_large.where(size - 1, size + size * size / (1 + _fma(size, size, 1).apply(SQRT)))
+    magnitude = x.apply(ABS)
+    is_large = magnitude > 1e9
+    excess = is_large.where(
+        magnitude - 1,
+        magnitude + magnitude * magnitude / (1 + _fma(magnitude, magnitude, 1).apply(SQRT)),
+    )
     return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply(COPYSIGN, x)
 
 
@@ -314,8 +336,8 @@ def xlogy(x: Expr, y: Expr) -> Expr:
 
 
 def atanh(x: Expr) -> Expr:
-    size = x.apply(ABS)
-    return (log1p(size * 2 / (1 - size)) * 0.5).apply(COPYSIGN, x)
+    magnitude = x.apply(ABS)
+    return (log1p(magnitude * 2 / (1 - magnitude)) * 0.5).apply(COPYSIGN, x)
 
 
 def _sign(x: Expr) -> Expr:
@@ -323,14 +345,16 @@ def _sign(x: Expr) -> Expr:
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
+    """Return the larger operand, or NaN if either is NaN."""
     return a.apply(NE, a).where(a, (a > b).where(a, b))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
+    """Return the smaller operand, or NaN if either is NaN."""
     return a.apply(NE, a).where(a, (a < b).where(a, b))
 
 
-def _native(op: Opcode) -> Callable[..., Expr]:
+def _opcode(op: Opcode) -> Callable[..., Expr]:
     return lambda x, *others: x.apply(op, *others)
 
 
@@ -338,7 +362,7 @@ def _rounding(op: Opcode) -> Callable[[Expr], Expr]:
     return lambda x: x.apply(op) if x.dtype in FLOATS else x
 
 
-# By the name of the primitive. The first table holds for every element type.
+# Keyed by the name of the primitive. `GENERAL` serves every element type, and `FLOATING` floats.
 GENERAL: dict[str, Callable[..., Expr]] = {
     "add": Expr.__add__,
     "sub": Expr.__sub__,
@@ -357,17 +381,17 @@ GENERAL: dict[str, Callable[..., Expr]] = {
     "floor": _rounding(FLOOR),
     "ceil": _rounding(CEIL),
     "trunc": _rounding(TRUNC),
-    "eq": _native(EQ),
-    "ne": _native(NE),
-    "lt": _native(LT),
-    "le": _native(LE),
-    "bitwise_and": _native(AND),
-    "bitwise_or": _native(OR),
-    "bitwise_xor": _native(XOR),
+    "eq": _opcode(EQ),
+    "ne": _opcode(NE),
+    "lt": _opcode(LT),
+    "le": _opcode(LE),
+    "bitwise_and": _opcode(AND),
+    "bitwise_or": _opcode(OR),
+    "bitwise_xor": _opcode(XOR),
 }
 FLOATING: dict[str, Callable[..., Expr]] = {
     "div": Expr.__truediv__,
-    "sqrt": _native(SQRT),
+    "sqrt": _opcode(SQRT),
     "rsqrt": lambda x: 1 / x.apply(SQRT),
     "exp": exp,
     "expm1": expm1,
@@ -378,13 +402,13 @@ FLOATING: dict[str, Callable[..., Expr]] = {
     "sin": partial(_sine, LibmFunction.SIN),
     "cos": partial(_sine, LibmFunction.COS),
     "erf": erf,
-    "pow": _native(POW),
+    "pow": _opcode(POW),
     "atan2": atan2,
     "hypot": hypot,
     "aten.atan.default": lambda x: atan2(x, x.like(1)),
     "aten.atan2.default": atan2,
-    "aten.asin.default": lambda x: atan2(x, _other_leg(x)),
-    "aten.acos.default": lambda x: atan2(_other_leg(x), x),
+    "aten.asin.default": lambda x: atan2(x, _sqrt_one_minus_square(x)),
+    "aten.acos.default": lambda x: atan2(_sqrt_one_minus_square(x), x),
     "aten.asinh.default": asinh,
     "aten.acosh.default": acosh,
     "aten.atanh.default": atanh,
@@ -397,7 +421,7 @@ FLOATING: dict[str, Callable[..., Expr]] = {
     "aten.fmin.default": lambda a, b: (a.apply(NE, a) | (b < a)).where(b, a),
 }
 
-# About how many instructions the costly functions take.
+# About how many instructions the costly functions take. The others count as 1.
 INSTRUCTION_COUNTS = {
     **dict.fromkeys(("exp", "tanh", "sigmoid", "sin", "cos"), 22),
     **dict.fromkeys(("log", "log1p", "expm1", "erf", "atan2"), 36),

@@ -1,7 +1,11 @@
-"""Expressions for one example, built with sharing and with zeros and ones folded away.
+"""Scalar expressions for one example, and the builder that shares and simplifies them.
 
-An expression is one number for each position of the looped axes that it depends on. These are
-its `axes`, a bit set. It is `varying` if it differs between examples, and uniform otherwise.
+An expression stands for one number at each position of the looped axes that it depends on, which
+are its `axes`, a bit set. So `tanh(x[i] * w[i])` is the same few expressions however long the axis
+`i` is. The scheduler decides later which loops compute them. `opcodes.py` lists the operations.
+
+The builder hash-conses expressions and folds constants. It also moves signs and small powers of two
+outwards into `SCALE` nodes, so that `a - b` and `2 * (b - a)` share one subtraction.
 """
 
 from __future__ import annotations
@@ -36,7 +40,7 @@ from plait.backends.native.scalarize.opcodes import (
     Opcode,
 )
 
-# Only signs and these powers of two move through products, since they do not change rounding.
+# The factors that may move out of products. Signs and powers of two do not change rounding.
 _SCALES = frozenset(sign * 2.0**n for sign in (1, -1) for n in range(-10, 11))
 
 _FOLDS: dict[Opcode, Callable[..., Any]] = {
@@ -52,11 +56,11 @@ _FOLDS: dict[Opcode, Callable[..., Any]] = {
 
 
 class TooLarge(Exception):
-    """The program has more expressions than are worth compiling."""
+    """The kernel has more expressions than are worth compiling."""
 
 
 def axes_in(axes: int) -> Iterator[int]:
-    """The axes in a bit set, outermost first."""
+    """Yield the axes in a bit set in increasing order, which is outermost loop first."""
     while axes:
         lowest = axes & -axes
         yield lowest.bit_length() - 1
@@ -64,7 +68,10 @@ def axes_in(axes: int) -> Iterator[int]:
 
 
 class Expr:
-    """A value, or a buffer of values. Equal expressions are one object."""
+    """A value, a buffer or an effect. Equal values are one object, so compare them with `is`.
+
+    Python's operators build new expressions, and turn a number into a constant of the same type.
+    """
 
     __slots__ = ("args", "axes", "builder", "data", "dtype", "id", "op", "varying")
 
@@ -73,30 +80,33 @@ class Expr:
     args: tuple[Expr, ...]
     data: Any
     dtype: ElementType
-    axes: int
-    varying: bool
+    axes: int  # the looped axes that it depends on, as a bit set
+    varying: bool  # whether it differs between examples
     id: int  # greater than that of any argument
 
     @property
     def is_constant(self) -> bool:
-        """A STRUCTURAL_CONST is a constant that comes from a Jacobian's basis."""
+        """Whether this is a constant, structural or not. Its value is then `data`."""
         return self.op in CONSTANTS
 
     @property
     def is_zero(self) -> bool:
-        """Whether this is zero by structure, so that it absorbs inf and NaN."""
+        """Whether this is a structural zero, whose product even with inf or NaN is zero."""
         return self.op is STRUCTURAL_CONST and self.data == 0
 
     def like(self, other: Expr | float) -> Expr:
+        """Return `other` as an expression. A number takes the element type of `self`."""
         return other if isinstance(other, Expr) else self.builder.const(other, self.dtype)
 
     def apply(self, op: Opcode, *others: Expr | float) -> Expr:
+        """Return `op(self, *others)`, as `ExprBuilder.apply` builds it."""
         return self.builder.apply(op, self, *map(self.like, others))
 
     def where(self, a: Expr | float, b: Expr | float) -> Expr:
-        model = a if isinstance(a, Expr) else b
-        assert isinstance(model, Expr)
-        return self.builder.select(self, model.like(a), model.like(b))
+        """Return `a` where `self` is true, and `b` elsewhere. One of them must be an `Expr`."""
+        typed = a if isinstance(a, Expr) else b
+        assert isinstance(typed, Expr)
+        return self.builder.select(self, typed.like(a), typed.like(b))
 
     def __add__(self, other: Expr | float) -> Expr:
         return self.builder.add(self, self.like(other))
@@ -146,11 +156,12 @@ class Expr:
 
 
 def split_scale(x: Expr) -> tuple[float, Expr]:
-    """`x` as a sign or a power of two, times an expression that is not scaled."""
+    """Return `(factor, base)` such that `x` is `factor * base`, and `base` is not a `SCALE`."""
     return (x.data, x.args[0]) if x.op is SCALE else (1.0, x)
 
 
 def _rounded(value: Any, dtype: ElementType) -> Any:
+    """Return the Python number that `value` becomes in `dtype`. Integers wrap around."""
     if dtype == F32:
         with np.errstate(over="ignore"):
             return float(np.float32(value))
@@ -161,7 +172,11 @@ def _rounded(value: Any, dtype: ElementType) -> Any:
 
 
 class ExprBuilder:
-    """Makes the expressions of one kernel."""
+    """Makes the expressions of one kernel, and raises `TooLarge` after `limit` of them.
+
+    `lengths` holds the length of each axis. The arithmetic methods simplify, and `intern` and
+    `create` do not.
+    """
 
     def __init__(self, lengths: Iterable[int], limit: float = math.inf) -> None:
         self.lengths = list(lengths)
@@ -171,10 +186,12 @@ class ExprBuilder:
         self._known: dict[Any, Any] = {}
 
     def new_axis(self, like: int) -> int:
+        """Add an axis of the same length as the axis `like`, and return its number."""
         self.lengths.append(self.lengths[like])
         return len(self.lengths) - 1
 
     def volume(self, axes: int) -> int:
+        """Return the product of the lengths of the axes in a bit set."""
         return math.prod(self.lengths[axis] for axis in axes_in(axes))
 
     def create(
@@ -186,7 +203,7 @@ class ExprBuilder:
         axes: int,
         varying: bool,
     ) -> Expr:
-        """An expression that is shared with no other."""
+        """Return a new expression, without looking for an equal one."""
         self._count += 1
         if self._count > self.limit:
             raise TooLarge
@@ -204,7 +221,11 @@ class ExprBuilder:
         axes: int | None = None,
         varying: bool = False,
     ) -> Expr:
-        """The expression as given. Unless `axes` are named, it has those of its arguments."""
+        """Return the one expression with this opcode, arguments, type and data.
+
+        It has the axes of its arguments unless `axes` is given. It is varying if an argument is, or
+        if `varying` is true.
+        """
         key = (op, args, data, dtype)
         x = self._known.get(key)
         if x is None:
@@ -217,12 +238,13 @@ class ExprBuilder:
         return x
 
     def memoized(self, key: Any, create: Callable[[], Any]) -> Any:
-        """What `create` returned when first asked for `key`."""
+        """Return `create()`, which is called only once for each `key` in this kernel."""
         if key not in self._known:
             self._known[key] = create()
         return self._known[key]
 
     def const(self, value: Any, dtype: ElementType, op: Opcode = CONST) -> Expr:
+        """Return the constant `value`, rounded to `dtype`."""
         key = (op, repr(value), dtype)
         x = self._known.get(key)
         if x is None:
@@ -233,10 +255,11 @@ class ExprBuilder:
         return x
 
     def zero(self, dtype: ElementType) -> Expr:
+        """Return the structural zero."""
         return self.const(0, dtype, STRUCTURAL_CONST)
 
     def apply(self, op: Opcode, *args: Expr) -> Expr:
-        """An operation on operands of one type that has no algebra of its own."""
+        """Return `op(*args)`, for a pointwise opcode that has no method of its own here."""
         dtype = BOOL if op in COMPARISONS else args[0].dtype
         if op in _FOLDS and all(arg.is_constant for arg in args):
             return self.const(_FOLDS[op](*[arg.data for arg in args]), dtype)
@@ -259,6 +282,7 @@ class ExprBuilder:
         return x.apply(NE, 0) if dtype == BOOL else self.intern(CAST, (x,), dtype)
 
     def scale(self, factor: float, x: Expr) -> Expr:
+        """Return `factor * x`, as a `SCALE` if that is exact and otherwise as a `MUL`."""
         if factor == 1 or x.is_zero:
             return x
         if x.is_constant:
@@ -304,8 +328,10 @@ class ExprBuilder:
         if b.is_constant:
             a, b = b, a
         if b.is_constant:
-            is_seed = STRUCTURAL_CONST in (a.op, b.op) and a.data * b.data != 0
-            return self.const(a.data * b.data, a.dtype, STRUCTURAL_CONST if is_seed else CONST)
+            is_structural = STRUCTURAL_CONST in (a.op, b.op) and a.data * b.data != 0
+            return self.const(
+                a.data * b.data, a.dtype, STRUCTURAL_CONST if is_structural else CONST
+            )
         if a.is_constant:
             if a.data in _SCALES:
                 return self.scale(float(a.data), b)
@@ -329,7 +355,7 @@ class ExprBuilder:
         return self.scale(factor, self.intern(DIV, (a, b), a.dtype))
 
     def add_all(self, terms: Iterable[Expr], dtype: ElementType) -> Expr:
-        """A sum in which repeated terms are counted, and each scale is applied once."""
+        """Return the sum of `terms`. Repeats become multiples, and each scale is applied once."""
         counts: dict[Expr, int] = {}
         for term in terms:
             counts[term] = counts.get(term, 0) + 1
@@ -347,7 +373,7 @@ class ExprBuilder:
 
 
 def reachable(roots: Iterable[Expr]) -> list[Expr]:
-    """`roots` and all that they depend on, arguments first."""
+    """Return `roots` and all that they depend on, with arguments before their users."""
     seen = set(roots)
     stack = list(seen)
     while stack:

@@ -1,6 +1,8 @@
-"""Factorisations, one matrix to a lane: unrolled when small, and by looped routines otherwise.
+"""Scalarization rules for matrix factorisations and solves, with one matrix in each lane.
 
-Equal expressions are shared, so a determinant, an inverse and a solve factorise a matrix once.
+Small matrices are unrolled into expressions, and pivot by selects since the lanes cannot branch.
+Larger ones become `ROUTINE`s, which `llvm/factorisations.py` writes as loops. Equal expressions are
+shared, so a determinant, an inverse and a solve of one matrix factorise it once.
 """
 
 import functools
@@ -26,16 +28,16 @@ ExprMatrix = list[list[Expr]]
 
 
 class _LuFactors(NamedTuple):
-    """`lu` holds both triangles. `permute` reorders the rows of a matrix as pivoting did."""
+    """`lu` holds both triangular factors. `permute` reorders a matrix's rows as pivoting did."""
 
     lu: ExprMatrix
-    sign: Expr
+    sign: Expr  # of the permutation
     permute: Callable[[ExprMatrix], ExprMatrix]
-    swaps: Sequence[tuple[Expr, int, int]] = ()  # whether each pair of rows changed places
+    swaps: Sequence[tuple[Expr, int, int]] = ()  # (whether swapped, row, row), if unrolled
 
 
 def _buffer(a: ExprMatrix) -> Expr:
-    """The matrix in memory, row after row."""
+    """Return a varying buffer that holds the matrix in row-major order."""
     exprs = [x for row in a for x in row]
     first = exprs[0]
     pieces = [Piece(x, AffineAccess(i)) for i, x in enumerate(exprs)]
@@ -53,16 +55,19 @@ def _matrix(buffer: Expr, rows: int, columns: int) -> ExprMatrix:
 
 
 def _is_looped(*matrices: ExprMatrix) -> bool:
+    """Return whether to use a routine: the matrices are large, varying, and in no loop."""
     exprs = [x for a in matrices for row in a for x in row]
     is_large = len(matrices[0]) > LARGEST_UNROLLED
     return is_large and any(x.varying for x in exprs) and not any(x.axes for x in exprs)
 
 
 def _exchanged(test: Expr, a: list[Expr], b: list[Expr]) -> tuple[list[Expr], list[Expr]]:
+    """Return the two rows, swapped where `test` is true."""
     return [test.where(y, x) for x, y in zip(a, b)], [test.where(x, y) for x, y in zip(a, b)]
 
 
 def _factorise(a: ExprMatrix) -> _LuFactors:
+    """Return the LU factorisation with partial pivoting."""
     n = len(a)
     if _is_looped(a):
         # The result holds the factors, each step's pivot row, and the permutation's sign.
@@ -83,7 +88,7 @@ def _factorise(a: ExprMatrix) -> _LuFactors:
             a[k], a[i] = _exchanged(is_larger, a[k], a[i])
             sign = is_larger.where(-sign, sign)
             swaps.append((is_larger, k, i))
-        # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
+        # The column below a zero pivot is zero too. Dividing would turn a determinant of 0 to NaN.
         pivot = a[k][k].apply(EQ, 0).where(1, a[k][k])
         for i in range(k + 1, n):
             factor = a[i][k] / pivot
@@ -101,6 +106,7 @@ def _swapped(swaps: Sequence[tuple[Expr, int, int]], b: ExprMatrix) -> ExprMatri
 
 
 def _substitute(a: ExprMatrix, b: ExprMatrix, upper: bool, unit_diagonal: bool) -> ExprMatrix:
+    """Solve `a @ x = b` for `x`, using only the upper or the lower triangle of `a`."""
     n, m = len(b), len(b[0])
     if _is_looped(a, b):
         routine = RoutineData(Routine.SUBSTITUTE, n * m, n, m, upper, unit_diagonal)
@@ -115,7 +121,7 @@ def _substitute(a: ExprMatrix, b: ExprMatrix, upper: bool, unit_diagonal: bool) 
 
 
 def _first_failure(failures: list[Expr]) -> Expr:
-    """LAPACK's `info`."""
+    """Return LAPACK's `info`: the position of the first failure, counted from 1, or else 0."""
     info = failures[0].builder.const(0, I32)
     for k in reversed(range(len(failures))):
         info = failures[k].where(k + 1, info)
@@ -131,6 +137,7 @@ def _diagonal(a: ExprMatrix) -> list[Expr]:
 
 
 def _solve(a: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix, Expr]:
+    """Return the solution of `a @ x = b`, and LAPACK's `info`."""
     lu, _, permute, _ = _factorise(a)
     x = _substitute(lu, _substitute(lu, permute(b), False, True), True, False)
     return x, _first_failure([pivot.apply(EQ, 0) for pivot in _diagonal(lu)])
@@ -142,7 +149,7 @@ def _for_each_matrix(
     operands: tuple[ScalarizedTensor, ...],
     function: Callable[..., tuple[Any, ...]],
 ) -> tuple[ScalarizedTensor, ...]:
-    """`function`, from matrices to matrices and numbers, over the leading axes."""
+    """Map `function`, from matrices to a tuple of matrices and numbers, over leading axes."""
     rank = len(operands[0].axes)
     is_large = space.extent(operands[0].axes[-1]) > LARGEST_UNROLLED
     operands = tuple(space.unrolled(x, range(0 if is_large else rank - 2, rank)) for x in operands)
@@ -186,7 +193,11 @@ def det(
 def cofactors(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
-    """Elimination makes the matrix triangular. Its minors are then short, and need no division."""
+    """Return the cofactor matrix, differentiated along each further operand.
+
+    It is found from the minors of the triangular factor. Those have few terms and need no division,
+    so singular matrices are no special case.
+    """
 
     def function(a: ExprMatrix, *directions: ExprMatrix) -> tuple[ExprMatrix]:
         (lu, sign, permute, swaps), every = _factorise(a), tuple(range(len(a)))
@@ -194,14 +205,14 @@ def cofactors(
         builder, dtype = sign.builder, sign.dtype
 
         @functools.cache
-        def minor(rows: tuple[int, ...], columns: tuple[int, ...], left: frozenset[int]) -> Expr:
-            """Along its last row, differentiated in each direction that is `left`."""
-            if len(left) > len(rows):
+        def minor(rows: tuple[int, ...], columns: tuple[int, ...], pending: frozenset[int]) -> Expr:
+            """Return a minor, expanded along its last row and differentiated along `pending`."""
+            if len(pending) > len(rows):
                 return builder.zero(dtype)
             terms = [] if rows else [sign]
             for position, column in enumerate(columns):
-                entries = [(eliminated[i][rows[-1]][column], left - {i}) for i in left]
-                entries += [(lu[rows[-1]][column], left)] * (column >= rows[-1])
+                entries = [(eliminated[i][rows[-1]][column], pending - {i}) for i in pending]
+                entries += [(lu[rows[-1]][column], pending)] * (column >= rows[-1])
                 rest = rows[:-1], _without(columns, position)
                 flip = (-1) ** (len(rows) - 1 + position)
                 terms += [entry * minor(*rest, others) * flip for entry, others in entries]

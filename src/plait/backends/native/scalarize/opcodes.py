@@ -81,7 +81,7 @@ class Opcode(Enum):
     BAIL_OUT = auto()  # (test) if the bool is true anywhere, have ATen run the kernel's graph
 
 
-# Code uses these aliases, since `Opcode.ADD` takes ten times as long to look up in Python 3.11.
+# Code uses these aliases, since `Opcode.ADD` is several times slower to look up in Python 3.11.
 CONST, STRUCTURAL_CONST = Opcode.CONST, Opcode.STRUCTURAL_CONST
 LOOP_INDEX, BATCH_INDEX = Opcode.LOOP_INDEX, Opcode.BATCH_INDEX
 ADD, MUL, ABS = Opcode.ADD, Opcode.MUL, Opcode.ABS

@@ -1,4 +1,9 @@
-"""How a kernel's results leave it: through a buffer, or as a list of outer products."""
+"""The expressions that write a kernel's outputs.
+
+Most of an output is stored to an allocation, which an `OUTPUT` then copies out. A matrix that is a
+sum of outer products, such as a weight gradient, becomes an `OUTER_OUTPUT` instead. That multiplies
+the factors straight into the result, so the matrix never takes up scratch for each lane.
+"""
 
 from collections.abc import Iterator
 
@@ -22,18 +27,23 @@ from plait.backends.native.scalarize.sums import multiply_all, outer_terms
 
 
 def output_expressions(
-    contents: BufferContents, number: int, varying: bool, is_summed: bool, direct: bool
+    contents: BufferContents, number: int, varying: bool, is_summed: bool, is_contiguous: bool
 ) -> Iterator[Expr]:
-    """The expressions that write an output. Outer products need `direct` access to its rows."""
+    """Yield the roots that write `contents` to output `number`.
+
+    `is_summed` says that the output is summed over the batch. Outer products are only used if
+    `is_contiguous`, which says that the elements of one example, or of the sum, are adjacent.
+    """
     builder, dtype = contents.builder, contents.dtype
     stored, matrices = [], []
     for piece in split_nested_pieces(contents.pieces):
-        outer = _as_outer(piece, number, is_summed) if varying and direct else None
+        outer = _as_outer(piece, number, is_summed) if varying and is_contiguous else None
         if outer is None:
             stored.append(piece)
         else:
             matrices.append((piece.access.offset, builder.volume(piece.access.axes)))
             yield outer
+    # Each range between two outer products gets an allocation of its own.
     start = 0
     for stop, skipped in [*sorted(matrices), (contents.size, 0)]:
         pieces = [
@@ -53,6 +63,7 @@ def output_expressions(
 
 
 def _as_outer(piece: Piece, number: int, is_summed: bool) -> Expr | None:
+    """Return an `OUTER_OUTPUT` for the piece, if it is a row-major sum of outer products."""
     value, access, _ = piece
     builder = value.builder
     if len(access.strides) != 2 or value.axes != access.axes:
@@ -79,8 +90,8 @@ def _as_outer(piece: Piece, number: int, is_summed: bool) -> Expr | None:
 
 
 def _merged_pairs(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
-    """Terms that share a factor become one, with the sum of their other factors."""
-    for _ in range(2):
+    """Merge the products that share a factor: `u ⊗ v + u ⊗ w` becomes `u ⊗ (v + w)`."""
+    for _ in range(2):  # each pass merges on one side, and swaps the sides
         partners: dict[tuple[Expr, int], list[Expr]] = {}
         for x, y in pairs:
             if x.op is SCALE:

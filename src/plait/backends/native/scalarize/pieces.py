@@ -1,4 +1,10 @@
-"""x"""
+"""Splitting a value along an axis into the pieces from which it was concatenated.
+
+If `x = concat(a, b)` along a looped axis, then `x * w` has the pieces `a * w[:n]` and `b * w[n:]`.
+A sum over that axis, or a store, can take each piece by itself. The concatenation is then never
+formed, and pieces that are zero, shared or outer products can be simplified. A matrix that was
+flattened into the axis is one piece, with its two axes restored.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,11 +25,7 @@ from plait.backends.native.scalarize.opcodes import (
 )
 
 _MOST_PIECES = 40
-
-
-_LARGEST_PIECEWISE = 8
-
-
+_LARGEST_PIECEWISE = 8  # expressions that are rebuilt for each piece
 _REBUILT: dict[Opcode, Callable[..., Expr]] = {
     ADD: lambda _, a, b: a + b,
     MUL: lambda _, a, b: a * b,
@@ -34,7 +36,11 @@ _REBUILT: dict[Opcode, Callable[..., Expr]] = {
 
 
 class Piece(NamedTuple):
-    """A value to store. With a `shift`, which is known at run time, it is added to its place."""
+    """A value, and the elements of a buffer or an axis that it fills.
+
+    With a `dynamic_offset`, the address is only known at run time, and the value is added to what
+    is there.
+    """
 
     value: Expr
     access: AffineAccess
@@ -42,7 +48,10 @@ class Piece(NamedTuple):
 
 
 def _concatenated_pieces(x: Expr, axis: int) -> list[Piece] | None:
-    """If `x` lays several values end to end along `axis`, or flattens one, their places on it."""
+    """If `x` loads a concatenation or a flattened value along `axis`, return its pieces.
+
+    Their accesses give positions along `axis`.
+    """
     if x.op is not LOAD or len(x.args) > 1 or not x.axes >> axis & 1:
         return None
     buffer, others = x.args[0], dict(x.data.strides)
@@ -55,6 +64,7 @@ def _concatenated_pieces(x: Expr, axis: int) -> list[Piece] | None:
         return None
     pieces, lengths = [], x.builder.lengths
     for value, (offset, strides), dynamic_offset in stored:
+        # The piece must move like `x` along the other axes, and fit within this one.
         own = [pair for pair in strides if pair not in others.items()]
         start = offset - x.data.offset
         if dynamic_offset or len(strides) - len(own) < len(others) or step < 0 or start < 0:
@@ -70,7 +80,12 @@ def _concatenated_pieces(x: Expr, axis: int) -> list[Piece] | None:
 
 
 def pieces_along(x: Expr, axis: int) -> list[Piece] | None:
-    """`x` as pieces along `axis`, if it is a little arithmetic on values that are joined alike."""
+    """Return the pieces of `x` along `axis`, or None if it cannot be split.
+
+    `x` must be a few arithmetic operations on loads, and those loads that are concatenations must
+    be cut at the same positions. `x` is a structural zero wherever no piece lies.
+    """
+    # Collect the arithmetic that varies along the axis, down to its loads.
     subtree, stack = {x}, [x]
     while stack and len(subtree) <= _LARGEST_PIECEWISE:
         node = stack.pop()
@@ -101,6 +116,7 @@ def pieces_along(x: Expr, axis: int) -> list[Piece] | None:
     stored = {(node, p.access): p.value for node, pieces in concatenations.items() for p in pieces}
 
     def at(access: AffineAccess, node: Expr) -> Expr:
+        """Return `node` restricted to the piece at `access`."""
         if node in concatenations:
             return stored.get((node, access), x.builder.zero(node.dtype))
         if node not in subtree:
@@ -109,6 +125,7 @@ def pieces_along(x: Expr, axis: int) -> list[Piece] | None:
             return reindexed(node, {axis: access})
         return _REBUILT[node.op](node, *[at(access, arg) for arg in node.args])
 
+    # No piece lies at -1, so that stands for the gaps, where `x` must be zero.
     if len(addresses) < x.builder.lengths[axis] and not at(AffineAccess(-1), x).is_zero:
         return None
     return [Piece(at(access, x), access) for access in accesses]
@@ -119,7 +136,7 @@ def _id(x: Expr) -> int:
 
 
 def split_nested_pieces(pieces: Sequence[Piece]) -> list[Piece]:
-    """The same contents, with each piece that is itself joined replaced by its own pieces."""
+    """Return equivalent pieces, with each that is a concatenation replaced by its own pieces."""
     result = []
     for piece in pieces:
         value, (offset, strides), dynamic_offset = piece
@@ -131,13 +148,10 @@ def split_nested_pieces(pieces: Sequence[Piece]) -> list[Piece]:
             result.append(piece)
             continue
         step = strides[0][1]
-        result += split_nested_pieces(
-            [
-                Piece(
-                    part, AffineAccess(offset + at * step, tuple((a, s * step) for a, s in along))
-                )
-                for part, (at, along), _ in inner
-                if not part.is_zero
-            ]
-        )
+        parts = [
+            Piece(part, AffineAccess(offset + at * step, tuple((a, s * step) for a, s in along)))
+            for part, (at, along), _ in inner
+            if not part.is_zero
+        ]
+        result += split_nested_pieces(parts)
     return result

@@ -1,4 +1,9 @@
-"""How each kind of step acts on cells. Matrix factorisations are in `linalg`."""
+"""The scalarization rule for each kind of instruction. Those for matrices are in `linalg`.
+
+A rule takes the `IndexSpace`, the instruction, and a `ScalarizedTensor` for each operand. For each
+result it returns either an array of expressions along the result's axes, or a `ScalarizedTensor`
+along any axes, which the caller reshapes. Several results go in a tuple.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +26,6 @@ from plait.backends.native.scalarize.tensors import (
     map_elements,
 )
 
-# A rule returns, for each result, cells of the right shape or an array along the result's axes.
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
@@ -29,6 +33,7 @@ _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 
 
 def rule(function: Rule) -> Rule:
+    """Register a rule for the kind of instruction that has its name, less a trailing underscore."""
     RULES[function.__name__.rstrip("_")] = function
     return function
 
@@ -44,6 +49,7 @@ def literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
 
 @rule
 def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
+    """Return a small constant tensor, whose elements are the attributes."""
     _, axes, dtype = instruction.results[0]
     pieces = [
         Piece(_number(space, x, dtype), AffineAccess(i))
@@ -59,6 +65,7 @@ def zero(space: IndexSpace, instruction: Instruction) -> np.ndarray:
 
 @rule
 def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+    """Return an identity matrix of structural constants, which seeds a Jacobian."""
     _, axes, dtype = instruction.results[0]
     one, zero_element = space.builder.const(1, dtype, STRUCTURAL_CONST), space.builder.zero(dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes)
@@ -82,6 +89,8 @@ def pointwise(
 def shared_division(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> np.ndarray:
+    """Return `a / b`, by way of the reciprocal wherever a divisor serves several quotients."""
+
     def quotient(x: Expr, y: Expr) -> Expr:
         is_repeated = b.array.size < a.array.size or x.axes & ~y.axes or not y.varying
         return x * (1 / y) if is_repeated else x / y
@@ -143,6 +152,7 @@ def diagonal(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -
 
 @rule
 def embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    """Return diagonal matrices, with the last axis of `x` on the diagonal."""
     axes, zero_element = instruction.results[0].axes, space.builder.zero(x.dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes[-2:])
     return map_elements(
@@ -156,7 +166,7 @@ def embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> n
 def _joined(
     space: IndexSpace, axes: Axes, dim: int, parts: list[tuple[ScalarizedTensor, int, int]]
 ) -> np.ndarray:
-    """Each part at its start and stride along `dim`, with structural zeros between them."""
+    """Return a tensor made of `(tensor, start, stride)` parts along `dim`, and structural zeros."""
     dtype = parts[0][0].dtype
     if not space.loops_among([axes[dim], *[x.axes[dim] for x, _, _ in parts]]):
         array = np.tile(boxed(space.builder.zero(dtype), len(axes)), space.shape(axes))
@@ -202,28 +212,29 @@ def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTen
 def update(
     space: IndexSpace, instruction: Instruction, base: ScalarizedTensor, new: ScalarizedTensor
 ) -> np.ndarray:
-    marks = ScalarizedTensor(boxed(space.builder.const(True, BOOL), len(new.axes)), new.axes, BOOL)
+    """Return `base` with a slice of it replaced by `new`."""
+    mask = ScalarizedTensor(boxed(space.builder.const(True, BOOL), len(new.axes)), new.axes, BOOL)
     return map_elements(
-        Expr.where, pad(space, instruction, marks), pad(space, instruction, new), base.array
+        Expr.where, pad(space, instruction, mask), pad(space, instruction, new), base.array
     )
 
 
 def _reduced(
     space: IndexSpace, operands: list[ScalarizedTensor], axes: Axes, combine: Callable[..., Expr]
 ) -> np.ndarray:
-    """`combine(loops, *cells)` for each result, given its operands' cells along the other axes."""
-    reduced_axes = tuple(
-        dict.fromkeys(axis for x in operands for axis in x.axes if axis not in axes)
-    )
-    arrays = [space.aligned(x, axes + reduced_axes) for x in operands]
+    """Reduce the operands over all their axes that are not in `axes`.
+
+    Each entry of the result is `combine(loops, *exprs)`. `loops` is the bit set of looped axes to
+    reduce, and each operand gives a list of its expressions along the unrolled ones.
+    """
+    reduced = tuple(dict.fromkeys(axis for x in operands for axis in x.axes if axis not in axes))
+    arrays = [space.aligned(x, axes + reduced) for x in operands]
     shape = np.broadcast_shapes(*[array.shape[: len(axes)] for array in arrays])
     rows = [
-        np.broadcast_to(array, shape + space.shape(reduced_axes)).reshape(
-            np.prod(shape, dtype=int), -1
-        )
+        np.broadcast_to(array, shape + space.shape(reduced)).reshape(np.prod(shape, dtype=int), -1)
         for array in arrays
     ]
-    loops, result = space.loops_among(reduced_axes), np.empty(len(rows[0]), object)
+    loops, result = space.loops_among(reduced), np.empty(len(rows[0]), object)
     for i, exprs in enumerate(zip(*[row.tolist() for row in rows])):
         result[i] = combine(loops, *exprs)
     return result.reshape(shape)
@@ -251,8 +262,8 @@ def contract(
 
 
 def _with_common_factors(pairs: list[tuple[Expr, Expr]]) -> list[tuple[Expr, Expr]]:
-    """The same sum of products, with each repeated factor taken out."""
-    for _ in range(2):
+    """Return pairs with the same sum of products, with each repeated factor taken out."""
+    for _ in range(2):  # each pass merges on one side, and swaps the sides
         partners: dict[Expr, list[Expr]] = {}
         for x, y in pairs:
             factor, base = split_scale(x)
@@ -285,6 +296,7 @@ def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -
 
 @rule
 def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+    """Return the first position that holds the extremum or a NaN."""
     (dim, largest), axes = instruction.attributes, instruction.results[0].axes
     best = np.expand_dims(_reduced(space, [x], axes, functools.partial(_extreme, largest)), dim)
 
@@ -309,9 +321,14 @@ def cumsum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> 
 def _indexing(
     space: IndexSpace, table: Axes, picked: Axes, shared: int, indices: tuple[ScalarizedTensor, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each picked cell, its place in the dense table, and how far the indices shift it."""
-    dense, picks = space.dense_strides(table), len(indices[0].axes)
-    strides = [*dense[:shared], *[0] * (picks - shared), *dense[shared + len(indices) :]]
+    """Return, for each picked expression, its access in the dense table and its dynamic offset.
+
+    The first `shared` dimensions are common to the table and the indices. Negative indices count
+    from the end. One that is out of range causes a bailout, and is replaced by 0 to keep the access
+    safe.
+    """
+    dense, index_rank = space.dense_strides(table), len(indices[0].axes)
+    strides = [*dense[:shared], *[0] * (index_rank - shared), *dense[shared + len(indices) :]]
 
     def dynamic_offset(*exprs: Expr) -> Expr:
         total = space.builder.const(0, I64)
@@ -323,13 +340,14 @@ def _indexing(
             total += is_outside.where(0, index) * dense[dim]
         return total
 
-    dynamic_offsets = map_elements(dynamic_offset, *[index.array for index in indices])
-    return space.accesses(picked, strides), dynamic_offsets[(..., *[None] * (len(picked) - picks))]
+    offsets = map_elements(dynamic_offset, *[index.array for index in indices])
+    return space.accesses(picked, strides), offsets[(..., *[None] * (len(picked) - index_rank))]
 
 
 def _with_offset_folded(
     access: AffineAccess, dynamic_offset: Expr
 ) -> tuple[AffineAccess, Expr | None]:
+    """Move a constant dynamic offset into the access."""
     if dynamic_offset.is_constant:
         return access._replace(offset=access.offset + dynamic_offset.data), None
     return access, dynamic_offset
@@ -340,13 +358,13 @@ def gather(
     space: IndexSpace, instruction: Instruction, table: ScalarizedTensor, *indices: ScalarizedTensor
 ) -> np.ndarray:
     contents = space.contents(table)
-    accesses, dynamic_offsets = _indexing(
+    accesses, offsets = _indexing(
         space, table.axes, instruction.results[0].axes, instruction.attributes[0], indices
     )
     return map_elements(
-        lambda access, dynamic_offset: contents.read(*_with_offset_folded(access, dynamic_offset)),
+        lambda access, offset: contents.read(*_with_offset_folded(access, offset)),
         accesses,
-        dynamic_offsets,
+        offsets,
     )
 
 
@@ -358,20 +376,20 @@ def scatter_add(
     *indices: ScalarizedTensor,
 ) -> ScalarizedTensor:
     (shared,), axes = instruction.attributes, instruction.results[0].axes
-    accesses, dynamic_offsets = _indexing(space, axes, picked.axes, shared, indices)
-    picks = space.loops_among(indices[0].axes[shared:])
-    exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, dynamic_offsets)])
-    if picks or not all(dynamic_offset.is_constant for dynamic_offset in dynamic_offsets.flat):
-        # A store runs over the axes of its place, so the picks are named there, with no stride.
-        pick_strides = tuple((axis, 0) for axis in picked.axes if picks >> axis & 1)
+    accesses, offsets = _indexing(space, axes, picked.axes, shared, indices)
+    index_axes = space.loops_among(indices[0].axes[shared:])
+    exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, offsets)])
+    if index_axes or not all(offset.is_constant for offset in offsets.flat):
+        # A store loops over the axes of its access, so the indices' axes go there, with stride 0.
+        index_strides = tuple((axis, 0) for axis in picked.axes if index_axes >> axis & 1)
         pieces = [
-            Piece(x, AffineAccess(at.offset, at.strides + pick_strides), dynamic_offset)
-            for x, at, dynamic_offset in exprs
+            Piece(x, AffineAccess(at.offset, at.strides + index_strides), offset)
+            for x, at, offset in exprs
         ]
     else:
         by_access: dict[AffineAccess, list[Expr]] = {}
-        for x, access, dynamic_offset in exprs:
-            by_access.setdefault(_with_offset_folded(access, dynamic_offset)[0], []).append(x)
+        for x, access, offset in exprs:
+            by_access.setdefault(_with_offset_folded(access, offset)[0], []).append(x)
         pieces = [
             Piece(space.builder.add_all(xs, picked.dtype), at) for at, xs in by_access.items()
         ]
@@ -387,23 +405,21 @@ def scatter(
     picked: ScalarizedTensor,
     *indices: ScalarizedTensor,
 ) -> np.ndarray:
-    """One selection over the whole table for each pick, so planning allows only a few."""
-    (shared,), picks = (
-        instruction.attributes,
-        range(instruction.attributes[0], len(indices[0].axes)),
-    )
-    _indexing(space, table.axes, picked.axes, shared, indices)
-    values = space.unrolled(picked, picks).array
-    wanted = [space.unrolled(index, picks).array for index in indices]
+    """Overwrite by one select over the whole table per index, so partitioning allows only a few."""
+    (shared,) = instruction.attributes
+    index_dims = range(shared, len(indices[0].axes))
+    _indexing(space, table.axes, picked.axes, shared, indices)  # for its bounds checks
+    values = space.unrolled(picked, index_dims).array
+    wanted = [space.unrolled(index, index_dims).array for index in indices]
     result, front = table.array, (slice(None),) * shared
-    for pick in np.ndindex(*wanted[0].shape[shared:]):
+    for position in np.ndindex(*wanted[0].shape[shared:]):
         hit = boxed(space.builder.const(True, BOOL), 0)
         for axis, index in zip(table.axes[shared:], wanted):
-            at = index[(*front, *pick, ..., *[None] * (len(table.axes) - shared))]
+            at = index[(*front, *position, ..., *[None] * (len(table.axes) - shared))]
             hit = map_elements(
                 _also_hits, hit, at, space.positions(axis, table.axes), space.extent(axis)
             )
-        new = values[(*front, *pick, *[None] * len(indices), ...)]
+        new = values[(*front, *position, *[None] * len(indices), ...)]
         result = map_elements(Expr.where, hit, new, result)
     return result
 
@@ -414,5 +430,6 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 
 @rule
 def check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
+    """Bail out if any element compares with 0 as the attribute, an opcode, says."""
     space.builder.bailouts += [expr.apply(instruction.attributes[0], 0) for expr in x.array.flat]
     return ()

@@ -1,4 +1,4 @@
-"""Lowering a whole form, and choosing which of its axes are loops."""
+"""Scalarizing a whole kernel, by applying the rule for each instruction in turn."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from plait.backends.native.kernel_ir import BOOL, Instruction, KernelIR, ValueRef
-from plait.backends.native.scalarize import linalg  # noqa: F401
+from plait.backends.native.scalarize import linalg  # noqa: F401 (it registers rules)
 from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
 from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
@@ -18,7 +18,11 @@ from plait.backends.native.scalarize.unrolling import loop_choices
 
 
 def scalarize(kernel_ir: KernelIR) -> list[Expr]:
-    """The expressions that write the outputs. Raises `TooLarge` if even loops do not tame it."""
+    """Return the root expressions of a kernel: those that write outputs, and the bailouts.
+
+    It starts again with more looped axes while there are too many expressions, and raises
+    `TooLarge` if no choice is left.
+    """
     for looped, limit in loop_choices(kernel_ir):
         try:
             return _scalarize(kernel_ir, IndexSpace(ExprBuilder(kernel_ir.lengths, limit), looped))
@@ -50,8 +54,10 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
     for number, ref in enumerate(kernel_ir.outputs):
         is_summed = ref.value in kernel_ir.summed
         varying = is_summed or kernel_ir.has_lanes(ref)
-        direct = is_summed or kernel_ir.around_lanes(ref)[0] == 1
-        roots += output_expressions(space.contents(fetch(ref)), number, varying, is_summed, direct)
+        is_contiguous = is_summed or kernel_ir.around_lanes(ref)[0] == 1
+        roots += output_expressions(
+            space.contents(fetch(ref)), number, varying, is_summed, is_contiguous
+        )
     for bailout in dict.fromkeys(builder.bailouts):
         if not bailout.is_constant or bailout.data:
             roots.append(builder.intern(BAIL_OUT, (bailout,), BOOL))
@@ -59,11 +65,15 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
 
 
 def _with_shared_divisors(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """A Jacobian's rows may share a reciprocal. Other quotients stay exact, for `floor`'s sake."""
-    rows: set[int] = set()
+    """Mark each division of a Jacobian's rows by another value as a `shared_division`.
+
+    The rows may then be multiplied by one reciprocal. Other quotients stay correctly rounded, since
+    `floor` would turn an error in the last place into an error of 1.
+    """
+    from_basis: set[int] = set()
     for instruction in instructions:
-        are_rows = [ref.value in rows for ref in instruction.operands]
-        if instruction.kind == "basis" or any(are_rows):
-            rows.update(ref.value for ref in instruction.results)
-        is_shared = are_rows == [True, False] and instruction.attributes == ("div",)
+        are_from_basis = [ref.value in from_basis for ref in instruction.operands]
+        if instruction.kind == "basis" or any(are_from_basis):
+            from_basis.update(ref.value for ref in instruction.results)
+        is_shared = are_from_basis == [True, False] and instruction.attributes == ("div",)
         yield instruction._replace(kind="shared_division") if is_shared else instruction

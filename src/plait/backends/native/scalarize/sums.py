@@ -1,7 +1,16 @@
-"""Sums over looped axes, reordered so that outer products are never formed.
+"""Sums over looped axes, factored so that outer products are never formed.
 
-A per-example weight gradient is a short list of outer products. Scaling it, squaring it and
-summing it all act on the factors: the squared norm of `u ⊗ v` is `(u · u) (v · v)`.
+A per-example weight gradient is a short sum of outer products. Its norm, and its other sums, can be
+taken from the factors in time proportional to their lengths:
+
+    sum over i, j of (u[i] * v[j])**2  =  (sum over i of u[i]**2) * (sum over j of v[j]**2)
+
+`outer_terms` expands an expression into a sum of such products. `loop_sum` then sums each product
+one axis at a time, over only the factors that have that axis, in a greedy order as an einsum
+optimizer would. It keeps the result if that at least halves the estimated work.
+
+Expanding a square makes cross terms, which can cancel. If a sum of squares loses half its digits
+that way, the kernel bails out and ATen computes it directly.
 """
 
 import functools
@@ -10,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import F32, F64, FLOATS, ElementType
-from plait.backends.native.scalarize.accesses import AffineAccess, reindexed
+from plait.backends.native.scalarize.accesses import along_axis, reindexed
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, axes_in, split_scale
 from plait.backends.native.scalarize.opcodes import ADD, DIV, MUL, REDUCE_SUM, SCALE
 from plait.backends.native.scalarize.pieces import pieces_along
@@ -21,19 +30,19 @@ _CANCELLED = {F32: 2.0**-12, F64: 2.0**-26}
 
 
 class SummedProduct(NamedTuple):
-    """The product of `factors`, summed over the axes `summed`."""
+    """The product of `factors`, summed over the bit set of axes `summed`."""
 
     factors: tuple[Expr, ...]
     summed: int = 0
 
 
 def multiply_all(factors: Iterable[Expr]) -> Expr:
-    """Factors with fewer axes are multiplied first, outside the loops of the others."""
+    """Return the product, taking factors with fewer axes first so that they need fewer loops."""
     return functools.reduce(operator.mul, sorted(factors, key=lambda x: x.axes.bit_count()))
 
 
 def outer_terms(x: Expr) -> list[SummedProduct] | None:
-    """`x` as a sum of products whose factors each lack one of its axes, if it is one."""
+    """Return `x` as a sum of products in which no factor has all the axes of `x`, or None."""
     if x.axes.bit_count() < 2 or x.dtype not in FLOATS:
         return None
     known: dict[Expr, list[SummedProduct] | None] = x.builder.memoized("outer terms", dict)
@@ -49,6 +58,8 @@ def outer_terms(x: Expr) -> list[SummedProduct] | None:
 
 
 def _expand(x: Expr, known: dict[Expr, list[SummedProduct] | None]) -> list[SummedProduct] | None:
+    """Return `outer_terms(x)`, given those of its arguments in `known`."""
+
     def terms(arg: Expr) -> list[SummedProduct] | None:
         return known[arg] if arg.axes == x.axes else [SummedProduct((arg,))]
 
@@ -77,19 +88,21 @@ def _axes_of(factors: Iterable[Expr]) -> int:
 def _multiplied(
     left: list[SummedProduct] | None, right: list[SummedProduct] | None
 ) -> list[SummedProduct] | None:
+    """Return the product of two sums, expanded, or None if it has too many terms."""
     if not left or not right or len(left) * len(right) > _MOST_TERMS:
         return None
     return [_times(a, b) for a in left for b in right]
 
 
 def _times(a: SummedProduct, b: SummedProduct) -> SummedProduct:
+    """Return the product of two terms, with summed axes renamed so that none is captured."""
     a = _renamed(a, a.summed & _axes_of(b.factors), _axes_of(a.factors + b.factors))
     b = _renamed(b, b.summed & _axes_of(a.factors), _axes_of(a.factors + b.factors))
     return SummedProduct(a.factors + b.factors, a.summed | b.summed)
 
 
 def _renamed(term: SummedProduct, axes: int, taken: int) -> SummedProduct:
-    """`term` with new names, not among `taken`, for the summed `axes`."""
+    """Return `term` with its summed `axes` replaced by equally long ones that are not `taken`."""
     builder = term.factors[0].builder
     for axis in axes_in(axes):
         alias = axis
@@ -98,13 +111,13 @@ def _renamed(term: SummedProduct, axes: int, taken: int) -> SummedProduct:
                 ("alias", alias), functools.partial(builder.new_axis, like=axis)
             )
         taken |= 1 << alias
-        factors = tuple(reindexed(x, {axis: AffineAccess(0, ((alias, 1),))}) for x in term.factors)
+        factors = tuple(reindexed(x, {axis: along_axis(alias)}) for x in term.factors)
         term = SummedProduct(factors, term.summed ^ (1 << axis) | 1 << alias)
     return term
 
 
 def loop_sum(x: Expr, axes: int) -> Expr:
-    """The sum of `x` over the looped `axes`."""
+    """Return the sum of `x` over a bit set of looped axes, split or factored if that helps."""
     builder = x.builder
     if repeats := axes & ~x.axes:
         return loop_sum(x, axes & x.axes) * builder.volume(repeats)
@@ -121,7 +134,10 @@ def loop_sum(x: Expr, axes: int) -> Expr:
 def sum_of_products(
     builder: ExprBuilder, pairs: Iterable[tuple[Expr, Expr]], axes: int, dtype: ElementType
 ) -> Expr:
-    """The pairs' products, added up and summed over `axes`. Elementwise ones share one sum."""
+    """Return the sum of `x * y` over all `pairs` and over the looped `axes`.
+
+    Plain dot products over the same axes are added elementwise first, and so share one reduction.
+    """
     parts: list[Expr] = []
     elementwise: dict[int, list[Expr]] = {}
     for x, y in pairs:
@@ -138,6 +154,7 @@ def sum_of_products(
 
 
 def _reduce_sum(x: Expr, axes: int) -> Expr:
+    """Return the sum as one `REDUCE_SUM`, with any scale moved outside it."""
     factor, x = split_scale(x)
     return x.builder.scale(
         factor, x.builder.intern(REDUCE_SUM, (x,), x.dtype, axes, x.axes & ~axes)
@@ -145,7 +162,10 @@ def _reduce_sum(x: Expr, axes: int) -> Expr:
 
 
 def _sum_by_pieces(x: Expr, axes: int) -> Expr | None:
-    """A sum along a concatenation, by pieces: they are often shared, zero or outer products."""
+    """Sum a concatenation piece by piece, since pieces are often shared, zero or products.
+
+    Return None if `x` is not a concatenation along any of `axes`.
+    """
     for axis in axes_in(axes):
         if (pieces := pieces_along(x, axis)) is not None:
             others = axes ^ 1 << axis
@@ -155,7 +175,7 @@ def _sum_by_pieces(x: Expr, axes: int) -> Expr | None:
 
 
 def _sum_by_factors(x: Expr, axes: int) -> Expr | None:
-    """The sum taken one axis at a time over only the factors that have it, if that is cheaper."""
+    """Return the factored sum, or None if `x` has no factors or they save too little."""
     builder = x.builder
     if x.axes.bit_count() < 2:
         return None
@@ -172,25 +192,28 @@ def _sum_by_factors(x: Expr, axes: int) -> Expr | None:
     dense = builder.volume(x.axes) * max(builder.volume(term.summed) for term in terms) ** 0.5
     if 2 * cost > dense:
         return None
-    # The terms' own axes are mostly summed last. Until then nothing has cancelled.
-    parts, sizes = [], []
+    # Cancellation happens in the sums that follow those over `axes`: over the terms' own axes,
+    # and over the terms. `magnitudes` takes the same sums of absolute values, to detect it.
+    parts, magnitudes = [], []
     for term, plan in zip(terms, plans):
         bits = [bit for bit, _ in plan]
         early = max(i for i, bit in enumerate(bits, 1) if bit & axes)
         factors = _eliminated(term.factors, bits[:early])
         parts.append(multiply_all(_eliminated(factors, bits[early:])))
-        sizes.append(multiply_all(_eliminated(list(map(abs, factors)), bits[early:])))
+        magnitudes.append(multiply_all(_eliminated(list(map(abs, factors)), bits[early:])))
     total = builder.add_all(parts, x.dtype)
     if (len(terms) == 1 and not terms[0].summed) or not _is_sum_of_squares(x):
         return total
-    if total.axes:  # one of so many would often cancel by chance, so only a root is kept from NaN
+    if total.axes:
+        # Among so many sums, one would often cancel by chance. So there is no bailout, and
+        # only a clamp that keeps a later square root from giving NaN.
         return (total < 0).where(0, total)
-    builder.bailouts.append(total < builder.add_all(sizes, x.dtype) * _CANCELLED[x.dtype])
+    builder.bailouts.append(total < builder.add_all(magnitudes, x.dtype) * _CANCELLED[x.dtype])
     return total
 
 
 def _eliminated(factors: Sequence[Expr], bits: Iterable[int]) -> Sequence[Expr]:
-    """The factors that are left after summing over each axis in turn."""
+    """Return the factors that are left after summing over each axis, given as a bit, in turn."""
     for bit in bits:
         inside = multiply_all(factor for factor in factors if factor.axes & bit)
         factors = (
@@ -211,7 +234,7 @@ def _is_sum_of_squares(x: Expr) -> bool:
 
 
 def _elimination_order(factors: Sequence[Expr], axes: int) -> list[tuple[int, int]]:
-    """A greedy order in which to sum over `axes`: each axis as a bit, and the work it takes."""
+    """Return a greedy order for summing over `axes`: each axis as a bit, with its work."""
     volume = factors[0].builder.volume
     spans, plan = [factor.axes for factor in factors], []
 

@@ -1,4 +1,9 @@
-"""x"""
+"""Choosing which axes of a kernel are unrolled, and which are loops.
+
+Unrolling exposes structural zeros and common subexpressions, but compile time grows with the number
+of expressions. So long axes are loops from the start, and more become loops while the kernel is too
+large. Sizes are estimated in *entries*: expressions counted as if none were folded or shared.
+"""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +20,7 @@ _MOST_SPARSE_ENTRIES = 600_000  # most of which are zeros
 
 
 def loop_choices(kernel_ir: KernelIR) -> Iterator[tuple[int, int]]:
-    """Ever larger sets of looped axes to try, each with the most expressions that it may make."""
+    """Yield ever larger bit sets of looped axes to try, each with a limit on expressions."""
     spans, groups = _spans(kernel_ir), _tied_axes(kernel_ir)
 
     def estimate(looped: int) -> int:
@@ -28,12 +33,10 @@ def loop_choices(kernel_ir: KernelIR) -> Iterator[tuple[int, int]]:
         sum(1 << axis for axis in axes) for axes in (_long_axes(kernel_ir), kernel_ir.tangents)
     )
     looped = sum(group for group in groups if not group & ~long)
-    is_sparse = any(
-        instruction.kind in ("basis", "embed") for instruction in kernel_ir.instructions
-    )
+    is_sparse = any(each.kind in ("basis", "embed") for each in kernel_ir.instructions)
     has_lanes = LANES in kernel_ir.lengths
     bound = _MOST_SPARSE_ENTRIES if is_sparse and has_lanes else _MOST_DENSE_ENTRIES
-    # What a kernel saves grows with its steps, and is far less with no batch to spread them over.
+    # A kernel is worth more compile time the more instructions it fuses, and less with no batch.
     most = min(_MOST_EXPRESSIONS, (15 + len(kernel_ir.instructions)) * (500 if has_lanes else 100))
     while True:
         count = estimate(looped)
@@ -42,7 +45,7 @@ def loop_choices(kernel_ir: KernelIR) -> Iterator[tuple[int, int]]:
             yield looped, most
             return
         if count <= bound:
-            # A long program is worth its compile time only if most of its cells folded away.
+            # A long program is worth its compile time only if most of its entries fold away.
             yield looped, min(most, max(_MOST_DENSE_ENTRIES * 2, count // 3))
             bound = count // 3
         # Tangent axes go last, since their zeros are lost in a loop.
@@ -50,14 +53,14 @@ def loop_choices(kernel_ir: KernelIR) -> Iterator[tuple[int, int]]:
 
 
 def _tied_axes(kernel_ir: KernelIR) -> list[int]:
-    """Sets of axes that name one dimension of a value. To loop only some would take copies."""
+    """Return bit sets of the axes that label the same dimension of some value.
+
+    Each set is looped or unrolled as a whole, since otherwise that value would have to be copied.
+    """
     groups = [1 << axis for axis in range(len(kernel_ir.lengths))]
     first: dict[int, Axes] = {}
-    for ref in (
-        ref
-        for instruction in kernel_ir.instructions
-        for ref in instruction.operands + instruction.results
-    ):
+    refs = (ref for each in kernel_ir.instructions for ref in each.operands + each.results)
+    for ref in refs:
         for a, b in zip(first.setdefault(ref.value, ref.axes), ref.axes):
             if groups[a] != groups[b]:
                 joint = groups[a] | groups[b]
@@ -67,41 +70,31 @@ def _tied_axes(kernel_ir: KernelIR) -> list[int]:
 
 
 def _spans(kernel_ir: KernelIR) -> dict[frozenset[int], int]:
-    """For each set of axes, about how many expressions the steps make for one position."""
+    """Return, for each set of axes, about how many expressions are made per position of them."""
     spans: dict[frozenset[int], int] = {}
-    for instruction in kernel_ir.instructions:
-        visits = [(ref,) for ref in instruction.results or instruction.operands]
-        for slots in (
-            [instruction.operands + instruction.results]
-            if instruction.kind == "contract"
-            else visits
-        ):
-            span = frozenset(a for ref in slots for a in ref.axes if kernel_ir.lengths[a] > 1)
-            name = (
-                instruction.attributes[0] if instruction.kind == "pointwise" else instruction.kind
-            )
-            spans[span] = spans.get(span, 0) + (name != "broadcast") * INSTRUCTION_COUNTS.get(
-                name, 1
-            )
+    for kind, attributes, operands, results in kernel_ir.instructions:
+        visits = [(ref,) for ref in results or operands]
+        name = attributes[0] if kind == "pointwise" else kind
+        count = 0 if name == "broadcast" else INSTRUCTION_COUNTS.get(name, 1)
+        for refs in [operands + results] if kind == "contract" else visits:
+            span = frozenset(a for ref in refs for a in ref.axes if kernel_ir.lengths[a] > 1)
+            spans[span] = spans.get(span, 0) + count
     return spans
 
 
 def _long_axes(kernel_ir: KernelIR) -> set[int]:
+    """Return the axes that are too long to unroll."""
     long = {
         axis
         for axis, length in enumerate(kernel_ir.lengths)
         if length > (_LONGEST_UNROLLED_TANGENT if axis in kernel_ir.tangents else _LONGEST_UNROLLED)
     }
-    # An axis that only lays short ones end to end is short too.
-    for instruction in kernel_ir.instructions:
-        if instruction.kind in ("reshape", "concat"):
-            sides = [
-                {a for x in side for a in x.axes}
-                for side in (instruction.operands, instruction.results)
-            ]
+    # An axis that only flattens or concatenates short axes counts as short too.
+    moderate = {a for a, n in enumerate(kernel_ir.lengths) if n <= _LONGEST_UNROLLED_TANGENT}
+    for kind, _, operands, results in kernel_ir.instructions:
+        if kind in ("reshape", "concat"):
+            sides = [{a for x in side for a in x.axes} for side in (operands, results)]
             for own, other in (sides, sides[::-1]):
                 if not (other - own) & long:
-                    long -= {
-                        a for a in own - other if kernel_ir.lengths[a] <= _LONGEST_UNROLLED_TANGENT
-                    }
+                    long -= (own - other) & moderate
     return long

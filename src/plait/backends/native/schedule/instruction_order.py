@@ -1,8 +1,13 @@
-"""The order of instructions within a loop body: few live values, reused loads, hidden latency.
+"""List scheduling of a loop body, for low register pressure, reused loads and hidden latency.
 
-Depth-first order keeps few values alive, but runs one long chain at a time and loads each operand
-again. So it is only the fallback. First choice goes to an instruction whose operands were just
-used, if it frees a register or one is to spare.
+Depth-first order keeps few values live, but runs one dependency chain at a time, and loads an
+operand again for each chain that uses it. So it is only the fallback. At each step the candidates
+are the next instruction in depth-first order, and the ready users of values that are probably still
+in registers. While registers are to spare, the scheduler prefers a candidate whose operands have
+had time to finish and need no load. Otherwise it takes the one that adds the fewest live values.
+
+For the two chains `a1, a2, a3` and `b1, b2, b3` that start from the same loaded value, it gives
+`a1, b1, a2, b2, a3, b3`. LLVM's own scheduler is turned off, so this is the order that runs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,17 +17,18 @@ from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import ADD, MUL, REDUCE_SUM, SCALE
 
 _LATENCY = 8  # in instructions: two start in each cycle, and take four cycles
-_CANDIDATES_PER_VALUE = 8
+_CANDIDATES_PER_VALUE = 8  # bounds the search where a value has many users
 
 
 class _MachineInstruction:
-    """A node, with the products and scalings that the processor does as part of it."""
+    """An expression, with any product and negation that fuse into it as one FMA."""
 
     __slots__ = ("is_done", "nodes", "position", "ready_at", "sources", "waiting")
 
     def __init__(self, nodes: list[Expr], sources: list[Expr], position: int) -> None:
         self.nodes, self.sources, self.position = nodes, sources, position
-        self.waiting = self.ready_at = 0
+        self.waiting = 0  # how many of its sources are yet to be computed
+        self.ready_at = 0  # the clock at which the latest of them will have finished
         self.is_done = False
 
 
@@ -32,7 +38,10 @@ def list_schedule(
     uses: Mapping[Expr, int],
     operands: Callable[[Expr], Sequence[Expr]],
 ) -> list[Expr]:
-    """`nodes`, given depth first, in a better order. `uses` counts users in the whole kernel."""
+    """Return `nodes`, which are given in depth-first order, in a better order.
+
+    `uses` counts each expression's users in the whole kernel, and `operands` gives its arguments.
+    """
     instructions = _machine_instructions(nodes, uses, operands)
     computed = {instruction.nodes[-1] for instruction in instructions}
     users: dict[Expr, list[_MachineInstruction]] = {}
@@ -47,13 +56,13 @@ def list_schedule(
     order: list[Expr] = []
 
     def priority(instruction: _MachineInstruction) -> tuple[float, int, int]:
-        """How bad a choice it is, its position, and how many more values it leaves alive."""
+        """Return a penalty, the position to break ties, and the change in live values."""
         grows, loads = int(instruction.nodes[-1] in users), 0.0
         for x in instruction.sources:
             loads += x not in recent
             if remaining[x] == 1:
                 grows -= x in computed
-                loads -= 0.3  # a loaded value's last use makes room for the next
+                loads -= 0.3  # the last use of a loaded value frees its register
         if live + grows > registers - 3:
             penalty = 100.0 * grows + 50 * (grows > 0 and instruction.position != fallback)
         else:
@@ -93,6 +102,7 @@ def list_schedule(
 def _machine_instructions(
     nodes: list[Expr], uses: Mapping[Expr, int], operands: Callable[[Expr], Sequence[Expr]]
 ) -> list[_MachineInstruction]:
+    """Group `nodes` into instructions. An addition absorbs one product with no other user."""
     here = set(nodes)
     parts: dict[Expr, list[Expr]] = {}
     for x in nodes:

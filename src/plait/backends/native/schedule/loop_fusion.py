@@ -1,8 +1,25 @@
-"""Running many units inside one loop, so that what they hand each other stays in the cache.
+"""Fusing many stages into one outer loop, so that their intermediate values stay in the cache.
 
-A network that carries 30 tangents would finish each layer for all of them before the next begins.
-A *sweep* takes one tangent through every layer. Each of its expressions loses that axis, and so
-its scratch shrinks. They read and write the rest of the kernel at the sweep's position.
+This is Halide's `compute_at`, for one axis. A network that carries 30 tangents would otherwise
+finish each layer for all of them before it starts the next:
+
+    before                                  after
+    for t: h1[t, :] = layer1(x[t, :])       for t:
+    for t: h2[t, :] = layer2(h1[t, :])          h1[:] = layer1(x[t, :])
+    for t: total += f(h2[t, :])                 h2[:] = layer2(h1[:])
+                                                total += f(h2[:])
+
+`h1` and `h2` lose the axis `t`, so they need a thirtieth of the scratch. The pass tries each axis
+of the kernel's largest sum:
+
+1. `_fusible_axes` follows the axis through producers and users, which may label it differently.
+2. `_latest_placements` puts the expressions in numbered groups that run in order. Groups with odd
+   numbers are fused loops. One that needs all iterations of a value goes in a later group.
+3. `_saved_elements` estimates the scratch that this saves.
+
+If the best axis saves enough, `_FusionRewriter` rebuilds the expressions without it. The loads and
+stores that connect a fused loop to the rest keep that axis in their access, though not in their
+`axes`. Code generation uses the fused loop's index for it.
 """
 
 from collections.abc import Iterable
@@ -10,7 +27,7 @@ from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import I64
 from plait.backends.native.scalarize.accesses import (
-    AffineAccess,
+    along_axis,
     buffer_and_access,
     composed,
     dense_access,
@@ -35,13 +52,16 @@ from plait.backends.native.scalarize.opcodes import (
 from plait.backends.native.schedule.stages import is_leaf, iteration_domain, match_matmul
 
 _LEAST_SAVED_BYTES = 256 * 1024
-_MOST_WEIGHTS = 2**16  # in a product, beyond which each turn would wait for them
+_MOST_WEIGHTS = 2**16  # in a fused matmul. More would miss the cache in every iteration.
 _UNFUSIBLE = BUFFERS | STANDALONE | {REDUCE_MAX, REDUCE_MIN, BAIL_OUT, LOAD}
-_NO_AXIS = -1  # in place of an axis
+_NO_AXIS = -1
 
 
 class FusedProgram(NamedTuple):
-    """Varying expressions run in order of their numbers. An odd phase is a sweep of `turns`."""
+    """A kernel's roots, and the group of each varying expression, which is 0 if not listed.
+
+    Groups run in increasing order. Each fused loop among them has `trip_count` iterations.
+    """
 
     roots: list[Expr]
     groups: dict[Expr, int]
@@ -49,14 +69,19 @@ class FusedProgram(NamedTuple):
 
 
 class _Placement(NamedTuple):
-    """A node's phase, and the axis of it that the phase sweeps."""
+    """An expression's group and, in a fused loop, its own label for the loop's axis."""
 
     group: int
     axis: int = _NO_AXIS
 
 
+def is_fused_loop(group: int) -> bool:
+    """Return whether the group with this number runs inside a fused loop."""
+    return group % 2 == 1
+
+
 def fuse_loops(roots: list[Expr], vector_bytes: int) -> FusedProgram:
-    """The same program, swept along an axis of its largest sum if that saves enough scratch."""
+    """Return the program fused along one axis, or as it is if that saves too little scratch."""
     nodes = [x for x in reachable(roots) if x.varying and not is_leaf(x)]
     sums = [x for x in reversed(nodes) if x.op is REDUCE_SUM]
     best, most = None, _LEAST_SAVED_BYTES // vector_bytes
@@ -77,7 +102,10 @@ def _size(x: Expr) -> int:
 
 
 def _producer(arg: Expr, axis: int) -> tuple[Expr, int]:
-    """The node that `arg` is or loads, and its axis that goes step for step with `axis`."""
+    """Return the expression that `arg` is or loads, and its axis that `axis` indexes directly.
+
+    The axis is `_NO_AXIS` unless iteration `t` of `arg` reads only iteration `t` of the producer.
+    """
     buffer, access = buffer_and_access(arg)
     if axis == _NO_AXIS or not arg.axes >> axis & 1 or buffer.op in BUFFERS:
         return buffer, _NO_AXIS
@@ -85,14 +113,12 @@ def _producer(arg: Expr, axis: int) -> tuple[Expr, int]:
     positions = positions_within(arg.builder, access, dense_access(buffer)) or {}
     moving = [own for own, position in positions.items() if position.axes >> axis & 1]
     if len(moving) == 1 and lengths[moving[0]] == lengths[axis]:
-        return buffer, moving[0] if positions[moving[0]] == AffineAccess(
-            0, ((axis, 1),)
-        ) else _NO_AXIS
+        return buffer, moving[0] if positions[moving[0]] == along_axis(axis) else _NO_AXIS
     return buffer, _NO_AXIS
 
 
 def _matmul_axes(x: Expr) -> Iterable[int]:
-    """The axes that a product with shared weights needs all at once."""
+    """Return the axes that must not be fused, since `x` is a matmul that needs them whole."""
     if (matmul := match_matmul(x)) is None:
         return ()
     axes = matmul[0].access.axes
@@ -100,7 +126,7 @@ def _matmul_axes(x: Expr) -> Iterable[int]:
 
 
 def _fusible_axes(nodes: list[Expr], start: Expr, axis: int) -> dict[Expr, int]:
-    """The nodes that are joined to `start`, each with its own name for `axis`."""
+    """Return the expressions that can share a loop along `axis` of `start`, and their axes."""
     builder = start.builder
     trip_count = builder.lengths[axis]
     barred = {(node, own) for x in nodes for own in _matmul_axes(x) for node in (x, x.args[0])}
@@ -114,7 +140,7 @@ def _fusible_axes(nodes: list[Expr], start: Expr, axis: int) -> dict[Expr, int]:
         for arg in x.args:
             if (source := _producer(arg, own)) in links:
                 links[source].append((x, own))
-                # An operand no larger than one turn's share may as well be computed beforehand.
+                # A producer no larger than one iteration of `start` can stay outside the loop.
                 if builder.volume(iteration_domain(source[0])) * trip_count > _size(start):
                     links[x, own].append(source)
     axes: dict[Expr, int] = {}
@@ -127,14 +153,18 @@ def _fusible_axes(nodes: list[Expr], start: Expr, axis: int) -> dict[Expr, int]:
 
 
 def _latest_placements(nodes: list[Expr], axes: dict[Expr, int]) -> dict[Expr, _Placement]:
-    """Each node runs as late as it can, and so in the same sweep as its users, if it may."""
+    """Put each expression in the latest group possible, and so with its users if it can be.
+
+    `axes` holds those that belong in a fused loop. The last group is 0, and earlier ones are
+    negative.
+    """
     deadlines: dict[Expr, int] = {}
     placements = {}
     for x in reversed(nodes):
         group = deadlines.get(x, 0)
-        placement = placements[x] = _Placement(
-            group - (group % 2 != (x in axes)), axes.get(x, _NO_AXIS)
-        )
+        if is_fused_loop(group) != (x in axes):
+            group -= 1
+        placement = placements[x] = _Placement(group, axes.get(x, _NO_AXIS))
         for arg in x.args:
             source, axis = _producer(arg, placement.axis)
             needs_whole = x in axes and axes.get(source) != axis
@@ -143,22 +173,29 @@ def _latest_placements(nodes: list[Expr], axes: dict[Expr, int]) -> dict[Expr, _
 
 
 def _partial_load_placement(arg: Expr, placement: _Placement) -> _Placement | None:
-    """If `arg` loads a part of a swept value, such as its diagonal, where the sweep can take it."""
+    """Return where a fused loop can evaluate `arg`, if that loads only part of its value.
+
+    `placement` is that of the loaded value. If a later group needs only its diagonal, say, the loop
+    stores just that. Otherwise the result is None.
+    """
     source, access = buffer_and_access(arg)
     if placement.axis not in axes_in(source.axes) or _size(arg) >= _size(source):
         return None
-    position = (positions_within(arg.builder, access, dense_access(source)) or {}).get(
-        placement.axis
-    )
+    positions = positions_within(arg.builder, access, dense_access(source)) or {}
+    position = positions.get(placement.axis)
     for axis in axes_in(arg.axes):
         is_as_long = arg.builder.lengths[axis] == arg.builder.lengths[placement.axis]
-        if is_as_long and position == AffineAccess(0, ((axis, 1),)):
+        if is_as_long and position == along_axis(axis):
             return _Placement(placement.group, axis)
     return None
 
 
 def _saved_elements(placements: dict[Expr, _Placement]) -> int:
-    """Sums stand for all the values that live in scratch. What a later phase reads is a loss."""
+    """Estimate the scratch that fusion saves, in elements.
+
+    Sums stand for all the values that live in scratch. One that stays inside its loop is a gain.
+    Any other value that a later group reads must be stored whole, which is a loss.
+    """
     fused = {x for x, placement in placements.items() if placement.axis in axes_in(x.axes)}
     passed_on = {
         source
@@ -173,7 +210,10 @@ def _saved_elements(placements: dict[Expr, _Placement]) -> int:
 
 
 class _FusionRewriter:
-    """Makes a `new` node for each varying one, without the axis that its phase sweeps."""
+    """Rebuilds the placed expressions without their fused axes.
+
+    `new` maps each old expression to its replacement, and `groups` gives the group of each new one.
+    """
 
     def __init__(self, placements: dict[Expr, _Placement]) -> None:
         self.placements = placements
@@ -191,7 +231,7 @@ class _FusionRewriter:
             if x.op is REDUCE_SUM and placement.axis in axes_in(x.data):
                 if rest := x.data ^ 1 << placement.axis:
                     args = [self._create(x, REDUCE_SUM, args, rest, placement)]
-                # A store with a shift adds to its place.
+                # A store with a dynamic offset adds, so the iterations sum into the allocation.
                 self._allocate(x, [*args, x.builder.const(0, I64)], placement)
             else:
                 self.new[x] = self._create(x, x.op, args, x.data, placement)
@@ -199,6 +239,7 @@ class _FusionRewriter:
     def _create(
         self, like: Expr, op: Opcode, args: list[Expr], data: object, placement: _Placement
     ) -> Expr:
+        """Return a new expression in the group, with the type and the unfused axes of `like`."""
         axes = like.axes if placement.axis == _NO_AXIS else like.axes & ~(1 << placement.axis)
         x = like.builder.create(
             op, tuple(args), data, like.dtype, axes * (op is not ALLOCATION), True
@@ -207,6 +248,7 @@ class _FusionRewriter:
         return x
 
     def _allocate(self, x: Expr, stored: list[Expr], placement: _Placement) -> None:
+        """Make an allocation for all of `x`, to which each iteration stores `stored`."""
         store = self._create(x, STORE, stored, dense_access(x), placement)
         data = AllocationData(_size(x), is_zeroed=len(stored) > 1)
         self._allocations[x] = self._create(
@@ -214,7 +256,7 @@ class _FusionRewriter:
         )
 
     def _full_buffer(self, x: Expr) -> Expr:
-        """A buffer with all of `x`, for a later phase."""
+        """Return a buffer that holds all iterations of `x`, for a later group to read."""
         if x not in self._allocations:
             if x not in self.placements or self.placements[x].axis == _NO_AXIS:
                 return self.new.get(x, x)
@@ -227,6 +269,7 @@ class _FusionRewriter:
         return self._operands[arg, placement]
 
     def _rewrite_operand(self, arg: Expr, placement: _Placement) -> Expr:
+        """Return what replaces `arg` as an operand of an expression at `placement`."""
         source, access = buffer_and_access(arg)
         own = self.placements.get(source, _Placement(0))
         if own.axis != _NO_AXIS and own.group == placement.group:
@@ -239,11 +282,12 @@ class _FusionRewriter:
             if arg not in self._allocations:
                 self._allocate(arg, [self._rewrite_operand(arg, part)], part)
             source, access = arg, dense_access(arg)
-        moves = placement.axis in axes_in(arg.axes)
-        if not moves and not arg.varying:
+        has_fused_axis = placement.axis in axes_in(arg.axes)
+        if not has_fused_axis and not arg.varying:
             return arg
-        if not moves and not is_leaf(arg) and own.axis == _NO_AXIS:
+        if not has_fused_axis and not is_leaf(arg) and own.axis == _NO_AXIS:
             return self.new[arg]
         loaded = self._create(arg, LOAD, [self._full_buffer(source)], access, placement)
-        # Only a nest can follow a place that moves, so anything else gets a copy from one.
-        return self._create(arg, COPY, [loaded], None, placement) if moves else loaded
+        # Only a loop nest can use the fused loop's index in an address. The COPY puts the load in
+        # one, whatever kind of stage its user is.
+        return self._create(arg, COPY, [loaded], None, placement) if has_fused_axis else loaded

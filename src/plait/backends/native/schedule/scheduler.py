@@ -1,8 +1,17 @@
-"""Putting expressions in order, as units: loop nests, matrix products and routines.
+"""Grouping expressions into stages, and ordering the stages.
 
-Sums, stores and routines run at the first level at which their operands exist. Pointwise
-expressions wait for the first of those that needs them and join its loop, which is all the fusion
-there is. Uniform expressions are scheduled apart, to run once for the whole batch.
+Some expressions are barriers, whose users cannot share their loop: reductions, routines, and values
+that are loaded with another access. An expression's *level* is the number of barriers on the
+longest path to it. Barriers and stores run as early as they can, level by level. A pointwise
+expression is computed as late as it can be: in the first loop nest over its axes that needs it. For
+`y = exp(x) / sum(exp(x))` that gives:
+
+    level 0   for i: e[i] = exp(x[i]); s += e[i]      (e is live out, so it is stored)
+    level 1   for i: y[i] = e[i] / s
+
+Within a level, expressions with the same iteration domain share a nest, as far as registers allow,
+and sums that multiply by the same weights become one `Matmul`. Each group from loop fusion is
+scheduled by itself. So are the uniform expressions, which run once for the whole batch.
 """
 
 from collections import Counter
@@ -23,7 +32,7 @@ from plait.backends.native.scalarize.opcodes import (
     WRITES,
 )
 from plait.backends.native.schedule.instruction_order import list_schedule
-from plait.backends.native.schedule.loop_fusion import FusedProgram
+from plait.backends.native.schedule.loop_fusion import FusedProgram, is_fused_loop
 from plait.backends.native.schedule.stages import (
     LoopNest,
     Matmul,
@@ -39,28 +48,31 @@ from plait.backends.native.schedule.stages import (
 from plait.backends.native.target import Target
 
 _IN_MEMORY = BUFFERS | REDUCTIONS
-_UNIFORM = -(2**30)  # the phase of uniform work
-# LLVM's time for a function grows faster than its length.
+_UNIFORM = -(2**30)  # the group of uniform work, which sorts first
+# LLVM's compile time for a function grows faster than its length.
 _LONGEST_FUNCTION = 600
 # The processor overlaps chains of dependent instructions by itself, up to about this length.
 _LONGEST_HIDDEN_CHAIN = 10
-_MOST_DUPLICATED = 12_000  # expressions in a kernel whose loops may still be unrolled
+_MOST_DUPLICATED = 12_000  # expressions in a kernel, beyond which nothing is interleaved
 
 
 class StageGroup(NamedTuple):
-    """Units that run in order, for each of `turns` positions if they are a sweep."""
+    """Stages that run in order, `trip_count` times over. That is 1 outside a fused loop."""
 
     stages: list[Stage]
     trip_count: int = 1
 
 
 class Schedule(NamedTuple):
+    """The uniform stages, which run `once` per call, and the varying ones for each block."""
+
     once: list[Stage]
     per_block: list[StageGroup]
-    allocations: dict[Expr, Expr]  # for each store
+    allocations: dict[Expr, Expr]  # the allocation that each store writes to
 
 
 def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedule:
+    """Return the stages of a program. A loop nest holds at most `accumulators` reductions."""
     nodes = reachable(program.roots)
     allocations = {store: x for x in nodes if x.op is ALLOCATION for store in x.args}
     groups = {x: program.groups.get(x, 0) if x.varying else _UNIFORM for x in nodes}
@@ -73,7 +85,7 @@ def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedu
     once, per_block = _with_buffers(stages.pop(_UNIFORM), False, allocations, is_set_up), []
     for group, members in stages.items():
         listed = _with_buffers(members, True, allocations, is_set_up)
-        if group % 2:
+        if is_fused_loop(group):  # its buffers are set up once, before the loop
             per_block.append(StageGroup([stage for stage in listed if isinstance(stage, Expr)]))
             per_block.append(StageGroup(members, program.trip_count))
         else:
@@ -82,8 +94,8 @@ def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedu
 
 
 def _levels(nodes: list[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
-    """For each phase and level, the nodes that cannot wait for a user's loop."""
-    ready: dict[Expr, int] = {}  # the first level at which a node can be used in its phase
+    """Return, for each group and level, the expressions that cannot wait for a user's loop."""
+    ready: dict[Expr, int] = {}  # the first level at which a node can be used in its group
     buffers = {x.args[0] for x in nodes if x.op is LOAD}
     levels: dict[tuple[int, int], list[Expr]] = {}
     for x in nodes:
@@ -96,6 +108,7 @@ def _levels(nodes: list[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int],
         ready[x] = level + (is_barrier or x.op is ALLOCATION)
         if is_barrier or x.op in WRITES or (x in buffers and x.op not in BUFFERS):
             levels.setdefault((groups[x], level), []).append(x)
+    # What only a later group needs is computed in a last level of its own group.
     for x in nodes:
         for arg in operands(x):
             if groups[arg] != groups[x] and x.op is not ALLOCATION and not is_leaf(arg):
@@ -104,20 +117,26 @@ def _levels(nodes: list[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int],
 
 
 def _is_cheaper_to_recompute(x: Expr) -> bool:
-    """A scaling is free inside an addition, and an outer product is larger than its factors."""
+    """Return whether each nest should compute `x` again, and not load it from scratch.
+
+    A scaling is free inside an addition, and an outer product is larger than its factors.
+    """
     if x.op is MUL and x.axes.bit_count() > 1:
         return all(arg.axes != x.axes for arg in x.args)
     return x.op is SCALE or x.op is COPY
 
 
 class _Scheduler:
+    """Builds the stages of one level after another, and remembers what is `done`."""
+
     def __init__(self, target: Target, accumulators: int, uses: Counter[Expr]) -> None:
         self.target, self.accumulators, self.uses = target, accumulators, uses
         self.done: set[Expr] = set()
 
     def level(self, roots: list[Expr], varying: bool) -> list[Stage]:
+        """Return the stages that compute `roots`, and the pointwise expressions they need."""
         matmuls: dict[MatmulWeights, Matmul] = {}
-        last: list[Stage] = []
+        standalone: list[Stage] = []
         wanted: dict[int, dict[Expr, None]] = {}
 
         def want(x: Expr) -> None:
@@ -129,7 +148,7 @@ class _Scheduler:
                 continue
             if x.op in STANDALONE:
                 self.done.add(x)
-                last.append(x)
+                standalone.append(x)
                 for arg in x.args:
                     want(arg)
             elif found := match_matmul(x):
@@ -138,7 +157,8 @@ class _Scheduler:
                 self.done.add(x)
             else:
                 want(x)
-        # A loop's operands have some of its axes, so loops with fewer axes run first.
+        # A nest's operands have a subset of its axes. So nests are built from the most axes to the
+        # fewest, and run in the opposite order.
         stages: list[Stage] = []
         while wanted:
             domain = max(wanted, key=lambda axes: (axes.bit_count(), axes))
@@ -147,27 +167,26 @@ class _Scheduler:
                 if arg.axes != domain:
                     want(arg)
             stages[:0] = nests
-        return [*stages, *matmuls.values(), *last]
+        return [*stages, *matmuls.values(), *standalone]
 
     def _nests(self, domain: int, roots: list[Expr]) -> list[LoopNest]:
+        """Return the loop nests over `domain` that compute `roots`."""
         by_inner: dict[int, list[Expr]] = {0: []}
         for x in sorted(roots, key=lambda x: x.id):
             by_inner.setdefault(x.data if x.op in REDUCTIONS else 0, []).append(x)
         # Where sums fill the registers, their factors are computed in a loop of their own.
-        for inner, same_inner in by_inner.items():
-            if inner and len(same_inner) > self.accumulators // 2:
-                bodies = [x.args[0] for x in same_inner]
+        for inner, members in by_inner.items():
+            if inner and len(members) > self.accumulators // 2:
+                bodies = [x.args[0] for x in members]
                 factors = [f for x in bodies for f in (x.args if x.op is MUL else [x])]
                 by_inner[0] += [
-                    f for f in dict.fromkeys(factors) if self._is_due(f, domain, same_inner[0])
+                    f for f in dict.fromkeys(factors) if self._is_due(f, domain, members[0])
                 ]
         nests = []
-        for inner, same_inner in by_inner.items():
-            count = -(-len(same_inner) // self.accumulators) if inner else 1
+        for inner, members in by_inner.items():
+            count = -(-len(members) // self.accumulators) if inner else 1
             for i in range(count):
-                chunk = same_inner[
-                    i * len(same_inner) // count : (i + 1) * len(same_inner) // count
-                ]
+                chunk = members[i * len(members) // count : (i + 1) * len(members) // count]
                 needed = self._needed_in(chunk, domain)
                 interleave = self._interleave_count(needed, domain)
                 free = self.target.registers - (len(chunk) if inner else 0)
@@ -181,7 +200,11 @@ class _Scheduler:
         return nests
 
     def _interleave_count(self, nodes: list[Expr], domain: int) -> int:
-        """Interleaved iterations hide a long chain's latency, and share what they both load."""
+        """Return how many iterations to interleave: 1, 2 or 4.
+
+        Interleaving hides the latency of a long chain, and shares the loads of loop-invariant
+        operands.
+        """
         depths: dict[Expr, int] = {}
         for x in nodes:
             depths[x] = (x.op is not SCALE) + max([depths.get(arg, 0) for arg in x.args], default=0)
@@ -190,17 +213,19 @@ class _Scheduler:
             return 1
         if depth >= _LONGEST_HIDDEN_CHAIN and count < 4 * depth:
             return 4 if count < 2 * depth else 2
-        last = 1 << domain.bit_length() >> 1
-        fixed = sum(not arg.axes & last and not arg.is_constant for x in nodes for arg in x.args)
-        return 2 if domain and 5 * fixed > count else 1
+        innermost = 1 << domain.bit_length() >> 1
+        invariant = sum(
+            not arg.axes & innermost and not arg.is_constant for x in nodes for arg in x.args
+        )
+        return 2 if domain and 5 * invariant > count else 1
 
     def _is_due(self, x: Expr, domain: int, user: Expr) -> bool:
-        """Whether `x` is yet to be computed, and in the same loop as its user."""
+        """Return whether `x` is yet to be computed, and belongs in the same nest as `user`."""
         is_here = x.axes == domain and x.varying == user.varying
         return is_here and x not in self.done and not is_leaf(x)
 
     def _needed_in(self, roots: list[Expr], domain: int) -> list[Expr]:
-        """What must still be computed in this space for `roots`, depth first."""
+        """Return what must still be computed over `domain` for `roots`, depth first."""
         order: list[Expr] = []
         seen = set()
         stack = [(root, False) for root in reversed(roots)]
@@ -221,11 +246,13 @@ class _Scheduler:
 
 
 def _split_into_functions(nodes: list[Expr]) -> list[list[Expr]]:
+    """Split a long loop body into about equal parts, which become separate nests."""
     count = -(-len(nodes) // _LONGEST_FUNCTION)
     return [nodes[i * len(nodes) // count : (i + 1) * len(nodes) // count] for i in range(count)]
 
 
 def _mark_live_out(stages: list[Stage]) -> None:
+    """Mark each value that a later stage reads as live out of the nest that computed it."""
     latest: dict[Expr, LoopNest] = {}
     stored: set[Expr] = set()
     for stage in stages:
@@ -240,7 +267,10 @@ def _mark_live_out(stages: list[Stage]) -> None:
 def _with_buffers(
     stages: list[Stage], varying: bool, allocations: dict[Expr, Expr], seen: set[Expr]
 ) -> list[Stage]:
-    """`units`, with each input and each pack set up just before its first use."""
+    """Return `stages` with each input and allocation inserted just before its first use.
+
+    As a stage, an input is transposed into scratch, and an allocation is zeroed if it needs to be.
+    """
     result: list[Stage] = []
     for stage in stages:
         for x in (*reads(stage), *writes(stage, allocations)):

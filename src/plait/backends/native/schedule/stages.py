@@ -1,4 +1,7 @@
-"""The units that a kernel is made of, and what each reads and writes."""
+"""The stages that a scheduled kernel consists of, and what each reads and writes.
+
+Each stage becomes one LLVM function. Values pass from one stage to another through memory.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -22,16 +25,22 @@ from plait.backends.native.target import Target
 
 @dataclass(eq=False)
 class LoopNest:
-    """Loops over `outer` and, inside them, over `inner`, which the reductions run along."""
+    """Loops over the axes `outer` and, inside them, over the reduced axes `inner` (bit sets).
+
+    `nodes` is the body, in order. With no axes, it is straight-line code.
+    """
 
     outer: int
     inner: int
     nodes: list[Expr]
-    interleave: int  # how many iterations are best interleaved
-    live_out: set[Expr] = field(default_factory=set)  # those that later units read
+    interleave: int  # how many iterations to unroll and interleave
+    live_out: set[Expr] = field(default_factory=set)  # the nodes that later stages read
 
     def vector_axis(self, target: Target) -> tuple[int, int] | None:
-        """Uniform work has no examples to fill the lanes: the axis that does, and how many."""
+        """Return the axis along which to vectorize a uniform nest and the width, or None.
+
+        A varying nest gives None, since its lanes hold examples.
+        """
         first, axis = self.nodes[0], self.outer.bit_length() - 1
         if first.varying or axis < 0:
             return None
@@ -42,40 +51,40 @@ class LoopNest:
 
 
 class MatmulWeights(NamedTuple):
-    """A matrix that all examples share, and the strides of the rows that it meets and makes."""
+    """The uniform matrix of a matmul, and the strides of the rows that go in and come out."""
 
     buffer: Expr
     access: AffineAccess
-    summed_axis: int  # the summed axis
+    summed_axis: int
     column_axis: int
-    row_stride: int
-    result_stride: int
+    row_stride: int  # along the summed axis
+    result_stride: int  # along the column axis
 
 
 @dataclass(eq=False)
 class Matmul:
-    """Sums that multiply rows by the same weights."""
+    """Sums that each multiply a varying row by the same uniform matrix."""
 
     weights: MatmulWeights
     rows: dict[Expr, Expr]  # for each sum, its varying factor
 
 
-# An input, a pack, a routine, an outer product or an export is a unit by itself.
+# An `Expr` is a stage by itself if its opcode is INPUT, ALLOCATION or one of STANDALONE.
 Stage = LoopNest | Matmul | Expr
 
 
 def is_leaf(x: Expr) -> bool:
-    """Whether `x` is fetched where it is used, and never computed."""
+    """Return whether `x` is a constant or an affine load, which each user fetches for itself."""
     return x.op in CONSTANTS or (x.op is LOAD and len(x.args) == 1)
 
 
 def operands(x: Expr) -> tuple[Expr, ...]:
-    """The arguments that are values, as opposed to buffers."""
+    """Return the arguments of `x`, without the buffer of a load."""
     return x.args[1:] if x.op is LOAD else x.args
 
 
 def reads(stage: Stage) -> Iterator[Expr]:
-    """The buffers and kept values that `unit` takes from memory."""
+    """Yield the buffers, and the values of other stages, that `stage` reads from memory."""
     if isinstance(stage, Matmul):
         yield stage.weights.buffer
         yield from (buffer_and_access(row)[0] for row in stage.rows.values())
@@ -92,6 +101,7 @@ def reads(stage: Stage) -> Iterator[Expr]:
 
 
 def writes(stage: Stage, allocations: dict[Expr, Expr]) -> Iterable[Expr]:
+    """Return what `stage` writes to memory. `allocations` maps each store to its allocation."""
     if isinstance(stage, LoopNest):
         return [
             allocations.get(x, x) for x in stage.nodes if x in stage.live_out or x in allocations
@@ -102,7 +112,7 @@ def writes(stage: Stage, allocations: dict[Expr, Expr]) -> Iterable[Expr]:
 
 
 def match_matmul(x: Expr) -> tuple[MatmulWeights, Expr] | None:
-    """The weights and the row, if `x` is a varying row times a uniform matrix."""
+    """Return the weights and the row if `x` is a varying row times a uniform matrix, else None."""
     if (
         x.op is not REDUCE_SUM
         or x.data.bit_count() != 1
@@ -125,4 +135,5 @@ def match_matmul(x: Expr) -> tuple[MatmulWeights, Expr] | None:
 
 
 def iteration_domain(x: Expr) -> int:
+    """Return the axes to loop over to compute `x`: its own, and any that it reduces."""
     return x.axes | x.data if x.op in REDUCTIONS else x.axes

@@ -16,7 +16,7 @@ from plait.tracing.core import trees
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
-from plait.transforms.laplacian.traces import jacobian_graph
+from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.simplify import simplify
 
 _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."

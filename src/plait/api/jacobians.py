@@ -13,7 +13,7 @@ from plait.api.wrapper import transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
-from plait.transforms.laplacian.traces import jacobian_graph
+from plait.transforms.laplacian.hessian_traces import jacobian_graph
 
 
 @transform

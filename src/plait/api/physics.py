@@ -22,7 +22,7 @@ from plait.transforms.analysis import Flags, pick
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.finishing import with_outputs
 from plait.transforms.laplacian import Laplacian
-from plait.transforms.laplacian.traces import jacobian_graph
+from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.sparsity.entries import Known, diagonal_graph, entries_graph
 from plait.transforms.sparsity.pattern import steering_inputs
 

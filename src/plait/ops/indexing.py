@@ -1,8 +1,8 @@
 """Ops that read and write at positions held in tensors.
 
-All three share one layout. The table has shape `(*shared, *indexed, *rest)`, with `shared` axes in
-front and one indexed axis for each index tensor. The indices are int64, all of shape
-`(*shared, *picks)`, and may be negative. The picked elements have shape `(*shared, *picks, *rest)`.
+All three share one layout. The table has shape `(*batch, *indexed, *rest)`, with `batch_rank` batch
+axes and one indexed axis for each index tensor. The indices are int64, all of shape
+`(*batch, *picks)`, and may be negative. The picked elements have shape `(*batch, *picks, *rest)`.
 """
 
 import math
@@ -20,20 +20,20 @@ from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import move_axis
 
 
-def _full_index(shared: int, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The indices, after a count along each shared axis."""
+def _full_index(batch_rank: int, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The indices, after a count along each batch axis."""
     like = indices[0]
     counts = [
         torch.arange(like.shape[d], device=like.device).view(-1, *[1] * (like.ndim - d - 1))
-        for d in range(shared)
+        for d in range(batch_rank)
     ]
     return (*counts, *indices)
 
 
-def _picked(shared: int, table: Type, indices: Sequence[Type]) -> Type:
+def _picked(batch_rank: int, table: Type, indices: Sequence[Type]) -> Type:
     assert all(index == indices[0] for index in indices), indices
-    assert table.shape[:shared] == indices[0].shape[:shared], (table, indices)
-    return table.with_shape((*indices[0].shape, *table.shape[shared + len(indices) :]))
+    assert table.shape[:batch_rank] == indices[0].shape[:batch_rank], (table, indices)
+    return table.with_shape((*indices[0].shape, *table.shape[batch_rank + len(indices) :]))
 
 
 class _IndexLabels(NamedTuple):
@@ -46,25 +46,25 @@ class _IndexLabels(NamedTuple):
     picks: Labels  # the indices' own axes
 
     @staticmethod
-    def of(shared: int, table_rank: int, indices: Sequence[Type]) -> "_IndexLabels":
+    def of(batch_rank: int, table_rank: int, indices: Sequence[Type]) -> "_IndexLabels":
         index = range(indices[0].ndim)
         indexed = [("indexed", i) for i in range(len(indices))]
-        rest = [("rest", i) for i in range(table_rank - shared - len(indices))]
-        table, picked = [*index[:shared], *indexed, *rest], [*index, *rest]
-        return _IndexLabels(table, picked, [index] * len(indices), indexed, index[shared:])
+        rest = [("rest", i) for i in range(table_rank - batch_rank - len(indices))]
+        table, picked = [*index[:batch_rank], *indexed, *rest], [*index, *rest]
+        return _IndexLabels(table, picked, [index] * len(indices), indexed, index[batch_rank:])
 
 
 @dataclass(frozen=True)
 class Gather(Primitive):
     """`table[indices]`."""
 
-    shared: int
+    batch_rank: int
 
     def infer(self, table: Type, *indices: Type) -> Type:
-        return _picked(self.shared, table, indices)
+        return _picked(self.batch_rank, table, indices)
 
     def axes(self, table: Type, *indices: Type) -> AxisLabels:
-        labels = _IndexLabels.of(self.shared, table.ndim, indices)
+        labels = _IndexLabels.of(self.batch_rank, table.ndim, indices)
         return AxisLabels([labels.table, *labels.indices], [labels.picked], labels.indexed)
 
     def linear_in(self, *inputs: Type) -> Groups:
@@ -75,18 +75,18 @@ class Gather(Primitive):
 
     def run(self, table: Tensor, *indices: Tensor) -> Tensor:
         # The leading axis keeps PyTorch from taking an index with no axes for a plain integer.
-        return table[tuple(index[None] for index in _full_index(self.shared, indices))][0]
+        return table[tuple(index[None] for index in _full_index(self.batch_rank, indices))][0]
 
     def batch(self, table: Value, *indices: Value) -> Value:
-        return Gather(self.shared + 1)(table, *indices)
+        return Gather(self.batch_rank + 1)(table, *indices)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         table, *indices = inputs
         if not any(batched[1:]):  # the examples become one more of the `rest` axes
             return move_axis(self(move_axis(table, 0, -1), *indices), -1, 0)
         if not batched[0] and all(batched[1:]):  # or one more of the `picks` axes
-            picks = [move_axis(index, 0, self.shared) for index in indices]
-            return move_axis(self(table, *picks), self.shared, 0)
+            picks = [move_axis(index, 0, self.batch_rank) for index in indices]
+            return move_axis(self(table, *picks), self.batch_rank, 0)
         return NotImplemented
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
@@ -94,7 +94,7 @@ class Gather(Primitive):
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         table, *indices = inputs
-        summed = ScatterAdd(self.shared, table.shape)(cotangents[0], *indices)
+        summed = ScatterAdd(self.batch_rank, table.shape)(cotangents[0], *indices)
         return [summed, *[None] * len(indices)]
 
 
@@ -102,16 +102,16 @@ class Gather(Primitive):
 class ScatterAdd(Primitive):
     """A table of structural zeros of `shape`, with `picked` added at the indices."""
 
-    shared: int
+    batch_rank: int
     shape: Shape
 
     def infer(self, picked: Type, *indices: Type) -> Type:
         table = picked.with_shape(self.shape)
-        assert _picked(self.shared, table, indices) == picked, (picked, indices, self)
+        assert _picked(self.batch_rank, table, indices) == picked, (picked, indices, self)
         return table
 
     def axes(self, picked: Type, *indices: Type) -> AxisLabels:
-        labels = _IndexLabels.of(self.shared, len(self.shape), indices)
+        labels = _IndexLabels.of(self.batch_rank, len(self.shape), indices)
         mixed = [*labels.indexed, *labels.picks]
         return AxisLabels([labels.picked, *labels.indices], [labels.table], mixed)
 
@@ -122,36 +122,36 @@ class ScatterAdd(Primitive):
         table = picked.new_zeros(self.shape)
         if math.prod(picked.shape) == 0:
             return table
-        return table.index_put_(_full_index(self.shared, indices), picked, accumulate=True)
+        return table.index_put_(_full_index(self.batch_rank, indices), picked, accumulate=True)
 
     def batch(self, picked: Value, *indices: Value) -> Value:
-        return ScatterAdd(self.shared + 1, (picked.shape[0], *self.shape))(picked, *indices)
+        return ScatterAdd(self.batch_rank + 1, (picked.shape[0], *self.shape))(picked, *indices)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         if any(batched[1:]):
             return NotImplemented
-        scatter = ScatterAdd(self.shared, (*self.shape, size))
+        scatter = ScatterAdd(self.batch_rank, (*self.shape, size))
         return move_axis(scatter(move_axis(inputs[0], 0, -1), *inputs[1:]), -1, 0)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(tangents[0], *inputs[1:])
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
-        return [Gather(self.shared)(cotangents[0], *inputs[1:]), *[None] * len(inputs[1:])]
+        return [Gather(self.batch_rank)(cotangents[0], *inputs[1:]), *[None] * len(inputs[1:])]
 
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
     """`table` with `picked` written at the indices. Of duplicates, any one may win."""
 
-    shared: int
+    batch_rank: int
 
     def infer(self, table: Type, picked: Type, *indices: Type) -> Type:
-        assert _picked(self.shared, table, indices) == picked, (table, picked, indices)
+        assert _picked(self.batch_rank, table, indices) == picked, (table, picked, indices)
         return table
 
     def axes(self, table: Type, picked: Type, *indices: Type) -> AxisLabels:
-        labels = _IndexLabels.of(self.shared, table.ndim, indices)
+        labels = _IndexLabels.of(self.batch_rank, table.ndim, indices)
         return AxisLabels(
             [labels.table, labels.picked, *labels.indices],
             [labels.table],
@@ -164,10 +164,10 @@ class Scatter(Primitive):
 
     def run(self, table: Tensor, picked: Tensor, *indices: Tensor) -> Tensor:
         result = table.clone(memory_format=torch.contiguous_format)
-        return result.index_put_(_full_index(self.shared, indices), picked)
+        return result.index_put_(_full_index(self.batch_rank, indices), picked)
 
     def batch(self, *inputs: Value) -> Value:
-        return Scatter(self.shared + 1)(*inputs)
+        return Scatter(self.batch_rank + 1)(*inputs)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
         return self(*[or_zeros(t, x.type) for t, x in zip(tangents[:2], inputs)], *inputs[2:])
@@ -175,7 +175,7 @@ class Scatter(Primitive):
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         _, picked, *indices = inputs
         rest = self(cotangents[0], zeros(type_of(picked)), *indices)
-        return [rest, Gather(self.shared)(cotangents[0], *indices), *[None] * len(indices)]
+        return [rest, Gather(self.batch_rank)(cotangents[0], *indices), *[None] * len(indices)]
 
 
 def take_along(x: Value, dim: int, index: Value) -> Value:

@@ -20,7 +20,7 @@ from plait.tracing.core.trace import Batch, Sharding, tracing
 from plait.tracing.execute.concretization import bucket_size, padded
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
-from plait.transforms.laplacian.traces import mapped_graph
+from plait.transforms.laplacian.hessian_traces import mapped_graph
 from plait.transforms.sharding import sharded_graph
 
 

@@ -193,7 +193,7 @@ class ScatteredRows(NamedTuple):
 
     @property
     def batch_dims(self) -> list[int]:
-        return list(range(self.op.shared))
+        return list(range(self.op.batch_rank))
 
     def scaled(self, op: p.Pointwise, scale: Value, dims: Sequence[int]) -> "ScatteredRows":
         return self._replace(rows=op(self.rows, broadcast_in_dim(scale, self.rows.shape, dims)))
@@ -218,7 +218,7 @@ class ScatteredRows(NamedTuple):
 
     def _as_matrix(self) -> tuple[Value, Value]:
         """The rows as `(*batch, count, width)`, and their positions from the table's start."""
-        rank = self.op.shared
+        rank = self.op.batch_rank
         shape = (*self.positions.shape[:rank], math.prod(self.positions.shape[rank:]))
         at = reshape(self.positions, shape)
         rows = reshape(self.rows, (*shape, math.prod(self.op.shape[rank + 1 :])))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from plait import _torch
-from plait.ir import Graph, Type, Value, build_graph, located
+from plait.ir import Graph, Type, Value, build_graph, inline, located
 from plait.ir.errors import UntraceableError, UntraceableOperationError
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
@@ -93,7 +93,7 @@ def _update_view(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
         return _invert_chain(chain, base, new)
     # In general, apply the view to a table of positions, and scatter to the ones that it selects.
     places = reshape(Iota(base.type.size, base.type.device)(), base.shape)
-    chosen = _rerun_on(chain, places)
+    [chosen] = inline(chain, [places])  # a view only moves elements, so any dtype will do
     return reshape(Scatter(0)(reshape(base, [base.type.size]), new, chosen), base.shape)
 
 
@@ -112,14 +112,6 @@ def _invert_chain(chain: Graph, base: Value, new: Value) -> Value:
         else:
             new = op.transpose(new, old.type)
     return new
-
-
-def _rerun_on(chain: Graph, places: Value) -> Value:
-    """The ops of a view only move elements, so they serve for another dtype too."""
-    values = {chain.inputs[0]: places}
-    for node in chain.nodes:
-        values.update(zip(node.outputs, node.op.emit(*[values[x] for x in node.inputs])))
-    return values[chain.outputs[0]]
 
 
 def addresses(layout: Layout, offset: int) -> Value:

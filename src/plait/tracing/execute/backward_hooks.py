@@ -14,7 +14,6 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, located
 from plait.ir.memo import memoised
-from plait.transforms.batching import Loop
 from plait.transforms.custom import Custom
 from plait.transforms.simplify import simplify
 
@@ -28,7 +27,7 @@ def has_hooks(graph: Graph) -> bool:
     ops = [node.op for node in simplify(graph).nodes]
     if any(isinstance(op, Custom) and op.rules.name == TAPE for op in ops):
         return True
-    return any(has_hooks(op.body) for op in ops if isinstance(op, Loop))
+    return any(has_hooks(subgraph) for op in ops for subgraph in op.subgraphs)
 
 
 class GradientWatcher:

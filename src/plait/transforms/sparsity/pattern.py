@@ -125,7 +125,7 @@ class _Tracker:
             indices = self._index_values(node)
             if isinstance(op, Scatter) and position == 0:
                 return _run(op, numbers, np.full(node.inputs[1].shape, NOTHING), *indices)
-            return self._summed_at(op.shared, numbers, indices, shape)
+            return self._summed_at(op.batch_rank, numbers, indices, shape)
         if isinstance(op, SparseProduct) and position == 1 and self._is_fixed(node):
             rows, columns = self._index_values(node)
             return self._summed_at(0, _run(Gather(0), numbers, columns), [rows], shape)

@@ -188,19 +188,19 @@ def _indexed(node: Node) -> Signature | str | None:
     index = range(node.inputs[-1].ndim)
     indexed = [("indexed", i) for i in range(count)]
     table_rank = (node.inputs if isinstance(op, indexing.Gather) else node.outputs)[0].ndim
-    rest = [("rest", i) for i in range(table_rank - op.shared - count)]
-    table, picked = [*index[: op.shared], *indexed, *rest], [*index, *rest]
+    rest = [("rest", i) for i in range(table_rank - op.batch_rank - count)]
+    table, picked = [*index[: op.batch_rank], *indexed, *rest], [*index, *rest]
     indices: list[Labels] = [index] * count
     if isinstance(op, indexing.Gather):
-        return Signature("gather", (op.shared,), [table, *indices], [picked], indexed)
-    mixed = [*indexed, *index[op.shared :]]
+        return Signature("gather", (op.batch_rank,), [table, *indices], [picked], indexed)
+    mixed = [*indexed, *index[op.batch_rank :]]
     if node.outputs[0].dtype == torch.bool and isinstance(op, indexing.ScatterAdd):
         return None
     if isinstance(op, indexing.ScatterAdd):
-        return Signature("scatter_add", (op.shared,), [picked, *indices], [table], mixed)
-    if math.prod(node.inputs[-1].shape[op.shared :]) > _MOST_SCATTERED:
+        return Signature("scatter_add", (op.batch_rank,), [picked, *indices], [table], mixed)
+    if math.prod(node.inputs[-1].shape[op.batch_rank :]) > _MOST_SCATTERED:
         return "it writes at too many positions"
-    return Signature("scatter", (op.shared,), [table, picked, *indices], [table], mixed)
+    return Signature("scatter", (op.batch_rank,), [table, picked, *indices], [table], mixed)
 
 
 def _factorising(node: Node) -> Signature | str | None:

@@ -9,13 +9,47 @@ from typing import Any
 
 import torch
 
-import plait
 from plait import aot
+from plait.api import (
+    branches,
+    gradients,
+    inspection,
+    jacobians,
+    loops,
+    mapping,
+    modules,
+    rearranging,
+    stateless,
+)
 
 __all__ = ["install", "uninstall"]
 
-# In these modules, each name that plait also has is replaced.
-_NAMESAKES = ("torch.func", "functorch", "functorch.einops", "functorch.experimental")
+# Each of `_TRANSFORMS` replaces the attribute of the same name in each of these modules.
+_TRANSFORM_MODULES = ("torch.func", "functorch", "functorch.einops", "functorch.experimental")
+_TRANSFORMS: tuple[Callable[..., Any], ...] = (
+    gradients.grad,
+    gradients.grad_and_value,
+    gradients.jvp,
+    gradients.linearize,
+    gradients.vjp,
+    inspection.debug_unwrap,
+    inspection.functionalize,
+    inspection.make_fx,
+    jacobians.hessian,
+    jacobians.jacfwd,
+    jacobians.jacrev,
+    mapping.chunk_vmap,
+    mapping.vmap,
+    modules.functional_call,
+    modules.replace_all_batch_norm_modules_,
+    modules.stack_module_state,
+    rearranging.rearrange,
+    stateless.FunctionalModule,
+    stateless.FunctionalModuleWithBuffers,
+    stateless.combine_state_for_ensemble,
+    stateless.make_functional,
+    stateless.make_functional_with_buffers,
+)
 _CONTROL_FLOW = "torch._higher_order_ops"
 # What functorch's deprecation warnings recommend, where it is not the namesake in `torch.func`.
 _SUCCESSORS = {
@@ -52,13 +86,13 @@ def uninstall() -> None:
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
-    transforms = {name: getattr(plait, name) for name in plait.__all__ if name != "compile"}
-    control = {"cond": plait.cond, "while_loop": while_loop, "scan": scan, "map": map}
+    transforms = {ours.__name__: ours for ours in _TRANSFORMS}
+    control = {"cond": branches.cond, "while_loop": while_loop, "scan": scan, "map": map}
     tables: dict[str, dict[str, Any]] = {
-        **dict.fromkeys(_NAMESAKES, transforms),
+        **dict.fromkeys(_TRANSFORM_MODULES, transforms),
         "functorch.compile": {name: getattr(aot, name) for name in aot.__all__},
         "functorch.experimental.control_flow": control,
-        "torch": {"vmap": plait.vmap, "cond": plait.cond, "while_loop": while_loop},
+        "torch": {"vmap": mapping.vmap, "cond": branches.cond, "while_loop": while_loop},
         _CONTROL_FLOW: control,
         **{f"{_CONTROL_FLOW}.{name}": {name: ours} for name, ours in control.items()},
     }
@@ -97,14 +131,14 @@ def _in_place_of(theirs: Any, name: str, ours: Any) -> Any:
 def while_loop(
     cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried_inputs: Any
 ) -> Any:
-    return plait.while_loop(cond_fn, body_fn, carried_inputs)
+    return loops.while_loop(cond_fn, body_fn, carried_inputs)
 
 
 def scan(
     combine_fn: Callable[..., Any], init: Any, xs: Any, *, dim: int = 0, reverse: bool = False
 ) -> Any:
-    return plait.scan(combine_fn, init, xs, dim=dim, reverse=reverse)
+    return loops.scan(combine_fn, init, xs, dim=dim, reverse=reverse)
 
 
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
-    return plait.scan(lambda _, x: (None, f(x, *args)), None, xs)[1]
+    return loops.scan(lambda _, x: (None, f(x, *args)), None, xs)[1]

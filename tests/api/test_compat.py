@@ -42,6 +42,16 @@ def test_a_name_is_replaced_and_restored(path, name, ours):
     assert replaced is ours is not original is getattr(module, name)
 
 
+@pytest.mark.parametrize(
+    "path", ["torch.func", "functorch", "functorch.einops", "functorch.experimental"]
+)
+def test_every_function_that_plait_also_has_is_replaced(installed, path):
+    theirs = vars(importlib.import_module(path))
+    shared = [name for name in plait.__all__ if callable(theirs.get(name))]
+    assert shared
+    assert [name for name in shared if not theirs[name].__module__.startswith("plait.")] == []
+
+
 def test_control_flow_takes_pytorchs_keywords(installed):
     from functorch.experimental import control_flow
     from torch._higher_order_ops.scan import scan

@@ -15,7 +15,7 @@ from plait.transforms.sparsity.sets import Indices
 
 
 @dataclass(frozen=True, eq=False)
-class _Layout:
+class _SparsityPattern:
     indices: Indices
     shape: tuple[int, int]
 
@@ -26,19 +26,19 @@ class _Layout:
 class SparseMatrix:
     """A sparse matrix inside a transform. Returned from the outermost, it becomes a COO tensor."""
 
-    def __init__(self, layout: _Layout, entries: Any, stack: Any) -> None:
-        self._layout = layout
+    def __init__(self, pattern: _SparsityPattern, entries: Any, stack: Any) -> None:
+        self._pattern = pattern
         self._entries = entries
         self._stack = stack  # empty, and mapped like the entries, to show where new axes went
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self._entries.shape[:-1], *self._layout.shape))
+        return torch.Size((*self._entries.shape[:-1], *self._pattern.shape))
 
     def indices(self) -> Tensor:
         """A column for each entry, with its position along each axis."""
         device = self._entries.device
-        own = torch.tensor(self._layout.indices, device=device)
+        own = torch.tensor(self._pattern.indices, device=device)
         stack = self._entries.shape[:-1]
         if not stack:
             return own
@@ -60,12 +60,12 @@ class SparseMatrix:
 
 
 def sparse_matrix(indices: Indices, entries: Tensor, shape: tuple[int, int]) -> Any:
-    return _assembled([entries, entries.new_empty(0)], _Layout(indices, shape))
+    return _assembled([entries, entries.new_empty(0)], _SparsityPattern(indices, shape))
 
 
-def _assembled(children: Any, layout: _Layout) -> Any:
+def _assembled(children: Any, pattern: _SparsityPattern) -> Any:
     entries, stack = children
-    matrix = SparseMatrix(layout, entries, stack)
+    matrix = SparseMatrix(pattern, entries, stack)
     if not isinstance(entries, Tensor):
         return matrix
     if stack.shape != (*entries.shape[:-1], 0):
@@ -79,5 +79,5 @@ def _assembled(children: Any, layout: _Layout) -> Any:
 
 
 _torch.register_pytree_node(
-    SparseMatrix, lambda matrix: ([matrix._entries, matrix._stack], matrix._layout), _assembled
+    SparseMatrix, lambda matrix: ([matrix._entries, matrix._stack], matrix._pattern), _assembled
 )

@@ -21,8 +21,8 @@ from plait.ops.base import Runner, as_sequence
 from plait.tracing.aten.lowering import trace_definition
 from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import Flags, pick
-from plait.transforms.finishing import with_own_outputs
-from plait.transforms.recomputation import all_that_is_read, cheapest_to_save, split_at
+from plait.transforms.inputs_outputs import with_own_outputs
+from plait.transforms.recomputation import all_residuals, cheapest_to_save, split_at
 from plait.transforms.simplify import drop_markers
 
 __all__ = [
@@ -62,7 +62,7 @@ def default_partition(
     `joint_inputs` is `(primals, cotangents)`. The forward graph returns its outputs, then what it
     saves. The backward graph takes what was saved, then the cotangents.
     """
-    return _partition(joint_module, joint_inputs, num_fwd_outputs, all_that_is_read)
+    return _partition(joint_module, joint_inputs, num_fwd_outputs, all_residuals)
 
 
 def min_cut_rematerialization_partition(
@@ -128,8 +128,8 @@ class _Compilers:
         module = to_fx(prune(graph, effects=False))
         return _after_checks(graph, _runner(self.forward, module, self.decompositions))
 
-    def build_pair(self, joint: Graph, late: Flags, results: int) -> tuple[Runner, Runner]:
-        examples, count = example_inputs(joint), late.count(False)
+    def build_pair(self, joint: Graph, is_cotangent: Flags, results: int) -> tuple[Runner, Runner]:
+        examples, count = example_inputs(joint), is_cotangent.count(False)
         halves = self.partition(
             to_fx(prune(joint, effects=False)),
             (examples[:count], examples[count:]),
@@ -137,7 +137,7 @@ class _Compilers:
         )
         forward = _runner(self.forward, halves[0], self.decompositions)
         backward = _runner(self.backward, halves[1], self.decompositions)
-        checks = Graph(pick(joint.inputs, [not flag for flag in late]), joint.nodes, ())
+        checks = Graph(pick(joint.inputs, [not flag for flag in is_cotangent]), joint.nodes, ())
         return _after_checks(checks, forward), lambda *inputs: backward(*inputs[count:])
 
 

@@ -25,7 +25,7 @@ from plait.tracing.capture import Traced
 from plait.tracing.core import trees
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.concretization import evaluate
-from plait.transforms.control.assembly import switch_graph
+from plait.transforms.control.closure_conversion import switch_graph
 
 
 @_torch.hidden_from_dynamo

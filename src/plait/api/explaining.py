@@ -19,7 +19,7 @@ from plait.tracing.execute.executables import Executable
 from plait.tracing.execute.program import Program
 from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -18,7 +18,7 @@ from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
 from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.rng.draws import may_reseed
-from plait.transforms.finishing import with_numbers
+from plait.transforms.inputs_outputs import with_numbers
 
 _CONSTANTS = (bool, int, float, complex, str, type(None))
 

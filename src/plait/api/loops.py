@@ -33,7 +33,7 @@ from plait.tracing.core import trees
 from plait.tracing.core.trace import tracing
 from plait.tracing.rng.while_loops import draw_in_while_loop
 from plait.transforms.analysis import pick
-from plait.transforms.control.assembly import STEPS, scan_graph, while_graph
+from plait.transforms.control.closure_conversion import STEPS, scan_graph, while_graph
 
 
 class _TreeType:

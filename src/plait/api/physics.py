@@ -20,11 +20,11 @@ from plait.tracing.core.trace import tracing
 from plait.tracing.execute import concretization
 from plait.transforms.analysis import Flags, pick
 from plait.transforms.derivatives import vjp_graph
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.laplacian import Laplacian
 from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.sparsity.entries import Known, diagonal_graph, entries_graph
-from plait.transforms.sparsity.pattern import steering_inputs
+from plait.transforms.sparsity.pattern import index_inputs
 
 Function = Callable[..., Any]
 
@@ -223,7 +223,7 @@ def _known(call: Differentiated) -> tuple[Known, ...]:
     if is_small or (trace and any(outer.options.control_flow for outer in trace.lineage())):
         return ()
     known = []
-    for position in pick(range(len(call.wrt)), steering_inputs(traced.graph, call.wrt)):
+    for position in pick(range(len(call.wrt)), index_inputs(traced.graph, call.wrt)):
         tensor = traced.operands[position - len(traced.floats)]
         if tensor.is_meta or (trace and concretization.evaluate(trace, tensor).levels):
             continue  # each example has its own

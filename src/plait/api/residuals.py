@@ -9,7 +9,7 @@ from plait import _torch
 from plait.ir import Graph, located
 from plait.tracing.capture import Traced
 from plait.tracing.execute.program import Program
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 
 
 def run_first_half(

@@ -11,7 +11,7 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import located
 from plait.tracing.core.trace import tracing
-from plait.transforms.sparsity.sets import Indices
+from plait.transforms.sparsity.column_sets import Indices
 
 
 @dataclass(frozen=True, eq=False)

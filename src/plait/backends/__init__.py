@@ -11,7 +11,7 @@ from plait.ops.base import Runner
 from plait.transforms.analysis import Flags
 from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.derivatives import vjp_graph
-from plait.transforms.finishing import with_own_outputs
+from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.recomputation import split_for_training
 from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
@@ -32,7 +32,9 @@ class UserCompiler(Protocol):
 
     def build(self, graph: Graph) -> Runner: ...
 
-    def build_pair(self, joint: Graph, late: Flags, results: int) -> tuple[Runner, Runner]: ...
+    def build_pair(
+        self, joint: Graph, is_cotangent: Flags, results: int
+    ) -> tuple[Runner, Runner]: ...
 
 
 # One of `NAMES`, or the user's own. None runs on ATen where autograd may watch, like eager code.

@@ -28,7 +28,7 @@ from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import may_reseed, outcome_of, rewound_on
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 
 _MAX_KEYS = 64
 _MAX_ENTRIES_PER_KEY = 4

@@ -34,7 +34,7 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def for_python() -> Iterator[None]:
+def concretizing() -> Iterator[None]:
     """Mark collectives that run early, for a value that Python reads. They will run again."""
     was_reading, _thread.is_reading = _thread.is_reading, True
     try:

@@ -112,7 +112,7 @@ def merge_to_last(x: Value, dims: Sequence[int]) -> Value:
     return reshape(permute(x, order), (*without(x.shape, dims), merged))
 
 
-def product(x: Value, dims: Sequence[int]) -> Value:
+def reduce_prod(x: Value, dims: Sequence[int]) -> Value:
     """A tree of multiplications. It never divides, so derivatives are right at zero factors."""
     x = merge_to_last(x, dims)
     if x.shape[-1] == 0:

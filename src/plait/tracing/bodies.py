@@ -21,9 +21,9 @@ from plait.tracing.core.trace import ControlFlowBody, Trace, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import Draw, outcome_of
 from plait.transforms.analysis import pick
-from plait.transforms.control.assembly import Part
 from plait.transforms.control.base import with_inputs
-from plait.transforms.finishing import with_outputs
+from plait.transforms.control.closure_conversion import ClosedBody
+from plait.transforms.inputs_outputs import with_outputs
 
 # Tracing a function that recurses through a branch would never end, since both branches are traced.
 _MAX_NESTING = 32
@@ -134,7 +134,7 @@ def call_bodies(
         closure = [*range(start, start := start + len(body.floats))]
         closure += [places[id(x)] for x in _captured(body, arguments)]
         is_argument = body.input_flags([i < arguments or m for i, m in enumerate(body.batched)])
-        parts.append(Part(body.graph, is_argument, tuple(closure), len(body.floats)))
+        parts.append(ClosedBody(body.graph, is_argument, tuple(closure), len(body.floats)))
     graph = assemble(tuple(parts), tuple(map(Type.of, own)))
     backend = next(filter(None, (body.backend for body in bodies)), None)
     return Program(graph, floats, backend)(*own, *captured.values())

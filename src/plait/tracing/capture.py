@@ -30,7 +30,7 @@ from plait.tracing.interop.rule_tracing import materialize_known
 from plait.tracing.interop.tape import read_results
 from plait.tracing.interop.torchscript import intercept_scripts
 from plait.transforms.analysis import Flags, outputs_depending_on, pick
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.simplify import simplify
 
 # A function to trace. It takes a tracer for each argument, and returns a list of tensors and one

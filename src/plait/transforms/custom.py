@@ -236,7 +236,7 @@ def _can_transpose(node: Node, linear: set[Value]) -> bool:
 
 
 @memoised
-def final(graph: Graph, function: str, is_marked: bool) -> Graph:
+def non_differentiable(graph: Graph, function: str, is_marked: bool) -> Graph:
     """`graph`, as a rule that has no derivative of its own."""
     plain = drop_markers(simplify(graph))
 

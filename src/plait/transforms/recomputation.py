@@ -29,13 +29,15 @@ def _is_cheap(node: Node) -> bool:
     return is_one_pass or flops <= _CHEAP_FLOPS * node.outputs[0].type.size
 
 
-def split_for_training(joint: Graph, late: Sequence[bool], results: int) -> tuple[Graph, Graph]:
+def split_for_training(
+    joint: Graph, is_cotangent: Sequence[bool], results: int
+) -> tuple[Graph, Graph]:
     """The forward and the backward pass, as from `split_at`, that save the least between them."""
-    saved, gradients = cheapest_to_save(joint, late, results), joint.outputs[results:]
-    seeds = pick(joint.input_types, late)
+    saved, gradients = cheapest_to_save(joint, is_cotangent, results), joint.outputs[results:]
+    seeds = pick(joint.input_types, is_cotangent)
     is_loss = len(seeds) == 1 and seeds[0].size == 1 and seeds[0].dtype.is_floating_point
     if not is_loss or sum(y.type.size for y in gradients) >= sum(y.type.size for y in saved):
-        return split_at(joint, late, results, saved)
+        return split_at(joint, is_cotangent, results, saved)
     # The gradients of one number are known but for a factor, and here they are the least to save.
     inputs = joint.input_types[:-1]
 
@@ -47,14 +49,14 @@ def split_for_training(joint: Graph, late: Sequence[bool], results: int) -> tupl
     return forward, build_flat(scale, [*inputs, *(y.type for y in gradients), *seeds])
 
 
-def cheapest_to_save(joint: Graph, late: Sequence[bool], results: int) -> list[Value]:
+def cheapest_to_save(joint: Graph, is_cotangent: Sequence[bool], results: int) -> list[Value]:
     """The values of fewest bytes from which, with the inputs, the rest is cheap to get.
 
-    `joint` is flat. Its `late` inputs are cotangents, and its outputs after `results` gradients.
+    `joint` is flat. Its `is_cotangent` inputs are cotangents, and its outputs after `results` gradients.
     """
     import networkx  # it takes a tenth of a second, and only training needs it
 
-    waiting = dependents(joint, late)
+    waiting = dependents(joint, is_cotangent)
     forward = {y for node in prune(joint, joint.outputs[:results]).nodes for y in node.outputs}
     network = networkx.DiGraph()
     network.add_nodes_from(["costly", "needed"])
@@ -76,9 +78,9 @@ def cheapest_to_save(joint: Graph, late: Sequence[bool], results: int) -> list[V
     return [y for y in made if y in before and (y, "saved") in after]
 
 
-def all_that_is_read(joint: Graph, late: Sequence[bool], results: int) -> list[Value]:
+def all_residuals(joint: Graph, is_cotangent: Sequence[bool], results: int) -> list[Value]:
     """Every value of the forward pass that the backward pass reads, so that nothing is redone."""
-    varying = dependents(joint, [not flag for flag in late])
+    varying = dependents(joint, [not flag for flag in is_cotangent])
     nodes = prune(joint, joint.outputs[:results]).nodes
     forward = {y for node in nodes for y in node.outputs if y in varying and not node.op.is_view}
     rest = Graph(
@@ -89,11 +91,11 @@ def all_that_is_read(joint: Graph, late: Sequence[bool], results: int) -> list[V
 
 
 def split_at(
-    joint: Graph, late: Sequence[bool], results: int, saved: Sequence[Value]
+    joint: Graph, is_cotangent: Sequence[bool], results: int, saved: Sequence[Value]
 ) -> tuple[Graph, Graph]:
     """`inputs -> (*results, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
-    inputs = pick(joint.inputs, [not flag for flag in late])
-    waiting, kept = dependents(joint, late), set(saved)
+    inputs = pick(joint.inputs, [not flag for flag in is_cotangent])
+    waiting, kept = dependents(joint, is_cotangent), set(saved)
     early = [node for node in joint.nodes if waiting.isdisjoint(node.inputs)]
     forward = prune(Graph(inputs, early, [*joint.outputs[:results], *saved]))
     # A node with several results may have one saved and another computed again.
@@ -101,5 +103,5 @@ def split_at(
         node._replace(outputs=tuple(Value(y.type) if y in kept else y for y in node.outputs))
         for node in joint.nodes
     ]
-    given = [*inputs, *saved, *pick(joint.inputs, late)]
+    given = [*inputs, *saved, *pick(joint.inputs, is_cotangent)]
     return forward, prune_derivative(Graph(given, nodes, ()), joint.outputs[results:])

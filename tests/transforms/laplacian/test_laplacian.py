@@ -48,7 +48,7 @@ def test_random_programs_match_the_dense_hessian(program, size, absorbed):
     x = table(size, size).cos()
     want = fn(x), derivative(fn)(x), dense_laplacian(fn)(x)
     # With no terms absorbed, small matrices take the path of large ones.
-    with mock.patch("plait.transforms.laplacian.terms._MOST_ABSORBED_ROWS", absorbed):
+    with mock.patch("plait.transforms.laplacian.sparse_jacobians._MOST_ABSORBED_ROWS", absorbed):
         check(plait.value_grad_laplacian(fn)(x), want)
 
 

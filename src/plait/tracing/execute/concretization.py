@@ -19,7 +19,7 @@ from plait.ir import Graph, Source, Type, Value, located, user_source, warn_once
 from plait.ir.errors import ConcretizationError
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
-from plait.ops.collectives import for_python
+from plait.ops.collectives import concretizing
 from plait.tracing.core.modes import handles, untraced
 from plait.tracing.core.trace import Batch, Trace
 from plait.tracing.core.tracer import Tracer
@@ -42,7 +42,7 @@ def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
     Raises `ConcretizationError` if it depends on a placeholder.
     """
     value = trace.view_of(tensor).read()
-    with untraced(), torch.no_grad(), for_python():
+    with untraced(), torch.no_grad(), concretizing():
         return _evaluate(trace, value)
 
 

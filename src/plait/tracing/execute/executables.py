@@ -18,7 +18,7 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.tracer import Tracer, escaped_error
 from plait.transforms.analysis import Flags, outputs_with_gradient
 from plait.transforms.batching import Loop
-from plait.transforms.finishing import with_numbers
+from plait.transforms.inputs_outputs import with_numbers
 
 T = TypeVar("T")
 _contiguous = operator.methodcaller("contiguous")

@@ -19,7 +19,7 @@ from plait.tracing.execute.backward_hooks import GradientWatcher, has_hooks, req
 from plait.tracing.execute.executables import Executable, bind
 from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.finishing import with_outputs
+from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.simplify import ProgramCall, simplify
 
 _requires_grad = operator.attrgetter("requires_grad")

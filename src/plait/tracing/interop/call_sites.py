@@ -35,7 +35,7 @@ from plait.tracing.interop.rule_tracing import trace_closure, trace_standalone
 from plait.tracing.rng.draws import RandomnessError
 from plait.transforms.analysis import Flags, pick, unpick
 from plait.transforms.batching import stacked
-from plait.transforms.custom import Rule, final
+from plait.transforms.custom import Rule, non_differentiable
 
 _MAX_SITES = 512
 
@@ -83,7 +83,11 @@ def trace_rule(
             raise
         has_graph = False  # it was written to run with grad mode off
         closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
-    graph = closure.graph if has_graph else final(closure.graph, call.callback.name, is_marked)
+    graph = (
+        closure.graph
+        if has_graph
+        else non_differentiable(closure.graph, call.callback.name, is_marked)
+    )
     traced = TracedRule(Rule(graph, given, wanted, tuple(found)), closure.floats, [], [])
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:

@@ -14,8 +14,8 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, Shape, Source, located, prune, user_source, warn_once
 from plait.ops.checks import Require
+from plait.ops.gamma import GammaSample
 from plait.ops.markers import Detach
-from plait.ops.sampling import GammaSample
 from plait.tracing.aten import dispatch
 from plait.tracing.core.modes import Handler, Recording, chooses_handler, untraced
 from plait.tracing.core.trace import Trace

@@ -33,7 +33,7 @@ from plait.transforms.control.base import (
     with_inputs,
 )
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.finishing import with_own_outputs
+from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.simplify import build_flat, drop_markers
 
 

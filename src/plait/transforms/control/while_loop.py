@@ -27,7 +27,7 @@ from plait.transforms.control.base import (
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import Switch
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.finishing import with_own_outputs
+from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.simplify import build_flat
 
 

@@ -21,8 +21,8 @@ from plait.ops.linalg import Slogdet, inverse
 from plait.transforms.analysis import Flags, influences, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph
-from plait.transforms.laplacian.terms import Term, Tie, gathered, inner, product
-from plait.transforms.modes import masked_roots
+from plait.transforms.laplacian.sparse_jacobians import Term, Tie, contract_term, gathered, inner
+from plait.transforms.mode_agreement import masked_roots
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import build_flat
 
@@ -135,13 +135,13 @@ def _jacobians(node: Node, incoming: Jacobians) -> Jacobians:
     if isinstance(op, Contract):
         a, b = node.inputs
         return [
-            [product(term, op.left, b, op.right, op.result) for term in incoming[0]]
-            + [product(term, op.right, a, op.left, op.result) for term in incoming[1]]
+            [contract_term(term, op.left, b, op.right, op.result) for term in incoming[0]]
+            + [contract_term(term, op.right, a, op.left, op.result) for term in incoming[1]]
         ]
     if isinstance(op, Sum):
         axes, one = range(node.inputs[0].ndim), full(node.inputs[0].type.with_shape(()), 1)
         kept = [axis for axis in axes if axis not in op.dims]
-        return [[product(term, axes, one, (), kept) for term in incoming[0]]]
+        return [[contract_term(term, axes, one, (), kept) for term in incoming[0]]]
     if isinstance(op, Slogdet):
         traces = _log_det_changes(node, incoming[0])
         return [
@@ -159,7 +159,9 @@ def _jacobians(node: Node, incoming: Jacobians) -> Jacobians:
 def _log_det_changes(node: Node, terms: list[Term]) -> list[Term]:
     *stack, i, j = range(node.inputs[0].ndim)
     reciprocal = inverse(node.inputs[0])
-    return [product(term, [*stack, i, j], reciprocal, [*stack, j, i], stack) for term in terms]
+    return [
+        contract_term(term, [*stack, i, j], reciprocal, [*stack, j, i], stack) for term in terms
+    ]
 
 
 def _sign_change(node: Node, change: Value) -> Tangent:
@@ -234,7 +236,7 @@ def _log_det_curvatures(node: Node, terms: list[Term]) -> Sequence[Tangent]:
     by_column = any(tie and tie.axis == j for term in terms for tie in term.ties)
     own, other = ([k, j], [i, k]) if by_column else ([i, k], [k, j])
     square, reciprocal = [*stack, i, j], inverse(node.inputs[0])
-    ratios = [product(t, [*stack, *own], reciprocal, [*stack, *other], square) for t in terms]
+    ratios = [contract_term(t, [*stack, *own], reciprocal, [*stack, *other], square) for t in terms]
     ratios = gathered(ratios)
     trace = inner(ratios, square, ratios, [*stack, j, i], stack)
     if trace is None:

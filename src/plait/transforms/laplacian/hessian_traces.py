@@ -29,8 +29,8 @@ from plait.transforms.analysis import Flags, dependents, pick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian
-from plait.transforms.laplacian.readers import reads_only_trace
-from plait.transforms.modes import suits_forward_mode
+from plait.transforms.laplacian.trace_detection import reads_only_trace
+from plait.transforms.mode_agreement import suits_forward_mode
 from plait.transforms.simplify import Call, Composite, GraphPass, Simplifier, simplify
 
 
@@ -81,7 +81,7 @@ class Mapped(Composite):
 
 
 @memoised
-def mapped_graph(
+def deferred_batch_graph(
     graph: Graph, batched: Flags, size: int, shared: Flags, chunk: int | None
 ) -> Graph:
     """Like `batch_graph`, but a Hessian's trace can still be found when it is taken outside."""

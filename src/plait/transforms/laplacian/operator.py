@@ -16,7 +16,7 @@ from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
 from plait.transforms.laplacian.forward import forward_laplacian
-from plait.transforms.modes import masked_roots, one_sided_node
+from plait.transforms.mode_agreement import masked_roots, one_sided_node
 from plait.transforms.simplify import Composite, build_flat, simplify
 
 

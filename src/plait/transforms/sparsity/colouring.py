@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from plait.transforms.sparsity.sets import EVERYTHING, NOTHING, Indices, Sets, distinct
+from plait.transforms.sparsity.column_sets import EVERYTHING, NOTHING, Indices, Sets, distinct
 
 
 def diagonal_colours(sets: Sets, rows: Indices) -> Indices:

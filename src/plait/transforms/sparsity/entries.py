@@ -19,11 +19,11 @@ from plait.ops.slicing import split
 from plait.transforms.analysis import Flags, partial_eval, pick
 from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
-from plait.transforms.modes import masked_roots, suits_forward_mode
+from plait.transforms.mode_agreement import masked_roots, suits_forward_mode
 from plait.transforms.simplify import build_flat, simplify
 from plait.transforms.sparsity.colouring import diagonal_colours, line_colours
+from plait.transforms.sparsity.column_sets import Indices
 from plait.transforms.sparsity.pattern import find_pattern
-from plait.transforms.sparsity.sets import Indices
 
 # Without a `chunk_size`, sweeps run together until their largest value has this many elements.
 _ELEMENTS_AT_ONCE = 2**18

@@ -21,13 +21,13 @@ from plait.ops.pointwise import Elementwise, where
 from plait.ops.sparse import SparseProduct
 from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
 from plait.transforms.simplify import simplify
-from plait.transforms.sparsity.sets import NOTHING, Indices, Sets, without_repeats
+from plait.transforms.sparsity.column_sets import NOTHING, Indices, Sets, without_repeats
 
 _INDEXED = (Gather, ScatterAdd, Scatter, SparseProduct)
 
 
 @memoised
-def steering_inputs(graph: Graph, wrt: Flags) -> Flags:
+def index_inputs(graph: Graph, wrt: Flags) -> Flags:
     """The integer inputs that say where elements go, as a graph's list of edges does."""
     graph = simplify(graph)
     varying = dependents(graph, wrt)

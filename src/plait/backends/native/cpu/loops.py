@@ -16,7 +16,7 @@ from plait.ir import Graph, Type
 from plait.ops.base import Backend, Primitive
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import without_small_branches
-from plait.transforms.finishing import with_own_outputs
+from plait.transforms.inputs_outputs import with_own_outputs
 
 
 def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:

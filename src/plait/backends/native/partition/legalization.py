@@ -3,7 +3,7 @@
 from plait.backends.native.partition.complexes import Splitter
 from plait.ir import Builder, Graph, Op, Value, rebuilt
 from plait.ops.base import Primitive, as_sequence
-from plait.transforms.finishing import with_own_outputs
+from plait.transforms.inputs_outputs import with_own_outputs
 
 
 class _Legalizer(Splitter):

@@ -11,7 +11,7 @@ from plait.ops.constants import full
 from plait.ops.indexing import take_along
 from plait.ops.layout import broadcast_new_dims, reduce_sum, reshape
 from plait.ops.markers import Detach
-from plait.ops.reductions import ArgExtremum, Cumsum, Extremum, product, running_product
+from plait.ops.reductions import ArgExtremum, Cumsum, Extremum, reduce_prod, running_product
 from plait.ops.slicing import resized
 from plait.tracing.aten.rules.registry import (
     axes,
@@ -43,7 +43,7 @@ def _mean(out: Type, x: Value, dims: Any, *_: Any) -> Value:
 
 @lowers("prod.dim_int")
 def _prod(out: Type, x: Value, dims: Any, *_: Any) -> Value:
-    return product(p.cast(x, opmath_type(out).dtype), axes(x, dims))
+    return reduce_prod(p.cast(x, opmath_type(out).dtype), axes(x, dims))
 
 
 lowers("sum.default")(lambda out, x, *_: _sum(out, x, None))

@@ -123,7 +123,7 @@ def _absorbed(term: Term, terms: list[Term]) -> list[int]:
     return []
 
 
-def product(
+def contract_term(
     term: Term, labels: Sequence[int], other: Value, other_labels: Sequence[int], result: Any
 ) -> Term:
     """`einsum(term, other)`. A sum along a tied axis adds nothing up: it frees the direction."""

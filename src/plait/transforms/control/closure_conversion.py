@@ -21,7 +21,7 @@ from plait.transforms.simplify import build_flat
 STEPS = Type((), torch.int64, torch.device("cpu"))
 
 
-class Part(NamedTuple):
+class ClosedBody(NamedTuple):
     """A body. Its inputs are its arguments, and for the rest a selection from the closure."""
 
     graph: Graph
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def _assembled(
-    parts: Sequence[Part], own: Sequence[Type], emit: Callable[..., Sequence[Value]]
+    parts: Sequence[ClosedBody], own: Sequence[Type], emit: Callable[..., Sequence[Value]]
 ) -> Graph:
     """The graph of `emit(own operands, closure)`."""
     types: dict[int, Type] = {}
@@ -63,7 +63,7 @@ def _assembled(
 
 
 @memoised
-def switch_graph(branches: tuple[Part, ...], own: tuple[Type, ...]) -> Graph:
+def switch_graph(branches: tuple[ClosedBody, ...], own: tuple[Type, ...]) -> Graph:
     """The own operands are the index, and the arguments of a branch."""
 
     def emit(operands: Sequence[Value], closure: Sequence[Value]) -> Sequence[Value]:
@@ -74,7 +74,7 @@ def switch_graph(branches: tuple[Part, ...], own: tuple[Type, ...]) -> Graph:
 
 @memoised
 def scan_graph(
-    carries: int, length: int, reverse: bool, parts: tuple[Part], own: tuple[Type, ...]
+    carries: int, length: int, reverse: bool, parts: tuple[ClosedBody], own: tuple[Type, ...]
 ) -> Graph:
     """The own operands are the first carries, and what is sliced."""
     (step,) = parts
@@ -87,7 +87,7 @@ def scan_graph(
 
 
 @memoised
-def while_graph(parts: tuple[Part, Part], own: tuple[Type, ...]) -> Graph:
+def while_graph(parts: tuple[ClosedBody, ClosedBody], own: tuple[Type, ...]) -> Graph:
     """The own operands are the first carries. Both parts take the step's number before them."""
     test, step = parts
 

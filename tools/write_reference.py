@@ -2,13 +2,18 @@
 
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import plait
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = [plait, plait.aot, plait.compat, plait.distributed]
-OPENING = "# Reference\n\nWritten from the docstrings by `python tools/write_reference.py`.\n"
+OPENING = """# Reference
+
+Written from the docstrings by `python tools/write_reference.py`. The examples assume
+`import torch, plait`, and the tests run them.
+"""
 
 
 def entry(name, item):
@@ -16,11 +21,16 @@ def entry(name, item):
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     call = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     call = re.sub(r"<function (\w+) at \w+>", r"\1", call)
-    text = inspect.cleandoc(item.__doc__).replace("\nArgs:", "")
-    text = re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", text, flags=re.MULTILINE).replace(
-        "\n        ", "\n  "
-    )
-    return f"### {name}\n\n`{name}{call}`\n\n{text}\n"
+    return f"### {name}\n\n`{name}{call}`\n\n{markdown(item.__doc__)}\n"
+
+
+def markdown(docstring):
+    """Turn the `Args:` section into a list, and the closing `Example:` into a code block."""
+    text, _, example = inspect.cleandoc(docstring).partition("\n\nExample:\n")
+    text = text.replace("\nArgs:", "")
+    text = re.sub(r"^    (\w[\w, ]*):", r"- `\1`:", text, flags=re.MULTILINE)
+    text = text.replace("\n        ", "\n  ")
+    return f"{text}\n\n```pycon\n{textwrap.dedent(example)}\n```" if example else text
 
 
 def reference():

@@ -22,9 +22,8 @@ def main(arguments: list[str]) -> None:
         case [script, *_] if os.path.exists(script):
             compat.install()
             sys.argv = arguments
-            if (
-                not sys.flags.safe_path
-            ):  # Python puts the script's folder first, not the current one
+            # `python script.py` puts the script's folder first on the path, not the current one.
+            if not sys.flags.safe_path:
                 sys.path[0] = os.path.dirname(os.path.realpath(script))
             runpy.run_path(script, run_name="__main__")
         case _:

@@ -1,4 +1,4 @@
-"""The check of PyTorch's version. It is imported first, before any private name is touched."""
+"""Check PyTorch's version. `plait` imports this first, before it uses any private name."""
 
 import torch
 
@@ -6,7 +6,7 @@ TESTED = ("2.13", "2.14")
 
 
 def check_torch(version: str) -> None:
-    # A warning would not do: where an internal has changed, derivatives can be silently wrong.
+    # This is an error, not a warning: a changed internal can make derivatives silently wrong.
     if ".".join(version.split(".")[:2]) not in TESTED:
         raise ImportError(
             f"plait needs PyTorch {' or '.join(TESTED)}, but {version} is installed. It relies on "

@@ -1,6 +1,6 @@
-"""Handing the forward and backward graphs of a function to compilers of your own.
+"""Pass the forward and backward graphs of a function to compilers of your own.
 
-These are the names of `functorch.compile`. A compiler takes a `torch.fx.GraphModule` of ATen
+The names are those of `functorch.compile`. A compiler takes a `torch.fx.GraphModule` of ATen
 operators and example inputs, and returns a function that computes the same.
 """
 
@@ -40,12 +40,12 @@ Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
 
 def nop(graph: GraphModule, example_inputs: Any) -> GraphModule:
-    """The compiler that runs a graph as it is."""
+    """A compiler that returns the graph unchanged."""
     return graph
 
 
 def make_boxed_func(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f` as a function of one list of arguments, which a compiler may return as well."""
+    """Wrap `f` so that it takes its arguments as one list. A compiler may return either form."""
 
     def boxed(args: Sequence[Any]) -> Any:
         return f(*args)
@@ -57,10 +57,10 @@ def make_boxed_func(f: Callable[..., Any]) -> Callable[..., Any]:
 def default_partition(
     joint_module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int
 ) -> tuple[GraphModule, GraphModule]:
-    """Split a joint graph so that the backward pass computes nothing again.
+    """Split a joint graph into `(forward, backward)` so that the backward pass recomputes nothing.
 
-    `joint_inputs` is `(primals, cotangents)`. The forward graph returns its outputs, then what it
-    saves. The backward graph takes what was saved, then the cotangents.
+    `joint_inputs` is `(primals, cotangents)`. The forward graph returns its outputs, then the
+    residuals. The backward graph takes the residuals, then the cotangents.
     """
     return _partition(joint_module, joint_inputs, num_fwd_outputs, all_residuals)
 
@@ -68,13 +68,17 @@ def default_partition(
 def min_cut_rematerialization_partition(
     joint_module: GraphModule, joint_inputs: Any, *, num_fwd_outputs: int
 ) -> tuple[GraphModule, GraphModule]:
-    """Like `default_partition`, but save the fewest bytes, computing again what is cheap."""
+    """Like `default_partition`, but save the fewest bytes by recomputing cheap operators."""
     return _partition(joint_module, joint_inputs, num_fwd_outputs, cheapest_to_save)
 
 
 def _partition(
     module: GraphModule, inputs: Any, results: int, choose: Callable[..., list[Value]]
 ) -> tuple[GraphModule, GraphModule]:
+    """Split a joint graph whose first `results` outputs are the forward pass's.
+
+    `choose` selects the residuals.
+    """
     primals, cotangents = inputs
     layouts = [Layout.contiguous(Type.of(x)) for x in (*primals, *cotangents)]
     joint = drop_markers(trace_definition(module, layouts))
@@ -99,19 +103,31 @@ def aot_function(
 ) -> Callable[..., Any]:
     """Like `plait.compile`, with your compilers as the back end.
 
+    A compiler takes a `torch.fx.GraphModule` of ATen operators and example inputs, and returns a
+    function that computes the same.
+
     Args:
-        fw_compiler: Gets the forward graph, and every graph that a transform or a second
+        fw_compiler: Compiles the forward graph, and every graph that a transform or a second
             derivative makes of the function.
-        bw_compiler: Gets the backward graph when it is first needed. By default, `fw_compiler`.
+        bw_compiler: Compiles the backward graph when it is first needed. By default,
+            `fw_compiler`.
         partition_fn: Splits the joint graph in two, like `default_partition`.
-        decompositions: Functions to trace in place of some operators.
+        decompositions: A dict from ATen operators to functions that are traced in their place.
+
+    Example:
+        >>> def show(module, example_inputs):
+        ...     print([str(n.target) for n in module.graph.nodes if n.op == "call_function"])
+        ...     return module
+        >>> plait.aot.aot_function(torch.sin, show)(torch.zeros(2))
+        ['aten.sin.default']
+        tensor([0., 0.])
     """
     compilers = _Compilers(fw_compiler, bw_compiler or fw_compiler, partition_fn, decompositions)
     return Compiled(fn, compilers, check=False)
 
 
 def aot_module(mod: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    """`aot_function` for a module. The result shares its parameters."""
+    """Like `aot_function`, for a module. The result is a module that shares its parameters."""
     compiled = aot_function(mod, *args, **kwargs)
     assert isinstance(compiled, Compiled)
     return CompiledModule(mod, compiled)
@@ -119,6 +135,8 @@ def aot_module(mod: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
 
 @dataclass(frozen=True, eq=False)
 class _Compilers:
+    """The user's compilers and partitioner, as a `backends.UserCompiler`."""
+
     forward: Compiler
     backward: Compiler
     partition: Partitioner
@@ -142,7 +160,7 @@ class _Compilers:
 
 
 def _runner(compiler: Compiler, module: GraphModule, decompositions: Any) -> Runner:
-    """Compile on the first call, whose inputs are the examples."""
+    """Return a runner that compiles `module` on its first call, with those inputs as examples."""
 
     def run(*inputs: Tensor) -> tuple[Tensor, ...]:
         dense = [x.contiguous() for x in inputs]
@@ -159,7 +177,10 @@ def _runner(compiler: Compiler, module: GraphModule, decompositions: Any) -> Run
 
 
 def _after_checks(graph: Graph, run: Runner) -> Runner:
-    """Guards and assertions are not ATen operators, so they run apart from the user's compiler."""
+    """Return a runner that runs the guards and assertions of `graph`, and then `run`.
+
+    They are not ATen operators, so the user's compiler cannot be given them.
+    """
     if not graph.has_effects:
         return run
     check = aten.build(prune(graph, ()))

@@ -1,4 +1,4 @@
-"""Running programs that were written for `torch.func` and `functorch`, unchanged."""
+"""Run programs that were written for `torch.func` and `functorch` on plait, unchanged."""
 
 import functools
 import importlib
@@ -51,7 +51,7 @@ _TRANSFORMS: tuple[Callable[..., Any], ...] = (
     stateless.make_functional_with_buffers,
 )
 _CONTROL_FLOW = "torch._higher_order_ops"
-# What functorch's deprecation warnings recommend, where it is not the namesake in `torch.func`.
+# What functorch's deprecation warnings recommend, if not the same name in `torch.func`.
 _SUCCESSORS = {
     "vmap": "torch.vmap",
     "make_functional": "torch.func.functional_call",
@@ -64,28 +64,35 @@ _lock = threading.Lock()
 
 
 def install() -> None:
-    """Make PyTorch's function transforms and control-flow operators mean plait's.
+    """Replace PyTorch's function transforms and control-flow operators with plait's.
 
-    Call it before importing their users: `from torch.func import vmap` keeps what it found.
-    A second call changes nothing.
+    Call it before importing code that uses them: `from torch.func import vmap` binds whichever
+    function is there at the time. A second call changes nothing.
+
+    Example:
+        >>> plait.compat.install()
+        >>> torch.func.vmap is plait.vmap
+        True
+        >>> plait.compat.uninstall()
     """
     with _lock:
         if _originals:
             return
-        # Everything is imported first, so that PyTorch's modules keep each other's originals.
+        # Import every module before patching any, so that they import each other's originals.
         for module, name, ours in list(_replacements()):
             _originals.append((module, name, getattr(module, name)))
             setattr(module, name, ours)
 
 
 def uninstall() -> None:
-    """Undo `install`. Names that were imported in between go on meaning plait."""
+    """Undo `install`. Names that were imported in between still refer to plait's functions."""
     with _lock:
         while _originals:
             setattr(*_originals.pop())
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    """Yield `(module, name, replacement)` for each attribute that `install` sets."""
     transforms = {ours.__name__: ours for ours in _TRANSFORMS}
     control = {"cond": branches.cond, "while_loop": while_loop, "scan": scan, "map": map}
     tables: dict[str, dict[str, Any]] = {
@@ -104,10 +111,12 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
 
 
 def _in_place_of(theirs: Any, name: str, ours: Any) -> Any:
+    """Return `ours`, wrapped where callers rely on a warning or on options of `theirs`."""
+
     @functools.wraps(ours)
     def deprecated(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            warnings.warn(  # programs filter it by its first words
+            warnings.warn(  # programs filter this warning by its first words
                 f"We've integrated functorch into PyTorch: `functorch.{name}` is deprecated. "
                 f"Please use `{_SUCCESSORS.get(name, f'torch.func.{name}')}` instead.",
                 FutureWarning,
@@ -117,7 +126,7 @@ def _in_place_of(theirs: Any, name: str, ours: Any) -> Any:
 
     @functools.wraps(ours)
     def partition(*args: Any, **options: Any) -> Any:
-        # `torch.compile` imports it from there too, and calls it with options that plait has not.
+        # `torch.compile` imports the same name, and passes options that plait does not support.
         return (ours if set(options) <= {"num_fwd_outputs"} else theirs)(*args, **options)
 
     if theirs.__module__.endswith(".deprecated"):
@@ -125,7 +134,7 @@ def _in_place_of(theirs: Any, name: str, ours: Any) -> Any:
     return partition if name.endswith("_partition") else ours
 
 
-# PyTorch's names for the parameters
+# plait's control flow, with PyTorch's names for the parameters.
 
 
 def while_loop(

@@ -30,17 +30,21 @@ def vmap(
     reduce: str | None = None,
     group: Any = None,
 ) -> Callable[..., Any]:
-    """`plait.vmap`, with each rank computing its share of the examples.
+    """Like `plait.vmap`, but each rank computes its share of the examples.
 
     Every rank passes the same arguments, and gets the results and the derivatives that one
-    process would. With no process group it runs in this process alone.
+    process would. With no process group it runs in this process alone. The arguments that are not
+    listed here are those of `plait.vmap`.
 
     Args:
-        reduce: `"sum"` or `"mean"` combines the examples' results, which are then never sent.
-            A result whose `out_dims` is None is passed on as it is.
+        reduce: `"sum"` or `"mean"` reduces over the examples, so that their own results are never
+            sent between ranks. A result whose `out_dims` is None is not reduced.
         group: The process group, by default that of all ranks.
 
-    The other arguments are those of `plait.vmap`.
+    Example:
+        >>> mean_gradient = plait.distributed.vmap(plait.grad(torch.square), reduce="mean")
+        >>> mean_gradient(torch.tensor([1.0, 2.0, 3.0]))
+        tensor(4.)
     """
     if reduce not in (None, "sum", "mean"):
         problem = f"distributed.vmap: `reduce` should be None, 'sum' or 'mean'. Got {reduce!r}."
@@ -52,14 +56,14 @@ def vmap(
 
 @contextlib.contextmanager
 def _divided(group: Any, reduce: str | None) -> Iterator[Sharding]:
-    """The context of one call. An exception in it reaches the other ranks."""
+    """Yield the sharding of one call, and report an exception in the call to the other ranks."""
     check_not_sharded(tracing.trace, "Another distributed.vmap")
     has_group = group is not None or (dist.is_available() and dist.is_initialized())
     ranks = Ranks.of(group) if has_group and dist.get_world_size(group) != 1 else None
     try:
         yield Sharding(ranks, reduce)
     except Exception as error:
-        # `NoValue` is no failure: a transform around this one traces again, in another way.
+        # A `ConcretizationError` is not a failure: an outer transform catches it and retraces.
         if ranks and not isinstance(error, ConcretizationError):
             ranks.announce(error)
         raise

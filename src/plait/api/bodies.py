@@ -1,4 +1,7 @@
-"""Checking the functions that `cond` and the loops are given, and what they return."""
+"""Checks of the branches and loop bodies that control flow is given, and of their results.
+
+In every function here, `title` is the name that opens an error message.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,8 +29,8 @@ def require_tuple(title: str, name: str, operands: Any) -> None:
         raise RuntimeError(located(problem, "Write (x,) for a single one."))
 
 
-def as_flag(title: str, name: str, pred: Any) -> bool | Tensor:
-    """A predicate as a bool, or as a boolean tensor with no axes."""
+def as_predicate(title: str, name: str, pred: Any) -> bool | Tensor:
+    """Convert a predicate to a bool, or to a boolean tensor with no axes."""
     if isinstance(pred, Tensor) and pred.numel() == 1:
         return pred.reshape(()).bool() if pred.ndim else pred.bool()
     if isinstance(pred, bool | int | float | numpy.bool_):
@@ -39,7 +42,7 @@ def as_flag(title: str, name: str, pred: Any) -> bool | Tensor:
 
 
 def call_without_writes(title: str, function: Callable[..., Any], *operands: Any) -> Any:
-    """Call a body as plain Python, under the rule that holds when it is traced."""
+    """Call a body as plain Python. Raise if it writes to an operand, as tracing it would."""
     tensors, _ = trees.take_tensors(operands)
     before = list(map(_torch.version_of, tensors))
     result = function(*operands)
@@ -49,6 +52,7 @@ def call_without_writes(title: str, function: Callable[..., Any], *operands: Any
 
 
 def fall_back(title: str, why: NeedsPython, in_python: Callable[[], Any]) -> Any:
+    """Return `in_python()`, and warn that a body could not be traced."""
     result = in_python()
     _warn_of_python(title, why)
     return result
@@ -61,7 +65,7 @@ def _warn_of_python(title: str, why: NeedsPython) -> None:
 
 
 def take_tensors_like(tree: Any, like: trees.Structure) -> tuple[list[Tensor], trees.Skeleton]:
-    """`trees.take_tensors`, with the keys of each dict in the order that they have in `like`."""
+    """Like `trees.take_tensors`, with the keys of each dict in the same order as in `like`."""
     leaves, structure = trees.flatten(tree)
     if structure != like:
         leaves, structure = _reordered(leaves, structure, like)
@@ -93,8 +97,8 @@ def same_leaves(a: trees.Skeleton, b: trees.Skeleton) -> bool:
     )
 
 
-def shown(skeleton: trees.Skeleton, types: Iterable[Type]) -> str:
-    """A tree as the user would write it, with its tensors' types."""
+def format_tree(skeleton: trees.Skeleton, types: Iterable[Type]) -> str:
+    """Format a pytree as Python source, with `types` in the places of its tensors."""
     rest = iter(types)
     leaves = zip(skeleton.leaves, skeleton.is_tensor)
     texts = [str(next(rest)) if is_tensor else repr(leaf) for leaf, is_tensor in leaves]

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from plait import _torch
 from plait.api.bodies import (
-    as_flag,
+    as_predicate,
     call_without_writes,
     fall_back,
+    format_tree,
     mismatch_error,
     require_functions,
     require_tuple,
     same_leaves,
     same_structure,
-    shown,
     take_tensors_like,
 )
 from plait.ir import Type, located, user_source
@@ -35,27 +35,43 @@ def cond(
     false_fn: Callable[..., Any],
     operands: Sequence[Any] = (),
 ) -> Any:
-    """`true_fn(*operands) if pred else false_fn(*operands)`, without splitting a batch.
+    """Compute `true_fn(*operands) if pred else false_fn(*operands)` as one traceable operation.
 
-    Under `vmap` each example takes its own branch, and a NaN in the other one reaches no value
-    and no derivative. Under `compile` one trace serves both outcomes.
+    Under `vmap` each example takes its own branch without the batch being split, and a NaN in the
+    other branch affects neither values nor derivatives. Under `compile` one trace serves both
+    outcomes.
 
     Args:
         pred: A bool, or a tensor with one element.
         true_fn, false_fn: May close over tensors and modules, and may return an operand but not
-            write to one. Their results agree in structure, and also in shape and dtype once the
-            choice is mapped or compiled.
+            write to one. Their results must agree in structure, and also in shape and dtype if
+            `pred` is batched or the call is compiled.
         operands: A tuple of tensors, containers or anything else.
+
+    Example:
+        >>> def root(x):
+        ...     return plait.cond(x > 0, torch.sqrt, torch.zeros_like, (x,))
+        >>> plait.vmap(plait.grad(root))(torch.tensor([4.0, -1.0]))
+        tensor([0.2500, 0.0000])
     """
     branches = {"false_fn": false_fn, "true_fn": true_fn}
-    return _choose("cond", as_flag("cond", "pred", pred), branches, operands)
+    return _choose("cond", as_predicate("cond", "pred", pred), branches, operands)
 
 
 @_torch.hidden_from_dynamo
 def switch(
     index: int | Tensor, branches: Sequence[Callable[..., Any]], operands: Sequence[Any] = ()
 ) -> Any:
-    """`branches[index](*operands)`, with `index` clamped into range. All else is as in `cond`."""
+    """Compute `branches[index](*operands)`, with `index` clamped into range.
+
+    The branches and the operands follow the rules of `cond`.
+
+    Example:
+        >>> def choose(i, x):
+        ...     return plait.switch(i, [torch.neg, torch.square], (x,))
+        >>> plait.vmap(choose)(torch.tensor([0, 1, 7]), torch.tensor([2.0, 3.0, 4.0]))
+        tensor([-2.,  9., 16.])
+    """
     named = {f"branch {i}": branch for i, branch in enumerate(branches)}
     if not named:
         raise ValueError(located("switch: there must be at least one branch."))
@@ -72,6 +88,7 @@ def switch(
 
 
 def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands: Any) -> Any:
+    """Run the branch at `index`. Inside a trace, record all branches as one op if possible."""
     require_functions(title, branches)
     require_tuple(title, "operands", operands)
     functions = list(branches.values())
@@ -114,11 +131,11 @@ def _body(function: Callable[..., Any], operands: trees.Skeleton, like: trees.St
 
 
 def _result_of(traced: Traced) -> str:
-    return shown(traced.static, traced.graph.output_types)
+    return format_tree(traced.static, traced.graph.output_types)
 
 
 def _is_known(trace: Trace | None, index: Tensor) -> bool:
-    """Whether the choice is made once and for all: it is neither compiled nor mapped."""
+    """Whether `index` has one concrete value: it is not batched, and no trace is reused."""
     if trace is None or any(level.options.is_reused for level in trace.lineage()):
         return False
     try:
@@ -130,7 +147,10 @@ def _is_known(trace: Trace | None, index: Tensor) -> bool:
 def _check_other_branches(
     title: str, branches: dict[str, Any], taken: int, operands: Any, result: Any
 ) -> None:
-    """Outside any transform one branch runs, and the others are traced for their structure."""
+    """Raise if a branch that was not taken returns another structure than `result`.
+
+    Outside a transform only one branch runs, so the others are traced to find their structure.
+    """
     (tensors, skeleton), (results, expected) = map(trees.take_tensors, (operands, result))
     names = list(branches)
     for name in names[:taken] + names[taken + 1 :]:
@@ -140,9 +160,12 @@ def _check_other_branches(
         except Exception:  # a branch that is not taken need not be able to run
             continue
         if isinstance(traced, Traced) and not same_structure(expected, traced.static):
-            sides = {names[taken]: shown(expected, map(Type.of, results)), name: _result_of(traced)}
+            sides = {
+                names[taken]: format_tree(expected, map(Type.of, results)),
+                name: _result_of(traced),
+            }
             raise mismatch_error(f"{title}: the branches differ in structure.", sides)
 
 
 def _refuse_draw(*_: Any) -> Tensor:
-    raise ConcretizationError  # it would move the generator
+    raise ConcretizationError  # a draw would advance the random generator

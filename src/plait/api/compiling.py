@@ -26,15 +26,26 @@ _CHANGED_ARGUMENT = (
 
 
 def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = False) -> Any:
-    """Make a function or a module fast. It may stand anywhere in a nest of transforms.
+    """Compile a function or a module. It may be applied inside or outside any other transform.
 
-    The Python runs once, and again only when something that it depends on has changed: the
-    arguments' structure, shapes or dtypes, or a tensor, number or flag that it can reach.
+    The first call traces `fn` to a graph, and later calls run the compiled graph. `fn` is traced
+    again only when something that it depends on has changed: the arguments' structure, shapes or
+    dtypes, or a tensor, number or flag that it can reach.
+
+    For a module, the result is a wrapper module that shares its parameters and forwards attribute
+    access to it. Type checkers see it as the original's class, but `isinstance` does not.
 
     Args:
         backend: `"native"` makes SIMD kernels for the CPU, `"inductor"` hands the graph to
             Inductor, and `"aten"` calls PyTorch's kernels. `"auto"` chooses by the device.
         check: Whether to run the Python on every call, and raise if a change went unnoticed.
+
+    Example:
+        >>> @plait.compile
+        ... def energy(x):
+        ...     return x.square().sum()
+        >>> plait.grad(energy)(torch.tensor([1.0, 2.0]))
+        tensor([2., 4.])
     """
     if backend not in backends.NAMES:
         problem = f"compile: unknown backend {backend!r}."
@@ -46,16 +57,16 @@ def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = Fals
 
 
 def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
-    """functorch's name for `compile`. For a backward pass it saves only what is costly to redo.
+    """functorch's name for `compile`. A backward pass recomputes cheap values to save memory.
 
-    `backend` and `check` mean what they do for `compile`. The other options configured
-    functorch's compilers, and have no effect.
+    `backend` and `check` mean what they do for `compile`. functorch's other options are accepted
+    and ignored.
     """
     return compile(fn, options.get("backend", "auto"), check=options.get("check", False))
 
 
 class Compiled(Wrapper):
-    """A function that is traced once for each kind of call."""
+    """A compiled function. It keeps a trace for each combination of argument types and guards."""
 
     def __init__(self, fn: Callable[..., Any], backend: backends.Choice, check: bool) -> None:
         super().__init__(fn)
@@ -63,7 +74,8 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)
         self.derived = {}
-        # The traces that were last used again, with code for their arguments and results.
+        # The fast path: the latest cache hits, each with whether its call had keyword arguments,
+        # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
 
     @_torch.hidden_from_dynamo
@@ -94,7 +106,11 @@ class Compiled(Wrapper):
         self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
 
     def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Body, list[Tensor], list[Any]]:
-        """A call as `TraceCache` takes it."""
+        """Convert a call to the arguments of `TraceCache.call`.
+
+        They are the cache key, the body to trace, the tensor arguments, and the Python objects
+        that the guards watch.
+        """
         leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = []
@@ -115,7 +131,7 @@ class Compiled(Wrapper):
 
 
 class CompiledModule(nn.Module):
-    """A module whose calls are compiled. It has the original's parameters, under their names."""
+    """A module whose calls are compiled. It shares the original's parameters and their names."""
 
     def __init__(self, module: nn.Module, compiled: Compiled) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Tracing a call to be differentiated, and the checks that all derivatives share."""
+"""Tracing of a call that will be differentiated, and the checks that all derivatives share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ Argnums = int | tuple[int, ...]
 
 
 def positions_of(argnums: Any, count: int) -> list[int]:
-    """The positions among `count` arguments that `argnums` means."""
+    """Check `argnums`, and return it as non-negative positions among `count` arguments."""
     if not isinstance(argnums, int | tuple):
         raise RuntimeError(located(f"argnums must be int or Tuple[int, ...], got {argnums!r}."))
     given = (argnums,) if isinstance(argnums, int) else argnums
@@ -87,10 +87,12 @@ class Differentiated:
 
     @property
     def wrt(self) -> Flags:
+        """A flag for each input of the graph: whether it is differentiated."""
         return self.traced.input_flags([True] * len(self.inputs))
 
     @property
     def of(self) -> Flags:
+        """A flag for each output of the graph: whether it is a leaf of the function's output."""
         return self.traced.output_flags([True] * self.output.count)
 
     def error(self, problem: str, advice: str = "") -> RuntimeError:

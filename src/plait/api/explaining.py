@@ -23,12 +23,17 @@ from plait.transforms.inputs_outputs import with_outputs
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """What `compile(fn)` does with these arguments, as text for a person to read.
+    """Return a report of what `compile(fn)` does with these arguments, for a person to read.
 
     It shows the graph, which parts become kernels, what runs on ATen or in a loop and why, and,
     if `fn` is compiled already, why its latest calls were traced. If the results require grad, it
-    shows the two passes of a training step too. The Python in `fn` runs once, but its writes to
-    tensors are not made.
+    shows the forward and backward passes too. The Python in `fn` runs once, but its writes to
+    tensors are not applied.
+
+    Example:
+        >>> report = plait.explain(plait.vmap(lambda x: x.sin().sum()), torch.ones(1000, 3))
+        >>> "Native kernel" in report
+        True
     """
     fn = fn.compiled if isinstance(fn, CompiledModule) else fn
     compiled = fn if isinstance(fn, Compiled) else Compiled(fn, "auto", check=False)
@@ -40,7 +45,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     program = Program(with_outputs(traced.graph, own), traced.floats, compiled.backend)
     if direct := memory_order_program(program, traced):
         program = direct.program
-    if traced.escaped:  # tensors that the Python kept need their values
+    if traced.escaped:  # escaped tracers need values
         traced.backend, traced.written = None, {}
         traced.num_results = sum(own)
         traced.run(traced.graph, skip=traced.num_results)
@@ -68,6 +73,7 @@ def _described(graph: Graph, backend: backends.Choice) -> list[str]:
 
 
 def _training(executable: Executable, wrt: Flags) -> Iterator[str]:
+    """Yield the report's lines on the residuals and the backward pass, if there can be one."""
     graph, backend, inputs = executable.graph, executable.backend, executable.input_flags(wrt)
     of = executable.cotangents_expected(wrt) or outputs_with_gradient(graph, inputs)
     if not any(of) or not isinstance(backend, str):
@@ -87,6 +93,7 @@ def _training(executable: Executable, wrt: Flags) -> Iterator[str]:
 
 
 def _plan(graph: Graph, backend: Any) -> Iterator[str]:
+    """Yield the report's lines on how `backend` runs each part of `graph`."""
     if backend != "native":
         yield f"It runs on {backend if isinstance(backend, str) else 'a compiler of your own'}."
         yield from _loops(graph.nodes)
@@ -114,7 +121,7 @@ def _plan(graph: Graph, backend: Any) -> Iterator[str]:
 
 
 def _bodies(op: Op) -> list[Graph]:
-    """The graphs that a loop or a branch hands to the back end."""
+    """Return the subgraphs that a loop or a branch has the back end compile."""
     bodies: list[Graph] = []
 
     def note(body: Graph) -> Runner:
@@ -127,6 +134,7 @@ def _bodies(op: Op) -> list[Graph]:
 
 
 def _loops(nodes: tuple[Node, ...]) -> Iterator[str]:
+    """Yield a line for each node that loops over a batch, with the reason."""
     for op, _, _, source in nodes:
         if isinstance(op, Loop):
             is_fallback = op.chunk == 1 and len(op.body.nodes) == 1

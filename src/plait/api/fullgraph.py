@@ -1,8 +1,8 @@
 """A transform as one call in the graph of `torch.compile(fullgraph=True)`.
 
-Dynamo never sees the transform. plait traces it as `plait.compile` would, and gives Dynamo a call
-that runs the graph, every tensor that it reads as an input, and its guards. Only code that Dynamo
-is tracing imports this module.
+Dynamo does not trace the transform. plait traces it as `plait.compile` would, and gives Dynamo
+a call that runs the graph, the tensors that the graph reads as that call's inputs, and the
+trace's guards. This module is imported only while Dynamo is tracing.
 """
 
 from collections.abc import Callable
@@ -25,16 +25,17 @@ _CONSTANTS = (bool, int, float, complex, str, type(None))
 
 @_torch.hidden_from_dynamo
 def require_one_graph() -> None:
-    """Break Dynamo's graph wherever that is allowed: between graphs, any function works."""
+    """Cause a graph break unless `fullgraph=True`, since any function works between graphs."""
 
 
 @_torch.hidden_from_dynamo
 def as_one_call(thunk: Callable[[], Any]) -> Any:
-    """`thunk()`, in Dynamo's graph."""
+    """Return `thunk()`. While Dynamo traces, `_add_call` handles this call in its place."""
     return thunk()
 
 
 def _add_call(frame: DynamoFrame, thunk: Any) -> Any:
+    """Trace `thunk`, add a call of the trace to Dynamo's graph, and return Dynamo's result."""
     frame.require_one_graph()
     if _torch.is_inside_torch_transform() or _torch.has_dual_level():
         frame.refuse("it is inside one of PyTorch's own transforms.")
@@ -45,11 +46,11 @@ def _add_call(frame: DynamoFrame, thunk: Any) -> Any:
     variables = {id(tensor): variable for variable, tensor in placeholders.values()}
     captured = [x for x in entry.captured if id(x) not in variables]
     for tensor, variable in zip(captured, frame.inputs_for(captured)):
-        frame.placeholder(variable)  # which fixes its sizes
+        frame.placeholder(variable)  # this specializes Dynamo's graph on the tensor's sizes
         variables[id(tensor)] = variable
     inputs = [variables[id(x)] for x in entry.captured]
     frame.guard(entry.snapshot.holds)
-    entry.captured = []  # they come as arguments
+    entry.captured = []  # Dynamo passes them as arguments
 
     def plait_transform(*tensors: Tensor) -> tuple[Tensor, ...]:
         if entry.writes_to_an_alias(tensors):
@@ -60,7 +61,10 @@ def _add_call(frame: DynamoFrame, thunk: Any) -> Any:
 
 
 def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
-    """Trace twice: the first time finds what the function reads, the second what it changes."""
+    """Trace the function that `rebuild` makes, and raise if a graph cannot stand in for it.
+
+    It is traced twice: first to find what it reads, and then to find what it changes.
+    """
     first, second = rebuild(), rebuild()
     with CodeWatcher() as watcher:
         trial = _trace(frame, first)
@@ -75,7 +79,7 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
         frame.refuse("the function seeds a random generator.")
     if not all(isinstance(leaf, _CONSTANTS) for leaf in traced.static.leaves):
         frame.refuse("the function returns an object that is neither a tensor nor a constant.")
-    # Dynamo's back ends would take a float that is an input for a real tensor among fake ones.
+    # Inline the floats. As inputs, Dynamo's back ends would see real tensors among fake ones.
     graph = with_numbers(traced.graph, dict(enumerate(traced.floats)))
     return CacheEntry(replace(traced, graph=graph, floats=(), backend=None), (), snapshot)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated
-from plait.api.residuals import run_first_half
+from plait.api.residuals import run_and_save_residuals
 from plait.api.wrapper import in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
@@ -26,11 +26,17 @@ _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 def grad(
     func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """The gradient of `func`, which returns a real scalar.
+    """Return a function that computes the gradient of `func`, which returns a real scalar.
+
+    The gradient has the pytree structure and the shapes of the differentiated argument.
 
     Args:
         argnums: Which argument to differentiate. A tuple gives a tuple of gradients.
         has_aux: Whether `func` returns `(scalar, aux)`. The result is then `(gradient, aux)`.
+
+    Example:
+        >>> plait.grad(lambda x: x.square().sum())(torch.tensor([1.0, 2.0]))
+        tensor([2., 4.])
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,7 +50,12 @@ def grad(
 def grad_and_value(
     func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """Like `grad`, but the result is `(gradient, value)`, or `(gradient, (value, aux))`."""
+    """Like `grad`, but the result is `(gradient, value)`, or `(gradient, (value, aux))`.
+
+    Example:
+        >>> plait.grad_and_value(lambda x: x.square().sum())(torch.tensor([1.0, 2.0]))
+        (tensor([2., 4.]), tensor(5.))
+    """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, (value, *aux), gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=0)
@@ -56,6 +67,7 @@ def grad_and_value(
 def _gradient(
     func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, skip: int
 ) -> tuple[Differentiated, Sequence[Tensor], Any]:
+    """Return the traced call, its results without the first `skip`, and the gradient."""
     call = Differentiated("grad_and_value(f)(*args)", func, args, kwargs, argnums, has_aux)
     require_real_scalar(call)
     graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
@@ -79,16 +91,24 @@ def require_real_scalar(call: Differentiated) -> None:
 
 @_torch.hidden_from_dynamo
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`func(*primals)`, and a function that multiplies cotangents by its Jacobian.
+    """Compute `func(*primals)`, and a function for its vector-Jacobian products (reverse mode).
 
-    Returns `(output, vjp_fn)`, or `(output, vjp_fn, aux)`. `vjp_fn(cotangents)` takes a tree like
-    the output and returns a tuple like `primals`. It may be called any number of times.
+    Returns `(output, vjp_fn)`, or with `has_aux` `(output, vjp_fn, aux)`. `vjp_fn(cotangents)`
+    takes a pytree like the output and returns a tuple like `primals`. It may be called any number
+    of times.
+
+    Example:
+        >>> output, vjp_fn = plait.vjp(torch.square, torch.tensor([1.0, 2.0]))
+        >>> vjp_fn(torch.tensor([1.0, 10.0]))
+        (tensor([ 2., 40.]),)
     """
     if not primals:
         raise RuntimeError(located("vjp(f, *primals): Expected at least one primal."))
     call = Differentiated("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
     call.require_tensor_outputs(differentiable=True)
-    results, pull = run_first_half(call.traced, *split_vjp(call.traced.graph, call.wrt, call.of))
+    results, transposed = run_and_save_residuals(
+        call.traced, *split_vjp(call.traced.graph, call.wrt, call.of)
+    )
     inputs, output, types = call.input_structure, call.output, call.output_types
 
     @_torch.hidden_from_dynamo
@@ -104,7 +124,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
             torch.is_grad_enabled() if create_graph is None else create_graph
         ):
             seeds = [_conformed("cotangent", "output", *pair) for pair in zip(seeds, types)]
-            return trees.unflatten(inputs, pull(seeds))
+            return trees.unflatten(inputs, transposed(seeds))
 
     result = output.fill(results), vjp_fn
     return (*result, call.aux.fill(results[output.count :])) if has_aux else result
@@ -119,10 +139,16 @@ def jvp(
     strict: bool = False,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
-    """`func(*primals)`, and its Jacobian times `tangents`, by forward mode.
+    """Compute `func(*primals)`, and its Jacobian times `tangents` (forward mode).
 
-    Returns `(output, tangent)`, or `(output, tangent, aux)`. With `strict`, an output that does
-    not depend on the primals is an error.
+    `primals` and `tangents` are tuples of the same structure and shapes. Returns
+    `(output, tangent)`, or with `has_aux` `(output, tangent, aux)`. With `strict`, an output that
+    does not depend on the primals is an error.
+
+    Example:
+        >>> x, v = torch.tensor([1.0, 2.0]), torch.tensor([1.0, 0.0])
+        >>> plait.jvp(torch.square, (x,), (v,))
+        (tensor([1., 4.]), tensor([2., 0.]))
     """
     if torch.compiler.is_dynamo_compiling():
         options = {"strict": strict, "has_aux": has_aux}
@@ -141,15 +167,23 @@ def jvp(
 
 @_torch.hidden_from_dynamo
 def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..., Any]]:
-    """`func(*primals)`, and a function `jvp_fn(*tangents)` that multiplies by its Jacobian.
+    """Compute `func(*primals)`, and a function for its Jacobian-vector products.
 
-    Unlike `jvp`, it computes what does not depend on the tangents only once, and keeps it.
+    Returns `(output, jvp_fn)`. Whatever does not depend on the tangents is computed once and
+    saved, so `jvp_fn(*tangents)` does less work than another call of `jvp`.
+
+    Example:
+        >>> output, jvp_fn = plait.linearize(torch.square, torch.tensor([1.0, 2.0]))
+        >>> jvp_fn(torch.ones(2))
+        tensor([2., 4.])
     """
     title = "linearize(f, *primals)"
     checked_tangents(title, primals, primals)
     call = Differentiated(title, func, primals, {}, _all(primals), False, reverse=False)
     call.require_tensor_outputs(differentiable=False)
-    results, push = run_first_half(call.traced, *split_jvp(call.traced.graph, call.wrt, call.of))
+    results, linear = run_and_save_residuals(
+        call.traced, *split_jvp(call.traced.graph, call.wrt, call.of)
+    )
     inputs, output, types = call.input_structure, call.output, list(map(Type.of, call.inputs))
 
     @_torch.hidden_from_dynamo
@@ -168,13 +202,13 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
                     raise RuntimeError(
                         located(f"{title}: {problem} of its primal: {got}, not {wanted}.")
                     )
-        return output.fill(push(seeds))
+        return output.fill(linear(seeds))
 
     return output.fill(results), jvp_fn
 
 
 def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
-    """The leaves of `tangents`, each with the shape and dtype of its primal."""
+    """Check `tangents` against `primals`, and return its leaves in their primals' dtypes."""
     if not isinstance(primals, tuple):
         problem = f"{title}: Expected primals to be a tuple, got {type(primals).__name__}."
         raise RuntimeError(located(problem, "Write one argument as (x,)."))
@@ -200,6 +234,10 @@ def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
 
 
 def _conformed(role: str, partner: str, seed: Any, like: Type) -> Tensor:
+    """Check the shape of a tangent or cotangent, and convert it to the dtype and device of `like`.
+
+    `role` and `partner` name the two in error messages.
+    """
     if not isinstance(seed, Tensor) or seed.shape != like.shape:
         got = f"shape {tuple(seed.shape)}" if isinstance(seed, Tensor) else type(seed).__name__
         problem = (

@@ -1,4 +1,4 @@
-"""Seeing what a transformed function does: `make_fx`, `functionalize` and `debug_unwrap`."""
+"""`make_fx`, `functionalize` and `debug_unwrap`, which show what a function computes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,10 +19,15 @@ from plait.tracing.execute.concretization import evaluate
 def make_fx(
     f: Callable[..., Any], decomposition_table: Mapping[Any, Any] | None = None, **options: Any
 ) -> Callable[..., Any]:
-    """A function that calls `f` and returns the ATen operators that ran, as a `GraphModule`.
+    """Return a function that calls `f` and returns the ATen operators that ran, as a `GraphModule`.
 
     Transforms inside `f` appear as the operators that they compute with. The options are those
-    of PyTorch's `make_fx`, but a transform needs tensors whose sizes are plain integers.
+    of PyTorch's `make_fx`, but transforms do not support symbolic sizes.
+
+    Example:
+        >>> module = plait.make_fx(plait.grad(torch.sin))(torch.tensor(1.0))
+        >>> "aten.cos" in module.code
+        True
     """
     from torch.fx.experimental import proxy_tensor  # it takes a second to import
 
@@ -31,10 +36,16 @@ def make_fx(
 
 @transform
 def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:
-    """`func`, computed without in-place operators, as `make_fx` will show.
+    """Return a function that computes `func` without in-place operators, as `make_fx` will show.
 
     A write to an argument or to a captured tensor becomes one `copy_` at the end. With
     `remove="mutations_and_views"` each view becomes a copy too.
+
+    Example:
+        >>> pure = plait.functionalize(lambda x: x.clone().add_(1))
+        >>> code = plait.make_fx(pure)(torch.ones(2)).code
+        >>> "aten.add." in code, "aten.add_." in code
+        (True, False)
     """
     if remove not in backends.REMOVING:
         problem = f"functionalize(f, remove='mutations'): received invalid argument {remove=}."
@@ -54,10 +65,17 @@ def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Cal
 
 @_torch.hidden_from_dynamo
 def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
-    """The plain tensor behind one inside a transform, to look at. Do not compute with it.
+    """Return the plain tensor behind one inside a transform, for debugging. Do not compute with it.
 
-    Under `vmap` it holds every example, along a leading axis for each level. Without `recurse`,
-    an argument of the transformed function gives the tensor that was passed in.
+    Under `vmap` it holds every example, along a leading axis for each level. With
+    `recurse=False`, an argument of the transformed function gives the tensor that was passed in.
+
+    Example:
+        >>> def show(x):
+        ...     print(x.shape, plait.debug_unwrap(x).shape)
+        ...     return x
+        >>> _ = plait.vmap(show)(torch.ones(5, 3))
+        torch.Size([3]) torch.Size([5, 3])
     """
     if not isinstance(tensor, Tracer):
         return tensor

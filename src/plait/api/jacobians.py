@@ -25,16 +25,22 @@ def jacrev(
     chunk_size: int | None = None,
     _preallocate_and_copy: bool = False,
 ) -> Callable[..., Any]:
-    """The Jacobian of `func`, row by row in reverse mode. It suits few outputs and many inputs.
+    """Return a function that computes the Jacobian of `func`, row by row in reverse mode.
 
-    The result is the output's tree with the input's tree at each leaf, in blocks of shape
-    `(*output.shape, *input.shape)`.
+    It suits few outputs and many inputs. The Jacobian is the output's pytree with the input's
+    pytree at each leaf, in blocks of shape `(*output.shape, *input.shape)`.
 
     Args:
         argnums: Which argument to differentiate. A tuple gives a tuple at each leaf.
         has_aux: Whether `func` returns `(output, aux)`. The result is then `(jacobian, aux)`.
         chunk_size: The most rows to work on at once. It bounds memory.
-        _preallocate_and_copy: Accepted for `torch.func`'s sake. Chunks always do this.
+        _preallocate_and_copy: Accepted as in `torch.func`, and ignored. Chunks are always written
+            into one preallocated result.
+
+    Example:
+        >>> plait.jacrev(lambda x: x * x[0])(torch.tensor([2.0, 3.0]))
+        tensor([[4., 0.],
+                [3., 2.]])
     """
     return _jacobian("jacrev", func, argnums, has_aux, chunk_size)
 
@@ -51,6 +57,10 @@ def jacfwd(
     """Like `jacrev`, but column by column in forward mode. It suits few inputs and many outputs.
 
     `randomness` is as for `vmap`, with a column in place of an example.
+
+    Example:
+        >>> plait.jacfwd(lambda t: torch.stack([t, t**2, t**3]))(torch.tensor(2.0))
+        tensor([ 1.,  4., 12.])
     """
     check_randomness(randomness)
     return _jacobian("jacfwd", func, argnums, has_aux, chunk_size, randomness)
@@ -60,10 +70,16 @@ def jacfwd(
 def hessian(
     func: Callable[..., Any], argnums: Argnums = 0, *, chunk_size: int | None = None
 ) -> Callable[..., Any]:
-    """The second derivatives of `func`: `jacfwd(jacrev(func))`."""
+    """Return a function that computes the second derivatives of `func`: `jacfwd(jacrev(func))`.
+
+    Example:
+        >>> plait.hessian(lambda x: x[0] ** 2 * x[1])(torch.tensor([2.0, 3.0]))
+        tensor([[6., 4.],
+                [4., 0.]])
+    """
     check_chunk_size("hessian", chunk_size)
-    slopes = jacrev(func, argnums, chunk_size=chunk_size)
-    return jacfwd(slopes, argnums, randomness="same", chunk_size=chunk_size)
+    jacobian = jacrev(func, argnums, chunk_size=chunk_size)
+    return jacfwd(jacobian, argnums, randomness="same", chunk_size=chunk_size)
 
 
 def _jacobian(
@@ -107,7 +123,10 @@ def _jacobian(
 def _column_by_column(
     func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, chunk_size: int | None
 ) -> Any:
-    """`jacfwd` where each column draws its own numbers, and so evaluates a function of its own."""
+    """Compute `jacfwd` with `randomness="different"`, as a `vmap` of `jvp`.
+
+    Each column draws its own random numbers, so the columns cannot share one primal computation.
+    """
     positions = positions_of(argnums, len(args))
     primals = tuple(args[i] for i in positions)
     inputs, structure = trees.flatten(primals)

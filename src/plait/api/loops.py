@@ -9,15 +9,15 @@ from torch import Tensor
 
 from plait import _torch
 from plait.api.bodies import (
-    as_flag,
+    as_predicate,
     call_without_writes,
     fall_back,
+    format_tree,
     mismatch_error,
     require_functions,
     require_tuple,
     same_leaves,
     same_structure,
-    shown,
     take_tensors_like,
 )
 from plait.ir import Type, located
@@ -37,7 +37,7 @@ from plait.transforms.control.closure_conversion import STEPS, scan_graph, while
 
 
 class _TreeType:
-    """The structure, shapes and dtypes that a tree must have again at every step."""
+    """The structure, shapes and dtypes that a pytree must keep at every step of a loop."""
 
     def __init__(self, subject: str, tree: Any) -> None:
         self.subject = subject
@@ -45,6 +45,7 @@ class _TreeType:
         self.types = list(map(Type.of, self.first))
 
     def tensors_of(self, tree: Any) -> list[Tensor]:
+        """Return the tensors of `tree`, or raise if it does not have this type."""
         tensors, skeleton = take_tensors_like(tree, self.skeleton.structure)
         types = list(map(Type.of, tensors))
         if not same_structure(skeleton, self.skeleton):
@@ -55,12 +56,15 @@ class _TreeType:
             change = "a value that is not a tensor"
         else:
             return tensors
-        sides = {"before": shown(self.skeleton, self.types), "after": shown(skeleton, types)}
+        sides = {
+            "before": format_tree(self.skeleton, self.types),
+            "after": format_tree(skeleton, types),
+        }
         raise mismatch_error(f"{self.subject} changes in {change} in a step.", sides)
 
 
 class _Carry(_TreeType):
-    """A loop's state. Python numbers in it become tensors, since they change from step to step."""
+    """The type of a loop's carry. Python numbers become tensors, so that a step can change them."""
 
     def __init__(self, title: str, tree: Any) -> None:
         super().__init__(f"{title}: the carry", _with_tensors_for_numbers(tree))
@@ -86,15 +90,22 @@ def _with_tensors_for_numbers(tree: Any) -> Any:
 def while_loop(
     cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]
 ) -> tuple[Any, ...]:
-    """`while cond_fn(*carried): carried = body_fn(*carried)`, and then the last tuple.
+    """Run `while cond_fn(*carried): carried = body_fn(*carried)`, and return the last tuple.
 
-    Under `vmap` each example has its own trip count. It differentiates in both modes to any order.
+    Under `vmap` each example has its own trip count. The loop can be differentiated in both modes,
+    to any order.
 
     Args:
         cond_fn: Returns a bool, or a tensor with one element.
         body_fn: Returns a tuple with the structure, shapes and dtypes of `carried`. Both functions
             may close over tensors and modules, but must not write to their arguments.
         carried: A tuple of tensors or containers of them. Python numbers become tensors.
+
+    Example:
+        >>> def halvings(x):
+        ...     return plait.while_loop(lambda x, n: x > 1, lambda x, n: (x / 2, n + 1), (x, 0))[1]
+        >>> plait.vmap(halvings)(torch.tensor([1.0, 8.0, 100.0]))
+        tensor([0, 3, 7])
     """
     title = "while_loop"
     require_functions(title, {"cond_fn": cond_fn, "body_fn": body_fn})
@@ -102,7 +113,7 @@ def while_loop(
     carry = _Carry(title, tuple(carried))
 
     def test(*tensors: Tensor) -> bool | Tensor:
-        return as_flag(title, "the result of cond_fn", cond_fn(*carry.skeleton.fill(tensors)))
+        return as_predicate(title, "the result of cond_fn", cond_fn(*carry.skeleton.fill(tensors)))
 
     def step(*tensors: Tensor) -> list[Tensor]:
         result = body_fn(*carry.skeleton.fill(tensors))
@@ -144,10 +155,14 @@ def scan(
     Args:
         fn: May close over tensors and modules, but must not write to its arguments.
         init: The first carry: a tensor or a container. Python numbers become tensors. Every carry
-            has its structure, shapes and dtypes.
+            must have its structure, shapes and dtypes.
         xs: A tensor, or a container of tensors of one length along `dim`.
         dim: The axis to slice, and the axis on which the `ys` are stacked, in the order of `xs`.
         reverse: Whether to go from the last slice to the first.
+
+    Example:
+        >>> plait.scan(lambda total, x: (total + x, total), 0.0, torch.tensor([1.0, 2.0, 3.0]))
+        (tensor(6.), tensor([0., 1., 3.]))
     """
     title = "scan"
     require_functions(title, {"fn": fn})
@@ -169,16 +184,16 @@ def scan(
         return carry.skeleton.fill(tensors[:count]), results.fill(ys)
 
     def in_python() -> tuple[Any, Any]:
-        tensors, rows, form = carry.first, [], None
+        tensors, rows, y_type = carry.first, [], None
         for row in list(zip(*[x.unbind() for x in stacks]))[:: -1 if reverse else 1]:
             tensors, y = call_without_writes(title, step, *tensors, *row)
-            form = form or _TreeType("scan: the result y", y)
-            rows.append(form.tensors_of(y))
-        if form is None:
+            y_type = y_type or _TreeType("scan: the result y", y)
+            rows.append(y_type.tensors_of(y))
+        if y_type is None:
             problem = "scan: xs is empty and fn cannot be traced, so the shapes of ys are unknown."
             raise RuntimeError(located(problem, "Skip the scan where xs is empty."))
         ys = map(torch.stack, zip(*rows[:: -1 if reverse else 1]))
-        return finish([*tensors, *ys], form.skeleton)
+        return finish([*tensors, *ys], y_type.skeleton)
 
     def body(*tracers: Tensor) -> tuple[list[Tensor], trees.Skeleton]:
         tensors, y = step(*tracers)

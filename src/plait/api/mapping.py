@@ -25,17 +25,24 @@ def vmap(
     *,
     chunk_size: int | None = None,
 ) -> Callable[..., Any]:
-    """Map `func` over an axis of its arguments, as a loop and `torch.stack` would.
+    """Vectorize `func` over an axis of its arguments.
+
+    The returned function gives what a loop over that axis and `torch.stack` would.
 
     Args:
-        func: Takes one example. Keyword arguments are passed to it whole.
+        func: Takes one example. Keyword arguments are passed to it unbatched.
         in_dims: The axis to map over, for all arguments or as a tuple that is a prefix of their
-            tree. `None` gives every example the whole argument.
-        out_dims: Where the mapped axis goes in the results, likewise. `None` passes on a result
-            that is the same for every example.
+            pytree. `None` gives every example the whole argument.
+        out_dims: Where the batch axis goes in the results, in the same form. `None` returns a
+            result that is the same for every example without a batch axis.
         randomness: What a random operation does: raise an `"error"`, draw the `"same"` numbers
             for all examples, or draw `"different"` ones.
         chunk_size: The most examples to work on at once. It bounds memory.
+
+    Example:
+        >>> rows, v = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([10.0, 1.0])
+        >>> plait.vmap(torch.dot, in_dims=(0, None))(rows, v)
+        tensor([12., 34.])
     """
     check_chunk_size("vmap", chunk_size)
     return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
@@ -49,7 +56,7 @@ def chunk_vmap(
     randomness: str = "error",
     chunks: int = 2,
 ) -> Callable[..., Any]:
-    """`vmap`, with the batch worked on in at most `chunks` parts."""
+    """Like `vmap`, but process the batch in at most `chunks` parts, one after another."""
     if not isinstance(chunks, int) or chunks <= 0:
         raise ValueError(located(f"chunk_vmap: chunks should be greater than 0, got {chunks!r}."))
     return mapped(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
@@ -63,6 +70,11 @@ def mapped(
     chunk_for: Callable[[int], int | None],
     divided: Callable[[], AbstractContextManager[Sharding | None]] = nullcontext,
 ) -> Callable[..., Any]:
+    """Return the function that `vmap`, `chunk_vmap` and `distributed.vmap` make of `func`.
+
+    `chunk_for` gives the chunk size for a batch size. `divided` makes a context for each call,
+    which yields how the batch is divided among ranks, or None.
+    """
     check_randomness(randomness)
     dims, _ = trees.flatten(out_dims)
     if not all(isinstance(dim, int) for dim in dims):
@@ -72,12 +84,12 @@ def mapped(
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def one_example(*rows: Tensor) -> tuple[list[Tensor], _VmapResults]:
             tensors, results = _take_results(func, out_dims, func(*inputs.fill(rows), **kwargs))
-            if reduce:  # a sum of small integers or of flags needs a wider type
+            if reduce:  # a sum of small integers or of bools needs a wider dtype
                 tensors = [y if s else y[None].sum(0) for y, s in zip(tensors, results.unbatched)]
             return tensors, results
 
         with divided() as sharding:
-            inputs, reduce = _MappedArguments(func, in_dims, args), sharding and sharding.reduce
+            inputs, reduce = _VmapArguments(func, in_dims, args), sharding and sharding.reduce
             size = inputs.batches[0].shape[0]
             tensors, results = map_examples(
                 one_example, inputs.batches, randomness, chunk_for(size), sharding
@@ -98,8 +110,8 @@ def check_randomness(randomness: str) -> None:
         raise RuntimeError(located(f"{allowed}. Got {randomness!r}."))
 
 
-class _MappedArguments:
-    """The tensors to map over, each with its mapped axis first, and the rest of the arguments."""
+class _VmapArguments:
+    """A call's arguments, split into batched tensors (`batches`, batch axis first) and the rest."""
 
     def __init__(self, func: Callable[..., Any], in_dims: Any, args: tuple[Any, ...]) -> None:
         self.func, self.in_dims, self.args = func, in_dims, args
@@ -128,11 +140,12 @@ class _MappedArguments:
             )
 
     def take(self, position: int, arg: Any, prefix: Any) -> None:
+        """Add the batched tensors of one argument, whose part of `in_dims` is `prefix`."""
         leaves, structure = trees.flatten(arg)
         dims = trees.broadcast_prefix(prefix, structure)
         if dims is None:
             raise self.mismatch()
-        mapped = []
+        batched = []
         for i, (leaf, dim) in enumerate(zip(leaves, dims)):
             if dim is True or not isinstance(dim, int | None):
                 problem = "in_dim must be either an integer dimension or None"
@@ -153,14 +166,15 @@ class _MappedArguments:
                     f"Choose an axis that argument {position} has, or None.",
                 )
             self.batches.append(leaf.movedim(dim, 0) if dim else leaf)
-            mapped.append(i)
-        self.trees[position] = leaves, structure, mapped
+            batched.append(i)
+        self.trees[position] = leaves, structure, batched
 
     def fill(self, rows: Sequence[Tensor]) -> list[Any]:
+        """Return the arguments for one example, with `rows` in place of the batched tensors."""
         args, rest = list(self.args), iter(rows)
-        for position, (leaves, structure, mapped) in self.trees.items():
+        for position, (leaves, structure, batched) in self.trees.items():
             leaves = list(leaves)
-            for i in mapped:
+            for i in batched:
                 leaves[i] = next(rest)
             args[position] = trees.unflatten(structure, leaves)
         return args
@@ -175,10 +189,10 @@ class _MappedArguments:
 
 
 class _VmapResults(NamedTuple):
-    """What one trace of the function returned, but for the tensors."""
+    """The result of one trace of the function, without its tensors."""
 
     skeleton: trees.Skeleton
-    dims: list[int | None]  # for each tensor
+    dims: list[int | None]  # the `out_dims` entry of each tensor
 
     @property
     def unbatched(self) -> list[bool]:

@@ -1,4 +1,4 @@
-"""Calling a module with other tensors in place of its own."""
+"""`functional_call`, and other helpers that treat a module's state as arguments."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +30,13 @@ def functional_call(
         args: A tuple of arguments, or one argument.
         tie_weights: Whether a tensor given for one name also replaces the names tied to it.
         strict: Whether the names must be exactly those of the module's parameters and buffers.
+
+    Example:
+        >>> layer, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([3.0, 4.0])
+        >>> def loss(params):
+        ...     return plait.functional_call(layer, params, x).sum()
+        >>> plait.grad(loss)({"weight": torch.ones(1, 2)})
+        {'weight': tensor([[3., 4.]])}
     """
     require_module("functional_call", module)
     if isinstance(module, torch.jit.ScriptModule):
@@ -78,7 +85,7 @@ def _merged(dicts: Any) -> Mapping[str, Tensor]:
 
 
 def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and buffers, a tied one under each of its names."""
+    """Yield parameters and buffers with their names. A tied tensor appears under each name."""
     for prefix, owner in module.named_modules(remove_duplicate=False):
         for table in _torch.parameter_table(owner), _torch.buffer_table(owner):
             for key, tensor in table.items():
@@ -87,6 +94,7 @@ def _named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _tied(given: Mapping[str, Tensor], own: dict[str, Tensor]) -> Mapping[str, Tensor]:
+    """Return `given`, extended to every name that is tied to one of its names in `own`."""
     by_original: dict[int, str] = {}
     for name in given.keys() & own.keys():
         first = by_original.setdefault(id(own[name]), name)
@@ -121,9 +129,16 @@ def _slot(module: nn.Module, name: str) -> Slot:
 
 
 def stack_module_state(models: Sequence[nn.Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The parameters and the buffers of like models, each stacked on axis 0, by name.
+    """Stack the state of models of one architecture on axis 0, and return `(params, buffers)`.
 
-    They are new leaves, ready for an optimizer and for `vmap` over `functional_call`.
+    Both are dicts of new leaf tensors, ready for an optimizer and for `vmap` over
+    `functional_call`.
+
+    Example:
+        >>> models, x = [torch.nn.Linear(3, 2) for _ in range(5)], torch.ones(3)
+        >>> params, buffers = plait.stack_module_state(models)
+        >>> plait.vmap(lambda p: plait.functional_call(models[0], p, x))(params).shape
+        torch.Size([5, 2])
     """
     check_alike("stack_module_state", models)
     params = _stacked([dict(model.named_parameters()) for model in models])
@@ -142,7 +157,7 @@ def _stacked(states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def check_alike(title: str, models: Sequence[nn.Module]) -> None:
-    """Raise unless one function can stand for all the models."""
+    """Raise unless the models agree in class, in mode, and in their tensors' names and shapes."""
     if len(models) == 0:
         expected = "at least one model, got 0"
     elif len({model.training for model in models}) > 1:
@@ -157,7 +172,7 @@ def check_alike(title: str, models: Sequence[nn.Module]) -> None:
 
 
 def replace_all_batch_norm_modules_(root: nn.Module) -> nn.Module:
-    """Make every batch norm in `root` keep no running statistics, in place, and return `root`."""
+    """Remove the running statistics of every batch norm in `root`, in place, and return `root`."""
     for module in root.modules():
         if _torch.is_batch_norm(module):
             for name in "running_mean", "running_var", "num_batches_tracked":
@@ -166,15 +181,15 @@ def replace_all_batch_norm_modules_(root: nn.Module) -> nn.Module:
     return root
 
 
-def hollow_out(module: nn.Module) -> None:
-    """Replace each parameter and buffer by one on the meta device, keeping the ties."""
-    hollow: dict[int, Tensor] = {}
+def move_state_to_meta(module: nn.Module) -> None:
+    """Replace each parameter and buffer by one on the meta device. Tied tensors stay tied."""
+    replacements: dict[int, Tensor] = {}
     for name, tensor in list(_named_tensors(module)):
-        if id(tensor) not in hollow:
+        if id(tensor) not in replacements:
             empty = torch.empty_like(tensor, device="meta")
             is_parameter = isinstance(tensor, nn.Parameter)
-            hollow[id(tensor)] = (
+            replacements[id(tensor)] = (
                 nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
             )
         table, key = _slot(module, name)
-        table[key] = hollow[id(tensor)]
+        table[key] = replacements[id(tensor)]

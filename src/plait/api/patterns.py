@@ -1,6 +1,6 @@
-"""Generated code that takes apart, or puts together, trees of one known structure.
+"""Generated code that flattens or unflattens pytrees of one known structure.
 
-Walking a structure again on every call would cost more than a small kernel does.
+A generic walk over the structure on every call would cost more than a small kernel does.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,8 @@ _DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest
 
 
 class _Scope(dict[str, Any]):
+    """The globals of a generated function."""
+
     def name(self, value: Any) -> str:
         self[name := f"c{len(self)}"] = value
         return name
@@ -25,9 +27,10 @@ class _Scope(dict[str, Any]):
 
 
 def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
-    """A function of a tree like this one, that returns what stands in the tensors' places.
+    """Return a function that flattens a pytree like `tree`.
 
-    It returns None if the structure or another leaf differs.
+    That function returns the leaves at the positions of the tensors in `tree`, without checking
+    that they are tensors. It returns None if the structure or any other leaf differs.
     """
     leaves, structure = trees.flatten(tree)
     scope = _Scope(flatten=trees.flatten, key_of=trees.key_of)
@@ -66,7 +69,7 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
 
 
 def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
-    """A quicker `skeleton.fill`."""
+    """Return a faster equivalent of `skeleton.fill`."""
     scope, positions = _Scope(unflatten=trees.unflatten), iter(range(skeleton.count))
     leaves: Iterator[str] = (
         f"tensors[{next(positions)}]" if is_tensor else scope.name(leaf)

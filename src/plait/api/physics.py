@@ -1,4 +1,4 @@
-"""Laplacians, and the parts of a Jacobian or Hessian that can be had without the whole."""
+"""Laplacians, Hessian-vector products, and diagonal or sparse Jacobians and Hessians."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from plait.transforms.sparsity.pattern import index_inputs
 
 Function = Callable[..., Any]
 
-# So few passes cost less than tracing again whenever an index changes.
+# Up to this many input elements, a pass for each costs less than retracing when an index changes.
 _MOST_DENSE_PASSES = 16
 
 
@@ -36,14 +36,19 @@ _MOST_DENSE_PASSES = 16
 def laplacian(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
-    """The sum of the second derivatives of `func` in every element of an argument.
+    """Return a function that computes the Laplacian of `func`, without building a Hessian.
 
-    The result is shaped like the output. No Hessian is built.
+    The Laplacian is the sum of the second derivatives with respect to each element of the
+    argument. It is shaped like the output.
 
     Args:
-        argnums: Which argument to differentiate. It may be a tree of real tensors.
+        argnums: Which argument to differentiate. It may be a pytree of real tensors.
         has_aux: Whether `func` returns `(output, aux)`. The result is then `(laplacian, aux)`.
         chunk_size: The most directions to work on at once. It bounds memory, but is slower.
+
+    Example:
+        >>> plait.laplacian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0]))
+        tensor(18.)
     """
 
     def apply(call: Differentiated) -> Any:
@@ -58,18 +63,25 @@ def laplacian(
 def value_grad_laplacian(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
-    """`(value, gradient, laplacian)` of a scalar `func`, for the cost of `laplacian` alone.
+    """Like `laplacian` for a scalar `func`, but the result is `(value, gradient, laplacian)`.
 
-    If the value is complex, so are the other two: they are not conjugated.
+    It costs no more than `laplacian` alone. If the value is complex, so are the other two, and
+    they are not conjugated.
+
+    Example:
+        >>> plait.value_grad_laplacian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0]))
+        (tensor(9.), tensor([ 3., 12.]), tensor(18.))
     """
 
     def apply(call: Differentiated) -> Any:
         _require_scalar(call)
         graph = _laplacian_graph(call.traced.graph, call.wrt, call.of, chunk_size)
-        (value, *aux), (*slopes, curvature) = call.traced.run(graph)
+        (value, *aux), (*gradients, laplacian) = call.traced.run(graph)
         if not value.is_complex():
-            slopes = [slope.to(x.dtype) for slope, x in zip(slopes, call.inputs)]
-        return call.with_aux((value, trees.unflatten(call.input_structure, slopes), curvature), aux)
+            gradients = [gradient.to(x.dtype) for gradient, x in zip(gradients, call.inputs)]
+        return call.with_aux(
+            (value, trees.unflatten(call.input_structure, gradients), laplacian), aux
+        )
 
     return _operator("value_grad_laplacian", apply, func, argnums, has_aux, chunk_size)
 
@@ -78,15 +90,20 @@ def value_grad_laplacian(
 def jacdiag(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
-    """The diagonal of the Jacobian of `func`, whose output must be shaped like its argument.
+    """Return a function that computes the diagonal of the Jacobian of `func`.
 
-    It takes one backward pass for each set of elements that do not affect one another: a few for
-    a stencil, and one for each element if the Jacobian is dense.
+    The output of `func` must be shaped like its argument. It takes one backward pass for each set
+    of elements that do not affect one another: a few for a stencil, and one for each element if
+    the Jacobian is dense.
 
     Args:
-        argnums: Which argument to differentiate. It may be a tree of real tensors.
+        argnums: Which argument to differentiate. It may be a pytree of real tensors.
         has_aux: Whether `func` returns `(output, aux)`. The result is then `(diagonal, aux)`.
         chunk_size: The most passes to work on at once. By default memory is linear in the input.
+
+    Example:
+        >>> plait.jacdiag(lambda x: x * x.sum())(torch.tensor([1.0, 2.0]))
+        tensor([4., 5.])
     """
 
     def apply(call: Differentiated) -> Any:
@@ -100,7 +117,12 @@ def jacdiag(
 def divergence(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
-    """The trace of the Jacobian of `func`: the sum of everything that `jacdiag` returns."""
+    """Return a function that computes the trace of the Jacobian of `func`: the sum of `jacdiag`.
+
+    Example:
+        >>> plait.divergence(lambda x: x * x.sum())(torch.tensor([1.0, 2.0]))
+        tensor(9.)
+    """
 
     def apply(call: Differentiated) -> Any:
         aux, diagonals = _jacobian_diagonals(call, chunk_size)
@@ -113,12 +135,19 @@ def divergence(
 def hessdiag(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
-    """The diagonal of the Hessian of a scalar `func`, shaped like its argument. See `jacdiag`."""
+    """Return a function that computes the diagonal of the Hessian of a scalar `func`.
+
+    The diagonal is shaped like the argument. The options and the cost are as for `jacdiag`.
+
+    Example:
+        >>> plait.hessdiag(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0]))
+        tensor([ 6., 12.])
+    """
 
     def apply(call: Differentiated) -> Any:
-        graph, slopes = _gradient(call)
-        order = tuple(pick(range(len(slopes)), slopes))
-        graph = diagonal_graph(graph, call.wrt, order, _known(call), chunk_size)
+        graph, gradients = _gradient(call)
+        order = tuple(pick(range(len(gradients)), gradients))
+        graph = diagonal_graph(graph, call.wrt, order, _known_indices(call), chunk_size)
         aux, diagonals = _run(call, graph, len(call.inputs))
         return call.with_aux(trees.unflatten(call.input_structure, diagonals), aux)
 
@@ -129,9 +158,14 @@ def hessdiag(
 def hvp(
     func: Function, primals: tuple[Any, ...], tangents: tuple[Any, ...], *, has_aux: bool = False
 ) -> Any:
-    """The Hessian of a scalar `func` in all of `primals`, times `tangents`.
+    """Compute the Hessian of a scalar `func` with respect to all of `primals`, times `tangents`.
 
-    The result is a tuple like `primals`, or with `has_aux` a pair of that and `aux`.
+    Returns a tuple like `primals`, or with `has_aux` a pair of that and `aux`.
+
+    Example:
+        >>> x, v = torch.tensor([1.0, 2.0]), torch.tensor([0.0, 1.0])
+        >>> plait.hvp(lambda x: (x**3).sum(), (x,), (v,))
+        (tensor([ 0., 12.]),)
     """
     if torch.compiler.is_dynamo_compiling():
         return in_dynamo_graph(hvp, (func, primals, tangents), {"has_aux": has_aux})
@@ -140,10 +174,10 @@ def hvp(
         raise RuntimeError(located(problem, "Write hvp(f, (x,), (v,))."))
 
     def apply(call: Differentiated) -> Any:
-        graph, slopes = _gradient(call)
+        graph, gradients = _gradient(call)
         vectors = _like_the_input(call, "tangents", tangents)
         vectors = [vector.to(x.dtype) for vector, x in zip(vectors, call.inputs)]
-        aux, products = _run(call, vjp_graph(graph, call.wrt, slopes), len(vectors), vectors)
+        aux, products = _run(call, vjp_graph(graph, call.wrt, gradients), len(vectors), vectors)
         return call.with_aux(trees.unflatten(call.input_structure, products), aux)
 
     return _operator("hvp", apply, func, tuple(range(len(primals))), has_aux)(*primals)
@@ -151,11 +185,16 @@ def hvp(
 
 @transform
 def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
-    """The Jacobian of a function from a tensor to a tensor, as a sparse COO matrix.
+    """Return a function that computes the Jacobian of `func` as a sparse COO matrix.
 
-    Rows count through the flattened output, and columns through the flattened argument. Every
-    entry that could be nonzero for some argument is stored. Under `vmap` the matrix gains a
-    leading sparse axis.
+    The differentiated argument and the output must each be one tensor. Rows index the flattened
+    output, and columns the flattened argument. Every entry that could be nonzero for some argument
+    is stored. Under `vmap` the matrix gains a leading sparse axis.
+
+    Example:
+        >>> jacobian = plait.sparse_jacobian(lambda x: x[1:] - x[:-1])(torch.ones(3))
+        >>> jacobian.indices().tolist(), jacobian.values()
+        ([[0, 0, 1, 1], [0, 1, 1, 2]], tensor([-1.,  1., -1.,  1.]))
     """
 
     def apply(call: Differentiated) -> Any:
@@ -170,7 +209,13 @@ def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) 
 
 @transform
 def sparse_hessian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
-    """The Hessian of a scalar function of a tensor, as a sparse matrix. See `sparse_jacobian`."""
+    """Like `sparse_jacobian`, for the Hessian of a scalar function of one tensor.
+
+    Example:
+        >>> hessian = plait.sparse_hessian(lambda x: (x**3).sum())(torch.tensor([1.0, 2.0]))
+        >>> hessian.indices().tolist(), hessian.values()
+        ([[0, 1], [0, 1]], tensor([ 6., 12.]))
+    """
 
     def apply(call: Differentiated) -> Any:
         return _sparse_block(call, *_gradient(call))
@@ -184,7 +229,9 @@ def _jacobian_diagonals(call: Differentiated, chunk: int | None) -> Any:
     leaves = [_Leaf(i, y.shape) for i, y in enumerate(call.output_types)]
     outputs = trees.unflatten(call.output.structure, leaves)
     order = tuple(leaf.index for leaf in _like_the_input(call, "the output", outputs))
-    return _run(call, diagonal_graph(graph, call.wrt, order, _known(call), chunk), len(order))
+    return _run(
+        call, diagonal_graph(graph, call.wrt, order, _known_indices(call), chunk), len(order)
+    )
 
 
 def _sparse_block(call: Differentiated, graph: Graph, of: Flags) -> Any:
@@ -194,13 +241,13 @@ def _sparse_block(call: Differentiated, graph: Graph, of: Flags) -> Any:
         )
         raise call.error(problem, "Pass one flat tensor, and split it inside the function.")
     shape = pick(graph.output_types, of)[0].size, call.inputs[0].numel()
-    graph, indices = entries_graph(graph, call.wrt, of, _known(call))
+    graph, indices = entries_graph(graph, call.wrt, of, _known_indices(call))
     aux, (values,) = _run(call, graph, 1)
     return call.with_aux(sparse_matrix(indices, values, shape), aux)
 
 
 def _gradient(call: Differentiated) -> tuple[Graph, Flags]:
-    """The graph with the gradient appended, and flags for that."""
+    """Return the graph with the gradient appended to its outputs, and flags that select it."""
     _require_scalar(call)
     _require_real(call, "outputs", call.output_types)
     graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
@@ -210,14 +257,18 @@ def _gradient(call: Differentiated) -> tuple[Graph, Flags]:
 def _run(
     call: Differentiated, graph: Graph, count: int, extra: Sequence[Tensor] = ()
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """The tensors in `aux`, and the graph's last `count` outputs."""
+    """Run `graph`, and return the tensors in `aux` and the last `count` outputs."""
     own, end = len(call.of), len(graph.outputs) - count
     kept = tuple(not own <= i < end for i in range(len(graph.outputs)))
     return call.traced.run(with_outputs(graph, kept), extra, skip=call.output.count)
 
 
-def _known(call: Differentiated) -> tuple[Known, ...]:
-    """The indices that shape the pattern. Reading one guards it, as when Python reads a value."""
+def _known_indices(call: Differentiated) -> tuple[Known, ...]:
+    """Return the values of the index tensors that determine the sparsity pattern.
+
+    Each is concretized, which adds a guard as when Python reads a value. An index that is left out
+    counts as unknown, which gives a denser pattern.
+    """
     traced, trace = call.traced, tracing.trace
     is_small = sum(x.numel() for x in call.inputs) <= _MOST_DENSE_PASSES
     if is_small or (trace and any(outer.options.control_flow for outer in trace.lineage())):
@@ -226,7 +277,7 @@ def _known(call: Differentiated) -> tuple[Known, ...]:
     for position in pick(range(len(call.wrt)), index_inputs(traced.graph, call.wrt)):
         tensor = traced.operands[position - len(traced.floats)]
         if tensor.is_meta or (trace and concretization.evaluate(trace, tensor).levels):
-            continue  # each example has its own
+            continue  # it has no values, or they differ between examples
         tensor = concretization.concretize(trace, tensor) if trace else tensor.clone()
         with untraced():
             known.append(Known(position, tensor))
@@ -246,6 +297,7 @@ def _operator(
     has_aux: bool,
     chunk_size: int | None = None,
 ) -> Function:
+    """Return a function that traces a call of `func`, checks it, and passes it to `finish`."""
     check_chunk_size(name, chunk_size)
 
     def apply(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -276,14 +328,14 @@ def _require_real(call: Differentiated, side: str, leaves: Sequence[Any]) -> Non
 
 
 class _Leaf:
-    """Stands in a tree for the output at `index`."""
+    """A pytree leaf that stands for the output at `index`."""
 
     def __init__(self, index: int, shape: Shape) -> None:
         self.index, self.shape = index, shape
 
 
 def _like_the_input(call: Differentiated, name: str, tree: Any) -> list[Any]:
-    """The leaves of `tree` in the order of the input's, whose structure and shapes it must have."""
+    """Check that `tree` has the input's structure and shapes, and flatten it in the same order."""
     leaves, structure = trees.flatten(tree)
     matched = trees.broadcast_prefix(tree, call.input_structure) or []
     shapes, wanted = _shapes(matched), _shapes(call.inputs)

@@ -16,10 +16,14 @@ Side = list[tuple[str, ...]]
 
 
 def rearrange(tensor: Tensor | Sequence[Tensor], pattern: str, **axes_lengths: int) -> Tensor:
-    """Split, permute and join axes by name, as in `rearrange(x, "b (h w) c -> b c h w", h=4)`.
+    """Split, permute and join the axes of a tensor by name, as in einops.
 
     Parentheses join axes, `...` stands for any others, and `1` or `()` is an axis of length 1.
     A list of tensors is stacked first. `axes_lengths` gives the lengths that cannot be inferred.
+
+    Example:
+        >>> plait.rearrange(torch.ones(2, 12, 5), "b (h w) c -> b c h w", h=4).shape
+        torch.Size([2, 5, 4, 3])
     """
     if not isinstance(tensor, Tensor):
         tensor = torch.stack(list(tensor))
@@ -38,13 +42,13 @@ def rearrange(tensor: Tensor | Sequence[Tensor], pattern: str, **axes_lengths: i
 def _plan(
     pattern: str, shape: Shape, given: tuple[tuple[str, int], ...]
 ) -> tuple[Shape, Shape, Shape]:
-    """The shape with one axis for each name, their new order, and the result's shape."""
+    """Return the shape with one axis for each name, their permutation, and the result's shape."""
     if pattern.count("->") != 1:
         raise ValueError("the pattern must contain a single '->'")
     left, right = (_parse(side) for side in pattern.split("->"))
     names, wanted = _names(left), _names(right)
-    if lonely := set(names) ^ set(wanted):
-        raise ValueError(f"{sorted(lonely)} must be on both sides")
+    if unmatched := set(names) ^ set(wanted):
+        raise ValueError(f"{sorted(unmatched)} must be on both sides")
     if unknown := dict(given).keys() - set(names):
         raise ValueError(f"{sorted(unknown)} not found in the pattern")
     if _REST in names and (_REST,) not in left:
@@ -62,7 +66,7 @@ def _plan(
 
 
 def _parse(text: str) -> Side:
-    """A group ends with "", which is no name, if it was written in parentheses."""
+    """Parse one side of a pattern. A group that was in parentheses ends with the marker ""."""
     side: Side = []
     for inside, alone in re.findall(r"\(([^()]*)\)|([^\s()]+|[()])", text.replace(_REST, " ... ")):
         words = [word for word in ([alone] if alone else inside.split()) if word != "1"]

@@ -1,4 +1,4 @@
-"""What `vjp` and `linearize` keep for the linear function that they return."""
+"""The residuals that `vjp` and `linearize` save for the linear function that they return."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,12 +12,16 @@ from plait.tracing.execute.program import Program
 from plait.transforms.inputs_outputs import with_outputs
 
 
-def run_first_half(
+def run_and_save_residuals(
     traced: Traced, forward: Graph, linear: Graph
 ) -> tuple[Sequence[Tensor], Callable[[Sequence[Tensor]], Sequence[Tensor]]]:
-    """The function's results, and `linear` with the residuals of `forward` as its last inputs."""
+    """Run `forward`, and return the function's results and a function that runs `linear`.
+
+    `forward` returns the results and then the residuals. `linear` takes tangents or cotangents and
+    then the residuals.
+    """
     own = len(traced.graph.outputs)
-    # An operand that is needed as it is, such as a weight, is held and not copied.
+    # A residual that is an unmodified operand, such as a weight, is saved without a copy.
     operands = zip(forward.inputs[len(traced.floats) :], traced.operands)
     intact = {value: x for i, (value, x) in enumerate(operands) if i not in traced.written}
     held = [intact.get(value) for value in forward.outputs[own:]]
@@ -41,7 +45,10 @@ def run_first_half(
 
 
 def _run_with_history(traced: Traced, forward: Graph) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Under `no_grad` the residuals still get a history, since a later call may record."""
+    """Run `forward` so that the residuals have an autograd history even under `no_grad`.
+
+    The linear function may be called later with grad enabled.
+    """
     is_paused = not torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     if not is_paused or not any(x.requires_grad for x in traced.operands):
         return traced.run(forward)

@@ -1,4 +1,4 @@
-"""Sparse results. Graphs hold dense tensors only, so the matrix is put together outside them."""
+"""Sparse results. Graphs hold only dense tensors, so a matrix is assembled outside them."""
 
 import math
 from dataclasses import dataclass
@@ -24,19 +24,20 @@ class _SparsityPattern:
 
 
 class SparseMatrix:
-    """A sparse matrix inside a transform. Returned from the outermost, it becomes a COO tensor."""
+    """A sparse matrix inside a transform. The outermost transform returns it as a COO tensor."""
 
     def __init__(self, pattern: _SparsityPattern, entries: Any, stack: Any) -> None:
         self._pattern = pattern
         self._entries = entries
-        self._stack = stack  # empty, and mapped like the entries, to show where new axes went
+        # An empty tensor that is batched with the entries. Its shape shows where new axes went.
+        self._stack = stack
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self._entries.shape[:-1], *self._pattern.shape))
 
     def indices(self) -> Tensor:
-        """A column for each entry, with its position along each axis."""
+        """Return the COO indices: a row for each axis and a column for each entry."""
         device = self._entries.device
         own = torch.tensor(self._pattern.indices, device=device)
         stack = self._entries.shape[:-1]
@@ -64,6 +65,7 @@ def sparse_matrix(indices: Indices, entries: Tensor, shape: tuple[int, int]) -> 
 
 
 def _assembled(children: Any, pattern: _SparsityPattern) -> Any:
+    """Unflatten a sparse matrix: a `SparseMatrix` inside a trace, and a COO tensor outside."""
     entries, stack = children
     matrix = SparseMatrix(pattern, entries, stack)
     if not isinstance(entries, Tensor):

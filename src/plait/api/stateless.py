@@ -1,4 +1,4 @@
-"""functorch's way to treat a module as a function of tuples of tensors."""
+"""functorch's API for treating a module as a function of tuples of tensors."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.api.modules import check_alike, functional_call, hollow_out, require_module
+from plait.api.modules import check_alike, functional_call, move_state_to_meta, require_module
 from plait.ir import located
 
 Tensors = tuple[Tensor, ...]
@@ -59,6 +59,12 @@ def make_functional(
 
     Returns `(fn, params)`, where `fn(params, *args)` is `model(*args)`. With
     `disable_autograd_tracking` the copies do not require grad.
+
+    Example:
+        >>> model, x = torch.nn.Linear(3, 2), torch.ones(3)
+        >>> fn, params = plait.make_functional(model)
+        >>> torch.equal(fn(params, x), model(x))
+        True
     """
     fn, params, buffers = make_functional_with_buffers(model, disable_autograd_tracking)
     _require_none(buffers, "make_functional")
@@ -78,7 +84,7 @@ def make_functional_with_buffers(
     require_module("make_functional", model)
     stateless = copy.deepcopy(model)
     params, buffers = dict(stateless.named_parameters()), dict(stateless.named_buffers())
-    hollow_out(stateless)
+    move_state_to_meta(stateless)
     if disable_autograd_tracking:
         for param in params.values():
             param.requires_grad_(False)
@@ -89,7 +95,7 @@ def make_functional_with_buffers(
 def combine_state_for_ensemble(
     models: Sequence[nn.Module],
 ) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
-    """`(fn, params, buffers)` with the models' state stacked on axis 0, ready for `vmap(fn)`."""
+    """Return `(fn, params, buffers)` with the models' state stacked on axis 0, for `vmap(fn)`."""
     check_alike("combine_state_for_ensemble", models)
     fns, params, buffers = zip(*map(make_functional_with_buffers, models))
     return fns[0], tuple(map(torch.stack, zip(*params))), tuple(map(torch.stack, zip(*buffers)))
@@ -100,10 +106,10 @@ def functional_init(
     ensemble_shape: Sequence[int] = (),
     device: torch.device | str = "cpu",
 ) -> Callable[..., Any]:
-    """A function that takes the arguments of `model_class` and returns `(weights, fn, names)`.
+    """Return a function from the arguments of `model_class` to `(weights, fn, names)`.
 
-    The weights are those of freshly made models, stacked in `ensemble_shape`. One model is
-    called as `fn(weights, args)`, where `args` is a tuple.
+    The weights are those of newly built models, stacked in `ensemble_shape`. One model is called
+    as `fn(weights, args)`, where `args` is a tuple.
     """
 
     def initialise(*args: Any, **kwargs: Any) -> Any:

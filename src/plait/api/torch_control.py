@@ -1,4 +1,4 @@
-"""PyTorch's own `cond`, `while_loop`, `scan` and `map`, where a transform meets them."""
+"""Redirect PyTorch's `cond`, `while_loop`, `scan` and `map` to plait's inside a transform."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,5 +32,5 @@ def _stand_in(name: str, *args: Any) -> Any:
 
 @before_first_trace
 def _intercept() -> None:
-    # Left alone they would start Dynamo, which cannot see through a trace.
+    # PyTorch's operators would start Dynamo, which cannot trace plait's tracers.
     _torch.intercept_control_flow(lambda: tracing.trace is not None, _stand_in)

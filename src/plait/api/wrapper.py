@@ -1,4 +1,4 @@
-"""An object that stands for a function: under its name, as a method, and in a pickle."""
+"""The base class of transformed functions, and the decorator of the transforms that make them."""
 
 import functools
 import operator
@@ -18,9 +18,11 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
 class Wrapper:
-    # The call that made it. A closure cannot be pickled, but can be made again.
+    """A callable that keeps the wrapped function's name, binds as a method, and can be pickled."""
+
+    # The call that made this wrapper. Unpickling repeats it, since closures cannot be pickled.
     recipe: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
-    # The transforms made of a compiled function, so that `vmap(f)(x)` in a loop keeps its traces.
+    # The cached transforms of a compiled function, so that `vmap(f)(x)` in a loop reuses traces.
     derived: dict[Any, Any] | None = None
 
     def __init__(self, func: Callable[..., Any]) -> None:
@@ -35,7 +37,7 @@ class Wrapper:
         return f"<plait.{self.recipe[0].__name__ if self.recipe else 'transform'} of {name}>"
 
     def __reduce__(self) -> Any:
-        # As a decorator it has taken the function's place, and like a function it goes by name.
+        # A decorator has bound the function's name to this wrapper, so pickle it by that name.
         name = vars(self).get("__qualname__", "")
         try:
             if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
@@ -52,7 +54,11 @@ def _remake(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
 
 
 def transform(factory: Factory) -> Factory:
-    """Mark a public function that returns a `Wrapper`, so that the wrapper can be pickled."""
+    """Decorate a public function that returns a `Wrapper`.
+
+    The decorator records the call, so that the wrapper can be pickled. It also caches the
+    transforms of a compiled function, and defers the call while Dynamo traces.
+    """
 
     @functools.wraps(factory)
     @_torch.never_compiled
@@ -76,14 +82,14 @@ def transform(factory: Factory) -> Factory:
 
 
 def in_dynamo_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """While Dynamo traces: `function(*args, **kwargs)`, which Dynamo does not look into."""
+    """Add `function(*args, **kwargs)` to the graph that Dynamo is tracing, as one opaque call."""
     from plait.api.fullgraph import as_one_call
 
     return as_one_call(lambda: function(*args, **kwargs))
 
 
 def _for_dynamo(make: Callable[[], Any]) -> Callable[..., Any]:
-    """A transformed function that Dynamo can hold: a closure, which makes it when it is called."""
+    """Return a closure that calls `make()(*args, **kwargs)`, since Dynamo can trace a closure."""
     from plait.api.fullgraph import as_one_call, require_one_graph
 
     require_one_graph()
@@ -91,6 +97,7 @@ def _for_dynamo(make: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _options_key(factory: Any, *options: Any) -> Any:
+    """Return a cache key for a transform and its options, or None if one is not a plain value."""
     leaves, structure = trees.flatten(options)
     is_plain = all(type(leaf) in (int, bool, str) for leaf in leaves)
     return (factory, structure, repr(leaves)) if is_plain else None

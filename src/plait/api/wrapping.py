@@ -1,4 +1,4 @@
-"""What every transformed function has in common."""
+"""The wrapper that the transforms return, and the argument checks that they share."""
 
 import functools
 from collections.abc import Callable
@@ -26,13 +26,13 @@ class _Transformed(Wrapper):
 
 @_torch.hidden_from_dynamo
 def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable[..., Any]:
-    """The function that calls `apply(func, args, kwargs)`, under the name of `func`."""
+    """Return a function that has the name of `func` and calls `apply(func, args, kwargs)`."""
     if not callable(func):
         raise TypeError(located(f"Expected a function to transform, got {type(func).__name__}."))
     wrapper = _Transformed(func, apply)
     if isinstance(func, Compiled):
-        # No Python of the user's stands between the two, so compiling both changes nothing,
-        # and saves tracing the outer one on every call.
+        # No user code runs between the transform and the compiled function, so compiling the
+        # transform too gives the same results, and avoids tracing it on every call.
         compiled = Compiled(wrapper, func.backend, func.check)
         compiled.traces.join(func.traces)
         return compiled

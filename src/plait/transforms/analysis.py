@@ -1,4 +1,4 @@
-"""Questions about which values depend on which, and cutting a graph along the answer."""
+"""Dataflow analyses of graphs, and partial evaluation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
@@ -15,6 +15,7 @@ Flags = tuple[bool, ...]
 
 
 def pick(items: Iterable[T], flags: Iterable[bool]) -> list[T]:
+    """Return the items whose flag is set."""
     return list(compress(items, flags))
 
 
@@ -27,7 +28,10 @@ def unpick(picked: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
 def _reached(
     graph: Graph, start: Iterable[Value], passes: Callable[[Op, Value], bool]
 ) -> set[Value]:
-    """The `start` values, and each result that they reach by way of `passes(op, result)`."""
+    """Return the `start` values and all values that are reachable from them.
+
+    A path continues through a node's result only if `passes(op, result)` is true.
+    """
     found = set(start)
     for op, inputs, outputs, _ in graph.nodes:
         if not found.isdisjoint(inputs):
@@ -40,12 +44,12 @@ def _output_flags(graph: Graph, values: set[Value]) -> Flags:
 
 
 def dependents(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
-    """The flagged inputs, and every value that is computed from them."""
+    """Return the flagged inputs and every value that is computed from them."""
     return _reached(graph, pick(graph.inputs, inputs), lambda op, y: True)
 
 
 def with_gradient(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
-    """The values that would require grad if the flagged inputs did."""
+    """Return the values that would require grad if the flagged inputs did."""
     start = pick(graph.inputs, inputs)
     return _reached(
         graph, start, lambda op, y: y.type.is_differentiable and not isinstance(op, Detach)
@@ -53,7 +57,7 @@ def with_gradient(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
 
 
 def with_tangent(graph: Graph, inputs: Sequence[bool]) -> set[Value]:
-    """The values that have a tangent if the flagged inputs do. Tangents pass through `NoGrad`."""
+    """Return the values that have a tangent if the flagged inputs do. `NoGrad` passes tangents."""
     start = [x for x in pick(graph.inputs, inputs) if x.type.is_differentiable]
     return _reached(graph, start, lambda op, y: y.type.is_differentiable and type(op) is not Detach)
 
@@ -71,7 +75,7 @@ def outputs_with_tangent(graph: Graph, inputs: Sequence[bool]) -> Flags:
 
 
 def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
-    """The values whose tangents can reach the flagged outputs."""
+    """Return the values whose tangents can reach the flagged outputs."""
     found = {value for value in pick(graph.outputs, outputs) if value.type.is_differentiable}
     for node in reversed(graph.nodes):
         if type(node.op) is not Detach and not found.isdisjoint(node.outputs):
@@ -80,38 +84,45 @@ def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
 
 
 def partial_eval(
-    graph: Graph, late: Sequence[bool], deferred: Sequence[bool]
+    graph: Graph, unknown: Sequence[bool], deferred: Sequence[bool]
 ) -> tuple[Graph, Graph]:
-    """Cut a graph into what can run before its `late` inputs are known, and the rest.
+    """Split `graph` into the part that can run without its `unknown` inputs, and the rest.
 
-    The first graph maps the other inputs to the outputs that are not `deferred`, then residuals.
-    The second maps the late inputs, then the residuals, to the deferred outputs.
+    The first graph maps the known inputs to the outputs that are not `deferred`, followed by the
+    residuals. The second maps `(*unknown inputs, *residuals)` to the `deferred` outputs, which must
+    include every output that depends on an unknown input.
     """
-    waiting = dependents(graph, late)
+    unknown_values = dependents(graph, unknown)
     first, second = [], []
     for node in graph.nodes:
-        is_early = waiting.isdisjoint(node.inputs)
-        if is_early:
+        is_known = unknown_values.isdisjoint(node.inputs)
+        if is_known:
             first.append(node)
-        # Constants and views are free to repeat, and as residuals they would be filled in.
+        # Constants and views go in both graphs. They cost nothing to recompute, whereas a
+        # residual would be materialized.
         is_free = not node.inputs or (node.op.is_view and node.op.autograd_agrees)
-        if not is_early or (is_free and not node.op.has_effects):
+        if not is_known or (is_free and not node.op.has_effects):
             second.append(node)
-    late_inputs = pick(graph.inputs, late)
-    rest = prune(Graph(late_inputs, second, pick(graph.outputs, deferred)))
-    defined = {value for node in rest.nodes for value in node.outputs}.union(late_inputs)
+    unknown_inputs = pick(graph.inputs, unknown)
+    rest = prune(Graph(unknown_inputs, second, pick(graph.outputs, deferred)))
+    defined = {value for node in rest.nodes for value in node.outputs}.union(unknown_inputs)
     used = [value for node in rest.nodes for value in node.inputs] + list(rest.outputs)
     residuals = [value for value in dict.fromkeys(used) if value not in defined]
-    early_inputs = [value for value in graph.inputs if value not in waiting]
-    early_outputs = pick(graph.outputs, [not flag for flag in deferred])
+    known_inputs = [value for value in graph.inputs if value not in unknown_values]
+    known_outputs = pick(graph.outputs, [not flag for flag in deferred])
     return (
-        prune(Graph(early_inputs, first, early_outputs + residuals)),
-        Graph(late_inputs + residuals, rest.nodes, rest.outputs),
+        prune(Graph(known_inputs, first, known_outputs + residuals)),
+        Graph(unknown_inputs + residuals, rest.nodes, rest.outputs),
     )
 
 
-def evaluated(graph: Graph, value: Value, known: dict[Value, torch.Tensor]) -> torch.Tensor | None:
-    """A value that depends only on the `known` inputs, on the CPU. None if it cannot be had."""
+def evaluate_constant(
+    graph: Graph, value: Value, known: dict[Value, torch.Tensor]
+) -> torch.Tensor | None:
+    """Compute `value`, which must depend only on the `known` inputs, and return it on the CPU.
+
+    Returns None if one of its ops has no `run`, or if the result is a meta tensor.
+    """
     tensors = dict(known)
     for op, inputs, outputs, _ in prune(graph, [value], effects=False).nodes:
         if not isinstance(op, Primitive) or type(op).run is Primitive.run:

@@ -1,4 +1,4 @@
-"""Mapping a graph over a leading axis: all at once by each op's rule, or in a loop."""
+"""The graph pass behind `vmap`: vectorization by each op's batching rule, or a loop over chunks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -30,38 +30,40 @@ from plait.transforms.simplify import build_flat, simplify
 
 
 def stacked(types: Sequence[Type], batched: Sequence[bool], size: int) -> list[Type]:
+    """Return `types` with a leading axis of length `size` added to the `batched` ones."""
     return [t.with_shape((size, *t.shape)) if flag else t for t, flag in zip(types, batched)]
 
 
 @memoised
 def batch_graph(
-    graph: Graph, batched: Flags, size: int, shared: Flags = (), chunk: int | None = None
+    graph: Graph, batched: Flags, size: int, unbatched_outputs: Flags = (), chunk: int | None = None
 ) -> Graph:
-    """`graph` for `size` examples, which stand along axis 0 of the `mapped` inputs.
+    """Return `graph` vectorized over `size` examples, along axis 0 of the `batched` inputs.
 
-    Each output has that axis too, except the `shared` ones, which must not depend on the example.
-    With `chunk`, at most that many examples are worked on at once.
+    Each output gets that axis too, except the `unbatched_outputs`, which must not depend on a
+    batched input. With `chunk`, a loop computes at most that many examples at a time.
     """
     graph = simplify(graph)
-    shared = shared or (False,) * len(graph.outputs)
+    unbatched_outputs = unbatched_outputs or (False,) * len(graph.outputs)
 
     def apply(*inputs: Value) -> list[Value]:
         if chunk is None or chunk >= size:
-            return _all_at_once(graph, inputs, batched, size, shared)
-        return in_loop(
+            return _emit_vectorized(graph, inputs, batched, size, unbatched_outputs)
+        return emit_loop(
             graph,
             inputs,
             batched,
-            shared,
+            unbatched_outputs,
             lambda body, flags: Loop(body, flags, (False,) * len(body.outputs), size, chunk),
         )
 
     return build_flat(apply, stacked(graph.input_types, batched, size))
 
 
-def _all_at_once(
-    graph: Graph, inputs: Sequence[Value], batched: Flags, size: int, shared: Flags
+def _emit_vectorized(
+    graph: Graph, inputs: Sequence[Value], batched: Flags, size: int, unbatched_outputs: Flags
 ) -> list[Value]:
+    """Emit the flat `graph` for the whole batch, and return its outputs."""
     varying = dependents(graph, batched)
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
@@ -69,15 +71,23 @@ def _all_at_once(
         return _batch_op(node.op, operands, flags, size) if any(flags) else node.op.emit(*operands)
 
     return [
-        new if y in varying or is_shared else repeat_in_front(new, size)
-        for y, new, is_shared in zip(graph.outputs, interpret(graph, inputs, rule), shared)
+        new if y in varying or is_unbatched else repeat_in_front(new, size)
+        for y, new, is_unbatched in zip(
+            graph.outputs, interpret(graph, inputs, rule), unbatched_outputs
+        )
     ]
 
 
 def _batch_op(op: Any, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value]:
+    """Emit `op` on operands of which some are batched. Without a batching rule, emit a loop."""
     results = op.batch_some(inputs, batched, size)
     if results is NotImplemented:
-        results = op.batch(*[x if m else repeat_in_front(x, size) for x, m in zip(inputs, batched)])
+        results = op.batch(
+            *[
+                x if is_batched else repeat_in_front(x, size)
+                for x, is_batched in zip(inputs, batched)
+            ]
+        )
     if results is not NotImplemented:
         return as_sequence(results)
     source = current_builder().source
@@ -87,7 +97,10 @@ def _batch_op(op: Any, inputs: Sequence[Value], batched: Flags, size: int) -> Se
         current_builder().source = source
         return op.emit(*values)
 
-    types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(inputs, batched)]
+    types = [
+        x.type.with_shape(x.shape[1:]) if is_batched else x.type
+        for x, is_batched in zip(inputs, batched)
+    ]
     body = build_flat(one_example, types)
     return Loop(body, batched, (False,) * len(body.outputs), size, 1).emit(*inputs)
 
@@ -98,29 +111,41 @@ def _warn_of_loop(name: str, source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-def in_loop(
+def emit_loop(
     graph: Graph,
     inputs: Sequence[Value],
     batched: Flags,
-    shared: Flags,
+    unbatched_outputs: Flags,
     make_loop: Callable[[Graph, Flags], "Loop"],
 ) -> list[Value]:
-    """Emit what all examples share once, and the rest as `make_loop(body, mapped inputs)`."""
-    looped = [not flag for flag in shared]
-    before, body = partial_eval(graph, batched, looped)
-    early = inline(before, pick(inputs, [not flag for flag in batched]))
-    residuals = early[sum(shared) :]
+    """Emit the flat `graph` as a loop over the batch, and return its outputs.
+
+    Whatever depends on no batched input is hoisted out of the loop. `make_loop(body, batched)`
+    returns the op that runs the rest.
+    """
+    looped = [not flag for flag in unbatched_outputs]
+    invariant, body = partial_eval(graph, batched, looped)
+    hoisted = inline(invariant, pick(inputs, [not flag for flag in batched]))
+    residuals = hoisted[sum(unbatched_outputs) :]
     flags = (True,) * sum(batched) + (False,) * len(residuals)
     loop = make_loop(body, flags)
-    once, each = iter(early), iter(loop.emit(*pick(inputs, batched), *residuals))
-    return [next(once if is_shared else each) for is_shared in shared]
+    unbatched_results, loop_results = (
+        iter(hoisted),
+        iter(loop.emit(*pick(inputs, batched), *residuals)),
+    )
+    return [
+        next(unbatched_results if is_unbatched else loop_results)
+        for is_unbatched in unbatched_outputs
+    ]
 
 
 @dataclass(frozen=True)
 class Loop(VjpOp):
-    """`body` on each of `size` examples, `chunk` at a time. Outputs are stacked, or `summed`.
+    """Runs `body` on `size` examples, `chunk` at a time.
 
-    Its derivatives are loops too, so they hold no more at once than it does.
+    The `batched` inputs have the examples along axis 0. The `summed` outputs are summed over the
+    examples, and the others are stacked. The JVP and the VJP are loops with the same `chunk`, so
+    they too hold only one chunk's intermediates at a time.
     """
 
     body: Graph
@@ -135,8 +160,9 @@ class Loop(VjpOp):
 
     @property
     def autograd_agrees(self) -> bool:
-        # Autograd would keep every chunk's intermediates. But a foreign call that has run already
-        # may hang on tensors that only autograd knows of.
+        # Autograd would keep every chunk's intermediates, so the loop's own VJP is preferred.
+        # The exception is a foreign call that has already run: its result may depend on tensors
+        # that only autograd tracks.
         ops = [node.op for node in simplify(self.body).nodes]
         has_history = any(isinstance(op, Foreign | Loop) for op in ops)
         return has_history and all(op.autograd_agrees for op in ops)
@@ -167,12 +193,15 @@ class Loop(VjpOp):
                 for t, summed in zip(types, self.summed)
             ]
             for start in range(0, self.size, self.chunk):
-                self._step(steps[min(self.chunk, self.size - start)], start, inputs, results)
+                self._run_chunk(steps[min(self.chunk, self.size - start)], start, inputs, results)
             return results
 
         return run
 
-    def _step(self, step: Any, start: int, inputs: Sequence[Tensor], results: list[Tensor]) -> None:
+    def _run_chunk(
+        self, step: Any, start: int, inputs: Sequence[Tensor], results: list[Tensor]
+    ) -> None:
+        """Run `step` on the chunk that begins at `start`, and write or add it to `results`."""
         rows = start if self.chunk == 1 else slice(start, start + self.chunk)
         parts = step(*[x[rows] if batched else x for x, batched in zip(inputs, self.batched)])
         for result, part, summed in zip(results, parts, self.summed):
@@ -194,7 +223,7 @@ class Loop(VjpOp):
         wrt = tuple(t is not None for t in tangents)
         of = tuple(y.type.is_differentiable for y in outputs)
         body = jvp_graph(self.body, wrt, of)
-        loop = self._derived(body, pick(self.batched, wrt), pick(self.summed, of))
+        loop = self._derivative_loop(body, pick(self.batched, wrt), pick(self.summed, of))
         return unpick(loop.emit(*inputs, *pick(tangents, wrt)), of)
 
     def vjp(
@@ -207,10 +236,13 @@ class Loop(VjpOp):
         of = tuple(c is not None for c in cotangents)
         body = vjp_graph(self.body, tuple(wanted), of)
         summed = [not flag for flag in pick(self.batched, wanted)]
-        loop = self._derived(body, pick(self._is_stacked, of), summed)
+        loop = self._derivative_loop(body, pick(self._is_stacked, of), summed)
         return unpick(loop.emit(*inputs, *pick(cotangents, of)), wanted)
 
-    def _derived(self, body: Graph, batched: list[bool], summed: list[bool]) -> "Loop":
-        """A loop over the derivatives that `body` returns after this loop's own outputs."""
+    def _derivative_loop(self, body: Graph, batched: list[bool], summed: list[bool]) -> "Loop":
+        """Return a loop that computes only the derivatives in `body`, a JVP or VJP of `self.body`.
+
+        `batched` flags the added tangents or cotangents, and `summed` the derivatives.
+        """
         body = prune_derivative(body, body.outputs[len(self.summed) :])
         return replace(self, body=body, batched=(*self.batched, *batched), summed=tuple(summed))

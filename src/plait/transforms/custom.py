@@ -1,4 +1,4 @@
-"""Values whose derivatives follow the user's rules, not the operations that computed them."""
+"""Custom derivative rules, such as those of an `autograd.Function`, as ops in a graph."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,10 @@ Tangents = Sequence[Tangent]
 
 
 class Rules:
-    """The derivatives of a `Custom` node. They are hashable, and equal ones emit equal nodes."""
+    """The derivative rules of a `Custom` op.
+
+    Instances must be hashable, and equal instances must emit equal nodes.
+    """
 
     name: str
 
@@ -37,13 +40,16 @@ class Rules:
         raise NotImplementedError
 
     def map(self, inputs: Values, batched: Flags, size: int) -> Values | None:
-        """The outputs for a whole batch, if there is a rule of the user's for them."""
+        """Emit the batched outputs by the user's `vmap` rule, or return None if there is none."""
         return None
 
 
 @dataclass(frozen=True)
 class Custom(Marker, VjpOp):
-    """Its first `count` inputs, with the derivatives that `rules` give."""
+    """Returns its first `count` inputs unchanged, with the derivatives that `rules` define.
+
+    Those inputs are the results of the user's function. The others are operands of the rules.
+    """
 
     rules: Rules = field(repr=False)
     count: int = field(repr=False)
@@ -64,10 +70,13 @@ class Custom(Marker, VjpOp):
 
     def batch_some(self, inputs: Values, batched: Sequence[bool], size: int) -> Any:
         count, flags = self.count, tuple(batched)
-        if (own := self.rules.map(inputs, flags, size)) is not None:
-            results = [Detach()(y) for y in own]
+        if (custom_results := self.rules.map(inputs, flags, size)) is not None:
+            results = [Detach()(y) for y in custom_results]
         else:
-            results = [y if m else repeat_in_front(y, size) for y, m in zip(inputs[:count], flags)]
+            results = [
+                y if is_batched else repeat_in_front(y, size)
+                for y, is_batched in zip(inputs[:count], flags)
+            ]
         rules = _Batched(self.rules, (True,) * count + flags[count:], size)
         return Custom(rules, count).emit(*results, *inputs[count:])
 
@@ -82,7 +91,11 @@ class Custom(Marker, VjpOp):
 
 @dataclass(frozen=True)
 class _Batched(Rules):
-    """`rules` for each example. A rule need not be linear, so shared inputs are summed last."""
+    """`rules`, batched over `size` examples.
+
+    A user's rule need not be linear in the cotangents. So it is applied to each example, and the
+    cotangents of unbatched inputs are summed over the batch only afterwards.
+    """
 
     rules: Rules
     batched: Flags
@@ -97,15 +110,19 @@ class _Batched(Rules):
             found = self.rules.vjp(groups[0], groups[1], groups[2], wanted)
             return unpick(pick(found, wanted), wanted)
 
-        found = self._for_each(rule, inputs, outputs, cotangents, (True,) * len(outputs))
-        return [c if c is None or m else reduce_sum(c, [0]) for c, m in zip(found, self.batched)]
+        found = self._emit_batched(rule, inputs, outputs, cotangents, (True,) * len(outputs))
+        return [
+            c if c is None or is_batched else reduce_sum(c, [0])
+            for c, is_batched in zip(found, self.batched)
+        ]
 
     def jvp(self, inputs: Values, outputs: Values, tangents: Tangents) -> Tangents:
-        return self._for_each(self.rules.jvp, inputs, outputs, tangents, self.batched)
+        return self._emit_batched(self.rules.jvp, inputs, outputs, tangents, self.batched)
 
-    def _for_each(
+    def _emit_batched(
         self, rule: Callable[..., Tangents], xs: Values, ys: Values, seeds: Tangents, flags: Flags
     ) -> Tangents:
+        """Emit `rule(xs, ys, seeds)` for the whole batch. `flags` says which seeds are batched."""
         given = [seed is not None for seed in seeds]
         operands = [*xs, *ys, *filter(None, seeds)]
         batched = (*self.batched, *[True] * len(ys), *pick(flags, given))
@@ -118,17 +135,23 @@ class _Batched(Rules):
             present.extend(y is not None for y in found)
             return list(filter(None, found))
 
-        types = [x.type.with_shape(x.shape[1:]) if m else x.type for x, m in zip(operands, batched)]
+        types = [
+            x.type.with_shape(x.shape[1:]) if is_batched else x.type
+            for x, is_batched in zip(operands, batched)
+        ]
         graph = batch_graph(build_flat(one_example, types), batched, self.size)
         return unpick(inline(graph, operands), present)
 
 
 @dataclass(frozen=True)
 class Refuse(Marker, p.Elementwise):
-    """A value that a rule of `function` reads, where that rule has no derivative."""
+    """An identity that raises when it is differentiated.
+
+    It wraps the inputs of a derivative rule of `function` that is not itself differentiable.
+    """
 
     function: str
-    is_marked: bool  # with `once_differentiable`
+    is_marked: bool  # whether the rule is decorated with `once_differentiable`
 
     @property
     def autograd_agrees(self) -> bool:
@@ -146,48 +169,63 @@ class Refuse(Marker, p.Elementwise):
 
 @dataclass(frozen=True)
 class Rule:
-    """A traced `backward` or `jvp`: `(*known values, *seeds) -> derivatives`.
+    """A traced `backward` or `jvp`, whose `graph` maps `(*primals, *seeds)` to derivatives.
 
-    It has seeds where `given` says, serves what `wanted` says, and returns those that are `found`.
+    The seeds are cotangents for a `backward`, and tangents for a `jvp`. `given` flags the seeds
+    that the graph takes, `wanted` the derivatives that it was traced for, and `found` those that it
+    returns.
     """
 
     graph: Graph
     given: Flags
     wanted: Flags
     found: Flags
-    # Where its known values stand among the node's inputs and outputs.
+    # The position of each primal in the node's `(*inputs, *outputs)`.
     slots: tuple[int, ...] = ()
 
     def __call__(self, values: Values, seeds: Tangents) -> Tangents:
-        known = [values[i] for i in self.slots]
-        types = self.graph.input_types[len(known) :]
+        primals = [values[i] for i in self.slots]
+        types = self.graph.input_types[len(primals) :]
         filled = [or_zeros(*pair) for pair in zip(pick(seeds, self.given), types)]
-        return unpick(inline(self.graph, [*known, *filled]), self.found)
+        return unpick(inline(self.graph, [*primals, *filled]), self.found)
 
     def transposed(self, values: Values, seeds: Tangents) -> Tangents:
-        """The rule is linear in its seeds, so its own pullback, anywhere, is its transpose."""
-        known, seeds = [values[i] for i in self.slots], pick(seeds, self.found)
+        """Emit the transpose of the rule, which turns a VJP into a JVP or the reverse.
+
+        The rule is linear in its seeds, so its transpose is its VJP at any seeds. Zeros are used.
+        """
+        primals, seeds = [values[i] for i in self.slots], pick(seeds, self.found)
         of = tuple(seed is not None for seed in seeds)
         if not any(of):
             return [None] * len(self.given)
-        wrt = (False,) * len(known) + (True,) * sum(self.given)
-        origin = [zeros(type) for type in self.graph.input_types[len(known) :]]
-        if (graph := _unhindered(self.graph, wrt)) is None:
-            rows = [self._by_rows(known, origin, i, seeds) for i in range(len(origin))]
+        wrt = (False,) * len(primals) + (True,) * sum(self.given)
+        zero_seeds = [zeros(type) for type in self.graph.input_types[len(primals) :]]
+        if (graph := _without_gradient_stops(self.graph, wrt)) is None:
+            rows = [
+                self._transpose_by_matrix(primals, zero_seeds, i, seeds)
+                for i in range(len(zero_seeds))
+            ]
             return unpick(rows, self.given)
-        twice = vjp_graph(graph, wrt, of)
-        twice = prune(twice, twice.outputs[len(of) :], effects=False)
-        return unpick(inline(twice, [*known, *origin, *filter(None, seeds)]), self.given)
+        transpose = vjp_graph(graph, wrt, of)
+        transpose = prune(transpose, transpose.outputs[len(of) :], effects=False)
+        return unpick(inline(transpose, [*primals, *zero_seeds, *filter(None, seeds)]), self.given)
 
-    def _by_rows(self, known: Values, origin: Values, at: int, seeds: Tangents) -> Value:
-        """One result of the transpose, from the rule's matrix. This asks only for its values."""
-        like = origin[at].type
+    def _transpose_by_matrix(
+        self, primals: Values, zero_seeds: Values, at: int, seeds: Tangents
+    ) -> Value:
+        """Emit result `at` of the transpose, by building the rule's matrix from basis vectors.
+
+        This only evaluates the rule, so it works for one that cannot be differentiated.
+        """
+        like = zero_seeds[at].type
         basis = reshape(Basis(like.size, like.dtype, like.device)(), (like.size, *like.shape))
-        batched = tuple(i == len(known) + at for i in range(len(self.graph.inputs)))
+        batched = tuple(i == len(primals) + at for i in range(len(self.graph.inputs)))
         graph = batch_graph(self.graph, batched, like.size)
 
-        def products(units: Value) -> Value:
-            blocks = inline(graph, [*known, *origin[:at], units, *origin[at + 1 :]])
+        def dot_with_seeds(basis_vectors: Value) -> Value:
+            blocks = inline(
+                graph, [*primals, *zero_seeds[:at], basis_vectors, *zero_seeds[at + 1 :]]
+            )
             sums = []
             for block, seed in zip(blocks, seeds):
                 if seed is not None:
@@ -197,15 +235,15 @@ class Rule:
             return reshape(functools.reduce(p.add, sums), like.shape)
 
         if not like.dtype.is_complex:
-            return products(basis)
-        return p.make_complex(products(basis), products(basis * 1j))
+            return dot_with_seeds(basis)
+        return p.make_complex(dot_with_seeds(basis), dot_with_seeds(basis * 1j))
 
 
 @memoised
-def _unhindered(graph: Graph, seeds: Flags) -> Graph | None:
-    """`graph` without the markers that would stop a derivative with respect to the seeds.
+def _without_gradient_stops(graph: Graph, seeds: Flags) -> Graph | None:
+    """Return `graph` without the markers that block derivatives with respect to the `seeds`.
 
-    None if the seeds pass through code that may not have that derivative.
+    Returns None if the seeds flow through an op that may have no such derivative.
     """
     graph = simplify(graph)
     linear = dependents(graph, seeds)
@@ -213,13 +251,16 @@ def _unhindered(graph: Graph, seeds: Flags) -> Graph | None:
         return None
 
     def rule(node: Node, operands: Values) -> Values:
-        is_hindrance = isinstance(node.op, Detach | Refuse | Overwrite) and node.inputs[0] in linear
-        return operands[:1] if is_hindrance else node.op.emit(*operands)
+        stops_gradient = (
+            isinstance(node.op, Detach | Refuse | Overwrite) and node.inputs[0] in linear
+        )
+        return operands[:1] if stops_gradient else node.op.emit(*operands)
 
     return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
 def _can_transpose(node: Node, linear: set[Value]) -> bool:
+    """Return whether the node has a VJP for those of its operands that are in `linear`."""
     op, inputs, outputs, _ = node
     wanted = [x in linear and x.type.is_differentiable for x in inputs]
     if not isinstance(op, Custom | Foreign) or not any(wanted):
@@ -237,7 +278,7 @@ def _can_transpose(node: Node, linear: set[Value]) -> bool:
 
 @memoised
 def non_differentiable(graph: Graph, function: str, is_marked: bool) -> Graph:
-    """`graph`, as a rule that has no derivative of its own."""
+    """Return `graph` with each input wrapped in `Refuse`, so that differentiating it raises."""
     plain = drop_markers(simplify(graph))
 
     def apply(*inputs: Value) -> list[Value]:

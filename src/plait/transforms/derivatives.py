@@ -1,4 +1,4 @@
-"""Forward mode, and reverse mode as its transpose."""
+"""Automatic differentiation: forward mode by JVP rules, and reverse mode by transposing them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,27 +13,35 @@ from plait.ops.slicing import Slice, concat, resized
 from plait.transforms.analysis import Flags, influences, partial_eval, pick, unpick
 from plait.transforms.simplify import build_flat, simplify
 
-Rule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
+# `rule(op, inputs, outputs, input tangents)` emits the output tangents.
+TangentRule = Callable[[Any, Sequence[Value], Sequence[Value], Sequence[Tangent]], Any]
 
 
 @memoised
 def jvp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
-    """`(*inputs, *tangents) -> (*outputs, *tangents)`, for the flagged inputs and outputs."""
+    """Return the graph of `(*inputs, *input tangents) -> (*outputs, *output tangents)`.
+
+    Only the `wrt` inputs and the `of` outputs have tangents.
+    """
     graph, count = simplify(graph), len(graph.inputs)
 
-    def push(*values: Value) -> list[Value]:
+    def jvp_fn(*values: Value) -> list[Value]:
         outputs, tangents = _propagate(graph, values[:count], unpick(values[count:], wrt), of, _jvp)
         return outputs + [or_zeros(t, y.type) for t, y in pick(zip(tangents, outputs), of)]
 
-    return build_flat(push, graph.input_types + pick(graph.input_types, wrt))
+    return build_flat(jvp_fn, graph.input_types + pick(graph.input_types, wrt))
 
 
 @memoised
 def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
-    """`(*inputs, *cotangents of outputs) -> (*outputs, *cotangents of inputs)`, as flagged."""
+    """Return the graph of `(*inputs, *output cotangents) -> (*outputs, *input cotangents)`.
+
+    Only the `wrt` inputs and the `of` outputs have cotangents. The primal nodes are emitted while a
+    second builder records the linearized function, which is then transposed.
+    """
     graph, count = simplify(graph), len(graph.inputs)
 
-    def pull(*values: Value) -> list[Value]:
+    def vjp_fn(*values: Value) -> list[Value]:
         linear = Builder()
         seeds = [linear.input(type) for type in pick(graph.input_types, wrt)]
 
@@ -46,36 +54,46 @@ def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
         cotangents = _transpose(linear, pick(tangents, of), values[count:])
         return outputs + [or_zeros(c, seed.type) for c, seed in zip(cotangents, seeds)]
 
-    return build_flat(pull, graph.input_types + pick(graph.output_types, of))
+    return build_flat(vjp_fn, graph.input_types + pick(graph.output_types, of))
 
 
 @memoised
 def split_jvp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
-    """`inputs -> (*outputs, *residuals)` and `(*tangents, *residuals) -> tangents`."""
-    late = (False,) * len(wrt) + (True,) * sum(wrt)
-    return partial_eval(jvp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(of))
+    """Partially evaluate the JVP with unknown tangents, as `jax.linearize` does.
+
+    Returns `inputs -> (*outputs, *residuals)` and `(*tangents, *residuals) -> tangents`.
+    """
+    unknown = (False,) * len(wrt) + (True,) * sum(wrt)
+    return partial_eval(jvp_graph(graph, wrt, of), unknown, (False,) * len(of) + (True,) * sum(of))
 
 
 @memoised
 def split_vjp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
-    """`inputs -> (*outputs, *residuals)` and `(*cotangents, *residuals) -> cotangents`."""
-    late = (False,) * len(wrt) + (True,) * sum(of)
-    return partial_eval(vjp_graph(graph, wrt, of), late, (False,) * len(of) + (True,) * sum(wrt))
+    """Partially evaluate the VJP with unknown cotangents, as `jax.vjp` does.
+
+    Returns `inputs -> (*outputs, *residuals)` and `(*cotangents, *residuals) -> cotangents`.
+    """
+    unknown = (False,) * len(wrt) + (True,) * sum(of)
+    return partial_eval(vjp_graph(graph, wrt, of), unknown, (False,) * len(of) + (True,) * sum(wrt))
 
 
 def _propagate(
-    graph: Graph, inputs: Sequence[Value], seeds: Sequence[Tangent], of: Flags, rule: Rule
+    graph: Graph, inputs: Sequence[Value], seeds: Sequence[Tangent], of: Flags, rule: TangentRule
 ) -> tuple[list[Value], list[Tangent]]:
-    """Emit `graph`, and apply `rule` to each node that lies between the seeds and the outputs."""
-    useful = influences(graph, of)
+    """Emit `graph`, and return its outputs and their tangents.
+
+    `seeds` are the inputs' tangents. `rule` is applied to each node on a path from a seed to an
+    `of` output.
+    """
+    relevant = influences(graph, of)
     tangents = {x: seed for x, seed in zip(graph.inputs, seeds) if x.type.is_differentiable}
 
     def differentiate(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         results = node.op.emit(*operands)
         incoming = [tangents.get(x) for x in node.inputs]
-        if any(incoming) and not useful.isdisjoint(node.outputs):
+        if any(incoming) and not relevant.isdisjoint(node.outputs):
             outgoing = as_sequence(rule(node.op, operands, results, incoming))
-            tangents.update((y, t) for y, t in zip(node.outputs, outgoing) if y in useful)
+            tangents.update((y, t) for y, t in zip(node.outputs, outgoing) if y in relevant)
         return results
 
     outputs = interpret(graph, inputs, differentiate)
@@ -83,28 +101,34 @@ def _propagate(
 
 
 def _jvp(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+    """Emit the output tangents of `op` by its JVP rule, or else by way of its VJP rule."""
     result = op.jvp(inputs, outputs, tangents)
     if result is not NotImplemented:
         return result
-    # The pullback is linear in its cotangents, so its own pullback, anywhere, is the JVP.
+    # The VJP is linear in its cotangents, so the VJP of the VJP is the JVP. It is the same for
+    # all cotangents, and is taken at zero.
     wanted = tuple(t is not None for t in tangents)
-    smooth = tuple(y.type.is_differentiable for y in outputs)
-    known, source = [*inputs, *outputs], current_builder().source
-    origin = [zeros(y.type) for y in pick(outputs, smooth)]
+    differentiable = tuple(y.type.is_differentiable for y in outputs)
+    primals, source = [*inputs, *outputs], current_builder().source
+    zero_cotangents = [zeros(y.type) for y in pick(outputs, differentiable)]
 
-    def pullback(*values: Value) -> list[Value]:
-        xs, ys = values[: len(inputs)], values[len(inputs) : len(known)]
+    def vjp_fn(*values: Value) -> list[Value]:
+        xs, ys = values[: len(inputs)], values[len(inputs) : len(primals)]
         current_builder().source = source
-        found = op.vjp(xs, ys, unpick(values[len(known) :], smooth), wanted)
+        found = op.vjp(xs, ys, unpick(values[len(primals) :], differentiable), wanted)
         return [or_zeros(c, x.type) for c, x in pick(zip(found, xs), wanted)]
 
-    backward = build_flat(pullback, [value.type for value in known + origin])
-    wrt = (False,) * len(known) + (True,) * len(origin)
-    twice = vjp_graph(backward, wrt, (True,) * sum(wanted))
-    return unpick(inline(twice, known + origin + pick(tangents, wanted))[sum(wanted) :], smooth)
+    backward = build_flat(vjp_fn, [value.type for value in primals + zero_cotangents])
+    wrt = (False,) * len(primals) + (True,) * len(zero_cotangents)
+    transposed = vjp_graph(backward, wrt, (True,) * sum(wanted))
+    return unpick(
+        inline(transposed, primals + zero_cotangents + pick(tangents, wanted))[sum(wanted) :],
+        differentiable,
+    )
 
 
 def _linearize(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+    """Emit the output tangents of `op` from ops that have transpose rules."""
     if not isinstance(op, VjpOp):
         return op.linearize(inputs, outputs, tangents)
     wanted = tuple(t is not None for t in tangents)
@@ -113,7 +137,11 @@ def _linearize(op: Any, inputs: Sequence[Value], outputs: Sequence[Value], tange
 
 @dataclass(frozen=True)
 class _Linearized(Primitive):
-    """The JVP of an op that has only a pullback. It exists to be transposed, and never runs."""
+    """The JVP of an op that has only a VJP rule. It is only ever transposed, and never runs.
+
+    Its operands are the op's inputs, its `results` outputs, and the tangents of the `wanted`
+    inputs.
+    """
 
     op: VjpOp
     wanted: Flags
@@ -143,7 +171,7 @@ def _transpose(
             coefficients.update(dict.fromkeys(node.outputs, node))
 
     def operand(x: Value) -> Any:
-        # A coefficient such as cos(x) is computed where it is used, so only x is held until then.
+        # A coefficient such as cos(x) is emitted at its use, so that only x stays live until then.
         if (node := coefficients.get(x)) is not None:
             return node.op.emit(*map(operand, node.inputs))[node.outputs.index(x)]
         return x.type if x in sums else x
@@ -153,42 +181,49 @@ def _transpose(
             sums[output].add(cotangent)
     for node in reversed(linear.nodes):
         builder.source = node.source
-        incoming = [sums[y].total() for y in node.outputs if y in sums]
+        incoming = [sums[y].emit_sum() for y in node.outputs if y in sums]
         if not any(incoming):
             continue
         if isinstance(node.op, Slice) and node.op.step == 1:
             sums[node.inputs[0]].add_window(node.op, *incoming)
             continue
         operands = [operand(x) for x in node.inputs]
-        for x, given, share in zip(
+        for x, given, contribution in zip(
             node.inputs, operands, node.op.transpose_rule(operands, incoming)
         ):
             if is_linear(given):
-                sums[x].add(share)
+                sums[x].add(contribution)
     builder.source = None
-    return [sums[x].total() for x in linear.inputs]
+    return [sums[x].emit_sum() for x in linear.inputs]
 
 
 class _Cotangent:
-    """A sum of shares. Shares of disjoint slices are joined, since padding each is quadratic."""
+    """Accumulates the contributions to one value's cotangent.
+
+    Those from disjoint slices are concatenated. Padding each to the full size and adding them would
+    take time quadratic in their number.
+    """
 
     def __init__(self, type: Type) -> None:
         self.type = type
-        self.whole: Tangent = None
+        self.unsliced: Tangent = None
         self.windows: dict[Slice, Any] = {}
 
-    def add(self, share: Tangent) -> None:
-        self.whole = add_all([self.whole, share])
+    def add(self, contribution: Tangent) -> None:
+        self.unsliced = add_all([self.unsliced, contribution])
 
-    def add_window(self, window: Slice, share: Tangent) -> None:
-        self.windows[window] = add_all([self.windows.get(window), share])
+    def add_window(self, window: Slice, contribution: Tangent) -> None:
+        """Add a contribution to the slice `window`."""
+        self.windows[window] = add_all([self.windows.get(window), contribution])
 
-    def total(self) -> Tangent:
+    def emit_sum(self) -> Tangent:
+        """Emit the sum of all contributions, or return None if there are none."""
         while self.windows:
             self.add(self._join_disjoint_windows())
-        return self.whole
+        return self.unsliced
 
     def _join_disjoint_windows(self) -> Value:
+        """Remove some disjoint slices from `windows`, and emit them as one full-size tensor."""
         dim = next(iter(self.windows)).dim
         chosen: list[Slice] = []
         for window in sorted((w for w in self.windows if w.dim == dim), key=lambda w: w.start):

@@ -1,4 +1,4 @@
-"""Large tensors in factored form, which can be scaled, summed and contracted without being formed.
+"""Large tensors in factored form, which can be scaled, summed and contracted unmaterialized.
 
 A per-example weight gradient is a sum of a few terms. Each is a product of two small tensors, or
 for an embedding a few rows scattered into a large table. `reordering` decides when to use them.
@@ -38,19 +38,19 @@ class Factor(NamedTuple):
 
 
 class _PairContraction(NamedTuple):
-    """The contraction of two factors, by their numbers. Its result gets the next number."""
+    """The contraction of the factors at two positions of a list. Its result is appended to it."""
 
     first: int
     second: int
     indices: list[EinsumIndex]  # of its result
-    work: int  # multiplications
+    multiplications: int  # multiplications
 
 
 class FactoredProduct(NamedTuple):
-    """An einsum that is not computed yet: the product of `factors`, summed over unlisted indices.
+    """An unevaluated einsum: the product of `factors`, summed over the indices not in `axes`.
 
-    `axes` lists the indices that each axis of the result runs through. A flattened axis has
-    several, and one of length 1 has none.
+    `axes` lists the indices of each axis of the result. A flattened axis has several, and an axis
+    of length 1 has none.
     """
 
     factors: list[Factor]
@@ -60,7 +60,7 @@ class FactoredProduct(NamedTuple):
     def of(
         operands: Sequence[tuple[Value, Sequence[int]]], result: Sequence[int]
     ) -> "FactoredProduct":
-        """The einsum of `operands`, which each come with a label for each axis."""
+        """Return the einsum of `operands`, which are pairs of a tensor and its axis labels."""
         lengths = {label: n for x, labels in operands for label, n in zip(labels, x.shape)}
         indices = {label: EinsumIndex(n) for label, n in lengths.items() if n != 1}
         return FactoredProduct(
@@ -87,17 +87,17 @@ class FactoredProduct(NamedTuple):
         return [dim for dim, axis in enumerate(self.axes) if axis and common.issuperset(axis)]
 
     @property
-    def work(self) -> int:
-        """How many multiplications `compute` takes."""
-        return sum(step.work for step in self._cheapest_order())
+    def multiplications(self) -> int:
+        """The number of multiplications that `compute` emits."""
+        return sum(step.multiplications for step in self._cheapest_order())
 
     def permuted(self, dims: Sequence[int], ndim: int) -> "FactoredProduct":
-        """The product with axis `i` moved to `dims[i]`. Any other axes have length 1."""
+        """Return the product with axis `i` moved to `dims[i]`. Any other axes have length 1."""
         moved = dict(zip(dims, self.axes))
         return self._replace(axes=[moved.get(dim, []) for dim in range(ndim)])
 
     def reshaped(self, shape: Shape) -> "FactoredProduct | None":
-        """The product with another shape, or None if that would split an index."""
+        """Return the product with another shape, or None if that would split an index."""
         rest, axes = iter(self.indices), []
         for length in shape:
             axis: list[EinsumIndex] = []
@@ -109,7 +109,10 @@ class FactoredProduct(NamedTuple):
         return self._replace(axes=axes)
 
     def scaled(self, op: p.Pointwise, scale: Value, dims: Sequence[int]) -> "FactoredProduct":
-        """`op(product, scale)` for `mul` or `div`. `scale` lies along `dims`, of `batch_dims`."""
+        """Return `op(self, scale)` for `mul` or `div`, by scaling the smallest factor.
+
+        The axes of `scale` correspond to `dims`, which must be among `batch_dims`.
+        """
         smallest, *others = sorted(self.factors, key=lambda factor: factor.value.type.size)
         x, indices = smallest.squeezed()
         scale, own = Factor(scale, [i for dim in dims for i in self.axes[dim]]).squeezed()
@@ -128,9 +131,12 @@ class FactoredProduct(NamedTuple):
         right: Sequence[int],
         result: Sequence[int],
     ) -> "FactoredProduct | None":
-        """The einsum with another product. None if they divide a common axis in different ways."""
+        """Return the unevaluated einsum `left, right -> result` of this product and `other`.
+
+        Returns None if they split a common axis into indices of different lengths.
+        """
         ours, theirs = dict(zip(left, self.axes)), dict(zip(right, other.axes))
-        # New names, since `other` may be this very product.
+        # `other` gets fresh indices, since it may be `self`.
         names = {i: EinsumIndex(i.length) for factor in other.factors for i in factor.indices}
         for label in ours.keys() & theirs.keys():
             if [i.length for i in ours[label]] != [i.length for i in theirs[label]]:
@@ -143,13 +149,13 @@ class FactoredProduct(NamedTuple):
     def batched_dot(self, other: "FactoredTerm") -> Value | None:
         """Emit the dot product with `other` for each position of `batch_dims`.
 
-        Returns None where forming the product is less work.
+        Returns None where materializing the product is less work.
         """
         if not isinstance(other, FactoredProduct):
             return None
         labels = range(len(self.axes))
         dot = self.contracted(labels, other, labels, self.batch_dims)
-        return dot.compute() if dot and dot.work <= self.work else None
+        return dot.compute() if dot and dot.multiplications <= self.multiplications else None
 
     def compute(self) -> Value:
         """Emit the product, contracting pairs of factors in the cheapest order."""
@@ -159,7 +165,10 @@ class FactoredProduct(NamedTuple):
         return reshape(factors[-1].value, self.shape)
 
     def _cheapest_order(self) -> list[_PairContraction]:
-        """Search all orders. There are at most four factors."""
+        """Return the contraction order with the fewest multiplications.
+
+        The search is exhaustive, since there are at most four factors.
+        """
 
         def orders(left: dict[int, Sequence[EinsumIndex]]) -> Iterator[list[_PairContraction]]:
             if len(left) == 1:
@@ -174,13 +183,13 @@ class FactoredProduct(NamedTuple):
                 )
 
         start = dict(enumerate(factor.indices for factor in self.factors))
-        return min(orders(start), key=lambda steps: sum(step.work for step in steps))
+        return min(orders(start), key=lambda steps: sum(step.multiplications for step in steps))
 
 
 class ScatteredRows(NamedTuple):
-    """A `ScatterAdd` by one index tensor that is not computed yet, with a table for each example.
+    """An unevaluated `ScatterAdd` of `rows` at `positions`, into one table for each example.
 
-    Its methods mean what those of `FactoredProduct` do.
+    Its methods have the same meaning as those of `FactoredProduct`.
     """
 
     op: ScatterAdd
@@ -208,7 +217,7 @@ class ScatteredRows(NamedTuple):
         batch = self.batch_dims
         if rows.type.size * others.shape[-2] > 4 * math.prod(self.op.shape):
             return None
-        # Two rows count only if they land on the same row of the table.
+        # A pair of rows contributes only if both are scattered to the same position.
         dots = contract(rows, [*batch, "i", "k"], others, [*batch, "j", "k"], [*batch, "i", "j"])
         i, j = len(batch), len(batch) + 1
         collide = p.eq(
@@ -217,7 +226,7 @@ class ScatteredRows(NamedTuple):
         return reduce_sum(p.keep_where(collide, dots), (i, j))
 
     def _as_matrix(self) -> tuple[Value, Value]:
-        """The rows as `(*batch, count, width)`, and their positions from the table's start."""
+        """Emit the rows as `(*batch, count, width)`, and their positions made non-negative."""
         rank = self.op.batch_rank
         shape = (*self.positions.shape[:rank], math.prod(self.positions.shape[rank:]))
         at = reshape(self.positions, shape)

@@ -1,4 +1,4 @@
-"""The last passes before a back end."""
+"""Passes that change a graph's inputs or outputs, to prepare it for a back end."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from plait.transforms.simplify import apply_graph_rewrites, build_flat
 
 
 def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
-    """`graph`, flat, with literals in place of the inputs at the keys of `numbers`."""
+    """Return `graph`, flat, with each input `i` in `numbers` replaced by that literal."""
     types = graph.input_types
 
     def apply(*inputs: Value) -> Sequence[Value]:
@@ -26,13 +26,18 @@ def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
 
 @memoised
 def with_outputs(graph: Graph, kept: Flags, effects: bool = True) -> Graph:
+    """Return `graph` pruned to the `kept` outputs.
+
+    Without `effects`, it also drops the effects that `prune_derivative` drops.
+    """
     return (prune if effects else prune_derivative)(graph, pick(graph.outputs, kept))
 
 
 def with_own_outputs(graph: Graph) -> Graph:
-    """Copy each output that would share memory with an input, a constant, another or itself.
+    """Return `graph` with a copy of each output that does not own its memory.
 
-    Simplification makes `x * 1` the same value as `x`, but a caller may write to either.
+    Such an output aliases an input, a constant or another output, or has overlapping elements.
+    Simplification makes `x * 1` the same value as `x`, but the caller may write to either.
     """
     producers = {y: node for node in graph.nodes for y in node.outputs}
     # A back end may keep a constant between calls, but a loop always fills new tensors.

@@ -1,4 +1,4 @@
-"""Jacobians: one mode of differentiation, mapped over a basis."""
+"""Jacobians, as a JVP or a VJP that is batched over the standard basis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import Composite, build_flat, simplify
 
-# A sweep for each leaf skips what the leaf does not reach, but repeats the graph for each.
-_MOST_SEPARATE_SWEEPS = 4
+# A separate pass for each seeded input or output skips the nodes that it does not reach, but adds
+# a copy of the graph. With more of them than this, they share one pass.
+_MAX_SEPARATE_PASSES = 4
 
 
 @dataclass(frozen=True)
 class Jacobian(Composite):
-    """The outputs of `body`, then a block for each output in `of` and each input in `wrt`.
+    """Returns the outputs of `body`, then a Jacobian block for each `of` output and `wrt` input.
 
-    Blocks come output by output, with shape `(*output.shape, *input.shape)`. The gradient is the
-    Jacobian of a scalar in `reverse` mode.
+    Blocks are ordered by output and then by input, with shape `(*output.shape, *input.shape)`. A
+    gradient is the Jacobian of a scalar in `reverse` mode. With `chunk`, at most that many basis
+    vectors are processed at a time.
     """
 
     body: Graph
@@ -47,17 +49,21 @@ class Jacobian(Composite):
     def expand(self, *inputs: Value) -> list[Value]:
         outputs = inline(simplify(self.body), inputs)
         seeded = [i for i, flag in enumerate(self.of if self.reverse else self.wrt) if flag]
-        is_joint = len(seeded) > _MOST_SEPARATE_SWEEPS and self.chunk is None
+        is_joint = len(seeded) > _MAX_SEPARATE_PASSES and self.chunk is None
         groups = [seeded] if is_joint else [[leaf] for leaf in seeded]
-        rows = [row for group in groups for row in self._sweep(group, inputs)]
+        rows = [row for group in groups for row in self._batch_over_basis(group, inputs)]
         if not self.reverse:
             rows = [[move_axis(part, 0, -1) for part in column] for column in zip(*rows)]
         types = self.result_types(inputs)[len(outputs) :]
         parts = [part for row in rows for part in row]
         return outputs + [reshape(part, type.shape) for part, type in zip(parts, types)]
 
-    def _sweep(self, leaves: list[int], inputs: Sequence[Value]) -> list[list[Value]]:
-        """For each of `leaves`, the derivatives that its elements seed, stacked along axis 0."""
+    def _batch_over_basis(self, leaves: list[int], inputs: Sequence[Value]) -> list[list[Value]]:
+        """Emit one JVP or VJP, batched over the basis vectors of `leaves`.
+
+        `leaves` are positions of inputs in forward mode, and of outputs in reverse mode. Returns
+        for each of them the list of derivatives, with its basis vectors along axis 0.
+        """
         flags = tuple(i in leaves for i in range(len(self.of if self.reverse else self.wrt)))
         if self.reverse:
             graph = vjp_graph(self.body, self.wrt, flags)
@@ -85,17 +91,17 @@ class Jacobian(Composite):
 
 
 def unit_vector(type: Type, position: Value) -> Value:
-    """Zeros, but for a 1 at the flat `position`."""
-    places = Iota(type.size, type.device)()
+    """Emit a one-hot tensor of `type`, with the 1 at `position` of the flattened tensor."""
+    indices = Iota(type.size, type.device)()
     return reshape(
-        cast(eq(places, broadcast_new_dims(position, places.shape, (0,))), type.dtype), type.shape
+        cast(eq(indices, broadcast_new_dims(position, indices.shape, (0,))), type.dtype), type.shape
     )
 
 
 def _seeded_by_index(graph: Graph) -> Graph:
-    """`graph` with its last input, a unit vector, made from the position of its 1.
+    """Return `graph` with its last input, a one-hot vector, replaced by the index of the 1.
 
-    A loop over positions then holds only its own chunk of the basis.
+    A loop over the indices then materializes only one chunk of the basis at a time.
     """
     *types, seed = graph.input_types
 

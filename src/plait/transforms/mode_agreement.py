@@ -1,4 +1,4 @@
-"""Where forward mode may stand in for reverse mode. The graphs are flat."""
+"""Checks on flat graphs for whether forward mode gives the same derivatives as reverse mode."""
 
 from collections.abc import Iterator
 
@@ -9,53 +9,58 @@ from plait.ops.opaque import ElementwiseAten
 from plait.transforms.analysis import Flags, dependents, influences, pick, with_gradient
 
 
-def one_sided_node(graph: Graph, wrt: Flags) -> Node | None:
-    """A node where the two modes may give different derivatives, at some order.
+def find_mode_mismatch(graph: Graph, wrt: Flags) -> Node | None:
+    """Return a node at which the two modes may give different derivatives of some order, or None.
 
-    `no_grad` stops only reverse mode, and a user's own rules need not be the true derivative.
+    `no_grad` stops only reverse mode, and a user's custom rule need not be the true derivative.
     """
     useful = influences(graph, [True] * len(graph.outputs))
-    for node in _varying_nodes(graph, wrt):
+    for node in _active_nodes(graph, wrt):
         op = node.op
-        if useful.isdisjoint(node.outputs):  # detached, as the forward of a Function is
+        if useful.isdisjoint(node.outputs):  # detached, like a Function's forward
             continue
         if not op.modes_agree:
             return node
         for body in op.subgraphs:
-            if nested := one_sided_node(body, (True,) * len(body.inputs)):
+            if nested := find_mode_mismatch(body, (True,) * len(body.inputs)):
                 return nested
     return None
 
 
 def suits_forward_mode(graph: Graph, wrt: Flags, of: Flags) -> bool:
-    """Whether the modes agree, and forward mode needs no formula that reverse mode does not."""
+    """Return whether forward mode can replace reverse mode for the flagged inputs and outputs.
+
+    The modes must agree, and forward mode must need no formula that reverse mode does not.
+    """
     graph = prune(graph, pick(graph.outputs, of), effects=False)
-    ops = [node.op for node in _varying_nodes(graph, wrt) if isinstance(node.op, VjpOp)]
-    return all(isinstance(op, ElementwiseAten) for op in ops) and not one_sided_node(graph, wrt)
+    ops = [node.op for node in _active_nodes(graph, wrt) if isinstance(node.op, VjpOp)]
+    return all(isinstance(op, ElementwiseAten) for op in ops) and not find_mode_mismatch(graph, wrt)
 
 
 def masked_roots(graph: Graph, wrt: Flags) -> set[Value]:
-    """Results whose slope may be infinite just where a mask has made their operand constant.
+    """Return the values whose derivative may be infinite where their operand is masked.
 
-    At `sqrt(relu(x))` forward mode multiplies 0 by inf, where reverse mode masks the inf.
+    In `sqrt(relu(x))` at `x < 0`, forward mode multiplies a zero tangent by inf and gets NaN, while
+    reverse mode masks the inf out. Roots, fractional powers and opaque elementwise ops count.
     """
-    varying = with_gradient(graph, wrt)
+    active = with_gradient(graph, wrt)
     masked: set[Value] = set()
     roots: set[Value] = set()
-    for op, inputs, outputs, _ in _varying_nodes(graph, wrt):
+    for op, inputs, outputs, _ in _active_nodes(graph, wrt):
         is_root = op.exponent % 1 if isinstance(op, p.Power) else op in (p.sqrt, p.tensor_power)
-        is_choice = op in (p.where, p.maximum, p.minimum)
+        is_select = op in (p.where, p.maximum, p.minimum)
         if not masked.isdisjoint(inputs):
             masked.update(outputs)
             if is_root or isinstance(op, ElementwiseAten):
                 roots.update(outputs)
-        elif op is p.relu or (is_choice and not varying.issuperset(inputs[-2:])):
+        elif op is p.relu or (is_select and not active.issuperset(inputs[-2:])):
             masked.update(outputs)
     return roots
 
 
-def _varying_nodes(graph: Graph, wrt: Flags) -> Iterator[Node]:
-    varying = dependents(graph, wrt)
+def _active_nodes(graph: Graph, wrt: Flags) -> Iterator[Node]:
+    """Yield the nodes that have a differentiable operand that depends on the `wrt` inputs."""
+    active = dependents(graph, wrt)
     for node in graph.nodes:
-        if any(x in varying and x.type.is_differentiable for x in node.inputs):
+        if any(x in active and x.type.is_differentiable for x in node.inputs):
             yield node

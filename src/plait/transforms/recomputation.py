@@ -1,8 +1,11 @@
-"""Choosing what a forward pass saves for the backward pass, and what that computes again.
+"""Rematerialization: which values the forward pass saves, and which the backward pass recomputes.
 
-Saving is a cut through the joint graph, between what is costly to compute and what the backward
-pass reads. The cheapest cut in bytes is a minimum cut (He and Yu, "Transcending runtime-memory
-tradeoffs in checkpointing by being fusion aware", MLSys 2023).
+The functions here take a flat `joint` graph that holds both passes. `is_cotangent` flags its
+cotangent inputs. Its first `results` outputs are the function's, and the rest are gradients.
+
+The saved values form a cut of that graph, between the values that are costly to compute and those
+that the backward pass reads. A minimum cut saves the fewest bytes (He and Yu, "Transcending
+runtime-memory tradeoffs in checkpointing by being fusion aware", MLSys 2023).
 """
 
 from collections.abc import Sequence
@@ -15,12 +18,12 @@ from plait.ops.pointwise import cast
 from plait.transforms.analysis import dependents, pick
 from plait.transforms.simplify import build_flat
 
-# So much arithmetic for each element of a result is quicker to redo than to write and read it.
+# Up to this many flops per element, recomputing a result is faster than storing and loading it.
 _CHEAP_FLOPS = 32
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether the backward pass may compute the node again, so that its results are not saved."""
+    """Return whether the backward pass may recompute the node rather than load its results."""
     flops = node.op.flops(*node.input_types)
     # ATen's convolution is slow however small its kernel is.
     if flops is None or node.op.has_effects or isinstance(node.op, Convolve):
@@ -32,13 +35,14 @@ def _is_cheap(node: Node) -> bool:
 def split_for_training(
     joint: Graph, is_cotangent: Sequence[bool], results: int
 ) -> tuple[Graph, Graph]:
-    """The forward and the backward pass, as from `split_at`, that save the least between them."""
+    """Return the forward and backward graphs, as `split_at` does, that save the least memory."""
     saved, gradients = cheapest_to_save(joint, is_cotangent, results), joint.outputs[results:]
     seeds = pick(joint.input_types, is_cotangent)
     is_loss = len(seeds) == 1 and seeds[0].size == 1 and seeds[0].dtype.is_floating_point
     if not is_loss or sum(y.type.size for y in gradients) >= sum(y.type.size for y in saved):
         return split_at(joint, is_cotangent, results, saved)
-    # The gradients of one number are known but for a factor, and here they are the least to save.
+    # The gradients of a scalar are proportional to its cotangent. Here they are smaller than the
+    # residuals, so the forward pass computes them for a cotangent of 1 and the backward scales.
     inputs = joint.input_types[:-1]
 
     def scale(*values: Value) -> list[Value]:
@@ -50,19 +54,17 @@ def split_for_training(
 
 
 def cheapest_to_save(joint: Graph, is_cotangent: Sequence[bool], results: int) -> list[Value]:
-    """The values of fewest bytes from which, with the inputs, the rest is cheap to get.
+    """Return the residuals of fewest bytes that leave only cheap nodes to be recomputed."""
+    import networkx  # the import takes a tenth of a second, and only training needs it
 
-    `joint` is flat. Its `is_cotangent` inputs are cotangents, and its outputs after `results` gradients.
-    """
-    import networkx  # it takes a tenth of a second, and only training needs it
-
-    waiting = dependents(joint, is_cotangent)
+    needs_cotangent = dependents(joint, is_cotangent)
     forward = {y for node in prune(joint, joint.outputs[:results]).nodes for y in node.outputs}
     network = networkx.DiGraph()
     network.add_nodes_from(["costly", "needed"])
-    # An edge with no capacity cannot be cut. Inputs are kept in any case, so they are left out.
+    # Cutting the edge from `y` to `(y, "saved")` saves `y`. The other edges have no capacity, which
+    # networkx takes as infinite. Inputs are kept in any case, so no edge leads to them.
     for node in prune(joint, joint.outputs[results:], effects=False).nodes:
-        if not waiting.isdisjoint(node.inputs):
+        if not needs_cotangent.isdisjoint(node.inputs):
             network.add_edges_from(((x, "saved"), "needed") for x in node.inputs if x in forward)
             continue
         for y in node.outputs:
@@ -79,7 +81,7 @@ def cheapest_to_save(joint: Graph, is_cotangent: Sequence[bool], results: int) -
 
 
 def all_residuals(joint: Graph, is_cotangent: Sequence[bool], results: int) -> list[Value]:
-    """Every value of the forward pass that the backward pass reads, so that nothing is redone."""
+    """Return every forward value that the backward pass reads, so that nothing is recomputed."""
     varying = dependents(joint, [not flag for flag in is_cotangent])
     nodes = prune(joint, joint.outputs[:results]).nodes
     forward = {y for node in nodes for y in node.outputs if y in varying and not node.op.is_view}
@@ -93,12 +95,15 @@ def all_residuals(joint: Graph, is_cotangent: Sequence[bool], results: int) -> l
 def split_at(
     joint: Graph, is_cotangent: Sequence[bool], results: int, saved: Sequence[Value]
 ) -> tuple[Graph, Graph]:
-    """`inputs -> (*results, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
+    """Split `joint` into a forward and a backward graph, given the values to save.
+
+    They map `inputs -> (*results, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`.
+    """
     inputs = pick(joint.inputs, [not flag for flag in is_cotangent])
-    waiting, kept = dependents(joint, is_cotangent), set(saved)
-    early = [node for node in joint.nodes if waiting.isdisjoint(node.inputs)]
-    forward = prune(Graph(inputs, early, [*joint.outputs[:results], *saved]))
-    # A node with several results may have one saved and another computed again.
+    needs_cotangent, kept = dependents(joint, is_cotangent), set(saved)
+    forward_nodes = [node for node in joint.nodes if needs_cotangent.isdisjoint(node.inputs)]
+    forward = prune(Graph(inputs, forward_nodes, [*joint.outputs[:results], *saved]))
+    # A node with several results may have one saved and another recomputed.
     nodes = [
         node._replace(outputs=tuple(Value(y.type) if y in kept else y for y in node.outputs))
         for node in joint.nodes

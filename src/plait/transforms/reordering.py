@@ -1,13 +1,13 @@
-"""Reordering sums and contractions, so that a large product is never formed.
+"""Reassociation of sums and contractions, so that a large product is never materialized.
 
-Per-example gradients `u ⊗ v` are such products. Three things can be had from the factors alone:
+Per-example gradients `u ⊗ v` are such products. Three results can be computed from the factors:
 
 - a weighted sum over the batch, which is one matrix product;
 - the squared norms `(u · u) (v · v)`, which is Goodfellow's trick (arXiv:1510.01799);
 - the Gram matrix `(u uᵀ) * (v vᵀ)`, as in neural tangent kernels and stochastic reconfiguration.
 
-The pass keeps the factored form of each large value, and rewrites the nodes that reduce one. If
-nothing else reads the large value, it is dead code.
+The pass tracks the factored form of each large value, and rewrites the nodes that reduce one. If
+nothing else reads the large value, it is removed as dead code.
 """
 
 import itertools
@@ -26,10 +26,10 @@ from plait.transforms.rewrites.matching import made_by, unbroadcast
 from plait.transforms.simplify import Simplifier
 
 # The fewest elements in a value that is worth factoring for a Gram matrix, and for a sum.
-_SMALLEST_FOR_GRAM, _SMALLEST_FOR_SUM = 1 << 16, 1 << 18
-_LEAST_GROWTH = 2  # a product has at least this many times the elements of its factors
-_LEAST_GAIN = 4  # in arithmetic, for a Gram matrix
-_MOST_TERMS = 4
+_MIN_GRAM_SIZE, _MIN_SUM_SIZE = 1 << 16, 1 << 18
+_MIN_GROWTH = 2  # the least ratio of a product's size to that of its factors
+_MIN_GAIN = 4  # the least factor by which a factored Gram matrix must cut multiplications
+_MAX_TERMS = 4  # in one factored sum
 
 
 def reorder_sums(graph: Graph) -> Graph:
@@ -41,29 +41,35 @@ def reorder_sums(graph: Graph) -> Graph:
         with _Reordering(kept) as builder:
             inputs = list(map(builder.input, graph.input_types))
             reordered = builder.finish(interpret(graph, inputs, builder.reorder))
-        # Once a product is formed for any reason, summing it is cheaper than summing its factors.
-        formed = {y for node in reordered.nodes for y in node.outputs}
-        futile = {y for y, avoided in builder.avoided.items() if not formed.isdisjoint(avoided)}
-        if not futile:
+        # If another node still reads a product, summing it is cheaper than summing its factors.
+        # Exclude such sums, and run the pass again.
+        materialized = {y for node in reordered.nodes for y in node.outputs}
+        unprofitable = {
+            y for y, avoided in builder.avoided.items() if not materialized.isdisjoint(avoided)
+        }
+        if not unprofitable:
             return reordered if builder.avoided else graph
-        kept |= futile
+        kept |= unprofitable
 
 
 def _may_be_gram(node: Node) -> bool:
-    """Unless both operands are large, their contraction takes no longer than forming one."""
+    """Return whether the node is a contraction that is large enough to compute from factors.
+
+    Unless both operands are large, contracting them takes no longer than materializing one.
+    """
     op, types = node.op, node.input_types
     if not isinstance(op, Contract) or not types[0].is_differentiable:
         return False
     sizes = sorted(x.size for x in types)
-    return sizes[0] >= _SMALLEST_FOR_GRAM and _multiplications(node) >= _LEAST_GAIN * sizes[1]
+    return sizes[0] >= _MIN_GRAM_SIZE and _multiplications(node) >= _MIN_GAIN * sizes[1]
 
 
 def _may_be_sum(node: Node) -> bool:
-    return isinstance(node.op, Sum | Contract) and any(map(_is_worth_avoiding, node.inputs))
+    return isinstance(node.op, Sum | Contract) and any(map(_is_worth_factoring, node.inputs))
 
 
-def _is_worth_avoiding(x: Value) -> bool:
-    return x.type.size >= _SMALLEST_FOR_SUM and x.dtype.is_floating_point
+def _is_worth_factoring(x: Value) -> bool:
+    return x.type.size >= _MIN_SUM_SIZE and x.dtype.is_floating_point
 
 
 def _multiplications(node: Node) -> int:
@@ -71,7 +77,10 @@ def _multiplications(node: Node) -> int:
 
 
 class _FactoredSum(NamedTuple):
-    """A value as a sum of terms, and the large values that lie between them and it."""
+    """A value as a sum of factored `terms`.
+
+    `values` holds that value and the large intermediates that it is computed from.
+    """
 
     terms: Sequence[Any]  # of FactoredTerm
     values: frozenset[Value] = frozenset()
@@ -99,16 +108,17 @@ class _FactoredSum(NamedTuple):
 
 
 class _Reordering(Simplifier):
-    """A builder that knows the factored form of the large values that it emits.
+    """A builder that tracks the factored form of the large values that it emits.
 
-    The sums whose results in the old graph are `kept` stay as they are.
+    It does not rewrite the sums whose results in the old graph are in `kept`.
     """
 
     def __init__(self, kept: set[Value]) -> None:
         super().__init__()
         self.kept = kept
         self.factored: dict[Value, _FactoredSum] = {}
-        # For the old result of each rewritten node, the new values that must die for it to pay.
+        # Maps the old result of each rewritten node to values of the new graph. The rewrite saves
+        # work only if all of those become dead code.
         self.avoided: dict[Value, frozenset[Value]] = {}
 
     def reorder(self, old: Node, operands: tuple[Value, ...]) -> Sequence[Value]:
@@ -125,15 +135,15 @@ class _Reordering(Simplifier):
     def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         outputs = super()._emit_new(op, inputs)
         for y in outputs:
-            is_due = y.type.size >= _SMALLEST_FOR_GRAM and y not in self.factored
-            if is_due and y in self.producers and (found := self._factor(self.producers[y])):
+            is_candidate = y.type.size >= _MIN_GRAM_SIZE and y not in self.factored
+            if is_candidate and y in self.producers and (found := self._factor(self.producers[y])):
                 self.factored[y] = found._replace(values=found.values | {y})
         return outputs
 
     def _factor(self, node: Node) -> _FactoredSum | None:
         """Return the factored form of a node's result, if it has one."""
         op, inputs, y = node.op, node.inputs, node.outputs[0]
-        if (term := _single_term(node)) and _LEAST_GROWTH * term.stored_size <= y.type.size:
+        if (term := _single_term(node)) and _MIN_GROWTH * term.stored_size <= y.type.size:
             return _FactoredSum([term])
         if not inputs:
             return None
@@ -142,7 +152,7 @@ class _Reordering(Simplifier):
             terms = [*first.terms, *last.terms]
             return (
                 _FactoredSum(terms, first.values | last.values)
-                if len(terms) <= _MOST_TERMS
+                if len(terms) <= _MAX_TERMS
                 else None
             )
         if (op is p.mul or op is p.div) and first and not last:
@@ -158,7 +168,10 @@ class _Reordering(Simplifier):
         return None
 
     def _sum(self, node: Node) -> tuple[Value, frozenset[Value]] | None:
-        """Emit a sum, a weighted sum or a norm from factors. Also return the values it avoids."""
+        """Emit a sum, a weighted sum or a norm from factors, or return None.
+
+        Returns the result, and the large values that it does not need to read.
+        """
         op, inputs = node.op, node.inputs
         if isinstance(op, Sum):
             if x := self.factored.get(inputs[0]):
@@ -169,13 +182,15 @@ class _Reordering(Simplifier):
             if a and b and (result := _batched_dot(a, b, inputs[0].shape, op.dims)):
                 return result, a.values | b.values
             return None
-        for (value, labels), (weights, own) in itertools.permutations(
+        for (value, labels), (weights, weight_labels) in itertools.permutations(
             zip(inputs, (op.left, op.right))
         ):
-            if (x := self.factored.get(value)) and set(own) == set(op.summed):
-                dims = [labels.index(label) for label in own]
+            if (x := self.factored.get(value)) and set(weight_labels) == set(op.summed):
+                dims = [labels.index(label) for label in weight_labels]
                 if (x := x.scaled(p.mul, weights, dims)) and (result := x.summed(dims)):
-                    order = [op.result.index(label) for label in labels if label not in own]
+                    order = [
+                        op.result.index(label) for label in labels if label not in weight_labels
+                    ]
                     return broadcast_in_dim(result, node.outputs[0].shape, order), x.values
         return None
 
@@ -184,7 +199,7 @@ class _Reordering(Simplifier):
         if not _may_be_gram(node):
             return None
         op, (a, b) = node.op, node.inputs
-        # The gradients of several weights are flattened and concatenated, so go piece by piece.
+        # The gradients of several weights are flattened and concatenated, so split them again.
         for label in op.summed:
             dims = op.left.index(label), op.right.index(label)
             if lengths := _lengths_of_pieces(a, dims[0]):
@@ -203,7 +218,9 @@ class _Reordering(Simplifier):
         if not (a and b and a.has_only_products and b.has_only_products):
             return None
         terms = [s.contracted(op.left, t, op.right, op.result) for s in a.terms for t in b.terms]
-        if not all(terms) or _LEAST_GAIN * sum(t.work for t in terms) > _multiplications(node):
+        if not all(terms) or _MIN_GAIN * sum(t.multiplications for t in terms) > _multiplications(
+            node
+        ):
             return None
         return p.add_all(term.compute() for term in terms)
 
@@ -217,7 +234,7 @@ def _single_term(node: Node) -> FactoredTerm | None:
         return FactoredProduct.of(list(zip(inputs, (op.left, op.right))), op.result)
     if op is p.mul:
         term = FactoredProduct.of(list(map(unbroadcast, inputs)), range(y.ndim))
-        return term if term.shape == y.shape else None  # or else both repeat along some axis
+        return term if term.shape == y.shape else None  # both are broadcast along some axis
     return None
 
 
@@ -241,6 +258,6 @@ def _batched_dot(
     parts = [s.batched_dot(t) for s in a.terms for t in b.terms]
     if not all(parts) or (result := p.add_all(parts)) is None:
         return None
-    if a is b:  # where terms cancel, rounding could give a norm a negative square
+    if a is b:  # where terms cancel, rounding could make a squared norm negative
         result = p.relu(result)
     return reduce_sum(result, [batch.index(dim) for dim in dims if dim in batch])

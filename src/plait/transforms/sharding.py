@@ -1,4 +1,4 @@
-"""Mapping a graph with the examples divided among the ranks of a process group."""
+"""A `vmap` whose batch is sharded over the ranks of a process group."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from plait.ops.base import Backend
 from plait.ops.collectives import Ranks, packed
 from plait.ops.layout import reduce_sum
 from plait.transforms.analysis import Flags, pick
-from plait.transforms.batching import Loop, batch_graph, in_loop, stacked
+from plait.transforms.batching import Loop, batch_graph, emit_loop, stacked
 from plait.transforms.simplify import build_flat, simplify
 
 
@@ -22,29 +22,33 @@ def sharded_graph(
     graph: Graph,
     batched: Flags,
     size: int,
-    shared: Flags,
+    unbatched_outputs: Flags,
     chunk: int | None,
     ranks: Ranks,
     summed: int,
 ) -> Graph:
-    """Like `batch_graph`. The first `summed` outputs are added up over the examples."""
+    """Like `batch_graph`, but each of the `ranks` computes one shard of the batch.
+
+    The first `summed` outputs are summed over the batch.
+    """
     graph = simplify(graph)
-    sums = tuple(i < summed for i, flag in enumerate(shared) if not flag)
+    sums = tuple(i < summed for i, flag in enumerate(unbatched_outputs) if not flag)
 
     def loop(body: Graph, flags: Flags) -> Loop:
         return Sharded(body, flags, sums, size, min(chunk or size, size), ranks)
 
     def apply(*inputs: Value) -> list[Value]:
-        return in_loop(graph, inputs, batched, shared, loop)
+        return emit_loop(graph, inputs, batched, unbatched_outputs, loop)
 
     return build_flat(apply, stacked(graph.input_types, batched, size))
 
 
 @dataclass(frozen=True)
 class Sharded(Loop):
-    """A loop of which each rank runs one stretch. All ranks have all its inputs and outputs.
+    """A `Loop` in which each rank runs one contiguous shard of the batch.
 
-    So every rank holds the same graph, and passes cannot make the ranks' collectives differ.
+    Inputs and outputs are replicated on all ranks. Every rank therefore holds the same graph, and
+    no pass can make the ranks issue different collectives.
     """
 
     ranks: Ranks
@@ -54,14 +58,14 @@ class Sharded(Loop):
         ends = [-(-self.size * i // ranks.count) for i in range(ranks.count + 1)]
         lengths = [stop - start for start, stop in pairwise(ends)]
         rows, length = slice(ends[ranks.own], ends[ranks.own + 1]), lengths[ranks.own]
-        step = backend(self._stretch(length)) if length else None
+        step = backend(self._shard_graph(length)) if length else None
         types = stacked(self.body.output_types, self._is_stacked, self.size)
         plan = "maps to " + ", ".join(f"{type.dtype}{list(type.shape)}" for type in types)
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            own = [x[rows] if batched else x for x, batched in zip(inputs, self.batched)]
+            shard = [x[rows] if batched else x for x, batched in zip(inputs, self.batched)]
             try:
-                parts = step(*own) if step else self._nothing()
+                parts = step(*shard) if step else self._empty_results()
             except Exception as error:
                 ranks.announce(error)
                 raise
@@ -76,8 +80,11 @@ class Sharded(Loop):
 
         return run
 
-    def _stretch(self, length: int) -> Graph:
-        """The loop over `length` examples. Its sums are in the graph, where they can be fused."""
+    def _shard_graph(self, length: int) -> Graph:
+        """Return the graph for a shard of `length` examples.
+
+        The sums over the shard are part of the graph, so that a back end can fuse them.
+        """
 
         def apply(*inputs: Value) -> Sequence[Value]:
             if self.chunk < length:
@@ -87,7 +94,8 @@ class Sharded(Loop):
 
         return build_flat(apply, stacked(self.body.input_types, self.batched, length))
 
-    def _nothing(self) -> list[Tensor]:
+    def _empty_results(self) -> list[Tensor]:
+        """Return the results of an empty shard: empty stacks, and zeros for the sums."""
         types = stacked(self.body.output_types, self._is_stacked, 0)
         return [torch.zeros(type.shape, dtype=type.dtype, device=type.device) for type in types]
 

@@ -1,4 +1,4 @@
-"""Flattening a graph to primitives, and simplifying it on the way."""
+"""Expansion of composite ops, peephole rewrites and common subexpression elimination."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ GraphPass = Callable[[Graph], Graph]
 
 
 class Composite(Op):
-    """An op that is defined by other ops. Only traced graphs hold one; passes see its expansion."""
+    """An op that is defined by other ops.
+
+    It occurs only in traced graphs. `simplify` expands it, so most passes never meet one.
+    """
 
     def expand(self, *inputs: Any, **_: Any) -> Any:
         """Emit the op's definition, and return its results."""
@@ -25,16 +28,19 @@ class Composite(Op):
 
     @property
     def graph_rewrites(self) -> tuple[GraphPass, ...]:
-        """Passes to run on the graph around this op before it is expanded.
+        """The passes to run on the enclosing graph before this op is expanded.
 
-        They see the op whole, with all its users, and may replace it by one that computes less.
+        They see the unexpanded op and all its users, so they can replace it by a cheaper op.
         """
         return ()
 
 
 @dataclass(frozen=True, eq=False)
 class Call(Composite):
-    """A nested graph. Calls compare by identity, which is quick; `call_of` makes equal ones one."""
+    """A call of the graph `body`.
+
+    Calls compare by identity, which is fast. `call_of` interns them, so equal bodies give one op.
+    """
 
     body: Graph
 
@@ -55,18 +61,22 @@ class Call(Composite):
 
 @dataclass(frozen=True)
 class ProgramCall(Call):
-    """Compared by structure, since `call_of` would keep thousands of whole programs alive."""
+    """A call of a whole program. It compares by structure.
+
+    Interning it with `call_of` would keep thousands of large graphs alive.
+    """
 
 
 @lru_cache(maxsize=8192)
 def call_of(body: Graph) -> Call:
+    """Return the interned `Call` of `body`."""
     return Call(body)
 
 
 class Simplifier(Builder):
-    """A builder that expands composites, applies the rewrites, and computes each value once.
+    """A builder that expands composites, applies rewrites and reuses common subexpressions.
 
-    Nested derivatives repeat most of the primal program, so every pass builds in one of these.
+    Nested derivatives repeat most of the primal program, so every pass builds its graph with one.
     """
 
     def __init__(self) -> None:
@@ -93,7 +103,9 @@ class Simplifier(Builder):
         return outputs
 
 
-class _Unmarking(Simplifier):
+class _MarkerRemover(Simplifier):
+    """A simplifier that replaces each `Marker` by the inputs that it passes through."""
+
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         if isinstance(op, Marker):
             return inputs[: len(op.result_types(inputs))]
@@ -107,12 +119,13 @@ def build_flat(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Gra
 
 
 def _graph_rewrites(graph: Graph) -> tuple[GraphPass, ...]:
+    """Return the passes that the graph's composites request, each once."""
     composites = [node.op for node in graph.nodes if isinstance(node.op, Composite)]
     return tuple(dict.fromkeys(each for op in composites for each in op.graph_rewrites))
 
 
 def apply_graph_rewrites(graph: Graph) -> Graph:
-    """Return the same function, after the passes that its composites ask for."""
+    """Return an equivalent graph, after running the `graph_rewrites` of its composites."""
     for graph_rewrite in _graph_rewrites(graph):
         graph = graph_rewrite(graph)
     return graph
@@ -120,7 +133,7 @@ def apply_graph_rewrites(graph: Graph) -> Graph:
 
 @memoised
 def simplify(graph: Graph) -> Graph:
-    """The same function, with the same derivatives, as simplified primitives."""
+    """Return a flat, simplified graph with the same values and the same derivatives."""
     return build_flat(
         lambda *inputs: inline(apply_graph_rewrites(graph), inputs), graph.input_types
     )
@@ -128,5 +141,5 @@ def simplify(graph: Graph) -> Graph:
 
 @memoised
 def drop_markers(graph: Graph) -> Graph:
-    """A flat graph with the same values, for code that will not be differentiated."""
-    return rebuilt(graph, _Unmarking())
+    """Return a flat graph without markers such as `Detach`. It keeps values, not derivatives."""
+    return rebuilt(graph, _MarkerRemover())

@@ -16,7 +16,7 @@ from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
 from plait.transforms.laplacian.forward import forward_laplacian
-from plait.transforms.mode_agreement import masked_roots, one_sided_node
+from plait.transforms.mode_agreement import find_mode_mismatch, masked_roots
 from plait.transforms.simplify import Composite, build_flat, simplify
 
 
@@ -40,7 +40,7 @@ class Laplacian(Composite):
     def expand(self, *inputs: Value) -> list[Value]:
         body = simplify(self.body)
         chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
-        if node := next(filter(None, (one_sided_node(y, self.wrt) for y in chosen)), None):
+        if node := next(filter(None, (find_mode_mismatch(y, self.wrt) for y in chosen)), None):
             _warn_of_hessian(node.op, node.source)
             found = [self._in_reverse(graph, inputs) for graph in chosen]
         elif self.chunk is not None and masked_roots(body, self.wrt):

@@ -14,7 +14,7 @@ from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import Broadcast, Sum
 from plait.ops.markers import NoGrad
-from plait.transforms.analysis import dependents, evaluated
+from plait.transforms.analysis import dependents, evaluate_constant
 
 
 def reads_only_trace(graph: Graph, hessians: Value, size: int, window: slice) -> bool:
@@ -96,4 +96,4 @@ class _Probe:
         return dependents(self._graph, [True] * len(self._graph.inputs))
 
     def _constant(self, x: Value) -> Tensor | None:
-        return None if x in self._unknown else evaluated(self._graph, x, {})
+        return None if x in self._unknown else evaluate_constant(self._graph, x, {})

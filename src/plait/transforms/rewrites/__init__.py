@@ -1,7 +1,8 @@
-"""Local rewrites, tried on each node as it is built. They keep values and derivatives.
+"""Peephole rewrites, tried on each node as it is emitted. They keep values and derivatives.
 
-They aim at one normal form: a broadcast stands as late as it can, so that nothing is computed
-once for each repeat, and a structural zero is never computed with.
+They lead to one canonical form. Broadcasts are sunk as far towards the outputs as possible, so that
+no op computes the same element many times. Structural zeros (the `Zero` op, which is JAX's symbolic
+zero) are propagated and never computed with.
 """
 
 from plait.transforms.rewrites import arithmetic, contraction, layout

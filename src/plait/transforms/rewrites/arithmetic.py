@@ -1,4 +1,4 @@
-"""Rewrites of elementwise ops, and the spread of structural zeros."""
+"""Rewrites of elementwise ops, and the propagation of structural zeros."""
 
 from typing import Any
 
@@ -21,9 +21,9 @@ from plait.transforms.rewrites.matching import (
 
 @rewrites(Primitive, after=[Zero, Broadcast])
 def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
-    """An op that is linear in a group of structural zeros gives structural zeros."""
+    """Replace an op by structural zeros if it is linear in operands that all are such zeros."""
     zero = list(map(is_zero, inputs))
-    if not any(zero) or isinstance(op, Broadcast):  # that is how zeros are spelled
+    if not any(zero) or isinstance(op, Broadcast):  # `zeros` itself emits a broadcast of `Zero`
         return None
     # These two are not linear, but they too map zero to zero.
     groups = ((0,),) if isinstance(op, Detach | p.Cast) else op.linear_in(*[x.type for x in inputs])
@@ -35,6 +35,7 @@ def absorb_zeros(op: Primitive, *inputs: Value) -> Value | None:
 
 @rewrites(p.Pointwise, after=[Zero, Literal, Broadcast, p.neg, p.conjugate])
 def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
+    """Apply algebraic identities such as `x + 0 = x`, `x * 1 = x` and `-(-x) = x`."""
     a, b = inputs[0], inputs[-1]
     if op is p.add or op is p.sub:
         if is_zero(b) or (number_in(b) == 0 and not is_zero(a)):
@@ -59,12 +60,14 @@ def apply_identities(op: p.Pointwise, *inputs: Value) -> Value | None:
 
 @rewrites(Detach)
 def detach_once(op: Detach, x: Value) -> Value | None:
+    """Drop a `Detach` of a value that is already detached, or is not differentiable."""
     inner = made_by(x, type(op))
     return x if not x.type.is_differentiable or (inner and inner.op == op) else None
 
 
 @rewrites(p.Elementwise, after=[Zero, Literal])
 def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
+    """Constant-fold an elementwise op on CPU scalars."""
     nodes = [made_by(x, Literal) or made_by(x, Zero) for x in inputs]
     if not all(nodes):
         return None
@@ -74,37 +77,43 @@ def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
     try:
         with _torch.pristine_dispatcher():  # or an outer trace would record this, and guard it
             return full(result, op.run(*[node.op.run() for node in nodes if node]).item())
-    except RuntimeError:  # such as an integer division by zero, which the run will report
+    except RuntimeError:  # such as an integer division by zero, which must raise at run time
         return None
 
 
 @rewrites(p.Elementwise, after=[Broadcast])
 def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
+    """Rewrite `op(broadcast(x), ...)` as `broadcast(op(x, ...))`."""
     if not all(made_by(x, Broadcast) for x in inputs):
         return None
     shape = inputs[0].shape
-    cores = [unbroadcast(x) for x in inputs]
-    used = sorted({d for _, dims in cores for d in dims})
-    # An operand that has all the axes in use sets their order, so it needs no permuting.
-    order = next((dims for _, dims in cores if len(dims) == len(used)), None)
+    bases = [unbroadcast(x) for x in inputs]
+    used = sorted({d for _, dims in bases for d in dims})
+    # If one operand has all the `used` axes, take their order from it, so that it is not permuted.
+    order = next((dims for _, dims in bases if len(dims) == len(used)), None)
     if order is None and len(used) == len(shape):
         return None
     order = tuple(used) if order is None else order
     small = [shape[d] for d in order]
-    results = op.emit(*[broadcast_in_dim(x, small, map(order.index, dims)) for x, dims in cores])
+    results = op.emit(*[broadcast_in_dim(x, small, map(order.index, dims)) for x, dims in bases])
     return [broadcast_in_dim(result, shape, order) for result in results]
 
 
 @rewrites(p.Elementwise, after=[Reshape])
 def compute_before_merge(op: p.Elementwise, *inputs: Value) -> Any:
-    """Keep axes apart where PyTorch flattened them, as `linear` does around its bias."""
+    """Rewrite `op(reshape(x), ...)` as `reshape(op(x, ...))` if the reshape merges axes.
+
+    PyTorch flattens axes in this way, for example around the bias of `linear`.
+    """
     merge = next((node for x in inputs if (node := made_by(x, Reshape))), None)
     if merge is None or not (merged := merged_axes(merge)):
         return None
-    apart = merge.inputs[0].shape
+    unmerged_shape = merge.inputs[0].shape
     for x in inputs:
         other = made_by(x, Reshape)
         is_constant_along = other is None and merged.keys().isdisjoint(unbroadcast(x)[1])
-        if not is_constant_along and not (other and other.inputs[0].shape == apart):
+        if not is_constant_along and not (other and other.inputs[0].shape == unmerged_shape):
             return None
-    return [reshape(y, inputs[0].shape) for y in op.emit(*[reshape(x, apart) for x in inputs])]
+    return [
+        reshape(y, inputs[0].shape) for y in op.emit(*[reshape(x, unmerged_shape) for x in inputs])
+    ]

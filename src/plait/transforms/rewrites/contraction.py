@@ -1,4 +1,4 @@
-"""Rewrites that give each product its true operands, free of repeats and of flattened axes."""
+"""Rewrites of contractions, which remove broadcasts and flattened axes from their operands."""
 
 from typing import Any
 
@@ -16,21 +16,24 @@ from plait.transforms.rewrites.matching import (
     unbroadcast,
 )
 
-# Each piece of a split product costs a pass over the result, which so many saved terms repay.
-_SAVED_FOR_EACH_PIECE = 4
+# Splitting a contraction costs one pass over the result for each piece. It pays if broadcast pieces
+# cover at least this many positions of the contracted axis for each piece.
+_MIN_SAVED_PER_PIECE = 4
 
 
 def _arranged(x: Value, labels: Any, target: Any, lengths: dict[int, int]) -> Value:
-    """`x`, whose axes are `labels`, with the axes `target`."""
+    """Emit `x`, whose axes have `labels`, permuted and broadcast to the labels `target`."""
     return broadcast_in_dim(x, [lengths[label] for label in target], map(target.index, labels))
 
 
 def _sides(op: Contract, a: Value, b: Value) -> list[tuple[Value, Any, Value, Any]]:
+    """Return `(operand, labels, other operand, other labels)` for each of the two operands."""
     return [(a, op.left, b, op.right), (b, op.right, a, op.left)]
 
 
 @rewrites(Contract)
 def multiply_when_nothing_is_summed(op: Contract, a: Value, b: Value) -> Value | None:
+    """Rewrite a contraction with no contracted axis as an elementwise product."""
     if op.summed:
         return None
     lengths = op.lengths(a.shape, b.shape)
@@ -39,6 +42,7 @@ def multiply_when_nothing_is_summed(op: Contract, a: Value, b: Value) -> Value |
 
 @rewrites(Contract)
 def drop_unit_labels(op: Contract, a: Value, b: Value) -> Value | None:
+    """Contract without the axes of length 1, and add them back to the result."""
     lengths = op.lengths(a.shape, b.shape)
     if 1 not in lengths.values():
         return None
@@ -52,33 +56,38 @@ def drop_unit_labels(op: Contract, a: Value, b: Value) -> Value | None:
 
 @rewrites(Contract)
 def contract_before_broadcast(op: Contract, a: Value, b: Value) -> Value | None:
+    """Move the broadcast of an operand to the result."""
     lengths = op.lengths(a.shape, b.shape)
     for x, labels, other, other_labels in _sides(op, a, b):
-        core, dims = unbroadcast(x)
-        if core is x:
+        base, dims = unbroadcast(x)
+        if base is x:
             continue
-        own = [labels[d] for d in dims]
-        repeated_terms = [label for label in op.summed if label not in own]
-        if repeated_terms and number_in(core) is not None:
-            other = reduce_sum(other, map(other_labels.index, repeated_terms))
-            other_labels = [label for label in other_labels if label not in repeated_terms]
-        elif repeated_terms:
-            # Taking a factor out of a sum would turn inf - inf into inf, so these repeats stay.
-            if len(own) + len(repeated_terms) == len(labels):
+        base_labels = [labels[d] for d in dims]
+        broadcast_and_summed = [label for label in op.summed if label not in base_labels]
+        if broadcast_and_summed and number_in(base) is not None:
+            other = reduce_sum(other, map(other_labels.index, broadcast_and_summed))
+            other_labels = [label for label in other_labels if label not in broadcast_and_summed]
+        elif broadcast_and_summed:
+            # Taking a factor out of a sum could turn inf - inf into inf, so the operand stays
+            # broadcast along the contracted axes.
+            if len(base_labels) + len(broadcast_and_summed) == len(labels):
                 continue
-            core, own = _arranged(core, own, own + repeated_terms, lengths), own + repeated_terms
-        result = [label for label in op.result if label in own or label in other_labels]
+            base, base_labels = (
+                _arranged(base, base_labels, base_labels + broadcast_and_summed, lengths),
+                base_labels + broadcast_and_summed,
+            )
+        result = [label for label in op.result if label in base_labels or label in other_labels]
         if x is a:
-            product = contract(core, own, other, other_labels, result)
+            product = contract(base, base_labels, other, other_labels, result)
         else:
-            product = contract(other, other_labels, core, own, result)
+            product = contract(other, other_labels, base, base_labels, result)
         return _arranged(product, result, op.result, lengths)
     return None
 
 
 @rewrites(Contract)
 def skip_the_basis(op: Contract, a: Value, b: Value) -> Value | None:
-    """A product with the identity matrix only renames an axis."""
+    """Rewrite a contraction with the identity matrix as a relabelling of one axis."""
     for x, labels, other, other_labels in _sides(op, a, b):
         if made_by(x, Basis) and len(op.summed) == 1:
             (free,) = (label for label in labels if label not in op.summed)
@@ -90,7 +99,7 @@ def skip_the_basis(op: Contract, a: Value, b: Value) -> Value | None:
 
 @rewrites(Contract)
 def contract_before_merge(op: Contract, a: Value, b: Value) -> Value | None:
-    """Keep axes apart where PyTorch flattened them to call a matrix product."""
+    """Contract with the original axes where PyTorch flattened them to call a matrix product."""
     lengths = op.lengths(a.shape, b.shape)
     parts = {
         labels[dim]: merged
@@ -116,7 +125,10 @@ def contract_before_merge(op: Contract, a: Value, b: Value) -> Value | None:
 
 @rewrites(Contract)
 def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
-    """A layer that reads `cat([own, shared.expand(...)])` need multiply the shared part once."""
+    """Split a contraction over a concatenated axis into a sum of one contraction for each piece.
+
+    A layer that reads `cat([x, y.expand(...)])` then multiplies `y` only once.
+    """
     for x, labels, other, other_labels in _sides(op, a, b):
         node = made_by(x, Concat)
         if node is None or (label := labels[node.op.dim]) not in op.summed:
@@ -127,7 +139,7 @@ def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
             for piece, length in zip(node.inputs, lengths)
             if (made := made_by(piece, Broadcast)) and made.op.repeats
         )
-        if saved >= _SAVED_FOR_EACH_PIECE * len(lengths):
+        if saved >= _MIN_SAVED_PER_PIECE * len(lengths):
             pairs = zip(node.inputs, split(other, other_labels.index(label), lengths))
             parts = [contract(u, labels, v, other_labels, op.result) for u, v in pairs]
             return add_all(sorted(parts, key=lambda part: unbroadcast(part)[0].type.size))
@@ -136,7 +148,7 @@ def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
 
 @rewrites(Sum)
 def contract_a_summed_product(op: Sum, x: Value) -> Value | None:
-    """A sum over a product of broadcasts need not hold the whole product."""
+    """Rewrite `sum(a * b)` with a broadcast operand as a contraction, so `a * b` is not stored."""
     node = made_by(x, mul)
     if node is None or not x.type.is_differentiable:
         return None

@@ -31,10 +31,10 @@ from plait.transforms.rewrites.matching import (
 
 @rewrites(Broadcast)
 def join_broadcasts(op: Broadcast, x: Value) -> Value | None:
-    core, dims = unbroadcast(x)
-    if core is x and op.dims != tuple(range(len(op.shape))):
+    base, dims = unbroadcast(x)
+    if base is x and op.dims != tuple(range(len(op.shape))):
         return None
-    return broadcast_in_dim(core, op.shape, [op.dims[d] for d in dims])
+    return broadcast_in_dim(base, op.shape, [op.dims[d] for d in dims])
 
 
 @rewrites(Reshape)
@@ -46,7 +46,10 @@ def join_reshapes(op: Reshape, x: Value) -> Value | None:
 
 @rewrites(Reshape)
 def add_unit_axes_by_broadcast(op: Reshape, x: Value) -> Value | None:
-    """Such an axis then moves past arithmetic like any other broadcast, and is often dropped."""
+    """Add axes of length 1 by a broadcast rather than by a reshape.
+
+    They then sink past arithmetic like any other broadcast, and are often dropped.
+    """
     dims = [d for d, n in enumerate(op.shape) if n != 1]
     if len(dims) == len(op.shape):
         return None
@@ -55,30 +58,31 @@ def add_unit_axes_by_broadcast(op: Reshape, x: Value) -> Value | None:
 
 @rewrites(Reshape)
 def reshape_before_broadcast(op: Reshape, x: Value) -> Value | None:
-    core, dims = unbroadcast(x)
-    if core is x or 0 in op.shape:
+    base, dims = unbroadcast(x)
+    if base is x or 0 in op.shape:
         return None
     groups = reshape_groups(x.shape, op.shape)
     if any(len({d in dims for d in olds}) > 1 for olds, _ in groups):
         return None
     kept = [(olds, news) for olds, news in groups if olds[0] in dims]
-    if all(len(olds) == 1 for olds, _ in kept):  # no axes merge, so their order can wait too
+    if all(len(olds) == 1 for olds, _ in kept):  # no axes merge, so the broadcast can permute them
         kept.sort(key=lambda group: dims.index(group[0][0]))
     elif len(dims) == x.ndim:
         return None
     else:
-        core = permute(core, sorted(range(core.ndim), key=dims.__getitem__))
+        base = permute(base, sorted(range(base.ndim), key=dims.__getitem__))
     new_dims = [d for _, news in kept for d in news]
-    return broadcast_in_dim(reshape(core, [op.shape[d] for d in new_dims]), op.shape, new_dims)
+    return broadcast_in_dim(reshape(base, [op.shape[d] for d in new_dims]), op.shape, new_dims)
 
 
 @rewrites(Sum)
 def sum_before_broadcast(op: Sum, x: Value) -> Value | None:
-    core, dims = unbroadcast(x)
+    """Sum the operand of a broadcast. A sum along a broadcast axis becomes a multiplication."""
+    base, dims = unbroadcast(x)
     repeats = math.prod(x.shape[d] for d in op.dims if d not in dims)
-    if core is x or repeats == 0:
+    if base is x or repeats == 0:
         return None
-    result = reduce_sum(core, [i for i, d in enumerate(dims) if d in op.dims]) * repeats
+    result = reduce_sum(base, [i for i, d in enumerate(dims) if d in op.dims]) * repeats
     rest = without(range(x.ndim), op.dims)
     return broadcast_in_dim(
         result, without(x.shape, op.dims), [rest.index(d) for d in dims if d in rest]
@@ -87,6 +91,7 @@ def sum_before_broadcast(op: Sum, x: Value) -> Value | None:
 
 @rewrites(Sum)
 def drop_unit_sums(op: Sum, x: Value) -> Value | None:
+    """Replace a sum over axes of length 1 by a reshape."""
     units = [d for d in op.dims if x.shape[d] == 1]
     if not units:
         return None
@@ -98,35 +103,35 @@ def drop_unit_sums(op: Sum, x: Value) -> Value | None:
 
 @rewrites(Sum)
 def sum_before_merge(op: Sum, x: Value) -> Value | None:
-    """Sum `x.flatten()` over the axes that were flattened."""
+    """Rewrite a sum over a flattened axis as a sum over the original axes."""
     node = made_by(x, Reshape)
     if node is None or x.type.size == 0 or merged_axes(node).keys().isdisjoint(op.dims):
         return None
-    (apart,) = node.inputs
-    groups = [pair for pair in reshape_groups(apart.shape, x.shape) if {*pair[1]} & {*op.dims}]
+    (unmerged,) = node.inputs
+    groups = [pair for pair in reshape_groups(unmerged.shape, x.shape) if {*pair[1]} & {*op.dims}]
     if any(len(news) > 1 for _, news in groups):
         return None
     return reshape(
-        reduce_sum(apart, [d for olds, _ in groups for d in olds]), without(x.shape, op.dims)
+        reduce_sum(unmerged, [d for olds, _ in groups for d in olds]), without(x.shape, op.dims)
     )
 
 
 @rewrites(Slice)
 def slice_before_broadcast(op: Slice, x: Value) -> Value | None:
     shape = op.infer(x.type).shape
-    core, dims = unbroadcast(x)
+    base, dims = unbroadcast(x)
     if shape == x.shape:
         return x
-    if core is x:
+    if base is x:
         return None
     if op.dim in dims:
-        core = Slice(dims.index(op.dim), op.start, op.stop, op.step)(core)
-    return broadcast_in_dim(core, shape, dims)
+        base = Slice(dims.index(op.dim), op.start, op.stop, op.step)(base)
+    return broadcast_in_dim(base, shape, dims)
 
 
 @rewrites(Slice)
 def slice_the_source(op: Slice, x: Value) -> Value | None:
-    """Read a slice from the tensor that its elements came from."""
+    """Rewrite a slice of a `Slice`, `Concat`, `Pad` or `Update` to read that op's operand."""
     node = made_by(x, Slice) or made_by(x, Concat) or made_by(x, Pad) or made_by(x, Update)
     if node is None or node.op.dim != op.dim or op.start == op.stop:
         return None
@@ -144,6 +149,7 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
 
 
 def _slice_one_piece(op: Slice, joined: Value, pieces: tuple[Value, ...]) -> Value | None:
+    """Emit the slice from one piece of a concatenation, or return None if it spans several."""
     ends = _ends_of_pieces(joined)
     at = bisect.bisect(ends, op.start)
     if ends[at] < op.stop:
@@ -154,7 +160,10 @@ def _slice_one_piece(op: Slice, joined: Value, pieces: tuple[Value, ...]) -> Val
 
 @lru_cache(maxsize=64)
 def _ends_of_pieces(joined: Value) -> list[int]:
-    """Remembered, or a loop over the rows of a long `stack` would be quadratic."""
+    """Return the offset at which each piece of a concatenation ends.
+
+    It is cached, because slicing each row of a long `stack` would otherwise take quadratic time.
+    """
     node = made_by(joined, Concat)
     assert node is not None
     return list(itertools.accumulate(piece.shape[node.op.dim] for piece in node.inputs))
@@ -162,6 +171,7 @@ def _ends_of_pieces(joined: Value) -> list[int]:
 
 @rewrites(Pad, Update)
 def drop_whole_windows(op: Pad | Update, *inputs: Value) -> Value | None:
+    """Drop a `Pad` that adds nothing, or an `Update` that overwrites everything."""
     return inputs[-1] if op.result_types(inputs)[0] == inputs[-1].type else None
 
 
@@ -175,13 +185,13 @@ def drop_empty_pieces(op: Concat, *pieces: Value) -> Value | None:
 
 @rewrites(Concat)
 def concat_before_broadcast(op: Concat, *pieces: Value) -> Value | None:
-    cores = [unbroadcast(piece) for piece in pieces]
-    used = sorted({op.dim, *(d for _, dims in cores for d in dims)})
+    bases = [unbroadcast(piece) for piece in pieces]
+    used = sorted({op.dim, *(d for _, dims in bases for d in dims)})
     if len(used) == pieces[0].ndim:
         return None
     small = [
-        broadcast_in_dim(core, [piece.shape[d] for d in used], map(used.index, dims))
-        for piece, (core, dims) in zip(pieces, cores)
+        broadcast_in_dim(base, [piece.shape[d] for d in used], map(used.index, dims))
+        for piece, (base, dims) in zip(pieces, bases)
     ]
     return broadcast_in_dim(
         Concat(used.index(op.dim))(*small), op.result_types(pieces)[0].shape, used
@@ -196,7 +206,7 @@ def undo_embed(op: Diagonal, x: Value) -> Value | None:
 
 @rewrites(Diagonal)
 def diagonal_before_broadcast(op: Diagonal, x: Value) -> Value | None:
-    core, dims = unbroadcast(x)
+    base, dims = unbroadcast(x)
     if x.ndim - 1 in dims and x.ndim - 2 in dims:
         return None
-    return broadcast_in_dim(core, x.shape[:-1], [min(d, x.ndim - 2) for d in dims])
+    return broadcast_in_dim(base, x.shape[:-1], [min(d, x.ndim - 2) for d in dims])

@@ -19,7 +19,7 @@ from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.pointwise import Elementwise, where
 from plait.ops.sparse import SparseProduct
-from plait.transforms.analysis import Flags, dependents, evaluated, influences, pick
+from plait.transforms.analysis import Flags, dependents, evaluate_constant, influences, pick
 from plait.transforms.simplify import simplify
 from plait.transforms.sparsity.column_sets import NOTHING, Indices, Sets, without_repeats
 
@@ -99,7 +99,7 @@ class _Tracker:
         return self.sets.union(np.stack(np.broadcast_arrays(*shares)), (0,))
 
     def _value(self, x: Value) -> Tensor | None:
-        return None if x in self._unknown else evaluated(self._graph, x, self._known)
+        return None if x in self._unknown else evaluate_constant(self._graph, x, self._known)
 
     def _is_fixed(self, node: Node) -> bool:
         return all(index is not None for index in self._index_values(node))

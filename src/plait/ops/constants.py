@@ -103,6 +103,10 @@ class Constant(Nullary):
     def infer(self) -> Type:
         return Type.of(self.tensor)
 
+    def axes(self) -> AxisLabels:
+        labels = range(self.tensor.ndim)
+        return AxisLabels([], [labels], labels)  # mixed, since no formula gives an element
+
     def run(self) -> Tensor:
         if _torch.are_values_hidden():  # a fake mode takes a real tensor only by this way
             return torch.ops.aten.lift_fresh_copy(self.tensor)

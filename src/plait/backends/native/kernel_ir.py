@@ -8,6 +8,8 @@ partitioned alike share a compiled kernel. It is the key of the kernel cache in 
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+import torch
+
 
 class ElementType(StrEnum):
     """The element types that kernels compute in. Each is also its own name in LLVM IR."""
@@ -23,6 +25,13 @@ F32, F64, BOOL = ElementType.F32, ElementType.F64, ElementType.BOOL
 I32, I64 = ElementType.I32, ElementType.I64
 BYTES: dict[str, int] = {F32: 4, F64: 8, I32: 4, I64: 8, BOOL: 1}
 FLOATS = (F32, F64)
+ELEMENT_TYPES = {
+    torch.float32: F32,
+    torch.float64: F64,
+    torch.int32: I32,
+    torch.int64: I64,
+    torch.bool: BOOL,
+}
 
 # The length that stands for the batch size. An axis of this length lies along the SIMD lanes.
 LANES = 0
@@ -44,9 +53,12 @@ class ValueRef(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One tensor operation. `kind` selects its rule in `scalarize.rules.RULES`."""
+    """One tensor operation. `kind` is the primitive's class, which selects its scalarization rule.
 
-    kind: str
+    It holds `attributes` in place of the op, since an op's fields may include the batch size.
+    """
+
+    kind: type
     attributes: tuple[Any, ...]
     operands: tuple[ValueRef, ...]
     results: tuple[ValueRef, ...]

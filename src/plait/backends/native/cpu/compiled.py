@@ -13,9 +13,11 @@ from plait.backends.native import disk
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.codegen import KernelInfo, generate
 from plait.backends.native.kernel_ir import KernelIR
+from plait.backends.native.scalarize.registry import SCALARIZATION_RULES
 from plait.backends.native.target import Target
 from plait.ir.threads import cached_property
 
+_SOURCE = Path(native.__file__).parent
 _HEADER = struct.Struct(f"<{len(KernelInfo._fields)}q")
 
 
@@ -31,6 +33,7 @@ class CompiledKernel:
         self._key = hashlib.sha256(
             repr((_compiler_version(), target, kernel_ir)).encode()
         ).hexdigest()
+        self._is_storable = _has_only_own_rules(kernel_ir)
         self._source: str | bytes  # LLVM IR, or object code
         if stored := disk.read(self._key):
             self._source, self.info = (
@@ -46,7 +49,8 @@ class CompiledKernel:
         code = self._source
         if isinstance(code, str):
             code = self._source = jit.assemble(code, self._target)
-            disk.write(self._key, _HEADER.pack(*self.info) + code)
+            if self._is_storable:
+                disk.write(self._key, _HEADER.pack(*self.info) + code)
         return jit.link(code, self._target)
 
 
@@ -56,10 +60,21 @@ def compiled(kernel_ir: KernelIR, target: Target) -> CompiledKernel:
     return CompiledKernel(kernel_ir, target)
 
 
+def _has_only_own_rules(kernel_ir: KernelIR) -> bool:
+    """Return whether `_compiler_version` covers the source of every rule that the kernel uses.
+
+    If not, the kernel must stay off the disk, where an edit of the rule would leave it stale.
+    """
+    rules = {
+        SCALARIZATION_RULES[instruction.kind].function for instruction in kernel_ir.instructions
+    }
+    return all(Path(rule.__code__.co_filename).is_relative_to(_SOURCE) for rule in rules)
+
+
 @cache
 def _compiler_version() -> str:
     """Return a hash of llvmlite's version and of every source file of the native back end."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(Path(native.__file__).parent.rglob("*.py")):
+    for path in sorted(_SOURCE.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,1 +1,6 @@
-"""Cutting a graph into kernels, and fallback segments that run on ATen."""
+"""Cutting a graph into kernels, and fallback segments that run on ATen.
+
+`plan` is the entry. `axes` finds which dimensions of the graph's values are the same axis. `plan`
+tries the likeliest axes as the lanes, `fusion` groups the nodes for each choice, and `cost` decides
+between them. `legalization` offers a second graph to try, made of ops that have kernels.
+"""

@@ -1,50 +1,23 @@
-"""Finding which axes of a graph are one axis. The batch is one such class, and has no mark."""
+"""Grouping the dimensions of a graph's values into axis classes.
 
-import math
+Two dimensions are in one class if an op's `axes` trait gives them one label, or if they are the
+same dimension of a value at its definition and at a use. `vmap` leaves no mark in a graph, so its
+batch is found as one such class.
+"""
+
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any
 
-from plait.backends.native.kernel_ir import Axes
-from plait.backends.native.partition.signatures import Signature, signature
 from plait.backends.native.partition.tables import with_index_tables
-from plait.ir import Graph, Node, Value
-from plait.ir.threads import cached_property
-
-# Nodes that cost nothing. Each use gets its own, or a shared one would tie unrelated axes together.
-FREE = frozenset({"broadcast", "literal", "zero", "basis", "iota", "table"})
-
-
-@dataclass(eq=False)
-class Task:
-    """A node, with the class of each axis of its operands and results."""
-
-    node: Node
-    original: Node  # what `node` is a copy of, or else itself
-    kind: str = ""  # empty if only ATen can run the node, for the given `reason`
-    reason: str = ""
-    attributes: tuple[Any, ...] = ()
-    operands: list[Axes] = field(default_factory=list)
-    results: list[Axes] = field(default_factory=list)
-    lengths: dict[int, int] = field(default_factory=dict)  # of every class that it has
-    mixed: frozenset[int] = frozenset()
-
-    @property
-    def is_copy(self) -> bool:
-        return self.node is not self.original
-
-    @cached_property
-    def volume(self) -> int:
-        """The number of positions that the node visits."""
-        if self.kind == "contract":
-            return math.prod(self.lengths.values())
-        values = self.node.inputs + self.node.outputs
-        visited = self.node.outputs if self.kind in ("slice", "gather", "diagonal") else values
-        return max((value.type.size for value in visited), default=0)
+from plait.backends.native.partition.tasks import Task
+from plait.ir import Graph, Value
+from plait.ops.axes import AxisLabels
+from plait.ops.constants import Basis
+from plait.ops.layout import Broadcast, Reshape
+from plait.ops.slicing import Slice
 
 
 class _Classes:
-    """Union-find that refuses to merge two axes of one node, as `x[:, None] - x` would."""
+    """A union-find of axes that never merges two of one node, such as those of `x[:, None] - x`."""
 
     def __init__(self) -> None:
         self._parents: list[int] = []
@@ -68,20 +41,19 @@ class _Classes:
 
 
 def tasks_of(graph: Graph) -> list[Task]:
+    """Return a task for each node, in order, with its axis classes filled in."""
     classes = _Classes()
-    pairs = _with_private_copies(with_index_tables(graph))
+    tasks = _with_private_copies(with_index_tables(graph))
     axes = {x: tuple(classes.new(x) for _ in x.shape) for x in graph.inputs}
-    for task, found in pairs:
-        if isinstance(found, str):
-            task.reason = found
-            axes.update({y: tuple(classes.new(y) for _ in y.shape) for y in task.node.outputs})
-        else:
-            _label(task, found, classes)
+    for task in tasks:
+        if task.rule:
+            _label(task, classes)
             axes.update(zip(task.node.outputs, task.results))
+        else:
+            axes.update({y: tuple(classes.new(y) for _ in y.shape) for y in task.node.outputs})
 
-    # A conflict costs a pass over a value, so it should fall on one with few axes. A copy takes its
-    # user's axes first, which leaves any conflict to its smaller operand.
-    tasks = [task for task, _ in pairs]
+    # A refused merge costs a pass over the value, so values with many axes are merged first.
+    # Private copies go before those, which moves a refusal from a broadcast to its small operand.
     copied = {task.node.outputs[0] for task in tasks if task.is_copy}
     uses = [use for task in tasks for use in zip(task.node.inputs, task.operands)]
     for value, used in sorted(uses, key=lambda use: (use[0] not in copied, -use[0].ndim)):
@@ -97,20 +69,22 @@ def tasks_of(graph: Graph) -> list[Task]:
 
 
 def tangent_axes(tasks: list[Task]) -> frozenset[int]:
-    """The axes of each Jacobian's seeds, once they have the shape of what they seed."""
+    """Return the classes that index a Jacobian's basis vectors, also after reshapes and slices."""
     seeds: set[Value] = set()
     axes: set[int] = set()
     for task in tasks:
         is_seeded = bool(task.node.inputs) and task.node.inputs[0] in seeds
-        if task.kind == "broadcast" and is_seeded:
+        if task.is_a(Broadcast) and is_seeded:
             axes.update(task.operands[0])
-        elif task.kind == "basis" or (task.kind in ("reshape", "slice") and is_seeded):
+        elif task.is_a(Basis) or (task.is_a(Reshape, Slice) and is_seeded):
             seeds.update(task.node.outputs)
             axes.update(task.results[0])
     return frozenset(axes)
 
 
-def _label(task: Task, found: Signature, classes: _Classes) -> None:
+def _label(task: Task, classes: _Classes) -> None:
+    """Give the task a new class for each label of its op's `axes` trait."""
+    found = task.node.op.axes(*task.node.input_types) or _all_mixed(task)
     numbers: dict[Hashable, int] = {}
     sides = (*found.operands, *found.results)
     for value, labels in zip(task.node.inputs + task.node.outputs, sides, strict=True):
@@ -118,31 +92,41 @@ def _label(task: Task, found: Signature, classes: _Classes) -> None:
             if label not in numbers:
                 numbers[label] = classes.new(task)
                 task.lengths[numbers[label]] = length
-    task.kind, task.attributes = found.kind, found.attributes
     task.operands = [tuple(numbers[label] for label in labels) for labels in found.operands]
     task.results = [tuple(numbers[label] for label in labels) for labels in found.results]
     task.mixed = frozenset(numbers[label] for label in found.mixed if label in numbers)
 
 
-def _with_private_copies(graph: Graph) -> list[tuple[Task, Signature | str]]:
-    pairs: list[tuple[Task, Signature | str]] = []
-    free: dict[Value, tuple[Node, Signature]] = {}
+def _all_mixed(task: Task) -> AxisLabels:
+    """Return a distinct, mixed label for each dimension, which is right for any op."""
+    values, count = task.node.inputs + task.node.outputs, len(task.node.inputs)
+    sides = [[(i, dim) for dim in range(value.ndim)] for i, value in enumerate(values)]
+    return AxisLabels(sides[:count], sides[count:], [label for side in sides for label in side])
+
+
+def _with_private_copies(graph: Graph) -> list[Task]:
+    """Return the graph's tasks, with a copy of each constant and broadcast for each of its uses.
+
+    These cost nothing, and one that several nodes shared would merge their unrelated axes.
+    """
+    tasks: list[Task] = []
+    free: dict[Value, Task] = {}
     outputs = set(graph.outputs)
 
     def private(value: Value) -> Value:
         if value not in free:
             return value
-        node, found = free[value]
+        node = free[value].node
         copy = node._replace(inputs=tuple(map(private, node.inputs)), outputs=(Value(value.type),))
-        pairs.append((Task(copy, node), found))
+        tasks.append(Task(copy, node, free[value].rule))
         return copy.outputs[0]
 
     for node in graph.nodes:
-        found = signature(node)
-        if not isinstance(found, str) and found.kind in FREE:
-            free[node.outputs[0]] = node, found
+        task = Task.of(node)
+        if task.is_constant or task.is_a(Broadcast):
+            free[node.outputs[0]] = task
             if node.outputs[0] not in outputs:
                 continue
         node = node._replace(inputs=tuple(map(private, node.inputs)))
-        pairs.append((Task(node, node), found))
-    return pairs
+        tasks.append(Task(node, node, task.rule, task.reason))
+    return tasks

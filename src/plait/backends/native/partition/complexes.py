@@ -1,24 +1,20 @@
-"""Each op on complex values as ops on their real and imaginary parts."""
+"""Expanding each op on complex values into ops on their real and imaginary parts."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from plait.backends.native.partition import elimination
 from plait.ir import Builder, Op, Value
-from plait.ops import constants, indexing, layout, reductions, slicing
+from plait.ops import constants, indexing, layout, reductions
 from plait.ops import pointwise as p
-from plait.ops.base import as_sequence
+from plait.ops.base import Primitive, as_sequence
 from plait.ops.constants import full, zeros
 from plait.ops.contraction import Contract
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import Simplifier
 
-# These add or move elements, so they act on each part alone.
-_PARTWISE = (
-    *(layout.Broadcast, layout.Reshape, layout.Flip, layout.Diagonal, layout.Embed, layout.Sum),
-    *(slicing.Slice, slicing.Pad, slicing.Update, slicing.Concat, reductions.Cumsum),
-    *(indexing.Gather, indexing.Scatter, indexing.ScatterAdd),
-)
+# Like the ops that only move data, these have real coefficients, so they act on each part alone.
+_PARTWISE = (layout.Sum, reductions.Cumsum, indexing.Gather, indexing.Scatter, indexing.ScatterAdd)
 _atan2 = p.Pointwise("atan2", lambda y, x: y.atan2(x))
 _hypot = p.Pointwise("hypot", lambda x, y: x.hypot(y))
 
@@ -28,8 +24,11 @@ class _Parts(NamedTuple):
     im: Value
 
 
-class Splitter(Simplifier):
-    """Each complex result is joined from its parts. Readers take the parts, so most joins die."""
+class ComplexExpander(Simplifier):
+    """A builder that computes each complex result in parts, and then joins them.
+
+    Later ops read the parts, so most joins are dead code.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,10 +57,11 @@ class Splitter(Simplifier):
 
 
 def _in_parts(op: Op, *operands: Any) -> _Parts | Value | None:
+    """Return the op's result from operands in parts, or None if it has no expansion."""
     match op:
         case p.Pointwise() if op in _FUNCTIONS:
             return _FUNCTIONS[op](*operands)
-        case _ if isinstance(op, _PARTWISE) or op in (p.add, p.sub, p.neg, p.where):
+        case Primitive() if _is_partwise(op):
             sides = zip(*[x if isinstance(x, _Parts) else (x, x) for x in operands])
             return _Parts(*[op(*side) for side in sides])
         case Contract():
@@ -81,6 +81,12 @@ def _in_parts(op: Op, *operands: Any) -> _Parts | Value | None:
     return None
 
 
+def _is_partwise(op: Primitive) -> bool:
+    if isinstance(op, layout.Copy):  # it stands for a new complex tensor, not for two real ones
+        return False
+    return op.moves_data or isinstance(op, _PARTWISE) or op in (p.add, p.sub, p.neg, p.where)
+
+
 def _real(x: Value) -> _Parts:
     return _Parts(x, zeros(x.type))
 
@@ -90,7 +96,7 @@ def _product(a: _Parts, b: _Parts, times: Callable[..., Value] = p.mul) -> _Part
 
 
 def _reciprocal(z: _Parts) -> _Parts:
-    """Scaled first, since the square of the modulus could overflow."""
+    """Return `1 / z`. It is scaled first, since the square of its modulus could overflow."""
     if is_zero(z.im):
         return _real(1 / z.re)
     size = p.maximum(p.absolute(z.re), p.absolute(z.im))
@@ -120,7 +126,7 @@ def _tanh(z: _Parts) -> _Parts:
 
 
 def _wave(value: Value, slope: Value, im: Value) -> _Parts:
-    """`sin` or `cos`, from its value and slope on the real axis."""
+    """Return `sin(z)` or `cos(z)`, from the function's value and slope at the real part of `z`."""
     up, down = p.expm1(im), p.expm1(-im)
     return _Parts(value * ((up + down) * 0.5 + 1), slope * ((up - down) * 0.5))
 

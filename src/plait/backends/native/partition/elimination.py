@@ -1,6 +1,7 @@
-"""Small complex factorisations, written out in ops that can be taken apart.
+"""Determinants, inverses and solves of small complex matrices, by unrolled Gaussian elimination.
 
-Equal steps are shared, so a determinant, an inverse and a solve factorise a matrix once.
+They use only ops that `complexes` can expand. Equal nodes are shared, so a determinant, an inverse
+and a solve of one matrix factorise it once.
 """
 
 import functools
@@ -22,17 +23,17 @@ from plait.ops.slicing import concat, select, split
 LARGEST = 8
 
 
-class _Step(NamedTuple):
-    """One column's elimination. The pivot's row changes places with the first that is left."""
+class _EliminationStep(NamedTuple):
+    """The elimination of one column. The pivot's row is swapped with the first remaining row."""
 
-    chosen: Value  # the pivot's row, counted from the first that is left
+    chosen: Value  # the pivot's row, counted from the first remaining row
     pivot: Value
     beside: Value  # the rest of its row
     multipliers: Value  # a column
 
 
 def _pivoted(rows: Value, chosen: Value) -> tuple[Value, Value]:
-    """The chosen row, and the others, with the first in its place."""
+    """Return the chosen row, and the other rows with the first in the chosen one's place."""
     counts = [1, rows.shape[-2] - 1]
     mask = p.eq(
         positions(rows.type, -2),
@@ -43,7 +44,7 @@ def _pivoted(rows: Value, chosen: Value) -> tuple[Value, Value]:
     return row, split(p.where(mask, expand(first, rows.shape), rows), -2, counts)[1]
 
 
-def _eliminate(a: Value) -> list[_Step]:
+def _eliminate(a: Value) -> list[_EliminationStep]:
     steps = []
     for rest in reversed(range(a.shape[-1])):
         column = select(a, -1, 0)
@@ -51,9 +52,9 @@ def _eliminate(a: Value) -> list[_Step]:
         chosen = ArgExtremum(size.ndim - 1, True)(size)
         row, others = _pivoted(a, chosen)
         (pivot, beside), (below, a) = split(row, -1, [1, rest]), split(others, -1, [1, rest])
-        # Below a zero pivot all is zero. Dividing by it would make a determinant of 0 a NaN.
+        # The column below a zero pivot is zero too. Dividing would turn a determinant of 0 to NaN.
         multipliers = below * expand(1 / p.where(p.eq(pivot, 0), 1, pivot), below.shape)
-        steps.append(_Step(chosen, reshape(pivot, chosen.shape), beside, multipliers))
+        steps.append(_EliminationStep(chosen, reshape(pivot, chosen.shape), beside, multipliers))
         a = a - matmul(multipliers, beside)
     return steps
 

@@ -1,7 +1,9 @@
-"""For one choice of lanes, which tasks go into kernels, and in what order.
+"""Grouping tasks into kernels, for one choice of lanes.
 
-Stretch `n` runs before kernel `n`. A new kernel starts when a task needs what ATen computes from
-the last one, a finished sum over the batch, or a value with its lanes along another axis.
+Fallback segments and kernels alternate: segment `n` runs just before kernel `n`, and `n` is their
+*level*. Each task goes to the earliest level that has its operands. It needs a later kernel than
+its producer if it reads what ATen computed from that kernel, a finished sum over the batch, or a
+value with the lanes along another dimension.
 """
 
 import math
@@ -10,17 +12,20 @@ from dataclasses import dataclass, field
 
 from plait.backends.native.kernel_ir import Axes
 from plait.backends.native.partition import cost
-from plait.backends.native.partition.axes import Task
+from plait.backends.native.partition.tasks import Task
 from plait.backends.native.target import Target
 from plait.ir import Value
+from plait.ops.base import is_linear_in
+from plait.ops.checks import Check
+from plait.ops.constants import Literal
+from plait.ops.indexing import Scatter
+from plait.ops.layout import Broadcast
+from plait.ops.pointwise import Elementwise
 
-# What does not depend on the example is computed inside the kernel, once, if it is this quick.
+# A kernel computes a uniform operand itself, once per call, if that takes at most this many ns.
 _MOST_HOISTED_TIME = 8_000
-_MOST_HOISTED_SEEDS_TIME = 60_000
+_MOST_HOISTED_SEEDS_TIME = 60_000  # for one made from a Jacobian's basis, whose zeros then fold
 _LARGEST_HOISTED_CHECK = 256
-
-_LINEAR = frozenset({"reshape", "copy", "slice", "pad", "concat", "sum", "flip", "broadcast"})
-_MAY_RAISE = frozenset({"", "check", "gather", "scatter", "scatter_add"})
 
 # A value, and the dimensions of it that lie along the lanes.
 Use = tuple[Value, tuple[int, ...]]
@@ -28,7 +33,7 @@ Use = tuple[Value, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Lanes:
-    """Axis classes that are flattened into the batch. With none, a kernel is scalar code."""
+    """The axis classes that are flattened into a kernel's batch. With none, it is all uniform."""
 
     classes: frozenset[int] = frozenset()
     batch: int = 1
@@ -42,25 +47,30 @@ class Lanes:
     def writes(self, task: Task) -> list[Use]:
         return [(y, self.dims(axes)) for y, axes in zip(task.node.outputs, task.results)]
 
-    def run_through(self, task: Task) -> bool:
+    def is_varying(self, task: Task) -> bool:
+        """Return whether the task has an axis along the lanes."""
         return not self.classes.isdisjoint(task.lengths)
 
 
 @dataclass
 class Fusion:
-    """Tasks for one kernel. It may repeat `borrowed` ones, whose results it does not give out."""
+    """The tasks of one kernel, in order.
+
+    `duplicated` are cheap producers from a fallback segment, which the kernel computes again for
+    its own use and never outputs. `summed` are the values that are sums over the batch.
+    """
 
     lanes: Lanes
     tasks: list[Task] = field(default_factory=list)
-    borrowed: set[Task] = field(default_factory=set)
+    duplicated: set[Task] = field(default_factory=set)
     summed: set[Value] = field(default_factory=set)
 
     @property
     def own(self) -> list[Task]:
-        return [task for task in self.tasks if task not in self.borrowed]
+        return [task for task in self.tasks if task not in self.duplicated]
 
     def boundary(self, needed: set[Value]) -> tuple[list[Use], list[Use]]:
-        """Drop the tasks that are of no use, and return the inputs and the outputs."""
+        """Remove the tasks that nothing `needed` depends on, and return the inputs and outputs."""
         outputs = [use for task in self.own for use in self.lanes.writes(task) if use[0] in needed]
         wanted, kept = dict.fromkeys(outputs), []
         for task in reversed(self.tasks):
@@ -74,51 +84,56 @@ class Fusion:
         return list(wanted), outputs
 
 
-class Staging:
+class FusionPass:
+    """Assigns each task to a kernel or a fallback segment. `segments` returns the result."""
+
     def __init__(
         self, tasks: list[Task], lanes: Lanes, tangents: frozenset[int], target: Target
     ) -> None:
         self.tasks, self.lanes, self.tangents, self.target = tasks, lanes, tangents, target
         self.producers = {y: task for task in tasks for y in task.node.outputs}
         self.kernel_of: dict[Task, int] = {}
-        self.stretch_of: dict[Task, int] = {}
-        self.borrowable: set[Task] = set()
-        self._inside: dict[Use, int] = {}  # the first kernel that can have it with no round trip
-        self._outside: dict[Value, int] = {}  # the first stretch that can have the tensor
+        self.fallback_of: dict[Task, int] = {}
+        self.duplicable: set[Task] = set()
+        self._inside: dict[
+            Use, int
+        ] = {}  # the first kernel that can compute it, and need not load it
+        self._outside: dict[Value, int] = {}  # the first level at which it is a tensor in memory
         self._summing: dict[Value, int] = {}  # the kernel that sums it over the batch
-        self._last_effect = (0, 0)  # the first kernel and stretch that come after it
+        self._last_effect = (0, 0)  # the first kernel and fallback segment after the last effect
         for task in tasks:
             self._place(task)
 
     def segments(self, needed: set[Value]) -> list[list[Task] | Fusion]:
-        """Stretches and kernels in turn, that between them compute what is `needed`."""
-        count = max([*self.kernel_of.values(), *self.stretch_of.values()]) + 1
+        """Return fallback segments and kernels in turn, which together compute what is `needed`."""
+        count = max([*self.kernel_of.values(), *self.fallback_of.values()]) + 1
         self._delay_growth(needed, count)
         members: list[set[Task]] = [set() for _ in range(count)]
-        stretches: list[list[Task]] = [[] for _ in range(count)]
+        fallbacks: list[list[Task]] = [[] for _ in range(count)]
         fusions = [Fusion(self.lanes) for _ in range(count)]
         for task, level in self.kernel_of.items():
             members[level].add(task)
-        for task, level in self.stretch_of.items():
-            stretches[level].append(task)
+        for task, level in self.fallback_of.items():
+            fallbacks[level].append(task)
         order = {task: i for i, task in enumerate(self.tasks)}
         for level, (own, fusion) in enumerate(zip(members, fusions)):
-            fusion.borrowed = self._borrowed_by(own)
-            fusion.tasks = sorted(own | fusion.borrowed, key=order.__getitem__)
+            fusion.duplicated = self._duplicates_for(own)
+            fusion.tasks = sorted(own | fusion.duplicated, key=order.__getitem__)
             fusion.summed = {value for value, at in self._summing.items() if at == level}
-        return [segment for pair in zip(stretches, fusions) for segment in pair]
+        return [segment for pair in zip(fallbacks, fusions) for segment in pair]
 
     def _place(self, task: Task) -> None:
+        """Put the task at the earliest level that its operands and earlier effects allow."""
         lanes, node = self.lanes, task.node
-        after = self._last_effect if task.kind in _MAY_RAISE or node.op.has_effects else (0, 0)
+        after = self._last_effect if task.may_raise or node.op.has_effects else (0, 0)
         inside = max([after[0], *map(self._first_kernel_with, lanes.reads(task))])
         outside = max([after[1], *[self._outside.get(x, 0) for x in node.inputs]])
         summing = self._continues_sum(task)
-        if summing is None and not self._belongs(task):
-            self.stretch_of[task] = outside
+        if summing is None and not self._should_fuse(task):
+            self.fallback_of[task] = outside
             self._outside.update(dict.fromkeys(node.outputs, outside))
-            if self._can_borrow(task):
-                self.borrowable.add(task)
+            if self._can_duplicate(task):
+                self.duplicable.add(task)
                 self._inside.update(dict.fromkeys(lanes.writes(task), inside))
             if node.op.has_effects:
                 self._last_effect = (outside, outside)
@@ -136,110 +151,119 @@ class Staging:
     def _first_kernel_with(self, use: Use) -> int:
         return self._inside.get(use, self._outside.get(use[0], 0))
 
-    def _is_lowerable(self, task: Task) -> bool:
-        return bool(task.kind) and self.lanes.classes.isdisjoint(task.mixed)
+    def _can_fuse(self, task: Task) -> bool:
+        return task.rule is not None and self.lanes.classes.isdisjoint(task.mixed)
 
-    def _belongs(self, task: Task) -> bool:
-        """Whether a kernel should be the one to compute `task`."""
+    def _should_fuse(self, task: Task) -> bool:
+        """Return whether the task belongs to a kernel, and not to a fallback segment."""
         lanes = self.lanes
-        if not self._is_lowerable(task) or task.is_copy or task.kind in cost.CONSTANTS:
+        if not self._can_fuse(task) or task.is_copy or task.is_constant:
             return False
-        if lanes.classes and not lanes.run_through(task):
-            return task.kind == "check" and task.volume <= _LARGEST_HOISTED_CHECK
-        if task.kind in cost.VIEWS:
+        if lanes.classes and not lanes.is_varying(task):
+            return task.is_a(Check) and task.volume <= _LARGEST_HOISTED_CHECK
+        if task.is_view:
             return self._is_from_kernel(task.node.inputs[0])
         return cost.in_kernel(task, lanes.classes, self.target) < 1.1 * cost.on_aten(
             task, self.target
         )
 
     def _is_from_kernel(self, value: Value) -> bool:
-        while (task := self.producers.get(value)) and task.kind == "broadcast" and task.is_copy:
+        while (task := self.producers.get(value)) and task.is_a(Broadcast) and task.is_copy:
             value = task.node.inputs[0]
         return task in self.kernel_of and value not in self._summing
 
-    def _can_borrow(self, task: Task) -> bool:
-        if not self._is_lowerable(task) or task.kind in _MAY_RAISE - {"gather", "scatter_add"}:
+    def _can_duplicate(self, task: Task) -> bool:
+        """Return whether a task of a fallback segment is cheap enough for kernels to repeat."""
+        # A scatter would be a select over its whole table for each index.
+        if not self._can_fuse(task) or task.node.op.has_effects or task.is_a(Scatter):
             return False
-        if task.kind == "literal":
-            return not _depends_on_batch(float(task.attributes[0]), self.lanes.batch)
-        if task.kind in cost.VIEWS or task.kind in cost.CONSTANTS:
+        if task.is_a(Literal):
+            return not _depends_on_batch(float(task.node.op.value), self.lanes.batch)
+        if task.is_view or task.is_constant:
             return True
-        if self.lanes.run_through(task):
+        if self.lanes.is_varying(task):
             return False
         has_seeds = not self.tangents.isdisjoint(task.lengths)
         limit = _MOST_HOISTED_SEEDS_TIME if has_seeds else _MOST_HOISTED_TIME
         return cost.in_kernel(task, self.lanes.classes, self.target) <= limit
 
     def _continues_sum(self, task: Task) -> int | None:
-        """The kernel in which a linear function of its sums can act on their terms instead."""
-        if not self._summing or not task.kind or self.lanes.run_through(task):
+        """Return the kernel that can apply the task to each term of its sums over the batch.
+
+        That needs a task that is linear in sums of one kernel. For any other, return None.
+        """
+        if not self._summing or not task.rule or task.is_copy or self.lanes.is_varying(task):
             return None
-        name = task.attributes[0] if task.kind == "pointwise" else task.kind
-        sums = list(task.node.inputs)
-        if name in ("mul", "div"):
-            if name == "mul" and self._summing.get(sums[0]) is None:
-                sums.reverse()
-            factor, level = sums.pop(), self._summing.get(sums[0])
-            if level is None or not self._is_one_number(factor):
-                return None
-            return level if self._first_kernel_with((factor, ())) <= level else None
-        if name not in _LINEAR and name not in ("add", "sub", "neg"):
+        node = task.node
+        levels = [self._summing.get(x) for x in node.inputs]
+        if is_linear_in(node, range(len(levels))) and len(set(levels)) == 1:
+            x, y = node.inputs[0].type, node.outputs[0].type
+            # New axes would multiply the work for each term, and a cast would round each one.
+            adds_axes = y.ndim > x.ndim and y.size > x.size
+            return None if adds_axes or y.dtype != x.dtype else levels[0]
+        if not task.is_a(Elementwise) or len(levels) != 2:
             return None
-        if name == "broadcast" and task.node.op.repeats:
+        position = int(levels[0] is None)  # a sum, multiplied or divided by one number
+        level, factor = levels[position], node.inputs[1 - position]
+        if level is None or not is_linear_in(node, [position]) or not self._is_one_number(factor):
             return None
-        levels = set(map(self._summing.get, sums))
-        return levels.pop() if len(levels) == 1 and not task.is_copy else None
+        return level if self._first_kernel_with((factor, ())) <= level else None
 
     def _is_one_number(self, value: Value) -> bool:
         task = self.producers.get(value)
-        if task is not None and task.kind == "broadcast":
+        if task is not None and task.is_a(Broadcast):
             value = task.node.inputs[0]
         return value.type.size == 1
 
-    def _borrowed_by(self, own: Iterable[Task]) -> set[Task]:
-        borrowed: set[Task] = set()
+    def _duplicates_for(self, own: Iterable[Task]) -> set[Task]:
+        """Return the producers that a kernel with these tasks computes again."""
+        duplicated: set[Task] = set()
         stack = list(own)
         while stack:
             for use in self.lanes.reads(stack.pop()):
                 task = self.producers.get(use[0])
-                if task in self.borrowable and task not in borrowed and use in self._inside:
-                    borrowed.add(task)
+                if task in self.duplicable and task not in duplicated and use in self._inside:
+                    duplicated.add(task)
                     stack.append(task)
-        return borrowed
+        return duplicated
 
     def _delay_growth(self, needed: set[Value], count: int) -> None:
-        """Move a task to the kernel that uses it, if its operands are the smaller to pass on."""
-        deadlines: dict[Value, int] = {}  # the first kernel that uses it
+        """Move a task to the first kernel that reads it, if that stores less between kernels."""
+        first_use: dict[Value, int] = {}  # the first kernel that reads it
         as_tensor = set(needed)
         for task in reversed(self.tasks):
             outputs = task.node.outputs
-            level = min((deadlines.get(y, count) for y in outputs), default=count)
+            level = min((first_use.get(y, count) for y in outputs), default=count)
             is_passed_on = not as_tensor.isdisjoint(outputs)
             if task in self.kernel_of:
                 if self.kernel_of[task] < level < count and not is_passed_on and self._grows(task):
                     self.kernel_of[task] = level
                 level = self.kernel_of[task]
-            elif is_passed_on or task not in self.borrowable:
+            elif is_passed_on or task not in self.duplicable:
                 as_tensor.update(task.node.inputs)
             for use in self.lanes.reads(task):
-                deadlines[use[0]] = min(level, deadlines.get(use[0], count))
+                first_use[use[0]] = min(level, first_use.get(use[0], count))
                 if use not in self._inside:
                     as_tensor.add(use[0])
 
     def _grows(self, task: Task) -> bool:
-        if task.kind in _MAY_RAISE or any(y in self._summing for y in task.node.outputs):
+        """Return whether the task can be delayed, and its results are as large as its operands."""
+        if task.may_raise or any(y in self._summing for y in task.node.outputs):
             return False
         sources = set()
         for value in task.node.inputs:
             producer = self.producers.get(value)
-            is_view = producer is not None and producer.kind == "broadcast"
+            is_view = producer is not None and producer.is_a(Broadcast)
             sources.add(producer.node.inputs[0] if producer and is_view else value)
         size = sum(x.type.size for x in sources if x.type.size >= self.lanes.batch)
         return size <= sum(y.type.size for y in task.node.outputs)
 
 
 def _depends_on_batch(number: float, batch: int) -> bool:
-    """Whether a literal looks like a mean's divisor. In the code, it would tie it to one batch."""
+    """Return whether a literal looks derived from the batch size, as a mean's divisor is.
+
+    Such a literal becomes an input of the kernel, so that other batch sizes can share its code.
+    """
     if batch < 3 or number == 0 or not math.isfinite(number):
         return False
     size = abs(number)

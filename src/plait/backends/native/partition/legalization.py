@@ -1,18 +1,22 @@
-"""The same values by ops that kernels have: windows as slices, and complex numbers in two parts."""
+"""Rewriting a graph in ops that have kernels.
 
-from plait.backends.native.partition.complexes import Splitter
+Ops are replaced by their `decompose` rules, which turn windows into slices, for example. Complex
+values are split into real and imaginary parts.
+"""
+
+from plait.backends.native.partition.complexes import ComplexExpander
 from plait.ir import Builder, Graph, Op, Value, rebuilt
 from plait.ops.base import Primitive, as_sequence
 from plait.transforms.inputs_outputs import with_own_outputs
 
 
-class _Legalizer(Splitter):
+class _Legalizer(ComplexExpander):
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         return _decomposed(op, inputs) or super().emit(op, inputs)
 
 
 def legalize(graph: Graph) -> Graph | None:
-    """None if no op has another form."""
+    """Return the legalized graph, or None if there is nothing to rewrite."""
     has_complex = any(x.dtype.is_complex for n in graph.nodes for x in n.inputs + n.outputs)
     with Builder():
         if not has_complex and not any(_decomposed(node.op, node.inputs) for node in graph.nodes):

@@ -1,4 +1,8 @@
-"""Cutting a graph into kernels and stretches of ATen, by estimated time."""
+"""Cutting a graph into kernels and fallback segments, by estimated time.
+
+The search is greedy. It fuses along the best choice of lanes, and then tries other lanes on each
+fallback segment that is left. A kernel that does not pay for itself goes back to ATen.
+"""
 
 import heapq
 import itertools
@@ -6,21 +10,22 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from plait.backends.native.kernel_ir import LANES, Axes, Instruction, KernelIR, ValueRef
+from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.partition import cost
-from plait.backends.native.partition.axes import Task, tangent_axes, tasks_of
-from plait.backends.native.partition.fusion import Fusion, Lanes, Staging, Use
-from plait.backends.native.partition.signatures import ELEMENT_TYPES
+from plait.backends.native.partition.axes import tangent_axes, tasks_of
+from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
+from plait.backends.native.partition.outlining import outline, subgraph
+from plait.backends.native.partition.tasks import Task
 from plait.backends.native.target import Target
-from plait.ir import Graph, Node, Source, Value
+from plait.ir import Graph, Source, Value
 
-_CANDIDATES = 3
-_TRUST = 0.92  # in a close race, ATen wins
-_LEAST_SHARE = 0.002  # of the time that must be spent on ATen, for a kernel to be worth compiling
-_SHORTEST_TANGENT_LANES = 65
+_CANDIDATES = 3  # how many axis classes are tried as the lanes
+_ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close comparison
+_LEAST_SHARE = 0.002  # of the unfusable time. A kernel that saves less is not worth compiling
+_SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
 _SLOWER = "ATen is faster"
 
-# A form's instructions for each example and for each call, or why it cannot be compiled.
+# Returns a kernel's instructions for each example and for each call, or why it cannot be compiled.
 CostAnalysis = Callable[[KernelIR], tuple[float, float] | str]
 
 
@@ -30,7 +35,7 @@ class Kernel(NamedTuple):
     graph: Graph
     kernel_ir: KernelIR
     batch: int
-    time: float = 0  # an estimate
+    time: float = 0  # estimated, in nanoseconds
 
 
 class FallbackSegment(NamedTuple):
@@ -42,25 +47,30 @@ class FallbackSegment(NamedTuple):
 
 
 class _Pending(NamedTuple):
+    """Tasks that are in no kernel yet, and the choices of lanes that were already tried on them."""
+
     tasks: list[Task]
     tried: frozenset[frozenset[int]]
 
 
 def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | FallbackSegment]:
-    """The parts in order. Their graphs' inputs and outputs are values of `graph`, or new ones."""
+    """Return the graph's parts in the order they run.
+
+    Their inputs and outputs are values of `graph`, or new values that one part passes to another.
+    """
     tasks = tasks_of(graph)
     tangents = tangent_axes(tasks)
     needed = set(graph.outputs)
     least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)
-    # Parts are settled from the last to the first, so each knows what is needed of it.
+    # Parts are decided from last to first, so that the values needed from each are known.
     stack: list[_Pending | Fusion] = [_Pending(tasks, frozenset())]
-    settled: list[Kernel | list[Task]] = []
+    decided: list[Kernel | list[Task]] = []
     while stack:
         segment = stack.pop()
         if isinstance(segment, Fusion):
             kernel = _kernel(segment, needed, tangents, target, analyse, least)
             if isinstance(kernel, Kernel):
-                settled.append(kernel)
+                decided.append(kernel)
                 needed.update(kernel.graph.inputs)
                 continue
             for task in segment.own:
@@ -76,37 +86,42 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
             stack += [s if isinstance(s, Fusion) else _Pending(s, tried) for s in segments]
         elif live:
             needed.update(x for task in live for x in task.node.inputs)
-            # An earlier stretch may hold a view that this one has taken over, without its source.
+            # A view that moved into this segment may also be in an earlier one, which lacks its
+            # operand and so must not be asked for it.
             needed.difference_update(y for task in live for y in task.node.outputs)
-            later = settled.pop() if settled and not isinstance(settled[-1], Kernel) else []
-            settled.append(list(dict.fromkeys([*live, *later])))
+            later = decided.pop() if decided and not isinstance(decided[-1], Kernel) else []
+            decided.append(list(dict.fromkeys([*live, *later])))
 
     parts: list[Kernel | FallbackSegment] = []
     needed = set(graph.outputs)
-    for part in settled:
-        parts.append(part if isinstance(part, Kernel) else _stretch(part, needed, target))
+    for part in decided:
+        parts.append(part if isinstance(part, Kernel) else _fallback_segment(part, needed, target))
         needed.update(parts[-1].graph.inputs)
     return parts[::-1]
 
 
 def _own_and_views(fusion: Fusion) -> list[Task]:
-    """What ATen must take over. Views of a kernel's values are borrowed from a later stretch."""
+    """Return the tasks that go to ATen when a kernel is rejected.
+
+    They include the duplicated views of its values, which otherwise run only in a later segment.
+    """
     made: set[Value] = set()
     tasks = []
     for task in fusion.tasks:
-        if task not in fusion.borrowed or not made.isdisjoint(task.node.inputs):
+        if task not in fusion.duplicated or not made.isdisjoint(task.node.inputs):
             made.update(task.node.outputs)
             tasks.append(task)
     return tasks
 
 
 def _joined(earlier: list[Task], later: list[Task]) -> list[Task]:
-    """A view that is in both was placed before its source was delayed, so it goes with `later`."""
+    """Concatenate two segments. A view that is in both stays in `later`, which has its operand."""
     repeated = set(later)
     return [task for task in earlier if task not in repeated] + later
 
 
 def _live(tasks: list[Task], needed: set[Value]) -> list[Task]:
+    """Return the tasks that have effects or that `needed` depends on."""
     wanted: set[Value] = set()
     kept = []
     for task in reversed(tasks):
@@ -123,11 +138,12 @@ def _best_split(
     tangents: frozenset[int],
     target: Target,
 ) -> tuple[Lanes, list[list[Task] | Fusion]] | None:
+    """Return the lanes that save the most time, with their segments, or None if none save any."""
     best, most = None, 0.0
     for lanes, at_most in _candidates(tasks, tried, tangents, target):
         if at_most <= 1.15 * most:
             continue
-        segments = Staging(tasks, lanes, tangents, target).segments(needed)
+        segments = FusionPass(tasks, lanes, tangents, target).segments(needed)
         wanted, gain = set(needed), 0.0
         for segment in reversed(segments):
             if not isinstance(segment, Fusion):
@@ -137,27 +153,31 @@ def _best_split(
             wanted.update(value for value, _ in inputs)
             work = sum(cost.in_kernel(task, lanes.classes, target) for task in segment.tasks)
             gain += max(0, _saving(segment, inputs + outputs, work, target))
-        # The first is likely the batch. Any other choice ties the code to one batch size.
+        # A later candidate must win clearly. The first is likely the batch, and with any other as
+        # the lanes, the batch size becomes part of the code.
         if gain > 1.15 * most:
             best, most = (lanes, segments), gain
     return best
 
 
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:
-    """How much sooner than ATen a kernel is done, if its arithmetic takes the time `work`."""
+    """Return the time that a kernel saves over ATen, if its arithmetic takes the time `work`."""
     distinct = {id(task.original): task for task in fusion.tasks}.values()
     on_aten = sum(cost.on_aten(task, target) for task in distinct)
-    return _TRUST * on_aten - _kernel_time(boundary, work, target)
+    return _ATEN_DISCOUNT * on_aten - _kernel_time(boundary, work, target)
 
 
 def _kernel_time(boundary: list[Use], work: float, target: Target) -> float:
-    return cost.KERNEL_CALL + sum(cost.crossing(x, dims, target) for x, dims in boundary) + work
+    return cost.KERNEL_CALL + sum(cost.transfer(x, dims, target) for x, dims in boundary) + work
 
 
 def _candidates(
     tasks: list[Task], tried: frozenset[frozenset[int]], tangents: frozenset[int], target: Target
 ) -> Iterator[tuple[Lanes, float]]:
-    """The classes that run through the most work, and then no lanes, each with ATen's time."""
+    """Yield choices of lanes, each with a bound on its saving: the time on ATen of what it covers.
+
+    The axis classes that cover the most time come first, and no lanes at all come last.
+    """
     covered: dict[int, float] = {}
     ranks: dict[int, float] = {}
     lengths: dict[int, int] = {}
@@ -165,19 +185,19 @@ def _candidates(
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
         time = cost.on_aten(task, target)
-        is_small = bool(task.kind) and cost.in_kernel(task, frozenset(), target) < time
+        is_small = task.rule is not None and cost.in_kernel(task, frozenset(), target) < time
         small += time * is_small
         lengths.update(task.lengths)
         for axis, length in task.lengths.items():
             shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
             if length >= shortest and axis not in task.mixed and axis not in excluded:
                 covered[axis] = covered.get(axis, 0) + time * (not is_small)
-                # A kernel can take a small task along, whether or not the lanes run through it.
+                # A small task counts little, since it can be fused with any choice of lanes.
                 weight = (0.2 if is_small else 1) * (1 + math.log2(length) / 50)
                 ranks[axis] = ranks.get(axis, 0) + time * weight
     for axis in heapq.nlargest(_CANDIDATES, ranks, key=ranks.__getitem__):
         if axis not in excluded:
-            classes = _with_companions(axis, tasks, tangents)
+            classes = _with_adjacent(axis, tasks, tangents)
             excluded |= classes
             yield (
                 Lanes(classes, math.prod(lengths[member] for member in classes)),
@@ -187,8 +207,8 @@ def _candidates(
         yield Lanes(), small
 
 
-def _with_companions(axis: int, tasks: list[Task], tangents: frozenset[int]) -> frozenset[int]:
-    """`axis` and the classes that are always next to it, so that they can be flattened with it."""
+def _with_adjacent(axis: int, tasks: list[Task], tangents: frozenset[int]) -> frozenset[int]:
+    """Return `axis` and the classes that are always adjacent to it, and so can be flattened."""
     sides = {side for task in tasks for side in task.operands + task.results}
     mixed = {task.mixed for task in tasks}
     model = min(side for side in sides if axis in side)
@@ -215,27 +235,30 @@ def _kernel(
     analyse: CostAnalysis,
     least: float,
 ) -> Kernel | str:
-    """The kernel if it saves more time than `least`, or else the reason for ATen."""
+    """Return the kernel if it saves more time than `least`, or else the reason to use ATen."""
     inputs, outputs = fusion.boundary(needed)
     if _saving(fusion, inputs + outputs, 0, target) <= least:
         return "there is too little to fuse it with"
-    form, inputs = _form(fusion, inputs, outputs, tangents)
-    appraisal = analyse(form)
-    if isinstance(appraisal, str):
-        return appraisal
-    batch, (each, once) = fusion.lanes.batch, appraisal
+    kernel_ir, inputs = outline(fusion, inputs, outputs, tangents)
+    analysis = analyse(kernel_ir)
+    if isinstance(analysis, str):
+        return analysis
+    batch, (each, once) = fusion.lanes.batch, analysis
     width = target.vector_bytes // 4
     work = (each * cost.blocks(batch, width) * width + once) * cost.PRODUCT_INSTRUCTION
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
-    graph = _graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
-    return Kernel(graph, form, batch, _kernel_time(inputs + outputs, work, target))
+    graph = subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
+    return Kernel(graph, kernel_ir, batch, _kernel_time(inputs + outputs, work, target))
 
 
 def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel | None:
-    """A stretch as a kernel with no lanes, unless that costs more than a return to Python."""
+    """Return the whole graph as one kernel with no lanes, for a native loop to call.
+
+    Return None if that is impossible, or slower than returning to Python to run it on ATen.
+    """
     fusion = Fusion(Lanes(), tasks_of(graph))
-    if not all(task.kind for task in fusion.tasks):
+    if not all(task.rule for task in fusion.tasks):
         return None
     loss = sum(
         cost.in_kernel(x, frozenset(), target) - cost.on_aten(x, target) for x in fusion.tasks
@@ -243,84 +266,24 @@ def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel
     if loss > 4 * cost.KERNEL_CALL:
         return None
     inputs, outputs = fusion.boundary(set(graph.outputs))
-    form, inputs = _form(fusion, inputs, outputs, frozenset())
-    if isinstance(analyse(form), str):
+    kernel_ir, inputs = outline(fusion, inputs, outputs, frozenset())
+    if isinstance(analyse(kernel_ir), str):
         return None
-    return Kernel(_graph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), form, 1)
-
-
-def _form(
-    fusion: Fusion, inputs: list[Use], outputs: list[Use], tangents: frozenset[int]
-) -> tuple[KernelIR, list[Use]]:
-    """The form, and the inputs in its order. Numbering follows the structure and nothing else."""
-    lanes, tasks = fusion.lanes, fusion.tasks
-    depths: dict[int, list[int]] = {}
-    for side in (side for task in tasks for side in task.operands + task.results):
-        for dim, axis in enumerate(side):
-            depths.setdefault(axis, []).append(len(side) - dim)
-    # Loops nest, and values are laid out, in the order of the axes' numbers. The highest go to the
-    # axes of shared weights, which products run along, and then to those that tend to come last.
-    factors = (side for task in tasks if task.kind == "contract" for side in task.operands)
-    weighted = {axis for side in factors if not lanes.dims(side) for axis in side}
-    order = sorted(
-        depths, key=lambda axis: (axis in weighted, -sum(depths[axis]) / len(depths[axis]))
+    return Kernel(
+        subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), kernel_ir, 1
     )
-    numbers = {axis: number for number, axis in enumerate(order)}
-    lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
-    slots: dict[Use, ValueRef] = {}
-
-    def slot(use: Use, axes: Axes) -> ValueRef:
-        number = slots[use].value if use in slots else len(slots)
-        found = ValueRef(number, tuple(numbers[axis] for axis in axes), ELEMENT_TYPES[use[0].dtype])
-        slots.setdefault(use, found)
-        return found
-
-    steps = tuple(
-        Instruction(
-            task.kind,
-            task.attributes,
-            tuple(map(slot, lanes.reads(task), task.operands)),
-            tuple(map(slot, lanes.writes(task), task.results)),
-        )
-        for task in tasks
-    )
-    inputs = sorted(inputs, key=lambda use: slots[use].value)
-    form = KernelIR(
-        tuple(LANES if axis in lanes.classes else lengths[axis] for axis in order),
-        tuple(numbers[axis] for axis in order if axis in tangents),
-        tuple(slots[use] for use in inputs),
-        steps,
-        tuple(slots[use] for use in outputs),
-        tuple(slots[use].value for use in outputs if use[0] in fusion.summed),
-    )
-    return form, inputs
 
 
-def _graph(tasks: list[Task], inputs: list[Value], outputs: list[Value]) -> Graph:
-    """The tasks as a graph, in which the copies of a node are one again."""
-    kept = {*inputs, *outputs}
-    same: dict[Value, Value] = {}
-    first: dict[tuple[int, tuple[Value, ...]], Node] = {}
-    nodes = []
-    for task in tasks:
-        node = task.node._replace(inputs=tuple(same.get(x, x) for x in task.node.inputs))
-        twin = first.setdefault((id(task.original), node.inputs), node)
-        if twin is node or not kept.isdisjoint(node.outputs):
-            nodes.append(node)
-        else:
-            same.update(zip(node.outputs, twin.outputs))
-    return Graph(inputs, nodes, outputs)
-
-
-def _stretch(tasks: list[Task], needed: set[Value], target: Target) -> FallbackSegment:
+def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> FallbackSegment:
+    """Return the tasks as a fallback segment, with their `needed` results as its outputs."""
     defined = [y for task in tasks for y in task.node.outputs]
     used = dict.fromkeys(x for task in tasks for x in task.node.inputs)
     inputs = used.keys() - set(defined)
-    graph = _graph(tasks, [x for x in used if x in inputs], [y for y in defined if y in needed])
+    graph = subgraph(tasks, [x for x in used if x in inputs], [y for y in defined if y in needed])
     reasons = [
         (task.node.op.name, task.reason or _SLOWER, task.node.source)
         for task in tasks
-        if task.kind not in cost.VIEWS and (task.node.inputs or task.node.op.has_effects)
+        if not task.is_view and (task.node.inputs or task.node.op.has_effects)
     ]
     time = sum(cost.on_aten(task, target) + cost.unfusable(task, target) for task in tasks)
     return FallbackSegment(graph, reasons, time)

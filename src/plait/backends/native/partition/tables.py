@@ -1,16 +1,16 @@
-"""Indices that depend on no input, computed ahead so that kernels can fold them."""
+"""Constant folding of small index tensors, so that kernels can fold the accesses that use them."""
 
 import torch
 
 from plait.backends import aten
-from plait.backends.native.partition.signatures import LARGEST_TABLE
+from plait.backends.native.scalarize.rules import LARGEST_TABLE
 from plait.ir import Graph, Node, Value, prune
 from plait.ops.constants import Constant
 from plait.ops.opaque import Aten
 
 
 def with_index_tables(graph: Graph) -> Graph:
-    """`graph`, with a table for each small integer constant that only ATen could compute."""
+    """Replace each opaque ATen op that makes small constant indices by its results."""
     fixed: set[Value] = set()
     sources: list[Node] = []
     nodes = []
@@ -33,7 +33,7 @@ def _makes_indices(node: Node) -> bool:
 
 
 def _evaluated(sources: list[Node]) -> list[Node]:
-    """Constants in place of the last node, or none if it raises, which it then does when called."""
+    """Return constants for the last node's results. If it raises, return none, so that it stays."""
     node = sources[-1]
     try:
         tensors = aten.build(prune(Graph((), sources, node.outputs)))()

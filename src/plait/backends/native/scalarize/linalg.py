@@ -19,10 +19,16 @@ from plait.backends.native.scalarize.buffers import BufferContents
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import EQ, ROUTINE, SQRT, Routine, RoutineData
 from plait.backends.native.scalarize.pieces import Piece
-from plait.backends.native.scalarize.rules import rule
+from plait.backends.native.scalarize.registry import Function, SizeLimit, scalarizes
+from plait.backends.native.scalarize.rules import is_float
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
+from plait.ir import Node
+from plait.ops import linalg
+from plait.ops.base import Primitive
+from plait.ops.cofactors import Cofactors
 
 LARGEST_UNROLLED = 8
+_LARGEST_LOOPED = 48
 
 ExprMatrix = list[list[Expr]]
 
@@ -34,6 +40,22 @@ class _LuFactors(NamedTuple):
     sign: Expr  # of the permutation
     permute: Callable[[ExprMatrix], ExprMatrix]
     swaps: Sequence[tuple[Expr, int, int]] = ()  # (whether swapped, row, row), if unrolled
+
+
+def _matrix_rule(
+    op: type[Primitive], largest: int = _LARGEST_LOOPED
+) -> Callable[[Function], Function]:
+    """Like `scalarizes`, for floating-point matrices of up to `largest` columns."""
+
+    def columns(node: Node) -> int:
+        return max(x.shape[-1] for x in node.inputs)
+
+    return scalarizes(
+        op,
+        attributes=lambda op: tuple(op.attributes().values()),
+        applies=is_float,
+        limit=SizeLimit(columns, largest, "LAPACK is faster on matrices this large"),
+    )
 
 
 def _buffer(a: ExprMatrix) -> Expr:
@@ -165,7 +187,7 @@ def _for_each_matrix(
     )
 
 
-@rule
+@_matrix_rule(linalg.Slogdet)
 def slogdet(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -178,7 +200,7 @@ def slogdet(
     return _for_each_matrix(space, instruction, (a,), function)
 
 
-@rule
+@_matrix_rule(linalg.Det)
 def det(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -189,7 +211,7 @@ def det(
     return _for_each_matrix(space, instruction, (a,), function)
 
 
-@rule
+@_matrix_rule(Cofactors, LARGEST_UNROLLED)
 def cofactors(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -232,7 +254,7 @@ def _without(numbers: tuple[int, ...], position: int) -> tuple[int, ...]:
     return numbers[:position] + numbers[position + 1 :]
 
 
-@rule
+@_matrix_rule(linalg.Inverse)
 def inverse(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -242,14 +264,14 @@ def inverse(
     return _for_each_matrix(space, instruction, (a,), lambda a: _solve(a, identity.tolist()))
 
 
-@rule
+@_matrix_rule(linalg.Solve)
 def solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     return _for_each_matrix(space, instruction, (a, b), _solve)
 
 
-@rule
+@_matrix_rule(linalg.TriangularSolve)
 def triangular_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -258,7 +280,7 @@ def triangular_solve(
     )
 
 
-@rule
+@_matrix_rule(linalg.Cholesky)
 def cholesky(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
@@ -279,7 +301,7 @@ def cholesky(
     return _for_each_matrix(space, instruction, (a,), function)
 
 
-@rule
+@_matrix_rule(linalg.CholeskySolve)
 def cholesky_solve(
     space: IndexSpace, instruction: Instruction, factor: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:

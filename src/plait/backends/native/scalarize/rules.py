@@ -1,23 +1,32 @@
-"""The scalarization rule for each kind of instruction. Those for matrices are in `linalg`.
+"""The scalarization rule for each primitive. Those for matrices are in `linalg`.
 
-A rule takes the `IndexSpace`, the instruction, and a `ScalarizedTensor` for each operand. For each
-result it returns either an array of expressions along the result's axes, or a `ScalarizedTensor`
-along any axes, which the caller reshapes. Several results go in a tuple.
+`registry.scalarizes` says what a rule takes and returns.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, ElementType, Instruction
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.accesses import AffineAccess
 from plait.backends.native.scalarize.buffers import BufferContents
 from plait.backends.native.scalarize.expr import Expr, split_scale
-from plait.backends.native.scalarize.opcodes import EQ, NE, REDUCE_MAX, REDUCE_MIN, STRUCTURAL_CONST
+from plait.backends.native.scalarize.opcodes import (
+    EQ,
+    LT,
+    NE,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    STRUCTURAL_CONST,
+    Opcode,
+)
 from plait.backends.native.scalarize.pieces import Piece
+from plait.backends.native.scalarize.registry import SizeLimit, scalarizes
 from plait.backends.native.scalarize.sums import loop_sum, sum_of_products
 from plait.backends.native.scalarize.tensors import (
     IndexSpace,
@@ -25,29 +34,56 @@ from plait.backends.native.scalarize.tensors import (
     boxed,
     map_elements,
 )
+from plait.ir import Node
+from plait.ops.checks import CheckIndex, CheckInfo, Guard
+from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
+from plait.ops.contraction import Contract
+from plait.ops.indexing import Gather, Scatter, ScatterAdd
+from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
+from plait.ops.opaque import ElementwiseAten
+from plait.ops.pointwise import Cast, Pointwise, Power
+from plait.ops.reductions import ArgExtremum, Cumsum, Extremum
+from plait.ops.slicing import Concat, Pad, Slice, Update
 
-Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
+LARGEST_TABLE = 256
 
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
+# The comparison with 0 that makes each check fail.
+_FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ}
 
 
-def rule(function: Rule) -> Rule:
-    """Register a rule for the kind of instruction that has its name, less a trailing underscore."""
-    RULES[function.__name__.rstrip("_")] = function
-    return function
+def is_float(node: Node) -> bool:
+    """Return whether the node's first operand is floating-point."""
+    return node.inputs[0].dtype.is_floating_point
+
+
+def _texts(*numbers: Any) -> tuple[str, ...]:
+    """Return numbers as text. As numbers, 0.0 would equal -0.0, and NaN would not equal itself."""
+    return tuple(repr(x if isinstance(x, float) else int(x)) for x in numbers)
+
+
+def _window(op: Slice | Pad | Update) -> tuple[int, int, int]:
+    return op.dim, op.start, op.step
+
+
+def _batch_rank(op: Gather | Scatter | ScatterAdd) -> tuple[int]:
+    return (op.batch_rank,)
 
 
 def _number(space: IndexSpace, text: str, dtype: ElementType) -> Expr:
     return space.builder.const((float if dtype in FLOATS else int)(text), dtype)
 
 
-@rule
+@scalarizes(Literal, attributes=lambda op: _texts(op.value))
 def literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     return boxed(_number(space, instruction.attributes[0], instruction.results[0].dtype), 0)
 
 
-@rule
+@scalarizes(
+    Constant,
+    attributes=lambda op: _texts(*op.tensor.flatten().tolist()),
+    applies=lambda node: node.op.tensor.numel() <= LARGEST_TABLE,
+)
 def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
     """Return a small constant tensor, whose elements are the attributes."""
     _, axes, dtype = instruction.results[0]
@@ -58,12 +94,12 @@ def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
     return space.read(BufferContents(space.builder, dtype, len(pieces), pieces).read, axes, dtype)
 
 
-@rule
+@scalarizes(Zero)
 def zero(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     return boxed(space.builder.zero(instruction.results[0].dtype), 0)
 
 
-@rule
+@scalarizes(Basis)
 def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     """Return an identity matrix of structural constants, which seeds a Jacobian."""
     _, axes, dtype = instruction.results[0]
@@ -72,20 +108,29 @@ def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     return map_elements(lambda i, j: i.apply(EQ, j).where(one, zero_element), rows, columns)
 
 
-@rule
+@scalarizes(Iota)
 def iota(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     axes = instruction.results[0].axes
     return space.positions(axes[0], axes)
 
 
-@rule
+def _has_function(node: Node) -> bool:
+    """Return whether `elementary` has the node's function for its dtypes."""
+    if node.op.name in elementary.GENERAL:
+        return True
+    # An ATen operator may promote its operands, which the functions do not.
+    dtypes = {value.dtype for value in node.inputs + node.outputs}
+    promotes = isinstance(node.op, ElementwiseAten) and len(dtypes) > 1
+    return node.op.name in elementary.FLOATING and is_float(node) and not promotes
+
+
+@scalarizes(Pointwise, ElementwiseAten, attributes=lambda op: (op.name,), applies=_has_function)
 def pointwise(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> np.ndarray:
     return map_elements(_FUNCTIONS[instruction.attributes[0]], *[x.array for x in operands])
 
 
-@rule
 def shared_division(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> np.ndarray:
@@ -98,32 +143,33 @@ def shared_division(
     return map_elements(quotient, a.array, b.array)
 
 
-@rule
+@scalarizes(
+    Power,
+    attributes=lambda op: (op.exponent,),
+    applies=lambda node: is_float(node) or node.op.exponent in range(64),
+)
 def power(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return map_elements(lambda expr: elementary.power(expr, *instruction.attributes), x.array)
 
 
-@rule
+@scalarizes(Cast)
 def cast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return map_elements(
         lambda expr: space.builder.cast(expr, instruction.results[0].dtype), x.array
     )
 
 
-@rule
+@scalarizes(Broadcast)
 def broadcast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return space.aligned(x, instruction.results[0].axes)
 
 
-@rule
+@scalarizes(Reshape, Copy)
 def reshape(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     return x
 
 
-RULES["copy"] = reshape
-
-
-@rule
+@scalarizes(Slice, attributes=_window)
 def slice_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Any:
     (dim, start, stride), axes = instruction.attributes, instruction.results[0].axes
     if not space.loops_among((x.axes[dim], axes[dim])):
@@ -134,7 +180,7 @@ def slice_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> 
     return space.read(space.contents(x).read, axes, x.dtype, strides, offset)
 
 
-@rule
+@scalarizes(Flip, attributes=lambda op: op.dims)
 def flip(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     strides, offset = space.dense_strides(x.axes), 0
     for dim in instruction.attributes:
@@ -143,14 +189,14 @@ def flip(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Sc
     return space.read(space.contents(x).read, instruction.results[0].axes, x.dtype, strides, offset)
 
 
-@rule
+@scalarizes(Diagonal)
 def diagonal(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     *strides, row, column = space.dense_strides(x.axes)
     axes = instruction.results[0].axes
     return space.read(space.contents(x).read, axes, x.dtype, [*strides, row + column])
 
 
-@rule
+@scalarizes(Embed)
 def embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     """Return diagonal matrices, with the last axis of `x` on the diagonal."""
     axes, zero_element = instruction.results[0].axes, space.builder.zero(x.dtype)
@@ -193,13 +239,13 @@ def _joined(
     return array
 
 
-@rule
+@scalarizes(Pad, attributes=_window)
 def pad(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     dim, start, stride = instruction.attributes
     return _joined(space, instruction.results[0].axes, dim, [(x, start, stride)])
 
 
-@rule
+@scalarizes(Concat, attributes=lambda op: (op.dim,))
 def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor) -> np.ndarray:
     (dim,) = instruction.attributes
     starts = np.cumsum([0, *[space.extent(x.axes[dim]) for x in operands]]).tolist()
@@ -208,7 +254,7 @@ def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTen
     )
 
 
-@rule
+@scalarizes(Update, attributes=_window)
 def update(
     space: IndexSpace, instruction: Instruction, base: ScalarizedTensor, new: ScalarizedTensor
 ) -> np.ndarray:
@@ -240,7 +286,7 @@ def _reduced(
     return result.reshape(shape)
 
 
-@rule
+@scalarizes(Sum)
 def sum_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     def combine(loops: int, exprs: list[Expr]) -> Expr:
         return loop_sum(space.builder.add_all(exprs, x.dtype), loops)
@@ -248,7 +294,7 @@ def sum_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np
     return _reduced(space, [x], instruction.results[0].axes, combine)
 
 
-@rule
+@scalarizes(Contract)
 def contract(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> np.ndarray:
@@ -284,7 +330,7 @@ def _extreme(largest: bool, loops: int, exprs: list[Expr]) -> Expr:
     return x
 
 
-@rule
+@scalarizes(Extremum, attributes=lambda op: (op.largest,))
 def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return _reduced(
         space,
@@ -294,7 +340,7 @@ def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -
     )
 
 
-@rule
+@scalarizes(ArgExtremum, attributes=lambda op: (op.dim, op.largest))
 def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     """Return the first position that holds the extremum or a NaN."""
     (dim, largest), axes = instruction.attributes, instruction.results[0].axes
@@ -310,7 +356,13 @@ def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTenso
     )
 
 
-@rule
+@scalarizes(
+    Cumsum,
+    attributes=lambda op: (op.dim, op.reverse),
+    limit=SizeLimit(
+        lambda node: node.inputs[0].shape[node.op.dim], 128, "the running sum is too long to unroll"
+    ),
+)
 def cumsum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
     dim, reverse = instruction.attributes
     x = space.unrolled(x, [dim])
@@ -319,20 +371,28 @@ def cumsum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> 
 
 
 def _indexing(
-    space: IndexSpace, table: Axes, picked: Axes, shared: int, indices: tuple[ScalarizedTensor, ...]
+    space: IndexSpace,
+    table: Axes,
+    picked: Axes,
+    batch_rank: int,
+    indices: tuple[ScalarizedTensor, ...],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return, for each picked expression, its access in the dense table and its dynamic offset.
 
-    The first `shared` dimensions are common to the table and the indices. Negative indices count
-    from the end. One that is out of range causes a bailout, and is replaced by 0 to keep the access
-    safe.
+    The first `batch_rank` dimensions are common to the table and the indices. Negative indices
+    count from the end. One that is out of range causes a bailout, and is replaced by 0 to keep the
+    access safe.
     """
     dense, index_rank = space.dense_strides(table), len(indices[0].axes)
-    strides = [*dense[:shared], *[0] * (index_rank - shared), *dense[shared + len(indices) :]]
+    strides = [
+        *dense[:batch_rank],
+        *[0] * (index_rank - batch_rank),
+        *dense[batch_rank + len(indices) :],
+    ]
 
     def dynamic_offset(*exprs: Expr) -> Expr:
         total = space.builder.const(0, I64)
-        for dim, index in enumerate(exprs, shared):
+        for dim, index in enumerate(exprs, batch_rank):
             length = space.extent(table[dim])
             index = (index < 0).where(index + length, index)
             is_outside = (index < 0) | (index > length - 1)
@@ -353,7 +413,7 @@ def _with_offset_folded(
     return access, dynamic_offset
 
 
-@rule
+@scalarizes(Gather, attributes=_batch_rank)
 def gather(
     space: IndexSpace, instruction: Instruction, table: ScalarizedTensor, *indices: ScalarizedTensor
 ) -> np.ndarray:
@@ -368,16 +428,18 @@ def gather(
     )
 
 
-@rule
+@scalarizes(
+    ScatterAdd, attributes=_batch_rank, applies=lambda node: node.outputs[0].dtype != torch.bool
+)
 def scatter_add(
     space: IndexSpace,
     instruction: Instruction,
     picked: ScalarizedTensor,
     *indices: ScalarizedTensor,
 ) -> ScalarizedTensor:
-    (shared,), axes = instruction.attributes, instruction.results[0].axes
-    accesses, offsets = _indexing(space, axes, picked.axes, shared, indices)
-    index_axes = space.loops_among(indices[0].axes[shared:])
+    (batch_rank,), axes = instruction.attributes, instruction.results[0].axes
+    accesses, offsets = _indexing(space, axes, picked.axes, batch_rank, indices)
+    index_axes = space.loops_among(indices[0].axes[batch_rank:])
     exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, offsets)])
     if index_axes or not all(offset.is_constant for offset in offsets.flat):
         # A store loops over the axes of its access, so the indices' axes go there, with stride 0.
@@ -397,7 +459,16 @@ def scatter_add(
     return space.read(contents.read, axes, picked.dtype)
 
 
-@rule
+def scattered_positions(node: Node) -> int:
+    """Return at how many positions a `Scatter` writes in each table."""
+    return math.prod(node.inputs[-1].shape[node.op.batch_rank :])
+
+
+@scalarizes(
+    Scatter,
+    attributes=_batch_rank,
+    limit=SizeLimit(scattered_positions, 16, "it writes at too many positions"),
+)
 def scatter(
     space: IndexSpace,
     instruction: Instruction,
@@ -406,16 +477,16 @@ def scatter(
     *indices: ScalarizedTensor,
 ) -> np.ndarray:
     """Overwrite by one select over the whole table per index, so partitioning allows only a few."""
-    (shared,) = instruction.attributes
-    index_dims = range(shared, len(indices[0].axes))
-    _indexing(space, table.axes, picked.axes, shared, indices)  # for its bounds checks
+    (batch_rank,) = instruction.attributes
+    index_dims = range(batch_rank, len(indices[0].axes))
+    _indexing(space, table.axes, picked.axes, batch_rank, indices)  # for its bounds checks
     values = space.unrolled(picked, index_dims).array
     wanted = [space.unrolled(index, index_dims).array for index in indices]
-    result, front = table.array, (slice(None),) * shared
-    for position in np.ndindex(*wanted[0].shape[shared:]):
+    result, front = table.array, (slice(None),) * batch_rank
+    for position in np.ndindex(*wanted[0].shape[batch_rank:]):
         hit = boxed(space.builder.const(True, BOOL), 0)
-        for axis, index in zip(table.axes[shared:], wanted):
-            at = index[(*front, *position, ..., *[None] * (len(table.axes) - shared))]
+        for axis, index in zip(table.axes[batch_rank:], wanted):
+            at = index[(*front, *position, ..., *[None] * (len(table.axes) - batch_rank))]
             hit = map_elements(
                 _also_hits, hit, at, space.positions(axis, table.axes), space.extent(axis)
             )
@@ -428,8 +499,8 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
     return so_far & (index < 0).where(index + length, index).apply(EQ, position)
 
 
-@rule
+@scalarizes(*_FAILING)
 def check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
-    """Bail out if any element compares with 0 as the attribute, an opcode, says."""
-    space.builder.bailouts += [expr.apply(instruction.attributes[0], 0) for expr in x.array.flat]
+    """Bail out if any element fails the check. ATen then runs the graph, and raises."""
+    space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
     return ()

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,23 @@ from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
 from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
 from plait.backends.native.scalarize.outputs import output_expressions
-from plait.backends.native.scalarize.rules import RULES
+from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
+from plait.backends.native.scalarize.rules import shared_division
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
 from plait.backends.native.scalarize.unrolling import loop_choices
+from plait.ir import Node
+from plait.ops.constants import Basis
+from plait.ops.pointwise import Pointwise
+
+
+def rule_for(node: Node) -> ScalarizationRule | str:
+    """Return the rule by which a kernel computes the node, or the reason why there is none."""
+    rule = SCALARIZATION_RULES.get(type(node.op))
+    if rule is None or not rule.applies(node):
+        return f"{node.op.name} has no native form"
+    if rule.limit and rule.limit.size(node) > rule.limit.most:
+        return rule.limit.reason
+    return rule
 
 
 def scalarize(kernel_ir: KernelIR) -> list[Expr]:
@@ -42,8 +57,8 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
         data = InputData(number, space.size(ref.axes))
         buffer = builder.create(INPUT, (), data, ref.dtype, 0, kernel_ir.has_lanes(ref))
         values[ref.value] = space.read(functools.partial(load, buffer), ref.axes, ref.dtype)
-    for instruction in _with_shared_divisors(kernel_ir.instructions):
-        results = RULES[instruction.kind](space, instruction, *map(fetch, instruction.operands))
+    for instruction, rule in zip(kernel_ir.instructions, _rules(kernel_ir.instructions)):
+        results = rule(space, instruction, *map(fetch, instruction.operands))
         results = results if type(results) is tuple else (results,)
         for ref, x in zip(instruction.results, results):
             x = ScalarizedTensor(x, ref.axes, ref.dtype) if isinstance(x, np.ndarray) else x
@@ -64,16 +79,16 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
     return roots
 
 
-def _with_shared_divisors(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
-    """Mark each division of a Jacobian's rows by another value as a `shared_division`.
+def _rules(instructions: Sequence[Instruction]) -> Iterator[Callable[..., Any]]:
+    """Yield each instruction's rule, with `shared_division` where a Jacobian's rows are divided.
 
     The rows may then be multiplied by one reciprocal. Other quotients stay correctly rounded, since
     `floor` would turn an error in the last place into an error of 1.
     """
     from_basis: set[int] = set()
-    for instruction in instructions:
-        are_from_basis = [ref.value in from_basis for ref in instruction.operands]
-        if instruction.kind == "basis" or any(are_from_basis):
-            from_basis.update(ref.value for ref in instruction.results)
-        is_shared = are_from_basis == [True, False] and instruction.attributes == ("div",)
-        yield instruction._replace(kind="shared_division") if is_shared else instruction
+    for kind, attributes, operands, results in instructions:
+        are_from_basis = [ref.value in from_basis for ref in operands]
+        if kind is Basis or any(are_from_basis):
+            from_basis.update(ref.value for ref in results)
+        is_shared = are_from_basis == [True, False] and (kind, attributes) == (Pointwise, ("div",))
+        yield shared_division if is_shared else SCALARIZATION_RULES[kind].function

@@ -11,6 +11,12 @@ from collections.abc import Iterator
 from plait.backends.native.kernel_ir import LANES, Axes, KernelIR
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.expr import axes_in
+from plait.ops.constants import Basis
+from plait.ops.contraction import Contract
+from plait.ops.layout import Broadcast, Embed, Reshape
+from plait.ops.opaque import ElementwiseAten
+from plait.ops.pointwise import Pointwise
+from plait.ops.slicing import Concat
 
 _LONGEST_UNROLLED = 12
 _LONGEST_UNROLLED_TANGENT = 64
@@ -33,7 +39,7 @@ def loop_choices(kernel_ir: KernelIR) -> Iterator[tuple[int, int]]:
         sum(1 << axis for axis in axes) for axes in (_long_axes(kernel_ir), kernel_ir.tangents)
     )
     looped = sum(group for group in groups if not group & ~long)
-    is_sparse = any(each.kind in ("basis", "embed") for each in kernel_ir.instructions)
+    is_sparse = any(each.kind in (Basis, Embed) for each in kernel_ir.instructions)
     has_lanes = LANES in kernel_ir.lengths
     bound = _MOST_SPARSE_ENTRIES if is_sparse and has_lanes else _MOST_DENSE_ENTRIES
     # A kernel is worth more compile time the more instructions it fuses, and less with no batch.
@@ -74,9 +80,10 @@ def _spans(kernel_ir: KernelIR) -> dict[frozenset[int], int]:
     spans: dict[frozenset[int], int] = {}
     for kind, attributes, operands, results in kernel_ir.instructions:
         visits = [(ref,) for ref in results or operands]
-        name = attributes[0] if kind == "pointwise" else kind
-        count = 0 if name == "broadcast" else INSTRUCTION_COUNTS.get(name, 1)
-        for refs in [operands + results] if kind == "contract" else visits:
+        count = 0 if kind is Broadcast else 1
+        if kind in (Pointwise, ElementwiseAten):
+            count = INSTRUCTION_COUNTS.get(attributes[0], 1)
+        for refs in [operands + results] if kind is Contract else visits:
             span = frozenset(a for ref in refs for a in ref.axes if kernel_ir.lengths[a] > 1)
             spans[span] = spans.get(span, 0) + count
     return spans
@@ -92,7 +99,7 @@ def _long_axes(kernel_ir: KernelIR) -> set[int]:
     # An axis that only flattens or concatenates short axes counts as short too.
     moderate = {a for a, n in enumerate(kernel_ir.lengths) if n <= _LONGEST_UNROLLED_TANGENT}
     for kind, _, operands, results in kernel_ir.instructions:
-        if kind in ("reshape", "concat"):
+        if kind in (Reshape, Concat):
             sides = [{a for x in side for a in x.axes} for side in (operands, results)]
             for own, other in (sides, sides[::-1]):
                 if not (other - own) & long:

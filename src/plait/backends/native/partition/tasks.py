@@ -1,0 +1,86 @@
+"""`Task`: a node of the graph, with what partitioning needs to know about it."""
+
+import math
+from dataclasses import dataclass, field
+
+from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes
+from plait.backends.native.scalarize.registry import ScalarizationRule
+from plait.backends.native.scalarize.scalarizer import rule_for
+from plait.ir import Node
+from plait.ir.threads import cached_property
+from plait.ops.constants import Nullary
+from plait.ops.contraction import Contract
+from plait.transforms.control.base import Control
+
+
+@dataclass(eq=False)
+class Task:
+    """A node, and the axis class of each dimension of its operands and results.
+
+    `axes.tasks_of` fills in the classes. A task with no `rule` has none, and runs on ATen.
+    """
+
+    node: Node
+    original: Node  # the graph's node, if `node` is a private copy of it, or else `node`
+    rule: ScalarizationRule | None = None
+    reason: str = ""  # why it runs on ATen, unless that is only because ATen is faster
+    operands: list[Axes] = field(default_factory=list)
+    results: list[Axes] = field(default_factory=list)
+    lengths: dict[int, int] = field(default_factory=dict)  # of each of its classes
+    mixed: frozenset[int] = frozenset()  # the classes whose positions interact: never lanes
+
+    @staticmethod
+    def of(node: Node) -> "Task":
+        """Return the task for a node, with its rule or the reason why it has none."""
+        found = _unsupported(node) or rule_for(node)
+        if isinstance(found, str):
+            return Task(node, node, reason=found)
+        return Task(node, node, found)
+
+    def is_a(self, *classes: type) -> bool:
+        """Return whether a kernel can compute the node, and its op is of one of these classes."""
+        return self.rule is not None and isinstance(self.node.op, classes)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.node is not self.original
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether a kernel can compute it from nothing, as it does a literal."""
+        return self.is_a(Nullary)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only changes how elements are addressed, in a kernel and on ATen alike."""
+        return self.rule is not None and self.node.op.is_view and self.node.op.moves_data
+
+    @cached_property
+    def may_raise(self) -> bool:
+        """Whether it must keep its place after checks. That is assumed of all that has no rule."""
+        return self.rule is None or self.node.op.may_raise(*self.node.input_types)
+
+    @cached_property
+    def volume(self) -> int:
+        """The size of the node's iteration space."""
+        node = self.node
+        if self.is_a(Contract):
+            return math.prod(self.lengths.values())
+        # An op with no arithmetic, such as a slice or a gather, reads only what it returns.
+        only_reads = node.op.flops(*node.input_types) == 0
+        visited = node.outputs if only_reads else node.inputs + node.outputs
+        return max((value.type.size for value in visited), default=0)
+
+
+def _unsupported(node: Node) -> str:
+    """Return why no rule could apply to the node, or an empty string."""
+    if isinstance(node.op, Control):
+        return "it calls the kernels of its own graphs"
+    for value in node.inputs + node.outputs:
+        if value.type.device.type != "cpu":
+            return f"kernels do not run on {value.type.device}"
+        if value.dtype not in ELEMENT_TYPES:
+            return f"kernels do not compute in {value.dtype}"
+        if value.type.size == 0:
+            return "a tensor is empty"
+    return ""

@@ -36,7 +36,7 @@ def test_a_nested_graph_prints_indented():
     ]
 
 
-def test_flattening_shares_and_folds():
+def test_simplify_inlines_calls_merges_duplicates_and_folds_constants():
     flat = simplify(graph_of(lambda x: (p.sin(x) * 1 + 0) * call_of(graph_of(p.sin))(x)))
     assert [node.op.name for node in flat.nodes] == ["sin", "mul"]
 

@@ -1,4 +1,4 @@
-"""Graphs of typed values. This package knows no particular operation."""
+"""The IR: graphs of typed values in SSA form, like a jaxpr. The ops are defined in `plait.ops`."""
 
 from plait.ir.builder import Builder, build_graph, current_builder, inline, interpret, rebuilt
 from plait.ir.checker import check

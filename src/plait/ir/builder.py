@@ -6,16 +6,20 @@ from typing import Self
 from plait.ir.graph import Graph, Node, Op, Type, Value, emitting, prune
 from plait.ir.source import Source
 
+# The callback of `interpret`: `(old node, new operands) -> new results`.
 NodeRule = Callable[[Node, tuple[Value, ...]], Sequence[Value]]
 
 
 class Builder:
-    """Collects nodes. Inside `with builder:`, ops are emitted here."""
+    """Collects the nodes of a new graph. Inside `with builder:`, calling an op adds a node to it.
+
+    A subclass can override `emit` to rewrite each op as it arrives.
+    """
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
-        self.source: Source | None = None  # given to each node that is emitted
+        self.source: Source | None = None  # the source line for the nodes emitted next
         self._outer: list[Builder | None] = []
 
     def __enter__(self) -> Self:
@@ -27,30 +31,34 @@ class Builder:
         emitting.builder = self._outer.pop()
 
     def input(self, type: Type) -> Value:
+        """Add an input to the graph, and return its value."""
         self.inputs.append(Value(type))
         return self.inputs[-1]
 
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        """Append a node that applies `op` to `inputs`, and return its results."""
         outputs = tuple(map(Value, op.result_types(inputs)))
         self.nodes.append(Node(op, inputs, outputs, self.source))
         return outputs
 
     def finish(self, outputs: Iterable[Value]) -> Graph:
+        """Return the graph with these outputs, without dead nodes."""
         return prune(Graph(self.inputs, self.nodes, outputs))
 
 
 def current_builder() -> Builder:
+    """Return the builder of this thread's innermost `with builder:` block."""
     return emitting.builder
 
 
 def build_graph(fn: Callable[..., Iterable[Value]], types: Iterable[Type]) -> Graph:
-    """The graph of `fn`, a function from values of the given types to a sequence of values."""
+    """Call `fn` on new values of the given types, and return the graph of what it emits."""
     with Builder() as builder:
         return builder.finish(fn(*[builder.input(type) for type in types]))
 
 
 def rebuilt(graph: Graph, builder: Builder) -> Graph:
-    """`graph` with each node emitted again, through a builder that may rewrite it."""
+    """Return `graph` with each node emitted again through `builder`, which may rewrite it."""
     with builder:
         return builder.finish(inline(graph, [builder.input(type) for type in graph.input_types]))
 

@@ -7,7 +7,7 @@ from plait import _torch
 
 
 class ConcretizationError(Exception):
-    """Python asked for the value of a placeholder, which stands for any tensor of its type."""
+    """Python asked for the value of a placeholder, which has a type but no data."""
 
 
 class UntraceableError(RuntimeError):
@@ -19,5 +19,5 @@ class UntraceableOperationError(UntraceableError, NotImplementedError):
 
 
 def stems_from(error: BaseException, kind: type[Exception]) -> bool:
-    """Return whether `error` is of this `kind`, or only passes on such an error with more words."""
+    """Return whether `error` is a `kind`, or wraps one and quotes its message."""
     return any(isinstance(each, kind) for each in _torch.with_quoted_causes(error))

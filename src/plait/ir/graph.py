@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 class Type(NamedTuple):
-    """What is known of a tensor before it exists. Graphs have no strides and no aliasing."""
+    """The shape, dtype and device of a tensor. The IR has no strides and no aliasing."""
 
     shape: Shape
     dtype: torch.dtype
@@ -50,7 +50,8 @@ class Type(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{place}"
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+def _arithmetic_method(name: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    """Return a method such as `__add__`, which finds its op in `Value.arithmetic`."""
     if reflected:
         return lambda self, other: Value.arithmetic[name](other, self)
     return lambda self, other: Value.arithmetic[name](self, other)
@@ -61,7 +62,8 @@ class Value:
 
     __slots__ = ("type",)
 
-    # Filled in by `plait.ops`, so that rules can be written as formulas.
+    # The ops behind `+ - * /`, which let rules be written as formulas. `plait.ops` fills this in,
+    # because the IR cannot import it.
     arithmetic: ClassVar[dict[str, Callable[..., Value]]] = {}
 
     def __init__(self, type: Type) -> None:
@@ -85,14 +87,14 @@ class Value:
     def __neg__(self) -> Value:
         return Value.arithmetic["neg"](self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __add__, __radd__ = _arithmetic_method("add"), _arithmetic_method("add", reflected=True)
+    __sub__, __rsub__ = _arithmetic_method("sub"), _arithmetic_method("sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic_method("mul"), _arithmetic_method("mul", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic_method("div"), _arithmetic_method("div", reflected=True)
 
 
 class _Emitting(Local):
-    """The builder that this thread's operations go to."""
+    """Holds this thread's current builder, to which ops add their nodes."""
 
     builder: Any = None
 
@@ -101,40 +103,51 @@ emitting = _Emitting()
 
 
 class Op:
-    """An operation with its static attributes. Equal ops compute equal results.
+    """An operation with its static attributes, such as the axes of a sum.
 
-    Ops are immutable and hashable. One that holds graphs lists them in `subgraphs`.
+    Ops are immutable and hashable. Equal ops must compute equal results from equal operands,
+    because common subexpressions are merged and passes are memoised. An op that holds graphs must
+    list them in `subgraphs`.
     """
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
-        """The graphs that the op runs, such as a loop's body or a conditional's branches."""
+        """The nested graphs, such as a loop's body. By default there are none."""
         return ()
 
     @property
     def has_effects(self) -> bool:
-        """Whether the op must run, in order, even if nothing reads its results."""
+        """Whether the op must run, in program order, even if its results are unused.
+
+        Checks and collectives have effects. By default an op has them if one of its subgraphs does.
+        """
         subgraphs = self.subgraphs
         return any(graph.has_effects for graph in subgraphs) if subgraphs else False
 
-    # Whether other processes wait for it, so that even a derivative, which repeats no other
-    # effect of its function, must keep it.
+    # Whether the op's effect must stay in a derivative's graph, from which `prune_derivative` drops
+    # the others. This holds for a collective, since other processes wait for it, and for a check
+    # that belongs to a backward formula.
     is_awaited = False
 
     def infer(self, *inputs: Any, **_: Any) -> Type | list[Type]:
-        """The type of the result, or a list for any other number of results."""
+        """Given a `Type` for each operand, return the type of the result. Every op defines this.
+
+        An op with no result or several returns a list of types. So does one whose `run` returns a
+        sequence of one tensor.
+        """
         raise NotImplementedError
 
     def result_types(self, inputs: Sequence[Value]) -> list[Type]:
+        """Return the types of the results for these operands, always as a list."""
         types = self.infer(*[value.type for value in inputs])
         return types if isinstance(types, list) else [types]
 
     def emit(self, *inputs: Value) -> tuple[Value, ...]:
-        """Add a node to the graph being built, and return its results."""
+        """Add a node to the current builder, and return its results as a tuple."""
         return emitting.builder.emit(self, inputs)
 
     def __call__(self, *inputs: Value) -> Value:
-        """`emit`, for an op with one result."""
+        """Like `emit`, for an op with one result, which it returns."""
         (result,) = emitting.builder.emit(self, inputs)
         return result
 
@@ -143,14 +156,16 @@ class Op:
         return type(self).__name__
 
     def attributes(self) -> dict[str, Any]:
-        """What the printer shows. Fields declared with `repr=False` are left out."""
+        """Return the attributes to print: the dataclass fields, except those with `repr=False`."""
         if not dataclasses.is_dataclass(self):
             return {}
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
 
 
 class Node(NamedTuple):
-    op: Any  # an Op; each pass knows which kinds it can meet
+    """One application of an op, with the line of the user's program that it came from."""
+
+    op: Any  # an `Op`, typed loosely so that passes can call the methods of its subclasses
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     source: Source | None
@@ -161,9 +176,10 @@ class Node(NamedTuple):
 
 
 class Graph:
-    """A function as a list of nodes in the order they run. It refers to nothing outside itself.
+    """A function, as a list of nodes in execution order. It has no free variables.
 
-    Graphs are immutable, and equal when their structure is, so passes can be memoised on them.
+    Graphs are immutable. They compare and hash by structure, ignoring source lines, so passes can
+    be memoised on them.
     """
 
     def __init__(
@@ -187,6 +203,7 @@ class Graph:
 
     @cached_property
     def _structure(self) -> tuple[Any, ...]:
+        """The input types, ops and wiring, with each value replaced by a serial number."""
         number = {value: i for i, value in enumerate(self.inputs)}
         structure: list[Any] = [value.type for value in self.inputs]
         for op, inputs, outputs, _ in self.nodes:
@@ -217,7 +234,11 @@ class Graph:
 
 
 def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, effects: bool = True) -> Graph:
-    """Keep only the nodes that `outputs` need (the graph's own by default), and its effects."""
+    """Eliminate dead code: return `graph` with only the nodes that `outputs` need.
+
+    `outputs` become the new graph's outputs, and default to the old ones. Nodes with effects are
+    kept too, unless `effects` is False. An `is_awaited` node with no results is always kept.
+    """
     outputs = graph.outputs if outputs is None else outputs
     needed = set(outputs)
     kept = []
@@ -230,6 +251,9 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, effects: bool
 
 
 def prune_derivative(graph: Graph, outputs: Sequence[Value]) -> Graph:
-    """Keep what `outputs` need, without the effects that the function itself has had already."""
+    """Like `prune`, for a derivative's graph: drop all effects but those that are `is_awaited`.
+
+    The others have already happened, when the primal function ran.
+    """
     awaited = [y for node in graph.nodes if node.op.is_awaited for y in node.outputs]
     return Graph(graph.inputs, prune(graph, [*outputs, *awaited], effects=False).nodes, outputs)

@@ -1,4 +1,4 @@
-"""Remembering the results of passes, in bounded memory."""
+"""Memoising graph passes, with a bound on the memory of all their caches together."""
 
 import functools
 from collections.abc import Callable
@@ -8,20 +8,23 @@ from plait.ir.graph import Graph
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
 
-# A node takes about 500 bytes, and 256 graphs of a large model for each pass would take gigabytes.
+# The limit on cached nodes. A node takes about 500 bytes, so with a limit on entries alone, the
+# graphs of a large model could take gigabytes.
 _MOST_NODES = 1_000_000
-# One program leaves about ten graphs, and a few programs must fit however long they are.
+# The limit grows to fit this many of the largest graph. One program caches about ten graphs, and a
+# few programs must fit however long they are.
 _LEAST_GRAPHS = 32
 
 
 class _Caches:
-    """All the passes' caches. They are emptied together, since their graphs are shared."""
+    """The caches of all passes. They hold the same graphs, so they are cleared together."""
 
     def __init__(self) -> None:
         self.members: list[Any] = []
         self.nodes = self.largest = 0
 
-    def make_room(self, nodes: int) -> None:
+    def add_nodes(self, nodes: int) -> None:
+        """Count the nodes of a new entry, and clear every cache if the total is over the limit."""
         self.nodes, self.largest = self.nodes + nodes, max(self.largest, nodes)
         if self.nodes > max(_MOST_NODES, _LEAST_GRAPHS * self.largest):
             self.nodes = self.largest = nodes
@@ -33,14 +36,14 @@ _caches = _Caches()
 
 
 def memoised(graph_pass: Pass) -> Pass:
-    """Remember a pass's most recent results, by the structure of its graph."""
+    """Decorate a pass with an LRU cache. Its first argument is a graph, and all are hashable."""
 
     @functools.lru_cache(maxsize=256)
     @functools.wraps(graph_pass, updated=())
-    def remembered(*args: Any, **kwargs: Any) -> Any:
+    def cached_pass(*args: Any, **kwargs: Any) -> Any:
         result = graph_pass(*args, **kwargs)
-        _caches.make_room(max(len(x.nodes) if type(x) is Graph else 0 for x in (args[0], result)))
+        _caches.add_nodes(max(len(x.nodes) if type(x) is Graph else 0 for x in (args[0], result)))
         return result
 
-    _caches.members.append(remembered)
-    return remembered  # type: ignore[return-value]
+    _caches.members.append(cached_pass)
+    return cached_pass  # type: ignore[return-value]

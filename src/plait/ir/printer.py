@@ -1,4 +1,4 @@
-"""Graphs as text."""
+"""Printing a graph as text."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 
 def format_graph(graph: Any) -> str:
+    """Return `graph` as text: a line for each node, with its subgraphs indented below it."""
     return "\n".join(_lines(graph, "graph", itertools.count()))
 
 

@@ -28,12 +28,12 @@ class Source(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def is_library_file(file: str) -> bool:
-    """Whether `file` is part of PyTorch or of plait."""
+    """Return whether `file` is part of PyTorch or of plait, or is code that plait generated."""
     return file.startswith(_LIBRARIES)
 
 
 def user_source() -> Source | None:
-    """The innermost line on the stack that is neither PyTorch's nor plait's."""
+    """Return the innermost line on the stack that is outside PyTorch and plait, if there is one."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
@@ -44,13 +44,13 @@ def user_source() -> Source | None:
 
 
 def located(problem: str, advice: str = "", source: Source | None = None) -> str:
-    """A message: what happened, on which line (the caller's by default), and what to do."""
+    """Format a message: the problem, the source line (`user_source()` by default), the advice."""
     source = source or user_source()
     return "\n".join(part for part in (problem, source and f"  {source}", advice) if part)
 
 
 @lru_cache(maxsize=4096)
 def warn_once(problem: str, advice: str, source: Source | None) -> None:
-    """Warn of a slow fallback, the first time that a line of the user's meets it."""
+    """Warn of a slow fallback, once for each message and source line."""
     file, line = source or user_source() or ("<plait>", 0)
     warnings.warn_explicit(located(problem, advice, source), UserWarning, file, line)

@@ -1,4 +1,4 @@
-"""State and locks that stay usable after an interrupt, and in the child of a `fork`."""
+"""Thread-local state and locks that stay usable after an interrupt, and in a forked child."""
 
 import os
 import threading
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class Local(threading.local):
-    """What a thread is in the middle of. Subclasses give the defaults, and have one instance."""
+    """Thread-local state that can be saved and restored, to recover from a `KeyboardInterrupt`.
+
+    Each subclass has one instance, and gives its defaults as class attributes.
+    """
 
     _all: ClassVar[dict[type, "Local"]] = {}
 
@@ -19,27 +22,30 @@ class Local(threading.local):
 
     @classmethod
     def states(cls) -> dict[type, dict[str, Any]]:
+        """Return a snapshot of this thread's state in every `Local`."""
         return {kind: vars(local).copy() for kind, local in cls._all.items()}
 
     @classmethod
     def restore(cls, states: dict[type, dict[str, Any]]) -> None:
+        """Reset every `Local` of this thread to a snapshot from `states`."""
         for kind, local in cls._all.items():
             vars(local).clear()
             vars(local).update(states.get(kind, {}))
 
 
-# A WeakSet removes its items in Python, where an interrupt would be swallowed.
+# Not a `WeakSet`: its removal callback is Python code, and a `KeyboardInterrupt` raised inside a
+# weak reference's callback is lost.
 _locks: set[weakref.ref[Any]] = set()
 
 
 def new_lock() -> "threading.RLock":
-    """A lock that a forked child finds open, though another thread of its parent held it."""
+    """Return a reentrant lock that is released in a forked child if another thread held it."""
     lock = threading.RLock()
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
-def _open_locks() -> None:
+def _release_locks_after_fork() -> None:
     for lock in filter(None, [reference() for reference in list(_locks)]):
         if lock.acquire(blocking=False):
             lock.release()
@@ -48,11 +54,15 @@ def _open_locks() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open_locks)
+    os.register_at_fork(after_in_child=_release_locks_after_fork)
 
 
 class cached_property(Generic[T]):
-    """Python 3.11's own has one lock for all instances, which a `fork` can leave shut for ever."""
+    """Like `functools.cached_property`, but without a lock.
+
+    In Python 3.11 that class has one lock for all instances, which stays locked in a forked child
+    if another thread held it.
+    """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self.compute, self.__doc__ = compute, compute.__doc__

@@ -1,4 +1,4 @@
-"""One table drives the tests of every primitive's rules and traits. A new one is a new row."""
+"""The table of functions that tests every primitive's rules and traits. Add a row for a new one."""
 
 import pytest
 import torch
@@ -118,11 +118,12 @@ each_case = pytest.mark.parametrize(("core", "shape"), CASES.values(), ids=CASES
 
 
 def curved(core):
-    """With a curve on each side, a linear op has higher derivatives too."""
+    """Compose `core` with nonlinear functions, so that a linear op has higher derivatives too."""
     return lambda x: core(x + 0.2 * x.sin()).sin()
 
 
 def graphs_of(core, shape):
+    """Return a row's flat graph, and its JVP, VJP and batched graphs."""
     graph = simplify(capture(lambda x: ([curved(core)(x)], None), [torch.randn(shape)]).graph)
     wrt, of = (False,) * (len(graph.inputs) - 1), (True,)
     position = [value.shape for value in graph.inputs].index(shape) if shape else len(wrt)

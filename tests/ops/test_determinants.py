@@ -1,3 +1,5 @@
+"""Derivatives of determinants, also of singular and badly scaled matrices."""
+
 import itertools
 
 import pytest
@@ -10,7 +12,7 @@ import plait
 
 
 def leibniz(a):
-    """The determinant as a sum over permutations, which autograd differentiates anywhere."""
+    """The determinant as a sum over permutations, which autograd can differentiate at any rank."""
     orders = torch.tensor(list(itertools.permutations(range(len(a)))))
     inversions = (orders[:, :, None] > orders[:, None]).triu().sum((1, 2))
     terms = (-1) ** inversions
@@ -49,7 +51,7 @@ def nested(modes, fn):
 @pytest.mark.parametrize("shape", [(6, 1), (1, 6)], ids=["rows", "columns"])
 @pytest.mark.parametrize("order", [2, 3])
 def test_tiny_rows_and_columns_keep_their_digits(order, shape, dtype):
-    """As those of an electron that has strayed far from its orbitals."""
+    """Such scales occur in a Slater determinant when one electron is far from all orbitals."""
     scales = torch.tensor([1, 1e-18, 1, 1e-9, 1e5, 1]).view(shape)
     a, *planes = torch.randn(3, 6, 6, dtype=dtype)
     planes, t = torch.stack(planes), torch.zeros(2)

@@ -22,17 +22,17 @@ def along(mode, fn, direction):
 
 @each_case
 @pytest.mark.parametrize("backend", [None, "aten", "native"])
-def test_mapped_value_and_jacobians_match_a_loop(core, shape, backend):
+def test_batched_value_and_jacobians_match_a_loop(core, shape, backend):
     fn, batch = curved(core), torch.randn(19, *shape)
-    mapped = plait.vmap(lambda x: (fn(x), plait.jacrev(fn)(x), plait.jacfwd(fn)(x)))
-    slopes = loop(derivative(fn), batch[-3:])
-    value, reverse, forward = (plait.compile(mapped, backend) if backend else mapped)(batch)
-    check((value, reverse[-3:], forward[-3:]), (loop(fn, batch), slopes, slopes))
+    batched = plait.vmap(lambda x: (fn(x), plait.jacrev(fn)(x), plait.jacfwd(fn)(x)))
+    jacobians = loop(derivative(fn), batch[-3:])
+    value, reverse, forward = (plait.compile(batched, backend) if backend else batched)(batch)
+    check((value, reverse[-3:], forward[-3:]), (loop(fn, batch), jacobians, jacobians))
 
 
 @each_case
 def test_every_nesting_to_third_order_matches_finite_differences(core, shape):
-    """Each order is checked against differences of the one below, which ends at plain PyTorch."""
+    """Each order is checked against finite differences of the one below, down to plain PyTorch."""
     x, below = torch.randn(shape), [curved(core)]
     for _ in range(3):
         direction = 0.5 * torch.randn(shape)
@@ -54,12 +54,12 @@ def test_results_join_ordinary_autograd(core, shape):
 
 @each_case
 def test_a_recorded_gradient_holds_for_other_values_and_strides(core, shape):
-    def total(x):
+    def loss(x):
         return curved(core)(x).sum()
 
     example, batch = torch.randn(shape).expand(2, *shape), torch.randn(2, *shape)
-    recorded = plait.make_fx(lambda xs: plait.vmap(plait.grad(total))(xs))(example)
-    check(recorded(batch), loop(derivative(total), batch))
+    recorded = plait.make_fx(lambda xs: plait.vmap(plait.grad(loss))(xs))(example)
+    check(recorded(batch), loop(derivative(loss), batch))
 
 
 @each_case
@@ -76,7 +76,7 @@ def concrete_primitives(kind=Primitive):
 
 
 def test_the_table_reaches_every_primitive():
-    # These have no derivative for differences to find, or have tests of their own.
+    # Finite differences cannot check these, or they have tests of their own.
     elsewhere = {"Basis", "Constant", "Copy", "ToDevice", "NoGrad", "Overwrite", "Guard"}
     elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require", "Collective", "Foreign"}
     elsewhere |= {"RequireOfCotangent"}

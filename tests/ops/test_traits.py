@@ -27,17 +27,32 @@ from plait.transforms.control.switch import MappedSwitch, Switch
 from plait.transforms.simplify import simplify
 
 
-def whole(x):
+def positive_integers(x):
     return (4 * x).long().abs() + 1
 
 
 # Integer and Boolean operands, which the rows of `CASES` hardly reach.
 DISCRETE = {
-    "floor_divide": (lambda x: x * (whole(x) // whole(x + 1)), (3,)),
-    "remainder": (lambda x: x * (whole(x) % whole(x + 1) + whole(x).fmod(whole(-x))), (3,)),
-    "truncate": (lambda x: x * whole(x).div(whole(x + 1), rounding_mode="trunc"), (3,)),
+    "floor_divide": (lambda x: x * (positive_integers(x) // positive_integers(x + 1)), (3,)),
+    "remainder": (
+        lambda x: (
+            x
+            * (
+                positive_integers(x) % positive_integers(x + 1)
+                + positive_integers(x).fmod(positive_integers(-x))
+            )
+        ),
+        (3,),
+    ),
+    "truncate": (
+        lambda x: x * positive_integers(x).div(positive_integers(x + 1), rounding_mode="trunc"),
+        (3,),
+    ),
     "float_remainder": (lambda x: x % (x * x + 1) + x.detach() // 0.3, (3,)),
-    "integer_power": (lambda x: x * whole(x) ** whole(x).clamp(max=2), (3,)),
+    "integer_power": (
+        lambda x: x * positive_integers(x) ** positive_integers(x).clamp(max=2),
+        (3,),
+    ),
     "cross_entropy": (lambda x: F.binary_cross_entropy(x[0].sigmoid(), x[1].sigmoid()), (2, 3)),
     "logic": (lambda x: x * (x > 0).any(0) * x.signbit(), (2, 3)),
     "strided": (
@@ -226,26 +241,26 @@ def test_may_raise_knows_every_pointwise_operator_of_pytorch(dtype):
     assert raising == {False, dtype == torch.int64}
 
 
-def lying(op, **traits):
-    """`op`, but with other answers for some of its traits."""
-    kind = type("Lying", (type(op),), traits)
+def with_traits(op, **traits):
+    """Return a copy of `op` with some of its traits overridden."""
+    kind = type("WithTraits", (type(op),), traits)
     return kind(**{f.name: getattr(op, f.name) for f in dataclasses.fields(op)})
 
 
 SHIFTED = AxisLabels(["i"], ["j"], "ij", {"i": ("j", 1)})
 REMAINDER = p.Pointwise("remainder", lambda x: x.long() % x.long())
-LIES = {
-    "unmixed": (check_axes, lying(Cumsum(0), axes=lambda *_: AxisLabels(["i"], ["i"]))),
-    "shifted": (check_axes, lying(p.exp, axes=lambda *_: SHIFTED)),
-    "linear": (check_linear_in, lying(p.relu, linear_in=lambda *_: ((0,),))),
-    "moving": (check_moves_data, lying(Cumsum(0), moves_data=True)),
+WRONG_TRAITS = {
+    "unmixed": (check_axes, with_traits(Cumsum(0), axes=lambda *_: AxisLabels(["i"], ["i"]))),
+    "shifted": (check_axes, with_traits(p.exp, axes=lambda *_: SHIFTED)),
+    "linear": (check_linear_in, with_traits(p.relu, linear_in=lambda *_: ((0,),))),
+    "moving": (check_moves_data, with_traits(Cumsum(0), moves_data=True)),
     "harmless": (check_may_raise, REMAINDER),
-    "free": (check_flops, lying(p.exp, flops=lambda *_: 0)),
-    "costly": (check_flops, lying(p.exp, flops=lambda *_: 1000)),
+    "free": (check_flops, with_traits(p.exp, flops=lambda *_: 0)),
+    "costly": (check_flops, with_traits(p.exp, flops=lambda *_: 1000)),
 }
 
 
-@pytest.mark.parametrize(("check", "op"), LIES.values(), ids=LIES)
+@pytest.mark.parametrize(("check", "op"), WRONG_TRAITS.values(), ids=WRONG_TRAITS)
 def test_a_wrong_trait_is_found(check, op):
     with pytest.raises((AssertionError, RuntimeError)):
         check(op, [torch.randn(40)])

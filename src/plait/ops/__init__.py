@@ -1,6 +1,6 @@
-"""The primitives, one family to a module, each with all its rules."""
+"""The primitives, one family to a module. `base.py` describes what a primitive declares."""
 
-# Importing this family gives `Value` its arithmetic operators.
+# Importing `pointwise` registers the arithmetic operators of `Value`.
 from plait.ops import pointwise
 
 __all__ = ["pointwise"]

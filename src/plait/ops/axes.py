@@ -9,14 +9,17 @@ Labels = Sequence[Label]
 
 
 class AxisLabels(NamedTuple):
-    """A label for each axis of each operand and result. Axes with one label have one length.
+    """A label for each axis of each operand and result. Axes with the same label have equal length.
 
-    Unless a label is `mixed`, the op treats its positions independently. If the results have the
-    label, position `i` of a result reads only position `i` of the operands that have it. If they
-    do not, the result is a sum over the label. `a @ b` is `AxisLabels(["ik", "kj"], ["ij"])`.
+    The op treats the positions along a label independently, unless the label is in `mixed`. If the
+    results have the label, position `i` of a result reads only position `i` of the operands that
+    have it. If they do not, the result is a sum over the label. So `a @ b` is
+    `AxisLabels(["ik", "kj"], ["ij"])`, and a softmax of each row is
+    `AxisLabels(["ij"], ["ij"], "j")`.
 
-    `shifts` refines a mixed label of an operand. With `shifts[label] == (other, offset)`, position
-    `i` along `label` reaches only position `i + offset` along the results' label `other`.
+    `shifts` says more about a mixed label of an operand, as for a slice or a concatenation. With
+    `shifts[label] == (other, offset)`, position `i` along `label` affects only position
+    `i + offset` along the results' label `other`.
     """
 
     operands: Sequence[Labels]
@@ -25,9 +28,11 @@ class AxisLabels(NamedTuple):
     shifts: Mapping[Label, tuple[Label, int]] = MappingProxyType({})
 
     def preserved(self, operand: int) -> dict[int, tuple[int, int]]:
-        """Map each axis of an operand that keeps its positions apart to `(result axis, offset)`.
+        """Return `{axis: (result axis, offset)}` for the operand at position `operand`.
 
-        The result axis is the same in all results. The other axes are left out.
+        Position `i` along such an axis affects only position `i + offset` along the result axis,
+        which is the same in all results. Axes that are summed over, or mixed without a shift, are
+        left out.
         """
         found = {}
         for dim, label in enumerate(self.operands[operand]):

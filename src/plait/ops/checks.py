@@ -1,4 +1,4 @@
-"""Ops that have no result, and raise if the values are wrong."""
+"""Runtime checks: ops that have no result, and raise if their operand's values are wrong."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from plait.ops.base import Primitive
 
 
 class Check(Primitive):
-    """A test of every element, so one more leading axis changes nothing."""
+    """An op that tests every element of its operand. Batching therefore leaves it unchanged."""
 
     @property
     def has_effects(self) -> bool:
@@ -33,7 +33,7 @@ class Check(Primitive):
 
 @dataclass(frozen=True)
 class CheckInfo(Check):
-    """Raise PyTorch's `LinAlgError` if the factorisation by `function` failed."""
+    """Raise PyTorch's `LinAlgError`, naming `function`, if a LAPACK `info` code is not zero."""
 
     function: str
 
@@ -44,7 +44,7 @@ class CheckInfo(Check):
 
 @dataclass(frozen=True)
 class CheckIndex(Check):
-    """Raise on a negative index, for the operators that do not count from the end."""
+    """Raise `IndexError` on a negative index, for operators that do not count from the end."""
 
     function: str
 
@@ -68,7 +68,7 @@ class Require(Check):
 
 
 class RequireOfCotangent(Require):
-    """A backward formula's assertion. Unlike the function's own, it runs with the derivative."""
+    """A `Require` inside a backward formula. It stays in the derivative's graph."""
 
     is_awaited = True
 
@@ -86,7 +86,10 @@ _guarding = _Guarding()
 
 @contextlib.contextmanager
 def guarding() -> Iterator[None]:
-    """Make guards live. They rest otherwise: right after tracing, only rounding could fail one."""
+    """Enable `Guard` checks on this thread.
+
+    They are off in the run that follows tracing, where only rounding could make one fail.
+    """
     was_on, _guarding.is_on = _guarding.is_on, True
     try:
         yield
@@ -96,7 +99,7 @@ def guarding() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Guard(Check):
-    """Raise `GuardMiss` unless `holds` is true everywhere."""
+    """Inside `guarding()`, raise `GuardMiss` unless `holds` is true everywhere."""
 
     source: Source | None = field(default=None, repr=False)  # the line that read the value
 

@@ -1,7 +1,8 @@
-"""Sums and gathers over the ranks of a process group, and the agreement that precedes each.
+"""All-reduce and all-gather over the ranks of a process group.
 
-A rank that has failed or gone another way would leave the others waiting, or hand them the wrong
-tensor. So before any data moves, the ranks tell each other what they are about to do.
+A rank that has failed or taken another branch would leave the others waiting, or send them the
+wrong tensor. So before each collective the ranks exchange a description of it, and all raise if the
+descriptions differ.
 """
 
 import contextlib
@@ -23,11 +24,12 @@ from plait.ops.slicing import select
 
 _MESSAGE_BYTES = 256
 _FAILED = "raised "
-_KNOWN_TO_ALL = "plait: the other ranks stop with an error too."
+# A note on an exception, which also marks it as one that the other ranks need not be told of.
+_ALL_RANKS_RAISE = "plait: the other ranks stop with an error too."
 
 
 class _Thread(Local):
-    is_reading = False
+    is_concretizing = False
 
 
 _thread = _Thread()
@@ -35,17 +37,20 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def concretizing() -> Iterator[None]:
-    """Mark collectives that run early, for a value that Python reads. They will run again."""
-    was_reading, _thread.is_reading = _thread.is_reading, True
+    """Mark the collectives that run during tracing, to concretize a value.
+
+    They run again with the finished graph, and a rank must not pair one kind of run with the other.
+    """
+    was_concretizing, _thread.is_concretizing = _thread.is_concretizing, True
     try:
         yield
     finally:
-        _thread.is_reading = was_reading
+        _thread.is_concretizing = was_concretizing
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """A process group, where None is the default one, and this process's place in it."""
+    """A process group (None for the default one), this process's rank in it, and its size."""
 
     group: Any
     own: int
@@ -59,27 +64,29 @@ class Ranks:
         held = None if group is dist.group.WORLD else group
         return Ranks(held, dist.get_rank(group), dist.get_world_size(group))
 
-    def agree(self, plan: str) -> None:
-        """Raise on every rank, unless all have this same plan."""
-        plans = self._tell(plan + (", for a value that Python reads" if _thread.is_reading else ""))
-        if len(set(plans)) == 1:
+    def agree(self, description: str) -> None:
+        """Raise on every rank, unless all pass the same description of their next collective."""
+        suffix = ", for a value that Python reads" if _thread.is_concretizing else ""
+        texts = self._exchange(description + suffix)
+        if len(set(texts)) == 1:
             return
-        failures = [f"Rank {i} {text}" for i, text in enumerate(plans) if text.startswith(_FAILED)]
-        listed = "; ".join(f"rank {i} {plans[i]}" for i in map(plans.index, dict.fromkeys(plans)))
+        failures = [f"Rank {i} {text}" for i, text in enumerate(texts) if text.startswith(_FAILED)]
+        listed = "; ".join(f"rank {i} {texts[i]}" for i in map(texts.index, dict.fromkeys(texts)))
         advice = "All ranks must make the same calls, on equal shapes, and read the same values."
         message = located(*failures[:1] or (f"The ranks are out of step: {listed}.", advice))
         error = RuntimeError(message)
-        error.add_note(_KNOWN_TO_ALL)
+        error.add_note(_ALL_RANKS_RAISE)
         raise error
 
     def announce(self, error: Exception) -> None:
-        """Make the other ranks raise too, at their next collective."""
-        if _KNOWN_TO_ALL not in getattr(error, "__notes__", ()):
-            error.add_note(_KNOWN_TO_ALL)
+        """Report this rank's `error` to the other ranks, which raise at their next collective."""
+        if _ALL_RANKS_RAISE not in getattr(error, "__notes__", ()):
+            error.add_note(_ALL_RANKS_RAISE)
             with contextlib.suppress(RuntimeError):  # they may be gone already
-                self._tell(f"{_FAILED}{type(error).__name__}: {error}")
+                self._exchange(f"{_FAILED}{type(error).__name__}: {error}")
 
-    def _tell(self, text: str) -> list[str]:
+    def _exchange(self, text: str) -> list[str]:
+        """All-gather a short text. A long one is truncated, and ends in a checksum of the whole."""
         message = text.encode()
         if len(message) > _MESSAGE_BYTES:
             message = message[: _MESSAGE_BYTES - 16] + b"... (%08x)" % crc32(message)
@@ -88,12 +95,12 @@ class Ranks:
             try:
                 rows = self.gathered(own.to(_torch.message_device(self.group))).cpu().numpy()
             except RuntimeError as error:
-                error.add_note(_KNOWN_TO_ALL)  # the connection is lost, so nobody can be told
+                error.add_note(_ALL_RANKS_RAISE)  # the connection is lost, so do not announce it
                 raise
         return [row.tobytes().decode(errors="replace").rstrip() for row in rows]
 
     def gathered(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, along a new first axis."""
+        """Return every rank's `x`, stacked along a new first axis."""
         result = x.new_empty((self.count, x.numel()))
         if x.numel():
             own = _flat_copy(x).view(torch.uint8)
@@ -101,6 +108,7 @@ class Ranks:
         return result.view(self.count, *x.shape)
 
     def summed(self, x: Tensor) -> Tensor:
+        """Return the sum of every rank's `x`, in a new tensor."""
         result = _flat_copy(x)
         if x.numel():
             dist.all_reduce(result, group=self.group)
@@ -112,7 +120,7 @@ def _flat_copy(x: Tensor) -> Tensor:
 
 
 def packed(collective: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`collective` on each tensor, with one message for all those of one dtype and device."""
+    """Apply `collective` to each tensor, with one call for all those of one dtype and device."""
     results = list(tensors)
     for kind in dict.fromkeys((x.dtype, x.device) for x in tensors):
         alike = {i: x for i, x in enumerate(tensors) if (x.dtype, x.device) == kind}
@@ -124,11 +132,14 @@ def packed(collective: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) ->
 
 @dataclass(frozen=True)
 class Collective(LinearOp):
-    """A linear map of all ranks' values. Its transpose serves the sum of all ranks' losses."""
+    """A linear function of all ranks' values.
+
+    Its transpose gives each rank the gradient of the sum of all ranks' losses.
+    """
 
     ranks: Ranks
-    # Which of its function's collectives this is. Two of one shape must not be mistaken for each
-    # other if a rank skips one, nor be merged on a rank where their operands happen to be equal.
+    # Identifies the collective within its function. Two of equal shape must not be paired up if a
+    # rank skips one, nor be merged on a rank where their operands happen to be equal.
     label: str
 
     is_awaited = True
@@ -142,15 +153,17 @@ class Collective(LinearOp):
         return False
 
     def linearize(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-        # Having its own rule keeps forward mode from standing in for reverse mode: one moves
-        # every rank's input, and the other adds up every rank's output.
+        # This equals `jvp`, but overriding it makes `modes_agree` False. Forward mode perturbs the
+        # inputs of all ranks at once, whereas reverse mode sums the outputs of all ranks.
         return self(*tangents)
 
-    def sum_back(self, cotangent: Value) -> Value:
+    def _sum_cotangent(self, cotangent: Value) -> Value:
         return AllSum(self.ranks, f"the backward of {self.label}")(cotangent)
 
 
 class AllSum(Collective):
+    """The sum of every rank's value: an all-reduce."""
+
     def infer(self, x: Type) -> Type:
         return x
 
@@ -162,11 +175,11 @@ class AllSum(Collective):
         return self(x)
 
     def transpose(self, cotangent: Value, x: Type) -> Value:
-        return self.sum_back(cotangent)
+        return self._sum_cotangent(cotangent)
 
 
 class AllGather(Collective):
-    """Every rank's value, along a new first axis."""
+    """Every rank's value, stacked along a new first axis."""
 
     def infer(self, x: Type) -> Type:
         return x.with_shape((self.ranks.count, *x.shape))
@@ -179,4 +192,4 @@ class AllGather(Collective):
         return move_axis(self(x), 1, 0)
 
     def transpose(self, cotangent: Value, x: Type) -> Value:
-        return select(self.sum_back(cotangent), 0, self.ranks.own)
+        return select(self._sum_cotangent(cotangent), 0, self.ranks.own)

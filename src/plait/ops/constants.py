@@ -1,4 +1,4 @@
-"""Ops with no inputs."""
+"""Ops with no operands: literals, structural zeros, identity matrices and index ranges."""
 
 from dataclasses import dataclass, field
 
@@ -30,7 +30,7 @@ class Nullary(Primitive):
 
 @dataclass(frozen=True)
 class Literal(Nullary):
-    """A number, as a tensor with no axes."""
+    """A Python number, as a 0-d tensor."""
 
     value: Number = field(compare=False)
     dtype: torch.dtype = field(repr=False)
@@ -39,21 +39,24 @@ class Literal(Nullary):
     text: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "value", _kind_of(self.dtype)(self.value))
+        object.__setattr__(self, "value", _python_type(self.dtype)(self.value))
         object.__setattr__(self, "text", repr(self.value))
 
     def infer(self) -> Type:
         return Type((), self.dtype, self.device)
 
     def run(self) -> Tensor:
-        # Through the widest dtype, so that a value out of range becomes inf as in arithmetic.
+        # Convert from float64, so that a value out of range becomes inf and does not raise.
         wide = torch.float64 if self.dtype.is_floating_point else self.dtype
         return torch.full((), self.value, dtype=wide, device="cpu").to(self.device, self.dtype)
 
 
 @dataclass(frozen=True)
 class Zero(Nullary):
-    """A derivative that is zero by structure. Unlike a literal 0, it absorbs inf and NaN."""
+    """A structural zero, such as the tangent of a constant.
+
+    Unlike a literal 0, it may be folded out of a product even if the other factor is inf or NaN.
+    """
 
     dtype: torch.dtype = field(repr=False)
     device: torch.device = field(repr=False)
@@ -96,7 +99,7 @@ class Iota(Nullary):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Nullary):
-    """A table that belongs to an operator's definition. A user's tensor is always an input."""
+    """A constant tensor inside an operator's decomposition. A user's tensor is always an input."""
 
     tensor: Tensor = field(repr=False)
 
@@ -108,12 +111,14 @@ class Constant(Nullary):
         return AxisLabels([], [labels], labels)  # mixed, since no formula gives an element
 
     def run(self) -> Tensor:
-        if _torch.are_values_hidden():  # a fake mode takes a real tensor only by this way
+        if (
+            _torch.are_values_hidden()
+        ):  # fake tensor mode accepts a real tensor only through this op
             return torch.ops.aten.lift_fresh_copy(self.tensor)
         return self.tensor
 
 
-def _kind_of(dtype: torch.dtype) -> type:
+def _python_type(dtype: torch.dtype) -> type:
     if dtype.is_complex:
         return complex
     if dtype.is_floating_point:
@@ -122,18 +127,20 @@ def _kind_of(dtype: torch.dtype) -> type:
 
 
 def full(type: Type, value: Number) -> Value:
+    """Return a value of this type with every element equal to `value`."""
     return broadcast_in_dim(Literal(value, type.dtype, type.device)(), type.shape, ())
 
 
 def zeros(type: Type) -> Value:
-    """Structural zeros. A zero that the user wrote is `full(type, 0)`."""
+    """Return structural zeros of this type. For a zero that the user wrote, use `full(type, 0)`."""
     return broadcast_in_dim(Zero(type.dtype, type.device)(), type.shape, ())
 
 
 def or_zeros(tangent: Tangent, type: Type) -> Value:
+    """Return `tangent`, or structural zeros of this type if it is None."""
     return zeros(type) if tangent is None else tangent
 
 
 def positions(type: Type, dim: int) -> Value:
-    """Each element's index along `dim`, shaped like `type`."""
+    """Return each element's index along `dim`, as int64 in the shape of `type` (XLA's `iota`)."""
     return broadcast_in_dim(Iota(type.shape[dim], type.device)(), type.shape, (dim % type.ndim,))

@@ -1,4 +1,4 @@
-"""Sums of products of two tensors: every matrix product, dot product and outer product."""
+"""The contraction of two tensors (XLA's `dot_general`): matrix, dot and outer products."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,7 @@ from plait.ops.axes import AxisLabels
 from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.pointwise import add_all, conj
 
-Labels = tuple[int, ...]
-
+_Subscripts = tuple[int, ...]
 # `bmm` pays a fixed cost for each matrix. With a sum this short, broadcasting is faster.
 _SHORT_SUM = 4
 
@@ -25,12 +24,13 @@ _SHORT_SUM = 4
 class Contract(Primitive):
     """An einsum of two operands, with an integer label on each axis.
 
-    A label appears once in at least two of the three lists. Build it with `contract`.
+    Each label is in at least two of `left`, `right` and `result`, and at most once in each. Emit it
+    with `contract`, which numbers the labels canonically.
     """
 
-    left: Labels
-    right: Labels
-    result: Labels
+    left: _Subscripts
+    right: _Subscripts
+    result: _Subscripts
 
     def attributes(self) -> dict[str, Any]:
         left, right, result = (
@@ -40,11 +40,11 @@ class Contract(Primitive):
         return {"axes": f"{left},{right}->{result}"}
 
     @cached_property
-    def summed(self) -> Labels:
+    def summed(self) -> _Subscripts:
         return tuple(label for label in self.left if label not in self.result)
 
     def lengths(self, a: Sequence[int], b: Sequence[int]) -> dict[int, int]:
-        """The length of each label, given the operands' shapes."""
+        """Return the length of each label, given the operands' shapes."""
         return dict(zip(self.left + self.right, (*a, *b), strict=True))
 
     def infer(self, a: Type, b: Type) -> Type:
@@ -53,7 +53,7 @@ class Contract(Primitive):
         return a.with_shape(lengths[label] for label in self.result)
 
     def axes(self, a: Type, b: Type) -> AxisLabels:
-        is_logical = a.dtype == torch.bool  # an "or", which is no sum of its parts
+        is_logical = a.dtype == torch.bool  # a logical "or" is not additive, so its axes are mixed
         return AxisLabels([self.left, self.right], [self.result], self.summed if is_logical else ())
 
     def linear_in(self, a: Type, b: Type) -> Groups:
@@ -71,10 +71,10 @@ class Contract(Primitive):
             a, b = b, a
         a, b = _permuted(a, plan.first), _permuted(b, plan.second)
         batch, terms = plan.batch_rank, len(self.summed)
-        shared, rows = a.shape[:batch], a.shape[batch : a.ndim - terms]
+        batch_shape, rows = a.shape[:batch], a.shape[batch : a.ndim - terms]
         columns, depth = b.shape[batch + terms :], math.prod(b.shape[batch : batch + terms])
-        a = _reshaped(a, (*shared, math.prod(rows), depth))
-        b = _reshaped(b, (*shared, depth, math.prod(columns)))
+        a = _reshaped(a, (*batch_shape, math.prod(rows), depth))
+        b = _reshaped(b, (*batch_shape, depth, math.prod(columns)))
         if depth == 1:
             product = a * b
         elif a.shape[-2] == b.shape[-1] == 1 and batch:
@@ -85,13 +85,13 @@ class Contract(Primitive):
                 product.addcmul_(a[..., k : k + 1], b[..., k : k + 1, :])
         else:
             product = torch.matmul(a, b)
-        return _permuted(_reshaped(product, (*shared, *rows, *columns)), plan.order)
+        return _permuted(_reshaped(product, (*batch_shape, *rows, *columns)), plan.order)
 
     @cached_property
     def _plan(self) -> "_MatmulPlan":
         batch = [label for label in self.result if label in self.left and label in self.right]
         free = [label for label in self.result if label not in batch]
-        # The operand that owns the last axis supplies the columns, which saves a transposed result.
+        # Put the operand with the last free axis second, so that the result needs no transpose.
         swapped = bool(free) and free[-1] in self.left
         first, second = (self.right, self.left) if swapped else (self.left, self.right)
         rows = [label for label in free if label in first]
@@ -120,7 +120,7 @@ class Contract(Primitive):
         return [None, contract(conj(a), self.left, cotangent, self.result, self.right)]
 
 
-# A view that changes nothing costs as much as a small product, and more under autograd.
+# These two skip no-op views, which cost as much as a small product, and more under autograd.
 def _permuted(x: Tensor, order: list[int]) -> Tensor:
     return x if order == sorted(order) else x.permute(order)
 
@@ -143,13 +143,16 @@ class _MatmulPlan:
 def contract(
     a: Value, left: Sequence[Any], b: Value, right: Sequence[Any], result: Sequence[Any]
 ) -> Value:
-    """`einsum(a, left, b, right, result)`. Labels are renumbered, to make equal ops."""
+    """Return `einsum(a, left, b, right, result)`, for any hashable labels.
+
+    The labels are renumbered in order of appearance, so that equal contractions are equal ops.
+    """
     number = {label: i for i, label in enumerate(dict.fromkeys((*left, *right)))}
     op = Contract(*(tuple(number[label] for label in labels) for labels in (left, right, result)))
     return op(a, b)
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """The product of two stacks of matrices with the same leading axes."""
+    """Return the product of two stacks of matrices with the same leading axes."""
     stack = range(a.ndim - 2)
     return contract(a, [*stack, "i", "k"], b, [*stack, "k", "j"], [*stack, "i", "j"])

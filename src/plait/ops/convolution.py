@@ -1,7 +1,8 @@
 """Convolution, and its transposes with respect to the signal and to the kernel.
 
-A convolution ties three tensors together, and is linear in each. One op computes any of them from
-the other two, so the family is closed under derivatives. Their layouts are PyTorch's.
+A convolution relates three tensors: the signal (input), the kernel (weight) and the response
+(output). Each of the three ops is bilinear and computes one of them from the other two, so one
+class covers them all and is closed under differentiation. The layouts are PyTorch's.
 """
 
 import enum
@@ -23,16 +24,20 @@ from plait.ops.pointwise import add_all
 from plait.ops.slicing import select, stack
 from plait.ops.windows import Window
 
-_MOST_WEIGHTS = 2**14  # in one group. With more, ATen's kernel is near the machine's limit.
+# The most weights in one group for `decompose`. With more, ATen's kernel runs near peak speed.
+_MOST_WEIGHTS = 2**14
 
 
 class Role(enum.IntEnum):
+    """Which of a convolution's three tensors a value is."""
+
     SIGNAL = 0
     KERNEL = 1
     RESPONSE = 2
 
 
-# What the two leading axes of each tensor hold. The spatial axes follow.
+# The labels that are flattened into each of a tensor's two leading axes. "ins" and "outs" are the
+# input and output channels of one group. The spatial axes follow.
 _AXES = {
     Role.SIGNAL: (("examples",), ("groups", "ins")),
     Role.KERNEL: (("groups", "outs"), ("ins",)),
@@ -46,7 +51,10 @@ def _labels(role: Role) -> list[str]:
 
 @dataclass(frozen=True)
 class Convolve(Primitive):
-    """The real tensor of `shape` in the role `result`, from the other two in `Role`'s order."""
+    """Compute the tensor with the role `result`, of `shape`, from the other two.
+
+    The operands are real, and come in the order of `Role`.
+    """
 
     result: Role
     shape: Shape
@@ -81,20 +89,27 @@ class Convolve(Primitive):
 
     def run(self, a: Tensor, b: Tensor) -> Tensor:
         window = self.stride, self.padding, self.dilation
-        no_extra = [0] * len(self.stride)
+        no_output_padding = [0] * len(self.stride)
         if self.result is Role.RESPONSE:
-            return torch.convolution(a, b, None, *window, False, no_extra, self.groups)
+            return torch.convolution(a, b, None, *window, False, no_output_padding, self.groups)
         if self.result is Role.SIGNAL:
             sides = zip(self.shape[2:], a.shape[2:], *window)
-            unread = [(n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sides]
-            return torch.convolution(b, a, None, *window, True, unread, self.groups)
+            output_padding = [
+                (n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sides
+            ]
+            return torch.convolution(b, a, None, *window, True, output_padding, self.groups)
         kernel = a.new_empty(self.shape)  # only its shape is read
         return torch.ops.aten.convolution_backward.default(
-            b, a, kernel, None, *window, False, no_extra, self.groups, (False, True, False)
+            b, a, kernel, None, *window, False, no_output_padding, self.groups, (False, True, False)
         )[1]
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Value:
-        """The examples join the axis that the result shares with exactly the mapped operands."""
+        """Fold the batch axis into an axis of the convolution.
+
+        It takes the one label that the result and the batched operands have, and an unbatched
+        operand lacks. For the response, that is the examples if only the signal is batched, the
+        output channels if only the kernel is, and the groups if both are.
+        """
         if size == 0:
             return zeros(inputs[0].type.with_shape((0, *self.shape)))
         (label,) = [
@@ -102,28 +117,34 @@ class Convolve(Primitive):
             for label in _labels(self.result)
             if all((label in _labels(role)) == flag for role, flag in zip(self.operands, batched))
         ]
-        merged = [
-            self._merge(x, role, label) if flag else x
+        folded = [
+            self._fold_batch(x, role, label) if flag else x
             for x, role, flag in zip(inputs, self.operands, batched)
         ]
         groups = self.groups * size if label == "groups" else self.groups
-        op = replace(self, shape=_grown(self.shape, self.result, label, size), groups=groups)
-        apart, at = self._apart(self.shape, self.result), _labels(self.result).index(label)
-        result = reshape(op(*merged), (*apart[:at], size, *apart[at:]))
+        op = replace(self, shape=_folded_shape(self.shape, self.result, label, size), groups=groups)
+        split_shape, at = (
+            self._split_groups(self.shape, self.result),
+            _labels(self.result).index(label),
+        )
+        result = reshape(op(*folded), (*split_shape[:at], size, *split_shape[at:]))
         return reshape(move_axis(result, at, 0), (size, *self.shape))
 
-    def _apart(self, shape: Shape, role: Role) -> Shape:
-        """`shape` with the groups on an axis of their own."""
+    def _split_groups(self, shape: Shape, role: Role) -> Shape:
+        """Return `shape` with its grouped axis split into `(groups, channels per group)`."""
         at = _labels(role).index("groups")
         return (*shape[:at], self.groups, shape[at] // self.groups, *shape[at + 1 :])
 
-    def _merge(self, x: Value, role: Role, label: str) -> Value:
+    def _fold_batch(self, x: Value, role: Role, label: str) -> Value:
+        """Return `x` with its batch axis merged into `label`, as the more significant part."""
         size, shape = x.shape[0], x.shape[1:]
-        x = move_axis(reshape(x, (size, *self._apart(shape, role))), 0, _labels(role).index(label))
-        return reshape(x, _grown(shape, role, label, size))
+        x = move_axis(
+            reshape(x, (size, *self._split_groups(shape, role))), 0, _labels(role).index(label)
+        )
+        return reshape(x, _folded_shape(shape, role, label, size))
 
     def decompose(self, a: Value, b: Value) -> Any:
-        """One contraction, with the window's taps as a further axis of the signal."""
+        """Rewrite a small convolution as a contraction over the window's taps (im2col)."""
         shapes = {self.result: self.shape} | {r: x.shape for r, x in zip(self.operands, (a, b))}
         signal, kernel, response = (shapes[role] for role in Role)
         settings = self.stride, self.padding, self.dilation
@@ -136,7 +157,7 @@ class Convolve(Primitive):
         labels = {role: [*_labels(role), *ends[role]] for role in Role}
 
         def arranged(x: Value, role: Role) -> Value:
-            x = reshape(x, self._apart(x.shape, role))
+            x = reshape(x, self._split_groups(x.shape, role))
             if role is Role.KERNEL:
                 return reshape(x, (*x.shape[:3], math.prod(window.size)))
             return stack(window.taps(x), 3) if role is Role.SIGNAL else x
@@ -160,11 +181,12 @@ class Convolve(Primitive):
         ]
 
     def solve_for(self, role: Role, shape: Shape, known: dict[Role, Value]) -> Value:
-        """The same convolution's tensor in another role."""
+        """Return this convolution's tensor with `role` and `shape`, from the two in `known`."""
         op = replace(self, result=role, shape=shape)
         return op(*[known[other] for other in op.operands])
 
 
-def _grown(shape: Shape, role: Role, label: str, size: int) -> Shape:
+def _folded_shape(shape: Shape, role: Role, label: str, size: int) -> Shape:
+    """Return `shape` with the axis that holds `label` made `size` times as long."""
     at = 0 if label in _AXES[role][0] else 1
     return (*shape[:at], shape[at] * size, *shape[at + 1 :])

@@ -41,7 +41,7 @@ class Callback:
 
 
 class _Derived(Callback):
-    """A callback that wraps another, and takes over its attributes."""
+    """A callback that wraps another, and copies its attributes."""
 
     callback: Callback
 
@@ -64,8 +64,8 @@ class Looped(_Derived):
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         size = len(inputs[self.batched.index(True)])
         if size > 1 and not self.recorded_inputs:
-            _warn_of_loop(self.name, self.source)
-        columns = [x.unbind() if m else [x] * size for x, m in zip(inputs, self.batched)]
+            _warn_of_callback_loop(self.name, self.source)
+        columns = [x.unbind() if flag else [x] * size for x, flag in zip(inputs, self.batched)]
         results = [self.callback(*row) for row in zip(*columns)]
         try:
             return [torch.stack(column) for column in zip(*results)]
@@ -73,7 +73,7 @@ class Looped(_Derived):
             raise _changing_shape_error(self) from error
 
 
-def _warn_of_loop(name: str, source: Source | None) -> None:
+def _warn_of_callback_loop(name: str, source: Source | None) -> None:
     problem = f"plait cannot look inside {name}, so it runs once for each example."
     advice = "The answer is right, but slow. A vmap rule for it would keep the batch whole."
     warn_once(problem, advice, source)
@@ -129,9 +129,9 @@ def _gradients(
 class Derivative(_Derived):
     """A derivative of `callback`, as a function `(*inputs, *seeds) -> derivatives`.
 
-    `wrt` flags the inputs that it concerns, and `of` the outputs. The seeds are tangents or
-    cotangents. Seeds and derivatives have the `leading` axes in front, and all their rows share one
-    run of `callback`.
+    It differentiates the outputs flagged in `of` with respect to the inputs flagged in `wrt`. The
+    seeds are tangents or cotangents. Seeds and derivatives have batch axes of shape `leading` in
+    front, and all their rows share one run of `callback`.
     """
 
     callback: Callback
@@ -262,7 +262,9 @@ class Jvp(Derivative):
                 for seed in (unit, 1j * unit) if y.is_complex() else (unit,):
                     yield self.backward([y], xs, [seed], keeps_graph)
 
-        def product(rows: Iterable[list[Tensor]], y: Tensor, seeds: Sequence[Tensor]) -> Tensor:
+        def jacobian_product(
+            rows: Iterable[list[Tensor]], y: Tensor, seeds: Sequence[Tensor]
+        ) -> Tensor:
             sums: list[Any] = [
                 sum((g.conj() * v).real.sum() for g, v in zip(row, seeds)) for row in rows
             ]
@@ -272,7 +274,7 @@ class Jvp(Derivative):
 
         # For a single tangent, each row is used as it is made, so the Jacobian is never stored.
         blocks = [list(rows_of(y)) if self.leading else rows_of(y) for y in ys]
-        return lambda seeds: [product(rows, y, seeds) for rows, y in zip(blocks, ys)]
+        return lambda seeds: [jacobian_product(rows, y, seeds) for rows, y in zip(blocks, ys)]
 
 
 @dataclass(frozen=True)
@@ -292,8 +294,8 @@ class Foreign(VjpOp):
 
     @property
     def autograd_agrees(self) -> bool:
-        # Any other callback would leave the history of the temporary tensors that it
-        # differentiates.
+        # Only a callback that replays a recorded call runs under autograd. The history of any other
+        # would lead to the temporary tensors that its derivatives create, so `run` detaches it.
         return bool(self.callback.recorded_inputs)
 
     def infer(self, *inputs: Type) -> list[Type]:
@@ -318,7 +320,8 @@ class Foreign(VjpOp):
         results = tuple(type.with_shape((size, *type.shape)) for type in self.results)
         if isinstance(callback, Derivative) and not any(batched[: len(callback.wrt)]):
             count = len(callback.wrt)
-            seeds = [x if m else repeat_in_front(x, size) for x, m in zip(inputs, batched)][count:]
+            # Only the seeds are batched, so all rows can share one run of the callback.
+            seeds = [x if b else repeat_in_front(x, size) for x, b in zip(inputs, batched)][count:]
             stacked = replace(callback, leading=(size, *callback.leading))
             return Foreign(stacked, results).emit(*inputs[:count], *seeds)
         return Foreign(Looped(callback, tuple(batched)), results).emit(*inputs)

@@ -17,7 +17,7 @@ from plait.ops.pointwise import Elementwise
 
 @dataclass(frozen=True)
 class GammaSample(Elementwise):
-    """`sample`, which was drawn already, as a function of its `concentration`."""
+    """An already drawn `sample`, made differentiable with respect to `concentration`."""
 
     is_view = True
 
@@ -37,7 +37,7 @@ class GammaSample(Elementwise):
 
 @dataclass(frozen=True)
 class GammaSlope(Elementwise):
-    """The derivative of `GammaSample`. As in PyTorch, it has none of its own."""
+    """The derivative of `GammaSample`. As in PyTorch, it cannot be differentiated again."""
 
     def infer(self, concentration: Type, sample: Type) -> Type:
         return sample

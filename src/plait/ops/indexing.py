@@ -1,8 +1,14 @@
-"""Ops that read and write at positions held in tensors.
+"""Gathers and scatters: ops that read and write at indices held in tensors.
 
-All three share one layout. The table has shape `(*batch, *indexed, *rest)`, with `batch_rank` batch
-axes and one indexed axis for each index tensor. The indices are int64, all of shape
-`(*batch, *picks)`, and may be negative. The picked elements have shape `(*batch, *picks, *rest)`.
+All three ops use the same layout. The `table` is the tensor that is indexed, and `picked` holds the
+elements that are read or written:
+
+    table       (*batch, *indexed, *rest)
+    each index  (*batch, *picks)
+    picked      (*batch, *picks, *rest)
+
+There are `batch_rank` batch axes, and one indexed axis for each index tensor. The indices are
+int64, and negative ones count from the end.
 """
 
 import math
@@ -21,16 +27,16 @@ from plait.ops.layout import move_axis
 
 
 def _full_index(batch_rank: int, indices: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The indices, after a count along each batch axis."""
+    """Return the index tuple for ATen: an `arange` for each batch axis, and then `indices`."""
     like = indices[0]
-    counts = [
+    ranges = [
         torch.arange(like.shape[d], device=like.device).view(-1, *[1] * (like.ndim - d - 1))
         for d in range(batch_rank)
     ]
-    return (*counts, *indices)
+    return (*ranges, *indices)
 
 
-def _picked(batch_rank: int, table: Type, indices: Sequence[Type]) -> Type:
+def _picked_type(batch_rank: int, table: Type, indices: Sequence[Type]) -> Type:
     assert all(index == indices[0] for index in indices), indices
     assert table.shape[:batch_rank] == indices[0].shape[:batch_rank], (table, indices)
     return table.with_shape((*indices[0].shape, *table.shape[batch_rank + len(indices) :]))
@@ -56,12 +62,12 @@ class _IndexLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class Gather(Primitive):
-    """`table[indices]`."""
+    """`table[indices]`, for each position along the batch axes."""
 
     batch_rank: int
 
     def infer(self, table: Type, *indices: Type) -> Type:
-        return _picked(self.batch_rank, table, indices)
+        return _picked_type(self.batch_rank, table, indices)
 
     def axes(self, table: Type, *indices: Type) -> AxisLabels:
         labels = _IndexLabels.of(self.batch_rank, table.ndim, indices)
@@ -74,7 +80,7 @@ class Gather(Primitive):
         return 0
 
     def run(self, table: Tensor, *indices: Tensor) -> Tensor:
-        # The leading axis keeps PyTorch from taking an index with no axes for a plain integer.
+        # Add a leading axis, or PyTorch would treat a 0-d index as a Python integer.
         return table[tuple(index[None] for index in _full_index(self.batch_rank, indices))][0]
 
     def batch(self, table: Value, *indices: Value) -> Value:
@@ -82,9 +88,9 @@ class Gather(Primitive):
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         table, *indices = inputs
-        if not any(batched[1:]):  # the examples become one more of the `rest` axes
+        if not any(batched[1:]):  # the new batch axis becomes a `rest` axis
             return move_axis(self(move_axis(table, 0, -1), *indices), -1, 0)
-        if not batched[0] and all(batched[1:]):  # or one more of the `picks` axes
+        if not batched[0] and all(batched[1:]):  # it becomes a `picks` axis
             picks = [move_axis(index, 0, self.batch_rank) for index in indices]
             return move_axis(self(table, *picks), self.batch_rank, 0)
         return NotImplemented
@@ -107,7 +113,7 @@ class ScatterAdd(Primitive):
 
     def infer(self, picked: Type, *indices: Type) -> Type:
         table = picked.with_shape(self.shape)
-        assert _picked(self.batch_rank, table, indices) == picked, (picked, indices, self)
+        assert _picked_type(self.batch_rank, table, indices) == picked, (picked, indices, self)
         return table
 
     def axes(self, picked: Type, *indices: Type) -> AxisLabels:
@@ -142,12 +148,12 @@ class ScatterAdd(Primitive):
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """`table` with `picked` written at the indices. Of duplicates, any one may win."""
+    """`table` with `picked` written at the indices. For a repeated index, any one write may win."""
 
     batch_rank: int
 
     def infer(self, table: Type, picked: Type, *indices: Type) -> Type:
-        assert _picked(self.batch_rank, table, indices) == picked, (table, picked, indices)
+        assert _picked_type(self.batch_rank, table, indices) == picked, (table, picked, indices)
         return table
 
     def axes(self, table: Type, picked: Type, *indices: Type) -> AxisLabels:

@@ -1,4 +1,4 @@
-"""Ops that rearrange a tensor's axes without arithmetic, and sums, which undo a broadcast."""
+"""Ops that rearrange a tensor's axes, and `Sum`, which is the transpose of a broadcast."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,10 @@ from plait.ops.base import DataMovement, LinearOp, shifted
 
 @dataclass(frozen=True)
 class Broadcast(DataMovement, LinearOp):
-    """Axis `i` of the input becomes axis `dims[i]` of `shape`; it is repeated along the others.
+    """XLA's `broadcast_in_dim`: axis `i` of the operand becomes axis `dims[i]` of `shape`.
 
-    An axis never changes its length. With no new axes this is a permutation.
+    The operand is repeated along the other axes. Unlike in XLA, an axis of length 1 is never
+    stretched. `dims` may be in any order, so with no new axes this is a permutation.
     """
 
     shape: Shape
@@ -31,16 +32,18 @@ class Broadcast(DataMovement, LinearOp):
 
     @cached_property
     def repeats(self) -> bool:
+        """Whether an element of the operand appears other than exactly once in the result."""
         return any(self.shape[d] != 1 for d in self.new_dims)
 
     @cached_property
     def _order(self) -> list[int] | None:
+        """The permutation that puts the operand's axes in the result's order, if one is needed."""
         order = sorted(range(len(self.dims)), key=self.dims.__getitem__)
         return None if order == sorted(order) else order
 
     @cached_property
     def _aligned(self) -> list[int] | None:
-        """The shape to view before expanding, unless `expand` can add the new axes itself."""
+        """The shape to view before `expand`, or None if all the new axes are in front."""
         if self.new_dims == tuple(range(len(self.new_dims))):
             return None
         return [n if d in self.dims else 1 for d, n in enumerate(self.shape)]
@@ -69,7 +72,10 @@ class Broadcast(DataMovement, LinearOp):
 
 @dataclass(frozen=True)
 class Sum(LinearOp):
-    """Sum over `dims`, which are sorted, not empty, and dropped. The dtype is kept."""
+    """The sum over `dims`, which are dropped. They must be sorted and not empty.
+
+    Unlike in `torch.sum`, the result always has the operand's dtype.
+    """
 
     dims: tuple[int, ...]
 
@@ -77,7 +83,7 @@ class Sum(LinearOp):
         return x.with_shape(without(x.shape, self.dims))
 
     def axes(self, x: Type) -> AxisLabels:
-        is_logical = x.dtype == torch.bool  # an "or", which is no sum of its parts
+        is_logical = x.dtype == torch.bool  # a logical "or" is not additive, so its axes are mixed
         kept = without(range(x.ndim), self.dims)
         return AxisLabels([range(x.ndim)], [kept], self.dims if is_logical else ())
 
@@ -99,6 +105,8 @@ class Sum(LinearOp):
 
 @dataclass(frozen=True)
 class Reshape(DataMovement, LinearOp):
+    """The same elements in row-major order, with a new shape."""
+
     shape: Shape
 
     is_view = True
@@ -127,6 +135,8 @@ class Reshape(DataMovement, LinearOp):
 
 @dataclass(frozen=True)
 class Flip(DataMovement, LinearOp):
+    """The operand with the axes `dims` reversed."""
+
     dims: tuple[int, ...]
 
     def infer(self, x: Type) -> Type:
@@ -171,7 +181,7 @@ class Diagonal(DataMovement, LinearOp):
 
 @dataclass(frozen=True)
 class Embed(DataMovement, LinearOp):
-    """The last axis as the diagonal of a matrix of structural zeros."""
+    """Matrices with the operand's last axis on the diagonal, and structural zeros elsewhere."""
 
     def infer(self, x: Type) -> Type:
         return x.with_shape((*x.shape, x.shape[-1]))
@@ -192,7 +202,7 @@ class Embed(DataMovement, LinearOp):
 
 @dataclass(frozen=True)
 class Copy(DataMovement, LinearOp):
-    """The same value in contiguous memory of its own. Only a program's results need it."""
+    """A copy in new, contiguous memory. It keeps a graph's outputs from aliasing other tensors."""
 
     def infer(self, x: Type) -> Type:
         return x
@@ -211,13 +221,15 @@ class Copy(DataMovement, LinearOp):
 
 
 def without(items: Iterable[int], dims: Sequence[int]) -> tuple[int, ...]:
+    """Return `items` without those at the positions `dims`."""
     return tuple(item for d, item in enumerate(items) if d not in dims)
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """Pair off the shortest runs of old and new axes that hold the same elements.
+    """Split a reshape into the smallest `(old axes, new axes)` groups that hold the same elements.
 
-    Axes of length 1 are left out. The shapes must not be empty of elements.
+    From `(6, 4)` to `(2, 3, 4)`, the groups are `([0], [0, 1])` and `([1], [2])`. Axes of length 1
+    are left out. No axis may have length 0.
     """
     olds = [d for d in reversed(range(len(old))) if old[d] != 1]
     news = [d for d in reversed(range(len(new))) if new[d] != 1]
@@ -242,6 +254,7 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
 
 
 def broadcast_in_dim(x: Value, shape: Iterable[int], dims: Iterable[int]) -> Value:
+    """Return `Broadcast(shape, dims)(x)`, or `x` if that would change nothing."""
     shape, dims = tuple(shape), tuple(dims)
     return x if dims == tuple(range(len(shape))) else Broadcast(shape, dims)(x)
 
@@ -262,11 +275,12 @@ def matrix_transpose(x: Value) -> Value:
 
 
 def broadcast_new_dims(x: Value, shape: Shape, new_dims: Sequence[int]) -> Value:
-    """Repeat `x` along `new_dims` of `shape`, as if to undo a reduction over them."""
+    """Broadcast `x` to `shape`, of which `new_dims` are the axes that `x` lacks."""
     return broadcast_in_dim(x, shape, without(range(len(shape)), new_dims))
 
 
 def repeat_in_front(x: Value, size: int) -> Value:
+    """Broadcast `x` along a new first axis of length `size`."""
     return broadcast_new_dims(x, (size, *x.shape), (0,))
 
 

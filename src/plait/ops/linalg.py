@@ -1,6 +1,7 @@
-"""Factorisations of stacks of square matrices. Operands have the same leading axes.
+"""Determinants, solves and factorisations of stacks of square matrices.
 
-None of these raises. Those that can fail also return LAPACK's `info`, which `CheckInfo` reads.
+All operands of an op have the same leading axes. No op raises. Those that can fail also return
+LAPACK's `info` code, which a separate `CheckInfo` tests.
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,10 @@ from plait.ops.pointwise import (
 
 
 class MatrixOp(Primitive):
-    """An op on the last axes of its operands, so one more leading axis changes nothing."""
+    """An op on the last two axes of a square matrix `a` and of any right-hand sides.
+
+    It accepts any leading axes, so batching leaves it unchanged.
+    """
 
     def axes(self, a: Type, *sides: Type) -> AxisLabels:
         stack, results = range(a.ndim - 2), self.infer(a, *sides)
@@ -53,6 +57,7 @@ class MatrixOp(Primitive):
 
 
 def _per_matrix(a: Type) -> Type:
+    """Return the type with one element for each matrix of `a`."""
     assert a.shape[-1] == a.shape[-2], a
     return a.with_shape(a.shape[:-2])
 
@@ -62,6 +67,7 @@ def _info(a: Type) -> Type:
 
 
 def adjoint(a: Value) -> Value:
+    """Return the conjugate transpose of each matrix."""
     return conj(matrix_transpose(a))
 
 
@@ -70,13 +76,13 @@ def inverse(a: Value) -> Value:
 
 
 def triangle(a: Value, upper: bool, *, strict: bool = False) -> Value:
-    """One triangle of a tangent, with structural zeros in the other."""
+    """Return one triangle of `a`, with structural zeros elsewhere. `strict` omits the diagonal."""
     test = (lt if strict else le) if upper else (gt if strict else ge)
     return keep_where(test(positions(a.type, -2), positions(a.type, -1)), a)
 
 
 def _log_det_tangent(a: Value, da: Value) -> Value:
-    """Jacobi's formula: the trace of `inverse(a) @ da`."""
+    """Return the tangent of `log(det(a))`: by Jacobi's formula, the trace of `inverse(a) @ da`."""
     stack = range(a.ndim - 2)
     return contract(inverse(a), [*stack, "i", "j"], da, [*stack, "j", "i"], stack)
 
@@ -95,12 +101,14 @@ class Slogdet(MatrixOp):
         change = _log_det_tangent(inputs[0], tangents[0])
         if not change.dtype.is_complex:
             return None, change
-        turn = imag_part(change)
-        return make_complex(zeros(turn.type), turn) * outputs[0], real(change)
+        phase_tangent = imag_part(change)
+        return make_complex(zeros(phase_tangent.type), phase_tangent) * outputs[0], real(change)
 
 
 @dataclass(frozen=True)
 class Det(MatrixOp):
+    """The determinant."""
+
     @property
     def autograd_agrees(self) -> bool:
         return False  # PyTorch's higher derivatives are NaN at repeated singular values
@@ -118,6 +126,8 @@ class Det(MatrixOp):
 
 @dataclass(frozen=True)
 class Inverse(MatrixOp):
+    """The inverse, and `info`."""
+
     def infer(self, a: Type) -> list[Type]:
         return [a, _info(a)]
 
@@ -130,7 +140,7 @@ class Inverse(MatrixOp):
 
 @dataclass(frozen=True)
 class Solve(MatrixOp):
-    """The matrix `x` with `a @ x == b`."""
+    """The matrix `x` with `a @ x == b`, and `info`."""
 
     def infer(self, a: Type, b: Type) -> list[Type]:
         assert a.shape[:-1] == b.shape[:-1], (a, b)
@@ -149,7 +159,10 @@ class Solve(MatrixOp):
 
 @dataclass(frozen=True)
 class TriangularSolve(MatrixOp):
-    """The matrix `x` with `a @ x == b`, reading one triangle of `a` (and a diagonal of ones)."""
+    """The matrix `x` with `a @ x == b`, reading only one triangle of `a`.
+
+    With `unit_diagonal`, the diagonal is taken to be all ones.
+    """
 
     upper: bool
     unit_diagonal: bool = False
@@ -174,7 +187,7 @@ class TriangularSolve(MatrixOp):
 
 
 def _residual_tangent(da: Tangent, db: Tangent, x: Value) -> Value:
-    """`db - da @ x`, which is `a @ dx`."""
+    """Return `db - da @ x`, which equals `a @ dx` for the solution of `a @ x == b`."""
     change = add_all([db, da and matmul(da, -x)])
     assert change is not None
     return change
@@ -182,7 +195,10 @@ def _residual_tangent(da: Tangent, db: Tangent, x: Value) -> Value:
 
 @dataclass(frozen=True)
 class Cholesky(MatrixOp):
-    """The lower factor, from the lower triangle. As in PyTorch, tangents are symmetrised."""
+    """The lower Cholesky factor, and `info`. Only the operand's lower triangle is read.
+
+    As in PyTorch, the derivative symmetrises the tangent.
+    """
 
     def infer(self, a: Type) -> list[Type]:
         return [a, _info(a)]
@@ -201,9 +217,9 @@ class Cholesky(MatrixOp):
 
 @dataclass(frozen=True)
 class CholeskySolve(MatrixOp):
-    """The matrix `x` with `L @ Lᴴ @ x == b`, from the lower triangle of `L`.
+    """The matrix `x` with `L @ Lᴴ @ x == b`, reading only the lower triangle of `L`.
 
-    As in PyTorch, tangents are not cut down to that triangle.
+    As in PyTorch, the derivative uses the whole tangent of `L`, not just that triangle.
     """
 
     def infer(self, factor: Type, b: Type) -> Type:

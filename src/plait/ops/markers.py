@@ -1,4 +1,4 @@
-"""Ops that compute nothing, and only steer derivatives."""
+"""Ops that return an operand unchanged and affect only derivatives, like `stop_gradient` in JAX."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from plait.ops.pointwise import Elementwise
 
 
 class Marker(Primitive):
-    """An op whose results are its first inputs. Code that needs only values drops it."""
+    """An op whose results equal its first operands. It is dropped before a graph is compiled."""
 
     is_view = True
 
 
 @dataclass(frozen=True)
 class Detach(Marker, Elementwise):
-    """A constant, in both modes."""
+    """Stops derivatives in both forward and reverse mode."""
 
     def infer(self, x: Type) -> Type:
         return x
@@ -33,7 +33,7 @@ class Detach(Marker, Elementwise):
 
 @dataclass(frozen=True)
 class NoGrad(Detach):
-    """A value read under `torch.no_grad()`: a constant for reverse mode only."""
+    """Stops derivatives in reverse mode only. It marks a value read under `torch.no_grad()`."""
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
         return self(*tangents)
@@ -44,7 +44,7 @@ class NoGrad(Detach):
 
 @dataclass(frozen=True)
 class NoTangent(Marker, Elementwise):
-    """A value read while forward mode is switched off: a constant for forward mode only."""
+    """Stops derivatives in forward mode only. It marks a value read while that mode is disabled."""
 
     @property
     def autograd_agrees(self) -> bool:
@@ -65,9 +65,10 @@ class NoTangent(Marker, Elementwise):
 
 @dataclass(frozen=True)
 class Overwrite(Marker, Elementwise):
-    """A write that autograd does not see: the value of `new` with the history of `old`.
+    """An in-place write that autograd does not record: the value of `new`, the gradient of `old`.
 
-    Forward mode does see a write under `no_grad`, but not one that is `detached`.
+    Forward mode takes the tangent of `new` for a write under `no_grad`, and that of `old` for a
+    write through a `detached` alias.
     """
 
     detached: bool

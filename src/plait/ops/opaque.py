@@ -1,4 +1,4 @@
-"""ATen operators that plait has no primitive for, run as they are."""
+"""Opaque calls of the ATen operators that plait has no primitive for, like XLA's `custom_call`."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,19 +17,22 @@ _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 
 @dataclass(frozen=True)
 class Aten(VjpOp):
-    """One call of `operator`. Its derivative is PyTorch's backward formula, traced."""
+    """One call of `operator`. Its VJP is a trace of PyTorch's backward formula.
+
+    The tracer supplies the four callables, because `ops` cannot import it.
+    """
 
     operator: OpOverload = field(repr=False)
-    # The arguments that are not tensors, which tell one call from another.
+    # The arguments that are not tensors, in hashable form, so that different calls compare unequal.
     settings: Hashable = field(repr=False)
     results: tuple[Type, ...] = field(repr=False)
     # Takes the tensor arguments and returns the tensor results.
     call: Callable[..., Sequence[Tensor]] = field(compare=False, repr=False)
-    # `(op, input types, wanted inputs, outputs with a cotangent)` to the graph of the formula.
+    # `(op, input types, wanted inputs, outputs with a cotangent) -> graph of the backward formula`
     trace_backward: Callable[..., Graph] = field(compare=False, repr=False)
-    # `(op, input types with a mapped axis)` to the graph for all examples, or None.
+    # `(op, input types with a batch axis) -> graph for the whole batch`, or None if there is none
     trace_batched: Callable[..., Graph | None] = field(compare=False, repr=False)
-    # `(op, inputs)` to what `spelled_out` returns.
+    # `(op, inputs) -> results`, or `NotImplemented`, as for `decompose`
     decomposition: Callable[..., Any] = field(compare=False, repr=False)
 
     @property
@@ -73,7 +76,10 @@ class Aten(VjpOp):
 
 
 class ElementwiseAten(Elementwise, Aten):
-    """A pointwise operator on operands of one shape. Its `results` have no shape of their own."""
+    """An elementwise ATen operator on operands of equal shape.
+
+    The shapes in `results` are ignored, so the same op applies to operands of any shape.
+    """
 
     def infer(self, *inputs: Type) -> list[Type]:
         assert all(x.shape == inputs[0].shape for x in inputs), (self.name, inputs)
@@ -86,19 +92,20 @@ class ElementwiseAten(Elementwise, Aten):
         return name == "binary_cross_entropy"  # on a probability outside [0, 1]
 
     def flops(self, *inputs: Type) -> None:
-        return None  # a special function may sum a long series
+        return None  # unknown: a special function may sum a long series
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-        """A real diagonal Jacobian is its own transpose, so the formula serves as it stands.
+        """Apply the backward formula to the tangents, since a real diagonal Jacobian is symmetric.
 
-        Transposing it would multiply by the NaN in a branch that it masks out afterwards.
+        The default, which transposes the formula, would reverse the order of its masks and
+        products, and so let through a NaN that the formula masks out.
         """
         if len(outputs) > 1 or any(x.dtype.is_complex for x in inputs):
             return NotImplemented
         (y,), count = outputs, len(inputs)
-        shares = [
+        terms = [
             self.vjp(inputs, outputs, [cast(t, y.dtype)], [j == i for j in range(count)])[i]
             for i, t in enumerate(tangents)
             if t is not None
         ]
-        return add_all(share and cast(share, y.dtype) for share in shares)
+        return add_all(term and cast(term, y.dtype) for term in terms)

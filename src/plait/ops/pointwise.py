@@ -1,4 +1,8 @@
-"""Ops that work element by element, on operands of one shape and one dtype."""
+"""Elementwise ops.
+
+Operands have equal shapes and, except for the mask of `where`, equal dtypes. Broadcasts and casts
+are separate ops.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +19,10 @@ from plait.ops.constants import Number, full, or_zeros, positions, zeros
 
 
 class Elementwise(Primitive):
-    """An op that commutes with every rearrangement of its operands."""
+    """An op whose result at each position depends only on the operands at that position.
+
+    It therefore commutes with any rearrangement of elements, and batching leaves it unchanged.
+    """
 
     def axes(self, *inputs: Type) -> AxisLabels:
         labels, results = range(inputs[0].ndim), self.infer(*inputs)
@@ -42,18 +49,24 @@ def _boolean(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Pointwise(Elementwise):
-    """One of the named functions below. Calling it turns Python numbers into literals.
+    """An elementwise function, such as `add` or `exp`. The instances are at the end of this module.
 
-    `derivative` holds one rule for each operand: `rule(tangent, result, *operands)` is that
-    operand's share of the result's tangent. `transposed(cotangent, *operands)` gives the
-    cotangents of a function that is linear in the groups of operands `linear`.
+    Each instance is a distinct op, so passes test `op is add`. A call accepts Python numbers, and
+    turns them into literals of the type of the last `Value` operand.
     """
 
+    # The op's name in a printed graph.
     label: str = field(repr=False)
+    # The PyTorch function that `run` calls.
     kernel: Callable[..., Tensor] = field(repr=False)
+    # For each operand, `(tangent, result, *operands) -> its term in the result's tangent`. A rule
+    # that is missing or None gives zero.
     derivative: tuple[Callable[..., Value] | None, ...] = field(default=(), repr=False)
+    # For a linear function, its transpose rule: `(cotangent, *operands) -> operands' cotangents`.
     transposed: Callable[..., Sequence[Tangent]] | None = field(default=None, repr=False)
+    # Maps the last operand's dtype to the result's.
     result_dtype: Callable[[torch.dtype], torch.dtype] = field(default=_same_dtype, repr=False)
+    # What `linear_in` returns.
     linear: Groups = field(default=(), repr=False)
 
     @property
@@ -84,7 +97,7 @@ class Pointwise(Elementwise):
         return self.kernel
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
-        # These two take one op for both operands, where adding shares would take more.
+        # For these two, one op handles both tangents. A term for each would take more ops.
         if self is where:
             return where(inputs[0], *[or_zeros(t, outputs[0].type) for t in tangents[1:]])
         if self is sub and None not in tangents:
@@ -121,7 +134,7 @@ class Power(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise, LinearOp):
-    """Convert to another dtype. Use `cast`, which takes the real part first where it must."""
+    """Convert to another dtype. Emit it with `cast`, which handles complex to real conversions."""
 
     dtype: torch.dtype
 
@@ -142,6 +155,8 @@ class Cast(Elementwise, LinearOp):
 
 @dataclass(frozen=True)
 class ToDevice(Elementwise, LinearOp):
+    """Copy to another device."""
+
     device: torch.device
 
     is_view = True
@@ -157,6 +172,7 @@ class ToDevice(Elementwise, LinearOp):
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
+    """Convert `x` to `dtype`. From complex to any real dtype but bool, take the real part."""
     if x.dtype.is_complex and not dtype.is_complex and dtype != torch.bool:
         x = real(x)
     return x if x.dtype == dtype else Cast(dtype)(x)
@@ -183,6 +199,7 @@ def real(x: Value) -> Value:
 
 
 def add_all(terms: Iterable[Tangent]) -> Tangent:
+    """Return the sum of the terms that are not None, or None if there are none."""
     result = None
     for term in terms:
         if term is not None:
@@ -191,34 +208,39 @@ def add_all(terms: Iterable[Tangent]) -> Tangent:
 
 
 def identity_matrices(type: Type) -> Value:
+    """Return a stack of identity matrices of this type."""
     return cast(eq(positions(type, -2), positions(type, -1)), type.dtype)
 
 
 def keep_where(mask: Value, tangent: Value) -> Value:
+    """Return `tangent` where `mask` is true, and structural zeros elsewhere."""
     return where(mask, tangent, zeros(tangent.type))
 
 
 def _unary(name: str, slope: Callable[[Value, Value], Value]) -> Pointwise:
-    """A function whose derivative at `x`, where it has the value `y`, is `slope(x, y)`."""
+    """Return the op for `y = torch.<name>(x)`, whose derivative is `slope(x, y)`."""
     return Pointwise(name, getattr(torch, name), (lambda t, y, x: t * slope(x, y),))
 
 
-def _step(name: str) -> Pointwise:
-    """A function that is flat wherever it has a derivative."""
+def _piecewise_constant(name: str) -> Pointwise:
+    """Return the op for `torch.<name>`, whose derivative is zero wherever it exists."""
     return Pointwise(name, getattr(torch, name))
 
 
-def _test(name: str) -> Pointwise:
+def _comparison(name: str) -> Pointwise:
     return Pointwise(name, getattr(torch, name), result_dtype=_boolean)
 
 
-def _extreme(name: str, loses: Pointwise) -> Pointwise:
-    """`maximum` or `minimum`. A tie shares the derivative equally, as in PyTorch."""
+def _max_or_min(name: str, loses: Pointwise) -> Pointwise:
+    """Return the op for `maximum` or `minimum`. `loses(a, b)` is true where `b` alone is chosen.
 
-    def share(t: Value, own: Value, other: Value) -> Value:
+    At a tie each operand gets half of the derivative, as in PyTorch.
+    """
+
+    def term(t: Value, own: Value, other: Value) -> Value:
         return where(loses(own, other), zeros(t.type), where(eq(own, other), t * 0.5, t))
 
-    rules = (lambda t, y, a, b: share(t, a, b), lambda t, y, a, b: share(t, b, a))
+    rules = (lambda t, y, a, b: term(t, a, b), lambda t, y, a, b: term(t, b, a))
     return Pointwise(name, getattr(torch, name), rules)
 
 
@@ -227,21 +249,21 @@ def _transpose_mul(cotangent: Value, a: Any, b: Any) -> Sequence[Tangent]:
 
 
 def _transpose_where(cotangent: Value, mask: Value, a: Any, b: Any) -> Sequence[Tangent]:
-    nothing = zeros(cotangent.type)
-    return [None, where(mask, cotangent, nothing), where(mask, nothing, cotangent)]
+    zero = zeros(cotangent.type)
+    return [None, where(mask, cotangent, zero), where(mask, zero, cotangent)]
 
 
 def _sign_tangent(t: Value, y: Value, x: Value) -> Value:
     if not x.dtype.is_complex:
         return zeros(t.type)
-    # Only the part of `t` across the unit circle's radius turns the phase.
+    # The sign is x / |x|, so only the component of `t` perpendicular to `x` changes it.
     radius = cast(absolute(x), x.dtype)
-    turn = (t - y * cast(real(conj(y) * t), x.dtype)) / where(eq(radius, 0), 1, radius)
-    return keep_where(ne(radius, 0), turn)
+    rotation = (t - y * cast(real(conj(y) * t), x.dtype)) / where(eq(radius, 0), 1, radius)
+    return keep_where(ne(radius, 0), rotation)
 
 
 def _pow_base_tangent(t: Value, y: Value, base: Value, exponent: Value) -> Value:
-    # x ** 0 is flat even at x = 0, where x ** -1 is infinite.
+    # The derivative of x ** 0 is zero even at x = 0, where x ** -1 is infinite.
     flat = bitwise_and(eq(exponent, 0), eq(base, 0))
     return t * (exponent * tensor_power(where(flat, 1, base), exponent - 1))
 
@@ -251,20 +273,22 @@ def _pow_exponent_tangent(t: Value, y: Value, base: Value, exponent: Value) -> V
     return t * (y * log(where(flat, 1, base)))
 
 
-def _identity(t: Value, *_: Value) -> Value:
+def _same_tangent(t: Value, *_: Value) -> Value:
     return t
 
 
 _FIRST, _JOINT = ((0,),), ((0, 1),)
 
-eq, ne, lt, le, gt, ge = map(_test, ["eq", "ne", "lt", "le", "gt", "ge"])
-bitwise_and, bitwise_or = _step("bitwise_and"), _step("bitwise_or")
-bitwise_xor, bitwise_not = _step("bitwise_xor"), _step("bitwise_not")
-floor, ceil, rounded, trunc = map(_step, ["floor", "ceil", "round", "trunc"])
+eq, ne, lt, le, gt, ge = map(_comparison, ["eq", "ne", "lt", "le", "gt", "ge"])
+bitwise_and, bitwise_or = _piecewise_constant("bitwise_and"), _piecewise_constant("bitwise_or")
+bitwise_xor, bitwise_not = _piecewise_constant("bitwise_xor"), _piecewise_constant("bitwise_not")
+floor, ceil, rounded, trunc = map(_piecewise_constant, ["floor", "ceil", "round", "trunc"])
 
-add = Pointwise("add", torch.add, (_identity, _identity), lambda c, a, b: [c, c], linear=_JOINT)
+add = Pointwise(
+    "add", torch.add, (_same_tangent, _same_tangent), lambda c, a, b: [c, c], linear=_JOINT
+)
 sub = Pointwise(
-    "sub", torch.sub, (_identity, lambda t, *_: -t), lambda c, a, b: [c, -c], linear=_JOINT
+    "sub", torch.sub, (_same_tangent, lambda t, *_: -t), lambda c, a, b: [c, -c], linear=_JOINT
 )
 neg = Pointwise("neg", torch.neg, (lambda t, *_: -t,), lambda c, x: [-c], linear=_FIRST)
 mul = Pointwise(
@@ -282,7 +306,7 @@ div = Pointwise(
     linear=_FIRST,
 )
 where = Pointwise("where", torch.where, transposed=_transpose_where, linear=((1, 2),))
-maximum, minimum = _extreme("maximum", lt), _extreme("minimum", gt)
+maximum, minimum = _max_or_min("maximum", lt), _max_or_min("minimum", gt)
 tensor_power = Pointwise("pow", torch.pow, (_pow_base_tangent, _pow_exponent_tangent))
 
 exp = _unary("exp", lambda x, y: y)
@@ -303,7 +327,7 @@ absolute = Pointwise(
     "abs", torch.abs, (lambda t, y, x: real(t * conj(sign(x))),), None, torch.dtype.to_real
 )
 
-# These four copy, so that no result carries a conjugate or negative bit or a borrowed stride.
+# These four return new tensors, so that no result is a view or has PyTorch's lazy conj or neg bit.
 conjugate = Pointwise(
     "conj", torch.conj_physical, (lambda t, *_: conj(t),), lambda c, x: [conj(c)], linear=_FIRST
 )

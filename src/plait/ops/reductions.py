@@ -1,4 +1,4 @@
-"""Reductions and scans other than the plain sum."""
+"""Reductions and cumulative ops. The plain `Sum` is in `layout.py`, beside its transpose."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from plait.ops.slicing import concat, narrow, resized, select
 
 @dataclass(frozen=True)
 class Extremum(Primitive):
-    """The largest or smallest element over `dims`, which are sorted and dropped. NaN wins."""
+    """The maximum or minimum over `dims`, which must be sorted and are dropped. NaN propagates."""
 
     dims: tuple[int, ...]
     largest: bool
@@ -50,7 +50,7 @@ class Extremum(Primitive):
 
 @dataclass(frozen=True)
 class ArgExtremum(Primitive):
-    """The first position along `dim` of the largest or smallest element. NaN wins."""
+    """The first index along `dim` of the maximum or minimum, or of a NaN if there is one."""
 
     dim: int
     largest: bool
@@ -76,7 +76,7 @@ class ArgExtremum(Primitive):
 
 @dataclass(frozen=True)
 class Cumsum(LinearOp):
-    """The running sum along `dim`, from its end if `reverse`."""
+    """The cumulative sum along `dim`, starting from the end if `reverse`."""
 
     dim: int
     reverse: bool = False
@@ -106,14 +106,17 @@ class Cumsum(LinearOp):
 
 
 def merge_to_last(x: Value, dims: Sequence[int]) -> Value:
-    """`x` with the axes `dims` flattened into one last axis."""
+    """Return `x` with the axes `dims` flattened into one last axis."""
     merged = math.prod(x.shape[d] for d in dims)
     order = [*without(range(x.ndim), dims), *dims]
     return reshape(permute(x, order), (*without(x.shape, dims), merged))
 
 
 def reduce_prod(x: Value, dims: Sequence[int]) -> Value:
-    """A tree of multiplications. It never divides, so derivatives are right at zero factors."""
+    """Return the product over `dims`, as a tree of multiplications.
+
+    Its derivatives contain no division, so they are correct where a factor is zero.
+    """
     x = merge_to_last(x, dims)
     if x.shape[-1] == 0:
         return full(x.type.with_shape(x.shape[:-1]), 1)
@@ -125,10 +128,13 @@ def reduce_prod(x: Value, dims: Sequence[int]) -> Value:
 
 
 def running_product(x: Value, dim: int) -> Value:
-    """`cumprod` by doubling the reach of each element at every step. It never divides."""
-    length, reach = x.shape[dim], 1
-    while reach < length:
-        ones = full(resized(x.type, dim, reach), 1)
-        x = x * concat([ones, narrow(x, dim, 0, length - reach)], dim)
-        reach *= 2
+    """Return the cumulative product along `dim`, as a Hillis-Steele scan of multiplications.
+
+    Its derivatives contain no division, so they are correct where a factor is zero.
+    """
+    length, offset = x.shape[dim], 1
+    while offset < length:
+        ones = full(resized(x.type, dim, offset), 1)
+        x = x * concat([ones, narrow(x, dim, 0, length - offset)], dim)
+        offset *= 2
     return x

@@ -1,4 +1,4 @@
-"""Ops that cut and join tensors along one axis, at positions known in advance."""
+"""Ops that slice, pad and concatenate along one axis, at static positions."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,11 +17,15 @@ from plait.ops.layout import broadcast_new_dims, reshape, without
 
 
 def resized(x: Type, dim: int, length: int) -> Type:
+    """Return the type `x` with `length` as the length of axis `dim`."""
     return x.with_shape((*x.shape[:dim], length, *x.shape[dim + 1 :]))
 
 
 def _window_axes(ndim: int, dim: int, offset: int, step: int) -> AxisLabels:
-    """The labels of an op whose operand's positions along `dim` move by `offset`."""
+    """Return the labels of an op that moves position `i` along `dim` to `i + offset`.
+
+    That holds only if `step` is 1. For any other step the axis is just mixed.
+    """
     shifts: dict[Label, tuple[Label, int]] = {"window": (dim, offset)} if step == 1 else {}
     operand = relabelled(range(ndim), dim, "window")
     return AxisLabels([operand], [range(ndim)], (dim, "window"), shifts)
@@ -29,7 +33,7 @@ def _window_axes(ndim: int, dim: int, offset: int, step: int) -> AxisLabels:
 
 @dataclass(frozen=True)
 class Slice(DataMovement, LinearOp):
-    """The positions `range(start, stop, step)` of axis `dim`. They are in bounds and ascend."""
+    """The positions `range(start, stop, step)` of axis `dim`, which must ascend within bounds."""
 
     dim: int
     start: int
@@ -61,7 +65,10 @@ class Slice(DataMovement, LinearOp):
 
 @dataclass(frozen=True)
 class Pad(DataMovement, LinearOp):
-    """The input at `range(start, stop, step)` of an axis of `length` structural zeros."""
+    """The transpose of `Slice`: pad axis `dim` to `length` with structural zeros.
+
+    The operand lands at the positions `range(start, stop, step)`.
+    """
 
     dim: int
     start: int
@@ -131,6 +138,8 @@ class Update(DataMovement):
 
 @dataclass(frozen=True)
 class Concat(DataMovement):
+    """The operands, concatenated along `dim`."""
+
     dim: int
 
     def infer(self, *pieces: Type) -> Type:

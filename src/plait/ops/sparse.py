@@ -19,13 +19,16 @@ from plait.ops.pointwise import add_all, conj
 
 @dataclass(frozen=True)
 class SparseProduct(Primitive):
-    """`matrix @ x` along the first axis of `x`, where `matrix[rows, columns] += entries`."""
+    """`matrix @ x` along the first axis of `x`, for a sparse matrix with `height` rows.
+
+    The matrix is in COO form: `entries` at `(rows, columns)`, where duplicates are summed.
+    """
 
     height: int
 
     @property
     def autograd_agrees(self) -> bool:
-        return False  # it would make the matrix dense
+        return False  # autograd's backward would build a dense matrix
 
     def infer(self, entries: Type, x: Type, rows: Type, columns: Type) -> Type:
         assert entries.shape == rows.shape == columns.shape, (entries, rows, columns)
@@ -40,20 +43,21 @@ class SparseProduct(Primitive):
         return (0,), (1,)
 
     def run(self, entries: Tensor, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        places, shape = torch.stack([rows, columns]), (self.height, len(x))
-        matrix = torch.sparse_coo_tensor(places, entries, shape, check_invariants=False)
+        indices, shape = torch.stack([rows, columns]), (self.height, len(x))
+        matrix = torch.sparse_coo_tensor(indices, entries, shape, check_invariants=False)
         product = matrix @ x.reshape(len(x), math.prod(x.shape[1:])).contiguous()
         return product.view(self.height, *x.shape[1:])
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
-        entries, x, *places = inputs
+        entries, x, *indices = inputs
         if list(batched) != [False, True, False, False]:
             return NotImplemented
-        return move_axis(self(entries, move_axis(x, 0, -1), *places), -1, 0)
+        return move_axis(self(entries, move_axis(x, 0, -1), *indices), -1, 0)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
-        (entries, x, *places), (change, dx, _, _) = inputs, tangents
-        return add_all([change and self(change, x, *places), dx and self(entries, dx, *places)])
+        (entries, x, *indices), (d_entries, dx, _, _) = inputs, tangents
+        from_entries = d_entries and self(d_entries, x, *indices)
+        return add_all([from_entries, dx and self(entries, dx, *indices)])
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         (entries, x, rows, columns), (cotangent,) = inputs, cotangents

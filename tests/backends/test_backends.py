@@ -1,4 +1,4 @@
-"""What compiled code saves for backward, the back ends beside the native one, and `explain`."""
+"""What compiled code saves for backward, Inductor, user-supplied compilers, and `explain`."""
 
 import pytest
 import torch

@@ -103,9 +103,9 @@ def test_control_flow_makes_nothing_on_the_default_device(fn):
 @pytest.mark.parametrize("backend", [None, "aten", "inductor"])
 @pytest.mark.parametrize("fn", ALL.values(), ids=ALL)
 def test_a_transform_on_a_gpu_agrees_with_the_cpu(fn, backend):
-    mapped = plait.compile(plait.vmap(fn), backend) if backend else plait.vmap(fn)
+    batched = plait.compile(plait.vmap(fn), backend) if backend else plait.vmap(fn)
     for xs in torch.randn(3, 4, 3, 3):
-        got = leaves(mapped(xs.to(GPU)))
+        got = leaves(batched(xs.to(GPU)))
         assert all(y.device.type == GPU for y in got)
         check([y.cpu() for y in got], leaves(plait.vmap(fn)(xs)), tol=1e-6)
 

@@ -68,7 +68,7 @@ def _at(source: Source | None) -> str:
 
 
 def _described(graph: Graph, backend: backends.Choice) -> list[str]:
-    graph = backends.for_values(graph)
+    graph = backends.optimize(graph)
     return [str(graph), "", *_plan(graph, backends.resolve(graph, backend or "aten"))]
 
 
@@ -79,7 +79,7 @@ def _training(executable: Executable, wrt: Flags) -> Iterator[str]:
     if not any(of) or not isinstance(backend, str):
         return
     try:
-        forward, backward = backends.passes(graph, inputs, of)
+        forward, backward = backends.training_graphs(graph, inputs, of)
     except (NotImplementedError, RuntimeError) as error:  # the call itself needs no derivative
         yield from ("", f"A backward pass would fail: {error}")
         return

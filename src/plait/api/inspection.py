@@ -47,7 +47,7 @@ def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Cal
         >>> "aten.add." in code, "aten.add_." in code
         (True, False)
     """
-    if remove not in backends.REMOVING:
+    if remove not in backends.FUNCTIONALIZING:
         problem = f"functionalize(f, remove='mutations'): received invalid argument {remove=}."
         raise RuntimeError(located(problem, "Choose 'mutations' or 'mutations_and_views'."))
 

@@ -1,4 +1,4 @@
-"""Graph in, callable out."""
+"""Choosing a back end, which turns a flat graph (one of primitives only) into a callable."""
 
 import functools
 import warnings
@@ -17,16 +17,18 @@ from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
 
 NAMES = ("auto", "native", "inductor", "aten")
-# ATen too, for `functionalize`: a dispatch mode that watches sees none of these.
-REMOVING = ("mutations", "mutations_and_views")
-# A dispatch mode, such as that of `make_fx`, would take other back ends' results for constants.
-VISIBLE = (None, "aten", *REMOVING)
+# The values of `functionalize(remove=...)`. Each selects the ATen back end, but under a dispatch
+# mode it replaces in-place operators (and views) with their functional variants.
+FUNCTIONALIZING = ("mutations", "mutations_and_views")
+# The choices that run only ATen calls. A dispatch mode, such as that of `make_fx`, cannot see
+# inside compiled code, and would record its results as constants.
+VISIBLE_TO_DISPATCH_MODES = (None, "aten", *FUNCTIONALIZING)
 # A longer graph is far too large for a kernel, and finding that out would take minutes.
 _MOST_NATIVE_NODES = 50_000
 
 
 class UserCompiler(Protocol):
-    """A compiler that the user supplies."""
+    """A compiler that the user supplies, through `plait.aot`."""
 
     def __hash__(self) -> int: ...
 
@@ -37,16 +39,17 @@ class UserCompiler(Protocol):
     ) -> tuple[Runner, Runner]: ...
 
 
-# One of `NAMES`, or the user's own. None runs on ATen where autograd may watch, like eager code.
+# One of `NAMES` or `FUNCTIONALIZING`, or the user's compiler. None is for uncompiled code: it runs
+# on ATen without `optimize`, so that autograd can record the calls.
 Choice = str | UserCompiler | None
 
 
 def build(graph: Graph, backend: Choice) -> Runner:
-    """A function that runs a flat graph, and whose results share memory with nothing."""
+    """Return a function that runs a flat graph. Its results alias no input, nor each other."""
     if backend is None:
         return aten.build(with_own_outputs(simplify_control_flow(graph)))
-    graph = for_values(graph)
-    # LLVM and Inductor are slow to load, so only those who use them wait.
+    graph = optimize(graph)
+    # LLVM and Inductor are slow to import, so each is imported on first use.
     match resolve(graph, backend):
         case "native":
             from plait.backends.native import backend as native
@@ -56,7 +59,7 @@ def build(graph: Graph, backend: Choice) -> Runner:
             from plait.backends import inductor
 
             return inductor.build(graph)
-        case str() if backend in REMOVING:
+        case str() if backend in FUNCTIONALIZING:
             run = aten.build(graph)
             pure = functools.partial(
                 _torch.without_mutation, run, keeps_views=backend == "mutations"
@@ -71,30 +74,40 @@ def build(graph: Graph, backend: Choice) -> Runner:
 def build_pair(
     graph: Graph, wrt: Flags, of: Flags, backend: str | UserCompiler
 ) -> tuple[Runner, Runner]:
-    """`inputs -> (*outputs, *saved)` and `(*inputs, *saved, *cotangents) -> gradients`."""
+    """Compile a forward and a backward pass of `graph`.
+
+    The forward pass is `inputs -> (*outputs, *saved)`, and the backward pass is
+    `(*inputs, *saved, *cotangents) -> gradients`. `wrt` flags the inputs that get a gradient, and
+    `of` the outputs that have a cotangent.
+    """
     if not isinstance(backend, str):
-        return backend.build_pair(*_joint(graph, wrt, of))
-    forward, backward = passes(graph, wrt, of)
+        return backend.build_pair(*_joint_graph(graph, wrt, of))
+    forward, backward = training_graphs(graph, wrt, of)
     return build(forward, backend), build(backward, backend)
 
 
-def passes(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
-    """The two graphs that `build_pair` compiles for plait's own back ends."""
-    return split_for_training(*_joint(graph, wrt, of))
+def training_graphs(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
+    """Return the forward and backward graphs that `build_pair` compiles for a built-in back end."""
+    return split_for_training(*_joint_graph(graph, wrt, of))
 
 
-def _joint(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
+def _joint_graph(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
+    """Return the VJP graph, flags for its cotangent inputs, and its number of primal outputs."""
     joint = drop_markers(vjp_graph(graph, wrt, of))
     return joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
 
 
-def for_values(graph: Graph) -> Graph:
-    """The graph that a compiler gets. Nothing will differentiate it."""
+def optimize(graph: Graph) -> Graph:
+    """Run the passes that precede code generation. They preserve values, but not derivatives."""
     return with_own_outputs(simplify_control_flow(reorder_sums(drop_markers(graph))))
 
 
 def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:
-    """The back end that will really run `graph`."""
+    """Return the back end that will run `graph`.
+
+    "auto" is resolved by the graph's devices. "native" falls back on "aten" if the graph is too
+    long or LLVM is unavailable.
+    """
     if backend == "auto":
         devices = {y.type.device.type for y in (*graph.inputs, *graph.outputs)}
         backend = "inductor" if "cuda" in devices else "native" if devices <= {"cpu"} else "aten"
@@ -109,7 +122,7 @@ def _has_llvm() -> bool:
         from plait.backends.native.cpu import jit
 
         jit.try_out()
-    except Exception as error:  # missing, of another version, or forbidden executable memory
+    except Exception as error:  # not installed, wrong version, or executable memory is denied
         warnings.warn(
             f"plait.compile cannot use llvmlite ({error}), so it runs on ATen, which is slower. "
             "Reinstall llvmlite to get native kernels.",

@@ -16,37 +16,42 @@ from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
 from plait.ops.pointwise import Pointwise, le, where
 
-# Constants up to this many elements are computed once and kept.
-_LARGEST_KEPT_CONSTANT = 4096
+# Constants of up to this many elements are folded.
+_LARGEST_FOLDED_CONSTANT = 4096
+# Matches the source line that `located` puts in a message.
 _LOCATED = re.compile(r"\n  \S.*:\d+(: |$)", re.MULTILINE)
 
 
 def build(graph: Graph, nested: Backend | None = None) -> Runner:
-    """A function that runs a flat graph, and frees each value after its last use.
+    """Return a function that runs a flat graph, and frees each value after its last use.
 
-    Autograd sees the kernels if it is on. Graphs inside nodes are built by `nested`.
+    If grad mode is on, autograd records the ATen calls. Subgraphs are compiled by `nested`, which
+    is this back end by default.
     """
 
     @functools.cache
-    def watched() -> Runner:
+    def unfolded() -> Runner:
         with _torch.pristine_dispatcher():
             return _generate(graph, nested or build, None)
 
-    return _generate(graph, nested or build, watched)
+    return _generate(graph, nested or build, unfolded)
 
 
-def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | None) -> Runner:
-    """Small constants are kept if `watched()` is there to stand in under a dispatch mode.
+def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | None) -> Runner:
+    """Generate and compile the Python function for `graph`.
 
-    Such a mode, as that of `make_fx` or of fake tensors, must see every tensor being made.
+    If `unfolded` is given, small constants are folded: computed here, and reused by every call. A
+    dispatch mode, such as that of `make_fx` or of fake tensors, must see every tensor being
+    created. So under one the function defers to `unfolded()`, which returns a version without
+    folding.
     """
-    scope: dict[str, Any] = {"watched": watched, "is_watched": _torch.dispatch_mode_count}
+    scope: dict[str, Any] = {"unfolded": unfolded, "in_dispatch_mode": _torch.dispatch_mode_count}
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
     nodes: list[Node] = []
-    for node in _with_implicit_broadcasts(_with_gates(graph)):
+    for node in _with_implicit_broadcasts(_with_relu_backward(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         kernel = node.op.bind(nested)
-        if watched and _is_small_constant(node, names, scope):
+        if unfolded and _is_small_constant(node, names, scope):
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
                 scope[names[node.outputs[0]]] = kernel(*[scope[names[x]] for x in node.inputs])
@@ -57,10 +62,10 @@ def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | Non
     last_use = {x: i for i, node in enumerate(nodes) for x in (*node.outputs, *node.inputs)}
     kept = {*graph.outputs, *(x for x in last_use if names[x] in scope)}
     lines = [f"def run({_listed(graph.inputs, names)}):"]
-    if watched:
-        lines.append(f" if is_watched(): return watched()({_listed(graph.inputs, names)})")
+    if unfolded:
+        lines.append(f" if in_dispatch_mode(): return unfolded()({_listed(graph.inputs, names)})")
     lines.append(" try:")
-    sources: dict[int, Source | None] = {}  # by the line of the generated code
+    sources: dict[int, Source | None] = {}  # by line number in the generated code
     for i, node in enumerate(nodes):
         target = _listed(node.outputs, names)
         if _returns_a_sequence(node):
@@ -72,17 +77,21 @@ def _generate(graph: Graph, nested: Backend, watched: Callable[[], Runner] | Non
             lines.append(f"  del {_listed(dead, names)}")
     lines.append(f"  return ({''.join(names[y] + ',' for y in graph.outputs)})")
     lines += [" except (RuntimeError, IndexError) as error:", "  locate(error)", "  raise"]
-    scope["locate"] = functools.partial(_locate, sources)
+    scope["locate"] = functools.partial(_add_source_line, sources)
     exec(compile("\n".join(lines), "<plait aten>", "exec"), scope)
     return scope["run"]
 
 
-def _locate(sources: dict[int, Source | None], error: Exception) -> None:
-    """A kernel raises long after the user's line has run, so the traceback does not show that."""
+def _add_source_line(sources: dict[int, Source | None], error: Exception) -> None:
+    """Add the failing node's source line to the message of an error that a kernel raised.
+
+    The traceback lacks that line, because the graph runs after the user's function has returned. An
+    error from the user's own code, or one that already names a line, is left unchanged.
+    """
     (_, line), *inner = traceback.walk_tb(error.__traceback__)
-    is_kernels = all(is_library_file(frame.f_code.co_filename) for frame, _ in inner)
+    in_library = all(is_library_file(frame.f_code.co_filename) for frame, _ in inner)
     match error.args, sources.get(line):
-        case (str(message),), Source() as source if is_kernels and not _LOCATED.search(message):
+        case (str(message),), Source() as source if in_library and not _LOCATED.search(message):
             error.args = (located(message, source=source),)
 
 
@@ -91,12 +100,13 @@ def _listed(values: Sequence[Value], names: dict[Value, str]) -> str:
 
 
 def _returns_a_sequence(node: Node) -> bool:
-    if isinstance(node.op, Pointwise):
+    if isinstance(node.op, Pointwise):  # its `infer` would reject implicitly broadcast operands
         return False
     return isinstance(node.op.infer(*[x.type for x in node.inputs]), list)
 
 
 def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any]) -> bool:
+    """Return whether to fold `node`, given the constants that are in `scope` already."""
     if (
         node.op.has_effects
         or isinstance(node.op, Copy)
@@ -105,14 +115,17 @@ def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any
         return False
     if _returns_a_sequence(node) or not node.op.autograd_agrees:
         return False
-    return isinstance(node.op, Broadcast) or node.outputs[0].type.size <= _LARGEST_KEPT_CONSTANT
+    return isinstance(node.op, Broadcast) or node.outputs[0].type.size <= _LARGEST_FOLDED_CONSTANT
 
 
-_gate = Pointwise("gate", lambda x, y: torch.ops.aten.threshold_backward.default(x, y, 0))
+_relu_backward = Pointwise("gate", lambda x, y: torch.ops.aten.threshold_backward.default(x, y, 0))
 
 
-def _with_gates(graph: Graph) -> Graph:
-    """ReLU's derivative, `where(y <= 0, 0, x)`, by its own kernel: `where` is not vectorised."""
+def _with_relu_backward(graph: Graph) -> Graph:
+    """Replace ReLU's derivative, `where(y <= 0, 0, x)`, with ATen's `threshold_backward`.
+
+    That kernel is vectorised, and `where` is not.
+    """
     producers = {y: node for node in graph.nodes for y in node.outputs}
 
     def is_zero(value: Value) -> bool:
@@ -122,20 +135,24 @@ def _with_gates(graph: Graph) -> Graph:
             isinstance(node.op, Zero) or (isinstance(node.op, Literal) and node.op.text == "0.0")
         )
 
-    def gated(node: Node) -> Node:
+    def fused(node: Node) -> Node:
         if node.op is not where or not (test := producers.get(node.inputs[0])) or test.op is not le:
             return node
         (_, other, x), (y, limit) = node.inputs, test.inputs
-        is_gate = (
+        matches = (
             x.type == y.type and x.dtype.is_floating_point and is_zero(other) and is_zero(limit)
         )
-        return node._replace(op=_gate, inputs=(x, y)) if is_gate else node
+        return node._replace(op=_relu_backward, inputs=(x, y)) if matches else node
 
-    return Graph(graph.inputs, map(gated, graph.nodes), graph.outputs)
+    return Graph(graph.inputs, map(fused, graph.nodes), graph.outputs)
 
 
 def _with_implicit_broadcasts(graph: Graph) -> Sequence[Node]:
-    """Leave it to pointwise kernels to add leading axes. It saves a call, and scalars are fast."""
+    """Return the nodes, without the broadcasts of leading axes that feed pointwise ops.
+
+    ATen's kernels add those axes themselves, which saves a call and reaches their fast path for
+    scalars. The nodes are then ill-typed, and fit only for `_generate`.
+    """
     leading = {
         node.outputs[0]: node.inputs[0]
         for node in graph.nodes

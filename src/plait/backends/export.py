@@ -1,4 +1,4 @@
-"""A flat graph as a `torch.fx` graph of ATen operators, for compilers other than plait's own."""
+"""Exporting a flat graph as a `torch.fx` graph of ATen operators, for external compilers."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,12 @@ from plait.ir import Graph
 
 
 def example_inputs(graph: Graph) -> list[Tensor]:
+    """Return a tensor of zeros for each input of `graph`."""
     return [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in graph.input_types]
 
 
 def to_fx(graph: Graph) -> GraphModule:
-    """The module expects contiguous inputs, and returns a tuple."""
+    """Return `graph` as an FX module, which expects contiguous inputs and returns a tuple."""
     module = _torch.trace_to_fx(aten.build(graph), example_inputs(graph), None)
     module.graph.eliminate_dead_code()
     module.recompile()

@@ -1,4 +1,4 @@
-"""The back end that hands a transformed graph to Inductor, PyTorch's code generator."""
+"""The back end that compiles a flat graph with Inductor, PyTorch's code generator."""
 
 import itertools
 import warnings
@@ -23,46 +23,48 @@ from plait.ops.opaque import Aten
 from plait.ops.pointwise import Pointwise
 from plait.transforms.control.base import Control
 
-# Under this many elements a GPU kernel is over sooner than it can be launched.
+# Below this many elements, launching a GPU kernel takes longer than running it.
 _LAUNCH_BOUND_ELEMENTS = 1 << 20
 
 
 def build(graph: Graph) -> Runner:
-    """Compile each run of nodes that Inductor can take. The others run on ATen between them."""
-    return aten.build(segmented(graph), build)
+    """Return a function that runs `graph` with Inductor, and its unsupported nodes on ATen."""
+    return aten.build(_with_segments(graph), build)
 
 
-def segmented(graph: Graph) -> Graph:
-    # Checks have no results, so they can wait until the end and cut nothing in two.
-    # But a loop may end only for the values that a guard lets through.
-    may_wait = not any(isinstance(node.op, Control) for node in graph.nodes)
-    nodes = sorted(graph.nodes, key=lambda node: may_wait and isinstance(node.op, Check))
-    runs = [(fits, list(run)) for fits, run in itertools.groupby(nodes, _fits)]
+def _with_segments(graph: Graph) -> Graph:
+    """Return `graph` with each run of consecutive supported nodes replaced by a `Segment`."""
+    # Checks have no results, so they can move to the end, where they split no segment. They stay
+    # in place if there is control flow, since a loop may not end on values that a check rejects.
+    can_defer_checks = not any(isinstance(node.op, Control) for node in graph.nodes)
+    nodes = sorted(graph.nodes, key=lambda node: can_defer_checks and isinstance(node.op, Check))
+    runs = [(supported, list(run)) for supported, run in itertools.groupby(nodes, _is_supported)]
     needed, grouped = set(graph.outputs), []
-    for fits, run in reversed(runs):
-        made = dict.fromkeys(y for node in run for y in node.outputs)
+    for supported, run in reversed(runs):
+        defined = dict.fromkeys(y for node in run for y in node.outputs)
         read = dict.fromkeys(x for node in run for x in node.inputs)
-        inputs = tuple(x for x in read if x not in made) if fits else ()
+        inputs = tuple(x for x in read if x not in defined) if supported else ()
         if inputs:
-            outputs = tuple(y for y in made if y in needed)
+            outputs = tuple(y for y in defined if y in needed)
             run = [Node(Segment(Graph(inputs, run, outputs)), inputs, outputs, run[0].source)]
         needed.update(read)
         grouped += reversed(run)
     return Graph(graph.inputs, reversed(grouped), graph.outputs)
 
 
-def _fits(node: Node) -> bool:
-    """Whether the op is a fixed sequence of ATen calls: no Python that looks at values."""
+def _is_supported(node: Node) -> bool:
+    """Return whether the op is a fixed sequence of ATen calls, with no Python that reads values."""
     if node.op.has_effects or isinstance(node.op, Cofactors):
         return False
-    return _traces(node.op, tuple(x.type for x in node.inputs))
+    return _is_traceable(node.op, tuple(x.type for x in node.inputs))
 
 
 @lru_cache(maxsize=4096)
-def _traces(op: Primitive, types: tuple[Type, ...]) -> bool:
-    if type(op).bind is not Primitive.bind:
-        return isinstance(op, Pointwise)  # the others are loops and branches
-    if not types:
+def _is_traceable(op: Primitive, types: tuple[Type, ...]) -> bool:
+    """Return whether `op` can run on `meta` tensors of these types, which have no data."""
+    if op.subgraphs:  # a loop or a branch
+        return False
+    if not types or isinstance(op, Pointwise):
         return True
     try:
         op.run(*[torch.empty(t.shape, dtype=t.dtype, device="meta") for t in types])
@@ -73,7 +75,7 @@ def _traces(op: Primitive, types: tuple[Type, ...]) -> bool:
 
 @dataclass(frozen=True)
 class Segment(Primitive):
-    """A graph that is one call of Inductor's code."""
+    """A subgraph that Inductor compiles as one unit. If that fails, it warns and runs on ATen."""
 
     body: Graph
 
@@ -96,38 +98,41 @@ class Segment(Primitive):
         def run(*inputs: Tensor) -> tuple[Tensor, ...]:
             return tuple(code(*[x.resolve_conj().resolve_neg().contiguous() for x in inputs]))
 
-        return _Replayed(run, self.body) if _is_launch_bound(self.body) else run
+        return _CudaGraphRunner(run, self.body) if _is_launch_bound(self.body) else run
 
 
 def _is_launch_bound(graph: Graph) -> bool:
-    """Whether to record the graph's launches. It must be safe to, as well as worthwhile."""
-    # A float that changes is an input on the CPU, which a recording would freeze.
-    made = [y for node in graph.nodes for y in node.outputs]
-    placed = [*graph.inputs, *graph.outputs, *(y for y in made if y.ndim)]
-    devices = {x.type.device for x in placed}
+    """Return whether capturing `graph` as a CUDA graph is both safe and worthwhile."""
+    # A Python float that varies between calls is a CPU input, whose value a CUDA graph would fix.
+    defined = [y for node in graph.nodes for y in node.outputs]
+    values = [*graph.inputs, *graph.outputs, *(y for y in defined if y.ndim)]
+    devices = {x.type.device for x in values}
     if len(devices) != 1 or devices.pop().type != "cuda":
         return False
-    # These may wait for the device, which would spoil a recording.
+    # These may synchronise with the device, which would make the capture fail.
     if any(isinstance(node.op, Aten | MatrixOp) for node in graph.nodes):
         return False
-    return all(x.type.size < _LAUNCH_BOUND_ELEMENTS for x in placed)
+    return all(x.type.size < _LAUNCH_BOUND_ELEMENTS for x in values)
 
 
-class _Replayed:
-    """Launches recorded as a CUDA graph, which reads and writes buffers of its own."""
+class _CudaGraphRunner:
+    """Captures `run` as a CUDA graph on the first call, and then replays it.
+
+    The CUDA graph has static buffers, so each call copies its inputs in and its results out.
+    """
 
     def __init__(self, run: Runner, graph: Graph) -> None:
         self.run, self.lock = run, new_lock()
         self.inputs = example_inputs(graph)
-        self.recording: Any = None  # False if it cannot be made
+        self.recording: Any = None  # the CUDA graph: None until captured, False if that failed
         self.stream: Any = None
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with self.lock, torch.cuda.device(self.inputs[0].device):
             stream = torch.cuda.current_stream()
-            # Recordings do not nest, and only one stream's order keeps calls off the buffers.
-            is_foreign = self.stream is not None and stream != self.stream
-            if self.recording is False or is_foreign or torch.cuda.is_current_stream_capturing():
+            # Captures cannot nest, and calls on different streams would race for the buffers.
+            may_race = self.stream is not None and stream != self.stream
+            if self.recording is False or may_race or torch.cuda.is_current_stream_capturing():
                 return self.run(*inputs)
             self.stream = stream
             for buffer, x in zip(self.inputs, inputs):
@@ -140,17 +145,18 @@ class _Replayed:
             return tuple(y.clone() for y in self.outputs)
 
     def record(self) -> Any:
-        self.run(*self.inputs)  # libraries set themselves up on their first call
+        self.run(*self.inputs)  # warm up, so that lazy initialisation is not captured
         recording = torch.cuda.CUDAGraph()
-        # PyTorch's own side stream belongs to the device that first used it. By default a call
-        # from any other thread, such as a data loader's, would spoil the recording.
+        # Use a new stream, because PyTorch's default capture stream belongs to the device that
+        # first used it. Without "thread_local", a CUDA call from another thread, such as a data
+        # loader's, would make the capture fail.
         capture = torch.cuda.graph(
             recording, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
         )
         try:
             with capture:
                 self.outputs: Sequence[Tensor] = self.run(*self.inputs)
-        except RuntimeError:  # some kernel waits for the device
+        except RuntimeError:  # some kernel synchronised with the device
             torch.cuda.set_stream(self.stream)  # a failed capture leaves the side stream current
             return False
         return recording

@@ -65,7 +65,7 @@ class Program:
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the graph on real tensors. A dispatch mode must see every operator, so gets ATen."""
-        if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE:
+        if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE_TO_DISPATCH_MODES:
             return Program(self.graph, self.floats, "aten").run(tensors)
         executable, floats = self._bound or self.bound()
         return executable.run([*floats, *tensors] if floats else tensors)

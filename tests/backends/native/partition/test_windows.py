@@ -10,7 +10,7 @@ from oracles import check, derivative, loop
 from torch import nn
 
 import plait
-from plait.backends import aten, for_values
+from plait.backends import aten, optimize
 from plait.backends.native import backend as native
 from plait.backends.native.partition.legalization import legalize
 from plait.tracing.capture import capture
@@ -30,7 +30,7 @@ def check_legalized(function, *args):
         y, pullback = plait.vjp(function, *args)
         return [y, *pullback(cotangent)], None
 
-    graph = legalize(for_values(simplify(capture(both, [cotangent, *args]).graph)))
+    graph = legalize(optimize(simplify(capture(both, [cotangent, *args]).graph)))
     assert not [n for n in graph.nodes if n.op.name == "Convolve" or "pool" in n.op.name]
     for build in aten.build, native.build:
         torch.testing.assert_close(build(graph)(cotangent, *args), want, equal_nan=True)

@@ -1,8 +1,8 @@
-"""What a compiled call costs beyond its kernels, and a training step in each way of writing it.
+"""Time the overhead of a compiled call, and several ways to compile one training step.
 
     python benchmarks/calls.py [tiny | training]
 
-The contenders take turns, and each time is the least of many.
+The variants are interleaved, and each reported time is the minimum of many rounds.
 """
 
 import argparse

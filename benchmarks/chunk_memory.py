@@ -1,11 +1,11 @@
-"""The peak memory of a chunked Jacobian, as a multiple of the size of its result.
+"""Measure the peak memory of a chunked Jacobian, as a multiple of the size of its result.
 
     python benchmarks/chunk_memory.py              # the result takes 3.5 GB
     python benchmarks/chunk_memory.py --side 72    # 0.2 GB
 
-The function is `(x + y, x.sum(0))` of two square matrices, in 10 chunks. Each measurement has a
-process of its own, and reads how far its resident memory grew. The exit status is 1 if plait
-goes over the limit or gets a wrong answer.
+The function is `(x + y, x.sum(0))` of two square matrices, in 10 chunks. Each measurement runs in
+its own process, and reports the growth of that process's peak resident memory. The exit status is 1
+if plait exceeds `LIMIT` or gives a wrong answer.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def peak_bytes():
 
 
 def is_right(jacobian, side):
-    """Compare with the closed form, without making anything as large as the result."""
+    """Compare with the closed form, without allocating anything as large as the result."""
     (of_x, of_y), (sum_of_x, sum_of_y) = jacobian
     are_identities = all(
         block.diagonal(0, 0, 2).diagonal(0, 0, 1).eq(1).all() and block.count_nonzero() == side**2
@@ -50,7 +50,7 @@ def measure(library, transform, side):
         chunked = getattr(LIBRARIES[library], transform)(function, (0, 1), chunk_size=chunk_size)
         return chunked(torch.randn(side, side), torch.randn(side, side))
 
-    jacobian(4)  # whatever is loaded on first use is not the Jacobian's memory
+    jacobian(4)  # warm up, so that code loaded on first use is not counted
     before, start = peak_bytes(), time.perf_counter()
     result = jacobian(side)
     seconds, grown = time.perf_counter() - start, peak_bytes() - before

@@ -3,8 +3,8 @@
     python benchmarks/compare.py                     # everything; rewrites docs/performance.md
     python benchmarks/compare.py Poisson --only plait.compile,JAX --float64
 
-Each measurement has a process of its own, with a memory limit and an empty kernel cache.
-It needs Linux.
+Each measurement runs in its own process, with a memory limit and an empty kernel cache. The script
+needs Linux.
 """
 
 import argparse
@@ -33,7 +33,7 @@ TOLERANCE = 2e-3
 
 
 def with_dense_operators(library, hessian):
-    """A peer's transforms, and the operators that its users would build from them."""
+    """Return a library's transforms, plus `jacdiag` and `laplacian` built from dense matrices."""
     fx = types.SimpleNamespace(**vars(library) | {"hessian": hessian})
     fx.jacdiag = lambda f: lambda x: library.jacrev(f)(x).diagonal()
     fx.laplacian = lambda f: lambda x: hessian(f)(x).reshape(math.prod(x.shape), -1).trace()
@@ -44,7 +44,7 @@ def jax_library(contender, dtype):
     # With XLA's library fusions on, JAX 0.10 gets the cluster Hessians wrong, and takes all the
     # machine's memory on the kinetic gradients of 6 particles.
     os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
-    # Two batched factorisations at once would wait for each other in a pool of two threads.
+    # Two concurrent batched factorisations deadlock in a pool of two threads.
     os.environ["PJRT_NPROC"] = str(max(3, os.cpu_count()))
     import jax
 
@@ -67,10 +67,10 @@ def torch_library(contender):
 
     if contender.startswith("plait"):
         import plait as fx
-    else:  # its forward mode is wrong through determinants, and does not compile
+    else:  # torch.func's forward mode is wrong through determinants, and does not compile
         fx = with_dense_operators(torch.func, lambda f: torch.func.jacrev(torch.func.jacrev(f)))
         fx.jacfwd = fx.jacrev if contender == "torch.compile" else fx.jacfwd
-    if contender == "torch.compile":  # one graph or an error, never eager code under its name
+    if contender == "torch.compile":  # fullgraph, so that no eager fallback is timed
         return fx, torch, partial(torch.compile, fullgraph=True)
     return fx, torch, fx.compile if contender == "plait.compile" else lambda fn: fn
 
@@ -84,7 +84,7 @@ def map_leaves(fn, tree):
 
 
 def peak_megabytes():
-    """`getrusage` would count the parent's memory too."""
+    """Return this process's peak resident memory. `getrusage` would include the parent's."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
@@ -117,12 +117,12 @@ def isolated(*arguments):
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        with context.Pool(1) as pool:  # leaving it ends a process that is still running
+        with context.Pool(1) as pool:  # exiting the block kills a worker that timed out
             return pool.apply_async(measure, arguments).get(TIME_LIMIT)
 
 
 def run(name, job, contenders, options, is_checked=True):
-    """Each contender's timing, or a word on why it has none."""
+    """Return a dict from each contender to its `Timing`, or to "fails" or "wrong"."""
     want = isolated(job, "torch.func", "float64", 0)[0] if is_checked else []
     row = {}
     for contender in contenders:

@@ -1,8 +1,8 @@
-"""Branches and loops over 4096 examples, against a Python loop with autograd.
+"""Time branches and loops over 4096 examples against a Python loop with autograd.
 
     python benchmarks/control_flow.py
 
-It measures processor time on one thread, with an empty kernel cache. Every call gets new data, and
+It measures CPU time on one thread, with an empty kernel cache. Every call gets new data, and
 results are checked against the loop's.
 """
 

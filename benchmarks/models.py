@@ -1,7 +1,7 @@
-"""Per-example gradients of a ResNet-18 and of distilgpt2: plait, plait.compile and torch.func.
+"""Time per-example gradients of ResNet-18 and distilgpt2 under plait and torch.func.
 
-Needs `transformers`. The weights are random: they do not change the time. Each result is first
-checked against a loop with autograd.
+The script needs `transformers`. The weights are random, which does not affect the time. plait's
+results, compiled and not, are first checked against a loop with autograd.
 
     python benchmarks/models.py [resnet18 | distilgpt2] [--batch N] [--repeats N]
 """
@@ -58,7 +58,7 @@ def check(got, model, loss, batch):
 
 
 def seconds(fn):
-    """CPU time, which other processes disturb less than the clock's."""
+    """Return the CPU time of one call, which other processes disturb less than wall-clock time."""
     start = time.process_time()
     fn()
     return time.process_time() - start

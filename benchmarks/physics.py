@@ -1,9 +1,9 @@
-"""How the cost of `jacdiag` grows with the grid, and that of `laplacian` with the electrons.
+"""Time `jacdiag` by grid size, and `laplacian` by number of electrons.
 
     python benchmarks/physics.py diagonal     # exits with 1 if growth is worse than linear
     python benchmarks/physics.py laplacian    # beside folx and a dense Hessian; redraws the plot
 
-Times are processor time, so other work on the machine disturbs them little. The diagonal is in
+Times are CPU time, so other work on the machine disturbs them little. The diagonal is in
 float32, and the Laplacian in float64.
 """
 
@@ -22,11 +22,12 @@ from report import DOCS
 from workloads import Random, ferminet_laplacians
 
 POINTS = [500, 5_000, 50_000]
-# Ten times the points may cost this much more, since they leave the cache. The square would be 100.
+# The allowed growth in cost for ten times the points. It is above 10 because larger grids do not
+# fit in the CPU cache. Quadratic growth would be 100.
 MOST_GROWTH = 20
 
 ELECTRONS = [4, 8, 16, 32]
-WALKERS = 16  # so few that the dense Hessians fit in memory
+WALKERS = 16  # few enough that the dense Hessians fit in memory
 CONTENDERS = ["plait.compile", "plait", "folx", "torch.func"]
 LABELS = {"torch.func": "torch.func, dense Hessian"}
 
@@ -37,7 +38,7 @@ def isolated(measure, *arguments):
 
 
 def measure_diagonal(points, compiled):
-    """Seconds for the first call and for the best later one, and the growth of memory in bytes."""
+    """Return the seconds of the first and the best later call, and the memory growth in bytes."""
     import torch
     from torch import nn
 
@@ -49,7 +50,7 @@ def measure_diagonal(points, compiled):
         *[layer for a, b in widths for layer in (nn.Conv1d(a, b, 5, padding=2), nn.Tanh())]
     ).requires_grad_(False)
     diagonal = plait.compile(plait.jacdiag(net)) if compiled else plait.jacdiag(net)
-    diagonal(torch.randn(1, 40))  # whatever is loaded on first use is not the diagonal's cost
+    diagonal(torch.randn(1, 40))  # warm up, so that code loaded on first use is not counted
 
     x, times = torch.randn(1, points), []
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -84,7 +85,7 @@ def diagonal_growth():
 
 
 def measure_laplacians(contender):
-    """For each number of electrons, the Laplacians and the best milliseconds for each walker."""
+    """Return `(laplacians, best milliseconds per walker)` for each number of electrons."""
     is_jax = contender == "folx"
     fx, xp, finish = jax_library(contender, "float64") if is_jax else torch_library(contender)
     generator, rows = np.random.default_rng(0), []
@@ -130,7 +131,7 @@ def main():
     parts = {"diagonal": diagonal_growth, "laplacian": laplacian_growth}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
-    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, which would count
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, which would count as CPU time
     sys.exit(not parts[parser.parse_args().part]())
 
 

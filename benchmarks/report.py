@@ -1,4 +1,4 @@
-"""Writing the results of `compare.py` into the manual."""
+"""Write the results of `compare.py` into docs/performance.md, and draw its plots."""
 
 import importlib.metadata
 import os
@@ -28,7 +28,7 @@ def rounded(number):
 
 
 def speed_up(row):
-    """How many times faster `plait.compile` is than the best peer, and that peer's name."""
+    """Return the speed-up of `plait.compile` over the fastest other library, and its name."""
     peers = {c: t for c, t in row.items() if isinstance(t, Timing) and not c.startswith("plait")}
     best = min(peers, key=peers.get)
     return peers[best].milliseconds / row["plait.compile"].milliseconds, best

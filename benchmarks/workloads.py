@@ -1,7 +1,8 @@
-"""The jobs that `compare.py` times. Each is written once, for PyTorch and for JAX.
+"""The workloads that `compare.py` times. Each is written once, for PyTorch and for JAX.
 
-A job takes `fx`, a library of transforms, and `xp`, its array module. It returns the function to
-time and the shapes of its arguments, as a tree of `Random`.
+A workload takes `fx`, a library of transforms, and `xp`, its array module. It returns the function
+to time and a description of its arguments, as a pytree of `Random`. A walker is one sample of the
+positions of all particles.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from functools import partial
 
 @dataclass
 class Random:
-    """An array of normal numbers."""
+    """Describes an array of normally distributed numbers, with standard deviation `scale`."""
 
     shape: tuple[int, ...]
     scale: float = 1.0
@@ -37,7 +38,7 @@ def network(xp, params, x):
 
 
 def log_determinant(xp, orbitals):
-    # Away from singular matrices, float32 answers can be compared.
+    # The shift keeps the matrix far from singular, so that float32 answers can be compared.
     return xp.linalg.slogdet(orbitals + 4 * xp.eye(len(orbitals), dtype=orbitals.dtype))[1]
 
 
@@ -91,7 +92,7 @@ def cluster_hessians(fx, xp):
 
 
 def lorenz_jacobians(fx, xp):
-    """How 30 Euler steps of the Lorenz system depend on where they start."""
+    """Jacobians of 30 Euler steps of the Lorenz system with respect to the initial state."""
 
     def velocity(x, y, z):
         return xp.stack([10 * (y - x), 28 * x - x * z - y, x * y - z * 8 / 3])
@@ -120,7 +121,7 @@ def private_step(fx, xp):
 
 
 def wide_jacobians(fx, xp):
-    """Input Jacobians of a network so wide that matrix products are all the work."""
+    """Input Jacobians of a network wide enough that matrix products dominate."""
     jacobian = fx.jacrev(partial(network, xp), 1)
     return fx.vmap(jacobian, (None, 0)), (layers(256, 1024, 1024, 10), Random((128, 256)))
 

@@ -1,7 +1,8 @@
 """Per-walker parameter gradients of the kinetic energy of a small wavefunction.
 
-This is a third derivative through a determinant, for each of 4096 walkers. The same code runs
-under `torch.func` and under plait, and both are checked against a float64 loop with autograd.
+A walker is one sample of the positions of all particles. The gradient is a third derivative
+through a determinant, for each of 4096 walkers. The same code runs under `torch.func` and under
+plait, and both are checked against a float64 loop with autograd.
 """
 
 import copy
@@ -17,7 +18,7 @@ PARTICLES, HIDDEN, WALKERS, CHECKED = 2, 64, 4096, 32
 
 
 class Wavefunction(nn.Module):
-    """log|ψ| for particles on a line. Swapping two swaps two rows of the determinant."""
+    """log|ψ| for fermions on a line. Exchanging two particles swaps two rows of the determinant."""
 
     def __init__(self):
         super().__init__()
@@ -31,7 +32,7 @@ class Wavefunction(nn.Module):
 
 
 def kinetic_energy(fx, net):
-    """`-(∇²ψ) / 2ψ` for one walker, written with the transforms in `fx`."""
+    """Return a function that computes `-(∇²ψ) / 2ψ` for one walker, with the library `fx`."""
 
     def kinetic(params, x):
         def slope_twice(x):
@@ -45,7 +46,7 @@ def kinetic_energy(fx, net):
 
 
 def by_autograd(net, walkers):
-    """The same gradients, one walker at a time, in float64."""
+    """Return the reference gradients, computed by autograd one walker at a time in float64."""
     net, rows = copy.deepcopy(net).double(), []
     for x in walkers.double():
         (slope,) = torch.autograd.grad(net(x.requires_grad_()), x, create_graph=True)
@@ -58,7 +59,7 @@ def by_autograd(net, walkers):
 
 
 def measure(fn, *args):
-    """The result, and the seconds of the first call and of a typical one."""
+    """Return the result, the seconds of the first call, and the median seconds of later calls."""
     times, start = [], time.perf_counter()
     while len(times) < 6 or time.perf_counter() - start < times[0] + 1:
         before = time.perf_counter()

@@ -3,9 +3,9 @@
     python examples/monte_carlo.py helium
     torchrun --nproc-per-node 2 examples/monte_carlo.py lithium
 
-The physics is written for one walker, which is one position for every particle. plait takes the
-Laplacian and the parameter gradient, maps them over the walkers, and compiles the result.
-Everything is in atomic units.
+The physics is written for one walker, which is one sample of the positions of all particles. plait
+takes the Laplacian and the parameter gradient, batches them over the walkers, and compiles the
+result. Everything is in atomic units.
 """
 
 import argparse
@@ -39,17 +39,17 @@ SYSTEMS = {
 
 
 def separations(x):
-    """The distance between every two particles. The diagonal is 1, so that it has a derivative."""
+    """Return the matrix of pair distances. Its diagonal is 1, as sqrt has no derivative at 0."""
     return ((x[:, None] - x).square().sum(-1) + torch.eye(len(x))).sqrt()
 
 
 def rounded(r):
-    """Like `r` far away but flat at 0, so a function of it leaves the cusps as they are."""
+    """Return a distance with slope 1 far away and 0 at 0, so that features of it add no cusp."""
     return r * r / (1 + r)
 
 
 class Wavefunction(nn.Module):
-    """log|ψ|, a determinant of orbitals that each see all the particles."""
+    """log|ψ|, where ψ is a determinant of orbitals that each depend on all the particles."""
 
     def __init__(self, system, width=16, pair_width=8):
         super().__init__()
@@ -59,7 +59,8 @@ class Wavefunction(nn.Module):
         self.first = nn.Linear(3 + pair_width, width)
         self.second = nn.Linear(width, width)
         self.orbitals = nn.Linear(width, len(system.spins))
-        # Training starts from the envelopes alone: random orbitals have nodes that are slow to go.
+        # Start from the envelopes alone. Random orbitals have spurious nodes, which training is
+        # slow to remove.
         nn.init.zeros_(self.orbitals.weight)
         nn.init.ones_(self.orbitals.bias)
         if system.charge:
@@ -70,7 +71,7 @@ class Wavefunction(nn.Module):
             self.register_buffer("centres", torch.linspace(-1, 1, len(system.spins)))
 
     def envelopes(self, x, r):
-        """Shells around the nucleus, or Gaussians side by side in the trap."""
+        """Return each orbital's decay: exponential around a nucleus, or Gaussian in the trap."""
         if self.charge:
             return torch.exp(-rounded(r)[:, None] * self.log_decay.exp())
         return torch.exp(-(x - self.centres).square() / 2)
@@ -101,19 +102,19 @@ def potential(system, x):
 
 
 def local_energy(system, net, x):
-    """Hψ/ψ, which is the same everywhere if ψ is exact."""
+    """Return Hψ/ψ at `x`. It is the same everywhere if ψ is exact."""
     _, slope, curvature = plait.value_grad_laplacian(net)(x)
     return potential(system, x) - (curvature + slope.square().sum()) / 2
 
 
 def score(net, x):
-    """The gradient of log|ψ| in all the parameters, as one vector."""
+    """Return the gradient of log|ψ| with respect to all the parameters, as one vector."""
     grads = plait.grad(plait.functional_call, 1)(net, dict(net.named_parameters()), x)
     return parameters_to_vector(grads.values())
 
 
 def metropolis(net, x, moves=10):
-    """Move a walker so that it comes to be distributed as ψ²."""
+    """Return the walker after `moves` Metropolis steps, whose stationary distribution is ψ²."""
 
     def move(state, stride):
         x, log_psi = state
@@ -122,17 +123,18 @@ def metropolis(net, x, moves=10):
         accept = torch.rand(()).log() < 2 * (trial_log_psi - log_psi)
         return (torch.where(accept, trial, x), torch.where(accept, trial_log_psi, log_psi)), None
 
-    # Each particle has a stride of its own each time, to suit both inner and outer shells.
+    # A random step size for each particle and move suits both inner and outer shells.
     strides = 0.05 * 30 ** torch.rand(moves, len(x), 1)
     (x, _), _ = plait.scan(move, (x, net(x)), strides)
     return x
 
 
 def reconfiguration(scores, energies, previous, damping=1e-4, momentum=0.9):
-    """The change of parameters that best imitates a step in imaginary time.
+    """Return the stochastic reconfiguration update, which approximates a step in imaginary time.
 
-    It solves a system with a row for each walker, not each parameter, and corrects the `previous`
-    change. Energies are clipped, since a walker near a node has a wild one.
+    It solves a linear system with one row for each walker rather than each parameter, for a
+    correction to `momentum * previous`. Energies are clipped, since walkers near a node of ψ give
+    outliers.
     """
     spread = 5 * (energies - energies.median()).abs().mean()
     energies = energies.clamp(energies.median() - spread, energies.median() + spread)
@@ -143,10 +145,10 @@ def reconfiguration(scores, energies, previous, damping=1e-4, momentum=0.9):
 
 
 def blocked_error(series):
-    """The standard error of the mean of a series whose neighbours are correlated.
+    """Return the standard error of the mean of an autocorrelated series, by blocking.
 
-    Averaging neighbours in pairs, over and over, raises the naive error until the blocks are
-    independent. This is the largest that it gets while there are still 32 blocks.
+    Repeatedly averaging neighbouring pairs raises the naive error until the blocks are independent.
+    The result is the largest error over the block sizes that leave at least 32 blocks.
     """
     errors = [series.std() / len(series) ** 0.5]
     while len(series) >= 64:
@@ -156,18 +158,18 @@ def blocked_error(series):
 
 
 def over_walkers(fn, *fixed):
-    """`fn` for every walker. Under torchrun each process does a share, and all get the result."""
+    """Batch `fn` over the walkers and compile it. Under torchrun each process computes a shard."""
     return plait.compile(plait.distributed.vmap(partial(fn, *fixed), randomness="different"))
 
 
 def solve(system, steps, walkers, measurements, quiet):
-    """Train a wavefunction. Returns the mean energy at each step of training, then of a new run."""
+    """Train a wavefunction, and return each step's mean energy in training and in a later run."""
     net = Wavefunction(system).requires_grad_(False)
     walk, scores = over_walkers(metropolis, net), over_walkers(score, net)
     energies = over_walkers(local_energy, system, net)
 
     def chain(length, title):
-        """New walkers, which first move until they have forgotten where they started."""
+        """Yield `(step, walkers)` for `length` steps of a new Markov chain, after a burn-in."""
         x = torch.randn(walkers, len(system.spins), system.dimensions)
         for _ in range(100):
             x = walk(x)
@@ -180,7 +182,7 @@ def solve(system, steps, walkers, measurements, quiet):
         local = energies(x)
         change = reconfiguration(scores(x), local, change)
         rate = 0.15 / (1 + 4 * step / steps)
-        update = min(rate, 0.2 / change.norm()) * change  # never longer than 0.2
+        update = min(rate, 0.2 / change.norm()) * change  # its norm is at most 0.2
         vector_to_parameters(parameters_to_vector(net.parameters()) + update, net.parameters())
         training.append(local.mean())
     measured = [energies(x).double().mean() for _, x in chain(measurements, "measuring")]

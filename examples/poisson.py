@@ -1,8 +1,8 @@
 """A physics-informed network that solves a Poisson problem on the unit square.
 
-The network sees only the source inside the square and the values on its edge. It is trained by
-Levenberg-Marquardt, which needs the parameter gradient of the residual at every point: a third
-derivative, `vmap(grad(laplacian))`.
+The network is given only the source term inside the square and the values on its boundary. It is
+trained by Levenberg-Marquardt, which needs the parameter gradient of the residual at every point.
+That is a third derivative, `vmap(grad(laplacian))`.
 """
 
 import argparse
@@ -23,13 +23,13 @@ def solution(points):
 
 
 def source(points):
-    """-∇² of the solution, worked out by hand."""
+    """Return -∇² of the solution, in closed form."""
     x, y = points.unbind(-1)
     return 5 * pi**2 * torch.sin(pi * x) * torch.sin(2 * pi * y) - 2 * x
 
 
 def make_residuals(net, inside, edge):
-    """A compiled function from parameters to all the residuals and their Jacobian."""
+    """Return a compiled function from parameters to all the residuals and their Jacobian."""
 
     def u(params, point):
         return plait.functional_call(net, params, 2 * point - 1)[0]
@@ -38,7 +38,7 @@ def make_residuals(net, inside, edge):
         return plait.laplacian(u, argnums=1)(params, point) + source(point)
 
     def boundary(params, point):
-        return 30 * (u(params, point) - solution(point))  # weighted to be as large as the above
+        return 30 * (u(params, point) - solution(point))  # scaled to match `equation`
 
     def rows(residual, params, points):
         grads, values = plait.vmap(plait.grad_and_value(residual), (None, 0))(params, points)

@@ -2,7 +2,7 @@
 
 DP-SGD clips the gradient of each example, sums them and adds noise. Two copies of one network
 are trained on the same batches with the same noise, one by plait and one by Opacus, so they should
-stay the same. A seed is for comparing them: noise that can be repeated gives no privacy.
+stay equal. The noise is seeded only for this comparison. Reproducible noise gives no privacy.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def make_network():
 
 
 def plait_step(net, noise, generator):
-    """A function that trains `net` on one batch, and returns the sums of clipped gradients."""
+    """Return a function that trains `net` on one batch and returns its summed clipped gradients."""
     params = {name: param.detach() for name, param in net.named_parameters()}
 
     def loss(params, image, label):
@@ -54,7 +54,7 @@ def plait_step(net, noise, generator):
         return [grads.sum(0) for grads in plait.vmap(clipped)(images, labels, weights)]
 
     def step(images, labels):
-        # Batches vary in size. Examples of weight 0 round it up, so few shapes are compiled.
+        # Batch sizes vary. Pad with examples of weight 0, so that only a few shapes are traced.
         batch, extra = (images, labels, torch.ones(len(labels))), -len(labels) % 96
         sums = clipped_sums(*(pad(x, (0, 0) * (x.ndim - 1) + (0, extra)) for x in batch))
         for param, total in zip(params.values(), sums):
@@ -66,7 +66,7 @@ def plait_step(net, noise, generator):
 
 
 def opacus_step(net, noise, generator, mode):
-    """The same, by Opacus."""
+    """Return a function like that of `plait_step`, implemented with Opacus."""
     model = wrap_model(net, mode)
     optimizer = DPOptimizer(
         torch.optim.SGD(net.parameters(), RATE),
@@ -86,7 +86,7 @@ def opacus_step(net, noise, generator, mode):
 
 
 def clocks():
-    """Wall seconds and CPU seconds."""
+    """Return the wall-clock time and the CPU time, in seconds."""
     return torch.tensor([time.perf_counter(), time.process_time()], dtype=torch.float64)
 
 

@@ -1,6 +1,8 @@
-"""The checks of a long job that are too slow for the tests. It exits with 1 if any fails.
+"""Check memory, scaling and interrupts over runs that are too long for the test suite.
 
-python tools/long_job.py [calls] [shapes] [graph] [interrupts]
+    python tools/long_job.py [calls] [shapes] [graph] [interrupts]
+
+With no arguments it runs every check. The exit status is 1 if any fails. It needs Linux.
 """
 
 import gc
@@ -46,7 +48,7 @@ def stays_flat(title, job, warm_up, count):
 
 
 def calls():
-    """New tensors and a new float on every call, and a backward pass."""
+    """Check that memory stays level when every call has new tensors, a new float and a backward."""
     for name, function in variants().items():
 
         def job(i, function=function):
@@ -57,7 +59,7 @@ def calls():
 
 
 def shapes():
-    """No shape comes twice. The warm-up fills the caches, which are all bounded."""
+    """Check that memory stays level when no shape repeats. The warm-up fills the bounded caches."""
     for name, function in variants().items():
 
         def job(i, function=function):
@@ -73,7 +75,7 @@ def chain(x, operations):
 
 
 def graph():
-    """Time per operation for a first call, with its check. A long graph is compiled for ATen."""
+    """Check a first call's result, and that its time is linear. Graphs this long run on ATen."""
     xs = torch.rand(64, 2, dtype=torch.float64)
     functions = {
         "grad": plait.grad(chain),
@@ -95,7 +97,7 @@ def graph():
 
 
 def interrupts():
-    """Real signals at random times, during tracing, compiling and kernels."""
+    """Check results after real signals at random times in tracing, compiling and kernels."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     w, sizes, hits = torch.randn(8, 4), itertools.count(20_000), 0
     for name in itertools.islice(itertools.cycle(variants()), 300):

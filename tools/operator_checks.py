@@ -193,7 +193,7 @@ class Case:
         raise AssertionError(f"<u, J v> is {value}, but should be {' or '.join(map(str, wanted))}")
 
     def check_jvp_result(self, fn, inputs, tangents, cotangents, jvp_result):
-        """Assert that `pushed` is `J tangents`, except where the result itself is NaN."""
+        """Assert that `jvp_result` is `J tangents`, except where the result itself is NaN."""
         results = reference(fn, *inputs)
         cotangents, jvp_result = (
             [torch.where(y.isnan(), 0, x) if y.isnan().any() else x for x, y in zip(xs, results)]

@@ -2,10 +2,10 @@
 
     python tools/sweep_operators.py                  # everything, and write the report
     python tools/sweep_operators.py sort 'linalg.*'  # some entries; their results are replaced
-    python tools/sweep_operators.py --resume         # what has no result yet
-    python tools/sweep_operators.py --failed         # what has not passed without a loop
+    python tools/sweep_operators.py --resume         # entries that have no result yet
+    python tools/sweep_operators.py --failed         # entries that looped, raised or were wrong
 
-Entries run in a child process, so that a crash in a kernel costs only one of them.
+Entries run in a child process, so that a crash in a kernel loses only that entry's result.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def worst(outcomes):
 
 
 def run_entry(name, options):
-    """`{transform: (verdict, detail)}`, or `{}` if PyTorch cannot run the entry on the CPU."""
+    """Return `{transform: (verdict, detail)}`, or `{}` if PyTorch cannot run it on the CPU."""
     warnings.simplefilter("ignore")
     with plain_random_entries():
         cases = cases_of(ENTRIES[name], options.samples, options.dtype, options.seed)
@@ -170,7 +170,7 @@ def main():
     if options.failed:
         names = [name for name in names if failing(results.get(name, {}), ("looped", *FAILURES))]
 
-    gc.freeze()  # or the collector keeps walking the whole catalogue
+    gc.freeze()  # otherwise every garbage collection traverses the whole catalogue
     for name, row in run_apart(names, options):
         results[name] = row
         path.write_text(json.dumps(results))

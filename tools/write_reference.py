@@ -13,6 +13,10 @@ OPENING = """# Reference
 
 Written from the docstrings by `python tools/write_reference.py`. The examples assume
 `import torch, plait`, and the tests run them.
+
+For a type checker, `compile`, `vmap` and `functionalize` keep the signature of their function. The
+derivatives keep its parameters and return `Any`. For the derivative of an overloaded function, such
+as `torch.pow`, mypy sees only the first overload: wrap the function in a lambda to use another.
 """
 
 

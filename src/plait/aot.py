@@ -6,14 +6,14 @@ operators and example inputs, and returns a function that computes the same.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast, overload
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from plait import _torch
 from plait.api.compiling import Compiled, CompiledModule, memory_efficient_fusion
-from plait.api.wrapper import transform
+from plait.api.wrapper import F, transform
 from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
 from plait.ir import Graph, Type, Value, prune
@@ -37,6 +37,7 @@ __all__ = [
 
 Compiler = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+_M = TypeVar("_M", bound=nn.Module)
 
 
 def nop(graph: GraphModule, example_inputs: Any) -> GraphModule:
@@ -93,6 +94,22 @@ def _partition(
     return to_fx(forward), to_fx(with_own_outputs(backward))
 
 
+@overload
+def aot_function(
+    fn: nn.Module,
+    fw_compiler: Compiler,
+    bw_compiler: Compiler | None = ...,
+    partition_fn: Partitioner = ...,
+    decompositions: dict[Any, Callable[..., Any]] | None = ...,
+) -> Callable[..., Any]: ...
+@overload
+def aot_function(
+    fn: F,
+    fw_compiler: Compiler,
+    bw_compiler: Compiler | None = ...,
+    partition_fn: Partitioner = ...,
+    decompositions: dict[Any, Callable[..., Any]] | None = ...,
+) -> F: ...
 @transform
 def aot_function(
     fn: Callable[..., Any],
@@ -126,11 +143,11 @@ def aot_function(
     return Compiled(fn, compilers, check=False)
 
 
-def aot_module(mod: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+def aot_module(mod: _M, *args: Any, **kwargs: Any) -> _M:
     """Like `aot_function`, for a module. The result is a module that shares its parameters."""
     compiled = aot_function(mod, *args, **kwargs)
     assert isinstance(compiled, Compiled)
-    return CompiledModule(mod, compiled)
+    return cast(_M, CompiledModule(mod, compiled))
 
 
 @dataclass(frozen=True, eq=False)

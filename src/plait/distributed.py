@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, overload
 
 import torch.distributed as dist
+from torch import nn
 
-from plait.api.mapping import mapped
-from plait.api.wrapper import transform
+from plait.api.mapping import Randomness, mapped
+from plait.api.wrapper import F, transform
 from plait.api.wrapping import check_chunk_size
 from plait.ir import located
 from plait.ir.errors import ConcretizationError
@@ -19,12 +20,34 @@ from plait.tracing.interop.collectives import check_not_sharded
 __all__ = ["vmap"]
 
 
+@overload
+def vmap(
+    func: nn.Module,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    *,
+    chunk_size: int | None = ...,
+    reduce: str | None = ...,
+    group: Any = ...,
+) -> Callable[..., Any]: ...
+@overload
+def vmap(
+    func: F,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    *,
+    chunk_size: int | None = ...,
+    reduce: str | None = ...,
+    group: Any = ...,
+) -> F: ...
 @transform
 def vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
     out_dims: Any = 0,
-    randomness: str = "error",
+    randomness: Randomness = "error",
     *,
     chunk_size: int | None = None,
     reduce: str | None = None,

@@ -1,18 +1,20 @@
 """`compile` and `memory_efficient_fusion`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 from torch import Tensor, nn
 
 from plait import _torch, backends
 from plait.api import patterns
-from plait.api.wrapper import Wrapper
+from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import CacheEntry, TraceCache
 from plait.tracing.capture import Body
 from plait.tracing.core import trees
 from plait.tracing.interop.eager_fallback import should_run_eagerly
+
+BackendName = Literal["auto", "native", "inductor", "aten"]
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (
@@ -25,7 +27,7 @@ _CHANGED_ARGUMENT = (
 )
 
 
-def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = False) -> Any:
+def compile(fn: F, backend: BackendName = "auto", *, check: bool = False) -> F:
     """Compile a function or a module. It may be applied inside or outside any other transform.
 
     The first call traces `fn` to a graph, and later calls run the compiled graph. `fn` is traced
@@ -53,10 +55,12 @@ def compile(fn: Callable[..., Any], backend: str = "auto", *, check: bool = Fals
     if not callable(fn):
         raise TypeError(located(f"Expected a function to compile, got {type(fn).__name__}."))
     compiled = Compiled(fn, backend, check)
-    return CompiledModule(fn, compiled) if isinstance(fn, nn.Module) else compiled
+    # A compiled module is typed as its original, not as `nn.Module`, so that type checkers accept
+    # `model = compile(model)` and calls of the original's methods. Both work.
+    return cast(F, CompiledModule(fn, compiled) if isinstance(fn, nn.Module) else compiled)
 
 
-def memory_efficient_fusion(fn: Callable[..., Any], **options: Any) -> Any:
+def memory_efficient_fusion(fn: F, **options: Any) -> F:
     """functorch's name for `compile`. A backward pass recomputes cheap values to save memory.
 
     `backend` and `check` mean what they do for `compile`. functorch's other options are accepted

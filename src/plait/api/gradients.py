@@ -9,7 +9,7 @@ from torch import Tensor
 from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.residuals import run_and_save_residuals
-from plait.api.wrapper import in_dynamo_graph, transform
+from plait.api.wrapper import P, in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
@@ -23,9 +23,7 @@ _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 
 
 @transform
-def grad(
-    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
     """Return a function that computes the gradient of `func`, which returns a real scalar.
 
     The gradient has the pytree structure and the shapes of the differentiated argument.
@@ -48,8 +46,8 @@ def grad(
 
 @transform
 def grad_and_value(
-    func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[P, tuple[Any, Any]]:
     """Like `grad`, but the result is `(gradient, value)`, or `(gradient, (value, aux))`.
 
     Example:

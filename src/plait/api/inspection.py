@@ -1,12 +1,13 @@
 """`make_fx`, `functionalize` and `debug_unwrap`, which show what a function computes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from plait import _torch, backends
-from plait.api.wrapper import transform
+from plait.api.wrapper import F, P, transform
 from plait.api.wrapping import transformed
 from plait.ir import located
 from plait.tracing.capture import capture
@@ -17,8 +18,8 @@ from plait.tracing.execute.concretization import evaluate
 
 
 def make_fx(
-    f: Callable[..., Any], decomposition_table: Mapping[Any, Any] | None = None, **options: Any
-) -> Callable[..., Any]:
+    f: Callable[P, Any], decomposition_table: Mapping[Any, Any] | None = None, **options: Any
+) -> Callable[P, GraphModule]:
     """Return a function that calls `f` and returns the ATen operators that ran, as a `GraphModule`.
 
     Transforms inside `f` appear as the operators that they compute with. The options are those
@@ -34,6 +35,10 @@ def make_fx(
     return proxy_tensor.make_fx(f, decomposition_table, **options)
 
 
+@overload
+def functionalize(func: nn.Module, *, remove: str = ...) -> Callable[..., Any]: ...
+@overload
+def functionalize(func: F, *, remove: str = ...) -> F: ...
 @transform
 def functionalize(func: Callable[..., Any], *, remove: str = "mutations") -> Callable[..., Any]:
     """Return a function that computes `func` without in-place operators, as `make_fx` will show.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from plait.api.differentiated import Argnums, Differentiated, positions_of
 from plait.api.gradients import checked_tangents, jvp
-from plait.api.mapping import check_randomness, vmap
-from plait.api.wrapper import transform
+from plait.api.mapping import Randomness, check_randomness, vmap
+from plait.api.wrapper import P, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
 from plait.tracing.core import trees
@@ -18,13 +18,13 @@ from plait.transforms.laplacian.hessian_traces import jacobian_graph
 
 @transform
 def jacrev(
-    func: Callable[..., Any],
+    func: Callable[P, Any],
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     chunk_size: int | None = None,
     _preallocate_and_copy: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """Return a function that computes the Jacobian of `func`, row by row in reverse mode.
 
     It suits few outputs and many inputs. The Jacobian is the output's pytree with the input's
@@ -47,13 +47,13 @@ def jacrev(
 
 @transform
 def jacfwd(
-    func: Callable[..., Any],
+    func: Callable[P, Any],
     argnums: Argnums = 0,
     has_aux: bool = False,
     *,
-    randomness: str = "error",
+    randomness: Randomness = "error",
     chunk_size: int | None = None,
-) -> Callable[..., Any]:
+) -> Callable[P, Any]:
     """Like `jacrev`, but column by column in forward mode. It suits few inputs and many outputs.
 
     `randomness` is as for `vmap`, with a column in place of an example.
@@ -68,8 +68,8 @@ def jacfwd(
 
 @transform
 def hessian(
-    func: Callable[..., Any], argnums: Argnums = 0, *, chunk_size: int | None = None
-) -> Callable[..., Any]:
+    func: Callable[P, Any], argnums: Argnums = 0, *, chunk_size: int | None = None
+) -> Callable[P, Any]:
     """Return a function that computes the second derivatives of `func`: `jacfwd(jacrev(func))`.
 
     Example:
@@ -88,7 +88,7 @@ def _jacobian(
     argnums: Argnums,
     has_aux: bool,
     chunk_size: int | None,
-    randomness: str = "same",
+    randomness: Randomness = "same",
 ) -> Callable[..., Any]:
     check_chunk_size(name, chunk_size)
     reverse = name == "jacrev"

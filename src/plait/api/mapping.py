@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from plait.api.wrapper import transform
+from plait.api.wrapper import F, transform
 from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located
 from plait.tracing.core import trees
@@ -15,13 +15,33 @@ from plait.tracing.core.trace import Sharding
 from plait.tracing.core.tracer import require_static_shape
 from plait.tracing.mapping import map_examples
 
+Randomness = Literal["error", "different", "same"]
 
+
+@overload
+def vmap(
+    func: nn.Module,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    *,
+    chunk_size: int | None = ...,
+) -> Callable[..., Any]: ...
+@overload
+def vmap(
+    func: F,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    *,
+    chunk_size: int | None = ...,
+) -> F: ...
 @transform
 def vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
     out_dims: Any = 0,
-    randomness: str = "error",
+    randomness: Randomness = "error",
     *,
     chunk_size: int | None = None,
 ) -> Callable[..., Any]:
@@ -48,12 +68,28 @@ def vmap(
     return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
 
 
+@overload
+def chunk_vmap(
+    func: nn.Module,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    chunks: int = ...,
+) -> Callable[..., Any]: ...
+@overload
+def chunk_vmap(
+    func: F,
+    in_dims: Any = ...,
+    out_dims: Any = ...,
+    randomness: Randomness = ...,
+    chunks: int = ...,
+) -> F: ...
 @transform
 def chunk_vmap(
     func: Callable[..., Any],
     in_dims: Any = 0,
     out_dims: Any = 0,
-    randomness: str = "error",
+    randomness: Randomness = "error",
     chunks: int = 2,
 ) -> Callable[..., Any]:
     """Like `vmap`, but process the batch in at most `chunks` parts, one after another."""
@@ -66,7 +102,7 @@ def mapped(
     func: Callable[..., Any],
     in_dims: Any,
     out_dims: Any,
-    randomness: str,
+    randomness: Randomness,
     chunk_for: Callable[[int], int | None],
     divided: Callable[[], AbstractContextManager[Sharding | None]] = nullcontext,
 ) -> Callable[..., Any]:
@@ -104,7 +140,7 @@ def mapped(
     return transformed(func, apply)
 
 
-def check_randomness(randomness: str) -> None:
+def check_randomness(randomness: Randomness) -> None:
     if randomness not in ("error", "different", "same"):
         allowed = "Only allowed values for randomness are 'error', 'different', or 'same'"
         raise RuntimeError(located(f"{allowed}. Got {randomness!r}."))

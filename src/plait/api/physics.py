@@ -10,7 +10,7 @@ from torch import Tensor
 from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated
 from plait.api.sparse import sparse_matrix
-from plait.api.wrapper import in_dynamo_graph, transform
+from plait.api.wrapper import P, in_dynamo_graph, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Graph, Shape, build_graph, located
 from plait.ir.memo import memoised
@@ -34,8 +34,12 @@ _MOST_DENSE_PASSES = 16
 
 @transform
 def laplacian(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Callable[P, Any]:
     """Return a function that computes the Laplacian of `func`, without building a Hessian.
 
     The Laplacian is the sum of the second derivatives with respect to each element of the
@@ -61,8 +65,12 @@ def laplacian(
 
 @transform
 def value_grad_laplacian(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Callable[P, Any]:
     """Like `laplacian` for a scalar `func`, but the result is `(value, gradient, laplacian)`.
 
     It costs no more than `laplacian` alone. If the value is complex, so are the other two, and
@@ -88,8 +96,12 @@ def value_grad_laplacian(
 
 @transform
 def jacdiag(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Callable[P, Any]:
     """Return a function that computes the diagonal of the Jacobian of `func`.
 
     The output of `func` must be shaped like its argument. It takes one backward pass for each set
@@ -115,8 +127,12 @@ def jacdiag(
 
 @transform
 def divergence(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Callable[P, Any]:
     """Return a function that computes the trace of the Jacobian of `func`: the sum of `jacdiag`.
 
     Example:
@@ -133,8 +149,12 @@ def divergence(
 
 @transform
 def hessdiag(
-    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
-) -> Function:
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+) -> Callable[P, Any]:
     """Return a function that computes the diagonal of the Hessian of a scalar `func`.
 
     The diagonal is shaped like the argument. The options and the cost are as for `jacdiag`.
@@ -184,7 +204,9 @@ def hvp(
 
 
 @transform
-def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
+def sparse_jacobian(
+    func: Callable[P, Any], argnums: int = 0, *, has_aux: bool = False
+) -> Callable[P, Any]:
     """Return a function that computes the Jacobian of `func` as a sparse COO matrix.
 
     The differentiated argument and the output must each be one tensor. Rows index the flattened
@@ -208,7 +230,9 @@ def sparse_jacobian(func: Function, argnums: int = 0, *, has_aux: bool = False) 
 
 
 @transform
-def sparse_hessian(func: Function, argnums: int = 0, *, has_aux: bool = False) -> Function:
+def sparse_hessian(
+    func: Callable[P, Any], argnums: int = 0, *, has_aux: bool = False
+) -> Callable[P, Any]:
     """Like `sparse_jacobian`, for the Hessian of a scalar function of one tensor.
 
     Example:

@@ -5,7 +5,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
@@ -14,7 +14,13 @@ from plait.tracing.core import trees
 
 _MOST_DERIVED = 32
 
-Factory = TypeVar("Factory", bound=Callable[..., Any])
+# A transform that keeps the whole signature maps `F` to `F`. Unlike a `ParamSpec`, that keeps every
+# overload of a function such as `torch.sum` under mypy. Since only `compile` makes a module of a
+# module, the others have an overload for `nn.Module` that returns a plain callable.
+F = TypeVar("F", bound=Callable[..., Any])
+# A derivative keeps the parameters `P`. It returns `Any`, because the structure of its result
+# depends on the values of `argnums` and `has_aux`.
+P = ParamSpec("P")
 
 
 class Wrapper:
@@ -53,7 +59,7 @@ def _remake(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     return factory(*args, **kwargs)
 
 
-def transform(factory: Factory) -> Factory:
+def transform(factory: F) -> F:
     """Decorate a public function that returns a `Wrapper`.
 
     The decorator records the call, so that the wrapper can be pickled. It also caches the

@@ -84,7 +84,7 @@ def scalar_slope(fn):
     return lambda c: fn(c).cos().sum()
 
 
-# Each transform beside the same thing by autograd.
+# Each transform, paired with its reference implementation by autograd.
 TRANSFORMS = {
     "jacrev": (plait.jacrev, derivative),
     "jacfwd": (plait.jacfwd, derivative),

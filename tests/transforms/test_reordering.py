@@ -24,7 +24,8 @@ CLIPS = {
 
 
 def arguments():
-    at = torch.randint(-2, 2, (BATCH, 3)) * (WIDTH // 2)  # one row under two names, and repeats
+    # Indices repeat, and a negative and a positive index can name the same row.
+    at = torch.randint(-2, 2, (BATCH, 3)) * (WIDTH // 2)
     return torch.randn(WIDTH, WIDTH) / 10, torch.randn(BATCH, 3, WIDTH), at
 
 
@@ -123,7 +124,7 @@ def test_gram_matrices_come_from_the_factors(name, gram):
 
 
 def test_a_factor_may_be_a_large_product_itself():
-    """The activations of a first layer with few inputs are one."""
+    """The activations of a first layer with few inputs are such a product."""
 
     def gram(xs, first, w):
         each = plait.vmap(plait.grad(lambda w, x: (x @ first @ w).sin().sum()), (None, 0))(w, xs)

@@ -91,7 +91,7 @@ def _batch_op(op: Any, inputs: Sequence[Value], batched: Flags, size: int) -> Se
     if results is not NotImplemented:
         return as_sequence(results)
     source = current_builder().source
-    _warn_of_loop(op.name, source)
+    _warn_of_missing_rule(op.name, source)
 
     def one_example(*values: Value) -> Sequence[Value]:
         current_builder().source = source
@@ -105,7 +105,7 @@ def _batch_op(op: Any, inputs: Sequence[Value], batched: Flags, size: int) -> Se
     return Loop(body, batched, (False,) * len(body.outputs), size, 1).emit(*inputs)
 
 
-def _warn_of_loop(name: str, source: Source | None) -> None:
+def _warn_of_missing_rule(name: str, source: Source | None) -> None:
     problem = f"plait has no batching rule for {name}, so it runs once for each example."
     advice = "The answer is right, but slow. If it matters, express it with other operators."
     warn_once(problem, advice, source)

@@ -51,7 +51,7 @@ def vjp_graph(graph: Graph, wrt: Flags, of: Flags) -> Graph:
                 return _linearize(op, *operands)
 
         outputs, tangents = _propagate(graph, values[:count], unpick(seeds, wrt), of, linearize)
-        cotangents = _transpose(linear, pick(tangents, of), values[count:])
+        cotangents = _transpose_linear_map(linear, pick(tangents, of), values[count:])
         return outputs + [or_zeros(c, seed.type) for c, seed in zip(cotangents, seeds)]
 
     return build_flat(vjp_fn, graph.input_types + pick(graph.output_types, of))
@@ -157,7 +157,7 @@ class _Linearized(Primitive):
         return [None] * (count + self.results) + pick(found, self.wanted)
 
 
-def _transpose(
+def _transpose_linear_map(
     linear: Builder, outputs: Sequence[Tangent], cotangents: Sequence[Value]
 ) -> list[Tangent]:
     """Emit the transpose of the linear map in `linear`, and return its inputs' cotangents."""

@@ -115,8 +115,8 @@ class FactoredProduct(NamedTuple):
         """
         smallest, *others = sorted(self.factors, key=lambda factor: factor.value.type.size)
         x, indices = smallest.squeezed()
-        scale, own = Factor(scale, [i for dim in dims for i in self.axes[dim]]).squeezed()
-        x = op(x, broadcast_in_dim(scale, x.shape, map(indices.index, own)))
+        scale, scale_indices = Factor(scale, [i for dim in dims for i in self.axes[dim]]).squeezed()
+        x = op(x, broadcast_in_dim(scale, x.shape, map(indices.index, scale_indices)))
         return self._replace(factors=[Factor(x, indices), *others])
 
     def sum_over_batch(self) -> Value:
@@ -174,10 +174,12 @@ class FactoredProduct(NamedTuple):
             if len(left) == 1:
                 yield []
             for pair in itertools.combinations(left, 2):
-                own = {index for number in pair for index in left[number]}
+                of_pair = {index for number in pair for index in left[number]}
                 others = {number: each for number, each in left.items() if number not in pair}
                 needed = dict.fromkeys(itertools.chain(self.indices, *others.values()))
-                step = _PairContraction(*pair, [i for i in needed if i in own], _volume(own))
+                step = _PairContraction(
+                    *pair, [i for i in needed if i in of_pair], _volume(of_pair)
+                )
                 yield from (
                     [step, *rest] for rest in orders(others | {max(left) + 1: step.indices})
                 )

@@ -1,4 +1,4 @@
-"""Under `vmap`, a branch or a loop's body that can raise meets only the examples that take it."""
+"""Under `vmap`, a branch or loop body that can raise runs only on the examples that take it."""
 
 import pytest
 import torch
@@ -23,14 +23,14 @@ each_backend = pytest.mark.parametrize("backend", [None, "aten", "native"])
 A, B = torch.tensor([6, 7, 8, 45, 0] * 4), torch.tensor([2, 0, 4, 27, 0] * 4)
 
 
-def mapped(fn, backend):
+def vmapped(fn, backend):
     return plait.compile(plait.vmap(fn), backend) if backend else plait.vmap(fn)
 
 
 @each_backend
 @each_division
 def test_a_branch_guards_a_division(divide, backend):
-    safe = mapped(lambda a, b: plait.cond(b != 0, divide, lambda a, b: a * 0, (a, b)), backend)
+    safe = vmapped(lambda a, b: plait.cond(b != 0, divide, lambda a, b: a * 0, (a, b)), backend)
     for b in B, B * 0, B + 1:
         check(safe(A, b), loop(lambda a, b: divide(a, b) if b != 0 else a * 0, A, b))
 
@@ -47,7 +47,7 @@ def test_a_branch_inside_a_branch_under_two_maps(backend):
         return a + b if a <= 6 else a % b if b >= 2 else -a if b else a
 
     a, b = A.view(4, 5), B.view(4, 5)
-    check(mapped(plait.vmap(safe), backend)(a, b), loop(plain, A, B).view(4, 5))
+    check(vmapped(plait.vmap(safe), backend)(a, b), loop(plain, A, B).view(4, 5))
 
 
 @each_backend
@@ -56,7 +56,7 @@ def test_a_branch_guards_a_cross_entropy(backend):
         return torch.nn.functional.binary_cross_entropy(p, torch.ones_like(p))
 
     ps = torch.tensor([0.5, 1.5, 0.25, -1.0])
-    got = mapped(lambda p: plait.cond((p > 0) & (p < 1), loss, torch.abs, (p,)), backend)(ps)
+    got = vmapped(lambda p: plait.cond((p > 0) & (p < 1), loss, torch.abs, (p,)), backend)(ps)
     check(got, loop(lambda p: loss(p) if 0 < p < 1 else p.abs(), ps))
 
 
@@ -65,7 +65,7 @@ def test_euclids_algorithm(backend):
     def gcd(a, b):
         return plait.while_loop(lambda a, b: b != 0, lambda a, b: (b, a % b), (a, b))[0]
 
-    check(mapped(gcd, backend)(A, B), torch.gcd(A, B))
+    check(vmapped(gcd, backend)(A, B), torch.gcd(A, B))
 
 
 @each_backend
@@ -78,7 +78,7 @@ def test_derivatives_through_a_guarded_division(transform, backend):
         return derivative(lambda x: x.sin() * (a // b) if b != 0 else x * x)(x)
 
     xs = torch.randn(len(A))
-    check(mapped(transform(scaled), backend)(xs, A, B), loop(plain, xs, A, B))
+    check(vmapped(transform(scaled), backend)(xs, A, B), loop(plain, xs, A, B))
 
 
 @each_backend
@@ -95,6 +95,6 @@ def test_a_branch_in_a_compiled_scan_is_not_turned_into_a_selection(backend):
 
 @each_backend
 def test_a_division_by_zero_that_an_example_takes_still_raises(backend):
-    unsafe = mapped(lambda a, b: plait.cond(a > 6, torch.floor_divide, torch.add, (a, b)), backend)
+    unsafe = vmapped(lambda a, b: plait.cond(a > 6, torch.floor_divide, torch.add, (a, b)), backend)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         unsafe(A, B)

@@ -107,7 +107,7 @@ def summed(fn):
     return lambda x: fn(x).cos().sum()
 
 
-# Each transform beside the same thing by autograd.
+# Each transform, paired with its reference implementation by autograd.
 TRANSFORMS = {
     "jacrev": (plait.jacrev, derivative),
     "jacfwd": (plait.jacfwd, derivative),

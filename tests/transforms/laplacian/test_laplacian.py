@@ -47,8 +47,8 @@ def test_random_programs_match_the_dense_hessian(program, size, absorbed):
 
     x = table(size, size).cos()
     want = fn(x), derivative(fn)(x), dense_laplacian(fn)(x)
-    # With no terms absorbed, small matrices take the path of large ones.
-    with mock.patch("plait.transforms.laplacian.sparse_jacobians._MOST_ABSORBED_ROWS", absorbed):
+    # A limit of 0 keeps sparse terms apart, so small matrices take the path of large ones.
+    with mock.patch("plait.transforms.laplacian.sparse_jacobians._MAX_ABSORBED_ROWS", absorbed):
         check(plait.value_grad_laplacian(fn)(x), want)
 
 
@@ -216,7 +216,7 @@ def test_trace_of_a_hessian_builds_no_hessian(read, second):
 
     x = torch.randn(1, SIZE)
     check(plait.vmap(fn)(x)[0], read(derivative(separable, 2)(x[0]), x[0]))
-    # A mask may still be applied to the matrix that stands in.
+    # A mask may still be applied to the broadcast matrix that replaces the Hessian.
     assert operations_on(fn, x[0], SIZE**2) <= 2
 
 

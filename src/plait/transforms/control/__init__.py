@@ -1,1 +1,1 @@
-"""Branches and loops as ops that nest graphs."""
+"""Structured control flow: conditionals and loops, as ops with subgraphs."""

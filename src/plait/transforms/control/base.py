@@ -1,4 +1,4 @@
-"""What branches and loops share, and the last pass over them before a back end."""
+"""The base class of conditionals and loops, and the pass that simplifies them for a back end."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from plait.transforms.simplify import build_flat, drop_markers
 
 
 class Trimmed(NamedTuple):
-    """A smaller op, and which inputs and outputs of the original it has."""
+    """An op after dead code elimination, with flags for the inputs and outputs that it keeps."""
 
     op: "Control"
     inputs: Flags
@@ -19,65 +19,78 @@ class Trimmed(NamedTuple):
 
 
 class Control(VjpOp):
-    """An op that decides at run time how often its nested graphs run.
+    """An op that decides at run time whether, or how often, its subgraphs run.
 
-    Its derivatives are such ops again, so a graph's size never depends on a trip count.
+    Its derivatives are `Control` ops too, so the size of a graph never depends on a trip count.
     """
 
     @property
     def autograd_agrees(self) -> bool:
-        return False  # the nested graphs are built for their values only
+        return False  # the subgraphs are built without their markers, so only their values hold
 
     @property
     def modes_agree(self) -> bool:
         return True
 
     def trimmed(self, needed: Flags) -> Trimmed:
-        """The op without the work that only the outputs that are not `needed` call for."""
+        """Return the op without the inputs, outputs and nodes that `needed` outputs do not use."""
         raise NotImplementedError
 
-    def unfolded(self) -> Graph | None:
-        """Simpler ops that give the same values, though maybe not the same derivatives."""
+    def decomposition(self) -> Graph | None:
+        """Return a graph of simpler ops with the same values, or None if there is none.
+
+        Its derivatives may differ from the op's.
+        """
         return None
 
 
 def either(*flags: Iterable[bool]) -> Flags:
+    """Return the elementwise `or` of sequences of flags."""
     return tuple(map(any, zip(*flags)))
 
 
 def both(*flags: Iterable[bool]) -> Flags:
+    """Return the elementwise `and` of sequences of flags."""
     return tuple(map(all, zip(*flags)))
 
 
 def present(items: Iterable[object]) -> Flags:
+    """Return a flag for each item that is not None."""
     return tuple(item is not None for item in items)
 
 
 def fixed_point(grow: Callable[[Flags], Flags], flags: Flags) -> Flags:
-    """Set what `grow` flags, until it flags nothing new. It may leave out the last flags."""
+    """Return `flags` with those of `grow(flags)` added, repeated until nothing changes.
+
+    `grow` may return a shorter tuple. The missing flags count as False.
+    """
     while (grown := either(flags, (*grow(flags), *[False] * len(flags)))) != flags:
         flags = grown
     return flags
 
 
 def inputs_read(graph: Graph) -> Flags:
+    """Return a flag for each input that a node reads or that the graph returns."""
     read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
     return tuple(x in read for x in graph.inputs)
 
 
 def with_inputs(graph: Graph, kept: Sequence[bool]) -> Graph:
-    """`graph` without some of the inputs that it does not read."""
+    """Return `graph` with only the `kept` inputs. It must not read the others."""
     return Graph(pick(graph.inputs, kept), graph.nodes, graph.outputs)
 
 
 def derivatives_only(derived: Graph, outputs: int) -> Graph:
-    """The graph of a JVP or a VJP, without the function's own `outputs` and its checks."""
+    """Return a JVP or VJP graph without the first `outputs` outputs, which are the primal ones.
+
+    The runtime checks are dropped too, since the primal computation has run them.
+    """
     return prune_derivative(derived, derived.outputs[outputs:])
 
 
 @memoised
 def trim(graph: Graph, needed: Flags) -> Graph:
-    """Prune a flat graph to its `needed` outputs, inside its branches and loops too."""
+    """Prune a flat graph to its `needed` outputs, also inside its conditionals and loops."""
     outputs = pick(graph.outputs, needed)
     live, kept = set(outputs), []
     for node in reversed(graph.nodes):
@@ -93,7 +106,10 @@ def trim(graph: Graph, needed: Flags) -> Graph:
 
 
 def simplify_control_flow(graph: Graph) -> Graph:
-    """A flat graph with its branches and loops in their fastest form. Only its values hold."""
+    """Return a flat graph with its `Control` ops pruned and, where possible, decomposed.
+
+    The result has the same values, but may have other derivatives.
+    """
     has_control = any(isinstance(node.op, Control) for node in graph.nodes)
     return _simplify_control_flow(graph) if has_control else graph
 
@@ -101,12 +117,17 @@ def simplify_control_flow(graph: Graph) -> Graph:
 @memoised
 def _simplify_control_flow(graph: Graph) -> Graph:
     graph = trim(graph, (True,) * len(graph.outputs))
-    simpler = replace_nodes(graph, lambda n: n.op.unfolded() if isinstance(n.op, Control) else None)
+    simpler = replace_nodes(
+        graph, lambda n: n.op.decomposition() if isinstance(n.op, Control) else None
+    )
     return graph if simpler is graph else simplify_control_flow(simpler)
 
 
 def replace_nodes(graph: Graph, substitute: Callable[[Node], Graph | None]) -> Graph:
-    """`graph`, with the values of `substitute(node)` in place of each node that has one."""
+    """Return `graph` with `substitute(node)` inlined for each node where that is not None.
+
+    The substitutes lose their markers. If there are none, the result is `graph` itself.
+    """
     substitutes = {id(node): other for node in graph.nodes if (other := substitute(node))}
     if not substitutes:
         return graph
@@ -119,5 +140,5 @@ def replace_nodes(graph: Graph, substitute: Callable[[Node], Graph | None]) -> G
 
 
 def simplified_body(body: Graph) -> Graph:
-    """A flat graph as a back end should get it, when autograd will not watch."""
+    """Return a flat subgraph simplified for a back end. It must not be differentiated after."""
     return simplify_control_flow(drop_markers(body))

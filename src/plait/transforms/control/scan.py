@@ -1,4 +1,4 @@
-"""Running a graph again and again on its own results, for a number of steps known in advance."""
+"""The base class of loops with carries, and `Scan`, whose trip count is static."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -39,10 +39,10 @@ from plait.transforms.simplify import build_flat
 
 @dataclass(frozen=True)
 class Recurrence(Control):
-    """A loop over a flat `body`, from `(*carries, *slices, *constants)` to `(*carries, *results)`.
+    """A loop whose flat `body` maps `(*carries, *slices, *constants)` to `(*carries, *results)`.
 
-    The op takes and returns the same, with the steps' slices and results stacked along axis 0.
-    A mapped loop is a loop over the mapped body.
+    The op has the same inputs and outputs, but with the slices and the results of all steps stacked
+    along axis 0. Batching it gives a loop over the batched body.
     """
 
     body: Graph
@@ -54,28 +54,41 @@ class Recurrence(Control):
         return (self.body,)
 
     def grouped(self, items: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """One item for each input, as those of the carries, the slices and the constants."""
+        """Split a sequence with one item per input into `(carries, slices, constants)`."""
         end = self.carries + self.slices
         return items[: self.carries], items[self.carries : end], items[end:]
 
-    def reached(self, flags: Flags, reach: Callable[[Graph, Flags], Flags]) -> tuple[Flags, Flags]:
-        """The body's inputs and outputs that the flagged inputs `reach`, at some step."""
+    def propagate_flags(
+        self, flags: Flags, reach: Callable[[Graph, Flags], Flags]
+    ) -> tuple[Flags, Flags]:
+        """Propagate input `flags` through the loop, to a fixed point over the carries.
+
+        `reach(body, input flags)` gives the output flags of one step. Returns flags for the body's
+        inputs and for its outputs.
+        """
         inputs = fixed_point(lambda flags: reach(self.body, flags)[: self.carries], flags)
         return inputs, inputs[: self.carries] + reach(self.body, inputs)[self.carries :]
 
     def hoist_invariants(self) -> tuple[Graph, Graph]:
-        """For a back end: what the constants alone decide, to run once, and the rest of a step."""
+        """Hoist loop-invariant code. Return the graph that runs once and the graph of each step.
+
+        They map `constants -> residuals` and `(*carries, *slices, *residuals)` to the body's
+        outputs. Both are for a back end, and must not be differentiated.
+        """
         body = simplified_body(self.body)
         changing = [i < self.carries + self.slices for i in range(len(body.inputs))]
         return partial_eval(body, changing, [True] * len(body.outputs))
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
-        varying, results = self.reached(tuple(batched), outputs_depending_on)
+        varying, results = self.propagate_flags(tuple(batched), outputs_depending_on)
         body = batch_graph(self.body, varying, size, tuple(not flag for flag in results))
         carries, slices, constants = self.grouped(list(zip(inputs, batched, varying)))
         outputs = replace(self, body=body).emit(
-            *[repeat_in_front(x, size) if now and not was else x for x, was, now in carries],
-            *[move_axis(x, 0, 1) if was else x for x, was, _ in slices],
+            *[
+                repeat_in_front(x, size) if is_batched and not was_batched else x
+                for x, was_batched, is_batched in carries
+            ],
+            *[move_axis(x, 0, 1) if was_batched else x for x, was_batched, _ in slices],
             *[x for x, _, _ in constants],
         )
         return [
@@ -84,20 +97,20 @@ class Recurrence(Control):
         ]
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-        wrt, of = self.reached(present(tangents), outputs_with_tangent)
+        wrt, of = self.propagate_flags(present(tangents), outputs_with_tangent)
         seeds = [or_zeros(t, x.type) for t, x in pick(zip(tangents, inputs), wrt)]
         carries, slices, _ = map(sum, self.grouped(wrt))
         loop = replace(self, carries=self.carries + carries, slices=self.slices + slices)
 
         def regrouped(values: Sequence[Value]) -> list[Value]:
-            """Inputs and then tangents, with each tangent moved to its input's group."""
-            own, pushed = values[: len(wrt)], values[len(wrt) :]
-            groups = zip(self.grouped(own), self.grouped(unpick(pushed, wrt)))
+            """Reorder `(*inputs, *tangents)` so that each tangent is in its input's group."""
+            primals, given = values[: len(wrt)], values[len(wrt) :]
+            groups = zip(self.grouped(primals), self.grouped(unpick(given, wrt)))
             return [x for group, more in groups for x in (*group, *filter(None, more))]
 
-        pushed = jvp_graph(self.body, wrt, of)
-        results = pushed.outputs[: self.carries] + pushed.outputs[len(of) :]
-        body = prune(Graph(regrouped(pushed.inputs), pushed.nodes, results), effects=False)
+        body_jvp = jvp_graph(self.body, wrt, of)
+        results = body_jvp.outputs[: self.carries] + body_jvp.outputs[len(of) :]
+        body = prune(Graph(regrouped(body_jvp.inputs), body_jvp.nodes, results), effects=False)
         found = replace(loop, body=body).emit(*regrouped([*inputs, *seeds]))
         return unpick(found[self.carries :], of)
 
@@ -111,13 +124,19 @@ class Recurrence(Control):
 
 
 def own_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A step may return its input or a constant, but a loop's results belong to its caller."""
+    """Return contiguous copies of `tensors`.
+
+    A step may return one of its inputs or a constant, but the caller may write to a loop's results.
+    """
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 @dataclass(frozen=True)
 class Scan(Recurrence):
-    """`length` steps, from the last slice to the first if `reverse`. Results keep their order."""
+    """A loop of `length` steps. With `reverse`, it runs from the last slice to the first.
+
+    In either direction, result `i` belongs to slice `i`.
+    """
 
     length: int
     reverse: bool = False
@@ -150,16 +169,17 @@ class Scan(Recurrence):
         return run
 
     def with_history(self) -> Self:
-        """This scan, with the carries that each step starts from among its results.
+        """Return this scan with each step's incoming carries added to its stacked results.
 
-        The pullback reads them. A scan that has them from the start does not run again for it,
-        and `trim` drops those that nothing reads.
+        The VJP needs them. If the primal scan already returns them, common subexpression
+        elimination keeps it from running twice. `trim` drops those that nothing reads.
         """
         body = self.body
         missing = [x for x in body.inputs[: self.carries] if x not in body.outputs[self.carries :]]
         return replace(self, body=Graph(body.inputs, body.nodes, [*body.outputs, *missing]))
 
     def _history(self, inputs: Sequence[Value]) -> list[Value]:
+        """Emit each step's incoming carries, stacked along axis 0."""
         scan = self.with_history()
         stacks = dict(zip(scan.body.outputs[self.carries :], scan.emit(*inputs)[self.carries :]))
         return [stacks[x] for x in scan.body.inputs[: self.carries]]
@@ -171,16 +191,19 @@ class Scan(Recurrence):
         cotangents: Sequence[Tangent],
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
-        """A scan the other way. It carries cotangents, and sums those of the constants."""
+        """Emit the VJP as a scan in the opposite direction.
+
+        It carries the cotangents of the carries, and running sums of those of the constants.
+        """
         count = self.carries
 
         def influential(of: Flags) -> Flags:
             return tuple(map(influences(self.body, of).__contains__, self.body.inputs))
 
         of = fixed_point(lambda of: influential(of)[:count], present(cotangents))
-        wrt, smooth = self.reached(tuple(wanted), outputs_with_tangent)
-        wrt, of = both(wrt, of[:count] + influential(of)[count:]), both(of, smooth)
-        pull = derivatives_only(vjp_graph(self.body, wrt, of), len(of))
+        wrt, has_tangent = self.propagate_flags(tuple(wanted), outputs_with_tangent)
+        wrt, of = both(wrt, of[:count] + influential(of)[count:]), both(of, has_tangent)
+        body_vjp = derivatives_only(vjp_graph(self.body, wrt, of), len(of))
         carried, sliced, _ = map(sum, self.grouped(wrt))
 
         _, slices, constants = self.grouped(inputs)
@@ -192,9 +215,9 @@ class Scan(Recurrence):
         def step_back(*values: Value) -> list[Value]:
             state, row = values[: len(carries)], values[len(carries) : len(carries) + len(stacks)]
             primals = [*row[: count + self.slices], *values[len(carries) + len(stacks) :]]
-            found = inline(pull, [*primals, *state[:carried], *row[count + self.slices :]])
-            totals = [a + b for a, b in zip(state[carried:], found[carried + sliced :])]
-            return [*found[:carried], *totals, *found[carried : carried + sliced]]
+            found = inline(body_vjp, [*primals, *state[:carried], *row[count + self.slices :]])
+            new_sums = [a + b for a, b in zip(state[carried:], found[carried + sliced :])]
+            return [*found[:carried], *new_sums, *found[carried : carried + sliced]]
 
         rows = [x.type.with_shape(x.shape[1:]) for x in stacks]
         body = build_flat(step_back, [x.type for x in carries] + rows + [x.type for x in constants])

@@ -1,4 +1,4 @@
-"""Running one of several graphs: the same one for all examples, or each example's own."""
+"""Conditionals: `Switch` has one index for the whole batch, and `MappedSwitch` one per example."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -39,9 +39,9 @@ from plait.transforms.simplify import build_flat, drop_markers
 
 @dataclass(frozen=True)
 class Switch(Control):
-    """`branches[index](*operands)`. The branches are flat, and alike in all their types.
+    """Computes `branches[index](*operands)`. The branches are flat, and have the same types.
 
-    The index has no axes. It is an int64 in range, or a bool that chooses between two branches.
+    The index is a scalar: an int64 that is in range, or a bool if there are two branches.
     """
 
     branches: tuple[Graph, ...]
@@ -74,14 +74,17 @@ class Switch(Control):
         flags = tuple(batched[1:])
         return Switch(tuple(batch_graph(b, flags, size) for b in self.branches)).emit(*inputs)
 
-    def pushed(self, wrt: Flags) -> tuple["Switch", Flags]:
-        """The switch from the inputs and their tangents to tangents, and whose those are."""
+    def jvp_switch(self, wrt: Flags) -> tuple["Switch", Flags]:
+        """Return the switch of `(*inputs, *tangents) -> output tangents`.
+
+        Also returns flags for the outputs that have a tangent in some branch.
+        """
         of = either(*[outputs_with_tangent(branch, wrt[1:]) for branch in self.branches])
         derived = [derivatives_only(jvp_graph(b, wrt[1:], of), len(of)) for b in self.branches]
         return Switch(tuple(derived)), of
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
-        switch, of = self.pushed(present(tangents))
+        switch, of = self.jvp_switch(present(tangents))
         return unpick(switch.emit(*inputs, *filter(None, tangents)), of)
 
     def vjp(
@@ -104,7 +107,7 @@ class Switch(Control):
 
 
 def _as_fx_cond(branches: Sequence[Runner], index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-    """The choice as PyTorch's own operator, so that `make_fx` records every branch."""
+    """Run the switch as PyTorch's `cond` operator, so that `make_fx` records every branch."""
 
     def first(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
         return tuple(y.contiguous() for y in branches[0](*operands))
@@ -119,19 +122,21 @@ def _as_fx_cond(branches: Sequence[Runner], index: Tensor, *operands: Tensor) ->
 
 @dataclass(frozen=True)
 class MappedSwitch(Control):
-    """`switch` for many examples, each with an index of its own.
+    """A batched `switch` in which each example has its own index.
 
-    `levels` has an entry for each `vmap`, innermost first: which inputs it maps, and its size. An
-    input has a leading axis for each level that maps it, outermost first. Outputs have them all.
+    `levels` has an entry for each `vmap`, innermost first: flags for the batched inputs, and the
+    batch size. An input has one leading axis for each level that batches it, outermost first. An
+    output has the axes of all levels.
 
-    All branches run on all examples, and a mask selects the results. That alone would be wrong
-    for a branch that can raise, or in reverse mode, where a zero cotangent would meet an infinite
-    slope. There the branch is fenced off from the examples that do not take it.
+    All branches run on all examples, and a mask selects the results. That alone would be wrong for
+    a branch that can raise, and in reverse mode, where a zero cotangent times an infinite
+    derivative gives NaN. In those cases `_emit_guarded` replaces the inputs of the examples that do
+    not take the branch.
     """
 
     switch: Switch
     levels: tuple[tuple[Flags, int], ...]
-    index: Type  # of one example
+    index: Type  # the type of one example's index
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -148,17 +153,17 @@ class MappedSwitch(Control):
         return [y.with_shape((*sizes, *y.shape)) for y in self.switch.branches[0].output_types]
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
-        return backend(with_own_outputs(simplified_body(self.unfolded())))
+        return backend(with_own_outputs(simplified_body(self.decomposition())))
 
-    def unfolded(self) -> Graph:
-        return _masked(self, False)
+    def decomposition(self) -> Graph:
+        return _as_select(self, False)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         return replace(self, levels=(*self.levels, (tuple(batched), size))).emit(*inputs)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = present(tangents)
-        switch, of = self.switch.pushed(wrt)
+        switch, of = self.switch.jvp_switch(wrt)
         levels = tuple(((*batched, *pick(batched, wrt)), size) for batched, size in self.levels)
         return unpick(
             MappedSwitch(switch, levels, self.index).emit(*inputs, *filter(None, tangents)), of
@@ -171,7 +176,7 @@ class MappedSwitch(Control):
         cotangents: Sequence[Tangent],
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
-        derived = vjp_graph(_masked(self, True), tuple(wanted), present(cotangents))
+        derived = vjp_graph(_as_select(self, True), tuple(wanted), present(cotangents))
         operands = [*inputs, *filter(None, cotangents)]
         return unpick(inline(derivatives_only(derived, len(outputs)), operands), wanted)
 
@@ -183,10 +188,12 @@ class MappedSwitch(Control):
 
 
 def any_of(flags: Value) -> Value:
+    """Emit whether any element of the bool tensor `flags` is true."""
     return p.gt(reduce_sum(p.cast(flags, torch.int64)), 0) if flags.ndim else flags
 
 
 def _select(mask: Value, taken: Value, other: Value) -> Value:
+    """Emit `where(mask, taken, other)`, with `mask` along the leading axes."""
     return p.where(
         broadcast_in_dim(p.to_device(mask, taken.type.device), taken.shape, range(mask.ndim)),
         taken,
@@ -195,20 +202,20 @@ def _select(mask: Value, taken: Value, other: Value) -> Value:
 
 
 @memoised
-def _masked(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
-    """The mapped switch as its branches on the whole batch, and a selection among the results."""
+def _as_select(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
+    """Return the graph that runs each branch of `op` on the whole batch and selects the results."""
     (batched, size), *outer_levels = op.levels
 
     def select(index: Value, *operands: Value) -> list[Value]:
         results: list[Value] = []
         for position, branch in enumerate(op.switch.branches):
             mask = p.eq(index, position)
-            whole = batch_graph(branch, batched[1:], size)
+            vectorized = batch_graph(branch, batched[1:], size)
             if branch.nodes and (for_reverse_mode or _may_raise(branch)):
-                own = _fenced(whole, batched[1:], mask, operands)
+                taken = _emit_guarded(vectorized, batched[1:], mask, operands)
             else:
-                own = inline(whole, operands)
-            results = [_select(mask, *pair) for pair in zip(own, results)] if position else own
+                taken = inline(vectorized, operands)
+            results = [_select(mask, *pair) for pair in zip(taken, results)] if position else taken
         return results
 
     graph = build_flat(
@@ -219,11 +226,14 @@ def _masked(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
     return graph
 
 
-def _fenced(branch: Graph, batched: Flags, mask: Value, operands: Sequence[Value]) -> list[Value]:
-    """A branch on a batch in which a copy of an example that takes it replaces all that do not.
+def _emit_guarded(
+    branch: Graph, batched: Flags, mask: Value, operands: Sequence[Value]
+) -> list[Value]:
+    """Emit a batched `branch` so that it sees only the inputs of examples that take it.
 
-    It then meets only inputs that a loop would give it. The copies' results are discarded, so they
-    add zeros to the gradients of shared operands, and those need no per-example form.
+    Each example outside `mask` is replaced by a detached copy of the first one inside it. If there
+    is none, the branch is skipped. The results of the copies are discarded, so they add zeros to
+    the gradients of unbatched operands, which therefore need not be computed per example.
     """
 
     def on_copies(mask: Value, *operands: Value) -> list[Value]:
@@ -243,13 +253,19 @@ def _fenced(branch: Graph, batched: Flags, mask: Value, operands: Sequence[Value
 
 
 def without_small_branches(graph: Graph) -> Graph:
-    """Select between the results of branches that cost less than leaving a kernel to choose."""
+    """Return `graph` with each small `Switch` that cannot raise converted to a select.
 
-    def as_selection(op: Op, inputs: Sequence[Type]) -> Graph | None:
+    This is if-conversion. Running all such branches costs less than leaving a kernel to choose one.
+    """
+
+    def if_convert(op: Op, inputs: Sequence[Type]) -> Graph | None:
         if not isinstance(op, Switch) or op.may_raise():
             return None
         branches = [without_small_branches(simplified_body(branch)) for branch in op.branches]
-        if sum(y.type.size for b in branches for n in b.nodes for y in n.outputs) > _SMALL:
+        if (
+            sum(y.type.size for b in branches for n in b.nodes for y in n.outputs)
+            > _MAX_IF_CONVERTED_ELEMENTS
+        ):
             return None
 
         def select(index: Value, *operands: Value) -> list[Value]:
@@ -261,13 +277,13 @@ def without_small_branches(graph: Graph) -> Graph:
 
         return build_flat(select, inputs)
 
-    return replace_nodes(graph, lambda node: as_selection(node.op, node.input_types))
+    return replace_nodes(graph, lambda node: if_convert(node.op, node.input_types))
 
 
-_SMALL = 100_000  # elements computed in all branches together
+_MAX_IF_CONVERTED_ELEMENTS = 100_000  # elements computed in all branches together
 
 
 def _may_raise(graph: Graph) -> bool:
-    """Whether some inputs make a flat graph raise or never end, or it has other effects."""
+    """Return whether a flat graph has effects, or some inputs make it raise or never end."""
     graph = drop_markers(graph)
     return graph.has_effects or any(node.op.may_raise(*node.input_types) for node in graph.nodes)

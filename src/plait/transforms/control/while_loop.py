@@ -1,4 +1,4 @@
-"""Loops whose number of steps depends on the data."""
+"""Loops whose trip count depends on the data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,11 +33,12 @@ from plait.transforms.simplify import build_flat
 
 @dataclass(frozen=True)
 class While(Recurrence):
-    """Steps for as long as any element of the first carry, a bool, is set. There are no slices.
+    """A loop that runs while any element of its first carry, the predicate, is true.
 
-    The second carry counts the steps, for the pullback. Once examples differ in their trip counts,
-    both have an axis for each such `vmap`, and the body is a `MappedSwitch` on the first, which
-    leaves the finished examples as they are.
+    It has no slices. The second carry counts the steps, which the VJP needs.
+
+    Under a `vmap` whose examples may differ in their trip counts, both carries get a batch axis.
+    The body is then a `MappedSwitch` on the predicate, which leaves finished examples unchanged.
     """
 
     def infer(self, *inputs: Type) -> list[Type]:
@@ -46,32 +47,33 @@ class While(Recurrence):
 
     @property
     def is_masked(self) -> bool:
+        """Whether each example has its own predicate."""
         return self.body.inputs[0].ndim > 0
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
         prepare, step = map(backend, self.hoist_invariants())
-        goes_on = torch.any if self.is_masked else bool
+        should_continue = torch.any if self.is_masked else bool
 
         def run(*inputs: Tensor) -> list[Tensor]:
             carries, _, constants = self.grouped(inputs)
             if _torch.are_values_hidden():
                 return _as_fx_while_loop(step, carries, prepare(*constants))
-            if goes_on(carries[0]):
+            if should_continue(carries[0]):
                 constants = prepare(*constants)
-                while goes_on((carries := step(*carries, *constants))[0]):
+                while should_continue((carries := step(*carries, *constants))[0]):
                     pass
             return own_copies(carries)
 
         return run
 
-    def step_if(self, holds: Value, *inputs: Value) -> Sequence[Value]:
-        """The carries after one step where `holds`, and as they are elsewhere."""
-        rest = Graph(self.body.inputs, (), self.body.inputs[: self.carries])
-        return Switch((rest, self.body)).emit(holds, *inputs)
+    def step_if(self, predicate: Value, *inputs: Value) -> Sequence[Value]:
+        """Emit the carries after one step if `predicate` is true, and unchanged if it is not."""
+        identity = Graph(self.body.inputs, (), self.body.inputs[: self.carries])
+        return Switch((identity, self.body)).emit(predicate, *inputs)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         loop = self
-        if not self.is_masked and self.reached(tuple(batched), outputs_depending_on)[0][0]:
+        if not self.is_masked and self.propagate_flags(tuple(batched), outputs_depending_on)[0][0]:
             body = build_flat(lambda *xs: self.step_if(xs[0], *xs), self.body.input_types)
             loop = replace(self, body=body)
         return Recurrence.batch_some(loop, inputs, batched, size)
@@ -94,9 +96,9 @@ class While(Recurrence):
 def _as_fx_while_loop(
     step: Runner, carries: Sequence[Tensor], constants: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The loop as PyTorch's own operator, for `make_fx` to record."""
+    """Run the loop as PyTorch's `while_loop` operator, so that `make_fx` records it."""
     return _torch.fx_while_loop(
-        lambda goes_on, *_: goes_on.any(),
+        lambda predicate, *_: predicate.any(),
         lambda *inputs: tuple(own_copies(step(*inputs))),
         tuple(own_copies(carries)),
         tuple(constants),
@@ -105,17 +107,18 @@ def _as_fx_while_loop(
 
 @dataclass(frozen=True)
 class Replay(Control):
-    """`loop` as a scan, after some `passes`. Its first input is the trip count, of type `steps`.
+    """Reruns `loop` as a scan, transformed by `passes`. It gives a `While` its reverse mode.
 
-    Reverse mode keeps each step's carries, so it needs a length, and graphs have fixed shapes. This
-    op therefore stands for one graph for each length, and chooses when it runs. Transforming it
-    only notes one more pass to apply to them all, which gives every order and nesting.
+    Reverse mode stores each step's carries, and graphs have static shapes, so it needs a trip count
+    that is known only at run time. The first input is that count, of type `steps`. When the op
+    runs, it builds and caches a scan that is long enough, and applies `passes` to it. Transforming
+    the op only appends to `passes`, which supports derivatives of every order and any nesting.
     """
 
     loop: While = field(repr=False)
     steps: Type = field(repr=False)
-    sample: Graph = field(compare=False)  # the graph for two steps. All have its types.
-    # Each is a function of a graph, and then its other arguments.
+    sample: Graph = field(compare=False)  # the graph of length 2. All lengths have its types.
+    # Each is `(graph_pass, *arguments)`, and is applied as `graph_pass(graph, *arguments)`.
     passes: tuple[tuple[Any, ...], ...] = field(default=(), repr=False)
 
     @property
@@ -124,7 +127,7 @@ class Replay(Control):
 
     @property
     def has_effects(self) -> bool:
-        return False  # the loop itself has had them
+        return False  # the primal loop has already run them
 
     @property
     def modes_agree(self) -> bool:
@@ -134,6 +137,7 @@ class Replay(Control):
         return self.sample.output_types
 
     def then(self, graph_pass: Callable[..., Graph], *arguments: Any) -> "Replay":
+        """Return this op with `graph_pass(graph, *arguments)` appended to its passes."""
         sample = graph_pass(self.sample, *arguments)
         return replace(self, sample=sample, passes=(*self.passes, (graph_pass, *arguments)))
 
@@ -159,8 +163,8 @@ class Replay(Control):
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         wrt = present(tangents)
         of = outputs_with_tangent(self.sample, wrt)
-        pushed = self.then(jvp_graph, wrt, of).then(derivatives_only, len(of))
-        return unpick(pushed.emit(*inputs, *filter(None, tangents)), of)
+        jvp_op = self.then(jvp_graph, wrt, of).then(derivatives_only, len(of))
+        return unpick(jvp_op.emit(*inputs, *filter(None, tangents)), of)
 
     def vjp(
         self,
@@ -170,8 +174,8 @@ class Replay(Control):
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
         of = present(cotangents)
-        pulled = self.then(vjp_graph, tuple(wanted), of).then(derivatives_only, len(of))
-        return unpick(pulled.emit(*inputs, *filter(None, cotangents)), wanted)
+        vjp_op = self.then(vjp_graph, tuple(wanted), of).then(derivatives_only, len(of))
+        return unpick(vjp_op.emit(*inputs, *filter(None, cotangents)), wanted)
 
     def trimmed(self, needed: Flags) -> Trimmed:
         smaller = self if all(needed) else self.then(trim, needed)
@@ -179,14 +183,20 @@ class Replay(Control):
 
 
 def _rounded_up(steps: int) -> int:
-    """The next of 0, 1, 2, 3, 4, 6, 8, 12, ...: few graphs, and at most a third of idle steps."""
+    """Round a trip count up to one of 0, 1, 2, 3, 4, 6, 8, 12, ...
+
+    Few graphs are then built, and at most a third of the steps are padding.
+    """
     unit = 1 << max(steps.bit_length() - 2, 0)
     return -(-steps // unit) * unit
 
 
 @memoised
 def _as_scan(loop: While, steps: Type, length: int) -> Graph:
-    """`loop` as a function of its trip count, at most `length`, and of its own inputs."""
+    """Return `loop` as a scan of `length` steps, with the inputs `(trip count, *loop inputs)`.
+
+    The trip count must be at most `length`. Steps past it leave the carries unchanged.
+    """
     count = loop.carries
     carries, _, constants = loop.grouped(loop.body.input_types)
 
@@ -195,7 +205,7 @@ def _as_scan(loop: While, steps: Type, length: int) -> Graph:
         return loop.step_if(p.lt(position, steps), *values[:count], *values[count + 2 :])
 
     def scan(steps: Value, *inputs: Value) -> Sequence[Value]:
-        if loop.is_masked:  # idle steps change nothing as it is
+        if loop.is_masked:  # the body already leaves finished examples unchanged
             return Scan(loop.body, count, 0, length).with_history().emit(*inputs)[:count]
         body = build_flat(step, [*carries, steps.type, steps.type, *constants])
         operands = [*inputs[:count], Iota(length, steps.type.device)(), steps, *inputs[count:]]

@@ -1,4 +1,4 @@
-"""The forward Laplacian, and the rewrite that finds one in the trace of a Hessian."""
+"""The forward Laplacian, and the rewrite that substitutes it for the trace of a Hessian."""
 
 from plait.transforms.laplacian.operator import Laplacian
 

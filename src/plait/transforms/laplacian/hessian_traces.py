@@ -1,7 +1,7 @@
-"""Turning a Hessian of which only the trace is read into a forward Laplacian.
+"""The rewrite that replaces a Hessian by a forward Laplacian if only its trace is used.
 
-The readers are left as they are. They get a matrix that has the right trace and takes no memory,
-the Laplacian divided by `n` at every position, and the usual rewrites fold them away.
+The Hessian's users are not changed. They get a broadcast matrix with `laplacian / n` at every
+position, which has the same trace and takes no memory. The peephole rewrites then fold them away.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,10 @@ from plait.transforms.simplify import Call, Composite, GraphPass, Simplifier, si
 
 
 class UserJacobian(Jacobian):
-    """A Jacobian that the user's program takes. Around another one, it may be a Hessian."""
+    """A `Jacobian` that the user's program asks for.
+
+    If its body holds another one it may be a Hessian, so it requests the `with_laplacians` pass.
+    """
 
     @property
     def name(self) -> str:
@@ -56,12 +59,15 @@ def jacobian_graph(
 
 @dataclass(frozen=True)
 class Mapped(Composite):
-    """`batch_graph`, put off until it is known what reads the Hessians in `body`."""
+    """A deferred `batch_graph` of `body`.
+
+    It stays unexpanded until `with_laplacians` has seen the users of the Hessians in `body`.
+    """
 
     body: Graph
     batched: Flags
     size: int
-    shared: Flags
+    unbatched_outputs: Flags
     chunk: int | None
 
     @property
@@ -73,33 +79,38 @@ class Mapped(Composite):
         return (with_laplacians,)
 
     def infer(self, *inputs: Type) -> list[Type]:
-        return stacked(self.body.output_types, [not flag for flag in self.shared], self.size)
+        return stacked(
+            self.body.output_types, [not flag for flag in self.unbatched_outputs], self.size
+        )
 
     def expand(self, *inputs: Value) -> list[Value]:
-        graph = batch_graph(self.body, self.batched, self.size, self.shared, self.chunk)
+        graph = batch_graph(self.body, self.batched, self.size, self.unbatched_outputs, self.chunk)
         return inline(graph, inputs)
 
 
 @memoised
 def deferred_batch_graph(
-    graph: Graph, batched: Flags, size: int, shared: Flags, chunk: int | None
+    graph: Graph, batched: Flags, size: int, unbatched_outputs: Flags, chunk: int | None
 ) -> Graph:
-    """Like `batch_graph`, but a Hessian's trace can still be found when it is taken outside."""
+    """Like `batch_graph`, but a graph that may hold a Hessian is wrapped in a `Mapped` op.
+
+    A trace that is taken outside the `vmap` can then still be detected.
+    """
     if _depth(graph) < 2:
-        return batch_graph(graph, batched, size, shared, chunk)
+        return batch_graph(graph, batched, size, unbatched_outputs, chunk)
     with Builder() as builder:
         inputs = map(builder.input, stacked(graph.input_types, batched, size))
-        return builder.finish(Mapped(graph, batched, size, shared, chunk).emit(*inputs))
+        return builder.finish(Mapped(graph, batched, size, unbatched_outputs, chunk).emit(*inputs))
 
 
 def _depth(graph: Graph) -> int:
-    """How deeply Jacobians are nested."""
+    """Return the nesting depth of the Jacobians in `graph`."""
     ops = [node.op for node in graph.nodes if isinstance(node.op, Call | Mapped | Jacobian)]
     return max((_depth(op.body) + isinstance(op, Jacobian) for op in ops), default=0)
 
 
-class _Opening(Simplifier):
-    """Simplifies all but the Jacobians, which stay whole."""
+class _KeepJacobians(Simplifier):
+    """A simplifier that leaves `Jacobian` and `Mapped` ops unexpanded."""
 
     def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         if isinstance(op, Jacobian | Mapped):
@@ -107,60 +118,66 @@ class _Opening(Simplifier):
         return super()._emit_new(op, inputs)
 
 
-def _opened(graph: Graph) -> Graph:
-    return rebuilt(graph, _Opening())
+def _simplify_around_jacobians(graph: Graph) -> Graph:
+    return rebuilt(graph, _KeepJacobians())
 
 
-# The directions that a trace may cover: all, or all but a time at either end.
+# The parts of the diagonal that a trace may cover: all of it, or all but the first or the last
+# element, which is how a spatial Laplacian leaves out the time coordinate.
 _WINDOWS = (slice(None), slice(1, None), slice(None, -1))
 
 
 @dataclass(frozen=True)
 class _Hessian:
-    """Result `at` of a node is a stack of Hessians of `size` rows.
+    """A candidate for the rewrite: result `at` of a node is a stack of Hessians with `size` rows.
 
-    Those of `stand_in` have the same sums along the part `window` of the diagonal.
+    `replacement` is an op whose matrices have the same sums over the slice `window` of the
+    diagonal.
     """
 
     at: int
     size: int
     window: slice
-    stand_in: Op
+    replacement: Op
 
 
 def with_laplacians(graph: Graph) -> Graph:
     """Replace each Hessian of which `graph` reads only the trace by a forward Laplacian."""
-    opened = _opened(graph)
+    simplified = _simplify_around_jacobians(graph)
 
     def cheapest(node: Node) -> Node:
         for found in _hessians(node.op):
-            if reads_only_trace(opened, node.outputs[found.at], found.size, found.window):
-                return node._replace(op=found.stand_in)
+            if reads_only_trace(simplified, node.outputs[found.at], found.size, found.window):
+                return node._replace(op=found.replacement)
         return node
 
-    return Graph(opened.inputs, map(cheapest, opened.nodes), opened.outputs)
+    return Graph(simplified.inputs, map(cheapest, simplified.nodes), simplified.outputs)
 
 
 def _hessians(op: Op) -> Iterator[_Hessian]:
+    """Yield a candidate for each Hessian that `op` returns and each of the `_WINDOWS`."""
     if isinstance(op, Mapped):
         yield from _mapped_hessians(op)
-    elif isinstance(op, Jacobian) and _is_plain(op) and _depth(op.body):
-        body = _opened(op.body)
+    elif isinstance(op, Jacobian) and _is_single_block(op) and _depth(op.body):
+        body = _simplify_around_jacobians(op.body)
         if gradient := _inner_gradient(body, op):
             size = pick(body.input_types, op.wrt)[0].size
             shape = op.infer(*body.input_types)[-1].shape
             for window in _WINDOWS:
-                stand_in = _with_trace(body, gradient, range(size)[window], shape)
-                yield _Hessian(len(body.outputs), size, window, Call(stand_in))
+                replacement = _with_trace(body, gradient, range(size)[window], shape)
+                yield _Hessian(len(body.outputs), size, window, Call(replacement))
 
 
 def _inner_gradient(body: Graph, outer: Jacobian) -> Node | None:
-    """The Jacobian that `outer` differentiates again, in the same variable and no other."""
-    (x,), (slope,) = pick(body.inputs, outer.wrt), pick(body.outputs, outer.of)
+    """Return the inner `Jacobian` node if `outer` of it is a Hessian, and otherwise None.
+
+    Both must differentiate with respect to the same variable, and forward mode must be valid.
+    """
+    (x,), (first_derivative,) = pick(body.inputs, outer.wrt), pick(body.outputs, outer.of)
     producers = {y: node for node in body.nodes for y in node.outputs}
-    slope = _origin(slope, producers, not outer.reverse)
-    node = producers.get(slope)
-    if node is None or not _is_plain(node.op) or slope is not node.outputs[-1]:
+    first_derivative = _origin(first_derivative, producers, not outer.reverse)
+    node = producers.get(first_derivative)
+    if node is None or not _is_single_block(node.op) or first_derivative is not node.outputs[-1]:
         return None
     inner, varying = node.op, dependents(body, outer.wrt)
     is_second_derivative = (
@@ -174,19 +191,22 @@ def _inner_gradient(body: Graph, outer: Jacobian) -> Node | None:
 
 
 def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Graph:
-    """`body`, then matrices of `shape` whose diagonals have the Hessians' sums over `window`."""
+    """Return `body` with one more output, which replaces the Hessians.
+
+    It has `shape`, and its matrices have the same sums over `window` of the diagonal.
+    """
     inner = gradient.op
     (x,) = pick(gradient.inputs, inner.wrt)
     with Builder() as builder:
-        if len(window) == x.type.size:  # the gradient then comes free
+        if len(window) == x.type.size:  # the Laplacian op then returns the gradient too
             trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*gradient.inputs)[-1]
             builder.nodes[0] = builder.nodes[0]._replace(outputs=(*gradient.outputs, trace))
         else:
             builder.nodes.append(gradient)
-            step = zeros(x.type.with_shape([len(window)]))
+            offset = zeros(x.type.with_shape([len(window)]))
             wrt = (False,) * len(inner.wrt) + (True,)
-            laplacian = Laplacian(_displaced(inner, window), wrt, inner.of)
-            trace = laplacian.emit(*gradient.inputs, step)[-1]
+            laplacian = Laplacian(_with_offset(inner, window), wrt, inner.of)
+            trace = laplacian.emit(*gradient.inputs, offset)[-1]
         square = (*trace.shape, x.type.size, x.type.size)
         matrices = reshape(
             broadcast_new_dims(trace / len(window), square, (trace.ndim, trace.ndim + 1)), shape
@@ -195,22 +215,28 @@ def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Gra
     return Graph(body.inputs, nodes, [*body.outputs, matrices])
 
 
-def _displaced(jacobian: Jacobian, window: range) -> Graph:
-    """Its body with one more input, which is added to the `window` of the flattened variable."""
+def _with_offset(jacobian: Jacobian, window: range) -> Graph:
+    """Return the Jacobian's body with one more input, an offset to its variable.
+
+    The offset is added to the elements `window` of the flattened variable.
+    """
     types, at = jacobian.body.input_types, jacobian.wrt.index(True)
 
     def apply(*values: Value) -> list[Value]:
-        *inputs, step = values
-        step = Pad(0, window.start, window.stop, 1, types[at].size)(step)
-        inputs[at] += reshape(step, types[at].shape)
+        *inputs, offset = values
+        offset = Pad(0, window.start, window.stop, 1, types[at].size)(offset)
+        inputs[at] += reshape(offset, types[at].shape)
         return inline(jacobian.body, inputs)
 
     return build_graph(apply, [*types, types[at].with_shape([len(window)])])
 
 
 def _mapped_hessians(op: Mapped) -> Iterator[_Hessian]:
-    """The Hessians that the body does nothing with but return."""
-    body = _opened(op.body)
+    """Yield the candidates among the outputs of a `Mapped` op.
+
+    Any other use of such a Hessian in the body must itself read only the trace.
+    """
+    body = _simplify_around_jacobians(op.body)
     producers = {y: node for node in body.nodes for y in node.outputs}
     for at, y in enumerate(body.outputs):
         origin = _origin(y, producers)
@@ -220,18 +246,22 @@ def _mapped_hessians(op: Mapped) -> Iterator[_Hessian]:
         for found in _hessians(node.op):
             is_returned = node.outputs[found.at] is origin
             if is_returned and reads_only_trace(others, origin, found.size, found.window):
-                nodes = [n._replace(op=found.stand_in) if n is node else n for n in body.nodes]
-                stand_in = replace(op, body=Graph(body.inputs, nodes, body.outputs))
-                yield replace(found, at=at, stand_in=stand_in)
+                nodes = [n._replace(op=found.replacement) if n is node else n for n in body.nodes]
+                replacement = replace(op, body=Graph(body.inputs, nodes, body.outputs))
+                yield replace(found, at=at, replacement=replacement)
 
 
-def _is_plain(op: Op) -> bool:
-    """Whether `op` is one block, with no bound on its memory."""
+def _is_single_block(op: Op) -> bool:
+    """Return whether `op` is a `Jacobian` with one block and no `chunk`."""
     return isinstance(op, Jacobian) and sum(op.wrt) == sum(op.of) == 1 and op.chunk is None
 
 
 def _origin(value: Value, producers: dict[Value, Node], is_forward: bool = False) -> Value:
-    """The first value that has the same elements in the same order, and the same derivative."""
+    """Return the value that `value` is a reshape or a copy of, or else `value` itself.
+
+    It has the same elements in the same order, and the same derivative. With `is_forward`, the
+    search also looks through `NoGrad`, which does not stop forward mode.
+    """
     while node := producers.get(value):
         op = node.op
         is_view = isinstance(op, Broadcast) and not op.repeats and sorted(op.dims) == [*op.dims]

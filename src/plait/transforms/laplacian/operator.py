@@ -1,4 +1,4 @@
-"""The Laplacian as a node of a traced graph."""
+"""The composite op for a Laplacian, which chooses the algorithm when it is expanded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,11 @@ from plait.transforms.simplify import Composite, build_flat, simplify
 
 @dataclass(frozen=True)
 class Laplacian(Composite):
-    """What `Jacobian` gives in forward mode, then a Laplacian for each output in `of`."""
+    """Returns the results of a forward-mode `Jacobian`, then the Laplacian of each `of` output.
+
+    It expands to the forward Laplacian, or with `chunk` to a loop over the input elements. Where
+    forward mode could disagree with autograd, it takes the trace of a reverse-mode Hessian.
+    """
 
     body: Graph
     wrt: Flags
@@ -42,9 +46,9 @@ class Laplacian(Composite):
         chosen = [prune(body, [y], effects=False) for y in pick(body.outputs, self.of)]
         if node := next(filter(None, (find_mode_mismatch(y, self.wrt) for y in chosen)), None):
             _warn_of_hessian(node.op, node.source)
-            found = [self._in_reverse(graph, inputs) for graph in chosen]
+            found = [self._by_reverse_mode(graph, inputs) for graph in chosen]
         elif self.chunk is not None and masked_roots(body, self.wrt):
-            found = [self._in_reverse(graph, inputs) for graph in chosen]
+            found = [self._by_reverse_mode(graph, inputs) for graph in chosen]
         elif self.chunk is not None:
             found = [self._in_chunks(graph, inputs, self.chunk) for graph in chosen]
         else:
@@ -54,18 +58,19 @@ class Laplacian(Composite):
         return inline(body, inputs) + blocks + [parts[-1] for parts in found]
 
     def _leaves(self) -> list[Flags]:
-        places = range(len(self.wrt))
-        return [tuple(i == leaf for i in places) for leaf in pick(places, self.wrt)]
+        """Return one set of input flags for each `wrt` input, with only that input flagged."""
+        positions = range(len(self.wrt))
+        return [tuple(i == leaf for i in positions) for leaf in pick(positions, self.wrt)]
 
-    def _in_reverse(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        """One output's blocks and Laplacian, from its Hessian as autograd would find it."""
+    def _by_reverse_mode(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """Emit one output's Jacobian blocks and Laplacian from its reverse-mode Hessian."""
         (y,) = graph.output_types
         if y.dtype.is_complex:
             parts = [
                 build_flat(lambda *xs, part=part: map(part, inline(graph, xs)), graph.input_types)
                 for part in (real, imag_part)
             ]
-            return list(map(make_complex, *[self._in_reverse(part, inputs) for part in parts]))
+            return list(map(make_complex, *[self._by_reverse_mode(part, inputs) for part in parts]))
         blocks, traces = [], []
         for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
             first = build_graph(Jacobian(graph, leaf, (True,), True).emit, graph.input_types)
@@ -76,12 +81,14 @@ class Laplacian(Composite):
         return [*blocks, or_zeros(add_all(traces), y)]
 
     def _in_chunks(self, graph: Graph, inputs: Sequence[Value], chunk: int) -> list[Value]:
-        """One output's blocks and Laplacian, from a loop over the directions."""
+        """Emit one output's Jacobian blocks and Laplacian by a loop over the input elements."""
         sums: list[Value] = []
         for leaf, x in zip(self._leaves(), pick(inputs, self.wrt)):
             if size := x.type.size:
                 batched = (False,) * len(inputs) + (True,)
-                loop = Loop(_along_one_axis(graph, leaf), batched, (True,), size, min(chunk, size))
+                loop = Loop(
+                    _second_derivative_graph(graph, leaf), batched, (True,), size, min(chunk, size)
+                )
                 sums += loop.emit(*inputs, Iota(size, x.type.device)())
         _, *blocks = Jacobian(graph, self.wrt, (True,), False, chunk).emit(*inputs)
         return [*blocks, or_zeros(add_all(sums), graph.output_types[0])]
@@ -95,13 +102,13 @@ def _warn_of_hessian(op: Op, source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-def _along_one_axis(graph: Graph, leaf: Flags) -> Graph:
-    """`(*inputs, i) ->` the output's second derivative in element `i` of the leaf."""
+def _second_derivative_graph(graph: Graph, leaf: Flags) -> Graph:
+    """Return the graph from `(*inputs, i)` to the second derivative in element `i` of `leaf`."""
     (seed,) = pick(graph.input_types, leaf)
-    twice = jvp_graph(jvp_graph(graph, leaf, (True,)), (*leaf, False), (False, True))
+    second_jvp = jvp_graph(jvp_graph(graph, leaf, (True,)), (*leaf, False), (False, True))
 
     def apply(*values: Value) -> list[Value]:
         unit = unit_vector(seed, values[-1])
-        return inline(prune(twice, twice.outputs[-1:]), [*values[:-1], unit, unit])
+        return inline(prune(second_jvp, second_jvp.outputs[-1:]), [*values[:-1], unit, unit])
 
     return build_flat(apply, [*graph.input_types, Type((), torch.int64, seed.device)])

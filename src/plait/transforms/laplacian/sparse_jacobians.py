@@ -1,8 +1,9 @@
-"""Sparse Jacobians, as sums of terms that leave out their Kronecker deltas.
+"""Sparse Jacobians, as sums of terms whose Kronecker deltas are not stored.
 
-The input's axes are called directions. If `h[i, c]` depends only on `x[i, :]`, then its Jacobian is
-`δ(n, i) core[k, i, c]`: the direction `n` is *tied* to the axis `i`, and takes no memory. A
-feature of the pair `(i, j)` has two such terms, one tied to each particle.
+If `h[i, c]` depends only on `x[i, :]`, its Jacobian with respect to `x[n, k]` is
+`δ(n, i) data[k, i, c]`. The input axis `n` has a *delta* with the value's axis `i`, and takes no
+memory. The input axis `k` is *dense*. A feature of the particle pair `(i, j)` has two such terms,
+one with `δ(n, i)` and one with `δ(n, j)`.
 """
 
 import itertools
@@ -18,105 +19,120 @@ from plait.ops.pointwise import add_all, eq, keep_where
 from plait.ops.slicing import Pad, narrow, resized
 from plait.transforms.rewrites.matching import is_zero, unbroadcast
 
-# Beside a dense term with this few rows, a sparse one costs more to carry than to add in.
-_MOST_ABSORBED_ROWS = 12
-# The square of the number of terms bounds the size of the graph.
-_MOST_TIES = 16
+# If a term is dense along an input axis of at most this length, it is cheaper to add a sparse term
+# into it than to propagate both.
+_MAX_ABSORBED_ROWS = 12
+# An input axis with this many distinct deltas is made dense, because the size of the graph grows
+# with the square of the number of terms.
+_MAX_DELTAS = 16
 
 
-class Tie(NamedTuple):
-    """Position `i` of `axis` depends only on position `i + offset` of the direction."""
+class Delta(NamedTuple):
+    """A Kronecker delta between an input axis and the value's `axis`.
+
+    Position `i` of `axis` depends only on position `i + offset` of the input axis.
+    """
 
     axis: int
     offset: int = 0
 
 
 @dataclass(frozen=True)
-class Term:
-    """A part of a value's Jacobian with respect to the input `leaf`, whose shape is `lengths`.
+class JacobianTerm:
+    """One term of a value's Jacobian with respect to input number `leaf`, of shape `input_shape`.
 
-    The axes of `core` are the free directions in order, then the value's own. It is zero wherever
-    a tie points past the input's ends.
+    `deltas` has an entry for each input axis, which is None for a dense one. The axes of `data` are
+    the dense input axes in order, then the value's axes. `data` is zero wherever a delta's offset
+    points outside the input.
     """
 
     leaf: int
-    lengths: Shape
-    ties: tuple[Tie | None, ...]
-    core: Value
+    input_shape: Shape
+    deltas: tuple[Delta | None, ...]
+    data: Value
 
     @property
-    def free(self) -> list[int]:
-        return [direction for direction, tie in enumerate(self.ties) if tie is None]
+    def dense_axes(self) -> list[int]:
+        return [input_axis for input_axis, delta in enumerate(self.deltas) if delta is None]
 
-    def place(self, direction: int) -> int:
-        """The axis of `core` that `direction` has, or would have if it were free."""
-        return self.ties[:direction].count(None)
+    def data_axis(self, input_axis: int) -> int:
+        """Return the axis of `data` that `input_axis` has, or would have if it were dense."""
+        return self.deltas[:input_axis].count(None)
 
-    def with_free(self, direction: int, core: Value) -> "Term":
-        """This term with no tie on `direction`. `core` has an axis for it, not yet offset."""
-        tie = self.ties[direction]
-        assert tie is not None
-        core = _shift(core, self.place(direction), tie.offset, self.lengths[direction])
-        ties = tuple(None if i == direction else tie for i, tie in enumerate(self.ties))
-        return replace(self, ties=ties, core=core)
+    def without_delta(self, input_axis: int, data: Value) -> "JacobianTerm":
+        """Return this term with new `data`, and with no delta on `input_axis`.
 
-    def untied(self, directions: Iterable[int]) -> "Term":
-        """The same term, with the deltas of `directions` written out."""
+        `data` must have an axis for `input_axis`. The delta's offset is applied to it here.
+        """
+        delta = self.deltas[input_axis]
+        assert delta is not None
+        data = _shift(data, self.data_axis(input_axis), delta.offset, self.input_shape[input_axis])
+        deltas = tuple(None if i == input_axis else delta for i, delta in enumerate(self.deltas))
+        return replace(self, deltas=deltas, data=data)
+
+    def densified(self, input_axes: Iterable[int]) -> "JacobianTerm":
+        """Return the same term with the deltas of `input_axes` materialized."""
         term = self
-        for direction in directions:
-            if (tie := term.ties[direction]) is not None:
-                axis = len(term.free) + tie.axis
-                core = move_axis(Embed()(move_axis(term.core, axis, -1)), -1, axis)
-                term = term.with_free(direction, move_axis(core, -1, term.place(direction)))
+        for input_axis in input_axes:
+            if (delta := term.deltas[input_axis]) is not None:
+                axis = len(term.dense_axes) + delta.axis
+                data = move_axis(Embed()(move_axis(term.data, axis, -1)), -1, axis)
+                term = term.without_delta(
+                    input_axis, move_axis(data, -1, term.data_axis(input_axis))
+                )
         return term
 
-    def dense(self) -> "Term":
-        return self.untied(range(len(self.ties)))
+    def dense(self) -> "JacobianTerm":
+        return self.densified(range(len(self.deltas)))
 
 
 def _shift(x: Value, dim: int, offset: int, length: int) -> Value:
-    """`x` with position `i` of `dim` moved to `i + offset`, cut or padded to `length`."""
+    """Emit `x` with position `i` of `dim` moved to `i + offset`, and cut or padded to `length`."""
     start, stop = max(offset, 0), min(x.shape[dim] + offset, length)
     if start >= stop:
         return zeros(resized(x.type, dim, length))
     return Pad(dim, start, stop, 1, length)(narrow(x, dim, start - offset, stop - start))
 
 
-def gathered(terms: Iterable[Term]) -> list[Term]:
-    """The same sum, with terms added together wherever that saves work."""
+def combine_terms(terms: Iterable[JacobianTerm]) -> list[JacobianTerm]:
+    """Return the same sum with fewer terms, by adding terms wherever that saves work."""
     terms = _like_terms_added(terms)
-    terms = _like_terms_added(term.untied(_crowded(term, terms)) for term in terms)
-    return _like_terms_added(term.untied(_absorbed(term, terms)) for term in terms)
+    terms = _like_terms_added(term.densified(_axes_with_many_deltas(term, terms)) for term in terms)
+    return _like_terms_added(term.densified(_axes_to_absorb(term, terms)) for term in terms)
 
 
-def _like_terms_added(terms: Iterable[Term]) -> list[Term]:
-    found: dict[Any, Term] = {}
+def _like_terms_added(terms: Iterable[JacobianTerm]) -> list[JacobianTerm]:
+    """Add up the terms that have the same leaf and deltas, and drop those that are zero."""
+    found: dict[Any, JacobianTerm] = {}
     for term in terms:
-        if (like := found.get((term.leaf, term.ties))) is not None:
-            term = replace(term, core=like.core + term.core)
-        if not is_zero(term.core):
-            found[term.leaf, term.ties] = term
+        if (like := found.get((term.leaf, term.deltas))) is not None:
+            term = replace(term, data=like.data + term.data)
+        if not is_zero(term.data):
+            found[term.leaf, term.deltas] = term
     return list(found.values())
 
 
-def _crowded(term: Term, terms: list[Term]) -> list[int]:
-    """The directions that are tied in so many ways that a dense axis would be no larger."""
-    columns = zip(*[other.ties for other in terms if other.leaf == term.leaf])
+def _axes_with_many_deltas(term: JacobianTerm, terms: list[JacobianTerm]) -> list[int]:
+    """Return the input axes with so many distinct deltas that a dense axis is no larger.
+
+    Axes that reach `_MAX_DELTAS` are included too.
+    """
+    columns = zip(*[other.deltas for other in terms if other.leaf == term.leaf])
     counts = [len(set(column) - {None}) for column in columns]
-    return [i for i, count in enumerate(counts) if count >= min(term.lengths[i], _MOST_TIES)]
+    return [i for i, count in enumerate(counts) if count >= min(term.input_shape[i], _MAX_DELTAS)]
 
 
-def _absorbed(term: Term, terms: list[Term]) -> list[int]:
-    """The directions to untie so that `term` joins a denser one, if there is a small one."""
-    for other in sorted(terms, key=lambda other: -len(other.free)):
+def _axes_to_absorb(term: JacobianTerm, terms: list[JacobianTerm]) -> list[int]:
+    """Return the input axes to densify so that `term` can be added to a small, denser term."""
+    for other in sorted(terms, key=lambda other: -len(other.dense_axes)):
         if other.leaf != term.leaf:
             continue
-        differing = [i for i, tie in enumerate(term.ties) if tie != other.ties[i]]
-        stored = unbroadcast(other.core)[1]
+        differing = [i for i, delta in enumerate(term.deltas) if delta != other.deltas[i]]
+        stored = unbroadcast(other.data)[1]
         if all(
-            other.ties[i] is None
-            and other.place(i) in stored
-            and term.lengths[i] <= _MOST_ABSORBED_ROWS
+            other.deltas[i] is None
+            and other.data_axis(i) in stored
+            and term.input_shape[i] <= _MAX_ABSORBED_ROWS
             for i in differing
         ):
             return differing
@@ -124,28 +140,45 @@ def _absorbed(term: Term, terms: list[Term]) -> list[int]:
 
 
 def contract_term(
-    term: Term, labels: Sequence[int], other: Value, other_labels: Sequence[int], result: Any
-) -> Term:
-    """`einsum(term, other)`. A sum along a tied axis adds nothing up: it frees the direction."""
-    freed = {
-        i: labels[tie.axis]
-        for i, tie in enumerate(term.ties)
-        if tie is not None and labels[tie.axis] not in result
+    term: JacobianTerm,
+    labels: Sequence[int],
+    other: Value,
+    other_labels: Sequence[int],
+    result: Any,
+) -> JacobianTerm:
+    """Return the term of the einsum `labels, other_labels -> result` of a value and `other`.
+
+    `term` belongs to that value, and `other` is held constant. Contracting an axis that has a delta
+    needs no sum: that axis of `data` becomes the dense input axis.
+    """
+    densified_labels = {
+        i: labels[delta.axis]
+        for i, delta in enumerate(term.deltas)
+        if delta is not None and labels[delta.axis] not in result
     }
-    own = [~i for i in term.free]
-    leading = [freed.get(i, ~i) for i in sorted([*term.free, *freed])]
-    core = _einsum(term.core, [*own, *labels], other, other_labels, [*leading, *result])
-    for direction in freed:
-        term = term.with_free(direction, core)
-        core = term.core
-    ties = [tie and Tie(result.index(labels[tie.axis]), tie.offset) for tie in term.ties]
-    return replace(term, ties=tuple(ties), core=core)
+    dense_labels = [~i for i in term.dense_axes]
+    leading = [densified_labels.get(i, ~i) for i in sorted([*term.dense_axes, *densified_labels])]
+    data = _einsum(term.data, [*dense_labels, *labels], other, other_labels, [*leading, *result])
+    for input_axis in densified_labels:
+        term = term.without_delta(input_axis, data)
+        data = term.data
+    deltas = [
+        delta and Delta(result.index(labels[delta.axis]), delta.offset) for delta in term.deltas
+    ]
+    return replace(term, deltas=tuple(deltas), data=data)
 
 
 def inner(
-    a: list[Term], left: Sequence[int], b: list[Term], right: Sequence[int], result: Sequence[int]
+    a: list[JacobianTerm],
+    left: Sequence[int],
+    b: list[JacobianTerm],
+    right: Sequence[int],
+    result: Sequence[int],
 ) -> Value | None:
-    """`einsum` of two Jacobians, summed over the directions as well. Labels are not negative."""
+    """Emit the einsum `left, right -> result` of two Jacobians, also summed over the input axes.
+
+    Returns None if it is zero. Labels must not be negative, since `~i` labels input axis `i`.
+    """
     if a is not b or list(left) != list(right):
         return add_all(_inner(s, left, t, right, result) for s in a for t in b)
     mixed = add_all(_inner(s, left, t, right, result) for s, t in itertools.combinations(a, 2))
@@ -153,12 +186,19 @@ def inner(
 
 
 def _inner(
-    a: Term, left: Sequence[int], b: Term, right: Sequence[int], result: Sequence[int]
+    a: JacobianTerm,
+    left: Sequence[int],
+    b: JacobianTerm,
+    right: Sequence[int],
+    result: Sequence[int],
 ) -> Value | None:
+    """Like `inner`, for one pair of terms."""
     if a.leaf != b.leaf:
         return None
-    meetings = []  # pairs of labels, and how far apart their positions must be
-    for direction, (s, t) in enumerate(zip(a.ties, b.ties)):
+    # Two deltas on one input axis give a constraint `(first, second, gap)`: the position along the
+    # label `second` must be that along `first` plus `gap`.
+    constraints = []
+    for input_axis, (s, t) in enumerate(zip(a.deltas, b.deltas)):
         if s is None or t is None:
             continue
         first, second = left[s.axis], right[t.axis]
@@ -166,39 +206,46 @@ def _inner(
             if s.offset != t.offset:
                 return None
         elif any(first in side and second in side for side in (result, left, right)):
-            meetings.append((first, second, s.offset - t.offset))
+            constraints.append((first, second, s.offset - t.offset))
         else:
-            b = b.untied([direction])
-    late = [meeting for meeting in meetings if {*meeting[:2]} <= {*result}]
-    x, left_labels = _facing(a, left, b, right)
-    y, right_labels = _facing(b, right, a, left)
-    for meeting in meetings:
-        if meeting not in late and {*meeting[:2]} <= {*left}:
-            x = _masked(x, left_labels, *meeting)
-        elif meeting not in late:
-            y = _masked(y, right_labels, *meeting)
+            b = b.densified([input_axis])
+    on_result = [constraint for constraint in constraints if {*constraint[:2]} <= {*result}]
+    x, left_labels = _aligned_with(a, left, b, right)
+    y, right_labels = _aligned_with(b, right, a, left)
+    for constraint in constraints:
+        if constraint not in on_result and {*constraint[:2]} <= {*left}:
+            x = _keep_diagonal(x, left_labels, *constraint)
+        elif constraint not in on_result:
+            y = _keep_diagonal(y, right_labels, *constraint)
     summed = _einsum(x, left_labels, y, right_labels, result)
-    for meeting in late:
-        summed = _masked(summed, result, *meeting)
+    for constraint in on_result:
+        summed = _keep_diagonal(summed, result, *constraint)
     return summed
 
 
-def _facing(
-    term: Term, labels: Sequence[int], other: Term, other_labels: Sequence[int]
+def _aligned_with(
+    term: JacobianTerm, labels: Sequence[int], other: JacobianTerm, other_labels: Sequence[int]
 ) -> tuple[Value, list[int]]:
-    """The core with its labels. A direction that `other` ties takes the label of that axis."""
-    core, leading = term.core, []
-    for dim, direction in enumerate(term.free):
-        if (tie := other.ties[direction]) is None:
-            leading.append(~direction)
+    """Return the term's data and its einsum labels, for a product with `other`.
+
+    A dense input axis on which `other` has a delta is shifted by that delta's offset, and takes the
+    label of that delta's axis.
+    """
+    data, leading = term.data, []
+    for dim, input_axis in enumerate(term.dense_axes):
+        if (delta := other.deltas[input_axis]) is None:
+            leading.append(~input_axis)
         else:
-            core = _shift(core, dim, -tie.offset, other.core.shape[len(other.free) + tie.axis])
-            leading.append(other_labels[tie.axis])
-    return core, [*leading, *labels]
+            data = _shift(
+                data, dim, -delta.offset, other.data.shape[len(other.dense_axes) + delta.axis]
+            )
+            leading.append(other_labels[delta.axis])
+    return data, [*leading, *labels]
 
 
-def _masked(x: Value, labels: Sequence[int], first: int, second: int, gap: int) -> Value:
-    # The value's own axes come last, and a direction may have taken the same label.
+def _keep_diagonal(x: Value, labels: Sequence[int], first: int, second: int, gap: int) -> Value:
+    """Emit `x` with zeros except where the position along `second` is `first`'s plus `gap`."""
+    # Search from the end: the value's axes come last, and an input axis may have the same label.
     rows, columns = (positions(x.type, ~labels[::-1].index(label)) for label in (first, second))
     return keep_where(eq(rows + gap, columns), x)
 
@@ -206,9 +253,12 @@ def _masked(x: Value, labels: Sequence[int], first: int, second: int, gap: int) 
 def _einsum(
     a: Value, left: Sequence[int], b: Value, right: Sequence[int], result: Sequence[int]
 ) -> Value:
-    """An einsum that computes nothing twice along a broadcast. An operand may repeat a label."""
+    """Emit an einsum that does not repeat work along broadcast axes.
+
+    An operand may have the same label twice, which takes its diagonal.
+    """
     lengths = dict(zip([*left, *right], [*a.shape, *b.shape]))
-    (a, left), (b, right) = _stored(a, left), _stored(b, right)
+    (a, left), (b, right) = _compact(a, left), _compact(b, right)
     repeats = [n for label, n in lengths.items() if label not in (*left, *right, *result)]
     a, left = _summed_out(a, left, [*right, *result])
     b, right = _summed_out(b, right, [*left, *result])
@@ -219,8 +269,11 @@ def _einsum(
     return broadcast_in_dim(value, [lengths[label] for label in result], map(result.index, stored))
 
 
-def _stored(x: Value, labels: Sequence[int]) -> tuple[Value, list[int]]:
-    """`x` without its broadcast axes, and on the diagonal of any two with one label."""
+def _compact(x: Value, labels: Sequence[int]) -> tuple[Value, list[int]]:
+    """Emit `x` without its broadcast axes, and with the diagonal taken of any repeated label.
+
+    Returns the value and its labels.
+    """
     x, dims = unbroadcast(x)
     labels = [labels[d] for d in dims]
     while twice := [label for label in labels if labels.count(label) > 1]:
@@ -232,5 +285,6 @@ def _stored(x: Value, labels: Sequence[int]) -> tuple[Value, list[int]]:
 
 
 def _summed_out(x: Value, labels: Sequence[int], kept: Sequence[int]) -> tuple[Value, list[int]]:
+    """Emit the sum of `x` over the labels that are not `kept`. Also return the labels left."""
     lone = [d for d, label in enumerate(labels) if label not in kept]
     return reduce_sum(x, lone), [label for label in labels if label in kept]

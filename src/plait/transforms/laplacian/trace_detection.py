@@ -1,4 +1,4 @@
-"""Whether a graph reads only the trace of a matrix, however it spells that."""
+"""A randomized test of whether a graph depends on a matrix only through its trace."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -18,69 +18,82 @@ from plait.transforms.analysis import dependents, evaluate_constant
 
 
 def reads_only_trace(graph: Graph, hessians: Value, size: int, window: slice) -> bool:
-    """Whether adding any matrices of trace zero to `hessians` leaves the graph's results alone.
+    """Return whether adding traceless matrices to `hessians` leaves the graph's outputs unchanged.
 
-    The trace is the sum over the part `window` of the diagonal, which has length `size`.
-    One random such change is followed through the linear ops that read it, with random factors
-    for the unknown ones, and must cancel. In wrapping integer arithmetic that test is exact, and
-    the chance that anything cancels by accident is negligible.
+    `hessians` is a stack of matrices with `size` rows. The trace here is the sum over the slice
+    `window` of the diagonal.
+
+    One random traceless perturbation is propagated through the linear ops that read it, with random
+    numbers for the other factors, and must cancel before it reaches an output or any other op. The
+    arithmetic is in wrapping integers, so the test is exact, and the chance of an accidental
+    cancellation is negligible.
     """
     if hessians in graph.outputs or not hessians.type.size:
         return False
     with _torch.pristine_dispatcher():
         probe = _Probe(graph, hessians, size, window)
         for node in graph.nodes:
-            if any(x in probe.changes for x in node.inputs):
-                change = probe.follow(node)
-                if change is None:
+            if any(x in probe.perturbations for x in node.inputs):
+                perturbation = probe.propagate(node)
+                if perturbation is None:
                     return False
-                if change.any():
-                    probe.changes[node.outputs[0]] = change
-    return probe.changes.keys().isdisjoint(graph.outputs)
+                if perturbation.any():
+                    probe.perturbations[node.outputs[0]] = perturbation
+    return probe.perturbations.keys().isdisjoint(graph.outputs)
 
 
 class _Probe:
+    """The integer perturbation of each value that depends on `hessians`."""
+
     def __init__(self, graph: Graph, hessians: Value, size: int, window: slice) -> None:
         self._producers = {y: node for node in graph.nodes for y in node.outputs}
         self._graph = graph
         self._generator = torch.Generator().manual_seed(0)
         self._factors: dict[Any, Tensor] = {}
-        change = self._draw(hessians.shape).view(-1, size, size)
-        diagonal = change.diagonal(0, 1, 2)[:, window]
+        perturbation = self._draw(hessians.shape).view(-1, size, size)
+        diagonal = perturbation.diagonal(0, 1, 2)[:, window]
         diagonal[:, 0] -= diagonal.sum(1)
-        self.changes = {hessians: change.view(hessians.shape)}
+        self.perturbations = {hessians: perturbation.view(hessians.shape)}
 
     def _draw(self, shape: Sequence[int]) -> Tensor:
+        """Return random odd integers. They are invertible, so no product of them wraps to zero."""
         return torch.randint(2**62, shape, generator=self._generator, device="cpu") * 2 + 1
 
-    def follow(self, node: Node) -> Tensor | None:
-        """The change in the node's result, or None unless it is linear in the changed operands."""
+    def propagate(self, node: Node) -> Tensor | None:
+        """Return the perturbation of the node's result, or None if it may not be linear."""
         op: Any = node.op
         inputs = node.inputs
-        changed = [x in self.changes for x in inputs]
+        perturbed = [x in self.perturbations for x in inputs]
         if op.moves_data or isinstance(op, Sum) or op in (p.add, p.sub, p.neg):
-            return op.run(*map(self._change, inputs))
+            return op.run(*map(self._perturbation, inputs))
         if op == NoGrad():
-            return self._change(inputs[0]) * self._draw(())
-        if (op is p.mul or isinstance(op, Contract)) and not all(changed):
+            return self._perturbation(inputs[0]) * self._draw(())
+        if (op is p.mul or isinstance(op, Contract)) and not all(perturbed):
             return op.run(
-                *[self._change(x) if x in self.changes else self._factor(x) for x in inputs]
+                *[
+                    self._perturbation(x) if x in self.perturbations else self._factor(x)
+                    for x in inputs
+                ]
             )
-        if op is p.div and not changed[1]:
-            return self.changes[inputs[0]] * self._factor(inputs[1], inverted=True)
+        if op is p.div and not perturbed[1]:
+            return self.perturbations[inputs[0]] * self._factor(inputs[1], inverted=True)
         if op is p.where and (mask := self._constant(inputs[0])) is not None:
-            return torch.where(mask, self._change(inputs[1]), self._change(inputs[2]))
+            return torch.where(mask, self._perturbation(inputs[1]), self._perturbation(inputs[2]))
         if isinstance(op, Gather):
             indices = [index for x in inputs[1:] if (index := self._constant(x)) is not None]
             if len(indices) == len(inputs) - 1:
-                return op.run(self.changes[inputs[0]], *indices)
+                return op.run(self.perturbations[inputs[0]], *indices)
         return None
 
-    def _change(self, x: Value) -> Tensor:
-        nothing = torch.zeros((), dtype=torch.int64, device="cpu")
-        return self.changes.get(x, nothing.expand(x.shape))
+    def _perturbation(self, x: Value) -> Tensor:
+        zero = torch.zeros((), dtype=torch.int64, device="cpu")
+        return self.perturbations.get(x, zero.expand(x.shape))
 
     def _factor(self, x: Value, inverted: bool = False) -> Tensor:
+        """Return integers to use for the unperturbed factor `x`, or for `1 / x` if `inverted`.
+
+        They are random, and the same at each call. Broadcasts and constant 0/1 masks are kept.
+        """
         node = self._producers.get(x)
         if node and isinstance(node.op, Broadcast):
             return node.op.run(self._factor(node.inputs[0], inverted))

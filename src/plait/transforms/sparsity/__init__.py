@@ -1,1 +1,1 @@
-"""Finding where a Jacobian is zero, and reading the rest from a few sums of its rows."""
+"""Sparse Jacobians: sparsity detection, graph colouring, and one JVP or VJP for each colour."""

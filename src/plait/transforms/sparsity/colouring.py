@@ -1,20 +1,23 @@
-"""Grouping rows or columns so that one sum over each group gives their entries apart.
+"""Colouring of a Jacobian's rows or columns, so that each colour needs only one JVP or VJP.
 
-Both colourings are greedy, in the natural order, which is the best there is for a band
-(Gebremedhin, Manne and Pothen, "What color is your Jacobian?", 2005).
+Both colourings are greedy, in the natural order, which is optimal for a banded matrix (Gebremedhin,
+Manne and Pothen, "What color is your Jacobian?", 2005).
 """
 
 import itertools
 
 import numpy as np
 
-from plait.transforms.sparsity.column_sets import EVERYTHING, NOTHING, Indices, Sets, distinct
+from plait.transforms.sparsity.column_sets import EMPTY, FULL, ColumnSets, Indices, distinct
 
 
-def diagonal_colours(sets: Sets, rows: Indices) -> Indices:
-    """Colours that differ for `i` and `j` if entry `(i, j)` may be nonzero."""
-    is_full = rows == EVERYTHING
-    owners, columns = sets.members(np.where(is_full, NOTHING, rows))
+def diagonal_colours(sets: ColumnSets, rows: Indices) -> Indices:
+    """Return a colour for each row, such that `i` and `j` differ if entry `(i, j)` may be nonzero.
+
+    `rows` holds the id of each row's set of columns. Each dense row gets a colour of its own.
+    """
+    is_full = rows == FULL
+    owners, columns = sets.members(np.where(is_full, EMPTY, rows))
     linked = (owners != columns) & ~is_full[columns]
     owners, columns = owners[linked], columns[linked]
     later, earlier = distinct(np.maximum(owners, columns), np.minimum(owners, columns), len(rows))
@@ -29,28 +32,30 @@ def diagonal_colours(sets: Sets, rows: Indices) -> Indices:
     return colours
 
 
-def line_colours(lines: Indices, places: Indices, shape: tuple[int, int]) -> Indices:
-    """Colours that differ for two lines with an entry at the same place.
+def row_colours(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Indices:
+    """Return a colour for each row, such that rows with an entry in the same column differ.
 
-    The entries are at `(lines, places)` in a matrix of `shape`.
+    The matrix has `shape`, and its entries are at `(rows, columns)`. To colour the columns, pass
+    the transpose.
     """
-    taken_at = [0] * shape[1]  # a bit for each colour
+    taken_at = [0] * shape[1]  # for each column, a bit mask of the colours that it has
     colours = []
-    for entries in _grouped(*distinct(lines, places, shape[1]), shape[0]):
+    for entries in _grouped(*distinct(rows, columns, shape[1]), shape[0]):
         taken = 0
-        for place in entries:
-            taken |= taken_at[place]
+        for column in entries:
+            taken |= taken_at[column]
         colours.append(_first_free(taken))
-        for place in entries:
-            taken_at[place] |= 1 << colours[-1]
+        for column in entries:
+            taken_at[column] |= 1 << colours[-1]
     return np.array(colours, np.int64)
 
 
 def _grouped(owners: Indices, items: Indices, count: int) -> list[list[int]]:
-    """The items of each of `count` owners, which are sorted."""
+    """Return the list of `items` for each owner in `range(count)`. `owners` must be sorted."""
     ends, flat = np.searchsorted(owners, np.arange(count + 1)).tolist(), items.tolist()
     return [flat[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _first_free(taken: int) -> int:
+    """Return the position of the lowest zero bit of `taken`."""
     return (~taken & (taken + 1)).bit_length() - 1

@@ -52,8 +52,11 @@ def missing_paths(text):
     )
 
 
+# `test_architecture.py` runs that page, in a process of its own.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if EXAMPLE.search(page.read_text()) and page.stem != "architecture"],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page):
     torch.set_default_dtype(torch.float32)

@@ -151,8 +151,8 @@ class Expr:
     __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
-        args = ", ".join(f"e{arg.id}" for arg in self.args)
-        return f"e{self.id} = {self.op.name.lower()}({args}; {self.data})"
+        args = [f"e{arg.id}" for arg in self.args] + [str(self.data)] * (self.data is not None)
+        return f"e{self.id} = {self.op.name.lower()}({', '.join(args)})"
 
 
 def split_scale(x: Expr) -> tuple[float, Expr]:

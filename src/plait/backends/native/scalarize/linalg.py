@@ -188,7 +188,7 @@ def _for_each_matrix(
 
 
 @_matrix_rule(linalg.Slogdet)
-def slogdet(
+def scalarize_slogdet(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     def function(a: ExprMatrix) -> tuple[Expr, Expr]:
@@ -201,7 +201,7 @@ def slogdet(
 
 
 @_matrix_rule(linalg.Det)
-def det(
+def scalarize_det(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     def function(a: ExprMatrix) -> tuple[Expr]:
@@ -212,7 +212,7 @@ def det(
 
 
 @_matrix_rule(Cofactors, LARGEST_UNROLLED)
-def cofactors(
+def scalarize_cofactors(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     """Return the cofactor matrix, differentiated along each further operand.
@@ -255,7 +255,7 @@ def _without(numbers: tuple[int, ...], position: int) -> tuple[int, ...]:
 
 
 @_matrix_rule(linalg.Inverse)
-def inverse(
+def scalarize_inverse(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     identity = map_elements(
@@ -265,14 +265,14 @@ def inverse(
 
 
 @_matrix_rule(linalg.Solve)
-def solve(
+def scalarize_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     return _for_each_matrix(space, instruction, (a, b), _solve)
 
 
 @_matrix_rule(linalg.TriangularSolve)
-def triangular_solve(
+def scalarize_triangular_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     return _for_each_matrix(
@@ -281,7 +281,7 @@ def triangular_solve(
 
 
 @_matrix_rule(linalg.Cholesky)
-def cholesky(
+def scalarize_cholesky(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     def function(a: ExprMatrix) -> tuple[ExprMatrix, Expr]:
@@ -302,7 +302,7 @@ def cholesky(
 
 
 @_matrix_rule(linalg.CholeskySolve)
-def cholesky_solve(
+def scalarize_cholesky_solve(
     space: IndexSpace, instruction: Instruction, factor: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
     def function(lower: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix]:

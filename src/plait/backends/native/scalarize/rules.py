@@ -75,7 +75,7 @@ def _number(space: IndexSpace, text: str, dtype: ElementType) -> Expr:
 
 
 @scalarizes(Literal, attributes=lambda op: _texts(op.value))
-def literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+def scalarize_literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     return boxed(_number(space, instruction.attributes[0], instruction.results[0].dtype), 0)
 
 
@@ -84,7 +84,7 @@ def literal(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     attributes=lambda op: _texts(*op.tensor.flatten().tolist()),
     applies=lambda node: node.op.tensor.numel() <= LARGEST_TABLE,
 )
-def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
+def scalarize_table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
     """Return a small constant tensor, whose elements are the attributes."""
     _, axes, dtype = instruction.results[0]
     pieces = [
@@ -95,12 +95,12 @@ def table(space: IndexSpace, instruction: Instruction) -> ScalarizedTensor:
 
 
 @scalarizes(Zero)
-def zero(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+def scalarize_zero(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     return boxed(space.builder.zero(instruction.results[0].dtype), 0)
 
 
 @scalarizes(Basis)
-def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+def scalarize_basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     """Return an identity matrix of structural constants, which seeds a Jacobian."""
     _, axes, dtype = instruction.results[0]
     one, zero_element = space.builder.const(1, dtype, STRUCTURAL_CONST), space.builder.zero(dtype)
@@ -109,7 +109,7 @@ def basis(space: IndexSpace, instruction: Instruction) -> np.ndarray:
 
 
 @scalarizes(Iota)
-def iota(space: IndexSpace, instruction: Instruction) -> np.ndarray:
+def scalarize_iota(space: IndexSpace, instruction: Instruction) -> np.ndarray:
     axes = instruction.results[0].axes
     return space.positions(axes[0], axes)
 
@@ -125,7 +125,7 @@ def _has_function(node: Node) -> bool:
 
 
 @scalarizes(Pointwise, ElementwiseAten, attributes=lambda op: (op.name,), applies=_has_function)
-def pointwise(
+def scalarize_pointwise(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> np.ndarray:
     return map_elements(_FUNCTIONS[instruction.attributes[0]], *[x.array for x in operands])
@@ -148,29 +148,33 @@ def shared_division(
     attributes=lambda op: (op.exponent,),
     applies=lambda node: is_float(node) or node.op.exponent in range(64),
 )
-def power(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_power(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return map_elements(lambda expr: elementary.power(expr, *instruction.attributes), x.array)
 
 
 @scalarizes(Cast)
-def cast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_cast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return map_elements(
         lambda expr: space.builder.cast(expr, instruction.results[0].dtype), x.array
     )
 
 
 @scalarizes(Broadcast)
-def broadcast(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_broadcast(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> np.ndarray:
     return space.aligned(x, instruction.results[0].axes)
 
 
 @scalarizes(Reshape, Copy)
-def reshape(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
+def scalarize_reshape(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> ScalarizedTensor:
     return x
 
 
 @scalarizes(Slice, attributes=_window)
-def slice_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Any:
+def scalarize_slice(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Any:
     (dim, start, stride), axes = instruction.attributes, instruction.results[0].axes
     if not space.loops_among((x.axes[dim], axes[dim])):
         return space.full(x).take(start + stride * np.arange(space.extent(axes[dim])), dim)
@@ -181,7 +185,9 @@ def slice_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> 
 
 
 @scalarizes(Flip, attributes=lambda op: op.dims)
-def flip(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
+def scalarize_flip(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> ScalarizedTensor:
     strides, offset = space.dense_strides(x.axes), 0
     for dim in instruction.attributes:
         offset += (space.extent(x.axes[dim]) - 1) * strides[dim]
@@ -190,14 +196,16 @@ def flip(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> Sc
 
 
 @scalarizes(Diagonal)
-def diagonal(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
+def scalarize_diagonal(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> ScalarizedTensor:
     *strides, row, column = space.dense_strides(x.axes)
     axes = instruction.results[0].axes
     return space.read(space.contents(x).read, axes, x.dtype, [*strides, row + column])
 
 
 @scalarizes(Embed)
-def embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_embed(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     """Return diagonal matrices, with the last axis of `x` on the diagonal."""
     axes, zero_element = instruction.results[0].axes, space.builder.zero(x.dtype)
     rows, columns = (space.positions(axis, axes) for axis in axes[-2:])
@@ -240,13 +248,15 @@ def _joined(
 
 
 @scalarizes(Pad, attributes=_window)
-def pad(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_pad(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     dim, start, stride = instruction.attributes
     return _joined(space, instruction.results[0].axes, dim, [(x, start, stride)])
 
 
 @scalarizes(Concat, attributes=lambda op: (op.dim,))
-def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor) -> np.ndarray:
+def scalarize_concat(
+    space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
+) -> np.ndarray:
     (dim,) = instruction.attributes
     starts = np.cumsum([0, *[space.extent(x.axes[dim]) for x in operands]]).tolist()
     return _joined(
@@ -255,13 +265,16 @@ def concat(space: IndexSpace, instruction: Instruction, *operands: ScalarizedTen
 
 
 @scalarizes(Update, attributes=_window)
-def update(
+def scalarize_update(
     space: IndexSpace, instruction: Instruction, base: ScalarizedTensor, new: ScalarizedTensor
 ) -> np.ndarray:
     """Return `base` with a slice of it replaced by `new`."""
     mask = ScalarizedTensor(boxed(space.builder.const(True, BOOL), len(new.axes)), new.axes, BOOL)
     return map_elements(
-        Expr.where, pad(space, instruction, mask), pad(space, instruction, new), base.array
+        Expr.where,
+        scalarize_pad(space, instruction, mask),
+        scalarize_pad(space, instruction, new),
+        base.array,
     )
 
 
@@ -287,7 +300,7 @@ def _reduced(
 
 
 @scalarizes(Sum)
-def sum_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_sum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     def combine(loops: int, exprs: list[Expr]) -> Expr:
         return loop_sum(space.builder.add_all(exprs, x.dtype), loops)
 
@@ -295,7 +308,7 @@ def sum_(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np
 
 
 @scalarizes(Contract)
-def contract(
+def scalarize_contract(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> np.ndarray:
     builder = space.builder
@@ -331,7 +344,9 @@ def _extreme(largest: bool, loops: int, exprs: list[Expr]) -> Expr:
 
 
 @scalarizes(Extremum, attributes=lambda op: (op.largest,))
-def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_extremum(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> np.ndarray:
     return _reduced(
         space,
         [x],
@@ -341,7 +356,9 @@ def extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -
 
 
 @scalarizes(ArgExtremum, attributes=lambda op: (op.dim, op.largest))
-def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
+def scalarize_arg_extremum(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> np.ndarray:
     """Return the first position that holds the extremum or a NaN."""
     (dim, largest), axes = instruction.attributes, instruction.results[0].axes
     best = np.expand_dims(_reduced(space, [x], axes, functools.partial(_extreme, largest)), dim)
@@ -363,7 +380,9 @@ def arg_extremum(space: IndexSpace, instruction: Instruction, x: ScalarizedTenso
         lambda node: node.inputs[0].shape[node.op.dim], 128, "the running sum is too long to unroll"
     ),
 )
-def cumsum(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> ScalarizedTensor:
+def scalarize_cumsum(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> ScalarizedTensor:
     dim, reverse = instruction.attributes
     x = space.unrolled(x, [dim])
     flipped = (dim,) if reverse else ()
@@ -414,7 +433,7 @@ def _with_offset_folded(
 
 
 @scalarizes(Gather, attributes=_batch_rank)
-def gather(
+def scalarize_gather(
     space: IndexSpace, instruction: Instruction, table: ScalarizedTensor, *indices: ScalarizedTensor
 ) -> np.ndarray:
     contents = space.contents(table)
@@ -431,7 +450,7 @@ def gather(
 @scalarizes(
     ScatterAdd, attributes=_batch_rank, applies=lambda node: node.outputs[0].dtype != torch.bool
 )
-def scatter_add(
+def scalarize_scatter_add(
     space: IndexSpace,
     instruction: Instruction,
     picked: ScalarizedTensor,
@@ -469,7 +488,7 @@ def scattered_positions(node: Node) -> int:
     attributes=_batch_rank,
     limit=SizeLimit(scattered_positions, 16, "it writes at too many positions"),
 )
-def scatter(
+def scalarize_scatter(
     space: IndexSpace,
     instruction: Instruction,
     table: ScalarizedTensor,
@@ -500,7 +519,7 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 
 
 @scalarizes(*_FAILING)
-def check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
+def scalarize_check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
     """Bail out if any element fails the check. ATen then runs the graph, and raises."""
     space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
     return ()

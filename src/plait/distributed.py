@@ -8,7 +8,7 @@ from typing import Any, overload
 import torch.distributed as dist
 from torch import nn
 
-from plait.api.mapping import Randomness, mapped
+from plait.api.mapping import Randomness, make_vmap
 from plait.api.wrapper import F, transform
 from plait.api.wrapping import check_chunk_size
 from plait.ir import located
@@ -74,7 +74,7 @@ def vmap(
         raise ValueError(located(problem))
     check_chunk_size("vmap", chunk_size)
     divided = functools.partial(_divided, group, reduce)
-    return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size, divided)
+    return make_vmap(func, in_dims, out_dims, randomness, lambda size: chunk_size, divided)
 
 
 @contextlib.contextmanager

@@ -93,10 +93,10 @@ def trees_axes_and_dtypes():
     w, xs = torch.randn(2), torch.randn(3, 5, dtype=torch.complex128)
 
     def f(x):
-        return {"conj": x.conj(), "flag": x.real > 0, "shared": 2 * w, "empty": x[:0]}
+        return {"conj": x.conj(), "flag": x.real > 0, "unbatched": 2 * w, "empty": x[:0]}
 
-    dims = {"conj": 1, "flag": 0, "shared": None, "empty": 0}
-    want = {"conj": xs.conj(), "flag": xs.real.T > 0, "shared": 2 * w, "empty": xs.T[:, :0]}
+    dims = {"conj": 1, "flag": 0, "unbatched": None, "empty": 0}
+    want = {"conj": xs.conj(), "flag": xs.real.T > 0, "unbatched": 2 * w, "empty": xs.T[:, :0]}
     assert_close(vmap(f, 1, dims)(xs), want)
     sums = {name: y if dims[name] is None else y.sum(dims[name]) for name, y in want.items()}
     assert_close(vmap(f, 1, dims, reduce="sum")(xs), sums)
@@ -315,7 +315,7 @@ def per_example_gradients_of_a_wrapped_module():
     assert_close(list(got.values()), [torch.stack(column) for column in zip(*rows)])
 
 
-# Failures. Each is followed by the other cases, which shows that the ranks are in step again.
+# Failures. Other cases run after each one, which shows that the ranks are synchronized again.
 
 
 def fails_in_python(x, index):

@@ -114,9 +114,9 @@ def test_inference_tensors_may_be_closed_over(gradient):
 def test_vjp_fn_obeys_the_mode_of_its_own_call():
     x = torch.randn(3, requires_grad=True)
     with torch.no_grad():
-        y, pull = vjp(lambda x: x.exp().sum(), x)
-        assert not y.requires_grad and not pull(y)[0].requires_grad
-    check(torch.autograd.grad(pull(torch.ones(()))[0].sum(), x)[0], x.exp())
+        y, vjp_fn = vjp(lambda x: x.exp().sum(), x)
+        assert not y.requires_grad and not vjp_fn(y)[0].requires_grad
+    check(torch.autograd.grad(vjp_fn(torch.ones(()))[0].sum(), x)[0], x.exp())
 
 
 def test_linearize_runs_the_function_once():
@@ -138,7 +138,7 @@ def test_a_write_to_a_buffer_happens_once(gradient):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make", [lambda: torch.zeros(2), lambda: torch.tensor([0.0, 0.0])])
-def test_a_tensor_made_inside_takes_mapped_values_and_is_new_each_time(make):
+def test_a_tensor_made_inside_takes_batched_values_and_is_new_each_time(make):
     def fn(x):
         total = make()
         total[0] += x.sum()
@@ -231,7 +231,7 @@ def test_make_fx_holds_for_other_inputs(mode, inner):
 def test_constants_are_folded_unseen_by_an_outer_trace():
     scaled = plait.vmap(lambda x: x * torch.ones(()).exp().exp())
     xs = torch.randn(17, 11)
-    # An outer trace would take the folding for Python that reads a value, which make_fx refuses.
+    # An outer trace would mistake constant folding for a concretization, which make_fx refuses.
     module = plait.make_fx(plait.grad(lambda xs: scaled(xs).sum()))(xs)
     check(module(xs), torch.ones_like(xs).exp().exp())
 

@@ -1,4 +1,4 @@
-"""`chunk_size` changes how much is held at once, and nothing else."""
+"""`chunk_size` changes the peak memory, but not the results."""
 
 import pytest
 import torch

@@ -43,9 +43,9 @@ def escape():
 
 def pull_after_a_write():
     weights = x.clone()
-    _, pull = vjp(weights.mul, x)
+    _, vjp_fn = vjp(weights.mul, x)
     weights.add_(1)
-    return pull(x)
+    return vjp_fn(x)
 
 
 def stacking(*models):

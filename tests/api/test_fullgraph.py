@@ -50,7 +50,7 @@ def stencil(x):
     return x.roll(1) * x.sin()
 
 
-# Their kernels read values, or tables that plait made, and Dynamo runs them on fake tensors.
+# These ops read tensor values or index tables, which Dynamo's fake tensors do not have.
 READERS = {
     "cond": (
         grad(lambda x: plait.cond(x[0] > 0, torch.exp, torch.sin, (x,)).sum()),

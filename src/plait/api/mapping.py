@@ -65,7 +65,7 @@ def vmap(
         tensor([12., 34.])
     """
     check_chunk_size("vmap", chunk_size)
-    return mapped(func, in_dims, out_dims, randomness, lambda size: chunk_size)
+    return make_vmap(func, in_dims, out_dims, randomness, lambda size: chunk_size)
 
 
 @overload
@@ -95,10 +95,10 @@ def chunk_vmap(
     """Like `vmap`, but process the batch in at most `chunks` parts, one after another."""
     if not isinstance(chunks, int) or chunks <= 0:
         raise ValueError(located(f"chunk_vmap: chunks should be greater than 0, got {chunks!r}."))
-    return mapped(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
+    return make_vmap(func, in_dims, out_dims, randomness, lambda size: max(-(-size // chunks), 1))
 
 
-def mapped(
+def make_vmap(
     func: Callable[..., Any],
     in_dims: Any,
     out_dims: Any,

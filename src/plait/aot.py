@@ -16,11 +16,11 @@ from plait.api.compiling import Compiled, CompiledModule, memory_efficient_fusio
 from plait.api.wrapper import F, transform
 from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
-from plait.ir import Graph, Type, Value, prune
+from plait.ir import Flags, Graph, Type, Value, prune
 from plait.ops.base import Runner, as_sequence
 from plait.tracing.aten.lowering import trace_definition
 from plait.tracing.core.tracer import Layout
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.recomputation import all_residuals, cheapest_to_save, split_at
 from plait.transforms.simplify import drop_markers

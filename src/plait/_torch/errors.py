@@ -64,7 +64,7 @@ def _quotes_users_raise(error: BaseException) -> bool:
 
 
 def with_quoted_causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield `error`, and then each cause whose message is quoted by the error before it.
+    """Yield `error`, and then each cause of which the error before it quotes the first line.
 
     Libraries add context with `raise RuntimeError(f"in layer 3: {error}") from error`.
     """
@@ -75,7 +75,7 @@ def with_quoted_causes(error: BaseException) -> Iterator[BaseException]:
         cause = error.__cause__ or error.__context__
         if cause is None or not isinstance(error, RuntimeError | ValueError):
             return
-        if str(cause) not in str(error):
+        if not any(quote in str(error) for quote in (str(cause).partition("\n")[0], repr(cause))):
             return
         error = cause
 

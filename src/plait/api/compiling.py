@@ -10,8 +10,8 @@ from plait.api import patterns
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import CacheEntry, TraceCache
-from plait.tracing.capture import Body
 from plait.tracing.core import trees
+from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 
 BackendName = Literal["auto", "native", "inductor", "aten"]
@@ -109,7 +109,7 @@ class Compiled(Wrapper):
         match, fill = entry.patterns
         self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
 
-    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Body, list[Tensor], list[Any]]:
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Traceable, list[Tensor], list[Any]]:
         """Convert a call to the arguments of `TraceCache.call`.
 
         They are the cache key, the body to trace, the tensor arguments, and the Python objects

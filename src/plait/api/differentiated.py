@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.ir import located
+from plait.ir import Flags, located
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
 from plait.tracing.core.inference_mode import outside_inference_mode
 from plait.tracing.core.tracer import require_static_shape
-from plait.transforms.analysis import Flags
 
 Argnums = int | tuple[int, ...]
 

@@ -9,7 +9,7 @@ import torch
 
 from plait import backends
 from plait.api.compiling import Compiled, CompiledModule
-from plait.ir import Graph, Node, Op, Source
+from plait.ir import Flags, Graph, Node, Op, Source
 from plait.jit.cache import memory_order_program
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
@@ -17,7 +17,7 @@ from plait.tracing.capture import capture
 from plait.tracing.core.modes import untraced
 from plait.tracing.execute.executables import Executable
 from plait.tracing.execute.program import Program
-from plait.transforms.analysis import Flags, outputs_with_gradient
+from plait.transforms.analysis import outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.inputs_outputs import with_outputs
 

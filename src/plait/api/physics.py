@@ -12,13 +12,13 @@ from plait.api.differentiated import Argnums, Differentiated
 from plait.api.sparse import sparse_matrix
 from plait.api.wrapper import P, in_dynamo_graph, transform
 from plait.api.wrapping import check_chunk_size, transformed
-from plait.ir import Graph, Shape, build_graph, located
+from plait.ir import Flags, Graph, Shape, build_graph, located
 from plait.ir.memo import memoised
 from plait.tracing.core import trees
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute import concretization
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.laplacian import Laplacian

@@ -6,9 +6,8 @@ from typing import Protocol
 
 from plait import _torch
 from plait.backends import aten
-from plait.ir import Graph
+from plait.ir import Flags, Graph
 from plait.ops.base import Runner
-from plait.transforms.analysis import Flags
 from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.inputs_outputs import with_own_outputs

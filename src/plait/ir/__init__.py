@@ -2,11 +2,12 @@
 
 from plait.ir.builder import Builder, build_graph, current_builder, inline, interpret, rebuilt
 from plait.ir.checker import check
-from plait.ir.graph import Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
+from plait.ir.graph import Flags, Graph, Node, Op, Shape, Type, Value, prune, prune_derivative
 from plait.ir.source import Source, located, user_source, warn_once
 
 __all__ = [
     "Builder",
+    "Flags",
     "Graph",
     "Node",
     "Op",

@@ -14,6 +14,8 @@ from plait.ir.source import Source
 from plait.ir.threads import Local, cached_property
 
 Shape = tuple[int, ...]
+# One flag for each input, or for each output, of a graph or a node.
+Flags = tuple[bool, ...]
 
 
 class Type(NamedTuple):

@@ -19,11 +19,11 @@ from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.ops.checks import GuardMiss, guarding
-from plait.tracing.capture import Body, Traced, capture, clone_written, write_back
+from plait.tracing.capture import Traced, capture, clone_written, write_back
 from plait.tracing.core.functionalization import shares_memory
 from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.core.interrupts import undone_if_interrupted
-from plait.tracing.core.trace import tracing
+from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.program import Program
@@ -203,7 +203,7 @@ class TraceCache:
         self.related = other.related
 
     def call(
-        self, key: Hashable, body: Body, arguments: Sequence[Tensor], roots: Sequence[Any]
+        self, key: Hashable, body: Traceable, arguments: Sequence[Tensor], roots: Sequence[Any]
     ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
         """Run `body` on `arguments`, with a cached trace if one is valid.
 
@@ -261,7 +261,7 @@ class TraceCache:
     def _trace(
         self,
         key: Hashable,
-        body: Body,
+        body: Traceable,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
         expected: CacheEntry | None = None,

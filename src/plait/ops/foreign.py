@@ -14,12 +14,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
-from plait.ir import Shape, Source, Type, Value, located, warn_once
+from plait.ir import Flags, Shape, Source, Type, Value, located, warn_once
 from plait.ir.errors import UntraceableError
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.layout import repeat_in_front
-
-Flags = tuple[bool, ...]
 
 
 class Callback:

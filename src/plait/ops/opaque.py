@@ -89,6 +89,8 @@ class ElementwiseAten(Elementwise, Aten):
         name = self.operator.overloadpacket.__name__
         if name in _DIVISIONS:  # by an integer zero. Floats give inf or NaN.
             return not self.results[0].is_differentiable
+        if "_polynomial_" in name:  # these loop up to the degree, which is an operand of any size
+            return True
         return name == "binary_cross_entropy"  # on a probability outside [0, 1]
 
     def flops(self, *inputs: Type) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, Source, Type, located, user_source
 from plait.ir.errors import ConcretizationError
-from plait.tracing.capture import Body, Traced, capture, varying_outputs
+from plait.tracing.capture import Traced, capture, varying_outputs
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import needs_real_tensors
-from plait.tracing.core.trace import ControlFlowBody, Trace, tracing
+from plait.tracing.core.trace import ControlFlowBody, Trace, Traceable, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import Draw, outcome_of
 from plait.transforms.analysis import pick
@@ -56,7 +56,7 @@ def mutation_error(title: str) -> RuntimeError:
 
 def trace_body(
     title: str,
-    body: Body,
+    body: Traceable,
     arguments: Sequence[Tensor],
     draw: Callable[[Trace, Draw], Tensor] | None = None,
 ) -> Traced | NeedsPython:

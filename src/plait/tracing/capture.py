@@ -6,7 +6,7 @@ each tracer that escaped, for example into a cache: it is turned into the real t
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,12 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import Graph, Value, located
+from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.scalar_index import require_traceable
-from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, TraceOptions, tracing
+from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Program
@@ -29,13 +29,9 @@ from plait.tracing.interop.functions import intercept_functions
 from plait.tracing.interop.rule_tracing import materialize_known
 from plait.tracing.interop.tape import read_results
 from plait.tracing.interop.torchscript import intercept_scripts
-from plait.transforms.analysis import Flags, outputs_depending_on, pick
+from plait.transforms.analysis import outputs_depending_on, pick
 from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.simplify import simplify
-
-# A function to trace. It takes a tracer for each argument, and returns a list of tensors and one
-# static object, which is passed on as it is.
-Body = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
 @dataclass
@@ -54,7 +50,7 @@ class Traced:
     num_results: int
     written: dict[int, bool]  # by position, whether autograd recorded the write
     escaped: list[Tracer]  # tracers that the user's code still refers to
-    static: Any  # the second result of the `Body`
+    static: Any  # the second result of the `Traceable`
     backend: Choice
     has_guards: bool
     is_single_use: bool
@@ -115,7 +111,7 @@ def write_back(operands: Sequence[Tensor], written: dict[int, bool], new: Sequen
 
 @undone_if_interrupted
 def capture(
-    body: Body,
+    body: Traceable,
     arguments: Sequence[Tensor],
     *,
     batch: Batch | None = None,
@@ -178,7 +174,7 @@ def _rewind(state: Tensor | None) -> None:
         torch.set_rng_state(state)
 
 
-def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
+def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced:
     """Make one attempt at tracing `body`, and close `trace`."""
     if trace.options.batch is not None:
         trace.options.batch.draw_count = 0  # a second attempt reuses the outcomes
@@ -207,7 +203,7 @@ def _trace(trace: Trace, body: Body, arguments: Sequence[Tensor]) -> Traced:
 
 
 def _record(
-    trace: Trace, body: Body, arguments: Sequence[Tensor]
+    trace: Trace, body: Traceable, arguments: Sequence[Tensor]
 ) -> tuple[list[Value], list[Layout | None], Any]:
     """Call `body` on tracers, and return its results' values and layouts, and its static result.
 

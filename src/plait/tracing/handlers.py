@@ -1,6 +1,7 @@
 """Imports every module that registers handlers or lowering rules, which fills the registries.
 
-`plait/__init__.py` imports this module. No other module imports one only to register it.
+`plait/__init__.py` imports this module. No other module of `tracing` imports one only to register
+it, so registration causes no import cycle.
 """
 
 # ruff: noqa: F401

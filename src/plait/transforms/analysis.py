@@ -6,12 +6,11 @@ from typing import TypeVar
 
 import torch
 
-from plait.ir import Graph, Op, Value, prune
+from plait.ir import Flags, Graph, Op, Value, prune
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.markers import Detach
 
 T = TypeVar("T")
-Flags = tuple[bool, ...]
 
 
 def pick(items: Iterable[T], flags: Iterable[bool]) -> list[T]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import (
+    Flags,
     Graph,
     Node,
     Source,
@@ -24,7 +25,7 @@ from plait.ir.threads import cached_property
 from plait.ops.base import Backend, Tangent, VjpOp, as_sequence
 from plait.ops.foreign import Foreign
 from plait.ops.layout import move_axis, repeat_in_front
-from plait.transforms.analysis import Flags, dependents, partial_eval, pick, unpick
+from plait.transforms.analysis import dependents, partial_eval, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import build_flat, simplify
 

@@ -7,7 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, interpret, prune
+from plait.ir import (
+    Builder,
+    Flags,
+    Graph,
+    Node,
+    Type,
+    Value,
+    current_builder,
+    inline,
+    interpret,
+    prune,
+)
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
@@ -16,7 +27,7 @@ from plait.ops.contraction import contract
 from plait.ops.foreign import Foreign, undefined_derivative
 from plait.ops.layout import reduce_sum, repeat_in_front, reshape
 from plait.ops.markers import Detach, Marker, Overwrite
-from plait.transforms.analysis import Flags, dependents, pick, unpick
+from plait.transforms.analysis import dependents, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.simplify import build_flat, drop_markers, simplify

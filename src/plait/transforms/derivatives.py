@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from plait.ir import Builder, Graph, Node, Type, Value, current_builder, inline, interpret
+from plait.ir import Builder, Flags, Graph, Node, Type, Value, current_builder, inline, interpret
 from plait.ir.memo import memoised
 from plait.ops.base import Primitive, Tangent, VjpOp, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.pointwise import add_all
 from plait.ops.slicing import Slice, concat, resized
-from plait.transforms.analysis import Flags, influences, partial_eval, pick, unpick
+from plait.transforms.analysis import influences, partial_eval, pick, unpick
 from plait.transforms.simplify import build_flat, simplify
 
 # `rule(op, inputs, outputs, input tangents)` emits the output tangents.

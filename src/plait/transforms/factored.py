@@ -43,7 +43,7 @@ class _PairContraction(NamedTuple):
     first: int
     second: int
     indices: list[EinsumIndex]  # of its result
-    multiplications: int  # multiplications
+    multiplications: int
 
 
 class FactoredProduct(NamedTuple):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from plait.ir import Builder, Graph, Value, inline, prune, prune_derivative
+from plait.ir import Builder, Flags, Graph, Value, inline, prune, prune_derivative
 from plait.ir.memo import memoised
 from plait.ops.constants import full
 from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
-from plait.transforms.analysis import Flags, dependents, pick
+from plait.transforms.analysis import dependents, pick
 from plait.transforms.batching import Loop
 from plait.transforms.simplify import apply_graph_rewrites, build_flat
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Graph, Type, Value, inline, prune_derivative
+from plait.ir import Flags, Graph, Type, Value, inline, prune_derivative
 from plait.ops.constants import Basis, Iota, full
 from plait.ops.layout import broadcast_new_dims, move_axis, reshape
 from plait.ops.pointwise import cast, eq
 from plait.ops.slicing import split
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import Composite, build_flat, simplify

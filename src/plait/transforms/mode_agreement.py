@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from plait.ir import Graph, Node, Value, prune
+from plait.ir import Flags, Graph, Node, Value, prune
 from plait.ops import pointwise as p
 from plait.ops.base import VjpOp
 from plait.ops.opaque import ElementwiseAten
-from plait.transforms.analysis import Flags, dependents, influences, pick, with_gradient
+from plait.transforms.analysis import dependents, influences, pick, with_gradient
 
 
 def find_mode_mismatch(graph: Graph, wrt: Flags) -> Node | None:

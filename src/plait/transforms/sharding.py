@@ -7,12 +7,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Value, inline
+from plait.ir import Flags, Graph, Value, inline
 from plait.ir.memo import memoised
 from plait.ops.base import Backend
 from plait.ops.collectives import Ranks, packed
 from plait.ops.layout import reduce_sum
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.batching import Loop, batch_graph, emit_loop, stacked
 from plait.transforms.simplify import build_flat, simplify
 

@@ -156,13 +156,14 @@ def reshape_data(x):
     x.data = x.data[1:]
 
 
+@pytest.mark.parametrize("quote", [str, repr, lambda error: str(error).splitlines()[0]])
 @pytest.mark.parametrize("change", [write_to_array, reshape_data])
-def test_a_failure_of_tracing_that_a_library_rewords_still_falls_back(change):
+def test_a_failure_of_tracing_that_a_library_rewords_still_falls_back(change, quote):
     def wrapping(x):
         try:
             change(y := x * 2)
         except (RuntimeError, ValueError) as error:
-            raise RuntimeError(f"in layer 3: {error}") from error
+            raise RuntimeError(f"in layer 3: {quote(error)}") from error
         return y.sum()
 
     x = torch.randn(2, 3)

@@ -61,6 +61,17 @@ def test_a_branch_guards_a_cross_entropy(backend):
 
 
 @each_backend
+def test_a_branch_guards_a_polynomial_of_huge_degree(backend):
+    legendre = torch.special.legendre_polynomial_p
+
+    def guarded(x, n):
+        return plait.cond(n < 100, legendre, lambda x, n: x * 0, (x, n))
+
+    got = vmapped(guarded, backend)(torch.tensor([0.5, 0.5]), torch.tensor([2.0, 1e15]))
+    check(got, torch.tensor([(3 * 0.5**2 - 1) / 2, 0]))
+
+
+@each_backend
 def test_euclids_algorithm(backend):
     def gcd(a, b):
         return plait.while_loop(lambda a, b: b != 0, lambda a, b: (b, a % b), (a, b))[0]

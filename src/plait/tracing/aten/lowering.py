@@ -19,7 +19,17 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Builder, Graph, Type, Value, build_graph, current_builder, inline, located
+from plait.ir import (
+    Builder,
+    Flags,
+    Graph,
+    Type,
+    Value,
+    build_graph,
+    current_builder,
+    inline,
+    located,
+)
 from plait.ir.threads import Local
 from plait.ops.base import as_sequence
 from plait.ops.constants import Constant, full, zeros
@@ -40,7 +50,7 @@ from plait.tracing.aten.signature import Signature, packer, probe, split_argumen
 from plait.tracing.core.modes import Recording, untraced
 from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Layout
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.simplify import Call, call_of
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,6 +27,10 @@ from plait.tracing.core.tracer import Layout, Storage, Tracer, View, escaped_err
 
 # The type of a graph input that stands for a Python float.
 PYTHON_FLOAT = Type((), torch.float64, torch.device("cpu"))
+
+# A function to trace. It takes a tracer for each argument, and returns a list of tensors and one
+# static object, which is passed on as it is.
+Traceable = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,8 @@ class TraceOptions(NamedTuple):
     # Whether this traces the definition of an operator. Floats are then literals, and no value can
     # be concretized.
     is_definition: bool = False
-    # How many derivatives the transform takes. It is -1 in a derivative rule, which is one already.
+    # How many derivatives the transform takes. The orders of nested traces add up. A derivative
+    # rule has -1, because its code already computes one of the derivatives around it.
     order: int = 0
     is_forward: bool = False  # whether it takes them in forward mode
     arguments_require_grad: bool = False  # inside the trace, whatever they do outside
@@ -252,7 +257,8 @@ class Trace(Builder):
             (value,) = self.emit(NoTangent(), (value,))
         if torch.is_grad_enabled():
             return value
-        # A call from Python pops the function mode. It is still there, so C++ called this operator.
+        # PyTorch disables a function mode while the mode handles a call from Python. If one is
+        # still enabled, this operator was called from C++.
         if _torch.function_mode_count():
             self.findings.has_cpp_no_grad_ops = True
             self.require_tape()

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from plait import _torch, backends
-from plait.ir import Graph
+from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.tracer import Tracer, escaped_error
-from plait.transforms.analysis import Flags, outputs_with_gradient
+from plait.transforms.analysis import outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.inputs_outputs import with_numbers
 

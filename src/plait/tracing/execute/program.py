@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from plait import _torch, backends
-from plait.ir import Graph, user_source
+from plait.ir import Flags, Graph, user_source
 from plait.ir.memo import memoised
 from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.backward_hooks import GradientWatcher, has_hooks, require_linear
 from plait.tracing.execute.executables import Executable, bind
-from plait.transforms.analysis import Flags, outputs_with_gradient, pick, unpick
+from plait.transforms.analysis import outputs_with_gradient, pick, unpick
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.simplify import ProgramCall, simplify

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Type, Value, inline, located
+from plait.ir import Flags, Graph, Type, Value, inline, located
 from plait.ir.errors import ConcretizationError, stems_from
 from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
@@ -33,7 +33,7 @@ from plait.tracing.interop.function_call import (
 )
 from plait.tracing.interop.rule_tracing import trace_closure, trace_standalone
 from plait.tracing.rng.draws import RandomnessError
-from plait.transforms.analysis import Flags, pick, unpick
+from plait.transforms.analysis import pick, unpick
 from plait.transforms.batching import stacked
 from plait.transforms.custom import Rule, non_differentiable
 

@@ -4,7 +4,7 @@ For example, a C++ function that Python calls directly is invisible to plait unt
 tracer. By then the call cannot be isolated as a foreign node.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,9 @@ from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Callback, Foreign, history, tracked
 from plait.tracing.core.real_tensors import needs_real_tensors
-from plait.tracing.core.trace import tracing
+from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.rng.draws import randomness_error
-
-Body = Callable[..., tuple[Sequence[Tensor], Any]]
 
 
 def should_run_eagerly(error: Exception) -> bool:
@@ -59,7 +57,7 @@ class _RecordedCall(Callback):
         return self.results
 
 
-def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -> Body:
+def replayed(body: Traceable, arguments: Sequence[Tensor], is_differentiated: bool) -> Traceable:
     """Run `body` now on real tensors, and return a body that replays that run in a trace."""
     if not is_differentiated:
         results, static = body(*arguments)
@@ -80,7 +78,7 @@ def replayed(body: Body, arguments: Sequence[Tensor], is_differentiated: bool) -
 
 
 def run_in_loop(
-    body: Body, batches: Sequence[Tensor], randomness: str
+    body: Traceable, batches: Sequence[Tensor], randomness: str
 ) -> list[tuple[Sequence[Tensor], Any]]:
     """Run `body` on each row of `batches`, and return what each call returned.
 

@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from plait import _torch
-from plait.ir import Type
+from plait.ir import Flags, Type
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import View
 from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.interop.external_state import ExternalState
 from plait.tracing.interop.foreign_calls import Invocation, call_foreign, try_tracing
-from plait.transforms.analysis import Flags
 
 _ONCE = once_differentiable(lambda ctx: None).__code__
 

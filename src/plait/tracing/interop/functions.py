@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from plait import _torch
-from plait.ir import Type, Value, build_graph, current_builder, located
+from plait.ir import Flags, Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
 from plait.tracing.core.modes import Recording
@@ -28,7 +28,6 @@ from plait.tracing.interop.call_sites import CallSite, TracedRule, site_of, trac
 from plait.tracing.interop.function_call import FunctionCall, backward_of, implements, position
 from plait.tracing.interop.reducing_vmap import apply_reducing_vmap
 from plait.tracing.interop.rule_tracing import expected_order
-from plait.transforms.analysis import Flags
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Type, Value, current_builder, located
+from plait.ir import Flags, Type, Value, current_builder, located
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.backward_hooks import TAPE
@@ -24,7 +24,7 @@ from plait.tracing.interop.rule_tracing import (
     has_cpp_functions,
     trace_closure,
 )
-from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.analysis import influences, pick, unpick
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 from plait.transforms.simplify import simplify
 

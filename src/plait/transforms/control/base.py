@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from plait.ir import Graph, Node, Value, inline, interpret, prune_derivative
+from plait.ir import Flags, Graph, Node, Value, inline, interpret, prune_derivative
 from plait.ir.memo import memoised
 from plait.ops.base import VjpOp
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.simplify import build_flat, drop_markers
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from plait.ir import Graph, Type, Value, build_graph, inline
+from plait.ir import Flags, Graph, Type, Value, build_graph, inline
 from plait.ir.memo import memoised
 from plait.ops.constants import full
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.control.scan import Scan
 from plait.transforms.control.switch import Switch
 from plait.transforms.control.while_loop import While

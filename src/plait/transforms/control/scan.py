@@ -7,12 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from plait.ir import Graph, Type, Value, inline, prune
+from plait.ir import Flags, Graph, Type, Value, inline, prune
 from plait.ops.base import Backend, Tangent
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import move_axis, repeat_in_front
 from plait.transforms.analysis import (
-    Flags,
     influences,
     outputs_depending_on,
     outputs_with_tangent,

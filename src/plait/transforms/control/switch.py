@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Op, Type, Value, inline
+from plait.ir import Flags, Graph, Op, Type, Value, inline
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
@@ -17,7 +17,7 @@ from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
 from plait.ops.markers import Detach
 from plait.ops.reductions import ArgExtremum
-from plait.transforms.analysis import Flags, influences, outputs_with_tangent, pick, unpick
+from plait.transforms.analysis import influences, outputs_with_tangent, pick, unpick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.control.base import (
     Control,

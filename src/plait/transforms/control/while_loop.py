@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Type, Value, located
+from plait.ir import Flags, Graph, Type, Value, located
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import Iota
-from plait.transforms.analysis import Flags, outputs_depending_on, outputs_with_tangent, unpick
+from plait.transforms.analysis import outputs_depending_on, outputs_with_tangent, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.control.base import (
     Control,

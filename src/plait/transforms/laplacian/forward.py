@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from plait.ir import Graph, Node, Shape, Value, current_builder, inline, interpret, prune
+from plait.ir import Flags, Graph, Node, Shape, Value, current_builder, inline, interpret, prune
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent
 from plait.ops.constants import full, or_zeros
 from plait.ops.contraction import Contract
 from plait.ops.layout import Reshape, Sum, expand, move_axis, reduce_sum, reshape
 from plait.ops.linalg import Slogdet, inverse
-from plait.transforms.analysis import Flags, influences, pick, unpick
+from plait.transforms.analysis import influences, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.laplacian.sparse_jacobians import (

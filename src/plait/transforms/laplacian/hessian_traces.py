@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from plait.ir import (
     Builder,
+    Flags,
     Graph,
     Node,
     Op,
@@ -25,7 +26,7 @@ from plait.ops.constants import zeros
 from plait.ops.layout import Broadcast, Copy, Reshape, broadcast_new_dims, reshape
 from plait.ops.markers import NoGrad
 from plait.ops.slicing import Pad
-from plait.transforms.analysis import Flags, dependents, pick
+from plait.transforms.analysis import dependents, pick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.jacobians import Jacobian
 from plait.transforms.laplacian.operator import Laplacian

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Graph, Op, Source, Type, Value, build_graph, inline, prune, warn_once
+from plait.ir import Flags, Graph, Op, Source, Type, Value, build_graph, inline, prune, warn_once
 from plait.ops.constants import Iota, or_zeros
 from plait.ops.layout import Diagonal, reduce_sum, reshape
 from plait.ops.markers import NoGrad
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
-from plait.transforms.analysis import Flags, pick
+from plait.transforms.analysis import pick
 from plait.transforms.batching import Loop
 from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Type, Value, inline, prune
+from plait.ir import Flags, Graph, Type, Value, inline, prune
 from plait.ir.memo import memoised
 from plait.ops.constants import Constant, Iota, full, zeros
 from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_new_dims, reduce_sum, reshape
 from plait.ops.pointwise import eq, keep_where
 from plait.ops.slicing import split
-from plait.transforms.analysis import Flags, partial_eval, pick
+from plait.transforms.analysis import partial_eval, pick
 from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.mode_agreement import masked_roots, suits_forward_mode

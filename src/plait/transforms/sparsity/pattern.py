@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Node, Shape, Value, prune
+from plait.ir import Flags, Graph, Node, Shape, Value, prune
 from plait.ir.memo import memoised
 from plait.ops.convolution import Convolve, Role
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.pointwise import Elementwise, where
 from plait.ops.sparse import SparseProduct
-from plait.transforms.analysis import Flags, dependents, evaluate_constant, influences, pick
+from plait.transforms.analysis import dependents, evaluate_constant, influences, pick
 from plait.transforms.simplify import simplify
 from plait.transforms.sparsity.column_sets import EMPTY, ColumnSets, Indices, without_repeats
 

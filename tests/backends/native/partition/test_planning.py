@@ -136,3 +136,10 @@ def test_little_work_beside_a_large_convolution_is_not_compiled():
     assert "Native kernel" in plait.explain(fn, small, small, scale)
     text = plait.explain(fn, torch.empty(8, 128, 32, 32), torch.empty(128, 128, 3, 3), scale)
     assert "Native kernel" not in text
+
+
+def test_a_running_sum_of_batch_sums_keeps_the_small_ones():
+    x = torch.full((2000, 3), 0.1, dtype=torch.float32)
+    x[:, 0] = torch.tensor([1e4, -1e4]).repeat(1000)
+    got = plait.compile(lambda x: (x * x.abs()).sum(0).cumsum(0))(x)
+    torch.testing.assert_close(got, got.new_tensor([0, 20, 40]), rtol=1e-4, atol=1e-4)

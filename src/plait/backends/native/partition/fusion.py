@@ -19,13 +19,17 @@ from plait.ops.base import is_linear_in
 from plait.ops.checks import Check
 from plait.ops.constants import Literal
 from plait.ops.indexing import Scatter
-from plait.ops.layout import Broadcast
-from plait.ops.pointwise import Elementwise
+from plait.ops.layout import Broadcast, Copy, Flip, Reshape, Sum
+from plait.ops.pointwise import Pointwise
+from plait.ops.slicing import Concat, Pad, Slice
 
 # A kernel computes a uniform operand itself, once per call, if that takes at most this many ns.
 _MOST_HOISTED_TIME = 8_000
 _MOST_HOISTED_SEEDS_TIME = 60_000  # for one made from a Jacobian's basis, whose zeros then fold
 _LARGEST_HOISTED_CHECK = 256
+# The linear ops that are worth applying to each term of a sum over the batch. Others would multiply
+# the work for each example, or lose digits, as a cast or a running sum of the terms would.
+_APPLIED_TO_TERMS = (Pointwise, Sum, Broadcast, Reshape, Copy, Flip, Slice, Pad, Concat)
 
 # A value, and the dimensions of it that lie along the lanes.
 Use = tuple[Value, tuple[int, ...]]
@@ -95,9 +99,8 @@ class FusionPass:
         self.kernel_of: dict[Task, int] = {}
         self.fallback_of: dict[Task, int] = {}
         self.duplicable: set[Task] = set()
-        self._inside: dict[
-            Use, int
-        ] = {}  # the first kernel that can compute it, and need not load it
+        # The first kernel that can compute it, and so need not load it.
+        self._inside: dict[Use, int] = {}
         self._outside: dict[Value, int] = {}  # the first level at which it is a tensor in memory
         self._summing: dict[Value, int] = {}  # the kernel that sums it over the batch
         self._last_effect = (0, 0)  # the first kernel and fallback segment after the last effect
@@ -196,12 +199,10 @@ class FusionPass:
             return None
         node = task.node
         levels = [self._summing.get(x) for x in node.inputs]
-        if is_linear_in(node, range(len(levels))) and len(set(levels)) == 1:
-            x, y = node.inputs[0].type, node.outputs[0].type
-            # New axes would multiply the work for each term, and a cast would round each one.
-            adds_axes = y.ndim > x.ndim and y.size > x.size
-            return None if adds_axes or y.dtype != x.dtype else levels[0]
-        if not task.is_a(Elementwise) or len(levels) != 2:
+        if task.is_a(*_APPLIED_TO_TERMS) and is_linear_in(node, range(len(levels))):
+            repeats = task.is_a(Broadcast) and node.op.repeats
+            return levels[0] if len(set(levels)) == 1 and not repeats else None
+        if not task.is_a(Pointwise) or len(levels) != 2:
             return None
         position = int(levels[0] is None)  # a sum, multiplied or divided by one number
         level, factor = levels[position], node.inputs[1 - position]

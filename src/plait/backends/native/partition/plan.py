@@ -21,7 +21,8 @@ from plait.ir import Graph, Source, Value
 
 _CANDIDATES = 3  # how many axis classes are tried as the lanes
 _ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close comparison
-_LEAST_SHARE = 0.002  # of the unfusable time. A kernel that saves less is not worth compiling
+# A kernel is compiled only if it saves this share of the time of the ops that have no kernel.
+_LEAST_SHARE = 0.002
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
 _SLOWER = "ATen is faster"
 
@@ -86,8 +87,8 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
             stack += [s if isinstance(s, Fusion) else _Pending(s, tried) for s in segments]
         elif live:
             needed.update(x for task in live for x in task.node.inputs)
-            # A view that moved into this segment may also be in an earlier one, which lacks its
-            # operand and so must not be asked for it.
+            # A duplicated view can be in both this segment and an earlier one. It is computed here,
+            # since its operand may not exist yet in the earlier one.
             needed.difference_update(y for task in live for y in task.node.outputs)
             later = decided.pop() if decided and not isinstance(decided[-1], Kernel) else []
             decided.append(list(dict.fromkeys([*live, *later])))

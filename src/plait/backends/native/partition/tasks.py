@@ -57,7 +57,7 @@ class Task:
 
     @cached_property
     def may_raise(self) -> bool:
-        """Whether it must keep its place after checks. That is assumed of all that has no rule."""
+        """Whether it must run after earlier checks. Any task with no rule counts as raising."""
         return self.rule is None or self.node.op.may_raise(*self.node.input_types)
 
     @cached_property

@@ -237,8 +237,11 @@ def test_may_raise_knows_every_pointwise_operator_of_pytorch(dtype):
                     check_may_raise(
                         node.op, [torch.empty(x.shape, dtype=x.dtype) for x in node.inputs]
                     )
-                    if "polynomial" not in info.name:  # a huge degree never ends
-                        raising.add(node.op.may_raise(*node.input_types))
+                    may_raise = node.op.may_raise(*node.input_types)
+                    if "polynomial" in info.name:
+                        assert may_raise, info.name  # a huge degree never ends
+                    else:
+                        raising.add(may_raise)
     assert raising == {False, dtype == torch.int64}
 
 

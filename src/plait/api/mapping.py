@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, get_args, overload
 
 import torch
 from torch import Tensor, nn
@@ -141,7 +141,7 @@ def make_vmap(
 
 
 def check_randomness(randomness: Randomness) -> None:
-    if randomness not in ("error", "different", "same"):
+    if randomness not in get_args(Randomness):
         allowed = "Only allowed values for randomness are 'error', 'different', or 'same'"
         raise RuntimeError(located(f"{allowed}. Got {randomness!r}."))
 

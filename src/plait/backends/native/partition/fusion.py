@@ -206,15 +206,15 @@ class FusionPass:
             return None
         position = int(levels[0] is None)  # a sum, multiplied or divided by one number
         level, factor = levels[position], node.inputs[1 - position]
-        if level is None or not is_linear_in(node, [position]) or not self._is_one_number(factor):
+        is_one_number = self._unbroadcast(factor).type.size == 1
+        if level is None or not is_linear_in(node, [position]) or not is_one_number:
             return None
         return level if self._first_kernel_with((factor, ())) <= level else None
 
-    def _is_one_number(self, value: Value) -> bool:
+    def _unbroadcast(self, value: Value) -> Value:
+        """Return the operand of the broadcast that makes `value`, or else `value` itself."""
         task = self.producers.get(value)
-        if task is not None and task.is_a(Broadcast):
-            value = task.node.inputs[0]
-        return value.type.size == 1
+        return task.node.inputs[0] if task and task.is_a(Broadcast) else value
 
     def _duplicates_for(self, own: Iterable[Task]) -> set[Task]:
         """Return the producers that a kernel with these tasks computes again."""
@@ -251,11 +251,7 @@ class FusionPass:
         """Return whether the task can be delayed, and its results are as large as its operands."""
         if task.may_raise or any(y in self._summing for y in task.node.outputs):
             return False
-        sources = set()
-        for value in task.node.inputs:
-            producer = self.producers.get(value)
-            is_view = producer is not None and producer.is_a(Broadcast)
-            sources.add(producer.node.inputs[0] if producer and is_view else value)
+        sources = set(map(self._unbroadcast, task.node.inputs))
         size = sum(x.type.size for x in sources if x.type.size >= self.lanes.batch)
         return size <= sum(y.type.size for y in task.node.outputs)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait.ir import Type, Value
 from plait.ops.base import Primitive, Tangent
+from plait.ops.constants import or_zeros
 from plait.ops.pointwise import Elementwise
 
 
@@ -67,8 +68,8 @@ class NoTangent(Marker, Elementwise):
 class Overwrite(Marker, Elementwise):
     """An in-place write that autograd does not record: the value of `new`, the gradient of `old`.
 
-    Forward mode takes the tangent of `new` for a write under `no_grad`, and that of `old` for a
-    write through a `detached` alias.
+    A write through a `detached` alias leaves the tangent alone. A write under `no_grad` also
+    overwrites the tangent, and autograd does not record that either.
     """
 
     detached: bool
@@ -85,7 +86,9 @@ class Overwrite(Marker, Elementwise):
         return new
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
-        return tangents[1] if self.detached else tangents[0]
+        if self.detached:
+            return tangents[1]
+        return self(*[or_zeros(t, outputs[0].type) for t in tangents])
 
     def linearize(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
         return tangents[1]

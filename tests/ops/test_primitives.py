@@ -79,7 +79,7 @@ def test_the_table_reaches_every_primitive():
     # Finite differences cannot check these, or they have tests of their own.
     elsewhere = {"Basis", "Constant", "Copy", "ToDevice", "NoGrad", "Overwrite", "Guard"}
     elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require", "Collective", "Foreign"}
-    elsewhere |= {"RequireOfCotangent"}
+    elsewhere |= {"RequireOfCotangent", "CheckCotangent", "Watched", "MakeDual", "TangentOf"}
     named = [op for op in vars(pointwise).values() if isinstance(op, pointwise.Pointwise)]
     wanted = {op.name for op in named} | {
         kind.__name__

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from plait._torch.autograd import (
 from plait._torch.dynamo import dynamo_pause
 
 _C: Any = torch._C
+_forward_ad = torch.autograd.forward_ad
 
 no_dispatch = torch.utils._mode_utils.no_dispatch
 without_torch_function = _C.DisableTorchFunction
@@ -56,6 +57,89 @@ def dispatch_modes() -> list[Any]:
 def function_modes() -> list[Any]:
     """Return the active function modes, outermost first."""
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def insert_function_mode(mode: Any) -> None:
+    """Put `mode` under the user's function modes, so that they see each call before it does."""
+    above = _pop_user_modes()
+    for each in mode, *above:
+        push_function_mode(each)
+
+
+def remove_function_mode() -> None:
+    """Undo `insert_function_mode`."""
+    above = _pop_user_modes()
+    pop_function_mode()
+    for each in above:
+        push_function_mode(each)
+
+
+def _pop_user_modes() -> list[Any]:
+    """Remove the innermost function modes that are the user's, and return them, outermost first."""
+    popped: list[Any] = []
+    while has_user_function_mode():
+        popped.insert(0, pop_function_mode())
+    return popped
+
+
+def has_user_function_mode() -> bool:
+    """Return whether the innermost function mode is neither PyTorch's nor plait's."""
+    if not (count := function_mode_count()):
+        return False
+    module = type(_C._get_function_stack_at(count - 1)).__module__
+    return not module.startswith(("torch.", "plait."))
+
+
+class _Hidden(threading.local):
+    modes: Sequence[Any] = ()
+
+
+_hidden = _Hidden()
+
+
+@contextlib.contextmanager
+def user_function_modes_off() -> Iterator[None]:
+    """Run a block without the user's function modes."""
+    outer, _hidden.modes = _hidden.modes, _pop_user_modes()
+    try:
+        yield
+    finally:
+        for mode in _hidden.modes:
+            push_function_mode(mode)
+        _hidden.modes = outer
+
+
+@contextlib.contextmanager
+def user_function_modes_on() -> Iterator[None]:
+    """Run a block with the modes that the enclosing `user_function_modes_off` removed, if any."""
+    modes, _hidden.modes = _hidden.modes, ()
+    for mode in modes:
+        push_function_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            pop_function_mode()
+        _hidden.modes = modes
+
+
+def detects_nan() -> bool:
+    """Return whether anomaly mode is on, with its check for NaN."""
+    return torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+
+
+def nan_detection_off() -> contextlib.AbstractContextManager[Any]:
+    """Return a context without anomaly mode. All threads share it, so it is left alone if off."""
+    return torch.autograd.set_detect_anomaly(False) if detects_nan() else contextlib.nullcontext()
+
+
+def tool_state() -> tuple[bool, bool, bool]:
+    """Return whether each of anomaly mode, a dual level and a user's function mode is active."""
+    return (
+        torch.is_anomaly_enabled() and detects_nan(),
+        _forward_ad._current_level >= 0,
+        function_mode_count() > 0 and has_user_function_mode(),
+    )
 
 
 def _dispatch_keys() -> tuple[Any, Any]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from plait.ir import Builder, Flags, Graph, Value, inline, prune, prune_derivative
+from plait.ir import Builder, Flags, Graph, Node, Value, inline, interpret, prune, prune_derivative
 from plait.ir.memo import memoised
 from plait.ops.constants import full
+from plait.ops.duals import MakeDual
 from plait.ops.layout import Broadcast, Copy, Reshape
 from plait.ops.pointwise import Cast, ToDevice
 from plait.transforms.analysis import dependents, pick
@@ -13,7 +14,10 @@ from plait.transforms.simplify import apply_graph_rewrites, build_flat
 
 
 def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
-    """Return `graph`, flat, with each input `i` in `numbers` replaced by that literal."""
+    """Return `graph`, flat, with each input `i` in `numbers` replaced by that literal.
+
+    The graph is about to run, so its `MakeDual`s go: no forward mode will give them a tangent.
+    """
     types = graph.input_types
 
     def apply(*inputs: Value) -> Sequence[Value]:
@@ -21,7 +25,14 @@ def with_numbers(graph: Graph, numbers: dict[int, float]) -> Graph:
         given = [full(t, numbers[i]) if i in numbers else next(rest) for i, t in enumerate(types)]
         return inline(apply_graph_rewrites(graph), given)
 
-    return build_flat(apply, [t for i, t in enumerate(types) if i not in numbers])
+    flat = build_flat(apply, [t for i, t in enumerate(types) if i not in numbers])
+    if not any(type(node.op) is MakeDual for node in flat.nodes):
+        return flat
+    return build_flat(lambda *inputs: interpret(flat, inputs, _primal_only), flat.input_types)
+
+
+def _primal_only(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+    return operands[:1] if type(node.op) is MakeDual else node.op.emit(*operands)
 
 
 @memoised

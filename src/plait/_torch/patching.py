@@ -1,0 +1,41 @@
+"""Redirecting a Python function of PyTorch's that no mode sees."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
+    """Return a copy of `function`. Any `replaced` names have other values in its globals."""
+    assert replaced.keys() <= function.__globals__.keys()
+    names = {**function.__globals__, **replaced} if replaced else function.__globals__
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    del vars(copy)["__wrapped__"]
+    return copy
+
+
+def redirect(function: Any, applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:
+    """Make `function` call `stand_in(original, *args, **kwargs)` whenever `applies()`.
+
+    The function's code is replaced, and not its name in a module, because callers have imported it.
+    `inspect` and TorchScript still find the original, and Dynamo traces through to it.
+    """
+    original = with_globals(function)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not applies():
+            return original(*args, **kwargs)
+        return stand_in(original, *args, **kwargs)
+
+    # Dynamo caches by code object, so each function gets its own.
+    function.__kwdefaults__, function.__wrapped__ = {"_call": call}, original
+    function.__code__ = _forward.__code__.replace()
+
+
+def _forward(*args: Any, _call: Any, **kwargs: Any) -> Any:
+    return _call(*args, **kwargs)

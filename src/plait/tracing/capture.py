@@ -22,6 +22,7 @@ from plait.tracing.core.modes import Recording
 from plait.tracing.core.scalar_index import require_traceable
 from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
+from plait.tracing.duals import without_tangents
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.eager_fallback import replayed, should_run_eagerly
@@ -166,7 +167,9 @@ def capture(
             raise
     _rewind(state)
     options = options._replace(arguments_require_grad=False)
-    return _trace(Trace(parent, options), replayed(body, arguments, bool(order)), arguments)
+    with without_tangents(is_forward):
+        stand_in = replayed(body, arguments, bool(order))
+    return _trace(Trace(parent, options), stand_in, arguments)
 
 
 def _rewind(state: Tensor | None) -> None:
@@ -210,7 +213,7 @@ def _record(
     This is a function of its own so that, once it returns, only the user's code can refer to a
     tracer.
     """
-    since = _torch.next_node_number()
+    since, trace.bindings.num_arguments = _torch.next_node_number(), len(arguments)
     tracers = [_argument_tracer(trace, x, trace.options.arguments_require_grad) for x in arguments]
     results, static = body(*tracers)
     require_traceable(trace)

@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.modes import detects_nan
 from plait.backends import Choice
-from plait.ir import Builder, Source, Type, Value
+from plait.ir import Builder, Source, Type, Value, user_source
 from plait.ir.threads import Local
+from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.functionalization import memory_key, refresh_alias
@@ -119,6 +121,7 @@ class TraceBindings:
 
     floats: dict[Value, float] = field(default_factory=dict)
     operands: list[Operand] = field(default_factory=list)  # the arguments, then captured tensors
+    num_arguments: int = 0
     positions: dict[Value, int] = field(default_factory=dict)  # in `operands`, by input
     # In a reused trace, the `Draw` that makes each random operand, by the operand's position.
     draws: dict[int, Any] = field(default_factory=dict)
@@ -169,6 +172,7 @@ class Trace(Builder):
         # The operands by their `memory_key`. It stays empty until one of them is written to.
         self._sharing: dict[Hashable, list[Operand]] = {}
         self._had_forward_mode = _torch.is_forward_mode_enabled()
+        self._detects_nan = not options.is_definition and detects_nan()
 
     def lineage(self) -> Iterator[Trace]:
         """Yield this trace and the traces around it, innermost first."""
@@ -256,7 +260,7 @@ class Trace(Builder):
         if not _torch.is_forward_mode_enabled() and self._stops_tangents():
             (value,) = self.emit(NoTangent(), (value,))
         if torch.is_grad_enabled():
-            return value
+            return self.watched(value) if self._detects_nan and tensor.requires_grad else value
         # PyTorch disables a function mode while the mode handles a call from Python. If one is
         # still enabled, this operator was called from C++.
         if _torch.function_mode_count():
@@ -265,6 +269,16 @@ class Trace(Builder):
         if not tensor.requires_grad:
             return value
         return self.emit(NoGrad(), (value,))[0]
+
+    def watched(self, value: Value) -> Value:
+        """Return `value`. In anomaly mode, reverse mode checks this use's cotangent for NaN."""
+        if not (self._detects_nan and value.type.is_differentiable):
+            return value
+        *inner, outermost = self.lineage()
+        always = not outermost._detects_nan and any(
+            x._detects_nan and x.options.order > 0 and not x.options.is_forward for x in inner
+        )
+        return self.emit(Watched(CheckCotangent(user_source(), always)), (value,))[0]
 
     def _stops_tangents(self) -> bool:
         """Return whether the traced code turned forward mode off, rather than a `Function`."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch, backends
+from plait._torch.modes import has_user_function_mode, user_function_modes_off
 from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
 from plait.ir.threads import new_lock
@@ -48,6 +49,9 @@ class Executable:
             raise escaped_error()
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
             with _torch.autocast_off():
+                return self.run(inputs, runner)
+        if _torch.function_mode_count() and has_user_function_mode():
+            with user_function_modes_off():  # they saw the function's own calls, during tracing
                 return self.run(inputs, runner)
         results = runner(*inputs)
         return results if self._keeps_strides else [*map(_contiguous, results)]

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from plait._torch.dynamo import never_compiled
+
 
 def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
     """Return a copy of `function`. Any `replaced` names have other values in its globals."""
@@ -25,16 +27,20 @@ def redirect(function: Any, applies: Callable[[], bool], stand_in: Callable[...,
     The function's code is replaced, and not its name in a module, because callers have imported it.
     `inspect` and TorchScript still find the original, and Dynamo traces through to it.
     """
-    original = with_globals(function)
+    original, inlined = with_globals(function), with_globals(function)
+    # Dynamo refuses most files of PyTorch's, and knows the exceptions by their function objects.
+    inlined.__code__ = function.__code__.replace(co_filename=f"<plait {function.__name__}>")
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not applies():
-            return original(*args, **kwargs)
-        return stand_in(original, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return inlined(*args, **kwargs)
+        return stand_in(original, *args, **kwargs) if applies() else original(*args, **kwargs)
 
     # Dynamo caches by code object, so each function gets its own.
     function.__kwdefaults__, function.__wrapped__ = {"_call": call}, original
     function.__code__ = _forward.__code__.replace()
+    if function.__module__.startswith("torch.autograd."):  # Dynamo never starts in these
+        never_compiled(function)
 
 
 def _forward(*args: Any, _call: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from plait.tracing.aten import (
     determinants,
     dispatch,
     dynamic_shapes,
+    encoder,
     layers,
     linalg_errors,
     metadata,

@@ -64,7 +64,7 @@ def _attend(
         total = torch.where(is_empty, -math.inf, total)
         result = _torch.safe_softmax(scores, -1).to(dtype) @ value.to(dtype)
         # The result lies in memory as the query does, so that the caller can merge its heads.
-        order = [*sorted(range(3), key=lambda axis: -query.stride(axis)), 3]
+        order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
         result = result.permute(order).contiguous().movedim((0, 1, 2, 3), order)
         return result, total / math.log(2), scores.amax(-1) / math.log(2)
 

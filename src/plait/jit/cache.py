@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.modes import has_user_function_mode, tool_state
 from plait.backends import NAMES, Choice
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
@@ -41,6 +42,10 @@ _KEPT_TENSOR = (
     "compile: the function stores a tensor outside itself, which later calls will not do.",
     "That tensor will keep this call's value. If you read it, return it or use copy_() instead.",
 )
+_FUNCTION_MODE = (
+    "compile: a TorchFunctionMode must see every call, so each call needs its own trace.",
+    "The answer is right, but slow. Enter the mode inside the compiled function.",
+)
 _HIDDEN_RESULTS = (
     "compile: the function returns tensors inside a {}, so each call needs its own trace.",
     "The answer is right, but slow. Return them in a tuple, a dict or a dataclass.",
@@ -61,7 +66,7 @@ def _modes() -> tuple[Any, ...]:
     # is wanted, and take another path.
     outer = tracing.trace
     is_forward = outer is not None and any(trace.options.is_forward for trace in outer.lineage())
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward, tool_state()
 
 
 class CacheEntry:
@@ -290,6 +295,9 @@ class TraceCache:
             traced.is_single_use = True
             problem, advice = _HIDDEN_RESULTS
             warn_once(problem.format(type(holder).__name__), advice, user_source())
+        if has_user_function_mode():
+            traced.is_single_use = True
+            warn_once(*_FUNCTION_MODE, user_source())
         # Compiling a graph that runs only once would cost more than it saves.
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that stores or writes tensors may be initialising something, so is not

@@ -6,7 +6,7 @@ it, so registration causes no import cycle.
 
 # ruff: noqa: F401
 
-from plait.tracing import autograd
+from plait.tracing import autograd, observers
 from plait.tracing.aten import (
     boolean_ops,
     determinants,

@@ -1,0 +1,87 @@
+"""Patches for the tools that watch a program: dispatch modes, and hooks on several gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._python_dispatch
+import torch.utils.module_tracker
+
+from plait._torch.autograd import is_explicit_detach
+from plait._torch.dynamo import hidden_from_dynamo
+from plait._torch.modes import (
+    DispatchMode,
+    dispatch_mode_count,
+    dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+)
+
+_C: Any = torch._C
+_DETACH = torch.ops.aten.detach.default
+
+
+class _ModeProxy:
+    """Acts as a dispatch mode, but gives autograd's own calls of `detach` to `save` instead.
+
+    The mode would pass them on as ordinary calls, which `is_explicit_detach` takes for the user's.
+    """
+
+    def __init__(self, mode: Any, save: Callable[..., Any]) -> None:
+        self.mode, self.save = mode, save
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.mode, name)
+
+    @hidden_from_dynamo
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not _DETACH or is_explicit_detach():
+            return self.mode.__torch_dispatch__(op, types, args, kwargs or {})
+        others = [pop_dispatch_mode() for _ in range(dispatch_mode_count())]
+        try:
+            return self.save(op, *args)
+        finally:
+            for mode in reversed(others):
+                push_dispatch_mode(mode)
+
+
+def intercept_dispatch_modes(save: Callable[..., Any]) -> None:
+    """Keep a mode that is entered inside a trace from seeing autograd save or unpack a result.
+
+    `save(op, tensor)` is called for that `detach` instead.
+    """
+    module: Any = torch.utils._python_dispatch
+    original = module._push_mode
+
+    def push(mode: Any) -> None:
+        is_builtin = hasattr(mode, "_mode_key") or hasattr(mode, "_dispatch_key")
+        is_inside = any(isinstance(below, DispatchMode) for below in dispatch_modes())
+        is_users = is_inside and not is_builtin and not isinstance(mode, _ModeProxy)
+        original(_ModeProxy(mode, save) if is_users else mode)
+
+    module._push_mode = push
+
+
+def intercept_gradient_hooks(applies: Callable[[], bool]) -> None:
+    """While `applies()`, let `register_multi_grad_hook` watch leaves, and `ModuleTracker` nothing.
+
+    The tracker's hooks only note which module's backward pass is running, and a traced pass
+    computes nothing. With any hook, plait would have to take its derivatives from autograd's tape.
+    """
+    tracker: Any = torch.utils.module_tracker
+    register, will_execute = tracker.register_multi_grad_hook, _C._will_engine_execute_node
+
+    def register_unless_traced(tensors: Any, hook: Any) -> Any:
+        return register(() if applies() else tensors, hook)
+
+    def will_execute_or_capture(node: Any) -> bool:
+        try:
+            return will_execute(node)
+        except RuntimeError:
+            # PyTorch refuses to answer for a leaf whose gradient `autograd.grad` will return.
+            if applies() and hasattr(node, "variable"):
+                return True
+            raise
+
+    tracker.register_multi_grad_hook = register_unless_traced
+    _C._will_engine_execute_node = will_execute_or_capture

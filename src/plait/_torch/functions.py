@@ -1,13 +1,15 @@
-"""Intercepting `autograd.Function.apply`, which no mode sees.
+"""Intercepting `autograd.Function.apply` and a checkpoint's recomputation, which no mode sees.
 
 The interception also covers aliases that were made earlier, such as `f = MyFunction.apply`.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd import Function
 
 from plait._torch.dynamo import hidden_from_dynamo
@@ -20,11 +22,43 @@ _NO_SETUP = _module._SingleLevelFunction.setup_context
 MISSED_APPLY = "autograd.Function is missing clear_saved_tensors_on_access"
 
 Replacement = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
     """Return `function.apply` without the interception. It must have no `setup_context`."""
     return _native_apply.__get__(None, _unhooked(function) if _IS_NATIVE else function)
+
+
+def native_apply(function: Any, args: Any, kwargs: Any) -> Any:
+    """Finish an intercepted call as PyTorch would. The interception must not apply meanwhile."""
+    return _native_apply.__get__(None, function)(*args, **kwargs)
+
+
+def wrap_backward(node: Any, wrap: Wrapper) -> None:
+    """Make autograd call `wrap(backward)` in place of the `backward` of a Function's node."""
+    reference = weakref.ref(node)  # a cycle would keep the saved tensors alive
+
+    def method(name: str) -> Callable[..., Any]:
+        return lambda *grads: getattr(type(reference()), name)(reference(), *grads)
+
+    for name in "apply", "apply_boxed":
+        setattr(node, name, wrap(method(name)))
+
+
+def wrap_recomputation(wrap: Wrapper) -> None:
+    """Patch `checkpoint(use_reentrant=False)` to recompute with `wrap(recompute)`.
+
+    `wrap` is called during the forward pass.
+    """
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    initialise = frame.__init__
+
+    def patched(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        self.recompute_fn = wrap(self.recompute_fn)
+
+    frame.__init__ = patched
 
 
 @functools.cache
@@ -43,7 +77,7 @@ def intercept_apply(applies: Callable[[], bool], replacement: Replacement) -> No
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if applies():
             return replacement(function, args, kwargs)
-        return _native_apply.__get__(None, function)(*args, **kwargs)
+        return native_apply(function, args, kwargs)
 
     # In PyTorch 2.13, `Function.apply` is written in Python and ends in `super().apply`.
     _module._SingleLevelFunction.apply = classmethod(apply)

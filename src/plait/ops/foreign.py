@@ -9,15 +9,18 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import GradientEdge
 
 from plait import _torch
 from plait.ir import Flags, Shape, Source, Type, Value, located, warn_once
 from plait.ir.errors import UntraceableError
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.layout import repeat_in_front
+from plait.ops.reentrant import gradients
 
 
 class Callback:
@@ -33,6 +36,8 @@ class Callback:
     # Whether its results have gradients with respect to tensors that are not among its inputs.
     # Autograd must then record it, even if no input requires grad.
     has_other_leaves = False
+    # For a callback that replays a call: the inputs of the Functions in it, as autograd's edges.
+    function_inputs: tuple[GradientEdge, ...] = ()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         raise NotImplementedError
@@ -44,7 +49,7 @@ class _Derived(Callback):
     callback: Callback
 
     def __post_init__(self) -> None:
-        for name in "name", "source", "recorded_inputs", "has_other_leaves":
+        for name in "name", "source", "recorded_inputs", "has_other_leaves", "function_inputs":
             object.__setattr__(self, name, getattr(self.callback, name))
 
 
@@ -75,6 +80,24 @@ def _warn_of_callback_loop(name: str, source: Source | None) -> None:
     problem = f"plait cannot look inside {name}, so it runs once for each example."
     advice = "The answer is right, but slow. A vmap rule for it would keep the batch whole."
     warn_once(problem, advice, source)
+
+
+def warn_of_rows(name: str, source: Source | None) -> None:
+    """Warn that forward mode builds the Jacobian of `name` from one backward pass for each row."""
+    problem = (
+        f"plait cannot prove that the backward of {name} is linear, so forward mode evaluates it "
+        "once for each element of the result."
+    )
+    advice = (
+        "If it is a linear function of its cotangents, as clipping is not, the answer is right, "
+        "but slow. Use reverse mode, or give it a jvp method."
+    )
+    warn_once(problem, advice, source)
+
+
+def perturbation_for(dtype: torch.dtype) -> float:
+    """Return a size that is negligible next to 1 in `dtype`, and whose powers do not underflow."""
+    return torch.finfo(dtype).eps ** 0.75
 
 
 def _changing_shape_error(callback: Callback) -> UntraceableError:
@@ -109,18 +132,6 @@ def history(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
 def tracked(x: Tensor) -> Tensor:
     """Return a new tensor equal to `x` that requires grad, and keeps any history of `x`."""
     return x.view_as(x) if x.requires_grad else x.clone().requires_grad_()
-
-
-def _gradients(
-    ys: Sequence[Tensor], xs: Sequence[Tensor], seeds: Sequence[Tensor], create_graph: bool
-) -> list[Tensor]:
-    """Like `autograd.grad`, but with dense results, and zeros where there is no gradient."""
-    live = [y.requires_grad for y in ys]
-    found: Sequence[Any] = [None] * len(xs)
-    if any(live):
-        ys, seeds = list(compress(ys, live)), list(compress(seeds, live))
-        found = torch.autograd.grad(ys, xs, seeds, True, create_graph, allow_unused=True)
-    return [torch.zeros_like(x) if g is None else g.to_dense() for x, g in zip(xs, found)]
 
 
 @dataclass(frozen=True)
@@ -171,10 +182,10 @@ class Derivative(_Derived):
     ) -> list[Tensor]:
         """Return the gradients of `ys`. If `is_strict`, raise unless they are differentiable."""
         if not self.is_strict:
-            return _gradients(ys, xs, seeds, keeps_graph)
+            return gradients(ys, xs, seeds, keeps_graph, self.function_inputs)
         start = _torch.next_node_number()
         try:
-            found = _gradients(ys, xs, [tracked(seed) for seed in seeds], True)
+            found = gradients(ys, xs, list(map(tracked, seeds)), True, self.function_inputs)
         except RuntimeError as error:
             if not _torch.is_numpy_conversion_error(error):
                 raise
@@ -192,12 +203,38 @@ def _strict(callback: Callback) -> Callback:
     return replace(callback, is_strict=True) if isinstance(callback, Derivative) else callback
 
 
+def _probes(like: Sequence[Tensor], seed: int) -> list[Tensor]:
+    """Return fixed, normally distributed tensors. No generator of PyTorch's is used."""
+    draw = np.random.default_rng(seed).standard_normal
+    values = [draw(x.shape) + (1j * draw(x.shape) if x.is_complex() else 0) for x in like]
+    return [torch.tensor(value, dtype=x.dtype, device=x.device) for value, x in zip(values, like)]
+
+
+def _has_nan(tensors: Sequence[Tensor]) -> bool:
+    return any(x.isnan().any() for x in tensors)
+
+
+def _pairing(us: Sequence[Tensor], vs: Sequence[Tensor]) -> Tensor:
+    """Return the terms of the real inner product of two lists of tensors."""
+    return torch.cat([(u.conj() * v).real.flatten().cpu() for u, v in zip(us, vs)]).detach()
+
+
 class Vjp(Derivative):
     """The reverse-mode derivative, which is one backward pass of autograd."""
 
     def prepare(self, inputs: Sequence[Tensor], keeps_graph: bool) -> Callable[..., list[Tensor]]:
         xs, ys = self.record(inputs)
-        return lambda seeds: self.backward(ys, xs, seeds, keeps_graph)
+
+        def apply(seeds: Sequence[Tensor]) -> list[Tensor]:
+            found = self.backward(ys, xs, seeds, keeps_graph)
+            if self.recorded_inputs or any(x.any() for x in seeds) or not _has_nan(found):
+                return found
+            # Batching and control flow give zeros to a backward that autograd would not call.
+            us = _probes(seeds, 0)
+            moved = self.backward(ys, xs, [u + x for u, x in zip(us, seeds)], keeps_graph)
+            return [a - b for a, b in zip(moved, self.backward(ys, xs, us, keeps_graph))]
+
+        return apply
 
 
 class Jvp(Derivative):
@@ -227,38 +264,47 @@ class Jvp(Derivative):
         return [torch.zeros_like(y) if t is None else t for y, t in pairs]
 
     def _transposed(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
-        """Return the backward of the backward, or None unless <u, J v> = <Jᵀ u, v> for random u, v.
+        """Return the backward of the backward, or None unless <w, J v> = <Jᵀ w, v> for random w, v.
 
-        The test is needed because autograd does not see the parts of a backward that leave PyTorch.
+        Autograd does not see the parts of a backward that leave PyTorch. And if a backward is not
+        linear as written, its derivative at one cotangent `u` need not hold for another, `w`.
         """
-        generator = torch.Generator().manual_seed(0)
-        us, vs = (
-            [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in side]
-            for side in (ys, xs)
-        )
+        us, ws, vs = _probes(ys, 0), _probes(ys, 1), _probes(xs, 2)
         try:
             u_times_j = self.backward(ys, xs, [u.requires_grad_() for u in us], True)
-            j_times_v = _gradients(u_times_j, us, vs, False)
+            j_times_v = gradients(u_times_j, us, vs, False)
+            w_times_j = gradients(ys, xs, ws, False, self.function_inputs)
         except RuntimeError:
             return None
-        left, right = (
-            torch.cat([(a.conj() * b).real.flatten().cpu() for a, b in zip(*pair)]).detach()
-            for pair in ((us, j_times_v), (u_times_j, vs))
-        )
+        left, right = _pairing(ws, j_times_v), _pairing(w_times_j, vs)
         tolerance = 100 * max(torch.finfo(x.dtype).eps for x in (*xs, *ys))
         if not (left.sum() - right.sum()).abs() <= tolerance * (left.norm() + right.norm()):
             return None
-        return lambda seeds: _gradients(u_times_j, us, seeds, keeps_graph)
+        return lambda seeds: gradients(u_times_j, us, seeds, keeps_graph)
 
     def _row_by_row(self, xs: list[Tensor], ys: list[Tensor], keeps_graph: bool) -> Any:
         """Return the product with the Jacobian, which takes a backward pass for each row."""
+        warn_of_rows(self.name, self.source)
+        shifts = [u * perturbation_for(u.dtype) for u in _probes(ys, 0)]
+
+        def row(y: Tensor, unit: Tensor) -> list[Tensor]:
+            found = self.backward([y], xs, [unit], keeps_graph)
+            if not _has_nan(found):
+                return found
+            # The backward may have divided by a part of the cotangent that is zero.
+            sides = [
+                [sign * shift + (unit if each is y else 0) for each, shift in zip(ys, shifts)]
+                for sign in (1, -1)
+            ]
+            pairs = zip(*[self.backward(ys, xs, side, keeps_graph) for side in sides])
+            return [(a + b) / 2 for a, b in pairs]
 
         def rows_of(y: Tensor) -> Iterator[list[Tensor]]:
             for position in range(y.numel()):
                 unit = y.new_zeros(y.shape)
                 unit.view(-1)[position] = 1
                 for seed in (unit, 1j * unit) if y.is_complex() else (unit,):
-                    yield self.backward([y], xs, [seed], keeps_graph)
+                    yield row(y, seed)
 
         def jacobian_product(
             rows: Iterable[list[Tensor]], y: Tensor, seeds: Sequence[Tensor]

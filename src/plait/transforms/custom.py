@@ -5,31 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from plait.ir import (
-    Builder,
-    Flags,
-    Graph,
-    Node,
-    Type,
-    Value,
-    current_builder,
-    inline,
-    interpret,
-    prune,
-)
+from plait.ir import Flags, Graph, Type, Value, current_builder, inline, prune
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
-from plait.ops.constants import Basis, or_zeros, zeros
-from plait.ops.contraction import contract
-from plait.ops.foreign import Foreign, undefined_derivative
-from plait.ops.layout import reduce_sum, repeat_in_front, reshape
+from plait.ops.constants import Iota, or_zeros, zeros
+from plait.ops.foreign import undefined_derivative
+from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front, reshape
 from plait.ops.markers import Detach, Marker, Overwrite
 from plait.transforms.analysis import dependents, pick, unpick
 from plait.transforms.batching import batch_graph
-from plait.transforms.derivatives import vjp_graph
 from plait.transforms.simplify import build_flat, drop_markers, simplify
 
 Values = Sequence[Value]
@@ -193,98 +181,67 @@ class Rule:
     found: Flags
     # The position of each primal in the node's `(*inputs, *outputs)`.
     slots: tuple[int, ...] = ()
+    # Which of the first primals are Python floats that equal zero.
+    zero_floats: Flags = ()
 
     def __call__(self, values: Values, seeds: Tangents) -> Tangents:
         primals = [values[i] for i in self.slots]
         types = self.graph.input_types[len(primals) :]
         filled = [or_zeros(*pair) for pair in zip(pick(seeds, self.given), types)]
-        return unpick(inline(self.graph, [*primals, *filled]), self.found)
+        results = inline(self.graph, [*primals, *filled])
+        if _divides_by(self.graph, (False,) * len(primals) + (True,) * len(filled)):
+            results = self._extended_to_zero(primals, filled, results)
+        return unpick(results, self.found)
 
-    def transposed(self, values: Values, seeds: Tangents) -> Tangents:
-        """Emit the transpose of the rule, which turns a VJP into a JVP or the reverse.
+    def _extended_to_zero(self, primals: Values, seeds: Values, results: Values) -> list[Value]:
+        """Emit `results`, with zeros where all seeds are zero and the rule gave NaN for them.
 
-        The rule is linear in its seeds, so its transpose is its VJP at any seeds. Zeros are used.
+        Batching and control flow give zeros to a rule that autograd would not call. There the rule
+        is taken to be `rule(u + seeds) - rule(u)` for some `u`, which also has the derivatives of
+        a linear function.
         """
-        primals, seeds = [values[i] for i in self.slots], pick(seeds, self.found)
-        of = tuple(seed is not None for seed in seeds)
-        if not any(of):
-            return [None] * len(self.given)
-        wrt = (False,) * len(primals) + (True,) * sum(self.given)
-        zero_seeds = [zeros(type) for type in self.graph.input_types[len(primals) :]]
-        if (graph := _without_gradient_stops(self.graph, wrt)) is None:
-            rows = [
-                self._transpose_by_matrix(primals, zero_seeds, i, seeds)
-                for i in range(len(zero_seeds))
-            ]
-            return unpick(rows, self.given)
-        transpose = vjp_graph(graph, wrt, of)
-        transpose = prune(transpose, transpose.outputs[len(of) :], effects=False)
-        return unpick(inline(transpose, [*primals, *zero_seeds, *filter(None, seeds)]), self.given)
+        device = seeds[0].type.device
+        has_nan = _any([p.ne(y, y) for y in results], device)
+        fails = p.bitwise_and(has_nan, p.bitwise_not(_any([p.ne(x, 0) for x in seeds], device)))
 
-    def _transpose_by_matrix(
-        self, primals: Values, zero_seeds: Values, at: int, seeds: Tangents
-    ) -> Value:
-        """Emit result `at` of the transpose, by building the rule's matrix from basis vectors.
+        def choose(failed: Value, otherwise: Value) -> Value:
+            mask = broadcast_in_dim(p.to_device(fails, failed.type.device), failed.shape, ())
+            return p.where(mask, failed, otherwise)
 
-        This only evaluates the rule, so it works for one that cannot be differentiated.
-        """
-        like = zero_seeds[at].type
-        basis = reshape(Basis(like.size, like.dtype, like.device)(), (like.size, *like.shape))
-        batched = tuple(i == len(primals) + at for i in range(len(self.graph.inputs)))
-        graph = batch_graph(self.graph, batched, like.size)
+        pure = prune(self.graph, effects=False)
+        moved = [choose(x + irregular(x.type), x) for x in seeds]
+        at_u = inline(pure, [*primals, *map(Detach(), moved)])
+        return [
+            Overwrite(detached=True)(Detach()(choose(zeros(y.type), y)), choose(a - b, a))
+            for y, a, b in zip(results, inline(pure, [*primals, *moved]), at_u)
+        ]
 
-        def dot_with_seeds(basis_vectors: Value) -> Value:
-            blocks = inline(
-                graph, [*primals, *zero_seeds[:at], basis_vectors, *zero_seeds[at + 1 :]]
-            )
-            sums = []
-            for block, seed in zip(blocks, seeds):
-                if seed is not None:
-                    axes = range(1, block.ndim)
-                    product = contract(p.conj(block), range(block.ndim), seed, axes, [0])
-                    sums.append(p.cast(p.real(product), like.dtype.to_real()))
-            return reshape(functools.reduce(p.add, sums), like.shape)
 
-        if not like.dtype.is_complex:
-            return dot_with_seeds(basis)
-        return p.make_complex(dot_with_seeds(basis), dot_with_seeds(basis * 1j))
+def irregular(type: Type) -> Value:
+    """Emit a fixed tensor whose elements lie between 0.5 and 1.5, and follow no pattern."""
+    index = Iota(type.size, type.device)()
+    noise = p.sin(p.cast(index * index, torch.float32)) * 0.5 + 1
+    return reshape(p.cast(noise, type.dtype), type.shape)
+
+
+def _any(masks: Values, device: torch.device) -> Value:
+    counts = [p.to_device(reduce_sum(p.cast(mask, torch.int64)), device) for mask in masks]
+    return p.gt(functools.reduce(p.add, counts), 0)
 
 
 @memoised
-def _without_gradient_stops(graph: Graph, seeds: Flags) -> Graph | None:
-    """Return `graph` without the markers that block derivatives with respect to the `seeds`.
-
-    Returns None if the seeds flow through an op that may have no such derivative.
-    """
-    graph = simplify(graph)
-    linear = dependents(graph, seeds)
-    if not all(_can_transpose(node, linear) for node in graph.nodes):
-        return None
-
-    def rule(node: Node, operands: Values) -> Values:
-        stops_gradient = (
-            isinstance(node.op, Detach | Refuse | Overwrite) and node.inputs[0] in linear
-        )
-        return operands[:1] if stops_gradient else node.op.emit(*operands)
-
-    return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
-
-
-def _can_transpose(node: Node, linear: set[Value]) -> bool:
-    """Return whether the node has a VJP for those of its operands that are in `linear`."""
-    op, inputs, outputs, _ = node
-    wanted = [x in linear and x.type.is_differentiable for x in inputs]
-    if not isinstance(op, Custom | Foreign) or not any(wanted):
-        return True
-    if isinstance(op, Foreign):
-        return False
-    wanted[: op.count] = [False] * op.count
-    cotangents = [y if y.type.is_differentiable else None for y in outputs]
-    try:
-        with Builder():
-            return all(pick(op.vjp(inputs, outputs, cotangents, wanted), wanted))
-    except NotImplementedError:
-        return False
+def _divides_by(graph: Graph, seeds: Flags) -> bool:
+    """Return whether an output may come from dividing by a value that depends on the `seeds`."""
+    graph = prune(simplify(graph), effects=False)
+    varying = dependents(graph, seeds)
+    for op, inputs, _, _ in graph.nodes:
+        if varying.isdisjoint(inputs[1:] if op is p.div else inputs):
+            continue
+        if op in (p.div, p.rsqrt, p.tensor_power) or (isinstance(op, p.Power) and op.exponent < 0):
+            return True
+        if any(_divides_by(body, (True,) * len(body.inputs)) for body in op.subgraphs):
+            return True
+    return False
 
 
 @memoised

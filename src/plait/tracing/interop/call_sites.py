@@ -88,7 +88,8 @@ def trace_rule(
         if has_graph
         else non_differentiable(closure.graph, call.callback.name, is_marked)
     )
-    traced = TracedRule(Rule(graph, given, wanted, tuple(found)), closure.floats, [], [])
+    rule = Rule(graph, given, wanted, tuple(found), zero_floats=closure.zero_floats)
+    traced = TracedRule(rule, closure.floats, [], [])
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
             traced.operands.append(("input", i))
@@ -209,7 +210,7 @@ class CallSite:
         except Exception:
             return None
         slots = (*range(outputs, outputs + inputs), *range(-outputs, 0))
-        return replace(rules[0], graph=graph, slots=slots)
+        return replace(rules[0], graph=graph, slots=slots, zero_floats=())
 
     def map(self, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value] | None:
         """Emit the Function's `vmap` rule and return the outputs, or None if it cannot be used."""

@@ -4,11 +4,13 @@ For example, a C++ function that Python calls directly is invisible to plait unt
 tracer. By then the call cannot be isolated as a foreign node.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from plait import _torch
 from plait.ir import Source, Type, build_graph, user_source, warn_once
@@ -17,7 +19,8 @@ from plait.ops.foreign import Callback, Foreign, history, tracked
 from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.execute.program import Program
-from plait.tracing.rng.draws import randomness_error
+from plait.tracing.interop.eager_calls import recorded_functions
+from plait.tracing.rng.eager_draws import DrawWatcher
 
 
 def should_run_eagerly(error: Exception) -> bool:
@@ -47,8 +50,11 @@ class _RecordedCall(Callback):
 
     name = "the function"
 
-    def __init__(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], edges: Sequence[GradientEdge]
+    ) -> None:
         self.recorded_inputs, self.results = tuple(inputs), list(results)
+        self.function_inputs = tuple(edges)
         leaves = [node.variable for node in history(results) if hasattr(node, "variable")]
         leaves += [y for y in results if y.is_leaf and y.requires_grad]
         self.has_other_leaves = bool({*map(id, leaves)} - {*map(id, inputs)})
@@ -57,21 +63,27 @@ class _RecordedCall(Callback):
         return self.results
 
 
-def replayed(body: Traceable, arguments: Sequence[Tensor], is_differentiated: bool) -> Traceable:
+def replayed(
+    body: Traceable,
+    arguments: Sequence[Tensor],
+    is_differentiated: bool,
+    forbids_draws: bool = False,
+) -> Traceable:
     """Run `body` now on real tensors, and return a body that replays that run in a trace."""
-    if not is_differentiated:
-        results, static = body(*arguments)
-    else:
-        with torch.inference_mode(False), torch.enable_grad():
-            inputs = [tracked(x) if Type.of(x).is_differentiable else x for x in arguments]
-            results, static = body(*inputs)
+    with DrawWatcher("jacfwd").watching() if forbids_draws else contextlib.nullcontext():
+        if not is_differentiated:
+            results, static = body(*arguments)
+        else:
+            with torch.inference_mode(False), torch.enable_grad(), recorded_functions() as edges:
+                inputs = [tracked(x) if Type.of(x).is_differentiable else x for x in arguments]
+                results, static = body(*inputs)
 
     def stand_in(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
         assert tracing.trace is not None
         tracing.trace.mark_single_use()
         if not is_differentiated:
             return results, static
-        op = Foreign(_RecordedCall(inputs, results), tuple(map(Type.of, results)))
+        op = Foreign(_RecordedCall(inputs, results, edges), tuple(map(Type.of, results)))
         return Program(build_graph(op.emit, map(Type.of, tracers)), (), None)(*tracers), static
 
     return stand_in
@@ -80,16 +92,10 @@ def replayed(body: Traceable, arguments: Sequence[Tensor], is_differentiated: bo
 def run_in_loop(
     body: Traceable, batches: Sequence[Tensor], randomness: str
 ) -> list[tuple[Sequence[Tensor], Any]]:
-    """Run `body` on each row of `batches`, and return what each call returned.
-
-    The first call may draw random numbers even with `randomness="error"`, since a lazy module
-    initialises itself in it.
-    """
-    state, outcomes = torch.get_rng_state(), []
+    """Run `body` on each row of `batches`, and return what each call returned."""
+    watcher, outcomes = DrawWatcher("vmap" if randomness == "error" else None), []
     for i in range(len(batches[0])):
-        if randomness == "same":
-            torch.set_rng_state(state)
-        outcomes.append(body(*[x[i] for x in batches]))
-        if randomness == "error" and not torch.equal(state, state := torch.get_rng_state()) and i:
-            raise randomness_error("vmap")
+        watcher.rewind()
+        with contextlib.nullcontext() if randomness == "different" else watcher.watching():
+            outcomes.append(body(*[x[i] for x in batches]))
     return outcomes

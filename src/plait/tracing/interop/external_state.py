@@ -11,6 +11,7 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, materialize
 from plait.tracing.execute.program import Program
+from plait.tracing.interop.eager_calls import eager_calls
 
 
 class ExternalState:
@@ -27,14 +28,18 @@ class ExternalState:
         """Return whether the code reached traced tensors other than through its `inputs`.
 
         Calling it later on copies of the inputs would then not be the same call. It may close over
-        tracers, or be given a module together with that module's parameters. `others` are its
-        arguments that are not tensors.
+        tracers, be given a module together with that module's parameters, or reach a module whose
+        state `functional_call` will restore. `others` are its arguments that are not tensors.
         """
         trace, nodes = self._trace, self._trace.nodes[self._nodes :]
         free = {x for node in nodes for x in node.inputs if x not in trace.bindings.floats}
         free -= self._given.union(y for node in nodes for y in node.outputs)
+        lent = {id(value) for _, _, value in eager_calls.replacements}
+        if lent and any(callable(item) or hasattr(item, "__dict__") for item in others):
+            return True
         for i, x in enumerate(trace.bindings.operands if free else ()):
-            if type(x.tensor) is not Tracer and (i >= self._operands or trace.captures(x.tensor)):
+            is_lasting = type(x.tensor) is not Tracer and id(x.tensor) not in lent
+            if is_lasting and (i >= self._operands or trace.captures(x.tensor)):
                 free.discard(x.value)
         owners = [getattr(item, "__self__", item) for item in others]
         weights = (x for m in owners if isinstance(m, nn.Module) for x in m.parameters())

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from plait import _torch
+from plait._torch.functions import wrap_recomputation
 from plait.ir import Flags, Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
@@ -25,23 +26,30 @@ from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import PYTHON_FLOAT, Trace, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.call_sites import CallSite, TracedRule, site_of, trace_rule
+from plait.tracing.interop.eager_calls import apply_eagerly, eager_calls, with_current_state
 from plait.tracing.interop.function_call import FunctionCall, backward_of, implements, position
 from plait.tracing.interop.reducing_vmap import apply_reducing_vmap
 from plait.tracing.interop.rule_tracing import expected_order
+from plait.tracing.interop.transposition import emit_jvp
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 
 
 @functools.cache
 def intercept_functions() -> None:
-    """Patch `Function.apply`, which no mode sees. The patch does nothing outside a trace."""
-    _torch.intercept_apply(lambda: tracing.trace is not None, _apply_in_trace)
+    """Patch `Function.apply` and `checkpoint`, which no mode sees.
+
+    The patches act only in a trace, in `functional_call` and in the eager fallback.
+    """
+    _torch.intercept_apply(lambda: tracing.trace is not None or eager_calls.is_watched, _apply)
+    wrap_recomputation(with_current_state)
 
 
 @_torch.hidden_from_dynamo
-def _apply_in_trace(function: Any, args: Any, kwargs: Any) -> Any:
-    """Replace `Function.apply` in a trace. A few of PyTorch's own Functions are special cases."""
+def _apply(function: Any, args: Any, kwargs: Any) -> Any:
+    """Replace `Function.apply`. A few of PyTorch's own Functions are special cases."""
     trace = tracing.trace
-    assert trace is not None
+    if trace is None:
+        return apply_eagerly(function, args, kwargs)
     if kwargs and not implements(function, "setup_context"):
         # Autograd tracks a tensor that is passed by name as if it were passed by position.
         bound = inspect.signature(function.forward).bind(None, *args, **kwargs)
@@ -251,7 +259,7 @@ class _FunctionRules(Rules):
             self._require_backward("neither jvp nor backward")
             rule = self._rule(False, self.differentiable, wrt)
             if rule:
-                return rule.transposed([*inputs, *outputs], seeds)
+                return emit_jvp(self.name, rule, [*inputs, *outputs], seeds)
         return self._foreign(outputs).jvp(self._own(inputs), outputs, seeds)
 
     def map(self, inputs: Values, batched: Flags, size: int) -> Values | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Type, Value, build_graph, inline, prune
+from plait.ir import Flags, Graph, Type, Value, build_graph, inline, prune
 from plait.ir.errors import ConcretizationError
 from plait.ops.base import Primitive
 from plait.ops.checks import Guard
@@ -36,6 +36,10 @@ class Closure:
     floats: tuple[float, ...]
     operands: list[Tensor]
     has_escaped: bool  # whether tracers escaped, which get their values when the graph runs
+
+    @property
+    def zero_floats(self) -> Flags:
+        return tuple(x == 0 for x in self.floats)
 
 
 @dataclass(frozen=True, eq=False)

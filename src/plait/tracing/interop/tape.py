@@ -24,6 +24,7 @@ from plait.tracing.interop.rule_tracing import (
     has_cpp_functions,
     trace_closure,
 )
+from plait.tracing.interop.transposition import emit_jvp
 from plait.transforms.analysis import influences, pick, unpick
 from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
 from plait.transforms.simplify import simplify
@@ -133,7 +134,8 @@ class _Tape:
                 slots.append(len(inputs))
                 inputs.append(value)
             seeded += (False,) * (len(tensors) - len(seeded))
-            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots)))
+            zeros = closure.zero_floats
+            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots), zeros))
         marker = Custom(_TapeRules(tuple(rules), len(self.sources), has_cpp), len(tensors))
         return list(trace.emit(marker, tuple(inputs))[: len(results)])
 
@@ -201,4 +203,4 @@ class _TapeRules(Rules):
             problem = "Forward mode reaches a C++ Function through a tensor that autograd ignored."
             advice = "Make that tensor require grad, or use reverse mode."
             raise NotImplementedError(located(problem, advice, current_builder().source))
-        return rule.transposed([*inputs, *outputs], seeds)
+        return emit_jvp("a C++ Function", rule, [*inputs, *outputs], seeds)

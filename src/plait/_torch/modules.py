@@ -1,0 +1,33 @@
+"""The ways in which PyTorch computes a module's weight from other tensors."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """Return the dict that holds the module's children. Changing it changes the module."""
+    return module._modules
+
+
+def hooks_that_set(module: nn.Module, name: str) -> list[tuple[dict[Any, Any], Any]]:
+    """Return the table and the key of each hook that computes the attribute `name` before a call.
+
+    Pruning, `nn.utils.weight_norm` and `nn.utils.spectral_norm` work by such hooks.
+    """
+    hooks = module._forward_pre_hooks
+    return [
+        (hooks, key)
+        for key, hook in hooks.items()
+        if name in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+    ]
+
+
+def parametrization_cache() -> tuple[dict[Any, Any], str] | None:
+    """Return the table and the key of the cache of `parametrize.cached()`, or None outside it."""
+    return (vars(parametrize), "_cache") if parametrize._cache_enabled else None
+
+
+# The code that is on the stack while a lazy module initialises its weights.
+LAZY_INITIALISATION = nn.modules.lazy.LazyModuleMixin._infer_parameters.__code__

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
 from plait import _torch
+from plait._torch.modes import user_function_modes_on
 from plait.ir import Flags, Shape, Source, Type, Value, located, warn_once
 from plait.ir.errors import UntraceableError
 from plait.ops.base import Tangent, VjpOp
@@ -353,7 +354,11 @@ class Foreign(VjpOp):
         is_recorded = is_recorded and (
             callback.has_other_leaves or any(x.requires_grad for x in inputs)
         )
-        with torch.inference_mode(False), torch.set_grad_enabled(is_recorded):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_recorded),
+            user_function_modes_on(),
+        ):
             results = callback(*inputs)
         if tuple(map(Type.of, results)) != self.results:
             raise _changing_shape_error(callback)

@@ -8,9 +8,10 @@ from plait.ir import Builder, Flags, Graph, Node, Type, Value, current_builder, 
 from plait.ir.memo import memoised
 from plait.ops.base import Primitive, Tangent, VjpOp, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
+from plait.ops.duals import DualOp, no_tangent_error, with_tangents_read
 from plait.ops.pointwise import add_all
 from plait.ops.slicing import Slice, concat, resized
-from plait.transforms.analysis import influences, partial_eval, pick, unpick
+from plait.transforms.analysis import influences, outputs_depending_on, partial_eval, pick, unpick
 from plait.transforms.simplify import build_flat, simplify
 
 # `rule(op, inputs, outputs, input tangents)` emits the output tangents.
@@ -64,7 +65,10 @@ def split_jvp(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
     Returns `inputs -> (*outputs, *residuals)` and `(*tangents, *residuals) -> tangents`.
     """
     unknown = (False,) * len(wrt) + (True,) * sum(wrt)
-    return partial_eval(jvp_graph(graph, wrt, of), unknown, (False,) * len(of) + (True,) * sum(of))
+    joint = jvp_graph(graph, wrt, of)
+    if any(outputs_depending_on(joint, unknown)[: len(of)]):
+        raise no_tangent_error()
+    return partial_eval(joint, unknown, (False,) * len(of) + (True,) * sum(of))
 
 
 @memoised
@@ -85,12 +89,15 @@ def _propagate(
     `seeds` are the inputs' tangents. `rule` is applied to each node on a path from a seed to an
     `of` output.
     """
-    relevant = influences(graph, of)
+    relevant = influences(graph, of) | (with_tangents_read(graph) if rule is _jvp else set())
     tangents = {x: seed for x, seed in zip(graph.inputs, seeds) if x.type.is_differentiable}
 
     def differentiate(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        results = node.op.emit(*operands)
         incoming = [tangents.get(x) for x in node.inputs]
+        if isinstance(node.op, DualOp) and rule is _jvp:
+            result, tangents[node.outputs[0]] = node.op.resolve(operands, incoming)
+            return (result,)
+        results = node.op.emit(*operands)
         if any(incoming) and not relevant.isdisjoint(node.outputs):
             outgoing = as_sequence(rule(node.op, operands, results, incoming))
             tangents.update((y, t) for y, t in zip(node.outputs, outgoing) if y in relevant)

@@ -181,8 +181,9 @@ class Rule:
     found: Flags
     # The position of each primal in the node's `(*inputs, *outputs)`.
     slots: tuple[int, ...] = ()
-    # Which of the first primals are Python floats that equal zero.
-    zero_floats: Flags = ()
+    # The graph as it was traced, before any primals were built into it, and which of its primals
+    # were scalars equal to zero.
+    as_traced: tuple[Graph, Flags] | None = field(default=None, repr=False)
 
     def __call__(self, values: Values, seeds: Tangents) -> Tangents:
         primals = [values[i] for i in self.slots]

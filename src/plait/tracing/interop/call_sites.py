@@ -88,7 +88,7 @@ def trace_rule(
         if has_graph
         else non_differentiable(closure.graph, call.callback.name, is_marked)
     )
-    rule = Rule(graph, given, wanted, tuple(found), zero_floats=closure.zero_floats)
+    rule = Rule(graph, given, wanted, tuple(found), as_traced=closure.with_zero_flags)
     traced = TracedRule(rule, closure.floats, [], [])
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
@@ -210,7 +210,7 @@ class CallSite:
         except Exception:
             return None
         slots = (*range(outputs, outputs + inputs), *range(-outputs, 0))
-        return replace(rules[0], graph=graph, slots=slots, zero_floats=())
+        return replace(rules[0], graph=graph, slots=slots)
 
     def map(self, inputs: Sequence[Value], batched: Flags, size: int) -> Sequence[Value] | None:
         """Emit the Function's `vmap` rule and return the outputs, or None if it cannot be used."""

@@ -38,8 +38,15 @@ class Closure:
     has_escaped: bool  # whether tracers escaped, which get their values when the graph runs
 
     @property
-    def zero_floats(self) -> Flags:
-        return tuple(x == 0 for x in self.floats)
+    def with_zero_flags(self) -> tuple[Graph, Flags]:
+        """The graph, and which floats and operands are zero, as the 0 in `x[mask] = 0` is."""
+        with untraced():
+            operands = [_is_cpu_scalar(x) and bool(x == 0) for x in self.operands]
+        return self.graph, (*(x == 0 for x in self.floats), *operands)
+
+
+def _is_cpu_scalar(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_cpu and not x.ndim
 
 
 @dataclass(frozen=True, eq=False)

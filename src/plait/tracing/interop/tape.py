@@ -134,8 +134,8 @@ class _Tape:
                 slots.append(len(inputs))
                 inputs.append(value)
             seeded += (False,) * (len(tensors) - len(seeded))
-            zeros = closure.zero_floats
-            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots), zeros))
+            traced = closure.with_zero_flags
+            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots), traced))
         marker = Custom(_TapeRules(tuple(rules), len(self.sources), has_cpp), len(tensors))
         return list(trace.emit(marker, tuple(inputs))[: len(results)])
 

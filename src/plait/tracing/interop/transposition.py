@@ -51,27 +51,31 @@ def emit_jvp(name: str, rule: Rule, values: Values, tangents: Tangents) -> Tange
     primals, tangents = [values[i] for i in rule.slots], pick(tangents, rule.found)
     if not any(tangents):
         return [None] * len(rule.given)
-    graph = prune(rule.graph, pick(rule.graph.outputs, map(bool, tangents)), effects=False)
-    given = list(filter(None, tangents))
-    known = [Terms.NONE if flag else Terms.CONSTANT for flag in rule.zero_floats]
-    known += [Terms.CONSTANT] * (len(primals) - len(known))
-    known += [Terms.LINEAR] * sum(rule.given)
-    terms = union(output_terms(graph, tuple(known), is_body=False))
-    source = current_builder().source
-    if not terms & Terms.NONLINEAR and (found := _by_vjp(graph, primals, given)) is not None:
-        if terms & Terms.CONSTANT:
-            problem = (
-                f"The backward of {name} may add a term that does not depend on its cotangents. "
-                "Forward mode leaves that term out."
-            )
-            warn_once(problem, "Use reverse mode, or give it a jvp method.", source)
-        return unpick(found, rule.given)
-    warn_of_rows(name, source)
-    return unpick(_by_basis(simplify(graph), primals, given), rule.given)
+    of, source = list(map(bool, tangents)), current_builder().source
+    graph = simplify(prune(rule.graph, pick(rule.graph.outputs, of), effects=False))
+    terms = union(pick(_terms_of(rule), of))
+    if terms & Terms.NONLINEAR:
+        warn_of_rows(name, source)
+        return unpick(_by_basis(graph, primals, list(filter(None, tangents))), rule.given)
+    if terms & Terms.CONSTANT:
+        problem = (
+            f"The backward of {name} may add a term that does not depend on its cotangents. "
+            "Forward mode leaves that term out."
+        )
+        warn_once(problem, "Use reverse mode, or give it a jvp method.", source)
+    return unpick(_by_vjp(graph, primals, list(filter(None, tangents))), rule.given)
 
 
-def _by_vjp(graph: Graph, primals: Values, tangents: Values) -> list[Value] | None:
-    """Emit the transpose of a linear graph, or return None if one of its ops has no VJP."""
+def _terms_of(rule: Rule) -> Sequence[Terms]:
+    """Return the terms of each result of the rule, as a function of its cotangents."""
+    assert rule.as_traced is not None
+    graph, are_zero = rule.as_traced
+    primals = [Terms.NONE if flag else Terms.CONSTANT for flag in are_zero]
+    return output_terms(graph, (*primals, *[Terms.LINEAR] * sum(rule.given)), is_body=False)
+
+
+def _by_vjp(graph: Graph, primals: Values, tangents: Values) -> list[Value]:
+    """Emit the transpose of a flat graph that is linear in the inputs after its `primals`."""
     wrt = tuple(i >= len(primals) for i in range(len(graph.inputs)))
     cotangents = [zeros(type) for type in pick(graph.input_types, wrt)]
 
@@ -80,10 +84,11 @@ def _by_vjp(graph: Graph, primals: Values, tangents: Values) -> list[Value] | No
         vjp = prune(vjp, vjp.outputs[len(tangents) :], effects=False)
         return inline(vjp, [*primals, *cotangents, *tangents])
 
+    plain = transposed(keeps_rules=False)
     try:
-        plain, ruled = transposed(False), transposed(True)
+        ruled = transposed(keeps_rules=True)
     except NotImplementedError:
-        return None
+        ruled = _by_basis(graph, primals, tangents)
     # A Function that `backward` applies to a cotangent counts by what it computes, which its own
     # rules need not match. They give only the higher derivatives.
     return [a if a is b else Overwrite(detached=True)(Detach()(a), b) for a, b in zip(plain, ruled)]
@@ -91,8 +96,7 @@ def _by_vjp(graph: Graph, primals: Values, tangents: Values) -> list[Value] | No
 
 @memoised
 def _without_markers(graph: Graph, seeds: Flags, keeps_rules: bool) -> Graph:
-    """Return `graph` without the markers that change derivatives with respect to the `seeds`."""
-    graph = simplify(graph)
+    """Return the flat `graph` without the markers that change its derivative by the `seeds`."""
     linear = dependents(graph, seeds)
 
     def rule(node: Node, operands: Values) -> Sequence[Value]:

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from plait import _torch
+from plait.api.substitution import is_weight, slot_of, substituted
 from plait.ir import located
-
-# The dictionary that holds a tensor, and its key there.
-Slot = tuple[dict[str, Any], str]
 
 
 def functional_call(
@@ -27,6 +25,7 @@ def functional_call(
 
     Args:
         parameter_and_buffer_dicts: Tensors by their names in the module, in one dict or several.
+            One that is given for a parametrized or pruned weight replaces its computed value.
         args: A tuple of arguments, or one argument.
         tie_weights: Whether a tensor given for one name also replaces the names tied to it.
         strict: Whether the names must be exactly those of the module's parameters and buffers.
@@ -43,26 +42,20 @@ def functional_call(
         problem = "functional_call: The stateless API can't be used with Jitted modules."
         raise RuntimeError(located(problem, "Pass the module that was scripted or traced."))
     given = _merged(parameter_and_buffer_dicts)
-    if others := [name for name, x in given.items() if not isinstance(x, Tensor | None)]:
+    if others := [name for name, x in given.items() if not is_weight(x)]:
         raise TypeError(located(f"functional_call: Expected the values of {others} to be Tensors."))
     own = dict(_named_tensors(module))
     state = _tied(given, own) if tie_weights else given
     if strict:
         _check_names(module, state, own)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    slots = {name: _slot(module, name) for name in state}
-    absent = object()
-    originals = [(table, key, table.get(key, absent)) for table, key in slots.values()]
-    try:
-        for name, (table, key) in slots.items():
-            table[key] = state[name]
-        return module(*args, **(kwargs or {}))
-    finally:
-        # As in PyTorch, the caller's dict sees a buffer that the module has rebound.
-        if given is parameter_and_buffer_dicts and isinstance(given, dict):
-            given.update((name, slots[name][0].get(slots[name][1])) for name in list(given))
-        for table, key, original in originals:
-            table.pop(key, None) if original is absent else table.__setitem__(key, original)
+    with substituted(module, state, args) as slots:
+        try:
+            return module(*args, **(kwargs or {}))
+        finally:
+            # As in PyTorch, the caller's dict sees a buffer that the module has rebound.
+            if given is parameter_and_buffer_dicts and isinstance(given, dict):
+                given.update((name, slots[name][0].get(slots[name][1])) for name in list(given))
 
 
 def require_module(title: str, module: Any) -> None:
@@ -117,15 +110,6 @@ def _check_names(module: nn.Module, state: Mapping[str, Tensor], own: dict[str, 
     if lines:
         opening = f"Error(s) in reparametrizing for {type(module).__name__}:"
         raise RuntimeError(located("\n\t".join([opening, *lines])))
-
-
-def _slot(module: nn.Module, name: str) -> Slot:
-    path, _, key = name.rpartition(".")
-    owner = module.get_submodule(path)
-    for table in _torch.parameter_table(owner), _torch.buffer_table(owner):
-        if key in table:
-            return table, key
-    return vars(owner), key
 
 
 def stack_module_state(models: Sequence[nn.Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -191,5 +175,5 @@ def move_state_to_meta(module: nn.Module) -> None:
             replacements[id(tensor)] = (
                 nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
             )
-        table, key = _slot(module, name)
+        table, key = slot_of(module, name)
         table[key] = replacements[id(tensor)]

@@ -64,9 +64,11 @@ def _warn_of_python(title: str, why: NeedsPython) -> None:
     warn_once(problem, advice, why.source)
 
 
-def take_tensors_like(tree: Any, like: trees.Structure) -> tuple[list[Tensor], trees.Skeleton]:
+def take_tensors_like(
+    tree: Any, like: trees.Structure, flatten: Callable[[Any], Any] = trees.flatten
+) -> tuple[list[Tensor], trees.Skeleton]:
     """Like `trees.take_tensors`, with the keys of each dict in the same order as in `like`."""
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = flatten(tree)
     if structure != like:
         leaves, structure = _reordered(leaves, structure, like)
     return [x for x in leaves if isinstance(x, Tensor)], trees.Skeleton(leaves, structure)
@@ -87,14 +89,15 @@ def _reordered(
 
 
 def same_structure(a: trees.Skeleton, b: trees.Skeleton) -> bool:
-    return a.structure == b.structure and a.is_tensor == b.is_tensor
+    """Whether two trees have tensors in the same places, whatever the tensors' classes."""
+    return trees.without_classes(a.structure) == trees.without_classes(b.structure) and (
+        a.structure != b.structure or a.is_tensor == b.is_tensor
+    )
 
 
 def same_leaves(a: trees.Skeleton, b: trees.Skeleton) -> bool:
     """Whether the leaves that are not tensors agree, in trees of the same structure."""
-    return all(
-        x is y or (type(x) is type(y) and (x == y) is True) for x, y in zip(a.leaves, b.leaves)
-    )
+    return all(type(x) is type(y) and trees.are_equal(x, y) for x, y in zip(a.leaves, b.leaves))
 
 
 def format_tree(skeleton: trees.Skeleton, types: Iterable[Type]) -> str:

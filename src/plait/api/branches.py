@@ -116,6 +116,9 @@ def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands:
         sides = {first_name: _result_of(first), name: _result_of(other)}
         if not same_structure(first.static, other.static):
             raise mismatch_error(f"{title}: the branches differ in structure.", sides)
+        if first.static.structure != other.static.structure:
+            reason = NeedsPython("returns a tensor with its own class or attributes", user_source())
+            return fall_back(title, reason, in_python)
         if first.graph.output_types != other.graph.output_types:
             if _is_known(tracing.trace, index):
                 return in_python()

@@ -1,6 +1,6 @@
 """Tracing of a call that will be differentiated, and the checks that all derivatives share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.ir import Flags, located
 from plait.tracing.capture import Traced, capture
-from plait.tracing.core import trees
+from plait.tracing.core import subclasses, trees
 from plait.tracing.core.inference_mode import outside_inference_mode
 from plait.tracing.core.tracer import require_static_shape
 
@@ -34,11 +34,16 @@ def positions_of(argnums: Any, count: int) -> list[int]:
     return positions
 
 
+def with_classes(tensors: Iterable[Tensor], classes: Sequence[Any]) -> list[Tensor]:
+    """Give each tensor the class and the attributes that `class_of` returned for another."""
+    return [subclasses.with_class(y, *own) if own else y for y, own in zip(tensors, classes)]
+
+
 class Differentiated:
     """One call of `func`, traced with respect to the arguments that `argnums` selects.
 
     `title` opens each error message. The graph's first results are the leaves of the output,
-    and the tensors in `aux` follow.
+    and the tensors in `aux` follow, and then any among the attributes of the output's leaves.
     """
 
     def __init__(
@@ -55,17 +60,24 @@ class Differentiated:
     ) -> None:
         self.title, self.has_aux = title, has_aux
         positions = positions_of(argnums, len(args))
-        self.inputs, structure = trees.flatten(tuple(args[i] for i in positions))
+        self.inputs, structure = trees.flatten_to_tensors(tuple(args[i] for i in positions))
         self.input_structure = structure[2][0] if isinstance(argnums, int) else structure
         self._check_inputs(structure, positions)
 
         def body(*tracers: Tensor) -> tuple[list[Tensor], Any]:
             filled = list(args)
-            for position, tree in zip(positions, trees.unflatten(structure, tracers)):
+            given = map(subclasses.like, self.inputs, tracers)
+            for position, tree in zip(positions, trees.unflatten(structure, given)):
                 filled[position] = tree
             output, aux = self._split_aux(func(*filled, **kwargs))
-            (outputs, self.output), (extras, self.aux) = map(trees.take_tensors, (output, aux))
-            return outputs + extras, None
+            leaves, shape = trees.flatten_to_tensors(output)
+            self.output, outputs = (
+                trees.Skeleton(leaves, shape),
+                [y for y in leaves if isinstance(y, Tensor)],
+            )
+            extras, self.aux = trees.take_tensors(aux)
+            attributes, self._classes = trees.take_tensors([*map(subclasses.class_of, outputs)])
+            return [*map(subclasses.plain, outputs + extras + attributes)], None
 
         # Reverse mode differentiates under `no_grad` and in inference mode too.
         if reverse and torch.is_inference_mode_enabled():
@@ -137,6 +149,20 @@ class Differentiated:
                     f"All outputs of f must be floating-point or complex, got {type_.dtype}.",
                     "Return other results as aux, with has_aux=True.",
                 )
+
+    def output_classes(self, results: Sequence[Tensor]) -> list[Any]:
+        """Return the `class_of` each leaf of the output, given all the graph's `results`."""
+        return self._classes.fill(results[self.output.count + self.aux.count :])
+
+    def like_output(self, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
+        """Return the first of `tensors` in the output's structure, and with its classes."""
+        return self.output.fill(with_classes(tensors, self.output_classes(results)))
+
+    def like_inputs(self, gradients: Iterable[Tensor]) -> Any:
+        """Return the first of `gradients` in the inputs' structure, with autograd's classes."""
+        return trees.unflatten(
+            self.input_structure, map(subclasses.like_gradient, self.inputs, gradients)
+        )
 
     def with_aux(self, result: Any, aux_tensors: Sequence[Tensor]) -> Any:
         return (result, self.aux.fill(aux_tensors)) if self.has_aux else result

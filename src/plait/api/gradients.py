@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api.differentiated import Argnums, Differentiated
+from plait.api.differentiated import Argnums, Differentiated, with_classes
 from plait.api.residuals import run_and_save_residuals
 from plait.api.wrapper import P, in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
-from plait.tracing.core import trees
+from plait.tracing.core import subclasses, trees
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
@@ -56,8 +56,8 @@ def grad_and_value(
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, (value, *aux), gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=0)
-        return gradient, call.with_aux(value, aux)
+        call, results, gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=0)
+        return gradient, call.with_aux(call.like_output(results, results), results[1:])
 
     return transformed(func, apply)
 
@@ -70,7 +70,7 @@ def _gradient(
     require_real_scalar(call)
     graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
     results, gradients = call.traced.run(graph, skip=skip)
-    return call, results, trees.unflatten(call.input_structure, gradients)
+    return call, results, call.like_inputs(gradients)
 
 
 def require_real_scalar(call: Differentiated) -> None:
@@ -108,10 +108,12 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
         call.traced, *split_vjp(call.traced.graph, call.wrt, call.of)
     )
     inputs, output, types = call.input_structure, call.output, call.output_types
+    # `vjp_fn` keeps no plain primal alive.
+    models = [None if subclasses.is_plain(x) else x for x in call.inputs]
 
     @_torch.hidden_from_dynamo
     def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
-        seeds, structure = trees.flatten(cotangents)
+        seeds, structure = trees.flatten_to_tensors(cotangents)
         if structure != output.structure:
             problem = (
                 "Expected pytree structure of cotangents to be the same as that of the outputs, "
@@ -122,9 +124,12 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
             torch.is_grad_enabled() if create_graph is None else create_graph
         ):
             seeds = [_conformed("cotangent", "output", *pair) for pair in zip(seeds, types)]
-            return trees.unflatten(inputs, transposed(seeds))
+            found = zip(models, transposed(seeds))
+            return trees.unflatten(
+                inputs, [g if x is None else subclasses.like_gradient(x, g) for x, g in found]
+            )
 
-    result = output.fill(results), vjp_fn
+    result = call.like_output(results, results), vjp_fn
     return (*result, call.aux.fill(results[output.count :])) if has_aux else result
 
 
@@ -159,7 +164,7 @@ def jvp(
     if strict and not all(outputs_depending_on(simplify(call.traced.graph), call.wrt)[:count]):
         raise call.error("The output of f is independent of the inputs, which strict=True forbids.")
     results, changes = call.traced.run(jvp_graph(call.traced.graph, call.wrt, call.of), seeds)
-    result = call.output.fill(results), call.output.fill(changes)
+    result = call.like_output(results, results), call.like_output(changes, results)
     return (*result, call.aux.fill(results[count:])) if has_aux else result
 
 
@@ -183,10 +188,11 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
         call.traced, *split_jvp(call.traced.graph, call.wrt, call.of)
     )
     inputs, output, types = call.input_structure, call.output, list(map(Type.of, call.inputs))
+    classes = call.output_classes(results)
 
     @_torch.hidden_from_dynamo
     def jvp_fn(*tangents: Any) -> Any:
-        seeds, structure = trees.flatten(tangents)
+        seeds, structure = trees.flatten_to_tensors(tangents)
         if structure != inputs or not all(isinstance(seed, Tensor) for seed in seeds):
             problem = (
                 f"Expected the tangents, {trees.describe(structure)}, to be tensors and to have "
@@ -200,9 +206,9 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
                     raise RuntimeError(
                         located(f"{title}: {problem} of its primal: {got}, not {wanted}.")
                     )
-        return output.fill(linear(seeds))
+        return output.fill(with_classes(linear([*map(subclasses.plain, seeds)]), classes))
 
-    return output.fill(results), jvp_fn
+    return call.like_output(results, results), jvp_fn
 
 
 def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
@@ -210,7 +216,10 @@ def checked_tangents(title: str, primals: Any, tangents: Any) -> list[Tensor]:
     if not isinstance(primals, tuple):
         problem = f"{title}: Expected primals to be a tuple, got {type(primals).__name__}."
         raise RuntimeError(located(problem, "Write one argument as (x,)."))
-    (points, structure), (seeds, other) = trees.flatten(primals), trees.flatten(tangents)
+    (points, structure), (seeds, other) = (
+        trees.flatten_to_tensors(primals),
+        trees.flatten_to_tensors(tangents),
+    )
     if structure != other:
         problem = (
             f"{title}: Expected primals and tangents to have the same python structure, but got "
@@ -242,6 +251,7 @@ def _conformed(role: str, partner: str, seed: Any, like: Type) -> Tensor:
             f"Mismatch in shape: a {role} has {got}, but its {partner} has shape {like.shape}."
         )
         raise RuntimeError(located(problem))
+    seed = subclasses.plain(seed)
     if seed.dtype.is_complex and not like.dtype.is_complex:
         raise RuntimeError(located(f"A {role} has {seed.dtype}, but its {partner} is real."))
     return seed if Type.of(seed) == like else seed.to(like.device, like.dtype)

@@ -12,7 +12,7 @@ from plait.api.mapping import Randomness, check_randomness, vmap
 from plait.api.wrapper import P, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
-from plait.tracing.core import trees
+from plait.tracing.core import subclasses, trees
 from plait.transforms.laplacian.hessian_traces import jacobian_graph
 
 
@@ -114,7 +114,7 @@ def _jacobian(
         graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse, chunk_size)
         aux, blocks = call.traced.run(graph, skip=call.output.count)
         remaining = iter(blocks)
-        rows = [trees.unflatten(call.input_structure, remaining) for _ in call.output_types]
+        rows = [call.like_inputs(remaining) for _ in call.output_types]
         return call.with_aux(call.output.fill(rows), aux)
 
     return transformed(func, apply)
@@ -129,8 +129,9 @@ def _column_by_column(
     """
     positions = positions_of(argnums, len(args))
     primals = tuple(args[i] for i in positions)
-    inputs, structure = trees.flatten(primals)
+    leaves, structure = trees.flatten_to_tensors(primals)
     checked_tangents("jacfwd", primals, primals)
+    inputs = list(map(subclasses.plain, leaves))
     _require_real("jacfwd", "inputs", [Type.of(x) for x in inputs])
     sizes = [x.numel() for x in inputs]
 
@@ -150,9 +151,13 @@ def _column_by_column(
 
     every_column = vmap(column, randomness="different", chunk_size=chunk_size)
     columns, *aux = every_column(torch.arange(sum(sizes), device=inputs[0].device))
-    _require_real("jacfwd", "outputs", [Type.of(y) for y in trees.flatten(columns)[0]])
-    jacobian = trees.map_tensors(blocks, columns)
-    return (jacobian, trees.map_tensors(lambda y: y[0], aux[0])) if has_aux else jacobian
+    found, outputs = trees.flatten_to_tensors(columns)
+    _require_real("jacfwd", "outputs", list(map(Type.of, found)))
+    jacobian = trees.unflatten(outputs, [blocks(subclasses.plain(y)) for y in found])
+    if not has_aux:
+        return jacobian
+    extras, shape = trees.flatten_to_arrays(aux[0])
+    return jacobian, trees.unflatten(shape, [y[0] if trees.is_array(y) else y for y in extras])
 
 
 def _require_real(name: str, side: str, types: list[Type]) -> None:

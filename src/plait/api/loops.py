@@ -20,16 +20,17 @@ from plait.api.bodies import (
     same_structure,
     take_tensors_like,
 )
-from plait.ir import Type, located
+from plait.ir import Type, located, user_source
 from plait.tracing.bodies import (
     NeedsPython,
+    VariesBetweenSteps,
     call_bodies,
     draw_in_scan,
     is_recording,
     placeholder,
     trace_body,
 )
-from plait.tracing.core import trees
+from plait.tracing.core import rows, trees
 from plait.tracing.core.trace import tracing
 from plait.tracing.rng.while_loops import draw_in_while_loop
 from plait.transforms.analysis import pick
@@ -41,12 +42,13 @@ class _TreeType:
 
     def __init__(self, subject: str, tree: Any) -> None:
         self.subject = subject
-        self.first, self.skeleton = trees.take_tensors(tree)
-        self.types = list(map(Type.of, self.first))
+        tensors, self.skeleton = take_tensors_like(tree, None, trees.flatten_to_tensors)
+        self.types = list(map(Type.of, tensors))
 
-    def tensors_of(self, tree: Any) -> list[Tensor]:
-        """Return the tensors of `tree`, or raise if it does not have this type."""
-        tensors, skeleton = take_tensors_like(tree, self.skeleton.structure)
+    def checked(self, tree: Any) -> Any:
+        """Return `tree` with its dicts in this type's order, or raise if it has another type."""
+        like = self.skeleton.structure
+        tensors, skeleton = take_tensors_like(tree, like, trees.flatten_to_tensors)
         types = list(map(Type.of, tensors))
         if not same_structure(skeleton, self.skeleton):
             change = "structure"
@@ -55,7 +57,7 @@ class _TreeType:
         elif not same_leaves(skeleton, self.skeleton):
             change = "a value that is not a tensor"
         else:
-            return tensors
+            return skeleton.fill(tensors)
         sides = {
             "before": format_tree(self.skeleton, self.types),
             "after": format_tree(skeleton, types),
@@ -64,17 +66,28 @@ class _TreeType:
 
 
 class _Carry(_TreeType):
-    """The type of a loop's carry. Python numbers become tensors, so that a step can change them."""
+    """A loop's first carry. Python numbers become tensors, so that a step can change them."""
 
     def __init__(self, title: str, tree: Any) -> None:
-        super().__init__(f"{title}: the carry", _with_tensors_for_numbers(tree))
+        self.first = _with_tensors_for_numbers(tree)
+        super().__init__(f"{title}: the carry", self.first)
+        # What a graph carries. That includes the tensors among a tensor's attributes.
+        self.tensors, self.traced = trees.take_tensors(self.first)
+
+    def checked(self, tree: Any) -> Any:
+        return super().checked(_with_tensors_for_numbers(tree))
 
     def tensors_of(self, tree: Any) -> list[Tensor]:
-        return super().tensors_of(_with_tensors_for_numbers(tree))
+        """Return what a graph carries for a step's result, if one trace can serve all steps."""
+        tensors, skeleton = trees.take_tensors(tree)
+        is_typed_alike = list(map(Type.of, tensors)) == list(map(Type.of, self.tensors))
+        if not (is_typed_alike and skeleton.is_like(self.traced)):
+            raise VariesBetweenSteps("changes the class or the attributes of a carried tensor")
+        return tensors
 
     def placeholders(self) -> list[Tensor]:
         # A carry may come to require grad only in a later step.
-        return [placeholder(type, torch.is_grad_enabled()) for type in self.types]
+        return [placeholder(Type.of(x), torch.is_grad_enabled()) for x in self.tensors]
 
 
 def _as_tensor(leaf: Any) -> Any:
@@ -82,7 +95,7 @@ def _as_tensor(leaf: Any) -> Any:
 
 
 def _with_tensors_for_numbers(tree: Any) -> Any:
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.flatten_to_tensors(tree)
     return trees.unflatten(structure, map(_as_tensor, leaves))
 
 
@@ -112,31 +125,31 @@ def while_loop(
     require_tuple(title, "the carried values", carried)
     carry = _Carry(title, tuple(carried))
 
-    def test(*tensors: Tensor) -> bool | Tensor:
-        return as_predicate(title, "the result of cond_fn", cond_fn(*carry.skeleton.fill(tensors)))
+    def test(*values: Any) -> bool | Tensor:
+        return as_predicate(title, "the result of cond_fn", cond_fn(*values))
 
-    def step(*tensors: Tensor) -> list[Tensor]:
-        result = body_fn(*carry.skeleton.fill(tensors))
-        return carry.tensors_of(tuple(result) if isinstance(result, tuple | list) else (result,))
+    def step(*values: Any) -> tuple[Any, ...]:
+        result = body_fn(*values)
+        return carry.checked(tuple(result) if isinstance(result, tuple | list) else (result,))
 
     def in_python() -> Any:
-        tensors = carry.first
-        while call_without_writes(title, test, *tensors):
-            tensors = call_without_writes(title, step, *tensors)
-        return carry.skeleton.fill(tensors)
+        values = carry.first
+        while call_without_writes(title, test, *values):
+            values = call_without_writes(title, step, *values)
+        return values
 
     if not is_recording():
         return in_python()
     arguments, traces = [placeholder(STEPS, False), *carry.placeholders()], []
     for body in (
-        lambda _, *tensors: ([_as_tensor(test(*tensors))], None),
-        lambda _, *tensors: (step(*tensors), None),
+        lambda _, *tensors: ([_as_tensor(test(*carry.traced.fill(tensors)))], None),
+        lambda _, *tensors: (carry.tensors_of(step(*carry.traced.fill(tensors))), None),
     ):
         traced = trace_body(title, body, arguments, draw_in_while_loop)
         if isinstance(traced, NeedsPython):
             return fall_back(title, traced, in_python)
         traces.append(traced)
-    return carry.skeleton.fill(call_bodies(while_graph, carry.first, traces, len(arguments)))
+    return carry.traced.fill(call_bodies(while_graph, carry.tensors, traces, len(arguments)))
 
 
 @_torch.hidden_from_dynamo
@@ -166,53 +179,70 @@ def scan(
     """
     title = "scan"
     require_functions(title, {"fn": fn})
-    carry, (stacks, sliced) = _Carry(title, init), trees.take_tensors(xs)
-    length, count = _length_of(stacks, dim), len(carry.types)
-    stacks = [x.movedim(dim, 0) for x in stacks] if dim else stacks
+    carry, (leaves, sliced) = _Carry(title, init), trees.flatten_to_arrays(xs, dim)
+    length, count = _length_of(list(filter(trees.is_array, leaves)), dim), len(carry.tensors)
 
-    def step(*tensors: Tensor) -> tuple[list[Tensor], Any]:
-        result = fn(carry.skeleton.fill(tensors[:count]), sliced.fill(tensors[count:]))
+    def step(value: Any, row: Callable[[int], Any]) -> tuple[Any, Any]:
+        given = [row(i) if trees.is_array(x) else x for i, x in enumerate(leaves)]
+        result = fn(value, trees.unflatten(sliced, given))
         if not (isinstance(result, tuple | list) and len(result) == 2):
-            got = trees.describe(trees.flatten(result)[1])
+            got = trees.describe(trees.flatten_to_tensors(result)[1])
             problem = f"scan: fn must return a pair (carry, y), got {got}."
             raise RuntimeError(located(problem, "Return None for a y that you do not need."))
-        return carry.tensors_of(result[0]), result[1]
+        return carry.checked(result[0]), result[1]
 
-    def finish(tensors: Sequence[Tensor], results: trees.Skeleton) -> tuple[Any, Any]:
+    def dim_of(y: Any) -> int:
         # As in PyTorch, a result with too few axes to be stacked on `dim` is stacked in front.
-        ys = [y.movedim(0, dim) if dim and -y.ndim <= dim < y.ndim else y for y in tensors[count:]]
-        return carry.skeleton.fill(tensors[:count]), results.fill(ys)
+        return dim if trees.is_array(y) and -y.ndim - 1 <= dim <= y.ndim else 0
 
     def in_python() -> tuple[Any, Any]:
-        tensors, rows, y_type = carry.first, [], None
-        for row in list(zip(*[x.unbind() for x in stacks]))[:: -1 if reverse else 1]:
-            tensors, y = call_without_writes(title, step, *tensors, *row)
+        value, steps, y_type = carry.first, [], None
+        columns = [
+            rows.take_all_rows(x, dim) if trees.is_array(x) else [x] * length for x in leaves
+        ]
+        for row in list(zip(*columns))[:: -1 if reverse else 1]:
+            value, y = call_without_writes(title, lambda c, x: step(c, x.__getitem__), value, row)
             y_type = y_type or _TreeType("scan: the result y", y)
-            rows.append(y_type.tensors_of(y))
+            ys, structure = trees.flatten_to_arrays(y_type.checked(y))
+            steps.append(ys)
         if y_type is None:
             problem = "scan: xs is empty and fn cannot be traced, so the shapes of ys are unknown."
             raise RuntimeError(located(problem, "Skip the scan where xs is empty."))
-        ys = map(torch.stack, zip(*rows[:: -1 if reverse else 1]))
-        return finish([*tensors, *ys], y_type.skeleton)
+        ys = [
+            torch.stack(y, dim_of(y[0])) if trees.is_array(y[0]) else y[0]
+            for y in zip(*steps[:: -1 if reverse else 1])
+        ]
+        return value, trees.unflatten(structure, ys)
 
-    def body(*tracers: Tensor) -> tuple[list[Tensor], trees.Skeleton]:
-        tensors, y = step(*tracers)
-        ys, skeleton = trees.take_tensors(y)
-        return tensors + ys, skeleton
+    def body(*tracers: Tensor) -> tuple[list[Tensor], Any]:
+        rest = iter(tracers[count:])
+        value, y = step(carry.traced.fill(tracers[:count]), lambda i: parts[i][1](rest))
+        ys, structure = trees.flatten_to_arrays(y)
+        tensors, skeletons = rows.take_row_tensors(ys)
+        return carry.tensors_of(value) + tensors, (structure, skeletons, list(map(dim_of, ys)))
 
     if tracing.trace is None and length:
         return in_python()
-    rows = [placeholder(Type.of(x).with_shape(x.shape[1:]), x.requires_grad) for x in stacks]
-    arguments = carry.placeholders() + rows
+    try:
+        parts = {i: rows.split(x, dim) for i, x in enumerate(leaves) if trees.is_array(x)}
+    except rows.IrregularRows:
+        reason = NeedsPython("gets rows that are more than slices of tensors", user_source())
+        return fall_back(title, reason, in_python)
+    stacks = [x for batches, _ in parts.values() for x in batches]
+    slices = [placeholder(Type.of(x).with_shape(x.shape[1:]), x.requires_grad) for x in stacks]
+    arguments = carry.placeholders() + slices
     traced = trace_body(title, body, arguments, partial(draw_in_scan, length))
     if isinstance(traced, NeedsPython):
         return fall_back(title, traced, in_python)
-    own = [*carry.first, *stacks, *pick(traced.operands, traced.batched)]
+    own = [*carry.tensors, *stacks, *pick(traced.operands, traced.batched)]
     assemble = partial(scan_graph, count, length, bool(reverse))
-    return finish(call_bodies(assemble, own, [traced], len(arguments)), traced.static)
+    results = call_bodies(assemble, own, [traced], len(arguments))
+    structure, skeletons, dims = traced.static
+    ys = rows.stack_all(skeletons, results[count:], length, dims)
+    return carry.traced.fill(results[:count]), trees.unflatten(structure, ys)
 
 
-def _length_of(stacks: Sequence[Tensor], dim: int) -> int:
+def _length_of(stacks: Sequence[Any], dim: int) -> int:
     if not stacks:
         problem = "scan: xs must hold at least one tensor."
         raise RuntimeError(located(problem, "For n steps without input, pass torch.arange(n)."))

@@ -16,6 +16,7 @@ from plait.ir import Flags, Graph, Shape, build_graph, located
 from plait.ir.memo import memoised
 from plait.tracing.core import trees
 from plait.tracing.core.modes import untraced
+from plait.tracing.core.subclasses import plain
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute import concretization
 from plait.transforms.analysis import pick
@@ -88,7 +89,7 @@ def value_grad_laplacian(
         if not value.is_complex():
             gradients = [gradient.to(x.dtype) for gradient, x in zip(gradients, call.inputs)]
         return call.with_aux(
-            (value, trees.unflatten(call.input_structure, gradients), laplacian), aux
+            (call.like_output([value], [value, *aux]), call.like_inputs(gradients), laplacian), aux
         )
 
     return _operator("value_grad_laplacian", apply, func, argnums, has_aux, chunk_size)
@@ -196,9 +197,9 @@ def hvp(
     def apply(call: Differentiated) -> Any:
         graph, gradients = _gradient(call)
         vectors = _like_the_input(call, "tangents", tangents)
-        vectors = [vector.to(x.dtype) for vector, x in zip(vectors, call.inputs)]
+        vectors = [plain(vector).to(x.dtype) for vector, x in zip(vectors, call.inputs)]
         aux, products = _run(call, vjp_graph(graph, call.wrt, gradients), len(vectors), vectors)
-        return call.with_aux(trees.unflatten(call.input_structure, products), aux)
+        return call.with_aux(call.like_inputs(products), aux)
 
     return _operator("hvp", apply, func, tuple(range(len(primals))), has_aux)(*primals)
 
@@ -360,7 +361,7 @@ class _Leaf:
 
 def _like_the_input(call: Differentiated, name: str, tree: Any) -> list[Any]:
     """Check that `tree` has the input's structure and shapes, and flatten it in the same order."""
-    leaves, structure = trees.flatten(tree)
+    leaves, structure = trees.flatten_to_tensors(tree)
     matched = trees.broadcast_prefix(tree, call.input_structure) or []
     shapes, wanted = _shapes(matched), _shapes(call.inputs)
     # Two trees that are prefixes of each other differ at most in the order of a dict's keys.

@@ -36,6 +36,10 @@ class NeedsPython(NamedTuple):
     source: Source | None
 
 
+class VariesBetweenSteps(Exception):
+    """One trace of a loop's body cannot serve all steps. The message is a `NeedsPython.reason`."""
+
+
 def is_recording() -> bool:
     """Return whether plait or `make_fx` is making a graph. If not, Python can take the branch."""
     return tracing.trace is not None or _torch.is_making_fx()
@@ -87,7 +91,10 @@ def trace_body(
             control_flow.needed_value_at = control_flow.needed_value_at or user_source()
             return [], ConcretizationError
 
-    traced = capture(guarded, arguments, control_flow=control_flow)
+    try:
+        traced = capture(guarded, arguments, control_flow=control_flow)
+    except VariesBetweenSteps as error:
+        return NeedsPython(str(error), user_source())
     _materialize_escaped(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)

@@ -216,13 +216,16 @@ def _warn_of_shared_write(source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
+def differing_results_error() -> ValueError:
+    """Return the error for results that differ between examples in more than their tensors."""
+    problem = "vmap: the function must only return Tensors, or what is the same for all examples."
+    return ValueError(located(problem, "Return the part that differs as a tensor."))
+
+
 def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[Tensor]) -> None:
     """Raise unless the results of two groups of examples can be stacked."""
     if not first.agrees_with(other):
-        problem = (
-            "vmap: the function must only return Tensors, or what is the same for all examples."
-        )
-        raise ValueError(located(problem, "Return the part that differs as a tensor."))
+        raise differing_results_error()
     for a, b, is_unbatched in zip(firsts, others, first.unbatched):
         if not is_unbatched and a.shape[1:] != b.shape[1:]:
             raise RuntimeError(

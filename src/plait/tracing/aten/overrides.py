@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.aten.dispatch import assign_data
+from plait.tracing.core import arguments  # noqa: F401  (it overrides `.grad`)
 from plait.tracing.core.functionalization import DETACH, shares_memory
 from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
@@ -54,13 +55,6 @@ def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs:
     if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
         trace.findings.untraceable_reason = "Unfreezing a tensor that the function has used"
     return result
-
-
-@overrides(_Tensor.grad.__get__)
-def _get_grad(trace: Trace, func: Any, x: Tensor) -> Any:
-    if not isinstance(x, Tracer):
-        trace.guard_state(x)
-    return func(x)
 
 
 @overrides(Tensor.detach_, torch.detach_)

@@ -10,12 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plait import _torch
+from plait._torch import subclasses
+from plait._torch.modes import insert_function_mode, remove_function_mode
 from plait.ir import user_source
 from plait.ir.threads import new_lock
 from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.core.tracer import Tracer, refuse_wrapper_class
 
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
@@ -25,6 +29,7 @@ _handlers: dict[Any, Handler] = {}
 _choosers: list[Callable[[Any], Handler | None]] = []
 _patches: list[Callable[[], None]] = []
 _patching = new_lock()
+_TRACERS = frozenset({Tracer})
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
@@ -92,6 +97,9 @@ class _OperatorMode(_torch.DispatchMode):
             raise _other_thread_error()
         if not trace.options.is_definition:
             trace.source = user_source()
+        if not _TRACERS.issuperset(types) and any(map(subclasses.is_wrapper_class, types)):
+            _prepare_for_wrappers(trace, args, kwargs)
+            return NotImplemented  # PyTorch asks the wrapper next, and we see what that calls
         return (_handlers.get(op) or handler_for(op))(trace, op, args, kwargs or {})
 
 
@@ -100,10 +108,36 @@ class _FunctionMode(TorchFunctionMode):
 
     @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and _has_overrides(types):
+            return NotImplemented  # PyTorch asks the subclass next, and we see what that calls
         override = _overrides.get(func) or _overrides.get(type(func))
         if override is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return override(tracing.trace, func, *args, **(kwargs or {}))
+
+
+def _has_overrides(types: Any) -> bool:
+    """Return whether one of `types` has a `__torch_function__` that has yet to see the call."""
+    is_plain = all(map(subclasses.is_plain_class, types))
+    return not is_plain and subclasses.are_subclass_functions_enabled()
+
+
+def _prepare_for_wrappers(trace: Trace, args: Any, kwargs: Any) -> None:
+    """Check that a wrapper subclass's operator can be traced through the wrapper's inner tensors.
+
+    Autograd differentiates the operator that the wrapper was given, and not those that it calls,
+    which may round, for example. So the derivative must come from the tape, which can give only
+    that of reverse mode, and only for plain tensors.
+    """
+    is_forward = _torch.has_dual_level() or any(x.options.is_forward for x in trace.lineage())
+    for x in _torch.flatten_tree((args, kwargs))[0]:
+        if isinstance(x, Tensor) and subclasses.is_wrapper_class(type(x)):
+            parts = [x, *_torch.flatten_tree(subclasses.attributes_of(x))[0]]
+            is_tracked = any(isinstance(part, Tensor) and part.requires_grad for part in parts)
+            if is_forward or (is_tracked and torch.is_grad_enabled()):
+                refuse_wrapper_class(type(x))
+        elif isinstance(x, Tensor) and x.requires_grad:
+            trace.findings.has_hooks = True
 
 
 def _other_thread_error() -> RuntimeError:
@@ -111,6 +145,11 @@ def _other_thread_error() -> RuntimeError:
 
 
 _OPERATOR_MODE, _FUNCTION_MODE = _OperatorMode(), _FunctionMode()
+
+
+def is_recording_operators() -> bool:
+    """Return whether operators go to a trace. They do not inside a handler."""
+    return _OPERATOR_MODE in _torch.dispatch_modes()
 
 
 class Recording:
@@ -133,7 +172,7 @@ class Recording:
         if self.pushes_operators:
             _torch.push_dispatch_mode(_OPERATOR_MODE)
         if self.pushes_functions:
-            _torch.push_function_mode(_FUNCTION_MODE)
+            insert_function_mode(_FUNCTION_MODE)
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
             self.pauses_dynamo = _torch.dynamo_pause.begin()
@@ -149,7 +188,7 @@ class Recording:
             if self.pauses_dynamo:
                 _torch.dynamo_pause.end()
         if self.pushes_functions:
-            _torch.pop_function_mode()
+            remove_function_mode()
         if self.pushes_operators:
             _torch.pop_dispatch_mode()
         tracing.trace = self.outer

@@ -6,14 +6,17 @@ Graphs are pure, but PyTorch code has views and in-place writes. So a `Tracer` h
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from plait import _torch
+from plait._torch import subclasses
 from plait.ir import Op, Type, Value, located
-from plait.ir.errors import UntraceableOperationError
+from plait.ir.errors import UntraceableError, UntraceableOperationError
 
 
 class EscapedTracerError(RuntimeError):
@@ -54,6 +57,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Layout:
+        if type(tensor) is not Tensor and not subclasses.is_plain_class(type(tensor)):
+            return _layout_of_subclass(tensor)
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise not_dense_error()
         if type(tensor) is not Tensor:
@@ -80,6 +85,18 @@ class Layout(NamedTuple):
             _torch.set_conjugate_bit(tensor, True)
         if self.is_neg:
             _torch.set_negative_bit(tensor, True)
+
+
+def _layout_of_subclass(tensor: Tensor) -> Layout:
+    """Return the layout that the dispatcher sees, whatever the class says its `shape` is."""
+    if isinstance(tensor, Tracer):
+        return tensor.traced_view.layout
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UntraceableError(located("plait cannot trace the first call of a lazy module."))
+    with _torch.without_torch_function():
+        if subclasses.is_wrapper_class(type(tensor)):
+            return Layout(Type.of(tensor), tensor.stride())
+        return Layout.of(subclasses.native_as_subclass(tensor, Tensor))
 
 
 class ViewStep(NamedTuple):
@@ -145,14 +162,56 @@ class View:
         return self._value
 
 
-class Tracer(Tensor):
+class _TracerState(weakref.ref[Tensor]):
+    """What makes a tensor a tracer. Its `__dict__` belongs to the user, who may copy it."""
+
+    __slots__ = ("is_parameter", "key", "view")
+    is_parameter: bool
+    key: int
+    view: View
+
+
+_states: dict[int, _TracerState] = {}  # by the `id` of the tracer
+
+
+def _forget(state: _TracerState, states: dict[int, _TracerState] = _states) -> None:
+    states.pop(state.key, None)
+
+
+def _register(tensor: Tensor, view: View, is_watched: bool = True) -> None:
+    state = _states[id(tensor)] = _TracerState(tensor, _forget)
+    state.key, state.view, state.is_parameter = id(tensor), view, False
+    if is_watched:
+        view.storage.trace.watch(tensor)
+
+
+def _get_view(tensor: Tensor) -> View:
+    try:
+        return _states[id(tensor)].view
+    except KeyError:
+        raise AttributeError("traced_view") from None
+
+
+def _set_view(tensor: Tensor, view: View) -> None:
+    _states[id(tensor)].view = view
+
+
+class _TracerMeta(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return id(instance) in _states
+
+
+class Tracer(Tensor, metaclass=_TracerMeta):
     """A tensor with no data. It has real sizes and strides, and autograd records on it.
 
+    The tracer for an instance of a subclass has that class and not this one, so that its methods
+    and overrides work. Test for a tracer with `isinstance`, which knows both, and never by `type`.
+
     A mode handles all operations in a trace, so its own `__torch_dispatch__` is reached only if it
-    has escaped.
+    has escaped, or if PyTorch has hidden the mode.
     """
 
-    traced_view: View
+    traced_view: View = property(_get_view, _set_view)  # type: ignore[assignment]
 
     __torch_function__ = _torch.no_torch_function
 
@@ -165,25 +224,73 @@ class Tracer(Tensor):
         )
         _torch.forbid_data_pointer(tracer)
         layout.mark(tracer)
-        tracer.traced_view = view
-        view.storage.trace.watch(tracer)
+        _register(tracer, view)
         return tracer
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(map(subclasses.is_wrapper_class, types)):
+            return NotImplemented
         raise escaped_error()
 
-    def as_subclass(self, cls: Any) -> Any:
-        return self  # PyTorch's own method would drop the view, and no mode sees it
+
+def argument_of(tracer: Tensor) -> Tensor | None:
+    """Return the outer tensor that a tracer stands for, or None for a row, a view or a result."""
+    view = tracer.traced_view  # type: ignore[attr-defined]
+    origin = view.storage.origin
+    if origin is None or view.path:
+        return None
+    with _torch.without_torch_function():
+        return origin if origin.ndim == view.layout.type.ndim else None
 
 
-def materialize(escaped: Tracer, value: Tensor) -> None:
-    """Turn an escaped tracer into the tensor `value`, by swapping the two objects' contents."""
+def _is_parameter(tracer: Tensor) -> bool:
+    return _states[id(tracer)].is_parameter or isinstance(argument_of(tracer), Parameter)
+
+
+def _mark_parameter(tracer: Tensor, flag: bool) -> None:
+    _states[id(tracer)].is_parameter = flag
+
+
+setattr(Tracer, subclasses.PARAMETER_FLAG, property(_is_parameter, _mark_parameter))
+
+
+def change_class(tracer: Tensor, kind: type) -> None:
+    """Make a tracer an instance of a subclass of `Tensor`, in place."""
+    if kind is Parameter:
+        return _mark_parameter(tracer, True)
+    if subclasses.is_plain_class(kind):
+        return
+    refuse_wrapper_class(kind)
+    try:
+        subclasses.set_class(tracer, kind)
+    except TypeError:
+        problem = f"plait cannot trace {kind.__name__}, a tensor subclass with __slots__."
+        raise UntraceableError(located(problem)) from None
+
+
+def refuse_wrapper_class(kind: type) -> None:
+    """Raise if no tracer can stand for an instance of `kind`, since it has its own operators."""
+    if subclasses.is_wrapper_class(kind):
+        problem = f"plait cannot trace {kind.__name__} here, since it has a __torch_dispatch__."
+        raise UntraceableError(located(problem, "Use the plain tensors inside it."))
+
+
+def materialize(escaped: Tensor, value: Tensor) -> None:
+    """Turn an escaped tracer into the tensor `value`, by swapping the two objects' contents.
+
+    It keeps its attributes, and any class that the traced code gave it.
+    """
+    ours, theirs = _states.pop(id(escaped)), _states.pop(id(value), None)
+    kind = type(value) if type(escaped) is Tracer else type(escaped)
     _torch.swap_implementations(escaped, value)
-    escaped.__class__, value.__class__ = value.__class__, escaped.__class__  # type: ignore[assignment]
-    escaped.__dict__, value.__dict__ = value.__dict__, escaped.__dict__
-    if type(escaped) is Tracer:
-        escaped.traced_view.storage.trace.watch(escaped)
+    subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)
+    subclasses.set_class(value, Tracer)
+    vars(escaped).update(vars(value))
+    _register(value, ours.view, is_watched=False)
+    if theirs is not None:
+        _register(escaped, theirs.view)
+        _mark_parameter(escaped, ours.is_parameter)
 
 
 def escaped_error() -> EscapedTracerError:

@@ -3,6 +3,9 @@
 The containers are those of PyTorch's pytree registry, dataclasses, and `None`, which as in JAX is
 a container with no children. Only the registry is used, because PyTorch's own flattening costs more
 than a small compiled call.
+
+A tensor of a subclass, or with attributes, is a container too: of its data, and of its attributes.
+So its class is part of the structure, and comes back when the tree is built from other tensors.
 """
 
 import dataclasses
@@ -12,10 +15,13 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.tracing.core import subclasses
+from plait.tracing.core.subclasses import TensorClass
 
 # None for a leaf, else `(kind, context, children)`. Structures can be hashed and compared.
 Structure = Any
@@ -34,24 +40,92 @@ class _AuxData:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _AuxData) and bool(self.value == other.value)
+        return isinstance(other, _AuxData) and are_equal(self.value, other.value)
 
     def __hash__(self) -> int:
         return 0
 
 
+def are_equal(a: Any, b: Any) -> bool:
+    """Return whether two Python values are equal, also where `==` gives an array or raises.
+
+    Tensors are equal only to themselves, since either may change.
+    """
+    if a is b:
+        return True
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return False
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    if type(a) is type(b) and type(a) in (tuple, list):
+        return len(a) == len(b) and all(map(are_equal, a, b))
+    if type(a) is type(b) is dict:
+        return a.keys() == b.keys() and all(are_equal(x, b[key]) for key, x in a.items())
+    try:
+        return bool(a == b)
+    except (ValueError, RuntimeError):  # it compared arrays or tensors inside the two
+        return False
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """Return the leaves of `tree` from left to right, and its structure."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, _open)
+    return leaves, _flatten(tree, leaves, _open, ())
 
 
-def _flatten(tree: Any, leaves: list[Any], open_node: Callable[[Any], _Node]) -> Structure:
+def flatten_to_tensors(tree: Any) -> tuple[list[Any], Structure]:
+    """Like `flatten`, but each tensor is one leaf, whatever its class and its attributes."""
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, _open, None)
+
+
+def flatten_to_arrays(tree: Any, dim: Any = None) -> tuple[list[Any], Structure]:
+    """Like `flatten_to_tensors`, but a container that `has_batch_shape` is a leaf too.
+
+    If `dim` is an int, the container must have that axis.
+    """
+
+    def open_node(node: Any) -> _Node:
+        is_leaf = has_batch_shape(node) and (type(dim) is not int or -node.ndim <= dim < node.ndim)
+        return None if is_leaf else _open(node)
+
+    leaves: list[Any] = []
+    return leaves, _flatten(tree, leaves, open_node, None)
+
+
+def is_array(leaf: Any) -> bool:
+    """Return whether `leaf` is a tensor, or a container that is indexed like one."""
+    return isinstance(leaf, Tensor) or has_batch_shape(leaf)
+
+
+def has_batch_shape(tree: Any) -> bool:
+    """Return whether `tree` is a container that is indexed like a tensor, as a TensorDict is."""
+    kind = type(tree)
+    is_array = hasattr(kind, "unsqueeze") and kind in _torch.pytree_nodes
+    return is_array and isinstance(getattr(tree, "batch_size", None), torch.Size)
+
+
+def _flatten(
+    tree: Any, leaves: list[Any], open_node: Callable[[Any], _Node], owners: tuple[int, ...] | None
+) -> Structure:
+    """Append the leaves of `tree` to `leaves`, and return its structure.
+
+    `owners` has the `id`s of the tensors that `tree` is an attribute of, since attributes can form
+    a cycle. If it is None, tensors are leaves.
+    """
     kind = type(tree)
     if kind is tuple or kind is list:
-        return kind, None, tuple([_flatten(child, leaves, open_node) for child in tree])
-    if not isinstance(tree, Tensor) and (node := open_node(tree)):
-        return node[0], node[1], tuple([_flatten(child, leaves, open_node) for child in node[2]])
+        return kind, None, tuple([_flatten(child, leaves, open_node, owners) for child in tree])
+    if not isinstance(tree, Tensor):
+        if node := open_node(tree):
+            parts = [_flatten(child, leaves, open_node, owners) for child in node[2]]
+            return node[0], node[1], tuple(parts)
+    elif owners is not None and (found := subclasses.take_apart(tree)) and id(tree) not in owners:
+        context, values = found
+        parts = [] if context.wrapper else [None]
+        leaves += [tree] * len(parts)
+        parts += [_flatten(x, leaves, open_node, (*owners, id(tree))) for x in values]
+        return context.kind, context, tuple(parts)
     leaves.append(tree)
     return None
 
@@ -92,6 +166,10 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return kind(children)
     if kind is dict:
         return dict(zip(context, children))
+    if isinstance(context, TensorClass):
+        return context.build(children)
+    if isinstance(context, _CallTensor):
+        return subclasses.with_class(children[0], kind, context.attributes)
     if isinstance(context, _AuxData):
         return _torch.pytree_nodes[kind].unflatten_fn(children, context.value)
     if structure == _NOTHING:
@@ -106,6 +184,13 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
 def count_leaves(structure: Structure) -> int:
     """Return how many leaves a tree of this structure has."""
     return 1 if structure is None else sum(map(count_leaves, structure[2]))
+
+
+def without_classes(structure: Structure) -> Structure:
+    """Return the structure that `flatten_to_tensors` gives where `flatten` gives this one."""
+    if structure is None or isinstance(structure[1], TensorClass):
+        return None
+    return *structure[:2], tuple(map(without_classes, structure[2]))
 
 
 def broadcast_prefix(prefix: Any, structure: Structure) -> list[Any] | None:
@@ -195,6 +280,11 @@ class Skeleton:
         rest = iter(items)
         return unflatten(self.structure, [next(rest) if flag else None for flag in self.is_tensor])
 
+    def is_like(self, other: "Skeleton") -> bool:
+        """Return whether the two trees are equal but for their tensors."""
+        is_alike = self.structure == other.structure and self.is_tensor == other.is_tensor
+        return is_alike and are_equal(self.leaves, other.leaves)
+
     @property
     def has_objects(self) -> bool:
         """Whether any leaf is neither a tensor nor None."""
@@ -204,12 +294,6 @@ class Skeleton:
         """Return the first leaf that may have tensors inside it, or None."""
         plain = (numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, type(None))
         return next((leaf for leaf in self.leaves if not isinstance(leaf, plain)), None)
-
-
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Return a copy of `tree` with `function` applied to each tensor."""
-    tensors, skeleton = take_tensors(tree)
-    return skeleton.fill(map(function, tensors))
 
 
 def take_tensors(tree: Any) -> tuple[list[Tensor], Skeleton]:
@@ -222,8 +306,34 @@ def take_call_tensors(tree: Any) -> tuple[list[Tensor], Skeleton]:
     """Like `take_tensors`, for the arguments or the result of a `Function` or an operator.
 
     As in PyTorch, an unregistered dataclass is a leaf, so the callee gets the caller's own object.
-    `None` and a `torch.Size` are leaves too.
+    `None` and a `torch.Size` are leaves too. A tensor's attributes stay in the structure.
     """
     leaves: list[Any] = []
-    structure = _flatten(tree, leaves, _open_in_call)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], Skeleton(leaves, structure)
+    structure = _flatten(tree, leaves, _open_in_call, None)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if any(map(subclasses.take_apart, tensors)):
+        structure = _with_classes(structure, iter(leaves))
+    return tensors, Skeleton(leaves, structure)
+
+
+class _CallTensor:
+    """The context of a tensor in a call that has a class or attributes of its own."""
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes
+        self._key = [(name, key_of(x) or id(x)) for name, x in attributes.items()]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _CallTensor) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _with_classes(structure: Structure, leaves: Iterator[Any]) -> Structure:
+    """Return `structure` with a node around each leaf that is more than a plain tensor."""
+    if structure is not None:
+        return *structure[:2], tuple([_with_classes(part, leaves) for part in structure[2]])
+    leaf = next(leaves)
+    found = isinstance(leaf, Tensor) and subclasses.class_of(leaf)
+    return (found[0], _CallTensor(found[1]), (None,)) if found else None

@@ -1,0 +1,122 @@
+"""Telling tensor subclasses apart, and making instances of them."""
+
+import copyreg
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from plait._torch.dynamo import never_compiled
+
+_C: Any = torch._C
+
+PLAIN_CLASSES = frozenset({Tensor, Parameter})
+# `isinstance(x, Parameter)` is true for a tensor of any class on which this attribute is true.
+PARAMETER_FLAG = "_is_param"
+native_as_subclass = _C.TensorBase.as_subclass
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+are_subclass_functions_enabled = _C._is_torch_function_enabled
+set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
+
+# The packages whose subclasses stand in for plain tensors: fake, functional, sharded and so on.
+_STAND_INS = ("torch._subclasses.", "torch.distributed.", "torch.nested.")
+_DYNAMO_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+_cached: Callable[[Callable[[Any], bool]], Callable[[Any], bool]] = functools.lru_cache(256)
+
+
+@_cached
+def is_plain_class(kind: type) -> bool:
+    """Return whether graphs can take instances of a tensor class as if they were `Tensor`s."""
+    is_ours = kind.__module__.startswith((*_STAND_INS, "plait."))
+    return kind in PLAIN_CLASSES or (is_ours and issubclass(kind, Tensor))
+
+
+@_cached
+def is_stand_in_class(kind: type) -> bool:
+    """Return whether a tensor class is one of PyTorch's own stand-ins for a plain tensor."""
+    return kind.__module__.startswith(_STAND_INS)
+
+
+@_cached
+def is_wrapper_class(kind: Any) -> bool:
+    """Return whether a class is a tensor's that implements operators by `__torch_dispatch__`."""
+    is_own = issubclass(kind, Tensor) and not is_plain_class(kind)
+    return is_own and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Return whether `tensor` has data of its own, which one of `_make_wrapper_subclass` lacks."""
+    with _C.DisableTorchFunction():
+        try:
+            return tensor.data_ptr() != 0
+        except RuntimeError:
+            return False
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Return a tensor's instance attributes and slots, without Dynamo's marks."""
+    found = {name: x for name, x in vars(tensor).items() if not name.startswith(_DYNAMO_MARKS)}
+    if type(tensor) not in PLAIN_CLASSES:
+        slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+        found |= {name: getattr(tensor, name) for name in slots if hasattr(tensor, name)}
+    return found
+
+
+def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    """Store what `attributes_of` returned, past any property or `__setattr__` of the class."""
+    slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(tensor, name, value)
+        else:
+            vars(tensor)[name] = value
+
+
+def intercept_constructors(applies: Callable[[Any], bool], view_as: Callable[..., Tensor]) -> None:
+    """Patch the four ways to give a tensor another class, which no mode sees.
+
+    If `applies(tensor)`, they get their result from `view_as(tensor, cls, is_detached=False)`.
+    Dynamo traces through them to the originals. It also replaces two of them when it is imported,
+    and accepts no signature for those but `(*args, **kwargs)`.
+    """
+    native_make, native_new, native_parameter = (
+        Tensor._make_subclass,
+        Tensor.__new__,
+        Parameter.__new__,
+    )
+
+    def as_subclass(self: Tensor, cls: Any) -> Tensor:
+        if is_dynamo_compiling():
+            return self.as_subclass(cls)  # Dynamo knows the method by its name
+        return view_as(self, cls) if applies(self) else native_as_subclass(self, cls)
+
+    def make(cls: Any, data: Tensor, require_grad: bool = False, **options: Any) -> Any:
+        if not applies(data):
+            return native_make(cls, data, require_grad, **options)
+        made = view_as(data, cls, is_detached=True)
+        with without_subclass_functions():
+            return made.requires_grad_(require_grad)
+
+    def _make_subclass(*args: Any, **kwargs: Any) -> Any:
+        return native_make(*args, **kwargs) if is_dynamo_compiling() else make(*args, **kwargs)
+
+    def new_tensor(*args: Any, **kwargs: Any) -> Tensor:
+        if is_dynamo_compiling() or args[0] is Tensor or not applies(None):
+            return native_new(*args, **kwargs)
+        return view_as(native_new(Tensor, *args[1:], **kwargs), args[0])
+
+    def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        if not is_dynamo_compiling() and is_plain_class(type(data)) and applies(data):
+            return make(cls, data, requires_grad)
+        return native_parameter(cls, data, requires_grad)
+
+    as_subclass.__doc__ = _C.TensorBase.as_subclass.__doc__
+    patched: Any = Tensor
+    patched.as_subclass = never_compiled(as_subclass)
+    patched._make_subclass = staticmethod(never_compiled(_make_subclass))
+    patched.__new__ = staticmethod(never_compiled(new_tensor))
+    Parameter.__new__ = staticmethod(never_compiled(new_parameter))  # type: ignore[method-assign]

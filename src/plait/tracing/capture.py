@@ -24,13 +24,16 @@ from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, T
 from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.duals import without_tangents
 from plait.tracing.execute import concretization
-from plait.tracing.execute.program import Program
+from plait.tracing.execute.program import Primal, Program
+from plait.tracing.execute.staged import StagedProgram
+from plait.tracing.history import History, read_history, require_one_stage, without_early_gradients
 from plait.tracing.interop.eager_fallback import replayed, should_run_eagerly
 from plait.tracing.interop.functions import intercept_functions
 from plait.tracing.interop.rule_tracing import materialize_known
 from plait.tracing.interop.tape import read_results
 from plait.tracing.interop.torchscript import intercept_scripts
 from plait.transforms.analysis import outputs_depending_on, pick
+from plait.transforms.gradient_paths import mask_of
 from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.simplify import simplify
 
@@ -59,6 +62,7 @@ class Traced:
     read_versions: list[tuple[Tensor, int]]
     guarded_state: list[Any]
     layouts: list[Layout | None]  # of the results
+    history: History
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Return a flag for each input of the graph, given those for the first operands."""
@@ -68,6 +72,22 @@ class Traced:
     def output_flags(self, results: Sequence[bool]) -> Flags:
         """Return a flag for each output of the graph, given those for the first results."""
         return tuple(results) + (False,) * (len(self.graph.outputs) - len(results))
+
+    def program(self, graph: Graph, skip: int = 0) -> Program:
+        """Return the program for `graph`: a transform of this one, less `skip` first outputs."""
+        own = range(skip, len(self.graph.outputs))
+        primal = Primal(self.graph, own, self.history.unsaved)
+        program = Program(graph, self.floats, self.backend, primal)
+        if not (roles := self.history.roles) or skip:
+            return program
+        staged = StagedProgram(graph, self.floats, self.backend, primal, roles)
+        if len(staged.stages) != 1 or not torch.is_grad_enabled():
+            return staged
+        unfrozen = self.history.unfrozen
+        wrt = [x.requires_grad or i in unfrozen for i, x in enumerate(self.operands)]
+        paths, required = program.paths(), mask_of(self.input_flags(wrt))
+        is_one_node = all(role.is_ordinary and paths[i] & required for i, role in roles.items())
+        return program if is_one_node else staged
 
     def run(
         self, graph: Graph, extra: Sequence[Tensor] = (), skip: int = 0
@@ -79,8 +99,8 @@ class Traced:
         """
         if skip:
             graph = with_outputs(graph, (False,) * skip + (True,) * (len(graph.outputs) - skip))
-        program = Program(graph, self.floats, self.backend)
-        outputs = program(*clone_written(self.operands, self.written), *extra)
+        unfreeze(self.operands, self.history.unfrozen)
+        outputs = self.program(graph, skip)(*clone_written(self.operands, self.written), *extra)
         results, own = self.num_results - skip, len(self.graph.outputs) - skip
         self.apply_effects(outputs[results:own])
         return outputs[:results], outputs[own:]
@@ -91,6 +111,12 @@ class Traced:
         for escaped, value in zip(self.escaped, values[len(self.written) :]):
             materialize(escaped, value)
         self.escaped = []
+
+
+def unfreeze(operands: Sequence[Tensor], positions: Sequence[int]) -> None:
+    """Make the operands at these positions require grad, as the function did."""
+    for i in positions:
+        operands[i].requires_grad_()
 
 
 def clone_written(operands: Sequence[Tensor], written: dict[int, bool]) -> Sequence[Tensor]:
@@ -185,12 +211,12 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
         trace.frame = sys._getframe()
         try:
             with Recording(trace):
-                results, layouts, static = _record(trace, body, arguments)
+                recorded = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)
         if trace.findings.needs_tape:
             raise RuntimeError("the function must be traced again, with autograd watching")
-        return _finish(trace, results, layouts, static)
+        return _finish(trace, *recorded)
     except Exception:
         # Do not leave tracers without a value in a cache that the function filled.
         unknown = [
@@ -207,8 +233,8 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
 
 def _record(
     trace: Trace, body: Traceable, arguments: Sequence[Tensor]
-) -> tuple[list[Value], list[Layout | None], Any]:
-    """Call `body` on tracers, and return its results' values and layouts, and its static result.
+) -> tuple[list[Value], list[Layout | None], History, Any]:
+    """Call `body` on tracers. Return its tensors' values, layouts and history, and the rest.
 
     This is a function of its own so that, once it returns, only the user's code can refer to a
     tracer.
@@ -218,7 +244,12 @@ def _record(
     results, static = body(*tracers)
     require_traceable(trace)
     layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
-    return read_results(trace, tracers, results, since), layouts, static
+    plain = [trace.view_of(y).read() for y in results]
+    history = read_history(trace, tracers, results, since)
+    values = read_results(trace, tracers, results, since)
+    if values != plain and history.roles:
+        require_one_stage(trace, plain, history.roles)
+    return values, layouts, history, static
 
 
 def _argument_tracer(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
@@ -268,7 +299,7 @@ def _forget_traced_history(trace: Trace) -> None:
 
 
 def _finish(
-    trace: Trace, results: list[Value], layouts: list[Layout | None], static: Any
+    trace: Trace, results: list[Value], layouts: list[Layout | None], history: History, static: Any
 ) -> Traced:
     """Return the `Traced` for a trace, with its side effects as extra outputs of the graph."""
     operands = trace.bindings.operands
@@ -283,8 +314,10 @@ def _finish(
         flags = (False,) * len(trace.bindings.floats) + batched
         unbatched = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
         escaped, kept = pick(escaped, unbatched), pick(kept, unbatched)
+    leaves = [results[i] for i, role in history.roles.items() if role.is_leaf]
+    leaves += [operands[i].value for i in history.unfrozen]
     return Traced(
-        Graph(inputs, trace.nodes, outputs + kept),
+        Graph(inputs, without_early_gradients(trace, leaves), outputs + kept),
         tuple(trace.bindings.floats.values()),
         [x.tensor for x in operands],
         batched,
@@ -301,6 +334,7 @@ def _finish(
         trace.findings.read_versions,
         trace.findings.guarded_state,
         layouts,
+        history,
     )
 
 

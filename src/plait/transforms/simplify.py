@@ -59,14 +59,6 @@ class Call(Composite):
         return inline(self.body, inputs)
 
 
-@dataclass(frozen=True)
-class ProgramCall(Call):
-    """A call of a whole program. It compares by structure.
-
-    Interning it with `call_of` would keep thousands of large graphs alive.
-    """
-
-
 @lru_cache(maxsize=8192)
 def call_of(body: Graph) -> Call:
     """Return the interned `Call` of `body`."""

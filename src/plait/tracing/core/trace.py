@@ -147,6 +147,8 @@ class TraceFindings:
     # Something that it did which no graph can express. The error is raised only when the function
     # returns, so that it can restore any state that it changed.
     untraceable_reason: str | None = None
+    # In a reused trace, how many nodes there were when each value was first read requiring grad.
+    first_tracked_use: dict[Value, int] = field(default_factory=dict)
     # The `ConcreteValue`s that concretization has computed.
     concrete_values: dict[Value, Any] = field(default_factory=dict)
     # Tensors that operands were computed from outside the graph, each with its version then.
@@ -254,9 +256,16 @@ class Trace(Builder):
         operand = next(x for x in self.bindings.operands if x.view is view)
         operand.tensor = view.storage.origin = alias
 
+    def use(self, tensor: Tensor) -> Value:
+        """Return the value of `tensor`, for a node that is about to read it."""
+        value = self.view_of(tensor).read()
+        if self.options.is_reused and tensor.requires_grad:
+            self.findings.first_tracked_use.setdefault(value, len(self.nodes))
+        return value
+
     def read(self, tensor: Tensor) -> Value:
         """Return the value of `tensor` as an operator's input, with markers for the grad modes."""
-        value = self.view_of(tensor).read()
+        value = self.use(tensor)
         if not _torch.is_forward_mode_enabled() and self._stops_tangents():
             (value,) = self.emit(NoTangent(), (value,))
         if torch.is_grad_enabled():

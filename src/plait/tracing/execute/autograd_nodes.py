@@ -1,0 +1,225 @@
+"""The nodes of PyTorch's autograd that stand for a program's call. Their derivatives are programs.
+
+Usually a call is one node. But autograd follows every edge of a node: it calls the hooks of each
+input, and frees the graph behind it. So if the results are linked to different inputs, each group
+of results gets two nodes. The first collects the group's cotangents, and the second has the edges
+to its inputs. Autograd runs later nodes first, so one backward pass usually serves all groups.
+
+A call always saves its inputs. Saved intermediates are used only without `create_graph`: they have
+no history, so a second derivative through them would be silently wrong.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import Flags
+from plait.tracing.core.trace import tracing
+from plait.tracing.execute.backward_hooks import GradientWatcher, has_hooks, require_linear
+from plait.tracing.execute.links import Group, Links, without_gradient
+from plait.transforms.analysis import pick, unpick
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+
+Gradients = list[Tensor | None]
+
+
+def record(
+    program: Any, links: Links, tensors: Sequence[Tensor], is_grad_enabled: bool
+) -> Sequence[Tensor]:
+    """Call a `Program` on `tensors`, and add the call to autograd's graph."""
+    inputs, call = list(tensors), _Invocation(program, links)
+    for i in links.copied:
+        inputs[i] = inputs[i].clone()
+    # In a trace and in forward mode, an input that is not linked may still have a tangent.
+    if tracing.trace is not None or _torch.has_dual_level():
+        return _as_one_node(call, is_grad_enabled, *inputs)
+    for i in links.unlinked:
+        inputs[i] = inputs[i].detach()
+    if not links.groups:
+        return _as_one_node(call, is_grad_enabled, *inputs)
+    with torch.no_grad():
+        results, residuals = call.forward(inputs, is_grad_enabled)
+    tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in links.groups]
+    for group, token in zip(links.groups, tokens):
+        saved = [*_to_save(inputs, group), *residuals]
+        for i, y in zip(group.results, _collect(call, group, results, saved, token)):
+            results[i] = y
+    return results
+
+
+def _to_save(inputs: Sequence[Tensor], group: Group) -> list[Tensor]:
+    """Return the inputs. Each unread one is replaced by an alias, which may be written to."""
+    saved, trace = list(inputs), tracing.trace
+    for i in group.unread:
+        saved[i] = trace.wrap(trace.view_of(saved[i]).read()) if trace else saved[i].data
+    return saved
+
+
+@dataclass
+class _BackwardState:
+    """What one backward pass has collected for a call with several groups, by position."""
+
+    saved: dict[int, Tensor] = field(default_factory=dict)
+    cotangents: dict[int, Tensor] = field(default_factory=dict)  # that are yet to be pulled back
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # that are yet to be delivered
+    waiting: int = 0  # how many groups have collected, and not delivered
+
+
+class _Invocation:
+    """One recorded call of a program."""
+
+    # The results for which the residuals were saved, and the backward pass that takes them.
+    expected: Flags | None = None
+    runner: Any = None
+    watcher: GradientWatcher | None = None
+
+    def __init__(self, program: Any, links: Links) -> None:
+        self.program, self.links = program, links
+        self.passes: dict[int, _BackwardState] = {}
+
+    def forward(
+        self, inputs: Sequence[Tensor], is_grad_enabled: bool
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """Return the results, and the residuals for the backward pass that is expected."""
+        program, wrt = self.program, self.links.wrt
+        if (trace := tracing.trace) is not None:
+            return program.emit(trace, inputs, is_grad_enabled, self.links.paths), ()
+        residuals = ()
+        if not _runs_compiled(program):
+            results = program.run(inputs)
+        else:
+            executable, floats = program.bound()
+            if (of := executable.cotangents_expected(wrt)) is None:
+                results = executable.run([*floats, *inputs])
+            else:
+                self.expected, (forward, self.runner) = of, executable.pair(wrt, of)
+                outputs = executable.run([*floats, *inputs], forward)
+                results, residuals = outputs[: len(of)], outputs[len(of) :]
+        if any(map(_torch.is_view, results)):
+            # Autograd refuses a later write to a result that is a view of an intermediate.
+            return [y.detach() for y in results], residuals
+        return list(results), residuals
+
+    def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Gradients:
+        """Return each input's gradient. `saved` holds the inputs, and then the residuals."""
+        program, wrt = self.program, self.links.wrt
+        of = tuple(c is not None for c in cotangents)
+        if not any(of):
+            return [None] * len(wrt)
+        gradients = unpick(self._pull_back(saved, pick(cotangents, of), of), wrt)
+        for i in without_gradient(program.graph, self.links.paths, wrt, of):
+            gradients[i] = None
+        return gradients
+
+    def _pull_back(self, saved: Sequence[Tensor], seeds: list[Any], of: Flags) -> Sequence[Tensor]:
+        program, wrt = self.program, self.links.wrt
+        if self.watcher is not None and self.watcher.saw_this_pass():
+            vjp = program.derivative(vjp_graph, wrt, of)
+            require_linear(functools.partial(vjp, *saved[: len(wrt)]), seeds)
+        if _runs_compiled(program) and not torch.is_grad_enabled():
+            executable, floats = program.bound()
+            inputs, backward = [*floats, *saved], self.runner
+            if self.expected != of:
+                # The forward pass did not save what is needed. Run the pair that later calls will
+                # use, so that no third graph is compiled.
+                executable.expected_backward[wrt] = of
+                forward, backward = executable.pair(wrt, of)
+                inputs = [*floats, *saved[: len(wrt)]]
+                inputs += executable.run(inputs, forward)[len(of) :]
+            return executable.run([*inputs, *seeds], backward)
+        gradients = program.derivative(vjp_graph, wrt, of)(*saved[: len(wrt)], *seeds)
+        if torch.is_grad_enabled() and tracing.trace is None and has_hooks(program.graph):
+            self.watcher = self.watcher or GradientWatcher()
+            self.watcher.watch(gradients)
+        return gradients
+
+
+def _runs_compiled(program: Any) -> bool:
+    """Return whether `program` has a back end, and no mode or forward-mode autograd is active."""
+    is_observed = _torch.dispatch_mode_count() or _torch.has_dual_level()
+    return program.backend is not None and not is_observed
+
+
+class _ProgramFunction(torch.autograd.Function):
+    """A whole call as one node."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Invocation, is_grad_enabled: bool, *inputs: Tensor) -> Any:
+        results, residuals = call.forward(inputs, is_grad_enabled)
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*_to_save(inputs, call.links.whole), *residuals)
+        if _torch.has_dual_level():
+            ctx.save_for_forward(*inputs)
+        elif constants := call.links.constants:
+            ctx.mark_non_differentiable(*[results[i] for i in constants])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        return None, None, *ctx.call.backward(ctx.saved_tensors, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        wrt = tuple(t is not None for t in tangents[2:])
+        of = tuple(type.is_differentiable for type in ctx.call.program.graph.output_types)
+        jvp = ctx.call.program.derivative(jvp_graph, wrt, of)
+        return tuple(unpick(jvp(*ctx.saved_tensors, *pick(tangents[2:], wrt)), of))
+
+
+class _CollectCotangents(torch.autograd.Function):
+    """The node of a group's results. Its only edge leads to the group's `_DeliverGradients`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Invocation, group: Group, results: Any, saved: Any, token: Tensor
+    ) -> Any:
+        ctx.call, ctx.group = call, group
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return tuple(results[i] for i in group.results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        saved = dict(enumerate(ctx.saved_tensors))
+        state = ctx.call.passes.setdefault(_torch.backward_pass_number(), _BackwardState())
+        # Another group's copy of an input that this one does not read may have a history.
+        state.saved |= {i: x for i, x in saved.items() if i not in ctx.group.unread}
+        state.saved = saved | state.saved
+        state.cotangents |= {i: c for i, c in zip(ctx.group.results, cotangents) if c is not None}
+        state.waiting += 1
+        return None, None, None, None, None
+
+
+class _DeliverGradients(torch.autograd.Function):
+    """The node with a group's edges. It pulls back all cotangents that were collected so far."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Invocation, group: Group, *inputs: Tensor) -> Tensor:
+        ctx.call, ctx.group = call, group
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device=inputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, token: None) -> Any:
+        call, number = ctx.call, _torch.backward_pass_number()
+        state = call.passes[number]
+        state.waiting -= 1
+        if not state.waiting:
+            del call.passes[number]
+        if state.cotangents:
+            cotangents = [state.cotangents.pop(i, None) for i in range(len(call.links.paths))]
+            for i, new in enumerate(call.backward(list(state.saved.values()), cotangents)):
+                if new is not None:
+                    state.gradients[i] = state.gradients[i] + new if i in state.gradients else new
+        return None, None, *[state.gradients.pop(i, None) for i in ctx.group.inputs]
+
+
+_as_one_node = _torch.direct_apply(_ProgramFunction)
+_collect = _torch.direct_apply(_CollectCotangents)
+_deliver = _torch.direct_apply(_DeliverGradients)

@@ -1,0 +1,78 @@
+"""How a program's call is linked into PyTorch's autograd graph, so that it acts as eager code."""
+
+from typing import NamedTuple
+
+from plait.ir import Flags, Graph, Value
+from plait.ir.memo import memoised
+from plait.ops.constants import Zero
+from plait.ops.layout import Broadcast
+from plait.transforms.custom import Custom
+from plait.transforms.derivatives import vjp_graph
+from plait.transforms.gradient_paths import Paths, mask_of, members, read_by_derivatives, union
+from plait.transforms.simplify import simplify
+
+# Each group costs two autograd nodes in every call. With more groups, all results share one node.
+_MOST_GROUPS = 8
+
+
+class Group(NamedTuple):
+    """Results that are linked to the same inputs. All fields are positions."""
+
+    results: tuple[int, ...]
+    inputs: tuple[int, ...]
+    unread: tuple[int, ...]  # the inputs whose values no derivative of these results needs
+
+
+class Links(NamedTuple):
+    """What autograd must know about a call. Inputs are counted without the program's floats."""
+
+    paths: Paths  # of the whole graph
+    wrt: Flags  # the inputs that require grad, and are linked to a result
+    unlinked: tuple[int, ...]  # the other inputs that require grad
+    constants: tuple[int, ...]  # the results that do not require grad
+    copied: tuple[int, ...]  # the inputs that derivatives need, but the caller may change
+    whole: Group
+    groups: tuple[Group, ...]  # a partition of `whole`, or nothing if it needs none
+
+
+@memoised
+def links_of(graph: Graph, paths: Paths, floats: int, wrt: Flags, unsaved: frozenset[int]) -> Links:
+    """Return the links of a call. Its `wrt` inputs require grad, and the `unsaved` may change."""
+    required = mask_of(wrt)
+    masks = [path >> floats & required for path in paths]
+    linked = union(masks)
+    flags = tuple(bool(linked >> i & 1) for i in range(len(wrt)))
+
+    def group(inputs: int, of: Flags) -> Group:
+        read = read_by_derivatives(graph, (False,) * floats + flags, of)[floats:]
+        unread = tuple(i for i, flag in enumerate(read) if not flag)
+        return Group(tuple(members(mask_of(of))), tuple(members(inputs)), unread)
+
+    whole, distinct = group(linked, tuple(map(bool, masks))), dict.fromkeys(filter(None, masks))
+    is_divided = 1 < len(distinct) <= _MOST_GROUPS
+    return Links(
+        paths,
+        flags,
+        tuple(members(required & ~linked)),
+        tuple(i for i, mask in enumerate(masks) if not mask),
+        tuple(sorted(unsaved.difference(whole.unread))),
+        whole,
+        tuple(group(x, tuple(mask == x for mask in masks)) for x in distinct if is_divided),
+    )
+
+
+@memoised
+def without_gradient(graph: Graph, paths: Paths, wrt: Flags, of: Flags) -> tuple[int, ...]:
+    """Return the `wrt` inputs whose gradient is `None` if only the `of` results have cotangents."""
+    floats = len(graph.inputs) - len(wrt)
+    linked = union(path for path, flag in zip(paths, of) if flag) >> floats
+    positions = members(mask_of(wrt))
+    if any(isinstance(node.op, Custom) for node in simplify(graph).nodes):
+        # A Function's `backward` may return None for an input that is linked.
+        vjp = vjp_graph(graph, (False,) * floats + wrt, of)
+        zeros: set[Value] = set()
+        for op, inputs, outputs, _ in vjp.nodes:
+            if isinstance(op, Zero) or (isinstance(op, Broadcast) and inputs[0] in zeros):
+                zeros.update(outputs)
+        linked &= ~union(1 << i for i, y in zip(positions, vjp.outputs[len(of) :]) if y in zeros)
+    return tuple(i for i in positions if not linked >> i & 1)

@@ -1,0 +1,101 @@
+"""What autograd recorded while a compiled function was traced, which later calls must repeat."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from plait import _torch
+from plait._torch.tape import saved_tensors
+from plait.ir import Graph, Node, Value
+from plait.ops.foreign import history
+from plait.ops.markers import NoGrad
+from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.staged import ResultRole
+from plait.transforms.stages import cut_at
+
+
+class History(NamedTuple):
+    """The parts of autograd's graph that a caller can observe. Numbers are positions."""
+
+    roles: dict[int, ResultRole]  # of the results that require grad
+    unsaved: frozenset[int] = frozenset()  # the operands that autograd did not save
+    unfrozen: tuple[int, ...] = ()  # the arguments that the function made require grad
+
+
+def read_history(
+    trace: Trace, arguments: Sequence[Tensor], results: Sequence[Tensor], since: int
+) -> History:
+    """Return the history of a trace, whose first autograd node has the number `since`.
+
+    `arguments` are the tracers that the function was given. An uncompiled trace needs no history.
+    """
+    if not (trace.findings.backend or any(x.options.is_reused for x in trace.lineage())):
+        return History({})
+    operands = trace.bindings.operands
+    saved = [x for node in history(results, since) for x in saved_tensors(node)]
+    storages = {x.traced_view.storage for x in saved if isinstance(x, Tracer)}
+    identities = set(map(id, saved))
+    unsaved = frozenset(
+        i
+        for i, x in enumerate(operands)
+        # The caller cannot reach a draw or a constant, and a written operand is copied anyway.
+        if (i < len(arguments) or trace.captures(x.tensor)) and not x.is_written
+        if x.view.storage not in storages and id(x.tensor) not in identities
+    )
+    if not trace.options.is_reused:
+        return History({}, unsaved)
+    given = [*arguments, *(x.tensor for x in operands[len(arguments) :])]
+    positions = {
+        id(x): i
+        for i, (x, operand) in enumerate(zip(given, operands))
+        if not operand.is_written and (i >= len(arguments) or trace.view_of(x) is operand.view)
+    }
+    roles = {}
+    for i, y in enumerate(results):
+        if y.requires_grad and id(y) in positions:
+            roles[i] = ResultRole(same_as=positions[id(y)])
+        elif y.requires_grad and not _is_untracked_view(y):
+            positions[id(y)] = len(operands) + i
+            is_saved = trace.view_of(y).storage in storages
+            roles[i] = ResultRole(None, y.is_leaf, y.retains_grad, is_saved)
+    unfrozen = tuple(
+        i
+        for i, x in enumerate(arguments)
+        if x.requires_grad and x.is_leaf and not operands[i].tensor.requires_grad
+        if trace.view_of(x) is operands[i].view
+    )
+    return History(roles, unsaved, unfrozen)
+
+
+def _is_untracked_view(y: Tensor) -> bool:
+    """A view that was made under `no_grad` reports `requires_grad` for its base alone."""
+    return y.grad_fn is None and _torch.is_view(y) and _torch.base_of(y).requires_grad
+
+
+def require_one_stage(trace: Trace, plain: Sequence[Value], roles: dict[int, ResultRole]) -> None:
+    """Raise if one result lies on the path to another, for a graph that cannot be cut there.
+
+    That is the case if its derivative replays autograd's whole backward pass. `plain` are the
+    values of the results without that derivative.
+    """
+    graph = Graph([*trace.bindings.floats, *trace.inputs], trace.nodes, plain)
+    cuts = {plain[i] for i, role in roles.items() if role.same_as is None}
+    if len(cut_at(graph, cuts, 0)) > 1:
+        raise NeedsRealTensors(
+            "A result that leads to another one, beside a hook or a C++ Function"
+        )
+
+
+def without_early_gradients(trace: Trace, leaves: Sequence[Value]) -> list[Node]:
+    """Return the trace's nodes, where each of `leaves` is a constant until it required grad."""
+    nodes = list(trace.nodes)
+    starts = {x: trace.findings.first_tracked_use.get(x, len(nodes)) for x in leaves}
+    marked: list[Node] = []
+    for i, node in enumerate(nodes[: max(starts.values(), default=0)]):
+        constants = {x: Value(x.type) for x in node.inputs if starts.get(x, 0) > i}
+        marked += [Node(NoGrad(), (x,), (y,), node.source) for x, y in constants.items()]
+        marked.append(node._replace(inputs=tuple(constants.get(x, x) for x in node.inputs)))
+    return marked + nodes[max(starts.values(), default=0) :]

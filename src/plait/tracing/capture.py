@@ -194,7 +194,7 @@ def capture(
     _rewind(state)
     options = options._replace(arguments_require_grad=False)
     with without_tangents(is_forward):
-        stand_in = replayed(body, arguments, bool(order))
+        stand_in = replayed(body, arguments, bool(order), forbids_draws)
     return _trace(Trace(parent, options), stand_in, arguments)
 
 
@@ -218,6 +218,9 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
             raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, *recorded)
     except Exception:
+        if trace.findings.has_guards and not trace.findings.needs_tape:
+            # The guards are lost with the graph, and the caller may catch the error and go on.
+            trace.mark_single_use()
         # Do not leave tracers without a value in a cache that the function filled.
         unknown = [
             x.value

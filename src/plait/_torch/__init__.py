@@ -96,6 +96,7 @@ from plait._torch.operators import (
     safe_softmax,
     schema_of,
 )
+from plait._torch.tape import alias_with_node, saved_tensors
 from plait._torch.tensors import (
     base_of,
     coordinates,

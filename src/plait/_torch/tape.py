@@ -1,10 +1,17 @@
-"""The tensors that a node of autograd's graph has saved for its backward pass."""
+"""The nodes of autograd's graph, and the tensors that they save for the backward pass."""
 
 import contextlib
 import functools
 from typing import Any
 
 import torch
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def alias_with_node(x: torch.Tensor) -> torch.Tensor:
+    """Return an alias of `x` with a node of its own. Autograd does not treat it as a view."""
+    return _unsafe_view(x, x.shape)
 
 
 def saved_tensors(node: Any) -> list[torch.Tensor]:

@@ -19,6 +19,7 @@ from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.scalar_index import require_traceable
 from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
@@ -76,9 +77,11 @@ class Traced:
     def program(self, graph: Graph, skip: int = 0) -> Program:
         """Return the program for `graph`: a transform of this one, less `skip` first outputs."""
         own = range(skip, len(self.graph.outputs))
-        primal = Primal(self.graph, own, self.history.unsaved)
+        roles = {} if skip else self.history.roles
+        reused = tuple(i for i, role in roles.items() if role.is_reused)
+        primal = Primal(self.graph, own, self.history.unsaved, reused)
         program = Program(graph, self.floats, self.backend, primal)
-        if not (roles := self.history.roles) or skip:
+        if not roles:
             return program
         staged = StagedProgram(graph, self.floats, self.backend, primal, roles)
         if len(staged.stages) != 1 or not torch.is_grad_enabled():
@@ -317,6 +320,8 @@ def _finish(
         flags = (False,) * len(trace.bindings.floats) + batched
         unbatched = [not v for v in varying_outputs(Graph(inputs, trace.nodes, kept), flags)]
         escaped, kept = pick(escaped, unbatched), pick(kept, unbatched)
+    if any(tracer.retains_grad for tracer in escaped):
+        raise NeedsRealTensors("A tensor that retains its gradient and outlives the function")
     leaves = [results[i] for i, role in history.roles.items() if role.is_leaf]
     leaves += [operands[i].value for i in history.unfrozen]
     return Traced(

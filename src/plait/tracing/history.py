@@ -6,13 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.tape import saved_tensors
 from plait.ir import Graph, Node, Value
 from plait.ops.foreign import history
 from plait.ops.markers import NoGrad
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Tracer
+from plait.tracing.core.tracer import Storage, Tracer
 from plait.tracing.execute.staged import ResultRole
 from plait.transforms.stages import cut_at
 
@@ -35,9 +34,8 @@ def read_history(
     if not (trace.findings.backend or any(x.options.is_reused for x in trace.lineage())):
         return History({})
     operands = trace.bindings.operands
-    saved = [x for node in history(results, since) for x in saved_tensors(node)]
-    storages = {x.traced_view.storage for x in saved if isinstance(x, Tracer)}
-    identities = set(map(id, saved))
+    saved = [x for node in history(results, since) for x in _torch.saved_tensors(node)]
+    storages, identities = _storages(saved), set(map(id, saved))
     unsaved = frozenset(
         i
         for i, x in enumerate(operands)
@@ -59,8 +57,9 @@ def read_history(
             roles[i] = ResultRole(same_as=positions[id(y)])
         elif y.requires_grad and not _is_untracked_view(y):
             positions[id(y)] = len(operands) + i
-            is_saved = trace.view_of(y).storage in storages
-            roles[i] = ResultRole(None, y.is_leaf, y.retains_grad, is_saved)
+            storage = trace.view_of(y).storage
+            is_reused = storage in _storages(_torch.saved_tensors(y.grad_fn))
+            roles[i] = ResultRole(None, y.is_leaf, y.retains_grad, storage in storages, is_reused)
     unfrozen = tuple(
         i
         for i, x in enumerate(arguments)
@@ -68,6 +67,10 @@ def read_history(
         if trace.view_of(x) is operands[i].view
     )
     return History(roles, unsaved, unfrozen)
+
+
+def _storages(tensors: Sequence[Tensor]) -> set[Storage]:
+    return {x.traced_view.storage for x in tensors if isinstance(x, Tracer)}
 
 
 def _is_untracked_view(y: Tensor) -> bool:

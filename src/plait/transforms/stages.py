@@ -76,8 +76,16 @@ def _assign_stages(graph: Graph, cuts: Collection[Value]) -> list[int]:
     return stages
 
 
+def with_outputs_given(graph: Graph, positions: Sequence[int]) -> Graph:
+    """Return `graph` with an input appended for each of these outputs, which its users read."""
+    inputs = dict.fromkeys(graph.inputs)
+    for y in (graph.outputs[i] for i in positions):
+        inputs[Value(y.type) if y in inputs else y] = None
+    return Graph(inputs, [_without_results(node, inputs) for node in graph.nodes], graph.outputs)
+
+
 def _without_results(node: Node, given: Collection[Value]) -> Node:
-    """Rename the results of a recomputed node that the stage is `given` as inputs."""
+    """Rename those of a node's results that its graph is `given` as inputs."""
     return node._replace(outputs=tuple(Value(y.type) if y in given else y for y in node.outputs))
 
 

@@ -40,13 +40,26 @@ def record(
         return _as_one_node(call, is_grad_enabled, *inputs)
     for i in links.unlinked:
         inputs[i] = inputs[i].detach()
-    if not links.groups:
-        return _as_one_node(call, is_grad_enabled, *inputs)
+    if links.groups:
+        results = _as_groups(call, inputs)
+    elif links.aliased:
+        results = list(_as_one_node(call, True, *inputs))
+    else:
+        return _as_one_node(call, True, *inputs)
+    for i in links.aliased:
+        results[i] = _torch.alias_with_node(results[i])
+    return results
+
+
+def _as_groups(call: "_Invocation", inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Make the call, and give each group of results its two nodes."""
+    groups = call.links.groups
     with torch.no_grad():
-        results, residuals = call.forward(inputs, is_grad_enabled)
-    tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in links.groups]
-    for group, token in zip(links.groups, tokens):
-        saved = [*_to_save(inputs, group), *residuals]
+        results, residuals = call.forward(inputs, True)
+    tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in groups]
+    for group, token in zip(groups, tokens):
+        reused = [results[i] if i in group.results else None for i in call.links.reused]
+        saved = [*_to_save(inputs, group), *reused, *residuals]
         for i, y in zip(group.results, _collect(call, group, results, saved, token)):
             results[i] = y
     return results
@@ -106,7 +119,7 @@ class _Invocation:
         return list(results), residuals
 
     def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Gradients:
-        """Return each input's gradient. `saved` holds the inputs, and then the residuals."""
+        """Return each input's gradient. `saved` holds inputs, reused results and residuals."""
         program, wrt = self.program, self.links.wrt
         of = tuple(c is not None for c in cotangents)
         if not any(of):
@@ -117,13 +130,14 @@ class _Invocation:
         return gradients
 
     def _pull_back(self, saved: Sequence[Tensor], seeds: list[Any], of: Flags) -> Sequence[Tensor]:
-        program, wrt = self.program, self.links.wrt
+        program, wrt, reused = self.program, self.links.wrt, self.links.reused
         if self.watcher is not None and self.watcher.saw_this_pass():
             vjp = program.derivative(vjp_graph, wrt, of)
             require_linear(functools.partial(vjp, *saved[: len(wrt)]), seeds)
         if _runs_compiled(program) and not torch.is_grad_enabled():
             executable, floats = program.bound()
-            inputs, backward = [*floats, *saved], self.runner
+            residuals = saved[len(wrt) + len(reused) :]
+            inputs, backward = [*floats, *saved[: len(wrt)], *residuals], self.runner
             if self.expected != of:
                 # The forward pass did not save what is needed. Run the pair that later calls will
                 # use, so that no third graph is compiled.
@@ -132,7 +146,9 @@ class _Invocation:
                 inputs = [*floats, *saved[: len(wrt)]]
                 inputs += executable.run(inputs, forward)[len(of) :]
             return executable.run([*inputs, *seeds], backward)
-        gradients = program.derivative(vjp_graph, wrt, of)(*saved[: len(wrt)], *seeds)
+        given = {i: y for i, y in zip(reused, saved[len(wrt) :]) if of[i]}
+        vjp = program.derivative(vjp_graph, wrt, of, tuple(given))
+        gradients = vjp(*saved[: len(wrt)], *seeds, *given.values())
         if torch.is_grad_enabled() and tracing.trace is None and has_hooks(program.graph):
             self.watcher = self.watcher or GradientWatcher()
             self.watcher.watch(gradients)
@@ -153,7 +169,8 @@ class _ProgramFunction(torch.autograd.Function):
         results, residuals = call.forward(inputs, is_grad_enabled)
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*_to_save(inputs, call.links.whole), *residuals)
+        reused = map(results.__getitem__, call.links.reused)
+        ctx.save_for_backward(*_to_save(inputs, call.links.whole), *reused, *residuals)
         if _torch.has_dual_level():
             ctx.save_for_forward(*inputs)
         elif constants := call.links.constants:
@@ -189,7 +206,9 @@ class _CollectCotangents(torch.autograd.Function):
         saved = dict(enumerate(ctx.saved_tensors))
         state = ctx.call.passes.setdefault(_torch.backward_pass_number(), _BackwardState())
         # Another group's copy of an input that this one does not read may have a history.
-        state.saved |= {i: x for i, x in saved.items() if i not in ctx.group.unread}
+        state.saved |= {
+            i: x for i, x in saved.items() if x is not None and i not in ctx.group.unread
+        }
         state.saved = saved | state.saved
         state.cotangents |= {i: c for i, c in zip(ctx.group.results, cotangents) if c is not None}
         state.waiting += 1

@@ -33,11 +33,20 @@ class Links(NamedTuple):
     copied: tuple[int, ...]  # the inputs that derivatives need, but the caller may change
     whole: Group
     groups: tuple[Group, ...]  # a partition of `whole`, or nothing if it needs none
+    reused: tuple[int, ...]  # the results that are saved, for second derivatives
+    aliased: tuple[int, ...] = ()  # the results that need one more node, of their own
 
 
 @memoised
-def links_of(graph: Graph, paths: Paths, floats: int, wrt: Flags, unsaved: frozenset[int]) -> Links:
-    """Return the links of a call. Its `wrt` inputs require grad, and the `unsaved` may change."""
+def links_of(
+    graph: Graph,
+    paths: Paths,
+    wrt: Flags,
+    unsaved: frozenset[int],
+    reused: tuple[int, ...],
+) -> Links:
+    """Return the links of a call whose `wrt` inputs require grad. `Primal` describes the rest."""
+    floats = len(graph.inputs) - len(wrt)
     required = mask_of(wrt)
     masks = [path >> floats & required for path in paths]
     linked = union(masks)
@@ -48,7 +57,10 @@ def links_of(graph: Graph, paths: Paths, floats: int, wrt: Flags, unsaved: froze
         unread = tuple(i for i, flag in enumerate(read) if not flag)
         return Group(tuple(members(mask_of(of))), tuple(members(inputs)), unread)
 
-    whole, distinct = group(linked, tuple(map(bool, masks))), dict.fromkeys(filter(None, masks))
+    whole = group(linked, tuple(map(bool, masks)))
+    # A reused result must be its node's own output, so `sharing_a_node` cannot separate it.
+    keys = [(mask, i if i in reused else None) for i, mask in enumerate(masks)]
+    distinct = dict.fromkeys(key for key in keys if key[0])
     is_divided = 1 < len(distinct) <= _MOST_GROUPS
     return Links(
         paths,
@@ -57,8 +69,23 @@ def links_of(graph: Graph, paths: Paths, floats: int, wrt: Flags, unsaved: froze
         tuple(i for i, mask in enumerate(masks) if not mask),
         tuple(sorted(unsaved.difference(whole.unread))),
         whole,
-        tuple(group(x, tuple(mask == x for mask in masks)) for x in distinct if is_divided),
+        tuple(group(x[0], tuple(key == x for key in keys)) for x in distinct if is_divided),
+        reused,
     )
+
+
+def sharing_a_node(links: Links, primal: Graph, own: range) -> tuple[int, ...]:
+    """Return the results that would share a node, though different operators computed them.
+
+    Autograd calls the hooks on all outputs of a node, with None for those that have no cotangent.
+    """
+    shared = [group.results for group in links.groups or [links.whole] if len(group.results) > 1]
+    if not (shared and own):
+        return ()
+    producers = {y: i for i, node in enumerate(primal.nodes) for y in node.outputs}
+    made_by = dict(enumerate(producers.get(primal.outputs[i]) for i in own))
+    mixed = [group for group in shared if len({made_by[i] for i in group if i in made_by}) > 1]
+    return tuple(i for group in mixed for i in group if i not in links.reused)
 
 
 @memoised

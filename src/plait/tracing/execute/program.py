@@ -15,10 +15,10 @@ from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.autograd_nodes import record
 from plait.tracing.execute.executables import Executable, bind
-from plait.tracing.execute.links import Links, links_of
+from plait.tracing.execute.links import Links, links_of, sharing_a_node
 from plait.transforms.gradient_paths import Paths, ProgramCall, gradient_paths
 from plait.transforms.inputs_outputs import with_outputs
-from plait.transforms.stages import reading_prefix
+from plait.transforms.stages import reading_prefix, with_outputs_given
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -30,6 +30,8 @@ class Primal(NamedTuple):
     own: range  # which of its outputs are the program's first ones
     # The tensor inputs that eager autograd would not save, so the caller may change them later.
     unsaved: frozenset[int] = frozenset()
+    # The outputs that their own backward formula reads, as that of `exp` does.
+    reused: tuple[int, ...] = ()
 
 
 class Program:
@@ -77,14 +79,16 @@ class Program:
 
     def _plan(self, wrt: Flags) -> tuple[Links, list[Program]]:
         """Return how to record a call, and any two programs that together copy fewer inputs."""
-        unsaved = self.primal.unsaved if self.primal else frozenset()
-        links, halves = links_of(self.graph, self.paths(), len(self.floats), wrt, unsaved), []
+        primal, floats = self.primal or Primal(self.graph, range(0)), len(self.floats)
+        links = links_of(self.graph, self.paths(), wrt, primal.unsaved, primal.reused)
+        links = links._replace(aliased=sharing_a_node(links, *primal[:2]))
+        halves = []
         if links.copied:
-            floats = (False,) * len(self.floats)
-            copied = floats + tuple(i in links.copied for i in range(len(wrt)))
-            for graph in reading_prefix(self.graph, floats + wrt, copied):
-                primal = Primal(graph, range(len(graph.outputs)), unsaved)
-                halves.append(Program(graph, self.floats, self.backend, primal))
+            copied = tuple(i - floats in links.copied for i in range(len(self.graph.inputs)))
+            graphs = reading_prefix(self.graph, (False,) * floats + wrt, copied)
+            for graph, reused in zip(graphs, [(), primal.reused]):
+                half = Primal(graph, range(len(graph.outputs)), primal.unsaved, reused)
+                halves.append(Program(graph, self.floats, self.backend, half))
         self._plans[wrt] = links, halves
         return links, halves
 
@@ -123,11 +127,17 @@ class Program:
             self._bound = bind(self.graph, self.floats, self.backend)
         return self._bound
 
-    def derivative(self, transform: Any, wrt: Flags, of: Flags) -> Program:
-        """Return the program for `jvp_graph` or `vjp_graph`, without the primal outputs."""
-        key = (transform, wrt, of)
+    def derivative(
+        self, transform: Any, wrt: Flags, of: Flags, given: tuple[int, ...] = ()
+    ) -> Program:
+        """Return the program for `jvp_graph` or `vjp_graph`, without the primal outputs.
+
+        It takes the `given` primal outputs as its last inputs, and does not compute them again.
+        """
+        key = (transform, wrt, of, given)
         if key not in self._derivatives:
             graph = transform(self.graph, (False,) * len(self.floats) + wrt, of)
+            graph = with_outputs_given(graph, given) if given else graph
             kept = tuple(i >= len(of) for i in range(len(graph.outputs)))
             primal = Primal(self.primal.graph if self.primal else self.graph, range(0))
             derived = Program(with_outputs(graph, kept, False), self.floats, self.backend, primal)

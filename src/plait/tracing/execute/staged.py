@@ -25,6 +25,7 @@ class ResultRole(NamedTuple):
     is_leaf: bool = False
     retains_grad: bool = False
     is_saved: bool = False  # for the backward pass
+    is_reused: bool = False  # whether its own node saved it
 
     @property
     def is_ordinary(self) -> bool:
@@ -56,7 +57,8 @@ class StagedProgram(Program):
         self.stages = []
         for stage in cut_at(whole, own, len(floats)):
             flagged = [i for i, x in enumerate(stage.inputs[len(floats) :]) if x in unsaved]
-            origin = Primal(stage, range(len(stage.outputs)), frozenset(flagged))
+            reused = tuple(i for i, y in enumerate(stage.outputs) if y in own and own[y].is_reused)
+            origin = Primal(stage, range(len(stage.outputs)), frozenset(flagged), reused)
             self.stages.append(Program(stage, floats, backend, origin))
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:

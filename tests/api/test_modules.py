@@ -6,6 +6,7 @@ import pytest
 import torch
 from oracles import check, weight_grads
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune, spectral_norm, weight_norm
 
 import plait
 from plait import functional_call, grad, vmap
@@ -93,3 +94,77 @@ def test_batch_norm_without_running_statistics_maps_in_any_mode():
     want = torch.stack([copy.deepcopy(net)(batch) for batch in x])
     assert plait.replace_all_batch_norm_modules_(net) is net and not list(net.buffers())
     check(vmap(net.eval())(x), want)
+
+
+class Attending(nn.Module):
+    """It reads the pruned weight of `out_proj`, but never calls that layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(2, 1)
+        prune.random_unstructured(self.attention.out_proj, "weight", 0.5)
+
+    def forward(self, x):
+        return self.attention(x, x, x)[0]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = weight_norm(nn.GRU(2, 2), "weight_hh_l0")
+
+    def forward(self, x):
+        return self.cell(x)[0]
+
+
+def tied_and_pruned():
+    net = Tied()
+    prune.random_unstructured(net.second, "weight", 0.5)
+    return net
+
+
+COMPUTED = {
+    "pruned": lambda: prune.random_unstructured(nn.Linear(2, 3), "weight", 0.5),
+    "pruned_projection": Attending,
+    "tied_and_pruned": tied_and_pruned,
+    "weight_norm_hook": lambda: weight_norm(nn.Linear(2, 3)),
+    "weight_norm_of_a_gru": Recurrent,
+    "spectral_norm_hook": lambda: spectral_norm(nn.Linear(2, 3)),
+    "weight_norm": lambda: parametrizations.weight_norm(nn.Linear(2, 3)),
+    "spectral_norm": lambda: parametrizations.spectral_norm(nn.Linear(2, 3)),
+    "orthogonal": lambda: parametrizations.orthogonal(nn.Linear(2, 2), orthogonal_map="cayley"),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", COMPUTED)
+def test_an_ensemble_with_computed_weights_matches_its_members(name):
+    nets, x = [COMPUTED[name]() for _ in range(2)], torch.randn(5, 2)
+    fn, params, buffers = plait.combine_state_for_ensemble(nets)
+    stacks = plait.stack_module_state(nets)
+    by_position = vmap(grad(lambda p, b: fn(p, b, x).sin().sum()))
+    by_name = vmap(grad(lambda p, b: functional_call(nets[0], (p, b), x).sin().sum()))
+    by_position = plait.compile(by_position, "aten")
+    for _ in range(1 if name == "pruned_projection" else 3):  # its eager history serves once
+        got = by_position(params, buffers), tuple(by_name(*stacks).values())
+        want = [weight_grads(net(x).sin().sum(), net) for net in nets]
+        check(got, (tuple(map(torch.stack, zip(*want))),) * 2)
+    check(buffers, tuple(map(torch.stack, zip(*[net.buffers() for net in nets]))))
+
+
+def test_a_pruned_layer_keeps_its_own_weight():
+    layer = prune.random_unstructured(nn.Linear(2, 3), "weight", 0.5)
+    weight = layer.weight
+    vmap(lambda w: functional_call(layer, {"weight_orig": w}, torch.ones(2)))(torch.randn(4, 3, 2))
+    assert layer.weight is weight
+
+
+def test_members_must_agree_in_ties_and_parametrizations():
+    untied = Tied()
+    untied.second = nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match="same tied weights"):
+        plait.stack_module_state([Tied(), untied])
+    steps = nn.Tanh(), nn.ReLU()
+    nets = [parametrize.register_parametrization(nn.Linear(2, 2), "bias", step) for step in steps]
+    with pytest.raises(RuntimeError, match="same parametrizations"):
+        plait.combine_state_for_ensemble(nets)

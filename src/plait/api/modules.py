@@ -1,15 +1,23 @@
 """`functional_call`, and other helpers that treat a module's state as arguments."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, type_before_parametrizations
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 from plait import _torch
+from plait._torch.modules import hooks_that_set
 from plait.api.substitution import is_weight, slot_of, substituted
 from plait.ir import located
+
+# The endings of the names from which pruning, `weight_norm` and `spectral_norm` compute a weight.
+_HOOK_OPERANDS = ("_orig", "_mask", "_g", "_v", "_u")
 
 
 def functional_call(
@@ -49,13 +57,37 @@ def functional_call(
     if strict:
         _check_names(module, state, own)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    with substituted(module, state, args) as slots:
+    with substituted(module, state, args) as slots, _recomputed(module, state):
         try:
             return module(*args, **(kwargs or {}))
         finally:
             # As in PyTorch, the caller's dict sees a buffer that the module has rebound.
             if given is parameter_and_buffer_dicts and isinstance(given, dict):
                 given.update((name, slots[name][0].get(slots[name][1])) for name in list(given))
+
+
+@contextlib.contextmanager
+def _recomputed(module: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
+    """Compute from `state` the weights that hooks set, such as pruned ones, for one block.
+
+    A parent may read such a weight without calling its owner, as attention does `out_proj.weight`.
+    Afterwards the module must not keep a weight of this call's, which may be a tracer.
+    """
+    names = [name.rpartition("_")[0] for name in state if name.endswith(_HOOK_OPERANDS)]
+    stale = []
+    try:
+        for name in dict.fromkeys(name for name in names if name not in state):
+            path, _, key = name.rpartition(".")
+            owner = module.get_submodule(path)
+            for hooks, handle in hooks_that_set(owner, key) if key in vars(owner) else ():
+                stale.append((owner, key, getattr(owner, key)))
+                # That of `spectral_norm` would take an extra power iteration.
+                if isinstance(hooks[handle], BasePruningMethod | WeightNorm):
+                    hooks[handle](owner, ())
+        yield
+    finally:
+        for owner, key, weight in reversed(stale):
+            setattr(owner, key, weight)
 
 
 def require_module(title: str, module: Any) -> None:
@@ -146,13 +178,30 @@ def check_alike(title: str, models: Sequence[nn.Module]) -> None:
         expected = "at least one model, got 0"
     elif len({model.training for model in models}) > 1:
         expected = "all models to have the same training/eval mode"
-    elif len({type(model) for model in models}) > 1:
+    elif len(set(map(type_before_parametrizations, models))) > 1:
         expected = "all models to be of the same class"
     elif len({frozenset((k, x.shape) for k, x in _named_tensors(m)) for m in models}) > 1:
         expected = "all models to have parameters and buffers of the same names and shapes"
+    elif len(set(map(_ties, models))) > 1:
+        expected = "all models to have the same tied weights"
+    elif len(set(map(_parametrizations, models))) > 1:
+        expected = "all models to have the same parametrizations"
     else:
         return
     raise RuntimeError(located(f"{title}: Expected {expected}."))
+
+
+def _ties(model: nn.Module) -> frozenset[frozenset[str]]:
+    """Return the names of the model's tensors, grouped by tensor."""
+    groups: dict[int, set[str]] = {}
+    for name, x in _named_tensors(model):
+        groups.setdefault(id(x), set()).add(name)
+    return frozenset(map(frozenset, groups.values()))
+
+
+def _parametrizations(model: nn.Module) -> frozenset[tuple[str, tuple[type, ...]]]:
+    lists = [(name, x) for name, x in model.named_modules() if isinstance(x, ParametrizationList)]
+    return frozenset((name, tuple(map(type, steps))) for name, steps in lists)
 
 
 def replace_all_batch_norm_modules_(root: nn.Module) -> nn.Module:

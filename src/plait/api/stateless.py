@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from plait.api.modules import check_alike, functional_call, move_state_to_meta, require_module
 from plait.ir import located
@@ -77,12 +78,22 @@ def _require_none(buffers: Tensors, name: str) -> None:
         raise RuntimeError(located(problem, f"Use {name}_with_buffers or functional_call."))
 
 
+class _CopyWithoutHistory(TorchFunctionMode):
+    """Lets `deepcopy` copy a computed tensor, such as the weight that pruning leaves in a layer."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def make_functional_with_buffers(
     model: nn.Module, disable_autograd_tracking: bool = False
 ) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
     """Like `make_functional`, but returns `(fn, params, buffers)` for `fn(params, buffers, x)`."""
     require_module("make_functional", model)
-    stateless = copy.deepcopy(model)
+    with _CopyWithoutHistory():
+        stateless = copy.deepcopy(model)
     params, buffers = dict(stateless.named_parameters()), dict(stateless.named_buffers())
     move_state_to_meta(stateless)
     if disable_autograd_tracking:

@@ -34,7 +34,6 @@ def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable
         # No user code runs between the transform and the compiled function, so compiling the
         # transform too gives the same results, and avoids tracing it on every call.
         compiled = Compiled(wrapper, func.backend, func.check)
-        compiled.traces.join(func.traces)
         return compiled
     return wrapper
 

@@ -18,7 +18,6 @@ from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
 from plait.tracing.execute.concretization import bucket_size, padded
-from plait.tracing.execute.program import Program
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
 from plait.transforms.laplacian.hessian_traces import deferred_batch_graph
 from plait.transforms.sharding import sharded_graph
@@ -184,7 +183,7 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
         graph = sharded_graph(traced.graph, batched, size, is_unstacked, batch.chunk, ranks, summed)
     else:
         graph = deferred_batch_graph(traced.graph, batched, size, is_unstacked, batch.chunk)
-    outputs = Program(graph, traced.floats, traced.backend)(*operands)
+    outputs = traced.program(graph)(*operands)
     if size > count:
         outputs = [y if flag else y[:count] for y, flag in zip(outputs, is_unstacked)]
     if summed:

@@ -11,6 +11,7 @@ from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import CacheEntry, TraceCache
 from plait.tracing.core import trees
+from plait.tracing.core.arguments import ArgumentState
 from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 
@@ -78,6 +79,7 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check = fn, backend, check
         self.traces = TraceCache(backend, check)
         self.derived = {}
+        self._arguments = ArgumentState()
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,
         # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
@@ -98,7 +100,7 @@ class Compiled(Wrapper):
             if not should_run_eagerly(error):
                 raise
             return self.fn(*args, **kwargs)
-        if reused is not None:
+        if reused is not None and not self._arguments.reads_grads:
             self._add_shortcut(reused, tree, bool(kwargs))
         return skeleton.fill(results)
 
@@ -118,7 +120,8 @@ class Compiled(Wrapper):
         leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = []
-        key: Any = (structure, bool(kwargs))
+        state, grads = self._arguments.of(tensors)
+        key: Any = (structure, bool(kwargs), state)
         if len(tensors) < len(leaves):
             others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
             key = (key, *map(trees.key_of, leaves))
@@ -126,12 +129,13 @@ class Compiled(Wrapper):
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             filled = trees.Skeleton(leaves, structure).fill(tracers)
             given = trees.flatten(filled)[0]
-            result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
+            with self._arguments.bound(grads, tracers):
+                result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
             if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
                 warn_once(*_CHANGED_ARGUMENT, user_source())
             return trees.take_tensors(result)
 
-        return key, body, tensors, [self.fn, *others]
+        return key, body, tensors + (grads or []), [self.fn, *others]
 
 
 class CompiledModule(nn.Module):

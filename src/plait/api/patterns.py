@@ -36,9 +36,12 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
     scope = _Scope(flatten=trees.flatten, key_of=trees.key_of)
     lines: list[str] = []
     names: list[str] = []
+    plain: list[str] = []  # a tensor that gains an attribute becomes a container
 
-    def take_apart(name: str, structure: trees.Structure) -> None:
+    def take_apart(name: str, structure: trees.Structure, is_flat: bool = False) -> None:
         if structure is None:
+            if not is_flat and isinstance(leaves[len(names)], Tensor):
+                plain.append(f"{name}.__dict__")
             return names.append(name)
         kind, context, parts = structure
         if kind is type(None):
@@ -56,7 +59,7 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
         children = [f"x{len(lines)}_{i}" for i in range(len(parts))]
         lines.extend([f"if {test}: return", f"[{', '.join(children)}] = {items}"])
         for child, part in zip(children, parts):
-            take_apart(child, part)
+            take_apart(child, part, items == "leaves")
 
     take_apart("tree", structure)
     for name, leaf in zip(names, leaves):
@@ -64,6 +67,8 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
             test = f"key_of({name}) != {scope.name(trees.key_of(leaf))}"
             is_other = "" if isinstance(leaf, slice) else f"{name} is not {scope.name(leaf)} and "
             lines.append(f"if {is_other}{test}: return")
+    if plain:
+        lines += ["try:", f" if {' or '.join(plain)}: return", "except AttributeError: return"]
     tensors = "".join(f"{name}, " for name, x in zip(names, leaves) if isinstance(x, Tensor))
     return scope.function("tree", [*lines, f"return ({tensors})"])
 

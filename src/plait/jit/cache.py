@@ -20,7 +20,7 @@ from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.ops.checks import GuardMiss, guarding
-from plait.tracing.capture import Traced, capture, clone_written, write_back
+from plait.tracing.capture import Traced, capture, clone_written, unfreeze, write_back
 from plait.tracing.core.functionalization import shares_memory
 from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.core.interrupts import undone_if_interrupted
@@ -74,13 +74,13 @@ class CacheEntry:
 
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
         kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
-        self.program = Program(with_outputs(traced.graph, kept), traced.floats, traced.backend)
+        self.program = traced.program(with_outputs(traced.graph, kept))
         self.strided = memory_order_program(self.program, traced)
         self.num_results, self.written = traced.num_results, traced.written
         self.static = traced.static
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
-        self.draws = traced.draws
+        self.draws, self.unfrozen = traced.draws, traced.history.unfrozen
         self.read_versions = traced.read_versions
         self.captured = _captured(traced, len(arguments))
         # The positions of the written tensors, not counting the draws.
@@ -140,7 +140,7 @@ class CacheEntry:
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the results for these arguments, with new random draws, and make the writes."""
-        if not (self.draws or self.written or self.strided):
+        if not (self.draws or self.written or self.strided or self.unfrozen):
             return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
@@ -149,6 +149,7 @@ class CacheEntry:
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """Like `run`, but given all the operands: the arguments, captured tensors and draws."""
+        unfreeze(operands, self.unfrozen)
         if not self.written:
             return self._runnable()(*operands)
         outputs = self._runnable()(*clone_written(operands, self.written))
@@ -166,6 +167,8 @@ def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram
 
     It may replace `program` only outside any trace, dispatch mode and forward-mode autograd.
     """
+    if type(program) is not Program:
+        return None
     if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
         return None
     return in_memory_order(

@@ -91,7 +91,7 @@ def in_memory_order(
         (*outs, *[None] * (len(program.graph.outputs) - len(outs))),
     )
     return MemoryOrderProgram(
-        Program(graph, program.floats, program.backend),
+        Program(graph, program.floats, program.backend, program.primal),
         {i: order for i, order in enumerate(ins) if order is not None},
         {i: [*map(order.index, range(len(order)))] for i, order in enumerate(outs) if order},
     )

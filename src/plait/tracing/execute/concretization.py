@@ -251,7 +251,9 @@ def _fetch_inputs(trace: Trace, wanted: set[Value]) -> None:
         # A control-flow body gets no value from the traces around it, since for some of those
         # values it would not run at all.
         if (nested := trace.options.control_flow) and (
-            position < nested.placeholders or operand.is_batched or type(operand.tensor) is Tracer
+            position < nested.placeholders
+            or operand.is_batched
+            or isinstance(operand.tensor, Tracer)
         ):
             nested.needed_value_at = nested.needed_value_at or user_source()
             raise ConcretizationError

@@ -1,5 +1,6 @@
 """The line of the user's program that a node, an error or a warning belongs to."""
 
+import contextlib
 import linecache
 import os
 import sys
@@ -14,6 +15,7 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<plait",
+    contextlib.__file__,  # its frames lie between a `with` and the code of the context manager
 )
 
 

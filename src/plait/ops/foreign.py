@@ -196,6 +196,26 @@ class Derivative(_Derived):
             raise undefined_derivative(self.name, is_marked, self.source)
         return found
 
+    def around(
+        self,
+        ys: list[Tensor],
+        xs: list[Tensor],
+        seeds: Sequence[Tensor],
+        shifts: Sequence[Tensor],
+        keeps_graph: bool,
+    ) -> list[Tensor]:
+        """Return the mean of the gradients for `seeds + shifts` and for `seeds - shifts`.
+
+        For a backward that is linear but divides by zero at `seeds`, that is its limit there.
+        """
+        sides = [[x + sign * shift for x, shift in zip(seeds, shifts)] for sign in (1, -1)]
+        pairs = zip(*[self.backward(ys, xs, side, keeps_graph) for side in sides])
+        return [(a + b) / 2 for a, b in pairs]
+
+
+def _loop_depth(callback: Callback) -> int:
+    return 1 + _loop_depth(callback.callback) if isinstance(callback, Looped) else 0
+
 
 def _strict(callback: Callback) -> Callback:
     """Return `callback`, with `is_strict` set if it is a derivative or a loop over one."""
@@ -209,6 +229,21 @@ def _probes(like: Sequence[Tensor], seed: int) -> list[Tensor]:
     draw = np.random.default_rng(seed).standard_normal
     values = [draw(x.shape) + (1j * draw(x.shape) if x.is_complex() else 0) for x in like]
     return [torch.tensor(value, dtype=x.dtype, device=x.device) for value, x in zip(values, like)]
+
+
+def _probes_for_zero_examples(seeds: Sequence[Tensor], depth: int) -> list[Tensor] | None:
+    """Return probes that are zero apart from the examples whose seeds are all zero, if any are.
+
+    The examples lie along the first `depth` axes.
+    """
+    is_used = torch.stack([x[..., None].ne(0).flatten(depth).any(-1).cpu() for x in seeds]).any(0)
+    if is_used.all():
+        return None
+    return [u.masked_fill(_expanded(is_used, u), 0) for u in _probes(seeds, 0)]
+
+
+def _expanded(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim)).to(like.device)
 
 
 def _has_nan(tensors: Sequence[Tensor]) -> bool:
@@ -228,12 +263,11 @@ class Vjp(Derivative):
 
         def apply(seeds: Sequence[Tensor]) -> list[Tensor]:
             found = self.backward(ys, xs, seeds, keeps_graph)
-            if self.recorded_inputs or any(x.any() for x in seeds) or not _has_nan(found):
+            if self.recorded_inputs or not _has_nan(found):
                 return found
             # Batching and control flow give zeros to a backward that autograd would not call.
-            us = _probes(seeds, 0)
-            moved = self.backward(ys, xs, [u + x for u, x in zip(us, seeds)], keeps_graph)
-            return [a - b for a, b in zip(moved, self.backward(ys, xs, us, keeps_graph))]
+            shifts = _probes_for_zero_examples(seeds, _loop_depth(self.callback))
+            return self.around(ys, xs, seeds, shifts, keeps_graph) if shifts else found
 
         return apply
 
@@ -293,12 +327,8 @@ class Jvp(Derivative):
             if not _has_nan(found):
                 return found
             # The backward may have divided by a part of the cotangent that is zero.
-            sides = [
-                [sign * shift + (unit if each is y else 0) for each, shift in zip(ys, shifts)]
-                for sign in (1, -1)
-            ]
-            pairs = zip(*[self.backward(ys, xs, side, keeps_graph) for side in sides])
-            return [(a + b) / 2 for a, b in pairs]
+            seeds = [unit if each is y else torch.zeros_like(each) for each in ys]
+            return self.around(ys, xs, seeds, shifts, keeps_graph)
 
         def rows_of(y: Tensor) -> Iterator[list[Tensor]]:
             for position in range(y.numel()):

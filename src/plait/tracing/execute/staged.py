@@ -45,11 +45,11 @@ class StagedProgram(Program):
         roles: dict[int, ResultRole],
     ) -> None:
         super().__init__(graph, floats, backend, primal)
-        self.roles = roles
         own = {graph.outputs[i]: role for i, role in roles.items() if role.same_as is None}
-        self.leaves = {y for y, role in own.items() if role.is_leaf}
-        is_new = [roles.get(i, ResultRole()).same_as is None for i in range(len(graph.outputs))]
-        whole = _with_copies(graph, is_new, self.leaves)
+        self.own = own
+        self.same_as = [roles.get(i, ResultRole()).same_as for i in range(len(graph.outputs))]
+        leaves = {y for y, role in own.items() if role.is_leaf}
+        whole = _with_copies(graph, [i is None for i in self.same_as], leaves)
         self.operands, self.results = whole.inputs[len(floats) :], whole.outputs
         # The caller holds the results too, and may change those that eager code would not save.
         unsaved = {self.operands[i] for i in primal.unsaved}
@@ -68,21 +68,22 @@ class StagedProgram(Program):
             for stage in self.stages:
                 inputs = [values[x] for x in stage.graph.inputs[len(self.floats) :]]
                 for y, tensor in zip(stage.graph.outputs, stage(*inputs)):
-                    values[y] = tensor.detach().requires_grad_() if y in self.leaves else tensor
-            found, results = list(tensors), iter(self.results)
-            for i in range(len(self.graph.outputs)):
-                role = self.roles.get(i)
-                if role is not None and role.same_as is not None:
-                    found.append(found[role.same_as])
-                    continue
-                result = values[next(results)]
-                if role is not None and not result.requires_grad:
-                    # It comes only from leaves that the function made and did not return.
-                    result = result.requires_grad_().clone()
-                if role is not None and role.retains_grad:
-                    result.retain_grad()
-                found.append(result)
+                    values[y] = _in_role(tensor, self.own[y]) if y in self.own else tensor
+        found, results = list(tensors), iter(self.results)
+        for same_as in self.same_as:
+            found.append(values[next(results)] if same_as is None else found[same_as])
         return found[len(tensors) :]
+
+
+def _in_role(y: Tensor, role: ResultRole) -> Tensor:
+    """Return a tensor with the values of `y`, that autograd treats as `role` says."""
+    if role.is_leaf:
+        return y.detach().requires_grad_()
+    if not y.requires_grad:  # it comes only from leaves that the function made and did not return
+        y = y.requires_grad_().clone()
+    if role.retains_grad:
+        y.retain_grad()
+    return y
 
 
 def _with_copies(graph: Graph, kept: Sequence[bool], leaves: Collection[Value]) -> Graph:

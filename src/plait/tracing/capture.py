@@ -195,7 +195,7 @@ def capture(
         if batch is not None or not should_run_eagerly(error):
             raise
     _rewind(state)
-    options = options._replace(arguments_require_grad=False)
+    options = options._replace(arguments_require_grad=False, is_replay=True)
     with without_tangents(is_forward):
         stand_in = replayed(body, arguments, bool(order), forbids_draws)
     return _trace(Trace(parent, options), stand_in, arguments)

@@ -25,7 +25,14 @@ from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.functionalization import memory_key, refresh_alias
-from plait.tracing.core.tracer import Layout, Storage, Tracer, View, escaped_error
+from plait.tracing.core.tracer import (
+    Layout,
+    Storage,
+    Tracer,
+    View,
+    escaped_error,
+    refuse_wrapper_class,
+)
 
 # The type of a graph input that stands for a Python float.
 PYTHON_FLOAT = Type((), torch.float64, torch.device("cpu"))
@@ -113,6 +120,7 @@ class TraceOptions(NamedTuple):
     is_forward: bool = False  # whether it takes them in forward mode
     arguments_require_grad: bool = False  # inside the trace, whatever they do outside
     forbids_draws: bool = False  # whether a random operator is an error
+    is_replay: bool = False  # whether it stands for an eager run, and so runs no code of the user's
 
 
 @dataclass(slots=True)
@@ -213,6 +221,8 @@ class Trace(Builder):
                 raise escaped_error()
             layout = tensor.traced_view.layout
         else:
+            if not self.options.is_replay:
+                refuse_wrapper_class(type(tensor))
             layout = Layout.of(tensor)
         if is_batched:
             row = layout.type.with_shape(layout.type.shape[1:])
@@ -239,7 +249,7 @@ class Trace(Builder):
 
     def view_of(self, tensor: Tensor) -> View:
         """Return the view for `tensor` in this trace. A tensor from outside becomes a new input."""
-        if type(tensor) is Tracer and tensor.traced_view.storage.trace is self:
+        if isinstance(tensor, Tracer) and tensor.traced_view.storage.trace is self:
             return tensor.traced_view
         view = self._captured.get(id(tensor))
         if view is None:
@@ -324,7 +334,7 @@ class Trace(Builder):
     def _live_from(self, start: int) -> list[Tracer]:
         # `materialize` swaps two objects' contents, so one may no longer be a tracer of this trace.
         found = [ref() for ref in self._tracers[start:]]
-        return [x for x in found if type(x) is Tracer and x.traced_view.storage.trace is self]
+        return [x for x in found if isinstance(x, Tracer) and x.traced_view.storage.trace is self]
 
     def held_since(self, node: int) -> set[Value]:
         """Return a set that includes each result of `nodes[node:]` that code may still read.

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait._torch.modes import has_user_function_mode, user_function_modes_off
+from plait._torch.subclasses import PLAIN_CLASSES
 from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.tracer import Tracer, escaped_error
+from plait.tracing.core.subclasses import real_operands
 from plait.transforms.analysis import outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.inputs_outputs import with_numbers
@@ -45,8 +46,8 @@ class Executable:
         runner = runner or self._runner
         if runner is None:
             runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)
-        if Tracer in map(type, inputs):
-            raise escaped_error()
+        if not PLAIN_CLASSES.issuperset(map(type, inputs)):
+            inputs = real_operands(inputs)
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
             with _torch.autocast_off():
                 return self.run(inputs, runner)

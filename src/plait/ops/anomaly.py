@@ -62,3 +62,13 @@ class Watched(Marker, Elementwise):
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         self.check.emit(*cotangents)
         return cotangents
+
+
+def checked_for_nan(gradient: Tensor) -> Tensor:
+    """Return `gradient`, but in anomaly mode raise if it is a real tensor with a NaN.
+
+    This is for a backward pass whose function was traced before the mode was switched on.
+    """
+    if detects_nan() and not _torch.dispatch_mode_count():
+        CheckCotangent(None).run(gradient)
+    return gradient

@@ -11,10 +11,11 @@ from torch import Tensor
 from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Groups, Primitive, Tangent, is_linear
+from plait.ops.constants import Iota
 from plait.ops.contraction import contract
 from plait.ops.indexing import Gather
-from plait.ops.layout import move_axis
-from plait.ops.pointwise import add_all, conj
+from plait.ops.layout import Broadcast, move_axis, repeat_in_front, reshape
+from plait.ops.pointwise import add, add_all, conj, mul
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,22 @@ class SparseProduct(Primitive):
         return product.view(self.height, *x.shape[1:])
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
-        entries, x, *indices = inputs
-        if list(batched) != [False, True, False, False]:
-            return NotImplemented
-        return move_axis(self(entries, move_axis(x, 0, -1), *indices), -1, 0)
+        entries, x, rows, columns = inputs
+        if list(batched) == [False, True, False, False]:
+            return move_axis(self(entries, move_axis(x, 0, -1), rows, columns), -1, 0)
+        # The examples' matrices become the blocks of one: on its diagonal, or stacked if they all
+        # multiply the same `x`.
+        entries, rows, columns = (
+            inputs[i] if batched[i] else repeat_in_front(inputs[i], size) for i in (0, 2, 3)
+        )
+        example = Broadcast(rows.shape, (0,))(Iota(size, rows.type.device)())
+        rows = add(rows, mul(example, self.height))
+        if batched[1]:
+            columns = add(columns, mul(example, x.shape[1]))
+            x = reshape(x, (size * x.shape[1], *x.shape[2:]))
+        entries, rows, columns = (reshape(y, (y.type.size,)) for y in (entries, rows, columns))
+        product = SparseProduct(size * self.height)(entries, x, rows, columns)
+        return reshape(product, (size, self.height, *x.shape[1:]))
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
         (entries, x, *indices), (d_entries, dx, _, _) = inputs, tangents

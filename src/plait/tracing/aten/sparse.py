@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.sparse import is_built_from_values
 from plait.ir import located
 from plait.ir.errors import UntraceableOperationError
 from plait.ops.sparse import SparseProduct
 from plait.tracing.aten.signature import tensors_in
+from plait.tracing.aten.sparse_tracers import SparseTracer, require_multipliable, untraceable_error
 from plait.tracing.core.modes import Recording, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import not_dense_error
@@ -25,7 +27,7 @@ def _is_sparse(x: Any) -> bool:
 def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Record a product with one sparse matrix, or run an operator whose operands are all sparse."""
     name, tensors = op.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
-    if any(x.is_nested for x in tensors):
+    if any(isinstance(x, SparseTracer) or x.is_nested for x in tensors):
         raise not_dense_error()
     for x in filter(_is_sparse, tensors):
         trace.guard_version(x)
@@ -42,6 +44,8 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
             f"plait supports sparse tensors only as constant factors of a product, not in {op}."
         )
         raise UntraceableOperationError(located(problem, "Use a dense tensor instead."))
+    if not _has_masked_gradient(matrices[0], name):
+        raise untraceable_error("a product whose gradient by a sparse matrix is dense")
     with Recording(trace):
         a, b = args[-2:]
         product = _times(trace, a, b, False) if _is_sparse(a) else _times(trace, b, a.t(), True).t()
@@ -51,13 +55,17 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         return (product if beta == 0 else product + beta * args[0]).contiguous()
 
 
+def _has_masked_gradient(matrix: Tensor, name: str) -> bool:
+    """Return whether autograd needs no more than the product's gradient at the stored entries."""
+    is_tracked = matrix.requires_grad and torch.is_grad_enabled()
+    return not is_tracked or name.startswith("_sparse") or is_built_from_values(matrix)
+
+
 def _times(trace: Trace, matrix: Tensor, x: Tensor, transposed: bool) -> Tensor:
     """Record `matrix @ x`, or `matrix.T @ x` if `transposed`."""
+    require_multipliable(matrix, x, transposed)
     order = slice(None, None, -1 if transposed else 1)
-    height, width = matrix.shape[order]
-    if x.shape[:1] != (width,) or x.dtype != matrix.dtype:
-        shapes = f"{matrix.dtype} {list(matrix.shape)} and {x.dtype} {list(x.shape[order])}"
-        raise RuntimeError(located(f"Sparse and dense operands cannot be multiplied: {shapes}."))
+    height = matrix.shape[order][0]
     with untraced(), torch.enable_grad():
         entries, places = _torch.coordinates(matrix)
         operands = entries, x, *places.unbind()[order]

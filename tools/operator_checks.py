@@ -2,7 +2,8 @@
 
 The reference is autograd in a Python loop. Forward mode and second derivatives are checked through
 the number `<u, J v>` for random `u` and `v`. Autograd gives it as `<Jᵀ u, v>`, and finite
-differences give it where autograd cannot.
+differences give it where autograd cannot. For the catalogue's `error_inputs`, the reference is that
+eager code raises.
 """
 
 import contextlib
@@ -104,7 +105,7 @@ def varied(x, example):
     return x.clone() if is_ordered or example % 2 == 0 else x.flip(-1)
 
 
-class Case:
+class Sample:
     """One sample of an entry. Calling it applies the operator to other tensor operands."""
 
     def __init__(self, entry, sample, seed):
@@ -118,11 +119,6 @@ class Case:
         self.operands = tuple(x.detach() for x in tensors)
         self.wrt = [x.requires_grad and entry.name not in WRONG_IN_AUTOGRAD for x in tensors]
         self.leaves = [x.detach() if isinstance(x, torch.Tensor) else x for x in self.leaves]
-        self.results = reference(self, *self.operands)
-        self.tolerance = max(
-            [1e-7, *(TOLERANCES.get(x.dtype, 0) for x in (*self.operands, *self.results))]
-        )
-        self.of = [is_differentiable(y) for y in self.results]
 
     def __call__(self, *operands):
         given = iter(operands)
@@ -136,6 +132,18 @@ class Case:
         if self.entry.name.startswith(UNINITIALISED):
             return tuple(map(torch.zeros_like, results))
         return tuple(y if y.layout == torch.strided else y.to_dense() for y in results)
+
+
+class Case(Sample):
+    """A sample that PyTorch can run."""
+
+    def __init__(self, entry, sample, seed):
+        super().__init__(entry, sample, seed)
+        self.results = reference(self, *self.operands)
+        self.tolerance = max(
+            [1e-7, *(TOLERANCES.get(x.dtype, 0) for x in (*self.operands, *self.results))]
+        )
+        self.of = [is_differentiable(y) for y in self.results]
 
     def like(self, tensors):
         """Return random tensors with the shapes and dtypes of `tensors`."""
@@ -319,7 +327,7 @@ def check_vjp_of_vmap(case):
     case.agree(seeded(plait_vjp, *through(case.mapped(case, dims))), want, where_finite=True)
 
 
-def check_second_order(case, forward):
+def check_derivative_of_vjp(case, forward):
     """Check the derivative of the VJP, with respect to the point and the cotangent together."""
     fn, inputs = case.differentiable_part(case.operands)
     count, point = len(inputs), (*inputs, *case.cotangents())
@@ -329,26 +337,150 @@ def check_second_order(case, forward):
 
     if not all(x.isfinite().all() for x in reference(vjp_by(autograd_vjp), *point)):
         raise NotApplicable
-    tangents, cotangents = case.like(point), case.like(inputs)
+    check_derivative(case, vjp_by(plait_vjp), vjp_by(autograd_vjp), point, inputs, forward)
+
+
+def check_derivative_of_jvp(case, forward):
+    """Check the derivative of `<u, J v>`, with respect to the point and the tangent together."""
+    (fn, inputs), cotangents = case.differentiable_part(case.operands), case.cotangents()
+    count, point = len(inputs), (*inputs, *case.like(inputs))
+
+    def paired(us, vs):
+        return (sum((u.conj() * v).real.double().sum() for u, v in zip(us, vs, strict=True)),)
+
+    def by_plait(*xs):
+        return paired(cotangents, plait_jvp(fn, xs[:count], xs[count:]))
+
+    def by_autograd(*xs):
+        return paired(autograd_vjp(fn, xs[:count], cotangents), xs[count:])
+
+    results = reference(by_autograd, *point)
+    if not results[0].isfinite() or any(y.isnan().any() for y in case.results):
+        raise NotApplicable
+    check_derivative(case, by_plait, by_autograd, point, results, forward)
+
+
+def check_derivative(case, fn, reference_fn, point, results, forward):
+    """Check plait's derivative of `fn` against that of `reference_fn`, whose values are equal."""
+    tangents, cotangents = case.like(point), case.like(results)
     if forward:
-        got = inner(cotangents, seeded(plait_jvp, vjp_by(plait_vjp), point, tangents))
+        got = inner(cotangents, seeded(plait_jvp, fn, point, tangents))
     else:
-        got = inner(seeded(plait_vjp, vjp_by(plait_vjp), point, cotangents), tangents)
-    case.check_bilinear(vjp_by(autograd_vjp), point, tangents, cotangents, got)
+        got = inner(seeded(plait_vjp, fn, point, cotangents), tangents)
+    case.check_bilinear(reference_fn, point, tangents, cotangents, got)
 
 
+def filled(x, case):
+    """Return a function that makes a constant in place of `x`: ones, or else its first element."""
+    shape, dtype, first = x.shape, x.dtype, x.flatten()[0].item()
+    if is_differentiable(x) and case.random.random() < 0.5:
+        return lambda _: torch.ones(shape, dtype=dtype)
+    return lambda _: torch.full(shape, first, dtype=dtype)
+
+
+def repeated(x, case):
+    """Return a function that repeats its argument's first element along some of the axes."""
+    dims = [d for d in range(x.ndim) if case.random.random() < 0.6] or range(x.ndim)
+    first = tuple(slice(1 if d in dims else None) for d in range(x.ndim))
+    if case.random.random() < 0.5:
+        return lambda y: y[first].expand(y.shape).contiguous()
+    return lambda y: y[first].repeat([n if d in dims else 1 for d, n in enumerate(y.shape)])
+
+
+def check_made_operands(case, make, wrap=lambda fn: fn):
+    """Check the operator on operands that the function makes: first all, and then a subset.
+
+    plait sees how such an operand is made, so it folds it or keeps it as a broadcast.
+    """
+    usable = [i for i, x in enumerate(case.operands) if x.numel()]
+    subsets = [usable, case.random.sample(usable, len(usable) // 2)]
+    is_checked = False
+    for subset in filter(None, subsets):
+        makers = {i: make(case.operands[i], case) for i in subset}
+
+        def fn(*xs, makers=makers):
+            return case(*[makers[i](x) if i in makers else x for i, x in enumerate(xs)])
+
+        with contextlib.suppress(NotApplicable):
+            _, want, args, dims = case.batch(fn)
+            case.agree(seeded(wrap(case.mapped(fn, dims)), *args), want)
+            is_checked = True
+    if not is_checked:
+        raise NotApplicable
+
+
+def require_error(fn, *args):
+    try:
+        fn(*args)
+    except Exception:
+        return
+    raise AssertionError("it returns a result where eager code raises")
+
+
+def require_eager_error(sample, operands):
+    """Skip the check unless eager code raises on these operands."""
+    try:
+        sample(*operands)
+    except Exception:
+        return
+    raise NotApplicable
+
+
+def check_mapped_error(sample):
+    if not sample.operands:
+        raise NotApplicable
+    batch = [torch.stack([x] * EXAMPLES) for x in sample.operands]
+    require_eager_error(sample, [x[0] for x in batch])
+    require_error(plait.vmap(sample, randomness="different"), *batch)
+
+
+def check_gradient_error(sample):
+    """Check a gradient that does not need the value of the result."""
+
+    def total(scale, operands):
+        return scale + sum(y.real.sum() for y in sample(*operands) if is_differentiable(y))
+
+    require_eager_error(sample, sample.operands)
+    require_error(plait.grad(total), torch.ones(()), sample.operands)
+
+
+def check_compiled_error(sample):
+    require_eager_error(sample, sample.operands)
+    require_error(plait.compile(lambda *xs: sample(*xs)), *sample.operands)
+
+
+# Checks of a `Case`.
 CHECKS: dict[str, Callable[[Case], None]] = {
     "vmap": check_vmap,
     "vjp": check_vjp,
     "jvp": check_jvp,
     "vmap(vjp)": check_mapped_vjp,
     "vmap(jvp)": check_mapped_jvp,
-    "vjp(vjp)": functools.partial(check_second_order, forward=False),
-    "jvp(vjp)": functools.partial(check_second_order, forward=True),
+    "vjp(vjp)": functools.partial(check_derivative_of_vjp, forward=False),
+    "jvp(vjp)": functools.partial(check_derivative_of_vjp, forward=True),
+    "vjp(jvp)": functools.partial(check_derivative_of_jvp, forward=False),
+    "jvp(jvp)": functools.partial(check_derivative_of_jvp, forward=True),
     "compile(vmap)": check_compiled_vmap,
     "vjp(vmap)": check_vjp_of_vmap,
     "vmap(autograd.grad)": check_mapped_autograd,
+    "vmap:filled": lambda case: check_made_operands(case, filled),
+    "vmap:repeated": lambda case: check_made_operands(case, repeated),
+    "compile(vmap):filled": lambda case: check_made_operands(case, filled, plait.compile),
+    "compile(vmap):repeated": lambda case: check_made_operands(case, repeated, plait.compile),
 }
+# Checks of a `Sample` on which PyTorch raises.
+ERROR_CHECKS: dict[str, Callable[[Sample], None]] = {
+    "vmap:errors": check_mapped_error,
+    "grad:errors": check_gradient_error,
+    "compile:errors": check_compiled_error,
+}
+ALL_CHECKS = CHECKS | ERROR_CHECKS
+
+
+def error_samples_of(entry):
+    """Return all the samples on which the catalogue expects an error."""
+    errors = entry.error_inputs("cpu") if entry.error_inputs_func else ()
+    return [Sample(entry, error.sample_input, entry.full_name) for error in errors]
 
 
 def cases_of(entry, count, dtype=None, seed=0):

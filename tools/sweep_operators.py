@@ -20,7 +20,15 @@ import warnings
 from pathlib import Path
 
 import torch
-from operator_checks import CHECKS, ENTRIES, cases_of, outcome, plain_random_entries
+from operator_checks import (
+    ALL_CHECKS,
+    ENTRIES,
+    ERROR_CHECKS,
+    cases_of,
+    error_samples_of,
+    outcome,
+    plain_random_entries,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "operators.md"
@@ -40,8 +48,11 @@ def run_entry(name, options):
     warnings.simplefilter("ignore")
     with plain_random_entries():
         cases = cases_of(ENTRIES[name], options.samples, options.dtype, options.seed)
-        checks = (options.check or CHECKS) if cases else ()
-        return {key: worst([outcome(CHECKS[key], case) for case in cases]) for key in checks}
+        row = {}
+        for key in (options.check or ALL_CHECKS) if cases else ():
+            samples = error_samples_of(ENTRIES[name]) if key in ERROR_CHECKS else cases
+            row[key] = worst([outcome(ALL_CHECKS[key], sample) for sample in samples])
+        return row
 
 
 def run_apart(names, options):
@@ -68,7 +79,7 @@ def run_apart(names, options):
             child.kill()
             child.join()
         if todo:
-            yield todo.popleft(), dict.fromkeys(options.check or CHECKS, ("raised", problem))
+            yield todo.popleft(), dict.fromkeys(options.check or ALL_CHECKS, ("raised", problem))
 
 
 def failing(row, verdicts):
@@ -97,7 +108,7 @@ def by_transform(results):
         "| Transform | Pass | Split | Loop | Raise | Wrong | No oracle |",
         "|---|" + "--:|" * 6,
     ]
-    for key in CHECKS:
+    for key in ALL_CHECKS:
         counts = collections.Counter(row[key][0] for row in results.values() if key in row)
         cells = " | ".join(str(counts[verdict]) for verdict in (*VERDICTS[1:], "skipped"))
         lines.append(f"| `{key}` | {cells} |")
@@ -146,7 +157,7 @@ def parse_options():
     parser.add_argument("--samples", type=int, default=2, help="of each entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), help="e.g. complex128")
-    parser.add_argument("--check", action="append", choices=CHECKS, help="only this transform")
+    parser.add_argument("--check", action="append", choices=ALL_CHECKS, help="only this transform")
     options = parser.parse_args()
     for pattern in options.names:
         if not fnmatch.filter(ENTRIES, pattern):

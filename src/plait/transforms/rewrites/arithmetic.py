@@ -5,7 +5,7 @@ from typing import Any
 from plait import _torch
 from plait.ir import Value
 from plait.ops import pointwise as p
-from plait.ops.base import Primitive
+from plait.ops.base import Primitive, as_sequence
 from plait.ops.constants import Literal, Zero, full, zeros
 from plait.ops.layout import Broadcast, Reshape, broadcast_in_dim, reshape
 from plait.ops.markers import Detach
@@ -76,7 +76,8 @@ def fold_literals(op: p.Elementwise, *inputs: Value) -> Value | None:
         return None
     try:
         with _torch.pristine_dispatcher():  # or an outer trace would record this, and guard it
-            return full(result, op.run(*[node.op.run() for node in nodes if node]).item())
+            (folded,) = as_sequence(op.run(*[node.op.run() for node in nodes if node]))
+            return full(result, folded.item())
     except RuntimeError:  # such as an integer division by zero, which must raise at run time
         return None
 

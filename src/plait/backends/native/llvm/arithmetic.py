@@ -37,6 +37,7 @@ from plait.backends.native.scalarize.opcodes import (
     SHL,
     SQRT,
     TRUNC,
+    UNFUSED,
     XOR,
     LibmFunction,
     Opcode,
@@ -96,6 +97,8 @@ def write_pointwise(
     """Emit `x`, given the LLVM values of its arguments, and return its value."""
     op, dtype = x.op, x.dtype
     kind, is_float = vector_type(dtype, width), dtype in FLOATS
+    if op is ADD and x.data is UNFUSED:
+        return code.assign(f"fadd {kind} {args[0]}, {args[1]}")
     if op is ADD:
         return code.add_elements(args[0], args[1], dtype, width)
     if op is MUL:

@@ -90,6 +90,8 @@ def _check_signature(x: Expr) -> None:
     arities, dtypes, data = _SPECS[x.op]
     if x.op in o.CONSTANTS:
         data = float if x.dtype in FLOATS else bool if x.dtype is BOOL else int
+    elif x.op is o.ADD and x.data is o.UNFUSED:
+        dtypes, data = FLOATS, str
     _require(len(x.args) in arities, x, "has the wrong number of arguments")
     _require(isinstance(x.dtype, ElementType) and x.dtype in dtypes, x, "has the wrong result type")
     _require(type(x.data) is data, x, f"should have data of type {data.__name__}")

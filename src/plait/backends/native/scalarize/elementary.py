@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.backends.native.kernel_ir import BOOL, F32, F64, FLOATS, I32, I64, ElementType
-from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.expr import Expr, split_scale
 from plait.backends.native.scalarize.opcodes import (
     ABS,
     AND,
@@ -28,6 +28,7 @@ from plait.backends.native.scalarize.opcodes import (
     LIBM_IF_LARGE,
     LSHR,
     LT,
+    MUL,
     NE,
     OR,
     POW,
@@ -354,6 +355,15 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return a.apply(NE, a).where(a, (a < b).where(a, b))
 
 
+def _add(a: Expr, b: Expr) -> Expr:
+    """Return `a + b`, so that a product cancels exactly against one of the opposite sign.
+
+    An FMA would round only one of the two, and leave that rounding error as the result.
+    """
+    (p, x), (q, y) = split_scale(a), split_scale(b)
+    return a.builder.add(a, b, may_cancel=p * q < 0 or x.op is y.op is MUL)
+
+
 def _opcode(op: Opcode) -> Callable[..., Expr]:
     return lambda x, *others: x.apply(op, *others)
 
@@ -364,8 +374,8 @@ def _rounding(op: Opcode) -> Callable[[Expr], Expr]:
 
 # Keyed by the name of the primitive. `GENERAL` serves every element type, and `FLOATING` floats.
 GENERAL: dict[str, Callable[..., Expr]] = {
-    "add": Expr.__add__,
-    "sub": Expr.__sub__,
+    "add": _add,
+    "sub": lambda a, b: a.builder.add(a, -b, may_cancel=True),
     "mul": Expr.__mul__,
     "neg": Expr.__neg__,
     "abs": Expr.__abs__,

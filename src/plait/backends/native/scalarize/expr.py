@@ -36,6 +36,7 @@ from plait.backends.native.scalarize.opcodes import (
     SCALE,
     SELECT,
     STRUCTURAL_CONST,
+    UNFUSED,
     XOR,
     Opcode,
 )
@@ -296,7 +297,8 @@ class ExprBuilder:
             return self.intern(SCALE, (base,), x.dtype, factor * inner)
         return self.intern(MUL, (self.const(factor, x.dtype), x), x.dtype)
 
-    def add(self, a: Expr, b: Expr) -> Expr:
+    def add(self, a: Expr, b: Expr, may_cancel: bool = False) -> Expr:
+        """Return `a + b`. With `may_cancel`, a product in it is rounded before it is added."""
         if a.dtype == BOOL:
             return a | b
         if b.is_constant:
@@ -318,7 +320,8 @@ class ExprBuilder:
         low, high = sorted((abs(p), abs(q)))
         common = math.copysign(low if low > 1 else min(high, 1.0), p)
         terms = (self.scale(p / common, a), self.scale(q / common, b))
-        return self.scale(common, self.intern(ADD, terms, a.dtype))
+        is_unfused = may_cancel and a.dtype in FLOATS and MUL in (a.op, b.op)
+        return self.scale(common, self.intern(ADD, terms, a.dtype, UNFUSED if is_unfused else None))
 
     def mul(self, a: Expr, b: Expr) -> Expr:
         if a.is_zero or b.is_zero:

@@ -24,7 +24,7 @@ class Opcode(Enum):
     BATCH_INDEX = auto()  # () the example's position in the batch, as int64
 
     # Arithmetic on integers and floats.
-    ADD = auto()  # (a, b) a + b
+    ADD = auto()  # (a, b[; UNFUSED]) a + b. Unless UNFUSED, it may fuse with a product.
     MUL = auto()  # (a, b) a * b
     ABS = auto()  # (a) |a|
 
@@ -97,6 +97,7 @@ LOAD, STORE, ACCUMULATE = Opcode.LOAD, Opcode.STORE, Opcode.ACCUMULATE
 OUTPUT, OUTER_OUTPUT, BAIL_OUT = Opcode.OUTPUT, Opcode.OUTER_OUTPUT, Opcode.BAIL_OUT
 
 CONSTANTS = frozenset({CONST, STRUCTURAL_CONST})
+UNFUSED = "unfused"  # the `data` of an ADD that must not become an FMA
 COMPARISONS = frozenset({EQ, NE, LT, LE})
 REDUCTIONS = frozenset({REDUCE_SUM, REDUCE_MAX, REDUCE_MIN})
 BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE})

@@ -21,13 +21,14 @@ from plait.backends.native.scalarize.opcodes import (
     LOAD,
     MUL,
     SCALE,
+    UNFUSED,
     Opcode,
 )
 
 _MOST_PIECES = 40
 _LARGEST_PIECEWISE = 8  # expressions that are rebuilt for each piece
 _REBUILT: dict[Opcode, Callable[..., Expr]] = {
-    ADD: lambda _, a, b: a + b,
+    ADD: lambda x, a, b: x.builder.add(a, b, may_cancel=x.data is UNFUSED),
     MUL: lambda _, a, b: a * b,
     DIV: lambda _, a, b: a / b,
     ABS: lambda _, a: abs(a),

@@ -131,6 +131,14 @@ def scalarize_pointwise(
     return map_elements(_FUNCTIONS[instruction.attributes[0]], *[x.array for x in operands])
 
 
+def fusing_sum(
+    space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
+) -> np.ndarray:
+    """Return `a + b` or `a - b`, which may become an FMA even where its terms could cancel."""
+    is_sum = instruction.attributes == ("add",)
+    return map_elements(Expr.__add__ if is_sum else Expr.__sub__, a.array, b.array)
+
+
 def shared_division(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> np.ndarray:

@@ -14,7 +14,7 @@ from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
 from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
 from plait.backends.native.scalarize.outputs import output_expressions
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
-from plait.backends.native.scalarize.rules import shared_division
+from plait.backends.native.scalarize.rules import fusing_sum, shared_division
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
 from plait.backends.native.scalarize.unrolling import loop_choices
 from plait.ir import Node
@@ -80,15 +80,21 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
 
 
 def _rules(instructions: Sequence[Instruction]) -> Iterator[Callable[..., Any]]:
-    """Yield each instruction's rule, with `shared_division` where a Jacobian's rows are divided.
+    """Yield each instruction's rule, or for arithmetic on a Jacobian's rows a faster one.
 
-    The rows may then be multiplied by one reciprocal. Other quotients stay correctly rounded, since
-    `floor` would turn an error in the last place into an error of 1.
+    The rows may be multiplied by one reciprocal. Other quotients stay correctly rounded, since
+    `floor` would turn an error in the last place into an error of 1. Sums and differences of rows
+    may always become FMAs. A product of two rows, as in a determinant, is not a row.
     """
-    from_basis: set[int] = set()
+    rows: set[int] = set()
     for kind, attributes, operands, results in instructions:
-        are_from_basis = [ref.value in from_basis for ref in operands]
-        if kind is Basis or any(are_from_basis):
-            from_basis.update(ref.value for ref in results)
-        is_shared = are_from_basis == [True, False] and (kind, attributes) == (Pointwise, ("div",))
-        yield shared_division if is_shared else SCALARIZATION_RULES[kind].function
+        are_rows = [ref.value in rows for ref in operands]
+        name = attributes[0] if kind is Pointwise else None
+        if kind is Basis or (any(are_rows) and not (name == "mul" and all(are_rows))):
+            rows.update(ref.value for ref in results)
+        if name == "div" and are_rows == [True, False]:
+            yield shared_division
+        elif name in ("add", "sub") and all(are_rows):
+            yield fusing_sum
+        else:
+            yield SCALARIZATION_RULES[kind].function

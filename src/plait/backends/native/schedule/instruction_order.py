@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from plait.backends.native.scalarize.expr import Expr
-from plait.backends.native.scalarize.opcodes import ADD, MUL, REDUCE_SUM, SCALE
+from plait.backends.native.scalarize.opcodes import ADD, MUL, REDUCE_SUM, SCALE, UNFUSED
 
 _LATENCY = 8  # in instructions: two start in each cycle, and take four cycles
 _CANDIDATES_PER_VALUE = 8  # bounds the search where a value has many users
@@ -106,7 +106,7 @@ def _machine_instructions(
     here = set(nodes)
     parts: dict[Expr, list[Expr]] = {}
     for x in nodes:
-        if x.op is ADD or x.op is REDUCE_SUM:
+        if (x.op is ADD and x.data is not UNFUSED) or x.op is REDUCE_SUM:
             for arg in sorted(operands(x), key=lambda arg: -arg.id):
                 part = [arg]
                 if arg.op is SCALE and arg.data == -1 and uses[arg] == 1:

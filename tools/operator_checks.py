@@ -42,6 +42,9 @@ DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
 # Entries whose backward formula in PyTorch disagrees with finite differences, so is no reference.
 WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 
+# Entries that factorise a matrix. A filled or repeated one is singular, so rounding may decide.
+FACTORISING = ("linalg.", "logdet", "svd_lowrank", "pca_lowrank")
+
 ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
 
 
@@ -387,6 +390,19 @@ def repeated(x, case):
     return lambda y: y[first].repeat([n if d in dims else 1 for d, n in enumerate(y.shape)])
 
 
+def require_well_conditioned(case, operands):
+    """Skip the check if an error in the operands' last digits changes PyTorch's own result."""
+    want = reference(case, *operands)
+    for sign in 1, -1:
+        nudged = [
+            x * (1 + sign * case.tolerance * 1e-4 * case.like([x])[0].real)
+            if is_differentiable(x)
+            else x
+            for x in operands
+        ]
+        reference(case.agree, reference(case, *nudged), want)
+
+
 def check_made_operands(case, make, wrap=lambda fn: fn):
     """Check the operator on operands that the function makes: first all, and then a subset.
 
@@ -398,11 +414,16 @@ def check_made_operands(case, make, wrap=lambda fn: fn):
     for subset in filter(None, subsets):
         makers = {i: make(case.operands[i], case) for i in subset}
 
-        def fn(*xs, makers=makers):
-            return case(*[makers[i](x) if i in makers else x for i, x in enumerate(xs)])
+        def made(*xs, makers=makers):
+            return [makers[i](x) if i in makers else x for i, x in enumerate(xs)]
+
+        def fn(*xs, made=made):
+            return case(*made(*xs))
 
         with contextlib.suppress(NotApplicable):
-            _, want, args, dims = case.batch(fn)
+            examples, want, args, dims = case.batch(fn)
+            for example in examples if case.entry.name.startswith(FACTORISING) else ():
+                require_well_conditioned(case, made(*example))
             case.agree(seeded(wrap(case.mapped(fn, dims)), *args), want)
             is_checked = True
     if not is_checked:

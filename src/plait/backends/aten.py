@@ -15,6 +15,7 @@ from plait.ops.base import Backend, Runner
 from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
 from plait.ops.pointwise import Pointwise, le, where
+from plait.transforms.rewrites.checks import without_implied_checks
 
 # Constants of up to this many elements are folded.
 _LARGEST_FOLDED_CONSTANT = 4096
@@ -28,6 +29,7 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     If grad mode is on, autograd records the ATen calls. Subgraphs are compiled by `nested`, which
     is this back end by default.
     """
+    graph = without_implied_checks(graph)
 
     @functools.cache
     def unfolded() -> Runner:

@@ -57,6 +57,25 @@ class CheckIndex(Check):
 
 
 @dataclass(frozen=True)
+class CheckBounds(Check):
+    """Raise `IndexError` unless `-length <= index < length`.
+
+    Gathers and scatters check this too, but are removed if nothing reads their results.
+    """
+
+    length: int
+
+    def run(self, index: Tensor) -> tuple[()]:
+        if dispatch_mode_count() or not index.is_cpu:  # reading a value would wait for the device
+            is_inside = (index >= -self.length) & (index < self.length)
+            return Require(f"index is out of bounds for size {self.length}").run(is_inside)
+        for end in map(int, index.aminmax()) if index.numel() else ():
+            if not -self.length <= end < self.length:
+                raise IndexError(f"index {end} is out of bounds for size {self.length}")
+        return ()
+
+
+@dataclass(frozen=True)
 class Require(Check):
     """Raise a `RuntimeError` unless `holds` is true everywhere."""
 

@@ -13,6 +13,19 @@ from plait.ops.constants import zeros
 from plait.ops.pointwise import Elementwise, add_all, cast
 
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+# The elementwise operators that return for any operands, in bounded time. Others may reject a
+# value, or loop up to one, as the orthogonal polynomials do.
+_TOTAL = frozenset(
+    """
+    acos acosh angle asin asinh atan atan2 atanh copysign digamma erfc erfinv fmax fmin frexp
+    heaviside hypot i0 igamma igammac isneginf isposinf ldexp lgamma logaddexp2 logit nextafter
+    polygamma round signbit sinc xlogy __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
+    gelu_backward hardshrink_backward logit_backward native_dropout_backward softshrink_backward
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 entr erfcx i0e i1 i1e log_ndtr ndtri xlog1py
+    modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 spherical_bessel_j0
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1 zeta nan_to_num mvlgamma
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -89,9 +102,7 @@ class ElementwiseAten(Elementwise, Aten):
         name = self.operator.overloadpacket.__name__
         if name in _DIVISIONS:  # by an integer zero. Floats give inf or NaN.
             return not self.results[0].is_differentiable
-        if "_polynomial_" in name:  # these loop up to the degree, which is an operand of any size
-            return True
-        return name == "binary_cross_entropy"  # on a probability outside [0, 1]
+        return name.removeprefix("special_") not in _TOTAL
 
     def flops(self, *inputs: Type) -> None:
         return None  # unknown: a special function may sum a long series

@@ -11,7 +11,8 @@ from plait import ir
 from plait.backends import aten
 from plait.ops import pointwise as p
 from plait.ops.base import as_sequence
-from plait.ops.constants import Basis, full, zeros
+from plait.ops.checks import CheckBounds
+from plait.ops.constants import Basis, full, positions, zeros
 from plait.ops.contraction import contract, matmul
 from plait.ops.indexing import Gather
 from plait.ops.layout import (
@@ -46,6 +47,11 @@ def basis(x):
 def layer_on_own_and_shared(x):
     features = concat([narrow(x, 1, 0, 2), rows(select(x, 0, 0), 2)], 1)
     return contract(features, "ik", concat([x, narrow(x, 1, 0, 2)], 1), "jk", "ij")
+
+
+def checked(x, index):
+    CheckBounds(3).emit(index)
+    return x
 
 
 # For each rewrite, functions of one value that it applies to, and that value's shape.
@@ -106,6 +112,11 @@ TABLE = {
     ],
     "drop_empty_pieces": [(lambda x: Concat(0)(x, Slice(0, 1, 1)(x), p.sin(x)), (3,))],
     "concat_before_broadcast": [(lambda x: Concat(1)(rows(x), rows(p.sin(x))), (2,))],
+    "check_before_layout": [(lambda x: checked(x, rows(p.cast(p.gt(x, 0), torch.int64))), (3,))],
+    "drop_constant_checks": [
+        (lambda x: checked(x, positions(x.type, 0)), (3,)),
+        (lambda x: checked(x, full(x.type.with_dtype(torch.int64), -3)), (3,)),
+    ],
     "undo_embed": [(lambda x: Diagonal()(Embed()(x)), (3,))],
     "diagonal_before_broadcast": [(lambda x: Diagonal()(rows(x)), (3,))],
 }

@@ -21,6 +21,7 @@ from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import concretize
 
 aten = torch.ops.aten
+_assert = _torch.aten_operator("_assert_async.msg")
 
 # Normalisation
 
@@ -246,6 +247,8 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: A
     """
     by_frequency, mode, _, weights, has_end, padding = settings
     indices, count = indices.long(), len(offsets) - has_end
+    is_within = (offsets[:1] == 0) & (offsets[-1:] <= len(indices))
+    _assert(is_within.all(), "offsets must start at 0, and end within the input")
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     kept = torch.where(indices == padding, count, bags)  # padding goes to an extra bag

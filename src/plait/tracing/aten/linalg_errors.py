@@ -21,7 +21,7 @@ from plait.tracing.execute.concretization import concretize
 
 @handles("_linalg_check_errors.default")
 def _check_info(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    if not _may_be_caught(trace):
+    if not may_be_caught(trace):
         return compute(trace, op, args, kwargs)
     return _run_concretely(trace, op, args, kwargs)
 
@@ -29,7 +29,7 @@ def _check_info(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 @handles("_linalg_svd.default", "_linalg_eigh.default", "linalg_eig.default")
 def _iterative(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Handle the iterative kernels, which raise by themselves if they meet a NaN or an infinity."""
-    if _may_be_caught(trace):
+    if may_be_caught(trace):
         with Recording(trace):
             is_finite = bool(args[0].isfinite().all())
         if not is_finite:
@@ -44,7 +44,7 @@ def _run_concretely(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         return op(value, *args[1:], **kwargs)
 
 
-def _may_be_caught(trace: Trace) -> bool:
+def may_be_caught(trace: Trace) -> bool:
     """Return whether a user's `try` is on the stack, inside the outermost trace."""
     body = trace.options.control_flow
     if trace.options.is_definition or (body and body.needed_value_at):

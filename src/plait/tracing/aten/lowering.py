@@ -11,6 +11,7 @@ An operator that is pointwise or has a batching rule skips the third: its own ke
 its own backward formula is the reference.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.modes import nan_detection_off
 from plait.ir import (
     Builder,
     Flags,
@@ -41,6 +43,7 @@ from plait.tracing.aten.rules.registry import (
     DECOMPOSITIONS,
     DEFINITIONS,
     LIFTS_FLOATS,
+    PRECONDITIONS,
     RULES,
     UNUSED,
     Float,
@@ -81,8 +84,20 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
     key = signature, tuple(layouts)
     is_recursive = trace.options.is_definition and key in _active.calls
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
+    if lifts and any(type(x) is float and _overflows(x, lowered.layouts[0].type) for x in taken):
+        with untraced(), torch.no_grad():  # `fill` and its like raise, and arithmetic does not
+            probe(signature, [layout or x for layout, x in zip(layouts, taken)])
     inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
+
+
+def _overflows(number: float, type: Type) -> bool:
+    """Return whether `number` is beyond the range of the dtype of `type`."""
+    if 0 <= number <= 127 or type.dtype == torch.bool:
+        return False
+    if type.is_differentiable:
+        return torch.finfo(type.dtype).max < abs(number) < math.inf
+    return not torch.iinfo(type.dtype).min <= number <= torch.iinfo(type.dtype).max
 
 
 @lru_cache(maxsize=8192)
@@ -109,9 +124,20 @@ def _lower(
             or _by_decomposition(signature, layouts, types)
             or _as_opaque(signature, layouts, types)
         )
+        if op in PRECONDITIONS:
+            graph = _with_preconditions(graph, signature)
         return Lowered(
             call_of(graph), results, [int(x.storage_offset()) for x in tensors], packer(result)
         )
+
+
+def _with_preconditions(graph: Graph, signature: Signature) -> Graph:
+    def checked(*inputs: Value) -> list[Value]:
+        name, out = signature.op.overloadpacket.__name__, graph.output_types[0]
+        PRECONDITIONS[signature.op](name, out, *signature.in_schema_order(inputs))
+        return inline(graph, inputs)
+
+    return build_graph(checked, graph.input_types)
 
 
 def _on_real_device(
@@ -244,7 +270,18 @@ def _kernel(signature: Signature) -> Callable[..., Sequence[Tensor]]:
         return lambda x: signature.call(x.clone(memory_format=torch.contiguous_format))
     if signature.op.__name__.startswith(("searchsorted", "_embedding_bag", "_pdist", "_cdist")):
         return lambda *xs: signature.call(*map(Tensor.contiguous, xs))
-    return signature.call
+    # A pointwise kernel only iterates, and a scatter has a fast path for an expanded index.
+    if _is_pointwise(signature.op) or signature.op.__name__.startswith("scatter"):
+        return signature.call
+    return lambda *xs: signature.call(*map(_without_repeats, xs))
+
+
+def _without_repeats(x: Tensor) -> Tensor:
+    """Copy `x` if it has a stride of 0, on which kernels such as `median` read the wrong memory.
+
+    A graph holds a filled or repeated tensor as a broadcast, where eager code has a dense one.
+    """
+    return x.contiguous() if 0 in x.stride() else x
 
 
 def _broadcast_together(inputs: Sequence[Value], out: Type) -> list[Value]:
@@ -298,9 +335,10 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         if not pairs:
             return []
         outputs, seeds = zip(*pairs)
-        return torch.autograd.grad(
-            outputs, leaves, seeds, create_graph=True, materialize_grads=True
-        )
+        with nan_detection_off():  # it would read the values
+            return torch.autograd.grad(
+                outputs, leaves, seeds, create_graph=True, materialize_grads=True
+            )
 
     operands = [*types, *pick(op.infer(*types), given)]
     try:

@@ -4,7 +4,15 @@ import random
 
 import pytest
 import torch
-from operator_checks import CHECKS, ENTRIES, cases_of, outcome, plain_random_entries
+from operator_checks import (
+    CHECKS,
+    ENTRIES,
+    ERROR_CHECKS,
+    cases_of,
+    error_samples_of,
+    outcome,
+    plain_random_entries,
+)
 
 import plait
 
@@ -51,3 +59,19 @@ def test_each_check_notices_a_wrong_answer(key, monkeypatch):
     for name in "vmap", "vjp", "jvp":
         monkeypatch.setattr(plait, name, spoiled(getattr(plait, name)))
     assert verdicts("sin", checks=[key])[key][0] == "wrong"
+
+
+@pytest.mark.parametrize("name", ["gather", "cat", "aminmax", "masked_fill", "multinomial"])
+def test_entry_raises_on_its_error_inputs(name):
+    with plain_random_entries():
+        samples = error_samples_of(ENTRIES[name])
+        for check in ERROR_CHECKS.values():
+            assert {outcome(check, sample)[0] for sample in samples} - {"skipped"} == {"passed"}
+
+
+@pytest.mark.parametrize("key", ERROR_CHECKS)
+def test_each_check_notices_a_missing_error(key, monkeypatch):
+    for name in "vmap", "grad", "compile":
+        monkeypatch.setattr(plait, name, lambda fn, **_: lambda *args: None)
+    sample, *_ = error_samples_of(ENTRIES["gather"])
+    assert outcome(ERROR_CHECKS[key], sample)[0] == "wrong"

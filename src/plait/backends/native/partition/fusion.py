@@ -206,10 +206,17 @@ class FusionPass:
             return None
         position = int(levels[0] is None)  # a sum, multiplied or divided by one number
         level, factor = levels[position], node.inputs[1 - position]
-        is_one_number = self._unbroadcast(factor).type.size == 1
-        if level is None or not is_linear_in(node, [position]) or not is_one_number:
+        if level is None or not is_linear_in(node, [position]) or not self._is_ordinary(factor):
             return None
         return level if self._first_kernel_with((factor, ())) <= level else None
+
+    def _is_ordinary(self, factor: Value) -> bool:
+        """Return whether `factor` is a literal that is finite and not zero.
+
+        Any other might make terms of both signs infinite, and their sum NaN.
+        """
+        task = self.producers.get(self._unbroadcast(factor))
+        return task is not None and task.is_a(Literal) and 0 < abs(task.node.op.value) < math.inf
 
     def _unbroadcast(self, value: Value) -> Value:
         """Return the operand of the broadcast that makes `value`, or else `value` itself."""

@@ -18,6 +18,7 @@ from plait.backends.native.partition.outlining import outline, subgraph
 from plait.backends.native.partition.tasks import Task
 from plait.backends.native.target import Target
 from plait.ir import Graph, Source, Value
+from plait.transforms.rewrites.checks import without_implied_checks
 
 _CANDIDATES = 3  # how many axis classes are tried as the lanes
 _ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close comparison
@@ -59,7 +60,7 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
 
     Their inputs and outputs are values of `graph`, or new values that one part passes to another.
     """
-    tasks = tasks_of(graph)
+    tasks = tasks_of(without_implied_checks(graph))
     tangents = tangent_axes(tasks)
     needed = set(graph.outputs)
     least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)

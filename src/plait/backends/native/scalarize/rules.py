@@ -35,7 +35,7 @@ from plait.backends.native.scalarize.tensors import (
     map_elements,
 )
 from plait.ir import Node
-from plait.ops.checks import CheckIndex, CheckInfo, Guard
+from plait.ops.checks import CheckBounds, CheckIndex, CheckInfo, Guard, Require
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
@@ -49,7 +49,7 @@ LARGEST_TABLE = 256
 
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 # The comparison with 0 that makes each check fail.
-_FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ}
+_FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ, Require: EQ}
 
 
 def is_float(node: Node) -> bool:
@@ -530,4 +530,11 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 def scalarize_check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
     """Bail out if any element fails the check. ATen then runs the graph, and raises."""
     space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
+    return ()
+
+
+@scalarizes(CheckBounds, attributes=lambda op: (op.length,))
+def scalarize_bounds(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
+    (length,) = instruction.attributes
+    space.builder.bailouts += [(index < -length) | (index > length - 1) for index in x.array.flat]
     return ()

@@ -7,7 +7,7 @@ import torch
 
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
-from plait.ops.checks import CheckIndex
+from plait.ops.checks import CheckBounds, CheckIndex
 from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather, Scatter, ScatterAdd, take_along
 from plait.ops.layout import broadcast_in_dim, move_axis, permute, reshape, without
@@ -16,10 +16,11 @@ from plait.ops.slicing import narrow
 from plait.tracing.aten.rules.registry import axis, broadcast_shape, coerce, lowers
 
 
-def _checked_non_negative(index: Value, function: str) -> Value:
-    """Emit a check that `index` is not negative. Unlike `x[index]`, `function` does not wrap."""
+def checked_index(index: Value, length: int, function: str) -> Value:
+    """Emit checks that `0 <= index < length`. Unlike `x[index]`, `function` does not wrap."""
     index = p.cast(index, torch.int64)
     CheckIndex(function).emit(index)
+    CheckBounds(length).emit(index)
     return index
 
 
@@ -37,6 +38,8 @@ class _AdvancedIndexing:
             coerce(i, Type(index_shape, torch.int64, x.type.device)) for i in given.values()
         ]
         dims = list(given)
+        for dim, index in zip(dims, self.indices) if 0 not in without(x.shape, dims) else ():
+            CheckBounds(x.shape[dim]).emit(index)
         self.table_order = [*dims, *without(range(x.ndim), dims)]
         # The gathered axes replace the indexed axes if those are adjacent, and otherwise go first.
         before = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
@@ -79,7 +82,8 @@ def _at_least_1d(x: Value) -> Value:
 
 @lowers("index_select")
 def _index_select(out: Type, x: Value, dim: int, index: Value) -> Value:
-    x, index = _at_least_1d(x), _checked_non_negative(_at_least_1d(index), "index_select")
+    x = _at_least_1d(x)
+    index = checked_index(_at_least_1d(index), x.shape[dim], "index_select")
     return move_axis(Gather(0)(move_axis(x, dim, 0), index), 0, dim)
 
 
@@ -87,7 +91,7 @@ def _index_select(out: Type, x: Value, dim: int, index: Value) -> Value:
 def _embedding(
     out: Type, table: Value, index: Value, padding: int, by_frequency: bool, _: Any
 ) -> Any:
-    index = _checked_non_negative(index, "embedding")
+    index = checked_index(index, table.shape[0], "embedding")
     rows, dims = Gather(0)(table, index), range(index.ndim)
     if by_frequency:  # only the gradient is divided
         counts = ScatterAdd(0, table.shape[:1])(full(out.with_shape(index.shape), 1), index)
@@ -111,14 +115,16 @@ def _cropped(x: Value, like: Value, spared: int | None = None) -> Value:
 def _gather(out: Type, x: Value, dim: int, index: Value, *_: Any) -> Any:
     if out.size == 0:
         return full(out, 0)
-    x, index = _at_least_1d(x), _checked_non_negative(_at_least_1d(index), "gather")
+    x = _at_least_1d(x)
+    index = checked_index(_at_least_1d(index), x.shape[dim], "gather")
     return take_along(_cropped(x, index, axis(x, dim)), axis(x, dim), index)
 
 
 def _scatter(accumulate: bool, x: Value, dim: int, index: Value, new: Any) -> Value:
     if index.type.size == 0:
         return x
-    x, index = _at_least_1d(x), _checked_non_negative(_at_least_1d(index), "scatter")
+    x = _at_least_1d(x)
+    index = checked_index(_at_least_1d(index), x.shape[dim], "scatter")
     new = _cropped(_at_least_1d(new), index) if isinstance(new, Value) else new
     new, dim = coerce(new, x.type.with_shape(index.shape)), axis(x, dim)
     if without(index.shape, (dim,)) != without(x.shape, (dim,)):

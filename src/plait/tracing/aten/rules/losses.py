@@ -35,6 +35,20 @@ def _cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: 
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
+@defines("multilabel_margin_loss_forward.default")
+def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """Ignore the labels from the first -1 on, for which PyTorch's decomposition adds a loss."""
+    if x.numel() == 0:
+        return NotImplemented
+    x, labels = torch.atleast_2d(x, target)
+    is_label = (labels < 0).cumsum(1) == 0
+    classes = torch.arange(x.shape[1], device=x.device)
+    is_target = ((labels[:, :, None] == classes) & is_label[:, :, None]).any(1)
+    margins = (1 - x.gather(1, labels * is_label)[:, :, None] + x[:, None]).relu()
+    counted = torch.where(is_label[:, :, None] & ~is_target[:, None], margins, 0)
+    return _reduced(counted.sum((1, 2)) / x.shape[1], reduction), is_target
+
+
 @defines("_ctc_loss_backward.default")
 def _ctc_backward(grad: Tensor, *arguments: Any) -> Tensor:
     """Factor `grad` out of the kernel, which has no derivative. Forward mode then needs none."""

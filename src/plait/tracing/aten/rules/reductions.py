@@ -111,24 +111,39 @@ def _safe_power(x: Value, exponent: float) -> Value:
     return p.where(is_zero, 0, p.sqrt(x) if exponent == 0.5 else p.power(x, exponent))
 
 
+def _centred(x: Value, dims: tuple[int, ...]) -> tuple[Value, Value]:
+    """Return `x` minus its mean, and the mean."""
+    x = p.cast(x, opmath_type(x.type).dtype)
+    mean = reduce_sum(x, dims) / _count(x, dims)
+    return x - broadcast_new_dims(mean, x.shape, dims), mean
+
+
+def _freedom(x: Value, dims: tuple[int, ...], correction: Any) -> float:
+    return max(_count(x, dims) - (1 if correction is None else correction), 0)
+
+
 @lowers("var_mean.correction")
 def _variance_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any) -> list[Value]:
-    x, dims = p.cast(x, opmath_type(x.type).dtype), axes(x, dims)
-    mean = reduce_sum(x, dims) / _count(x, dims)
-    freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
-    return [
-        reduce_sum(_squared_modulus(x - broadcast_new_dims(mean, x.shape, dims)), dims) / freedom,
-        mean,
-    ]
+    dims = axes(x, dims)
+    gaps, mean = _centred(x, dims)
+    return [reduce_sum(_squared_modulus(gaps), dims) / _freedom(x, dims, correction), mean]
 
 
 lowers("var.correction")(lambda *args: _variance_and_mean(*args)[0])
 
 
 @lowers("std_mean.correction")
-def _deviation_and_mean(*arguments: Any) -> list[Value]:
-    variance, mean = _variance_and_mean(*arguments)
-    return [_safe_power(variance, 0.5), mean]
+def _deviation_and_mean(out: Type, x: Value, dims: Any, correction: Any, *_: Any) -> list[Value]:
+    """Lower `std_mean`. Equal elements give exactly 0, with the derivative 0, as in PyTorch.
+
+    Their mean is rounded, so the gaps are equal but need not be 0. The squares of gaps add up to
+    their sum times their mean only if they are all equal.
+    """
+    dims = axes(x, dims)
+    gaps, mean = _centred(x, dims)
+    squares, drift = reduce_sum(_squared_modulus(gaps), dims), reduce_sum(gaps, dims)
+    are_equal = p.eq(squares - p.real(drift * p.conj(drift / _count(x, dims))), 0)
+    return [_safe_power(p.where(are_equal, 0, squares) / _freedom(x, dims, correction), 0.5), mean]
 
 
 lowers("std.correction")(lambda *args: _deviation_and_mean(*args)[0])

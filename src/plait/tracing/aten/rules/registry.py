@@ -21,6 +21,7 @@ LIFTS_FLOATS: set[Any] = set()  # `lowers`, with `floats`
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}  # `defines`
 BATCH_RULES: dict[Any, Callable[..., Any]] = {}  # `batches`
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}  # `decomposes`
+PRECONDITIONS: dict[Any, Callable[..., Any]] = {}  # `requires`
 
 # A rule returns this for a result that only the kernel's own backward would read. It becomes zeros.
 UNUSED: Any = object()
@@ -67,6 +68,14 @@ def batches(*names: str) -> Callable[[Rule], Rule]:
 def decomposes(*names: str) -> Callable[[Rule], Rule]:
     """Register a rule like those of `lowers`, for a back end to decompose an opaque operator."""
     return _entry_in(DECOMPOSITIONS, names)
+
+
+def requires(*names: str) -> Callable[[Rule], Rule]:
+    """Register `rule(name, out, *arguments)`, which emits checks of these operators' operands.
+
+    `name` is the operator's, and the rest is as for `lowers`. The checks precede any lowering.
+    """
+    return _entry_in(PRECONDITIONS, names)
 
 
 def _entry_in(table: dict[Any, Any], names: Sequence[str]) -> Callable[[Rule], Rule]:

@@ -34,13 +34,14 @@ def _along(index: Tensor, dim: int, like: Tensor) -> Tensor:
     return index.reshape(-1, *[1] * (like.ndim - 1 - dim % like.ndim)).expand(like.shape)
 
 
-@defines("index_fill.int_Tensor")
-def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+@defines("index_fill.int_Tensor", "index_fill.int_Scalar")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """Use a mask, so that a repeated index does not count twice in the derivative of `value`."""
     x = torch.atleast_1d(x)
     mask = x.new_zeros(x.shape[dim], dtype=torch.bool)
     mask = mask.index_put((index.flatten(),), mask.new_ones(()))
-    return torch.where(_along(mask, dim, x), value.to(x.dtype), x)
+    value = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return torch.where(_along(mask, dim, x), value, x)
 
 
 @defines("index_reduce.default")

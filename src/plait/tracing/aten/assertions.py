@@ -1,0 +1,40 @@
+"""Assertions on values. They become checks that raise when the graph runs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait.ir import located
+from plait.ops.checks import Require
+from plait.tracing.aten.signature import in_schema_order, tensors_in
+from plait.tracing.core.modes import Recording, handles, overrides
+from plait.tracing.core.trace import Trace
+
+
+def _require(trace: Trace, holds: Tensor, problem: str) -> None:
+    """Emit a check that raises `problem` unless all of the Boolean tensor `holds` is true."""
+    trace.emit(Require(problem), (trace.read(holds),))
+
+
+@handles("_assert_async.default", "_assert_async.msg")
+def _assert(trace: Trace, op: Any, args: Any, kwargs: Any) -> None:
+    x, *message = in_schema_order(op, args, kwargs)
+    if x.numel() != 1:
+        count = "more than one value" if x.numel() else "no values"
+        raise RuntimeError(f"Boolean value of Tensor with {count} is ambiguous")
+    with Recording(trace):
+        holds = x.bool()
+    _require(trace, holds, "".join(message) or "Expected Tensor with single nonzero value")
+
+
+@overrides(F.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
+def _one_hot(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Check the classes, which PyTorch does only for tensors whose memory it can read."""
+    result = func(*args, **kwargs)
+    classes = tensors_in([*args, *kwargs.values()])[0]
+    count = result.shape[-1]
+    _require(trace, classes >= 0, located("Class values must be non-negative."))
+    _require(trace, classes < count, located("Class values must be smaller than num_classes."))
+    return result

@@ -38,13 +38,13 @@ class ExternalState:
         if lent and any(callable(item) or hasattr(item, "__dict__") for item in others):
             return True
         for i, x in enumerate(trace.bindings.operands if free else ()):
-            is_lasting = type(x.tensor) is not Tracer and id(x.tensor) not in lent
+            is_lasting = not isinstance(x.tensor, Tracer) and id(x.tensor) not in lent
             if is_lasting and (i >= self._operands or trace.captures(x.tensor)):
                 free.discard(x.value)
         owners = [getattr(item, "__self__", item) for item in others]
         weights = (x for m in owners if isinstance(m, nn.Module) for x in m.parameters())
         is_handed_twice = self._takes_parameters and any(map(callable, others))
-        return bool(free) or is_handed_twice or Tracer in map(type, weights)
+        return bool(free) or is_handed_twice or any(isinstance(x, Tracer) for x in weights)
 
     def materialize_constants(self, own: Sequence[Any]) -> None:
         """Materialize the constants that the code stored, for example in a cache.
@@ -61,7 +61,9 @@ class ExternalState:
         if not constant:
             return
         constant -= {
-            x.traced_view.storage.value for x in _torch.flatten_tree(own)[0] if type(x) is Tracer
+            x.traced_view.storage.value
+            for x in _torch.flatten_tree(own)[0]
+            if isinstance(x, Tracer)
         }
         kept = [x for x in trace.live_tracers() if x.traced_view.storage.value in constant]
         kept = [x for x in kept if not x.traced_view.path and x.traced_view.storage.origin is None]

@@ -14,6 +14,7 @@ from plait import _torch
 from plait.ir import Type, build_graph, located, user_source
 from plait.ir.errors import ConcretizationError, stems_from
 from plait.ops.foreign import Callback, Foreign
+from plait.tracing.core import subclasses
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
 from plait.tracing.core.trace import Trace
@@ -75,7 +76,7 @@ class Invocation(Callback):
                 advice = "Draw them outside it, and pass them in."
                 raise RuntimeError(located(problem, advice, self.source))
         tensors, _ = take_call_tensors(result)
-        return tensors + [copies[i] for i in self.written]
+        return [*map(subclasses.plain, tensors + [copies[i] for i in self.written])]
 
 
 def _generator_states() -> tuple[Any, ...]:

@@ -62,7 +62,7 @@ class _Materialize(Primitive):
 
     def run(self, x: Tensor, *values: Tensor) -> Tensor:
         for ref, value in zip(self.escaped, values):
-            if type(tracer := ref()) is Tracer:
+            if isinstance(tracer := ref(), Tracer):
                 materialize(tracer, value.detach().clone())
         return x
 
@@ -175,7 +175,7 @@ def trace_standalone(body: Callable[..., Sequence[Tensor]], types: Sequence[Type
     """
     with untraced():
         closure = trace_closure(None, body, types, order=1)
-        if Tracer in map(type, closure.operands):
+        if any(isinstance(x, Tracer) for x in closure.operands):
             raise escaped_error()
         tables = [Foreign(_ReadTensor(x), (Type.of(x),)) for x in closure.operands]
 
@@ -196,7 +196,10 @@ def expected_order(trace: Trace, is_tracked: bool) -> int:
     asked = sum(level.options.order for level in lineage if level.options.order > 0)
     if is_tracked:
         outside = (
-            x for level in lineage for x in level.bindings.operands if type(x.tensor) is not Tracer
+            x
+            for level in lineage
+            for x in level.bindings.operands
+            if not isinstance(x.tensor, Tracer)
         )
         asked += not asked or any(operand.had_history for operand in outside)
     return asked + sum(level.options.order for level in lineage if level.options.order < 0)

@@ -163,7 +163,7 @@ PLAIN = {
     "function_that_solves": first_columns(backwards.solved),
 }
 
-WIDTHS, SIZES, BACKENDS = [1, 2, 3, 14], [1, 5, 19, 40], ["aten", "native", "native"]
+WIDTHS, SIZES, BACKENDS = [1, 2, 3, 14], [1, 5, 19, 40], ["aten", "native"]
 
 
 def as_function(program, steps):
@@ -252,8 +252,8 @@ def random_case(seed):
     rng = random.Random(seed)
     program = [(rng.choice(list(STEPS)), rng.randint(0, 9)) for _ in range(rng.randint(1, 6))]
     shape, backend = (rng.randint(1, 3), rng.choice(WIDTHS)), rng.choice(BACKENDS)
-    nest = rng.choices(list(TRANSFORMS), k=rng.choice([0, 1, 1, 2, 2, 3]))
-    if len(nest) < 2 and rng.random() < 0.3:
+    nest = rng.choices(list(TRANSFORMS), k=rng.choices(range(4), [3, 9, 7, 1])[0])
+    if len(nest) < 2 and rng.random() < 0.2:
         return check_weight_gradient, (program, nest, shape, backend)
     return check_mapped_nest, (program, nest, shape, rng.choice(SIZES), rng.randint(0, 3), backend)
 

@@ -83,6 +83,14 @@ CASES = {
     "self_convolution": (lambda x: F.conv1d(x[None, None], x[None, None, :2].cos())[0, 0], (5,)),
 }
 
+
+def shifted_unseen(a, b):
+    y = a.sin() * 1
+    with torch.no_grad():
+        y[0] += 0.5
+    return y * b
+
+
 # Each takes two square matrices to a third, so any sequence of them is a program.
 STEPS = [
     lambda a, b: a.sin(),
@@ -106,6 +114,9 @@ STEPS = [
     lambda a, b: F.conv1d(a[:, None], table(1, 1, 2), padding=1, dilation=2)[:, 0],
     lambda a, b: dominant(a.sin()).slogdet()[1] * b,
     lambda a, b: dominant(a.sin()).inverse(),
+    lambda a, b: a * (torch.full(a.shape, 7) // 2) + torch.zeros_like(a) * b.detach(),
+    lambda a, b: a * ((b.sin() * 5 + 0.123).floor().long() % 3 + 1),
+    shifted_unseen,
 ]
 programs = st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 5)), max_size=6)
 

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from plait import _torch, backends
 from plait.api import patterns
+from plait.api.sparse_calls import with_dense_parts
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import CacheEntry, TraceCache
+from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.core import trees
 from plait.tracing.core.arguments import ArgumentState
 from plait.tracing.core.trace import Traceable
@@ -105,6 +107,8 @@ class Compiled(Wrapper):
         return skeleton.fill(results)
 
     def _add_shortcut(self, entry: CacheEntry, tree: Any, has_kwargs: bool) -> None:
+        if any(map(is_sparse, trees.flatten(tree)[0])):
+            return  # the entry takes its parts
         if entry.patterns is None:
             entry.patterns = patterns.matcher(tree), patterns.filler(entry.static)
         others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_stale]
@@ -135,7 +139,7 @@ class Compiled(Wrapper):
                 warn_once(*_CHANGED_ARGUMENT, user_source())
             return trees.take_tensors(result)
 
-        return key, body, tensors + (grads or []), [self.fn, *others]
+        return *with_dense_parts(key, body, tensors + (grads or [])), [self.fn, *others]
 
 
 class CompiledModule(nn.Module):

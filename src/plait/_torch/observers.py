@@ -1,5 +1,6 @@
 """Patches for the tools that watch a program: dispatch modes, and hooks on several gradients."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -85,3 +86,9 @@ def intercept_gradient_hooks(applies: Callable[[], bool]) -> None:
 
     tracker.register_multi_grad_hook = register_unless_traced
     _C._will_engine_execute_node = will_execute_or_capture
+
+
+def is_printing_tensor() -> bool:
+    """Return whether this is called from `Tensor.__repr__`, which looks for a tangent to show."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return torch._tensor_str.__file__ in files

@@ -17,7 +17,7 @@ from plait.ops.foreign import history
 from plait.tracing.aten.sparse_tracers import is_sparse, untraceable_error
 from plait.tracing.core import trees
 from plait.tracing.core.trace import tracing
-from plait.tracing.duals import without_tangents
+from plait.tracing.duals import with_tangents, without_tangents
 
 _BY_SPARSE = (
     "This needs real tensors to differentiate by a sparse one, so the function runs as eager code.",
@@ -36,9 +36,13 @@ def differentiate(
     kwargs: dict[str, Any],
     argnums: Argnums,
     has_aux: bool,
+    tangents: Sequence[Tensor] | None = None,
     **options: Any,
 ) -> "Differentiated | SparseCall":
-    """Like `Differentiated`, but return a `SparseCall` if an input or a result is sparse."""
+    """Like `Differentiated`, but return a `SparseCall` if an input or a result is sparse.
+
+    `tangents` are those of `jvp`, for `unpack_dual`.
+    """
     positions = positions_of(argnums, len(args))
     inputs, structure = trees.flatten_to_tensors([args[i] for i in positions])
 
@@ -63,7 +67,8 @@ def differentiate(
             result = func(*given, **kwargs)
     else:
         try:
-            return Differentiated(title, watched, args, kwargs, argnums, has_aux, **options)
+            with with_tangents(tangents) if tangents else contextlib.nullcontext():
+                return Differentiated(title, watched, args, kwargs, argnums, has_aux, **options)
         except _SparseRun as run:
             given, result = run.args
     primals = tuple(given[i] for i in positions)

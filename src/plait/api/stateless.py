@@ -78,12 +78,14 @@ def _require_none(buffers: Tensors, name: str) -> None:
         raise RuntimeError(located(problem, f"Use {name}_with_buffers or functional_call."))
 
 
-class _CopyWithoutHistory(TorchFunctionMode):
-    """Lets `deepcopy` copy a computed tensor, such as the weight that pruning leaves in a layer."""
+class _CopyingAnyTensor(TorchFunctionMode):
+    """Lets `deepcopy` copy sparse parameters, and computed tensors such as pruned weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
+        if func is Tensor.clone and args[0].layout != torch.strided:
+            return func(args[0])  # a Parameter asks for a memory format, which sparse ones refuse
         return func(*args, **(kwargs or {}))
 
 
@@ -92,7 +94,7 @@ def make_functional_with_buffers(
 ) -> tuple[FunctionalModuleWithBuffers, Tensors, Tensors]:
     """Like `make_functional`, but returns `(fn, params, buffers)` for `fn(params, buffers, x)`."""
     require_module("make_functional", model)
-    with _CopyWithoutHistory():
+    with _CopyingAnyTensor():
         stateless = copy.deepcopy(model)
     params, buffers = dict(stateless.named_parameters()), dict(stateless.named_buffers())
     move_state_to_meta(stateless)

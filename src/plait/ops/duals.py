@@ -72,10 +72,10 @@ class TangentOf(DualOp):
 def no_tangent_error(source: Source | None = None) -> NotImplementedError:
     """Return the error for a tangent that is needed outside a JVP."""
     problem = (
-        "The tangent from unpack_dual has no value here. Python cannot read it, and only the "
-        "results of jvp can depend on it, since jacfwd and linearize have many tangents."
+        "The tangent from unpack_dual has no value here. Only under jvp can Python read it, or "
+        "a result depend on it, since jacfwd and linearize have many tangents."
     )
-    advice = "Pass it to make_dual, or return it from a function under jvp."
+    advice = "Pass it to make_dual, or use it directly in a function under jvp."
     return NotImplementedError(located(problem, advice, source))
 
 

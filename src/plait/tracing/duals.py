@@ -1,19 +1,20 @@
 """`forward_ad.unpack_dual` and `make_dual` inside a transform.
 
-Under `jvp`, `jacfwd` or `linearize` they refer to that transform's tangents. These do not exist
-during tracing, so the calls become the ops of `ops/duals.py`.
+Under `jvp`, `jacfwd` or `linearize` they refer to that transform's tangents. In general these do
+not exist during tracing, so the calls become the ops of `ops/duals.py`.
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
+from plait._torch.observers import is_printing_tensor
 from plait._torch.patching import redirect
-from plait.ir import Graph, Op, Type, Value, build_graph, located, prune, user_source
+from plait.ir import Graph, Op, Type, Value, build_graph, inline, located, prune, user_source
 from plait.ir.threads import Local
 from plait.ops.duals import MakeDual, TangentOf
 from plait.ops.markers import Detach, NoTangent
@@ -22,15 +23,27 @@ from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Storage, Tracer, View
 from plait.tracing.execute.program import Program
+from plait.transforms.derivatives import jvp_graph
 from plait.transforms.simplify import simplify
 
 
 class _Duals(Local):
     level_owner: int | None = None  # the `id` of the trace in which `dual_level` was last entered
     is_eager = False  # whether a function under a forward-mode transform is running eagerly
+    tangents: Sequence[Tensor] | None = None  # of the arguments of the `jvp` that is being traced
 
 
 _duals = _Duals()
+
+
+@contextlib.contextmanager
+def with_tangents(tangents: Sequence[Tensor]) -> Iterator[None]:
+    """Give the tangents of the function that a block traces, so that its Python can read them."""
+    previous, _duals.tangents = _duals.tangents, tangents
+    try:
+        yield
+    finally:
+        _duals.tangents = previous
 
 
 @contextlib.contextmanager
@@ -61,6 +74,9 @@ def _forward_trace() -> Trace | None:
         problem = "unpack_dual and make_dual are ambiguous where forward mode is nested in itself."
         advice = "Give the tangent as the jvp of an autograd.Function, or use reverse mode."
         raise NotImplementedError(located(problem, advice))
+    if _torch.has_dual_level() and any(level.options.order for level in lineage):
+        problem = "Inside a derivative, unpack_dual and make_dual cannot use an outer dual_level."
+        raise NotImplementedError(located(problem, "Use plait.jvp in place of the dual_level."))
     if _torch.has_dual_level():
         raise NeedsRealTensors("A dual tensor from outside the transform")
     if not forward:
@@ -72,12 +88,26 @@ def _forward_trace() -> Trace | None:
     return forward[0]
 
 
+def _graph_of(x: Tracer) -> Graph:
+    """Return the part of its trace that computes `x`."""
+    home, value = x.traced_view.storage.trace, x.traced_view.read()
+    return prune(Graph([*home.bindings.floats, *home.inputs], home.nodes, [value]), effects=False)
+
+
+def _computed_tangent(x: Tracer, trace: Trace, tangents: Sequence[Tensor]) -> Value:
+    """Emit the tangent of `x` from those of the arguments, into the trace that `x` belongs to."""
+    seeds, graph = [trace.view_of(t.to_dense()).read() for t in tangents], _graph_of(x)
+    arguments = {operand.value for operand in trace.bindings.operands[: len(seeds)]}
+    jvp = jvp_graph(graph, tuple(value in arguments for value in graph.inputs), (True,))
+    with trace:
+        return NoTangent()(inline(jvp, [*graph.inputs, *seeds])[1])
+
+
 def _has_tangent(x: Tensor, forward: Trace) -> bool:
     """Return whether `x` gets a tangent from an argument of `forward`, or from `make_dual`."""
     if not isinstance(x, Tracer) or forward not in (home := x.traced_view.storage.trace).lineage():
         return False
-    value, bindings = x.traced_view.read(), home.bindings
-    graph = prune(Graph([*bindings.floats, *home.inputs], home.nodes, [value]), effects=False)
+    graph, bindings = _graph_of(x), home.bindings
     flat = simplify(graph)
     inputs, used = dict(zip(graph.inputs, flat.inputs)), {*flat.outputs}
     used.update(value for node in flat.nodes for value in node.inputs)
@@ -116,14 +146,16 @@ def _marked(x: Tensor, marker: Op, *others: Value) -> Tensor:
 
 
 def _unpack_dual(original: Any, tensor: Tensor, *, level: int | None = None) -> Any:
-    if (forward := _forward_trace()) is None:
+    if (_duals.is_eager and is_printing_tensor()) or (forward := _forward_trace()) is None:
         return original(tensor, level=level)
     if not _has_tangent(tensor, forward):
         return forward_ad.UnpackedDualTensor(tensor, None)
     graph = build_graph(TangentOf(user_source()).emit, [Type.of(tensor)])
     tangent: Any = Program(graph, (), None)(tensor)[0]
-    view = tangent.traced_view
-    storage = _ReadOnly(view.storage.trace, view.read(), view.layout)
+    view, value = tangent.traced_view, tangent.traced_view.read()
+    if _duals.tangents is not None and tracing.trace is forward:
+        value = _computed_tangent(cast(Tracer, tensor), forward, _duals.tangents)
+    storage = _ReadOnly(view.storage.trace, value, view.layout)
     tangent.traced_view = View(storage, (), view.layout, 0, storage.value)
     return forward_ad.UnpackedDualTensor(_marked(tensor, NoTangent()), tangent)
 

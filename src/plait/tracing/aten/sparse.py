@@ -11,7 +11,12 @@ from plait.ir import located
 from plait.ir.errors import UntraceableOperationError
 from plait.ops.sparse import SparseProduct
 from plait.tracing.aten.signature import tensors_in
-from plait.tracing.aten.sparse_tracers import SparseTracer, require_multipliable, untraceable_error
+from plait.tracing.aten.sparse_tracers import (
+    SparseTracer,
+    is_sparse,
+    require_multipliable,
+    untraceable_error,
+)
 from plait.tracing.core.modes import Recording, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import not_dense_error
@@ -70,3 +75,8 @@ def _times(trace: Trace, matrix: Tensor, x: Tensor, transposed: bool) -> Tensor:
         entries, places = _torch.coordinates(matrix)
         operands = entries, x, *places.unbind()[order]
     return trace.wrap(trace.emit(SparseProduct(height), tuple(map(trace.read, operands)))[0])
+
+
+def as_row(y: Tensor) -> Tensor:
+    """Return `y[None]`. A sparse one is in COO form, since no other layout can be concatenated."""
+    return (y.to_sparse_coo() if is_sparse(y) else y)[None]

@@ -8,6 +8,7 @@ it, so registration causes no import cycle.
 
 from plait.tracing import autograd, observers
 from plait.tracing.aten import (
+    assertions,
     boolean_ops,
     determinants,
     dispatch,
@@ -29,6 +30,7 @@ from plait.tracing.aten.rules import (
     losses,
     normalisation,
     pooling,
+    preconditions,
     reductions,
     scattering,
 )

@@ -1,5 +1,8 @@
 """Each error text in `_torch.errors` is provoked for real, so a reworded message fails a test."""
 
+import ctypes
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -92,6 +95,14 @@ CASES = {
         lambda: np.put(read_only(), 0, 2),
         lambda: np.fill_diagonal(read_only()[None], 2),
         lambda: np.random.default_rng(0).shuffle(read_only()),  # raised by Cython
+        lambda: np.dot(np.eye(len(read_only())), read_only(), out=read_only()),
+        lambda: np.random.default_rng(0).random(out=read_only()),
+    ),
+    "READ_ONLY_BUFFER": (
+        MISSING_DATA,
+        lambda: memoryview(read_only()).__setitem__(0, 2.0),
+        lambda: struct.pack_into("d", read_only(), 0, 2.0),
+        lambda: ctypes.c_double.from_buffer(read_only()),
     ),
     "TORCHSCRIPT_FAILURE": (MISSING_DATA, lambda: torch.jit.script(sine)(dataless())),
     "CHECKPOINT_MISMATCH": (MISSING_DATA, recompute_less),
@@ -128,7 +139,7 @@ PROVOKED = [
 
 
 def error_from(function, *args):
-    with pytest.raises((RuntimeError, ValueError)) as caught:
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
         function(*args)
     return caught.value
 

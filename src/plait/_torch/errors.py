@@ -85,7 +85,15 @@ DATA_POINTER = KnownError(RuntimeError, "Cannot access data pointer of ")
 UNALLOCATED_DATA = KnownError(RuntimeError, "but its data is not allocated yet")
 SUBCLASS_REFUSED = KnownError(RuntimeError, " is not supported for tensor subclasses")
 # A write to the array that `numpy()` returns for a tracer.
-READ_ONLY_ARRAY = KnownError(ValueError, r"\b(array|base|destination|output)\b.* is read-only$")
+READ_ONLY_ARRAY = KnownError(
+    ValueError,
+    r"\b(array|base|destination|output)\b.* is read-only$|^output array is not acceptable"
+    r"|^Supplied output array .*writ|^output array must be .*writ",
+)
+READ_ONLY_BUFFER = KnownError(
+    TypeError,
+    "^cannot modify read-only memory|must be read-write|^underlying buffer is not writable",
+)
 # TorchScript drops the type and the text of an error from a dispatch mode. A real run shows it.
 TORCHSCRIPT_FAILURE = KnownError(RuntimeError, "operation failed in the TorchScript interpreter")
 # A backward pass through a checkpoint that was made outside the trace.
@@ -106,6 +114,7 @@ DIVISION_BY_ZERO = KnownError(RuntimeError, "^ZeroDivisionError")
 _NEED_DATA = (
     *(DATA_POINTER, UNALLOCATED_DATA, SUBCLASS_REFUSED, READ_ONLY_ARRAY, TORCHSCRIPT_FAILURE),
     *(CHECKPOINT_MISMATCH, UNINITIALIZED_PARAMETER, NESTED_SIZES, UNINTERCEPTED_APPLY),
+    READ_ONLY_BUFFER,
 )
 
 

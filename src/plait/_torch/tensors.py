@@ -31,7 +31,8 @@ def version_of(tensor: torch.Tensor) -> int:
 def has_other_users(tensor: torch.Tensor) -> bool:
     """Return whether another tensor shares the storage of `tensor`."""
     # The tensor is one user, and the storage's Python object is a second.
-    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    with _C.DisableTorchFunction():
+        return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def overwrite_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:

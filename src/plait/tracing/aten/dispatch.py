@@ -327,6 +327,7 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
     if new.dtype != target.dtype:
         new = redispatch(trace, _torch.aten_operator("_to_copy.default"), new, dtype=target.dtype)
     if new.shape == target.shape:
+        _require_own_dtype(trace.view_of(target))
         is_hidden = not torch.is_grad_enabled() and target.requires_grad
         write(trace.view_of(target), trace.view_of(new).read(), is_hidden=is_hidden)
     elif may_resize and isinstance(target, Tracer) and target.traced_view.storage.trace is trace:
@@ -336,6 +337,17 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
     else:
         shapes = f"{list(target.shape)} doesn't match the broadcast shape {list(new.shape)}"
         raise RuntimeError(located(f"output with shape {shapes}"))
+
+
+def _require_own_dtype(view: View) -> None:
+    """Raise now if `view` reinterprets bits. Once the trace has ended, no fallback is left."""
+    dtype = view.storage.base.type.dtype
+    for step in view.path:
+        if step.name in ("view_as_real", "view_as_complex"):
+            dtype = dtype.to_real() if dtype.is_complex else dtype.to_complex()
+    if dtype != view.layout.type.dtype:
+        problem = "plait does not support a write through a view of another dtype."
+        raise UntraceableOperationError(located(problem, "Write to a clone of the view."))
 
 
 def assign_data(trace: Trace, target: Tensor, new: Tensor) -> None:

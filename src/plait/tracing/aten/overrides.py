@@ -4,21 +4,24 @@ These either never become an ATen operator, like `.data` and `numpy()`, or read 
 before they do, like `x[i]` and `torch.tensor([x, y])`.
 """
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from plait import _torch
+from plait._torch.subclasses import set_attributes
 from plait.tracing.aten.dispatch import assign_data
-from plait.tracing.core import arguments  # noqa: F401  (it overrides `.grad`)
+from plait.tracing.core import arguments, shared_memory, subclasses  # noqa: F401
 from plait.tracing.core.functionalization import DETACH, shares_memory
-from plait.tracing.core.modes import overrides, untraced
+from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.scalar_index import IndexedCopy, note_stored_back
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Tracer, View
+from plait.tracing.core.tracer import Tracer, View, argument_of, change_class
 from plait.tracing.execute.concretization import concretize, evaluate
 
 _Tensor: Any = Tensor  # for its descriptors
@@ -31,20 +34,39 @@ def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
 
 @overrides(_Tensor.data.__set__)
 def _set_data(trace: Trace, func: Any, x: Tensor, new: Tensor) -> None:
-    if _has_aliases(trace, x) and trace.view_of(new).storage is not trace.view_of(x).storage:
-        # Eager code points `x` at other memory, so its aliases keep the old values. A trace can
-        # only write to the memory.
+    storage, source = trace.view_of(x).storage, trace.view_of(new).storage
+    if source is storage:
+        return assign_data(trace, x, new)
+    # Eager code points `x` at other memory, so its aliases keep the old values, and it shares the
+    # new ones. A trace can only write to the memory.
+    if _has_aliases(trace, x):
         trace.findings.untraceable_reason = (
             "Assigning to .data while the old values are still in use"
         )
+    elif _outermost(x) is not None and _outermost(new) is not None:
+        trace.findings.untraceable_reason = "Making two tensors from outside share their .data"
+    shared_memory.unlink_data(trace, storage)
     assign_data(trace, x, new)
+    shared_memory.link_data(trace, storage, source)
+
+
+def _outermost(x: Any) -> Tensor | None:
+    """Return the real tensor that `x` is or stands for a part of, or None if a trace made it."""
+    while isinstance(x, Tracer):
+        x = x.traced_view.storage.origin
+    return x
 
 
 def _has_aliases(trace: Trace, x: Tensor) -> bool:
-    if not isinstance(x, Tracer) and _torch.has_other_users(x):
-        return True
     tracers = (y for level in trace.lineage() for y in level.live_tracers())
-    return any(y is not x and shares_memory(x, y) for y in tracers)
+    chain = [x]  # `x`, and the tensors that it stands for in the traces around
+    while isinstance(last := chain[-1], Tracer) and last.traced_view.storage.origin is not None:
+        if (argument := argument_of(last)) is None:
+            return True  # it is a row or a view
+        chain.append(argument)
+    if not isinstance(chain[-1], Tracer) and _torch.has_other_users(chain[-1]):
+        return True
+    return any(all(y is not z for z in chain) and shares_memory(x, y) for y in tracers)
 
 
 @overrides(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
@@ -71,10 +93,17 @@ def _detach_in_place(trace: Trace, func: Any, x: Tensor) -> Tensor:
 
 @overrides(Tensor.__deepcopy__)
 def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tensor:
-    copy = x.detach().clone().requires_grad_(x.requires_grad)
-    if x.is_leaf and isinstance(x, Tracer) and x.grad is not None:
-        copy.grad = x.grad.detach().clone()
-    return copy
+    if subclasses.is_wrapper(x):
+        return func(x, memo)
+    kind, attributes = subclasses.class_of(x) or (Tensor, {})
+    kind = Parameter if kind is Tensor and isinstance(x, Parameter) else kind
+    with Recording(trace):
+        made = memo[id(x)] = x.detach().clone().requires_grad_(x.requires_grad)
+        if x.is_leaf and x.grad is not None:
+            made.grad = x.grad.detach().clone()
+        change_class(made, kind)
+        set_attributes(made, copy.deepcopy(attributes, memo))
+    return made
 
 
 @overrides(Tensor.tolist, Tensor.__format__)
@@ -98,11 +127,15 @@ def _read_array(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -
         # As in eager code, `numpy()` refuses a tensor whose gradient it would drop.
         value = value.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled())
         array = func(value, *args, **kwargs)
-    array.flags.writeable = False  # a write would not reach the tensor
+    # With a conversion or `copy=True`, eager code makes a copy too.
+    if isinstance(array.base, Tensor) and x.is_cpu:
+        with untraced():
+            shared_memory.link_array(trace, trace.view_of(x).storage, array)
     return array
 
 
-@overrides(Tensor.data_ptr, Tensor.__dlpack__)
+@overrides(Tensor.data_ptr, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage)
+@overrides(Tensor.__reduce_ex__, Tensor.share_memory_)
 def _data_pointer(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     raise NeedsRealTensors(func.__name__)
 
@@ -153,9 +186,9 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
     items = index if isinstance(index, tuple) else (index,)
     view, positions = _indexed_axes_first(x, items)
     result: Any = view[positions][0]
-    copy = result.traced_view
-    storage = IndexedCopy(copy, trace.view_of(view).storage, (x, *items))
-    result.traced_view = View(storage, (), copy.layout, 0, storage.value)
+    gathered = result.traced_view
+    storage = IndexedCopy(gathered, trace.view_of(view).storage, (x, *items))
+    result.traced_view = View(storage, (), gathered.layout, 0, storage.value)
     return result
 
 

@@ -11,6 +11,7 @@ from plait import _torch
 from plait.ir import user_source, warn_once
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import overrides
+from plait.tracing.core.shared_memory import check_at_end
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, argument_of
 
@@ -97,4 +98,21 @@ def _set_grad(trace: Trace, func: Any, x: Tensor, *new: Any) -> None:
                 warn_once(*_ASSIGNED, user_source())
                 _home(x).mark_single_use()
             x = owner
+        if not isinstance(x, Tracer):
+            *_, outermost = trace.lineage()
+            check_at_end(outermost, _RealGrad(x))
         func(x, *new)
+
+
+class _RealGrad:
+    """Checks that a real tensor's `.grad` is not left a tracer, which could never get its value."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.before = tensor, tensor.grad
+
+    def problem(self) -> str | None:
+        with _torch.without_torch_function():
+            if not isinstance(self.tensor.grad, Tracer):
+                return None
+            self.tensor.grad = self.before  # for the eager run
+        return "Leaving a computed tensor in .grad"

@@ -70,8 +70,8 @@ def split(array: Any, dim: int) -> tuple[list[Tensor], RowBuilder]:
 def _split_blindly(array: Any, dim: int) -> tuple[list[Tensor], RowBuilder]:
     """Like `split`, where there is no row to learn from. A tensor's rows get its attributes."""
     if not isinstance(array, Tensor):
-        tensors, skeleton = trees.take_tensors(array)
-        return [plain(x).movedim(dim, 0) for x in tensors], skeleton.fill
+        row = trees.take_tensors(array.new_zeros(array.shape[:dim] + array.shape[dim + 1 :]))[1]
+        return [plain(x).movedim(dim, 0) for x in trees.take_tensors(array)[0]], row.fill
     return [plain(array).movedim(dim, 0)], lambda rows: subclasses.like(array, next(rows))
 
 

@@ -7,6 +7,7 @@ detects such writes, and the function then runs as eager code.
 
 from plait.ir import Value
 from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.shared_memory import run_final_checks
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Storage, View
 
@@ -55,5 +56,6 @@ def note_stored_back(storage: Storage, key: tuple[object, ...]) -> None:
 
 def require_traceable(trace: Trace) -> None:
     """At the end of a trace, raise if the function did something that its graph does not."""
-    if trace.findings.written_copies or trace.findings.untraceable_reason:
-        raise NeedsRealTensors(trace.findings.untraceable_reason or _WHAT)
+    reason = run_final_checks(trace) or trace.findings.untraceable_reason
+    if reason or trace.findings.written_copies:
+        raise NeedsRealTensors(reason or _WHAT)

@@ -114,7 +114,16 @@ class Storage:
     storage offset is `offset`.
     """
 
-    __slots__ = ("base", "is_borrowed", "is_recorded", "offset", "origin", "trace", "value")
+    __slots__ = (
+        "__weakref__",
+        "base",
+        "is_borrowed",
+        "is_recorded",
+        "offset",
+        "origin",
+        "trace",
+        "value",
+    )
 
     def __init__(self, trace: Any, value: Value, base: Layout, offset: int = 0) -> None:
         self.trace = trace

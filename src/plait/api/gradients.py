@@ -9,9 +9,11 @@ from torch import Tensor
 from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated, with_classes
 from plait.api.residuals import run_and_save_residuals
+from plait.api.sparse_derivatives import SparseCall, as_dense, differentiate
 from plait.api.wrapper import P, in_dynamo_graph, transform
 from plait.api.wrapping import transformed
 from plait.ir import Type, located
+from plait.ops.anomaly import checked_for_nan
 from plait.tracing.core import subclasses, trees
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
@@ -19,6 +21,7 @@ from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
 from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.simplify import simplify
 
+_GRAD = "grad_and_value(f)(*args)"
 _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 
 
@@ -38,7 +41,10 @@ def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) ->
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, aux, gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=1)
+        call = differentiate(_GRAD, func, args, kwargs, argnums, has_aux)
+        if isinstance(call, SparseCall):
+            return call.gradient(with_value=False)
+        aux, gradient = _gradient(call, skip=1)
         return call.with_aux(gradient, aux)
 
     return transformed(func, apply)
@@ -56,21 +62,21 @@ def grad_and_value(
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, results, gradient = _gradient(func, args, kwargs, argnums, has_aux, skip=0)
+        call = differentiate(_GRAD, func, args, kwargs, argnums, has_aux)
+        if isinstance(call, SparseCall):
+            return call.gradient(with_value=True)
+        results, gradient = _gradient(call, skip=0)
         return gradient, call.with_aux(call.like_output(results, results), results[1:])
 
     return transformed(func, apply)
 
 
-def _gradient(
-    func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, skip: int
-) -> tuple[Differentiated, Sequence[Tensor], Any]:
-    """Return the traced call, its results without the first `skip`, and the gradient."""
-    call = Differentiated("grad_and_value(f)(*args)", func, args, kwargs, argnums, has_aux)
+def _gradient(call: Differentiated, skip: int) -> tuple[Sequence[Tensor], Any]:
+    """Return the call's results without the first `skip`, and the gradient."""
     require_real_scalar(call)
     graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
     results, gradients = call.traced.run(graph, skip=skip)
-    return call, results, call.like_inputs(gradients)
+    return results, call.like_inputs(gradients)
 
 
 def require_real_scalar(call: Differentiated) -> None:
@@ -102,7 +108,9 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
     """
     if not primals:
         raise RuntimeError(located("vjp(f, *primals): Expected at least one primal."))
-    call = Differentiated("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
+    call = differentiate("vjp(f, *primals)", func, primals, {}, _all(primals), has_aux)
+    if isinstance(call, SparseCall):
+        return call.vjp()
     call.require_tensor_outputs(differentiable=True)
     results, transposed = run_and_save_residuals(
         call.traced, *split_vjp(call.traced.graph, call.wrt, call.of)
@@ -124,7 +132,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
             torch.is_grad_enabled() if create_graph is None else create_graph
         ):
             seeds = [_conformed("cotangent", "output", *pair) for pair in zip(seeds, types)]
-            found = zip(models, transposed(seeds))
+            found = zip(models, map(checked_for_nan, transposed([*map(as_dense, seeds)])))
             return trees.unflatten(
                 inputs, [g if x is None else subclasses.like_gradient(x, g) for x, g in found]
             )
@@ -158,7 +166,10 @@ def jvp(
         return in_dynamo_graph(jvp, (func, primals, tangents), options)
     title = "jvp(f, primals, tangents)"
     seeds = checked_tangents(title, primals, tangents)
-    call = Differentiated(title, func, primals, {}, _all(primals), has_aux, reverse=False)
+    call = differentiate(title, func, primals, {}, _all(primals), has_aux, seeds, reverse=False)
+    if isinstance(call, SparseCall):
+        return call.jvp(tangents, strict)
+    seeds = [*map(as_dense, seeds)]
     call.require_tensor_outputs(differentiable=False)
     count = call.output.count
     if strict and not all(outputs_depending_on(simplify(call.traced.graph), call.wrt)[:count]):
@@ -182,7 +193,9 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
     """
     title = "linearize(f, *primals)"
     checked_tangents(title, primals, primals)
-    call = Differentiated(title, func, primals, {}, _all(primals), False, reverse=False)
+    call = differentiate(title, func, primals, {}, _all(primals), False, reverse=False)
+    if isinstance(call, SparseCall):
+        return call.linearize()
     call.require_tensor_outputs(differentiable=False)
     results, linear = run_and_save_residuals(
         call.traced, *split_jvp(call.traced.graph, call.wrt, call.of)
@@ -206,6 +219,7 @@ def linearize(func: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[..
                     raise RuntimeError(
                         located(f"{title}: {problem} of its primal: {got}, not {wanted}.")
                     )
+        seeds = [*map(as_dense, seeds)]
         return output.fill(with_classes(linear([*map(subclasses.plain, seeds)]), classes))
 
     return call.like_output(results, results), jvp_fn

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.api.differentiated import Argnums, Differentiated, positions_of
+from plait.api.differentiated import Argnums, positions_of
 from plait.api.gradients import checked_tangents, jvp
 from plait.api.mapping import Randomness, check_randomness, vmap
+from plait.api.sparse_derivatives import SparseCall, differentiate
 from plait.api.wrapper import P, transform
 from plait.api.wrapping import check_chunk_size, transformed
 from plait.ir import Type, located
@@ -98,7 +99,7 @@ def _jacobian(
         if randomness == "different":
             return _column_by_column(func, args, kwargs, argnums, has_aux, chunk_size)
         forbids_draws = randomness == "error"
-        call = Differentiated(
+        call = differentiate(
             title,
             func,
             args,
@@ -108,6 +109,8 @@ def _jacobian(
             reverse=reverse,
             forbids_draws=forbids_draws,
         )
+        if isinstance(call, SparseCall):
+            return call.jacobian()
         call.require_tensor_outputs(differentiable=reverse)
         _require_real(name, "inputs", [Type.of(x) for x in call.inputs])
         _require_real(name, "outputs", call.output_types)

@@ -18,7 +18,7 @@ from plait.tracing.capture import Traced, capture, varying_outputs
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import ControlFlowBody, Trace, Traceable, tracing
-from plait.tracing.execute.program import Program
+from plait.tracing.execute.program import Primal, Program
 from plait.tracing.rng.draws import Draw, outcome_of
 from plait.transforms.analysis import pick
 from plait.transforms.control.base import with_inputs
@@ -144,7 +144,17 @@ def call_bodies(
         parts.append(ClosedBody(body.graph, is_argument, tuple(closure), len(body.floats)))
     graph = assemble(tuple(parts), tuple(map(Type.of, own)))
     backend = next(filter(None, (body.backend for body in bodies)), None)
-    return Program(graph, floats, backend)(*own, *captured.values())
+    saved = {
+        id(x)
+        for body in bodies
+        for i, x in enumerate(body.operands)
+        if i not in body.history.unsaved
+    }
+    operands = [*own, *captured.values()]
+    is_compiled = any(body.history.unsaved for body in bodies)
+    unsaved = [i for i, x in enumerate(operands) if i < len(own) or id(x) not in saved]
+    primal = Primal(graph, range(len(graph.outputs)), frozenset(unsaved if is_compiled else ()))
+    return Program(graph, floats, backend, primal)(*operands)
 
 
 def _captured(body: Traced, arguments: int) -> list[Tensor]:

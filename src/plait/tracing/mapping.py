@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Source, located, user_source, warn_once
+from plait.tracing.aten.sparse import as_row
 from plait.tracing.capture import Traced, capture, clone_written, varying_outputs
 from plait.tracing.core.functionalization import shares_memory
 from plait.tracing.core.interrupts import undone_if_interrupted
@@ -143,7 +144,7 @@ def _map_eagerly(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple
     groups = []
     for i, (tensors, results) in enumerate(run_in_loop(body, batches, randomness)):
         rows = [
-            y if is_unbatched else y[None] for y, is_unbatched in zip(tensors, results.unbatched)
+            y if is_unbatched else as_row(y) for y, is_unbatched in zip(tensors, results.unbatched)
         ]
         groups.append((torch.tensor([i]), rows))
         if i == 0:
@@ -234,7 +235,7 @@ def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[
                     "Reduce the result inside the function, or keep its size with torch.where.",
                 )
             )
-        if is_unbatched and not torch.equal(a, b):
+        if is_unbatched and not torch.equal(a.to_dense(), b.to_dense()):
             raise ValueError(
                 located("vmap: a result differs between examples when out_dim is None.")
             )

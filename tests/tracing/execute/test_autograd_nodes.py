@@ -265,6 +265,23 @@ def test_an_input_that_eager_code_does_not_save_may_change(changed, how):
     same_as_eager(experiment)
 
 
+def scanned(w, x):
+    return plait.scan(lambda carry, row: ((carry + row).sin(), carry), w, x)[0]
+
+
+def branched(w, x):
+    return plait.cond(x.sum() < 100, lambda x: (w + x).sin(), lambda x: w + x, (x,))
+
+
+@pytest.mark.parametrize("model", [scanned, branched])
+def test_an_operand_of_control_flow_may_change(model):
+    (w,), x = leaves(1), torch.randn(4, 3, dtype=torch.float64)
+    expected = torch.autograd.grad(model(w, x).sum(), w)
+    loss = plait.compile(model)(w, x).sum()
+    overwrite(x, "numpy")
+    assert_close(torch.autograd.grad(loss, w), expected)
+
+
 def test_an_input_that_eager_code_saves_may_not_change():
     (w,), x = leaves(1), torch.ones(3, dtype=torch.float64)
     loss = plait.compile(lambda w, x: (w * x).sin().sum())(w, x)

@@ -19,6 +19,7 @@ from plait.ops.base import as_sequence
 from plait.tracing.aten.lowering import lower, unsupported_error
 from plait.tracing.aten.signature import in_schema_order, tensors_in
 from plait.tracing.aten.sparse import apply_sparse
+from plait.tracing.aten.write_checks import check_write
 from plait.tracing.core.functionalization import DETACH, NO_GRAD, ThroughStorage, write
 from plait.tracing.core.modes import (
     H,
@@ -306,6 +307,7 @@ def _write(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     }
     options |= {name: getattr(targets[0], name) for name in ("dtype", "device") if name in takes}
     results = redispatch(trace, variant, *args, **options)
+    check_write(op, variant, args, kwargs)
     results = results if isinstance(results, tuple) else (results,)
     # The variant returns the operator's own results first, then what it would have written.
     own = results[: len(results) - len(targets)]

@@ -40,7 +40,7 @@ def record(
         return _as_one_node(call, is_grad_enabled, *inputs)
     for i in links.unlinked:
         inputs[i] = inputs[i].detach()
-    if links.groups:
+    if links.groups and (links.partial is None or _is_watched(tensors, links.partial)):
         results = _as_groups(call, inputs)
     elif links.aliased:
         results = list(_as_one_node(call, True, *inputs))
@@ -49,6 +49,11 @@ def record(
     for i in links.aliased:
         results[i] = _torch.alias_with_node(results[i])
     return results
+
+
+def _is_watched(tensors: Sequence[Tensor], positions: Sequence[int]) -> bool:
+    """Return whether a gradient of None for one of these tensors would run a hook or a node."""
+    return any(_torch.tensor_hooks(tensors[i]) or tensors[i].grad_fn for i in positions)
 
 
 def _as_groups(call: "_Invocation", inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """How a program's call is linked into PyTorch's autograd graph, so that it acts as eager code."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from plait.ir import Flags, Graph, Value
@@ -33,6 +34,9 @@ class Links(NamedTuple):
     copied: tuple[int, ...]  # the inputs that derivatives need, but the caller may change
     whole: Group
     groups: tuple[Group, ...]  # a partition of `whole`, or nothing if it needs none
+    # If each group's inputs include the next one's, as for an energy and its forces, the inputs that
+    # some group lacks. One node then does, unless one of these has a hook or a history.
+    partial: tuple[int, ...] | None
     reused: tuple[int, ...]  # the results that are saved, for second derivatives
     aliased: tuple[int, ...] = ()  # the results that need one more node, of their own
 
@@ -62,6 +66,8 @@ def links_of(
     keys = [(mask, i if i in reused else None) for i, mask in enumerate(masks)]
     distinct = dict.fromkeys(key for key in keys if key[0])
     is_divided = 1 < len(distinct) <= _MOST_GROUPS
+    chain = sorted(mask for mask, _ in distinct)
+    is_nested = is_divided and not reused and all(a & b == a for a, b in pairwise(chain))
     return Links(
         paths,
         flags,
@@ -70,6 +76,7 @@ def links_of(
         tuple(sorted(unsaved.difference(whole.unread))),
         whole,
         tuple(group(x[0], tuple(key == x for key in keys)) for x in distinct if is_divided),
+        tuple(members(linked & ~chain[0])) if is_nested else None,
         reused,
     )
 
@@ -79,7 +86,8 @@ def sharing_a_node(links: Links, primal: Graph, own: range) -> tuple[int, ...]:
 
     Autograd calls the hooks on all outputs of a node, with None for those that have no cotangent.
     """
-    shared = [group.results for group in links.groups or [links.whole] if len(group.results) > 1]
+    groups = links.groups if links.groups and links.partial is None else [links.whole]
+    shared = [group.results for group in groups if len(group.results) > 1]
     if not (shared and own):
         return ()
     producers = {y: i for i, node in enumerate(primal.nodes) for y in node.outputs}

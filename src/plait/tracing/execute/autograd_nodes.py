@@ -53,12 +53,12 @@ def record(
 
 def _is_watched(tensors: Sequence[Tensor], positions: Sequence[int]) -> bool:
     """Return whether a gradient of None for one of these tensors would run a hook or a node."""
-    return any(_torch.tensor_hooks(tensors[i]) or tensors[i].grad_fn for i in positions)
+    return any(_torch.tensor_hooks(tensors[i]) or not tensors[i].is_leaf for i in positions)
 
 
 def _as_groups(call: "_Invocation", inputs: Sequence[Tensor]) -> list[Tensor]:
     """Make the call, and give each group of results its two nodes."""
-    groups = call.links.groups
+    groups, call.passes = call.links.groups, {}
     with torch.no_grad():
         results, residuals = call.forward(inputs, True)
     tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in groups]
@@ -95,10 +95,10 @@ class _Invocation:
     expected: Flags | None = None
     runner: Any = None
     watcher: GradientWatcher | None = None
+    passes: dict[int, _BackwardState]  # by their numbers, if the call has groups
 
     def __init__(self, program: Any, links: Links) -> None:
         self.program, self.links = program, links
-        self.passes: dict[int, _BackwardState] = {}
 
     def forward(
         self, inputs: Sequence[Tensor], is_grad_enabled: bool

@@ -60,19 +60,15 @@ class Program:
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         trace = tracing.trace
         is_grad_enabled = torch.is_grad_enabled()
-        is_recorded = is_grad_enabled and any(map(_requires_grad, tensors))
+        is_recorded = is_grad_enabled and True in (wrt := (*map(_requires_grad, tensors),))
         is_observed = is_recorded or _torch.has_dual_level()
-        if is_observed and (
-            trace or self.backend is not None or not self.bound()[0].suits_autograd
+        if not is_observed or (
+            not trace and self.backend is None and self.bound()[0].suits_autograd
         ):
-            return self._record(tensors, is_grad_enabled)
-        return self.emit(trace, tensors, is_grad_enabled) if trace else self.run(tensors)
-
-    def _record(self, tensors: Sequence[Tensor], is_grad_enabled: bool) -> Sequence[Tensor]:
-        """Make the call in a way that PyTorch's autograd can differentiate."""
-        wrt = tuple(map(_requires_grad, tensors)) if is_grad_enabled else (False,) * len(tensors)
+            return self.emit(trace, tensors, is_grad_enabled) if trace else self.run(tensors)
+        wrt = wrt if is_grad_enabled else (False,) * len(tensors)
         links, halves = self._plans.get(wrt) or self._plan(wrt)
-        if halves and not tracing.trace:
+        if halves and not trace:
             first, rest = halves
             return rest(*tensors, *first(*tensors))
         return record(self, links, tensors, is_grad_enabled)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from plait._torch import dispatch_mode_count
 from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Groups, Primitive, Tangent, is_linear
@@ -16,6 +18,9 @@ from plait.ops.contraction import contract
 from plait.ops.indexing import Gather
 from plait.ops.layout import Broadcast, move_axis, repeat_in_front, reshape
 from plait.ops.pointwise import add, add_all, conj, mul
+
+# With fewer entries, sorting them costs more than it saves.
+_FEWEST_SORTED = 1024
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,29 @@ class SparseProduct(Primitive):
         return (0,), (1,)
 
     def run(self, entries: Tensor, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        indices, shape = torch.stack([rows, columns]), (self.height, len(x))
-        matrix = torch.sparse_coo_tensor(indices, entries, shape, check_invariants=False)
-        product = matrix @ x.reshape(len(x), math.prod(x.shape[1:])).contiguous()
+        table = x.reshape(len(x), math.prod(x.shape[1:])).contiguous()
+        is_plain = x.is_cpu and x.dtype in (torch.float32, torch.float64) and table.numel()
+        if is_plain and len(rows) >= _FEWEST_SORTED and not dispatch_mode_count():
+            product = self._by_rows(entries, table, rows, columns)
+        else:
+            indices, shape = torch.stack([rows, columns]), (self.height, len(x))
+            product = (
+                torch.sparse_coo_tensor(indices, entries, shape, check_invariants=False) @ table
+            )
         return product.view(self.height, *x.shape[1:])
+
+    def _by_rows(self, entries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """Compute each row as a bag of embeddings, which is several times faster than COO's kernel.
+
+        Unlike CSR's kernel, that accepts duplicates and columns in any order.
+        """
+        if (rows[1:] < rows[:-1]).any():
+            rows, order = rows.sort(stable=True)
+            entries, columns = entries[order], columns[order]
+        if rows[0] < 0 or rows[-1] >= self.height:
+            raise IndexError("A sparse matrix has a row index that is out of bounds.")
+        starts = torch.searchsorted(rows.contiguous(), torch.arange(self.height, device="cpu"))
+        return F.embedding_bag(columns, table, starts, mode="sum", per_sample_weights=entries)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         entries, x, rows, columns = inputs

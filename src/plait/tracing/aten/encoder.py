@@ -25,7 +25,7 @@ def _takes_fast_path(encoder: Any, src: Tensor) -> bool:
         return False
     parts = first.self_attn.out_proj, first.norm1, first.norm2, first.linear1, first.linear2
     tensors = [src, first.self_attn.in_proj_weight, first.self_attn.in_proj_bias]
-    tensors += [x for part in parts for x in (part.weight, part.bias)]
+    tensors += [x for part in parts for x in (part.weight, part.bias) if x is not None]
     return (
         src.ndim == 3
         and not src.is_nested

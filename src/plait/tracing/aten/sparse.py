@@ -11,10 +11,10 @@ from plait.ir import located
 from plait.ir.errors import UntraceableOperationError
 from plait.ops.sparse import SparseProduct
 from plait.tracing.aten.signature import tensors_in
+from plait.tracing.aten.sparse_rules import require_multipliable
 from plait.tracing.aten.sparse_tracers import (
     SparseTracer,
     is_sparse,
-    require_multipliable,
     untraceable_error,
 )
 from plait.tracing.core.modes import Recording, untraced

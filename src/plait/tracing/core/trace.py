@@ -143,6 +143,7 @@ class TraceFindings:
     needs_tape: bool = False
     # Whether C++ ran operators with grad mode off, as the forward of a C++ Function does.
     has_cpp_no_grad_ops: bool = False
+    rule_state: Any = None  # what the rules of Functions have read. See `interop.rule_state`.
     has_hooks: bool = False  # whether autograd's tape may have backward hooks
     # The back end of the first compiled function that it called. That compiles the whole graph.
     backend: Choice = None

@@ -34,8 +34,8 @@ class Links(NamedTuple):
     copied: tuple[int, ...]  # the inputs that derivatives need, but the caller may change
     whole: Group
     groups: tuple[Group, ...]  # a partition of `whole`, or nothing if it needs none
-    # If each group's inputs include the next one's, as for an energy and its forces, the inputs that
-    # some group lacks. One node then does, unless one of these has a hook or a history.
+    # If the groups' sets of inputs are nested, as for an energy and its forces, the inputs that
+    # some group lacks. One node is then enough, unless one of these has a hook or a history.
     partial: tuple[int, ...] | None
     reused: tuple[int, ...]  # the results that are saved, for second derivatives
     aliased: tuple[int, ...] = ()  # the results that need one more node, of their own

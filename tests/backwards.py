@@ -6,6 +6,22 @@ from torch.autograd import Function
 import plait
 
 
+def with_backward(backward, forward=torch.clone):
+    """A Function of one tensor, whose `backward` gets the cotangent and that tensor."""
+
+    class Given(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return backward(cotangent, *ctx.saved_tensors)
+
+    return Given.apply
+
+
 def system(x):
     """A positive definite matrix that depends on `x`."""
     return torch.diag(2 + x.sin()) + 0.25 * torch.outer(x.cos(), x.cos()) / len(x)

@@ -20,6 +20,7 @@ from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import example_index
+from plait.tracing.interop.rule_state import check_rules
 from plait.tracing.mapping import map_examples
 
 _Tensor: Any = Tensor  # for its descriptors
@@ -28,8 +29,12 @@ _Tensor: Any = Tensor  # for its descriptors
 def _call_traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Call `func` with the function mode on again, since it runs the user's backward code."""
     trace.require_tape()
+    check_rules(trace)
     with Recording(trace):
-        return redispatch_function(func, (), args, kwargs)
+        result = redispatch_function(func, (), args, kwargs)
+    if not kwargs.get("retain_graph") and not kwargs.get("create_graph"):
+        trace.findings.rule_state = None  # what changes from here on, such as weights, comes after
+    return result
 
 
 def _as_list(tensors: Any) -> list[Any]:

@@ -1,22 +1,19 @@
 """Custom derivative rules, such as those of an `autograd.Function`, as ops in a graph."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from plait.ir import Flags, Graph, Type, Value, current_builder, inline, prune
+from plait.ir import Flags, Graph, Type, Value, current_builder, inline
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
-from plait.ops.constants import Iota, or_zeros, zeros
-from plait.ops.foreign import undefined_derivative
-from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front, reshape
-from plait.ops.markers import Detach, Marker, Overwrite
-from plait.transforms.analysis import dependents, pick, unpick
+from plait.ops.foreign import Foreign, undefined_derivative
+from plait.ops.layout import reduce_sum, repeat_in_front
+from plait.ops.markers import Detach, Marker
+from plait.transforms.analysis import pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.simplify import build_flat, drop_markers, simplify
 
@@ -41,6 +38,10 @@ class Rules:
     def map(self, inputs: Values, batched: Flags, size: int) -> Values | None:
         """Emit the batched outputs by the user's `vmap` rule, or return None if there is none."""
         return None
+
+    def is_linear(self) -> bool:
+        """Return whether `vjp` is known to be linear in the cotangents."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,9 @@ class _Batched(Rules):
     def name(self) -> str:  # type: ignore[override]
         return self.rules.name
 
+    def is_linear(self) -> bool:
+        return self.rules.is_linear()
+
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         def rule(*groups: Any) -> Tangents:
             found = self.rules.vjp(groups[0], groups[1], groups[2], wanted)
@@ -166,83 +170,19 @@ class Refuse(Marker, p.Elementwise):
         raise undefined_derivative(self.function, self.is_marked, current_builder().source)
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A traced `backward` or `jvp`, whose `graph` maps `(*primals, *seeds)` to derivatives.
-
-    The seeds are cotangents for a `backward`, and tangents for a `jvp`. `given` flags the seeds
-    that the graph takes, `wanted` the derivatives that it was traced for, and `found` those that it
-    returns.
-    """
-
-    graph: Graph
-    given: Flags
-    wanted: Flags
-    found: Flags
-    # The position of each primal in the node's `(*inputs, *outputs)`.
-    slots: tuple[int, ...] = ()
-    # The graph as it was traced, before any primals were built into it, and which of its primals
-    # were scalars equal to zero.
-    as_traced: tuple[Graph, Flags] | None = field(default=None, repr=False)
-
-    def __call__(self, values: Values, seeds: Tangents) -> Tangents:
-        primals = [values[i] for i in self.slots]
-        types = self.graph.input_types[len(primals) :]
-        filled = [or_zeros(*pair) for pair in zip(pick(seeds, self.given), types)]
-        results = inline(self.graph, [*primals, *filled])
-        if _divides_by(self.graph, (False,) * len(primals) + (True,) * len(filled)):
-            results = self._extended_to_zero(primals, filled, results)
-        return unpick(results, self.found)
-
-    def _extended_to_zero(self, primals: Values, seeds: Values, results: Values) -> list[Value]:
-        """Emit `results`, with zeros where all seeds are zero and the rule gave NaN for them.
-
-        Batching and control flow give zeros to a rule that autograd would not call. There the rule
-        is taken to be `rule(u + seeds) - rule(u)` for some `u`, which also has the derivatives of
-        a linear function.
-        """
-        device = seeds[0].type.device
-        has_nan = _any([p.ne(y, y) for y in results], device)
-        fails = p.bitwise_and(has_nan, p.bitwise_not(_any([p.ne(x, 0) for x in seeds], device)))
-
-        def choose(failed: Value, otherwise: Value) -> Value:
-            mask = broadcast_in_dim(p.to_device(fails, failed.type.device), failed.shape, ())
-            return p.where(mask, failed, otherwise)
-
-        pure = prune(self.graph, effects=False)
-        moved = [choose(x + irregular(x.type), x) for x in seeds]
-        at_u = inline(pure, [*primals, *map(Detach(), moved)])
-        return [
-            Overwrite(detached=True)(Detach()(choose(zeros(y.type), y)), choose(a - b, a))
-            for y, a, b in zip(results, inline(pure, [*primals, *moved]), at_u)
-        ]
-
-
-def irregular(type: Type) -> Value:
-    """Emit a fixed tensor whose elements lie between 0.5 and 1.5, and follow no pattern."""
-    index = Iota(type.size, type.device)()
-    noise = p.sin(p.cast(index * index, torch.float32)) * 0.5 + 1
-    return reshape(p.cast(noise, type.dtype), type.shape)
-
-
-def _any(masks: Values, device: torch.device) -> Value:
-    counts = [p.to_device(reduce_sum(p.cast(mask, torch.int64)), device) for mask in masks]
-    return p.gt(functools.reduce(p.add, counts), 0)
-
-
 @memoised
-def _divides_by(graph: Graph, seeds: Flags) -> bool:
-    """Return whether an output may come from dividing by a value that depends on the `seeds`."""
-    graph = prune(simplify(graph), effects=False)
-    varying = dependents(graph, seeds)
-    for op, inputs, _, _ in graph.nodes:
-        if varying.isdisjoint(inputs[1:] if op is p.div else inputs):
-            continue
-        if op in (p.div, p.rsqrt, p.tensor_power) or (isinstance(op, p.Power) and op.exponent < 0):
-            return True
-        if any(_divides_by(body, (True,) * len(body.inputs)) for body in op.subgraphs):
-            return True
-    return False
+def has_nonlinear_rules(graph: Graph) -> bool:
+    """Return whether a user's rule in `graph` may give other than zeros for zero cotangents.
+
+    A pass must then not add cotangents that autograd would not have, even if they are zero.
+    """
+    ops = [node.op for node in simplify(graph).nodes]
+    if any(
+        isinstance(op, Foreign) or (isinstance(op, Custom) and not op.rules.is_linear())
+        for op in ops
+    ):
+        return True
+    return any(has_nonlinear_rules(body) for op in ops for body in op.subgraphs)
 
 
 @memoised

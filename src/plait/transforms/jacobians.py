@@ -12,6 +12,7 @@ from plait.ops.pointwise import cast, eq
 from plait.ops.slicing import split
 from plait.transforms.analysis import pick
 from plait.transforms.batching import batch_graph
+from plait.transforms.custom import has_nonlinear_rules
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import Composite, build_flat, simplify
 
@@ -50,6 +51,7 @@ class Jacobian(Composite):
         outputs = inline(simplify(self.body), inputs)
         seeded = [i for i, flag in enumerate(self.of if self.reverse else self.wrt) if flag]
         is_joint = len(seeded) > _MAX_SEPARATE_PASSES and self.chunk is None
+        is_joint = is_joint and not (self.reverse and has_nonlinear_rules(self.body))
         groups = [seeded] if is_joint else [[leaf] for leaf in seeded]
         rows = [row for group in groups for row in self._batch_over_basis(group, inputs)]
         if not self.reverse:

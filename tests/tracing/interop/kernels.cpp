@@ -16,20 +16,22 @@ Tensor raw_cube(const Tensor& input) {
   return y;
 }
 
-template <bool raw>
-struct Cube : torch::autograd::Function<Cube<raw>> {
+template <bool raw, bool normalises = false>
+struct Cube : torch::autograd::Function<Cube<raw, normalises>> {
   static Tensor forward(AutogradContext* ctx, const Tensor& x) {
     ctx->save_for_backward({x});
     return raw ? raw_cube(x) : x.mul(x).mul(x);
   }
   static variable_list backward(AutogradContext* ctx, variable_list cotangents) {
     Tensor x = ctx->get_saved_variables()[0];
-    return {x.mul(x).mul(cotangents[0]).mul(6)};
+    Tensor scale = normalises ? cotangents[0].norm() : at::ones({}, x.options());
+    return {x.mul(x).mul(cotangents[0].div(scale)).mul(6).mul(scale)};
   }
 };
 
 Tensor cube(const Tensor& x) { return Cube<true>::apply(x); }
 Tensor aten_cube(const Tensor& x) { return Cube<false>::apply(x); }
+Tensor normalising_cube(const Tensor& x) { return Cube<false, true>::apply(x); }
 
 TORCH_LIBRARY(plait_kernels, m) { m.def("cube", cube); }
 
@@ -37,4 +39,5 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("raw_cube", raw_cube);
   m.def("cube", cube);
   m.def("aten_cube", aten_cube);
+  m.def("normalising_cube", normalising_cube);
 }

@@ -86,12 +86,12 @@ def by_backward(model, batch):
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def check_per_example_gradients(model, other, batch, **options):
+def check_per_example_gradients(model, other, batch, tol=1e-7, **options):
     weights = {name: w.detach() for name, w in other.named_parameters()}
     slopes = vmap(grad(lambda w, x: functional_call(model, w, x)), (None, 0), **options)
     want = by_backward(other, batch)
-    check(slopes(weights, batch), want)
-    check(plait.compile(slopes, "aten")(weights, batch), want)
+    check(slopes(weights, batch), want, tol)
+    check(plait.compile(slopes, "aten")(weights, batch), want, tol)
     assert all(w.grad is None for w in (*model.parameters(), *weights.values()))
 
 
@@ -177,3 +177,27 @@ def test_reformer():
     )
     models = [Loss(transformers.ReformerModelWithLMHead(config), lambda x: x) for _ in range(2)]
     check_per_example_gradients(*models, torch.randint(9, (2, 8)))
+
+
+def test_wav2vec2():
+    transformers = pytest.importorskip("transformers")
+    dropouts = "hidden", "activation", "attention", "final"
+    config = transformers.Wav2Vec2Config(
+        vocab_size=5,
+        hidden_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=4,
+        conv_dim=(4,),
+        conv_stride=(2,),
+        conv_kernel=(3,),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        mask_time_prob=0.0,
+        initializer_range=0.5,
+        **{f"{name}_dropout": 0.0 for name in dropouts},
+    )
+    labels = torch.tensor([1, 2])
+    models = [Loss(transformers.Wav2Vec2ForCTC(config), lambda x: labels).eval() for _ in range(2)]
+    # It draws a number for each layer, to drop it, even in eval mode. Its loss is in float32.
+    check_per_example_gradients(*models, torch.randn(2, 16), 1e-5, randomness="same")

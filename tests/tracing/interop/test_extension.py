@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from nestings import check_derivatives, check_outer_autograd
-from oracles import check, loop, weight_grads
+from oracles import check, derivative, loop, weight_grads
 from torch.utils import cpp_extension
 
 import plait
@@ -43,6 +43,7 @@ def routes(tmp_path_factory):
         "from_torchscript": torch.jit.script(scripted),
         "bound_directly": module.cube,
         "bound_and_traceable": module.aten_cube,
+        "normalising": module.normalising_cube,
     }
 
 
@@ -72,6 +73,13 @@ def test_training_on_forces(routes, route):
     got = plait.vmap(plait.grad(energy))(batch)
     check(got, want)
     check(weight_grads(got.square().sum(), net), weight_grads(want.square().sum(), net))
+
+
+def test_forward_mode_from_a_backward_that_is_not_linear_as_written(routes):
+    cube, batch = routes["normalising"], torch.randn(2, 3)
+    check(plait.vmap(plait.jacfwd(cube))(batch), torch.diag_embed(6 * batch**2))
+    want = loop(derivative(lambda x: cube(x).sin().sum(), 2), batch)
+    check(plait.vmap(plait.hessian(lambda x: cube(x).sin().sum()))(batch), want)
 
 
 def test_the_eager_fallback_warns_and_keeps_no_history(routes):

@@ -264,3 +264,20 @@ def test_cache_filled_by_a_function_that_raised_is_still_good():
     with pytest.raises(KeyError):
         vmap(grad(failing))(torch.ones(2))
     assert fs.off_diagonal(4).sum() == 12
+
+
+@pytest.mark.parametrize("transform", [vmap, jacrev])
+def test_kernel_with_a_generator_of_its_own_is_reported(transform):
+    generator = np.random.default_rng(0)
+
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.from_numpy(x.numpy(force=True) * generator.random(x.shape))
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent
+
+    with pytest.warns(UserWarning, match=r"(?s)Noisy gave other results.*test_kernels.py"):
+        transform(Noisy.apply)(torch.ones(2, 3))

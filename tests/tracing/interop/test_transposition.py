@@ -6,12 +6,13 @@ import backwards as bs
 import pytest
 import torch
 import torch.nn.functional as F
+from backwards import with_backward
 from nestings import check_derivatives
-from oracles import check, derivative, loop
+from oracles import check, derivative
 from torch.autograd import Function
 
 import plait
-from plait import grad, jacfwd, jacrev, vmap
+from plait import jacfwd, jacrev
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*right, but slow")
 
@@ -24,20 +25,6 @@ SOLVERS = [
     bs.by_python_float,
     bs.by_element,
 ]
-
-
-def with_backward(backward, forward=torch.clone):
-    class Given(Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return forward(x)
-
-        @staticmethod
-        def backward(ctx, cotangent):
-            return backward(cotangent, *ctx.saved_tensors)
-
-    return Given.apply
 
 
 @pytest.mark.parametrize("solve", SOLVERS)
@@ -158,43 +145,3 @@ def test_eager_fallback_does_not_trust_the_derivative_of_a_backward():
     """By Euler's theorem, this one's derivative at `u` maps `u` to the right result."""
     fn, x = with_backward(lambda g, x: (g / g.norm()).detach() * g.norm()), torch.randn(3)
     check(jacfwd(lambda x: fn(x.sin() * bool(x.data_ptr())))(x), x.cos().diag())
-
-
-def numpy_sine(x):
-    return torch.from_numpy(x.numpy(force=True)).sin()
-
-
-@pytest.mark.parametrize("forward", [torch.sin, numpy_sine])
-class TestZeroCotangentsThatAutogradWouldNotPass:
-    @pytest.fixture
-    def sine(self, forward):
-        return with_backward(lambda g, x: g / g.norm() * x.cos() * g.norm(), forward)
-
-    def test_many_outputs(self, sine):
-        x = torch.randn(3)
-        got = jacrev(lambda x: [sine(x * k) for k in range(6)])(x)
-        check(got, [k * (x * k).cos().diag() for k in range(6)])
-
-    def test_branch_that_ignores_the_result(self, sine):
-        def chosen(x):
-            return plait.cond(x[0] > 0, lambda x, y: x.exp(), torch.mul, (x, sine(x))).sum()
-
-        def plain(x):
-            return (x.exp() if x[0] > 0 else x * x.sin()).sum()
-
-        batch = torch.tensor([[1.0, 2.0], [-1.0, 0.5]])
-        check(vmap(grad(chosen))(batch), loop(derivative(plain), batch))
-        for outer in jacrev, jacfwd:
-            check(vmap(outer(grad(chosen)))(batch), loop(derivative(plain, 2), batch))
-
-    def test_padding_of_a_split_batch(self, sine):
-        def total(mapped, sine):
-            return mapped(lambda x: sine(x * weight) if x[0] > 0 else x)(batch).exp().sum()
-
-        batch, weight = torch.rand(10, 2), torch.randn(2, requires_grad=True)
-        batch[3] *= -1
-        got, want = total(vmap, sine), total(lambda f: lambda xs: loop(f, xs), torch.sin)
-        for _ in range(2):
-            got, want = (torch.autograd.grad(y, weight, create_graph=True)[0] for y in (got, want))
-            check(got, want)
-            got, want = got.sum(), want.sum()

@@ -32,10 +32,11 @@ from plait.tracing.interop.function_call import (
     position,
 )
 from plait.tracing.interop.rule_tracing import trace_closure, trace_standalone
+from plait.tracing.interop.rules import Rule
 from plait.tracing.rng.draws import RandomnessError
 from plait.transforms.analysis import pick, unpick
 from plait.transforms.batching import stacked
-from plait.transforms.custom import Rule, non_differentiable
+from plait.transforms.custom import non_differentiable
 
 _MAX_SITES = 512
 
@@ -49,6 +50,7 @@ class TracedRule:
     # For each operand, whether it is an "input", an "output" or a "residual", and its position.
     operands: list[tuple[str, int]]
     residuals: list[Tensor]
+    unsaved: list[Tensor]  # the tensors that it read by other ways than `ctx.saved_tensors`
 
     def placed(self, outputs: int, residuals: int, floats: int) -> Rule:
         """Return the rule, with slots that say where a `Custom` node has its operands.
@@ -88,8 +90,10 @@ def trace_rule(
         if has_graph
         else non_differentiable(closure.graph, call.callback.name, is_marked)
     )
-    rule = Rule(graph, given, wanted, tuple(found), as_traced=closure.with_zero_flags)
-    traced = TracedRule(rule, closure.floats, [], [])
+    rule = Rule(graph, given, wanted, tuple(found), closure.with_zero_flags)
+    assert call.ctx is not None
+    unsaved = [x for x in closure.operands if position(x, call.ctx.to_save) is None]
+    traced = TracedRule(rule, closure.floats, [], [], unsaved)
     for x in closure.operands:
         if position(x, call.dirty) is None and (i := position(x, call.originals)) is not None:
             traced.operands.append(("input", i))

@@ -16,7 +16,7 @@ from plait import _torch
 from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Callback, Foreign, history, tracked
-from plait.tracing.core.real_tensors import needs_real_tensors
+from plait.tracing.core.real_tensors import NeedsRealTensors, needs_real_tensors
 from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.eager_calls import recorded_functions
@@ -35,14 +35,16 @@ def should_run_eagerly(error: Exception) -> bool:
         if not is_library_file(file := step.tb_frame.f_code.co_filename):
             source = Source(file, step.tb_lineno)
         step = step.tb_next
-    _warn_of_real_run(source)
+    _warn_of_real_run(
+        source, str(error).partition("\n")[0] if type(error) is NeedsRealTensors else ""
+    )
     return True
 
 
-def _warn_of_real_run(source: Source | None) -> None:
+def _warn_of_real_run(source: Source | None, reason: str) -> None:
     problem = "This needs real tensors, so the whole function runs as eager code, in a loop."
     advice = "The answer is right, but slow. In an autograd.Function only that part would loop."
-    warn_once(problem, advice, source)
+    warn_once(f"{problem} {reason}".strip(), advice, source)
 
 
 class _RecordedCall(Callback):

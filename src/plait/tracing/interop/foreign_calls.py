@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Type, build_graph, located, user_source
+from plait.ir import Type, build_graph, located, user_source, warn_once
 from plait.ir.errors import ConcretizationError, stems_from
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.core import subclasses
@@ -22,6 +22,8 @@ from plait.tracing.core.tracer import EscapedTracerError
 from plait.tracing.core.trees import Skeleton, key_of, take_call_tensors
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.execute.program import Program
+
+_MAX_TRIALS = 64
 
 
 def _argument_key(leaf: Any) -> Hashable:
@@ -76,7 +78,42 @@ class Invocation(Callback):
                 advice = "Draw them outside it, and pass them in."
                 raise RuntimeError(located(problem, advice, self.source))
         tensors, _ = take_call_tensors(result)
+        if _trials and (trial := _trials.pop(self, None)):
+            _compare_with_trial(self, trial, inputs, tensors)
         return [*map(subclasses.plain, tensors + [copies[i] for i in self.written])]
+
+
+# The checksums of the inputs and the results of recent trial calls that have not been repeated.
+_trials: dict[Invocation, tuple[Tensor, Tensor]] = {}
+
+
+def _checksum(tensors: Sequence[Tensor]) -> Tensor:
+    """Return a number for each tensor, which depends on its elements and on their order."""
+    flat = [subclasses.plain(x).detach().to_dense().flatten().abs().float() for x in tensors]
+    sums = [x @ torch.linspace(1, 2, len(x), dtype=x.dtype, device=x.device) for x in flat]
+    return torch.tensor([float(x) for x in sums])
+
+
+def _compare_with_trial(
+    callback: Invocation,
+    trial: tuple[Tensor, Tensor],
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+) -> None:
+    """Warn if a call on the inputs of the trial call has given other results."""
+    with untraced():
+        pairs = zip(trial, (_checksum(inputs), _checksum(results)))
+        same_inputs, same_results = (
+            a.shape == b.shape and torch.allclose(a, b, tolerance, 0, equal_nan=True)
+            for (a, b), tolerance in zip(pairs, (0, 1e-4))
+        )
+    if same_inputs and not same_results:
+        problem = (
+            f"{callback.name} gave other results when plait called it again on the same inputs, so "
+            "its values and derivatives may differ from a loop's."
+        )
+        advice = "Keep its state or its random numbers outside it, and pass them in."
+        warn_once(problem, advice, callback.source)
 
 
 def _generator_states() -> tuple[Any, ...]:
@@ -154,6 +191,11 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
     callback = Invocation(
         callback.function, callback.name, callback.arguments, callback.has_jvp, written, is_random
     )
+    if are_real and not is_random and not any(x.is_meta for x in samples):
+        if len(_trials) >= _MAX_TRIALS:
+            _trials.clear()
+        with untraced():
+            _trials[callback] = _checksum(samples), _checksum(found)
     graph = build_graph(Foreign(callback, types).emit, map(Type.of, operands))
     outputs = list(Program(graph, (), None)(*[x.clone() if written else x for x in operands]))
     for i, new in zip(written, outputs[len(found) :]):

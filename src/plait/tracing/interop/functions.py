@@ -29,9 +29,11 @@ from plait.tracing.interop.call_sites import CallSite, TracedRule, site_of, trac
 from plait.tracing.interop.eager_calls import apply_eagerly, eager_calls, with_current_state
 from plait.tracing.interop.function_call import FunctionCall, backward_of, implements, position
 from plait.tracing.interop.reducing_vmap import apply_reducing_vmap
+from plait.tracing.interop.rule_state import Reads
 from plait.tracing.interop.rule_tracing import expected_order
+from plait.tracing.interop.rules import Rule
 from plait.tracing.interop.transposition import emit_jvp
-from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
+from plait.transforms.custom import Custom, Rules, Tangents, Values
 
 
 @functools.cache
@@ -91,7 +93,7 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     if not call.outputs or (needs_no_rule and not implements(function, "vmap")):
         return call.result.fill(call.outputs)
 
-    backward = jvp = None
+    backward = jvp = reads = None
     is_tracked = torch.is_grad_enabled() and (any(tracked) or is_in_rule)
     if call.ctx and any(call.differentiable_outputs) and expected_order(trace, is_tracked) > 0:
         if is_forward and call.callback.has_jvp:
@@ -99,11 +101,14 @@ def apply_function(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
                 trace, call, True, call.differentiable_inputs, call.differentiable_outputs
             )
         if (is_tracked or is_forward) and any(wanted) and backward_of(function):
+            reads = Reads(trace, function, backward_of(function), call.ctx)
             backward = _try_rule(trace, call, False, call.differentiable_outputs, wanted)
     outputs = _attach_rules(trace, call, backward, jvp)
     for i, y in enumerate(call.outputs):
         if position(y, call.dirty) is not None:
             outputs[i] = y.copy_(outputs[i])
+    if reads and backward:
+        reads.record(backward.rule, backward.unsaved, outputs)
     return call.result.fill(outputs)
 
 
@@ -207,6 +212,9 @@ class _FunctionRules(Rules):
     backward: Rule | None
     forward: Rule | None
     site: CallSite | None
+
+    def is_linear(self) -> bool:
+        return self.backward is not None and self.backward.is_linear()
 
     def _own(self, items: Sequence[Any]) -> Any:
         """Given an item for each input of the node, return those for the Function's inputs."""

@@ -18,15 +18,17 @@ from plait.ir import Flags, Type, Value, current_builder, located
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.backward_hooks import TAPE
+from plait.tracing.interop.rule_state import finish_rules
 from plait.tracing.interop.rule_tracing import (
     Closure,
     expected_order,
     has_cpp_functions,
     trace_closure,
 )
+from plait.tracing.interop.rules import Rule
 from plait.tracing.interop.transposition import emit_jvp
 from plait.transforms.analysis import influences, pick, unpick
-from plait.transforms.custom import Custom, Rule, Rules, Tangents, Values
+from plait.transforms.custom import Custom, Rules, Tangents, Values
 from plait.transforms.simplify import simplify
 
 
@@ -37,6 +39,7 @@ def read_results(
 
     `since` is the number of the first autograd node that the trace made.
     """
+    finish_rules(trace, results)
     values = [trace.view_of(y).read() for y in results]
     has_cpp = has_cpp_functions(trace, results, since)
     if not trace.findings.has_hooks and not has_cpp:
@@ -135,7 +138,7 @@ class _Tape:
                 inputs.append(value)
             seeded += (False,) * (len(tensors) - len(seeded))
             traced = closure.with_zero_flags
-            rules.append(Rule(closure.graph, seeded, self.wanted, found, tuple(slots), traced))
+            rules.append(Rule(closure.graph, seeded, self.wanted, found, traced, tuple(slots)))
         marker = Custom(_TapeRules(tuple(rules), len(self.sources), has_cpp), len(tensors))
         return list(trace.emit(marker, tuple(inputs))[: len(results)])
 
@@ -184,6 +187,9 @@ class _TapeRules(Rules):
     inputs: int
     has_cpp: bool
     name = TAPE
+
+    def is_linear(self) -> bool:
+        return all(rule.is_linear() for rule in self.passes)
 
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         given = [c is not None for c in cotangents]

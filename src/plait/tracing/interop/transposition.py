@@ -31,10 +31,11 @@ from plait.ops.foreign import perturbation_for, warn_of_rows
 from plait.ops.layout import broadcast_in_dim, reduce_sum, reshape
 from plait.ops.markers import Detach, Marker, Overwrite
 from plait.ops.slicing import concat, select, split
-from plait.tracing.interop.linearity import Terms, output_terms, union
+from plait.tracing.interop.linearity import Terms, union
+from plait.tracing.interop.rules import Rule, irregular
 from plait.transforms.analysis import dependents, pick, unpick
 from plait.transforms.batching import batch_graph
-from plait.transforms.custom import Custom, Rule, Tangents, Values, irregular
+from plait.transforms.custom import Custom, Tangents, Values
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.jacobians import unit_vector
 from plait.transforms.simplify import build_flat, simplify
@@ -53,7 +54,7 @@ def emit_jvp(name: str, rule: Rule, values: Values, tangents: Tangents) -> Tange
         return [None] * len(rule.given)
     of, source = list(map(bool, tangents)), current_builder().source
     graph = simplify(prune(rule.graph, pick(rule.graph.outputs, of), effects=False))
-    terms = union(pick(_terms_of(rule), of))
+    terms = union(pick(rule.terms(), of))
     if terms & Terms.NONLINEAR:
         warn_of_rows(name, source)
         return unpick(_by_basis(graph, primals, list(filter(None, tangents))), rule.given)
@@ -64,14 +65,6 @@ def emit_jvp(name: str, rule: Rule, values: Values, tangents: Tangents) -> Tange
         )
         warn_once(problem, "Use reverse mode, or give it a jvp method.", source)
     return unpick(_by_vjp(graph, primals, list(filter(None, tangents))), rule.given)
-
-
-def _terms_of(rule: Rule) -> Sequence[Terms]:
-    """Return the terms of each result of the rule, as a function of its cotangents."""
-    assert rule.as_traced is not None
-    graph, are_zero = rule.as_traced
-    primals = [Terms.NONE if flag else Terms.CONSTANT for flag in are_zero]
-    return output_terms(graph, (*primals, *[Terms.LINEAR] * sum(rule.given)), is_body=False)
 
 
 def _by_vjp(graph: Graph, primals: Values, tangents: Values) -> list[Value]:

@@ -1,0 +1,68 @@
+"""A `backward` counts only where autograd would call it, though plait may give it zeros."""
+
+import backwards as bs
+import pytest
+import torch
+from backwards import with_backward
+from oracles import check, derivative, loop
+
+import plait
+from plait import grad, jacfwd, jacrev, vmap
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*right, but slow")
+
+decayed = with_backward(lambda g, x: g + 0.1 * x)
+
+
+def numpy_sine(x):
+    return torch.from_numpy(x.numpy(force=True)).sin()
+
+
+@pytest.fixture(params=[torch.sin, numpy_sine])
+def sine(request):
+    return with_backward(lambda g, x: g / g.norm() * x.cos() * g.norm(), request.param)
+
+
+def test_jacobian_with_many_outputs():
+    def fn(x):
+        return (decayed(x), *(x * k for k in range(5)))
+
+    x = torch.randn(3)
+    check(jacrev(fn)(x), derivative(fn)(x))
+
+
+def test_split_batch():
+    def fn(x):
+        return decayed(x * weight) if x[0] > 0 else x
+
+    batch, weight = torch.rand(10, 2), torch.randn(2, requires_grad=True)
+    batch[3] *= -1
+    check(*[torch.autograd.grad(y.sum(), weight) for y in (vmap(fn)(batch), loop(fn, batch))])
+
+
+def test_branch_that_ignores_the_result(sine):
+    def chosen(x):
+        return plait.cond(x[0] > 0, lambda x, y: x.exp(), torch.mul, (x, sine(x))).sum()
+
+    def plain(x):
+        return (x.exp() if x[0] > 0 else x * x.sin()).sum()
+
+    batch = torch.tensor([[1.0, 2.0], [-1.0, 0.5]])
+    want = loop(derivative(plain), batch)
+    check(vmap(grad(chosen))(batch), want)
+    check(grad(lambda xs: vmap(chosen)(xs).sum())(batch), want)
+    for outer in jacrev, jacfwd:
+        check(vmap(outer(grad(chosen)))(batch), loop(derivative(plain, 2), batch))
+
+
+def test_constant_term_beside_a_branch_is_reported():
+    with pytest.warns(UserWarning, match="(?s)Given may add a term.*test_rules.py"):
+        grad(lambda x: plait.cond(x > 0, torch.neg, torch.exp, (decayed(x),)))(torch.ones(()))
+
+
+@pytest.mark.parametrize("solve", [bs.while_loop, bs.by_norm])
+def test_hessian_at_a_minimum_where_the_cotangent_is_zero(solve):
+    x = torch.randn(3)
+    target, slopes = bs.solved(x), derivative(bs.solved)(x)
+    got = plait.hessian(lambda x: (bs.implicit(solve)(x) - target).square().sum() / 2)(x)
+    check(got, slopes.T @ slopes)

@@ -390,41 +390,47 @@ def repeated(x, case):
     return lambda y: y[first].repeat([n if d in dims else 1 for d, n in enumerate(y.shape)])
 
 
-def require_well_conditioned(case, operands):
-    """Skip the check if an error in the operands' last digits changes PyTorch's own result."""
-    want = reference(case, *operands)
-    for sign in 1, -1:
-        nudged = [
-            x * (1 + sign * case.tolerance * 1e-4 * case.like([x])[0].real)
-            if is_differentiable(x)
-            else x
-            for x in operands
-        ]
-        reference(case.agree, reference(case, *nudged), want)
-
-
-def check_made_operands(case, make, wrap=lambda fn: fn):
-    """Check the operator on operands that the function makes: first all, and then a subset.
+class MadeCase(Case):
+    """A case whose function first replaces operand `i` by `makers[i](operand)`.
 
     plait sees how such an operand is made, so it folds it or keeps it as a broadcast.
     """
+
+    def __init__(self, case, makers):
+        vars(self).update(vars(case), plain=case, makers=makers)
+        self.results = reference(self, *self.operands)
+        if self.entry.name.startswith(FACTORISING):
+            for example in range(EXAMPLES):
+                self.require_well_conditioned(
+                    [varied(x, example) for x in self.made(self.operands)]
+                )
+
+    def made(self, operands):
+        return [self.makers[i](x) if i in self.makers else x for i, x in enumerate(operands)]
+
+    def __call__(self, *operands):
+        return self.plain(*self.made(operands))
+
+    def require_well_conditioned(self, operands):
+        """Skip the check if PyTorch reports a failure, or its result hangs on the last digits."""
+        want = reference(self.plain, *operands)
+        if self.entry.name.endswith("_ex") and want[-1].any():
+            raise NotApplicable
+        for size in self.tolerance * 1e-3, self.tolerance * -1e-3:
+            nudged = [
+                x * (1 + size * self.like([x])[0].real) if is_differentiable(x) else x
+                for x in operands
+            ]
+            reference(self.agree, reference(self.plain, *nudged), want)
+
+
+def check_made_operands(check, make, case):
+    """Run `check` on operands that the function makes: first all of them, and then half."""
     usable = [i for i, x in enumerate(case.operands) if x.numel()]
-    subsets = [usable, case.random.sample(usable, len(usable) // 2)]
     is_checked = False
-    for subset in filter(None, subsets):
-        makers = {i: make(case.operands[i], case) for i in subset}
-
-        def made(*xs, makers=makers):
-            return [makers[i](x) if i in makers else x for i, x in enumerate(xs)]
-
-        def fn(*xs, made=made):
-            return case(*made(*xs))
-
+    for subset in filter(None, [usable, case.random.sample(usable, len(usable) // 2)]):
         with contextlib.suppress(NotApplicable):
-            examples, want, args, dims = case.batch(fn)
-            for example in examples if case.entry.name.startswith(FACTORISING) else ():
-                require_well_conditioned(case, made(*example))
-            case.agree(seeded(wrap(case.mapped(fn, dims)), *args), want)
+            check(MadeCase(case, {i: make(case.operands[i], case) for i in subset}))
             is_checked = True
     if not is_checked:
         raise NotApplicable
@@ -484,10 +490,11 @@ CHECKS: dict[str, Callable[[Case], None]] = {
     "compile(vmap)": check_compiled_vmap,
     "vjp(vmap)": check_vjp_of_vmap,
     "vmap(autograd.grad)": check_mapped_autograd,
-    "vmap:filled": lambda case: check_made_operands(case, filled),
-    "vmap:repeated": lambda case: check_made_operands(case, repeated),
-    "compile(vmap):filled": lambda case: check_made_operands(case, filled, plait.compile),
-    "compile(vmap):repeated": lambda case: check_made_operands(case, repeated, plait.compile),
+}
+CHECKS |= {
+    f"{key}:{make.__name__}": functools.partial(check_made_operands, CHECKS[key], make)
+    for make in (filled, repeated)
+    for key in ("vmap", "vjp", "compile(vmap)")
 }
 # Checks of a `Sample` on which PyTorch raises.
 ERROR_CHECKS: dict[str, Callable[[Sample], None]] = {

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.ir import located
 from plait.ops.checks import Require
 from plait.tracing.aten.signature import in_schema_order, tensors_in
 from plait.tracing.core.modes import Recording, handles, overrides
@@ -31,10 +30,10 @@ def _assert(trace: Trace, op: Any, args: Any, kwargs: Any) -> None:
 
 @overrides(F.one_hot, torch.ops.aten.one_hot, torch.ops.aten.one_hot.default)
 def _one_hot(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Check the classes, which PyTorch does only for tensors whose memory it can read."""
-    result = func(*args, **kwargs)
-    classes = tensors_in([*args, *kwargs.values()])[0]
-    count = result.shape[-1]
-    _require(trace, classes >= 0, located("Class values must be non-negative."))
-    _require(trace, classes < count, located("Class values must be smaller than num_classes."))
+    """Check the classes, which PyTorch does only for a real tensor, by reading its values."""
+    count = kwargs.pop("num_classes", args[1] if len(args) > 1 else -1)
+    classes = tensors_in([*args, *kwargs.values()])[0].clone()  # the copy is a tracer
+    result = func(classes, count)
+    _require(trace, classes >= 0, "Class values must be non-negative.")
+    _require(trace, classes < result.shape[-1], "Class values must be smaller than num_classes.")
     return result

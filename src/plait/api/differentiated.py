@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait.ir import Flags, located
 from plait.tracing.capture import Traced, capture
-from plait.tracing.core import subclasses, trees
+from plait.tracing.core import rows, subclasses, trees
 from plait.tracing.core.inference_mode import outside_inference_mode
 from plait.tracing.core.tracer import require_static_shape
 
@@ -158,11 +158,15 @@ class Differentiated:
         """Return the first of `tensors` in the output's structure, and with its classes."""
         return self.output.fill(with_classes(tensors, self.output_classes(results)))
 
-    def like_inputs(self, gradients: Iterable[Tensor]) -> Any:
-        """Return the first of `gradients` in the inputs' structure, with autograd's classes."""
-        return trees.unflatten(
-            self.input_structure, map(subclasses.like_gradient, self.inputs, gradients)
-        )
+    def like_inputs(self, gradients: Iterable[Tensor], leading: Sequence[int] = ()) -> Any:
+        """Return the first of `gradients` in the inputs' structure, with autograd's classes.
+
+        They have the `leading` axes in front of their inputs' own.
+        """
+        structure = self.input_structure
+        if leading and structure is not None:
+            structure = rows.with_leading_axes(trees.unflatten(structure, self.inputs), leading)
+        return trees.unflatten(structure, map(subclasses.like_gradient, self.inputs, gradients))
 
     def with_aux(self, result: Any, aux_tensors: Sequence[Tensor]) -> Any:
         return (result, self.aux.fill(aux_tensors)) if self.has_aux else result

@@ -117,7 +117,7 @@ def _jacobian(
         graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse, chunk_size)
         aux, blocks = call.traced.run(graph, skip=call.output.count)
         remaining = iter(blocks)
-        rows = [call.like_inputs(remaining) for _ in call.output_types]
+        rows = [call.like_inputs(remaining, y.shape) for y in call.output_types]
         return call.with_aux(call.output.fill(rows), aux)
 
     return transformed(func, apply)

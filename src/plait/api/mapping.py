@@ -14,7 +14,7 @@ from plait.tracing.core import rows, trees
 from plait.tracing.core.trace import Sharding
 from plait.tracing.core.tracer import require_static_shape
 from plait.tracing.interop.eager_fallback import run_in_loop
-from plait.tracing.mapping import differing_results_error, map_examples
+from plait.tracing.mapping import DifferingResults, map_examples
 
 Randomness = Literal["error", "different", "same"]
 
@@ -132,9 +132,16 @@ def make_vmap(
             if inputs.irregular is not None:
                 outputs = _in_loop(func, inputs, kwargs, randomness)
                 return _stacked(func, out_dims, outputs, reduce)
-            tensors, results = map_examples(
-                one_example, inputs.batches, randomness, chunk_for(size), sharding
-            )
+            try:
+                tensors, results = map_examples(
+                    one_example, inputs.batches, randomness, chunk_for(size), sharding
+                )
+            except DifferingResults as error:
+                # Tensors of different classes, or with different attributes, can be stacked.
+                if reduce or not (examples := vars(error).pop("examples", None)):
+                    raise
+                outputs = [own.fill(ys, size, [None] * len(own.dims)) for ys, own in examples]
+                return _stacked(func, out_dims, outputs, None)
         if not reduce:
             return results.fill(tensors, size, results.dims)
         tensors = [
@@ -197,6 +204,7 @@ class _VmapArguments:
     def take(self, position: int, arg: Any, prefix: Any) -> None:
         """Add the batched tensors of one argument, whose part of `in_dims` is `prefix`."""
         leaves, structure = trees.flatten_to_arrays(arg, prefix)
+        leaves = list(map(rows.as_container, leaves))
         dims = trees.broadcast_prefix(prefix, structure)
         if dims is None:
             raise self.mismatch()
@@ -321,10 +329,10 @@ def _stacked(func: Any, out_dims: Any, outputs: list[Any], reduce: str | None) -
             return stack if not reduce else stack.sum(0) if reduce == "sum" else stack.mean(0)
         is_same = torch.equal if isinstance(column[0], Tensor) else trees.are_equal
         if not all(y is column[0] or is_same(y, column[0]) for y in column):
-            raise differing_results_error()
+            raise DifferingResults
         return column[0]
 
     leaves, structures, dims = zip(*[_with_out_dims(func, out_dims, y) for y in outputs])
     if any(structure != structures[0] for structure in structures):
-        raise differing_results_error()
+        raise DifferingResults
     return trees.unflatten(structures[0], map(combined, dims[0], *leaves))

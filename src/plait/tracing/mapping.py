@@ -54,6 +54,7 @@ def map_examples(
     todo: Tensor | None = None  # the examples that are left; None at first, for all
     groups: list[tuple[Tensor, Sequence[Tensor]]] = []
     accesses: list[_Accesses] = []
+    statics: list[R] = []
     outcomes: dict[Any, list[Any]] = {}
     while todo is None or len(todo):
         count = size if todo is None else len(todo)
@@ -78,13 +79,15 @@ def map_examples(
         if rows is not batches:
             for position in filter(lambda i: i < len(rows), traced.written):
                 batches[position][todo] = rows[position]
-        if not groups:
-            results = traced.static
-        else:
-            _check_alike(results, groups[0][1], traced.static, tensors)
+        statics.append(traced.static)
+        if groups:
+            _check_alike(statics[0], groups[0][1], traced.static, tensors)
         todo = _requeue_stale(rest, groups, accesses, traced, done)
         groups.append((done, tensors))
         accesses.append(_Accesses.of(traced))
+    if sharding and sharding.reduce and not all(map(statics[0].agrees_with, statics)):
+        raise DifferingResults
+    results = _agreed(statics, groups)
     if sharding and sharding.reduce:
         return _concatenated(groups, results.unbatched), results
     return _in_original_order(groups, results.unbatched), results
@@ -141,15 +144,15 @@ def _requeue_stale(
 
 def _map_eagerly(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple[list[Tensor], Any]:
     """Run `body` eagerly on each row, and stack the results as `map_examples` does."""
-    groups = []
+    groups, statics = [], []
     for i, (tensors, results) in enumerate(run_in_loop(body, batches, randomness)):
         rows = [
             y if is_unbatched else as_row(y) for y, is_unbatched in zip(tensors, results.unbatched)
         ]
         groups.append((torch.tensor([i]), rows))
-        if i == 0:
-            first = results
-        _check_alike(first, groups[0][1], results, rows)
+        statics.append(results)
+        _check_alike(statics[0], groups[0][1], results, rows)
+    first = _agreed(statics, groups)
     return _in_original_order(groups, first.unbatched), first
 
 
@@ -216,16 +219,38 @@ def _warn_of_shared_write(source: Source | None) -> None:
     warn_once(problem, advice, source)
 
 
-def differing_results_error() -> ValueError:
-    """Return the error for results that differ between examples in more than their tensors."""
-    problem = "vmap: the function must only return Tensors, or what is the same for all examples."
-    return ValueError(located(problem, "Return the part that differs as a tensor."))
+class DifferingResults(ValueError):
+    """The examples' results differ in more than the values of their tensors.
+
+    `examples` has each example's tensors and static result, in order, for a caller that can still
+    stack them.
+    """
+
+    def __init__(self, examples: Sequence[tuple[list[Tensor], Any]] = ()) -> None:
+        problem = "the function must only return Tensors, or what is the same for all examples."
+        advice = "Return the part that differs as a tensor."
+        super().__init__(located(f"vmap: {problem}", advice))
+        self.examples = examples
+
+
+def _agreed(statics: list[R], groups: list[tuple[Tensor, Any]]) -> R:
+    """Return the static result that all groups have, or raise `DifferingResults`."""
+    if all(statics[0].agrees_with(other) for other in statics[1:]):
+        return statics[0]
+    examples = {}
+    for static, (done, tensors) in zip(statics, groups):
+        with untraced():
+            positions = done.tolist()
+        for row, position in enumerate(positions):
+            own = [y if flag else y[row] for y, flag in zip(tensors, static.unbatched)]
+            examples[position] = own, static
+    raise DifferingResults([examples[position] for position in sorted(examples)])
 
 
 def _check_alike(first: R, firsts: Sequence[Tensor], other: R, others: Sequence[Tensor]) -> None:
     """Raise unless the results of two groups of examples can be stacked."""
     if not first.agrees_with(other):
-        raise differing_results_error()
+        return  # `_agreed` deals with that
     for a, b, is_unbatched in zip(firsts, others, first.unbatched):
         if not is_unbatched and a.shape[1:] != b.shape[1:]:
             raise RuntimeError(

@@ -95,3 +95,22 @@ def test_an_empty_batch_keeps_its_class():
     got = plait.vmap(lambda x: x.exp().as_subclass(Turns))(Scaled(torch.ones(0, 3), 2.0))
     assert (type(got), got.shape) == (Turns, (0, 3))
     assert plait.vmap(normalised)(table(0, 2)).shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: Turns(x) if x[0] > 0 else 2 * x,
+        lambda x: Labelled(x, x[0].item()),
+    ],
+)
+def test_examples_may_return_different_classes_and_attributes(fn):
+    xs = torch.tensor([[1.0, 2.0], [-1.0, 3.0], [1.0, 4.0]])
+    with pytest.warns(UserWarning, match="Python reads a value"):
+        check_alike(plait.vmap(lambda x: fn(x))(xs), index_loop(fn, xs))
+
+
+@pytest.mark.parametrize("transform", [plait.jacrev, plait.jacfwd])
+def test_a_jacobian_by_a_table_has_the_outputs_axes_in_front(transform):
+    got = transform(lambda rows: 2 * rows.columns["weight"])(table(3))
+    check_alike(got, Table((3, 3), point=torch.zeros(3, 3, 2), weight=2 * torch.eye(3)))

@@ -185,6 +185,21 @@ def test_copying_the_dict_of_a_plain_tracer_copies_no_values():
     check(plait.vmap(fn)(xs), xs.sin())
 
 
+def test_tracing_calls_no_python_operator_of_a_subclass():
+    class Affine(Tensor):
+        def __mul__(self, other):
+            return super().__mul__(other) + 1
+
+        def __getitem__(self, index):
+            return super().__getitem__(index).add(1)
+
+    def fn(x):
+        return Affine(x)[x.argmax()] + nn.functional.dropout(Affine(x), 1e-30)
+
+    xs = torch.randn(2, 3)
+    check_alike(plait.vmap(fn, randomness="same")(xs), index_loop(fn, xs))
+
+
 def test_a_tensor_that_escapes_keeps_its_class():
     def fn(x):
         made.extend([Scaled(torch.ones(3), 2.0), nn.Linear(3, 1).requires_grad_(False)])

@@ -3,8 +3,10 @@
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree
 
 import plait
 from plait.tracing.core import trees
@@ -75,3 +77,20 @@ def test_keys_are_equal_only_for_leaves_that_trace_alike():
     assert list(map(trees.key_of, ours)) == list(map(trees.key_of, theirs))
     assert len(set(map(trees.key_of, ours))) == len(ours)
     assert trees.key_of(box) != trees.key_of(Box(1))
+
+
+def test_a_context_may_hold_arrays():
+    class Grid:
+        def __init__(self, values, spacing):
+            self.values, self.spacing = values, spacing
+
+    _pytree.register_pytree_node(
+        Grid,
+        lambda grid: ([grid.values], {"spacing": grid.spacing}),
+        lambda values, context: Grid(*values, **context),
+    )
+    runs = []
+    area = plait.compile(lambda g: runs.append(0) or g.values * g.spacing.prod(), "aten")
+    for spacing in [1.0, 2.0], [1.0, 2.0], [1.0, 2.0], [1.0, 3.0]:
+        assert area(Grid(torch.ones(()), np.array(spacing))) == spacing[1]
+    assert len(runs) == 2

@@ -358,4 +358,4 @@ def assign_data(trace: Trace, target: Tensor, new: Tensor) -> None:
         problem = "Inside a transform, assigning to .data cannot change the shape or the dtype."
         raise UntraceableError(located(problem, "Bind the name to the new tensor instead."))
     with _torch.without_torch_function():
-        target.detach().copy_(new.detach())
+        Tensor.detach(target).copy_(Tensor.detach(new))

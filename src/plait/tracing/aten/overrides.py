@@ -29,7 +29,9 @@ _Tensor: Any = Tensor  # for its descriptors
 
 @overrides(_Tensor.data.__get__)
 def _get_data(trace: Trace, func: Any, x: Tensor) -> Tensor:
-    return Tracer.of(trace.view_of(x.detach()))  # a new tracer, with its own version counter
+    if subclasses.is_wrapper(x):
+        return func(x)
+    return Tracer.of(trace.view_of(Tensor.detach(x)))  # a new tracer, with its own version counter
 
 
 @overrides(_Tensor.data.__set__)
@@ -98,7 +100,7 @@ def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tens
     kind, attributes = subclasses.class_of(x) or (Tensor, {})
     kind = Parameter if kind is Tensor and isinstance(x, Parameter) else kind
     with Recording(trace):
-        made = memo[id(x)] = x.detach().clone().requires_grad_(x.requires_grad)
+        made = memo[id(x)] = Tensor.detach(x).clone().requires_grad_(x.requires_grad)
         if x.is_leaf and x.grad is not None:
             made.grad = x.grad.detach().clone()
         change_class(made, kind)
@@ -171,7 +173,8 @@ def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tupl
 
     Returns that view, and the scalar tensors as index tensors of length 1.
     """
-    view = x[tuple(slice(None) if _is_scalar_index(item) else item for item in items)]
+    basic = tuple(slice(None) if _is_scalar_index(item) else item for item in items)
+    view = Tensor.__getitem__(x, basic)  # past any `__getitem__` of a subclass, which has run
     kept = [item for item in items if type(item) is not int]
     ellipsis = next((i for i, item in enumerate(kept) if item is ...), len(kept))
     axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_scalar_index(k)]
@@ -181,7 +184,7 @@ def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tupl
 
 @overrides(Tensor.__getitem__)
 def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
-    if not _has_scalar_indices(index):
+    if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index))
     items = index if isinstance(index, tuple) else (index,)
     view, positions = _indexed_axes_first(x, items)
@@ -194,7 +197,7 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
 
 @overrides(Tensor.__setitem__)
 def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
-    if not _has_scalar_indices(index):
+    if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index), new)
     items = index if isinstance(index, tuple) else (index,)
     view, positions = _indexed_axes_first(x, items)

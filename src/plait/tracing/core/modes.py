@@ -30,6 +30,7 @@ _choosers: list[Callable[[Any], Handler | None]] = []
 _patches: list[Callable[[], None]] = []
 _patching = new_lock()
 _TRACERS = frozenset({Tracer})
+_USUAL_OPERANDS = frozenset({Tracer, *subclasses.PLAIN_CLASSES, int, float, bool, type(None)})
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
@@ -100,7 +101,13 @@ class _OperatorMode(_torch.DispatchMode):
         if not _TRACERS.issuperset(types) and any(map(subclasses.is_wrapper_class, types)):
             _prepare_for_wrappers(trace, args, kwargs)
             return NotImplemented  # PyTorch asks the wrapper next, and we see what that calls
-        return (_handlers.get(op) or handler_for(op))(trace, op, args, kwargs or {})
+        handler = _handlers.get(op) or handler_for(op)
+        if _USUAL_OPERANDS.issuperset(map(type, args)):
+            return handler(trace, op, args, kwargs or {})
+        with subclasses.without_subclass_functions():
+            if not (_torch.schema_of(op).is_mutable or op is torch.ops.aten.detach.default):
+                args = _without_classes(trace, args)
+            return handler(trace, op, args, kwargs or {})
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -114,6 +121,19 @@ class _FunctionMode(TorchFunctionMode):
         if override is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         return override(tracing.trace, func, *args, **(kwargs or {}))
+
+
+def _without_classes(trace: Trace, operand: Any) -> Any:
+    """Replace each subclass's tensor with a plain tracer, since a handler may compute `x * y`."""
+    if type(operand) in (tuple, list):
+        return type(operand)([_without_classes(trace, x) for x in operand])
+    if not isinstance(operand, Tensor) or subclasses.is_plain_class(type(operand)):
+        return operand
+    with _torch.without_torch_function():
+        if operand.layout != torch.strided:
+            return operand
+        with torch.inference_mode(operand.is_inference()):
+            return Tracer.of(trace.view_of(operand)).requires_grad_(operand.requires_grad)
 
 
 def _has_overrides(types: Any) -> bool:

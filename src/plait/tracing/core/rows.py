@@ -27,6 +27,23 @@ class IrregularRows(Exception):
     """The rows of an array are not made of the rows of its tensors, so only a loop can get them."""
 
 
+def as_container(leaf: Any) -> Any:
+    """Return a view of `leaf` if it is an array but no pytree, as a `TensorDictParams` is."""
+    if trees.is_array(leaf) or not hasattr(type(leaf), "unsqueeze"):
+        return leaf
+    size = getattr(leaf, "batch_size", None)
+    return leaf.expand(*size) if isinstance(size, torch.Size) and size else leaf
+
+
+def with_leading_axes(tree: Any, shape: Sequence[int]) -> trees.Structure:
+    """Return the structure of `tree` once each of its tensors has these axes in front."""
+    leaves, structure = trees.flatten_to_arrays(tree)
+    leaves = [
+        x.expand(*shape, *x.shape) if shape and trees.has_batch_shape(x) else x for x in leaves
+    ]
+    return trees.flatten_to_tensors(trees.unflatten(structure, leaves))[1]
+
+
 def take_row(array: Any, dim: int, index: int) -> Any:
     """Return what a loop over `dim` gets in step `index`."""
     return array[(*[slice(None)] * (dim % array.ndim), index) if dim else index]

@@ -174,8 +174,9 @@ class View:
 class _TracerState(weakref.ref[Tensor]):
     """What makes a tensor a tracer. Its `__dict__` belongs to the user, who may copy it."""
 
-    __slots__ = ("is_parameter", "key", "view")
+    __slots__ = ("is_parameter", "key", "kind", "view")
     is_parameter: bool
+    kind: type  # the class that it had when its trace ended
     key: int
     view: View
 
@@ -190,6 +191,7 @@ def _forget(state: _TracerState, states: dict[int, _TracerState] = _states) -> N
 def _register(tensor: Tensor, view: View, is_watched: bool = True) -> None:
     state = _states[id(tensor)] = _TracerState(tensor, _forget)
     state.key, state.view, state.is_parameter = id(tensor), view, False
+    state.kind = Tracer
     if is_watched:
         view.storage.trace.watch(tensor)
 
@@ -285,13 +287,20 @@ def refuse_wrapper_class(kind: type) -> None:
         raise UntraceableError(located(problem, "Use the plain tensors inside it."))
 
 
+def retire(tracer: Tensor) -> None:
+    """Give a tracer that outlives its trace the class `Tracer`, which says what went wrong."""
+    if type(tracer) is not Tracer:
+        _states[id(tracer)].kind = type(tracer)
+        subclasses.set_class(tracer, Tracer)
+
+
 def materialize(escaped: Tensor, value: Tensor) -> None:
     """Turn an escaped tracer into the tensor `value`, by swapping the two objects' contents.
 
     It keeps its attributes, and any class that the traced code gave it.
     """
     ours, theirs = _states.pop(id(escaped)), _states.pop(id(value), None)
-    kind = type(value) if type(escaped) is Tracer else type(escaped)
+    kind = next((k for k in (type(escaped), ours.kind) if k is not Tracer), type(value))
     _torch.swap_implementations(escaped, value)
     subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)
     subclasses.set_class(value, Tracer)

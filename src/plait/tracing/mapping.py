@@ -20,6 +20,7 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
 from plait.tracing.execute.concretization import bucket_size, padded
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
+from plait.transforms.custom import has_nonlinear_rules
 from plait.transforms.laplacian.hessian_traces import deferred_batch_graph
 from plait.transforms.sharding import sharded_graph
 
@@ -179,7 +180,7 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
     is_unstacked = tuple(a and not b for a, b in zip(unbatched, clashes))
     summed, count = 0, size
     if batch.is_split and batch.sharding is None and tracing.trace is None:
-        size = bucket_size(count)
+        size = count if has_nonlinear_rules(traced.graph) else bucket_size(count)
         operands = [padded(x, 0, size) if m else x for x, m in zip(operands, traced.batched)]
     if batch.sharding and batch.sharding.ranks and size:
         summed = traced.num_results if batch.sharding.reduce else 0

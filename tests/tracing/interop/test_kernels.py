@@ -269,6 +269,7 @@ def test_cache_filled_by_a_function_that_raised_is_still_good():
 @pytest.mark.parametrize("transform", [vmap, jacrev])
 def test_kernel_with_a_generator_of_its_own_is_reported(transform):
     generator = np.random.default_rng(0)
+    plait.ir.warn_once.cache_clear()
 
     class Noisy(torch.autograd.Function):
         @staticmethod

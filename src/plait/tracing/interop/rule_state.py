@@ -2,7 +2,7 @@
 
 Autograd runs a `backward` after the whole forward pass, but plait traces it right after its own
 `forward`. If the function goes on to change a flag or a tensor that the `backward` reads, it must
-run as eager code.
+run as eager code. A change after the transform has returned can only be reported.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from plait.ir import Source, Value, warn_once
+from plait.ir import Source, Value, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace
@@ -35,6 +35,8 @@ class _Variable(NamedTuple):
     key: Any
     value: Any
     reader: type  # the Function whose `backward` may read it
+    source: Source | None  # the line that called that Function
+    is_own: bool = False  # whether the `backward` changes it itself
 
     def current(self) -> Any:
         return _look_up(self.holder, self.key)
@@ -54,6 +56,17 @@ class RuleState:
     rules: list[tuple[Rule, type, Source | None]] = field(default_factory=list)
     has_control_flow: bool = False
 
+    def warn_if_changed(self) -> None:
+        """Warn of each variable that has changed. Autograd calls this before a backward pass."""
+        for variable in self.variables.values():
+            if not variable.is_own and variable.has_changed():
+                what = repr(variable.key) if isinstance(variable.key, str) else "a variable"
+                problem = (
+                    f"The backward of {variable.reader.__name__} may read {what}, which has changed "
+                    f"since the transform ran. It uses the earlier value, {variable.value!r}."
+                )
+                warn_once(problem, "Set it before calling the transform.", variable.source)
+
 
 def _state_of(trace: Trace) -> RuleState:
     if trace.findings.rule_state is None:
@@ -66,6 +79,7 @@ class Reads:
 
     def __init__(self, trace: Trace, function: type, backward: Any, ctx: Any) -> None:
         self.trace, self.function, self.state = trace, function, _state_of(trace)
+        self.source = user_source()
         self._names: set[str] = set()
         self._found: dict[tuple[int, Any], _Variable] = {}
         self._visit(backward, _DEPTH)
@@ -79,7 +93,9 @@ class Reads:
         for holder, key in list(self._places_in(item)):
             if (id(holder), key) not in self._found:
                 value = _look_up(holder, key)
-                self._found[id(holder), key] = _Variable(holder, key, value, self.function)
+                self._found[id(holder), key] = _Variable(
+                    holder, key, value, self.function, self.source
+                )
                 if value is not _ABSENT:
                     self._visit(value, depth - 1)
 
@@ -104,13 +120,17 @@ class Reads:
             earlier = known.get(key, variable)
             # A rule may keep counts and notes for itself. Those for another rule come too late.
             if earlier.reader is self.function or type(variable.current()) is int:
-                known[key] = earlier._replace(value=variable.current())
+                known[key] = earlier._replace(
+                    value=variable.current(), is_own=variable.has_changed()
+                )
         for node in {y.grad_fn for y in results if y.grad_fn}:  # in eager code, that is `ctx`
             for name in self._names:
-                known[id(node), name] = _Variable(node, name, _look_up(node, name), self.function)
+                known[id(node), name] = _Variable(
+                    node, name, _look_up(node, name), self.function, self.source
+                )
         storages = [self.trace.view_of(x).storage for x in unsaved]
         self.state.tensors += [(storage, storage.value, self.function) for storage in storages]
-        self.state.rules.append((rule, self.function, self.trace.source))
+        self.state.rules.append((rule, self.function, self.source))
 
 
 def _is_library(item: Any) -> bool:
@@ -174,19 +194,22 @@ def check_rules(trace: Trace) -> None:
 
 
 def finish_rules(trace: Trace, results: Sequence[Tensor]) -> None:
-    """Check the rules of a trace that has returned `results`, and hand them to its parent."""
+    """Check the rules of a trace that has returned `results`, and hand them to its parent.
+
+    An outermost trace keeps what `warn_if_changed` needs.
+    """
     if trace.options.control_flow is not None:
         _state_of(trace).has_control_flow = True
     if (state := trace.findings.rule_state) is None:
         return
     if trace.options.order > 0 or any(y.requires_grad for y in results):
         check_rules(trace)
-    trace.findings.rule_state = None
+    # A `ctx` or a variable that holds tracers would keep them alive after their trace.
+    lasting = {key: x for key, x in state.variables.items() if _is_lasting(x)}
+    trace.findings.rule_state = RuleState(lasting) if lasting and trace.parent is None else None
     orders = [level.options.order > 0 for level in trace.lineage()]
     if trace.parent is not None and (not orders[0] or any(orders[1:])):
         outer = _state_of(trace.parent)
-        # A `ctx` or a variable that holds tracers would keep them alive after their trace.
-        lasting = {k: x for k, x in state.variables.items() if _is_lasting(x)}
         outer.variables = lasting | outer.variables
         outer.rules += state.rules
         outer.has_control_flow |= state.has_control_flow

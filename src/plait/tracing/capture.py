@@ -64,6 +64,7 @@ class Traced:
     guarded_state: list[Any]
     layouts: list[Layout | None]  # of the results
     history: History
+    rule_state: Any  # see `interop.rule_state`
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Return a flag for each input of the graph, given those for the first operands."""
@@ -79,7 +80,7 @@ class Traced:
         own = range(skip, len(self.graph.outputs))
         roles = {} if skip else self.history.roles
         reused = tuple(i for i, role in roles.items() if role.is_reused)
-        primal = Primal(self.graph, own, self.history.unsaved, reused)
+        primal = Primal(self.graph, own, self.history.unsaved, reused, self.rule_state)
         program = Program(graph, self.floats, self.backend, primal)
         if not roles:
             return program
@@ -343,6 +344,7 @@ def _finish(
         trace.findings.guarded_state,
         layouts,
         history,
+        trace.findings.rule_state,
     )
 
 

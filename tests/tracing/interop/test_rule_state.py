@@ -29,13 +29,6 @@ def attribute_of_a_global(x):
     return y
 
 
-def changed_outside_a_vmap(x):
-    settings.scale = 1.0
-    y = vmap(scaled)(x)
-    settings.scale = 2.0
-    return y
-
-
 def changed_between_calls(x):
     settings.scale = 1.0
     y = scaled(x)
@@ -82,7 +75,6 @@ def attribute_of_the_node(x):
     "doubles",
     [
         attribute_of_a_global,
-        changed_outside_a_vmap,
         changed_between_calls,
         closure_variable,
         tensor_written_in_place,
@@ -104,6 +96,20 @@ def test_change_after_the_call(doubles):
     check(
         derivative(lambda xs: plait.compile(vmap(total), "aten")(xs).sum())(batch), 2 * batch.cos()
     )
+
+
+@pytest.mark.parametrize("place", [vmap, lambda f: plait.compile(f, "aten")])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_change_after_the_transform_has_returned_is_reported(place, is_inside):
+    def total(x):
+        settings.scale = 1.0
+        y = place(scaled)(x)
+        settings.scale = 2.0
+        return y.sum()
+
+    plait.ir.warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="Given may read 'scale', which has changed"):
+        (grad if is_inside else derivative)(total)(torch.ones(2))
 
 
 def test_forward_mode():

@@ -32,7 +32,7 @@ def record(
     program: Any, links: Links, tensors: Sequence[Tensor], is_grad_enabled: bool
 ) -> Sequence[Tensor]:
     """Call a `Program` on `tensors`, and add the call to autograd's graph."""
-    inputs, call = list(tensors), _Invocation(program, links)
+    inputs, call = list(tensors), _RecordedProgram(program, links)
     for i in links.copied:
         inputs[i] = inputs[i].clone()
     # In a trace and in forward mode, an input that is not linked may still have a tangent.
@@ -56,7 +56,7 @@ def _is_watched(tensors: Sequence[Tensor], positions: Sequence[int]) -> bool:
     return any(_torch.tensor_hooks(tensors[i]) or not tensors[i].is_leaf for i in positions)
 
 
-def _as_groups(call: "_Invocation", inputs: Sequence[Tensor]) -> list[Tensor]:
+def _as_groups(call: "_RecordedProgram", inputs: Sequence[Tensor]) -> list[Tensor]:
     """Make the call, and give each group of results its two nodes."""
     groups, call.passes = call.links.groups, {}
     with torch.no_grad():
@@ -88,7 +88,7 @@ class _BackwardState:
     waiting: int = 0  # how many groups have collected, and not delivered
 
 
-class _Invocation:
+class _RecordedProgram:
     """One recorded call of a program."""
 
     # The results for which the residuals were saved, and the backward pass that takes them.
@@ -129,6 +129,8 @@ class _Invocation:
         of = tuple(c is not None for c in cotangents)
         if not any(of):
             return [None] * len(wrt)
+        if program.primal and program.primal.rule_state:
+            program.primal.rule_state.warn_if_changed()
         gradients = unpick(self._pull_back(saved, pick(cotangents, of), of), wrt)
         for i in without_gradient(program.graph, self.links.paths, wrt, of):
             gradients[i] = None
@@ -170,7 +172,7 @@ class _ProgramFunction(torch.autograd.Function):
     """A whole call as one node."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Invocation, is_grad_enabled: bool, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, call: _RecordedProgram, is_grad_enabled: bool, *inputs: Tensor) -> Any:
         results, residuals = call.forward(inputs, is_grad_enabled)
         ctx.call = call
         ctx.set_materialize_grads(False)
@@ -199,7 +201,7 @@ class _CollectCotangents(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: _Invocation, group: Group, results: Any, saved: Any, token: Tensor
+        ctx: Any, call: _RecordedProgram, group: Group, results: Any, saved: Any, token: Tensor
     ) -> Any:
         ctx.call, ctx.group = call, group
         ctx.set_materialize_grads(False)
@@ -224,7 +226,7 @@ class _DeliverGradients(torch.autograd.Function):
     """The node with a group's edges. It pulls back all cotangents that were collected so far."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Invocation, group: Group, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _RecordedProgram, group: Group, *inputs: Tensor) -> Tensor:
         ctx.call, ctx.group = call, group
         ctx.set_materialize_grads(False)
         return torch.empty(0, device=inputs[0].device)

@@ -32,6 +32,7 @@ class Primal(NamedTuple):
     unsaved: frozenset[int] = frozenset()
     # The outputs that their own backward formula reads, as that of `exp` does.
     reused: tuple[int, ...] = ()
+    rule_state: Any = None  # what the `backward` of its Functions read when it was traced
 
 
 class Program:
@@ -83,7 +84,7 @@ class Program:
             copied = tuple(i - floats in links.copied for i in range(len(self.graph.inputs)))
             graphs = reading_prefix(self.graph, (False,) * floats + wrt, copied)
             for graph, reused in zip(graphs, [(), primal.reused]):
-                half = Primal(graph, range(len(graph.outputs)), primal.unsaved, reused)
+                half = primal._replace(graph=graph, own=range(len(graph.outputs)), reused=reused)
                 halves.append(Program(graph, self.floats, self.backend, half))
         self._plans[wrt] = links, halves
         return links, halves

@@ -58,7 +58,9 @@ class StagedProgram(Program):
         for stage in cut_at(whole, own, len(floats)):
             flagged = [i for i, x in enumerate(stage.inputs[len(floats) :]) if x in unsaved]
             reused = tuple(i for i, y in enumerate(stage.outputs) if y in own and own[y].is_reused)
-            origin = Primal(stage, range(len(stage.outputs)), frozenset(flagged), reused)
+            origin = Primal(
+                stage, range(len(stage.outputs)), frozenset(flagged), reused, primal.rule_state
+            )
             self.stages.append(Program(stage, floats, backend, origin))
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:

@@ -32,6 +32,7 @@ from plait.tracing.core.tracer import (
     View,
     escaped_error,
     refuse_wrapper_class,
+    retire,
 )
 
 # The type of a graph input that stands for a Python float.
@@ -164,6 +165,7 @@ class TraceFindings:
     read_versions: list[tuple[Tensor, int]] = field(default_factory=list)
     # NumPy arrays that were copied into tensors, and real tensors whose `.grad` was read.
     guarded_state: list[Any] = field(default_factory=list)
+    final_checks: list[Any] = field(default_factory=list)  # see `shared_memory.check_at_end`
 
 
 class Trace(Builder):
@@ -353,6 +355,9 @@ class Trace(Builder):
 
         They are part of reference cycles, which only the garbage collector would free.
         """
+        for tracer in self._live_from(0):
+            retire(tracer)
+        self.findings.final_checks = []
         self.bindings.operands, self.bindings.positions = [], {}
         self.findings.concrete_values, self.parent, self.frame = {}, None, None
         self._captured, self._sharing, self._writes = {}, {}, []

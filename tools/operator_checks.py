@@ -43,7 +43,10 @@ DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
 WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 
 # Entries that factorise a matrix. A filled or repeated one is singular, so rounding may decide.
-FACTORISING = ("linalg.", "logdet", "svd_lowrank", "pca_lowrank")
+FACTORISING = ("linalg.", "logdet", "qr", "svd", "pca_lowrank")
+
+# Entries for which equal integers are malformed offsets, which PyTorch does not detect.
+WITH_OFFSETS = ("nn.functional.embedding_bag",)
 
 ENTRIES = {entry.full_name: entry for entry in catalogue.op_db}
 
@@ -427,6 +430,8 @@ class MadeCase(Case):
 def check_made_operands(check, make, case):
     """Run `check` on operands that the function makes: first all of them, and then half."""
     usable = [i for i, x in enumerate(case.operands) if x.numel()]
+    if case.entry.name in WITH_OFFSETS:
+        usable = [i for i in usable if is_differentiable(case.operands[i])]
     is_checked = False
     for subset in filter(None, [usable, case.random.sample(usable, len(usable) // 2)]):
         with contextlib.suppress(NotApplicable):

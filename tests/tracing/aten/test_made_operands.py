@@ -11,6 +11,7 @@ PROGRAMS = {
     "two_results": lambda x: x * torch.full((5,), 3).double().frexp().mantissa,
     "median": lambda x: x[1].repeat(7).median() + x.repeat(4, 1).median(0).values,
     "nanmedian": lambda x: x * torch.full((6,), 0.25).nanmedian(0).values,
+    "tied_distances": lambda x: torch.pdist(x[:, None].repeat(1, 3), torch.inf),
     "deviation": lambda x: x * (x.repeat(7, 1).std(0) > 0),
 }
 
@@ -30,3 +31,10 @@ def test_the_deviation_of_equal_values_has_no_gradient():
     xs = torch.rand(64, 1).repeat(1, 7)
     for wrap in lambda fn: fn, plait.compile:
         assert not wrap(plait.vmap(plait.grad(torch.std)))(xs).any()
+
+
+def test_the_gradient_of_a_repeated_value_is_summed_in_its_own_dtype():
+    def total(x):
+        return (x.repeat(300).half() * 300).float().sum()
+
+    assert plait.grad(total)(torch.ones(1)) == 90_000  # beyond the range of float16

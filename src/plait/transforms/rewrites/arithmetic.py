@@ -87,6 +87,8 @@ def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
     """Rewrite `op(broadcast(x), ...)` as `broadcast(op(x, ...))`."""
     if not all(made_by(x, Broadcast) for x in inputs):
         return None
+    if isinstance(op, p.Cast) and _loses_gradient_range(op, *inputs):
+        return None
     shape = inputs[0].shape
     bases = [unbroadcast(x) for x in inputs]
     used = sorted({d for _, dims in bases for d in dims})
@@ -98,6 +100,13 @@ def compute_before_broadcast(op: p.Elementwise, *inputs: Value) -> Any:
     small = [shape[d] for d in order]
     results = op.emit(*[broadcast_in_dim(x, small, map(order.index, dims)) for x, dims in bases])
     return [broadcast_in_dim(result, shape, order) for result in results]
+
+
+def _loses_gradient_range(op: p.Cast, x: Value) -> bool:
+    """Return whether casting first would make a gradient be summed in half precision."""
+    is_variable = x.type.is_differentiable and number_in(x) is None
+    is_half = op.infer(x.type).is_differentiable and op.dtype.to_real().itemsize < 4
+    return is_variable and is_half and unbroadcast(x)[0].type.size < x.type.size
 
 
 @rewrites(p.Elementwise, after=[Reshape])

@@ -1,5 +1,6 @@
 """Definitions of losses and distances, whose PyTorch decompositions have false kinks or NaNs."""
 
+import math
 from typing import Any
 
 import torch
@@ -59,7 +60,13 @@ def _ctc_backward(grad: Tensor, *arguments: Any) -> Tensor:
 def _distance(gaps: Tensor, order: float) -> Tensor:
     if gaps.shape[-1] == 0:
         return gaps.sum(-1)
-    return torch.linalg.vector_norm(gaps, order, -1)
+    norm = torch.linalg.vector_norm(gaps, order, -1)
+    if order != math.inf:
+        return norm
+    # These kernels give each largest gap the whole derivative, where a norm shares it.
+    result = torch.where(gaps.abs() == norm[..., None], gaps.abs(), 0).sum(-1)
+    result.detach().copy_(norm.detach())
+    return result
 
 
 @defines("_cdist_forward")

@@ -70,6 +70,23 @@ def test_the_tangent_is_a_value_that_reverse_mode_differentiates():
     check(grad(lambda x: slope(x).sum())(x), -x.sin() * direction)
 
 
+def test_python_reads_the_tangent_under_jvp():
+    def fn(x):
+        y = between_layers(x)
+        return y * unpack_dual(y).tangent.sum().item()
+
+    x, direction = torch.randn(2, 3)
+    check(jvp(fn, (x,), (direction,)), eager_jvp(fn, x, direction))
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+def test_a_function_that_runs_eagerly_may_print():
+    def fn(x):
+        return x.sin() if x.data_ptr() and str(x) else x
+
+    check(jacfwd(fn)(torch.zeros(2)), torch.eye(2))
+
+
 def test_forward_over_reverse_mode():
     def energy(x):
         return triple_slope(x).pow(3).sum()
@@ -109,8 +126,9 @@ def needs_memory(x):
     ("fn", "message"),
     [
         (jacfwd(triple_slope), "ambiguous"),
+        (lambda x: unpack_dual(x).primal.mul_(2), "cannot be changed in place"),
         (lambda x: unpack_dual(x).tangent.mul_(2), "cannot be changed in place"),
-        (lambda x: x * unpack_dual(x).tangent.sum().item(), "has no value here"),
+        (vmap(lambda x: x * unpack_dual(x).tangent.item()), "has no value here"),
         (lambda x: make_dual(x, x), "already has a forward gradient"),
         (lambda x: make_dual(x.detach(), x[0]), "different size"),
         (grad(lambda x: unpack_dual(x.sin()).tangent.sum()), "cannot differentiate"),

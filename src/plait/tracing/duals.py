@@ -127,13 +127,23 @@ def _has_tangent(x: Tensor, forward: Trace) -> bool:
 
 
 class _ReadOnly(Storage):
-    """The storage of a tangent. A write to it would not reach the tensor whose tangent it is."""
+    """The storage of a result of `unpack_dual`. A write to it would not reach the dual tensor."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "value" and hasattr(self, name):
-            problem = "Inside a transform, the tangent from unpack_dual cannot be changed in place."
-            raise NotImplementedError(located(problem, "Give a new tangent to make_dual."))
+            problem = "Inside a transform, the results of unpack_dual cannot be changed in place."
+            raise NotImplementedError(
+                located(problem, "Compute new tensors, and give them to make_dual.")
+            )
         super().__setattr__(name, value)
+
+
+def _read_only(x: Any, value: Value | None = None) -> Tensor:
+    """Make the new tracer `x` refuse writes, and give it `value` if there is one."""
+    view = x.traced_view
+    storage = _ReadOnly(view.storage.trace, value or view.read(), view.layout)
+    x.traced_view = View(storage, (), view.layout, 0, storage.value)
+    return x
 
 
 def _marked(x: Tensor, marker: Op, *others: Value) -> Tensor:
@@ -151,13 +161,11 @@ def _unpack_dual(original: Any, tensor: Tensor, *, level: int | None = None) -> 
     if not _has_tangent(tensor, forward):
         return forward_ad.UnpackedDualTensor(tensor, None)
     graph = build_graph(TangentOf(user_source()).emit, [Type.of(tensor)])
-    tangent: Any = Program(graph, (), None)(tensor)[0]
-    view, value = tangent.traced_view, tangent.traced_view.read()
+    (tangent,), value = Program(graph, (), None)(tensor), None
     if _duals.tangents is not None and tracing.trace is forward:
         value = _computed_tangent(cast(Tracer, tensor), forward, _duals.tangents)
-    storage = _ReadOnly(view.storage.trace, value, view.layout)
-    tangent.traced_view = View(storage, (), view.layout, 0, storage.value)
-    return forward_ad.UnpackedDualTensor(_marked(tensor, NoTangent()), tangent)
+    primal = _marked(tensor, NoTangent())
+    return forward_ad.UnpackedDualTensor(_read_only(primal), _read_only(tangent, value))
 
 
 def _make_dual(original: Any, tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> Any:

@@ -1,0 +1,98 @@
+"""Anomaly mode raises where it does in eager code, and names the line."""
+
+import pytest
+import torch
+from oracles import check
+from torch.autograd import set_detect_anomaly
+
+import plait
+from plait import grad, hessian, jacfwd, jacrev, vjp, vmap
+
+pytestmark = pytest.mark.filterwarnings("ignore:Error detected", "error:This needs real tensors")
+
+GOOD, BAD = torch.tensor([1.0, 4.0]).double(), torch.tensor([1.0, -4.0]).double()
+
+
+def masked_root(x):
+    root = x.sqrt()
+    return torch.where(x > 0, root, 0).sum()
+
+
+def hidden_nan(x):
+    """The NaN is masked again before it reaches the gradient."""
+    root = torch.where(x > 0, x, -1).sqrt()
+    return torch.where(x > 0, root, 0).sum()
+
+
+def backward(fn):
+    def gradient(x):
+        x = x.clone().requires_grad_()
+        fn(x).sum().backward()
+        return x.grad
+
+    return gradient
+
+
+GRADIENTS = {
+    "grad": grad,
+    "vjp": lambda f: lambda x: vjp(f, x)[1](torch.ones(()))[0],
+    "jacrev": jacrev,
+    "hessian": hessian,
+    "vmap": lambda f: vmap(grad(f)),
+    "compiled": lambda f: plait.compile(vmap(grad(f))),
+    "backward_of_compiled": lambda f: backward(plait.compile(f)),
+    "backward_of_vmap": lambda f: backward(vmap(f)),
+}
+
+
+@pytest.mark.parametrize("fn", [masked_root, hidden_nan])
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_nan_raises_only_while_the_mode_is_on(name, fn):
+    gradient = GRADIENTS[name](fn)
+    good, bad = gradient(GOOD), gradient(BAD)
+    for _ in range(2):
+        with set_detect_anomaly(True):
+            check(gradient(GOOD), good)
+            with pytest.raises(RuntimeError, match="nan values"):
+                backward(fn)(BAD)
+            with pytest.raises(RuntimeError, match=r"nan values.\n.*test_anomaly.py.*sqrt\(\)"):
+                gradient(BAD)
+        check(gradient(BAD), bad)
+        with set_detect_anomaly(True, check_nan=False):
+            check(gradient(BAD), bad)
+
+
+def test_only_a_nan_of_a_backward_pass_raises():
+    with set_detect_anomaly(True):
+        check(grad(lambda x: (x + x.detach().log()).sum())(BAD), torch.ones(2))
+        check(grad(lambda x: x.log().sum())(BAD), 1 / BAD)
+        assert jacfwd(torch.sqrt)(BAD).isnan().any()
+        _, pullback = vjp(masked_root, BAD)
+    assert pullback(torch.ones(()))[0].isnan().any()
+
+
+def test_the_mode_may_be_entered_inside_a_transform():
+    def gradient(x):
+        with set_detect_anomaly(True):
+            return grad(masked_root)(x)
+
+    check(vmap(gradient)(GOOD), 0.5 / GOOD.sqrt())
+    with pytest.raises(RuntimeError, match="nan values"):
+        vmap(gradient)(BAD)
+
+
+def test_operators_that_pytorch_differentiates_do_not_raise_while_they_are_traced():
+    def fn(x):
+        return (
+            torch.linalg.matrix_exp(x).sum() + torch.cdist(x, x + 1).sum() + x.renorm(2, 0, 1).sum()
+        )
+
+    x = torch.randn(3, 3)
+    with set_detect_anomaly(True):
+        check(grad(fn)(x), backward(fn)(x))
+
+
+def test_the_mode_may_be_on_for_the_backward_pass_alone():
+    _, pullback = vjp(masked_root, BAD)
+    with set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
+        pullback(torch.ones(()))

@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from plait import _torch
+from plait.ir import located
 
 
 def gradients(
@@ -35,13 +36,34 @@ def gradients(
     ys, seeds, targets = list(compress(ys, live)), list(compress(seeds, live)), [*xs, *edges]
     with _NestedPasses(xs) as nested:
         found = torch.autograd.grad(ys, targets, seeds, True, create_graph, allow_unused=True)  # type: ignore[arg-type]
-    parts = [[g for g in (own, nested.added.get(x)) if g is not None] for x, own in zip(xs, found)]
+    added = {
+        x: _Undifferentiable.apply(g, x) if create_graph and not g.requires_grad else g
+        for x, g in nested.added.items()
+        if g is not None
+    }
+    parts = [[g for g in (own, added.get(x)) if g is not None] for x, own in zip(xs, found)]
     return [_total(x, terms) for x, terms in zip(xs, parts)]
 
 
 def _total(x: Tensor, terms: list[Tensor]) -> Tensor:
     dense = [g.to_dense() for g in terms]
     return sum(dense[1:], dense[0]) if dense else torch.zeros_like(x)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    """Returns a gradient of `x` that has no history, and raises if it is differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, x: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        problem = (
+            "trying to differentiate twice a function whose backward calls backward() without "
+            "create_graph=True."
+        )
+        raise RuntimeError(located(problem, "Call the layer directly, without that Function."))
 
 
 class _NestedPasses(TorchFunctionMode):

@@ -10,7 +10,8 @@ from plait.ir import Flags, Graph, Type, Value, current_builder, inline
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
-from plait.ops.foreign import Foreign, undefined_derivative
+from plait.ops.callback_derivatives import undefined_derivative
+from plait.ops.foreign import Foreign
 from plait.ops.layout import reduce_sum, repeat_in_front
 from plait.ops.markers import Detach, Marker
 from plait.transforms.analysis import pick, unpick

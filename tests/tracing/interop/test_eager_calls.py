@@ -1,11 +1,12 @@
 """A backward pass that calls a module again sees the weights that `functional_call` gave it."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
 import torch
-from oracles import check
+from oracles import check, derivative
 from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
@@ -128,6 +129,50 @@ def test_backward_after_make_functional(name, place):
     fn, weights = plait.make_functional(model)
     place(lambda x: fn(weights, x))(batch).sum().backward()
     check([w.grad for w in weights], [g.sum(0) for g in by_backward(model, batch).values()])
+
+
+@pytest.mark.parametrize("name", ["adjoint", "reversible", "eager_checkpoint"])
+def test_training_an_ensemble(name):
+    models, x = [Net(CALLS[name]) for _ in range(2)], torch.randn(3)
+    weights, _ = plait.stack_module_state(models)
+    vmap(lambda w: functional_call(models[0], w, x))(weights).sum().backward()
+    rows = [by_backward(model, x[None]) for model in models]
+    for key, w in weights.items():
+        check(w.grad, torch.cat([row[key] for row in rows]))
+
+
+@pytest.mark.parametrize("outer", [jacfwd, plait.jacrev])
+def test_gradient_from_a_nested_backward_has_no_derivative(outer):
+    model, x = Net(Reversible.apply), torch.randn(3)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        outer(grad(lambda b: functional_call(model, {"layer.0.bias": b}, x)))(torch.randn(3))
+
+
+class InNumpy(Function):
+    """A kernel that gets its matrix from the function `read`."""
+
+    @staticmethod
+    def forward(ctx, x, read):
+        ctx.matrix = torch.tensor(read().numpy(force=True))
+        return torch.from_numpy(read().numpy(force=True) @ x.numpy(force=True))
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent @ ctx.matrix, None
+
+
+@pytest.mark.parametrize("reads_module", [True, False])
+def test_kernel_runs_eagerly_only_if_it_can_reach_the_module(reads_module):
+    def call(layer, x):
+        return InNumpy.apply(x, (lambda: layer[0].weight) if reads_module else lambda: matrix)
+
+    model, matrix, x = Net(call), torch.randn(3, 3), torch.randn(3)
+    plait.ir.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = grad(lambda x: functional_call(model, {"layer.0.weight": matrix}, x))(x)
+    check(got, derivative(lambda x: (matrix @ model.first(x)).sin().sum())(x))
+    assert len(caught) == reads_module
 
 
 def test_module_is_restored_after_an_error_and_nothing_is_kept_alive():

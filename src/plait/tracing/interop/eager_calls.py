@@ -5,7 +5,9 @@ state back. So the replaced state is put in place again while that backward pass
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +23,8 @@ from plait.ir.threads import Local
 Replacement = tuple[Any, Any, Any]
 
 _ABSENT = object()
+# A search that has met this many objects assumes that it would succeed.
+_MOST_OBJECTS = 10_000
 
 
 class _EagerCalls(Local):
@@ -64,6 +68,25 @@ def swapped_for_backward_too(replacements: Sequence[Replacement]) -> Iterator[No
     active = (*eager_calls.replacements, *replacements)
     with swapped(replacements), _with(is_watched=True, replacements=active):
         yield
+
+
+def reaches_replacements(roots: Sequence[Any]) -> bool:
+    """Return whether `roots` refer to a module whose state is replaced at this moment.
+
+    The search follows attributes, containers and closures, but not globals.
+    """
+    tables = {id(table) for table, _, _ in eager_calls.replacements}
+    todo, seen = list(roots), set[int]()
+    while todo:
+        item = todo.pop()
+        if id(item) in tables or len(seen) > _MOST_OBJECTS:
+            return True
+        if id(item) not in seen and not isinstance(item, Tensor | type | ModuleType):
+            seen.add(id(item))
+            is_function = isinstance(item, FunctionType)
+            found = [item.__closure__, item.__defaults__] if is_function else gc.get_referents(item)
+            todo += [x for x in found if not isinstance(x, int | float | str)]
+    return False
 
 
 def with_current_state(function: Callable[..., Any]) -> Callable[..., Any]:

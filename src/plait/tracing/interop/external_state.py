@@ -11,7 +11,7 @@ from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, materialize
 from plait.tracing.execute.program import Program
-from plait.tracing.interop.eager_calls import eager_calls
+from plait.tracing.interop.eager_calls import eager_calls, reaches_replacements
 
 
 class ExternalState:
@@ -35,7 +35,7 @@ class ExternalState:
         free = {x for node in nodes for x in node.inputs if x not in trace.bindings.floats}
         free -= self._given.union(y for node in nodes for y in node.outputs)
         lent = {id(value) for _, _, value in eager_calls.replacements}
-        if lent and any(callable(item) or hasattr(item, "__dict__") for item in others):
+        if lent and reaches_replacements(others):
             return True
         for i, x in enumerate(trace.bindings.operands if free else ()):
             is_lasting = not isinstance(x.tensor, Tracer) and id(x.tensor) not in lent

@@ -62,8 +62,8 @@ class RuleState:
             if not variable.is_own and variable.has_changed():
                 what = repr(variable.key) if isinstance(variable.key, str) else "a variable"
                 problem = (
-                    f"The backward of {variable.reader.__name__} may read {what}, which has changed "
-                    f"since the transform ran. It uses the earlier value, {variable.value!r}."
+                    f"The backward of {variable.reader.__name__} may read {what}, which has "
+                    f"changed since the transform ran. It uses the old value, {variable.value!r}."
                 )
                 warn_once(problem, "Set it before calling the transform.", variable.source)
 

@@ -40,13 +40,14 @@ class Closure:
     @property
     def with_zero_flags(self) -> tuple[Graph, Flags]:
         """The graph, and which floats and operands are zero, as the 0 in `x[mask] = 0` is."""
-        with untraced():
-            operands = [_is_cpu_scalar(x) and bool(x == 0) for x in self.operands]
-        return self.graph, (*(x == 0 for x in self.floats), *operands)
+        return self.graph, (*(x == 0 for x in self.floats), *map(_is_zero_scalar, self.operands))
 
 
-def _is_cpu_scalar(x: Tensor) -> bool:
-    return type(x) is Tensor and x.is_cpu and not x.ndim
+def _is_zero_scalar(x: Tensor) -> bool:
+    if type(x) is not Tensor or x.ndim or not x.is_cpu:
+        return False
+    with untraced():
+        return bool(x == 0)
 
 
 @dataclass(frozen=True, eq=False)

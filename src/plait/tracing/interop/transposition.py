@@ -25,9 +25,9 @@ from plait.ir import (
 )
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
+from plait.ops.callback_derivatives import perturbation_for, warn_of_rows
 from plait.ops.constants import Iota, zeros
 from plait.ops.contraction import contract
-from plait.ops.foreign import perturbation_for, warn_of_rows
 from plait.ops.layout import broadcast_in_dim, reduce_sum, reshape
 from plait.ops.markers import Detach, Marker, Overwrite
 from plait.ops.slicing import concat, select, split

@@ -1,11 +1,11 @@
 """Slicing and stacking *arrays*: tensors of any class, and containers with a shape, as TensorDict.
 
 `vmap` and `scan` compute on plain tensors, but must give what `x[i]` and `torch.stack` do. So these
-are called once, on one row, and what they do to that row's tensors is repeated for the whole batch.
+are called on a few rows, and what they do to those rows' tensors is repeated for the whole batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import torch
@@ -81,6 +81,12 @@ def split(array: Any, dim: int) -> tuple[list[Tensor], RowBuilder]:
             raise IrregularRows
     if not batches:
         raise IrregularRows
+    # An attribute such as a start time may depend on the index, and equal the array's in row 0.
+    shared = _replaced(leaves, places, repeat(None))
+    for index in {1, array.shape[dim] - 1} if array.shape[dim] > 1 else ():
+        others, other = trees.flatten(take_row(array, dim, index))
+        if other != row or not trees.are_equal(_replaced(others, places, repeat(None)), shared):
+            raise IrregularRows
     return batches, lambda rows: trees.unflatten(row, _replaced(leaves, places, rows))
 
 
@@ -134,14 +140,18 @@ def stack(row: trees.Skeleton, batches: Sequence[Tensor], size: int, dim: int) -
     """Return `torch.stack` of `size` arrays like `row`, given their tensors stacked on axis 0."""
     if row.structure is None:
         return batches[0].movedim(0, dim) if dim else batches[0]
-    first = row.fill([y[0] if size else y.new_zeros(y.shape[1:]) for y in batches])
+
+    def row_at(index: int) -> Any:
+        return row.fill([y[index] if size else y.new_zeros(y.shape[1:]) for y in batches])
+
+    first = row_at(0)
     dim %= first.ndim + 1
     shape = (*first.shape[:dim], size, *first.shape[dim:])
     if not isinstance(first, Tensor):
         model, count = first.unsqueeze(dim).expand(*shape), size
     else:
         try:
-            model, count = torch.stack([first, first], dim), 2
+            model, count = torch.stack([first, row_at(-1)], dim), 2
         except _UNSUPPORTED:
             if subclasses.is_wrapper(first):
                 raise
@@ -152,13 +162,13 @@ def stack(row: trees.Skeleton, batches: Sequence[Tensor], size: int, dim: int) -
         problem = f"torch.stack does more to a {type(first).__name__} than stack its tensors."
         advice = "So it is called on all the rows. The answer is right, but slow."
         warn_once(problem, advice, user_source())
-        return torch.stack([row.fill([y[i] for y in batches]) for i in range(size)], dim)
+        return torch.stack([*map(row_at, range(size))], dim)
 
 
 def _stacked_like(
     model: Any, count: int, first: Any, batches: Sequence[Tensor], shape: Any, dim: int
 ) -> Any:
-    """Return an array of this `shape` like `model`, which is a stack of `count` times `first`."""
+    """Return an array of this `shape` like `model`, a stack of `count` rows from `first` on."""
     (leaves, structure), (given, row) = trees.flatten(model), trees.flatten(first)
     rest = iter(batches)
     sources = [next(rest) if isinstance(x, Tensor) else None for x in given]

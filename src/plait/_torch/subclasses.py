@@ -76,10 +76,14 @@ def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
             vars(tensor)[name] = value
 
 
-def intercept_constructors(applies: Callable[[Any], bool], view_as: Callable[..., Tensor]) -> None:
+def intercept_constructors(
+    applies: Callable[[Any], bool], is_tracer: Callable[[Any], bool], view_as: Callable[..., Tensor]
+) -> None:
     """Patch the four ways to give a tensor another class, which no mode sees.
 
-    If `applies(tensor)`, they get their result from `view_as(tensor, cls, is_detached=False)`.
+    They get their result from `view_as(tensor, cls, is_detached=False)`: the two that keep history
+    if `applies(tensor)`, and the two that make a leaf if `is_tracer(tensor)`.
+
     Dynamo traces through them to the originals. It also replaces two of them when it is imported,
     and accepts no signature for those but `(*args, **kwargs)`.
     """
@@ -95,7 +99,7 @@ def intercept_constructors(applies: Callable[[Any], bool], view_as: Callable[...
         return view_as(self, cls) if applies(self) else native_as_subclass(self, cls)
 
     def make(cls: Any, data: Tensor, require_grad: bool = False, **options: Any) -> Any:
-        if not applies(data):
+        if not is_tracer(data):  # a new leaf on real memory is a tensor like any other
             return native_make(cls, data, require_grad, **options)
         made = view_as(data, cls, is_detached=True)
         with without_subclass_functions():
@@ -110,7 +114,7 @@ def intercept_constructors(applies: Callable[[Any], bool], view_as: Callable[...
         return view_as(native_new(Tensor, *args[1:], **kwargs), args[0])
 
     def new_parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        if not is_dynamo_compiling() and is_plain_class(type(data)) and applies(data):
+        if not is_dynamo_compiling() and is_plain_class(type(data)) and is_tracer(data):
             return make(cls, data, requires_grad)
         return native_parameter(cls, data, requires_grad)
 

@@ -77,7 +77,7 @@ def test_an_optimizer_step_is_traced_once_for_all_gradients():
 
 def test_assigning_to_grad_reaches_the_caller():
     compiled = plait.compile(lambda p: setattr(p, "grad", 2 * p.detach()))
-    with pytest.warns(UserWarning, match=r"assigns to an argument's|needs real"):
+    with pytest.warns(UserWarning, match="assigns to .grad"):
         for p in map(nn.Parameter, torch.randn(3, 2)):
             compiled(p)
             check(p.grad, 2 * p.data)
@@ -86,3 +86,29 @@ def test_assigning_to_grad_reaches_the_caller():
 def test_setting_an_attribute_of_an_argument_warns():
     with pytest.warns(UserWarning, match="changes a container"):
         plait.compile(lambda x: setattr(x, "seen", True))(torch.ones(2))
+
+
+def test_a_training_step_may_leave_gradients_in_its_parameters():
+    def train(transform):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = torch.optim.SGD([weight], 0.1, momentum=0.5)
+
+        @transform
+        def update(x):
+            (weight.grad,) = torch.autograd.grad((weight @ x).sin(), weight)
+            optimizer.step()
+
+        for x in torch.arange(6.0).view(3, 2):
+            update(x)
+        return weight, weight.grad
+
+    with pytest.warns(UserWarning, match="compile"):
+        check(train(plait.compile), train(lambda f: f))
+
+
+def test_a_parameter_that_is_made_inside_and_kept_is_trainable():
+    kept = []
+    with pytest.warns(UserWarning, match="creates a parameter"):
+        plait.compile(lambda x: kept.append(nn.Parameter(2 * x)))(torch.ones(2))
+    kept[0].square().sum().backward()
+    check(kept[0].grad, torch.full((2,), 4.0))

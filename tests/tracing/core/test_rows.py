@@ -114,3 +114,16 @@ def test_examples_may_return_different_classes_and_attributes(fn):
 def test_a_jacobian_by_a_table_has_the_outputs_axes_in_front(transform):
     got = transform(lambda rows: 2 * rows.columns["weight"])(table(3))
     check_alike(got, Table((3, 3), point=torch.zeros(3, 3, 2), weight=2 * torch.eye(3)))
+
+
+def test_an_attribute_that_counts_rows_is_not_taken_from_the_first():
+    class Series(torch.Tensor):
+        def __getitem__(self, index):
+            row = super().__getitem__(index)
+            row.start = self.start + index
+            return row
+
+    xs = Series(torch.ones(3, 2))
+    xs.start = 10
+    with pytest.warns(UserWarning, match="rows of a Series"):
+        check(plait.vmap(lambda x: plain(x).sum() * x.start)(xs), torch.tensor([20.0, 22, 24]))

@@ -4,20 +4,21 @@ import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from plait import _torch
-from plait.ir import user_source, warn_once
+from plait.ir import Source, user_source, warn_once
 from plait.tracing.core import subclasses
-from plait.tracing.core.modes import overrides
+from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.shared_memory import check_at_end
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, argument_of
 
 _Tensor: Any = Tensor  # for its descriptors
 _ASSIGNED = (
-    "compile: the function assigns to an argument's .grad, so each call needs its own trace.",
+    "compile: the function assigns to .grad, so each call needs its own trace.",
     "The answer is right, but slow. Update .grad in place, or return the new value.",
 )
 
@@ -95,24 +96,32 @@ def _set_grad(trace: Trace, func: Any, x: Tensor, *new: Any) -> None:
     with _torch.without_torch_function():
         while (owner := _owner_of_grad(x)) is not None:
             if _home(x).options.is_reused:
-                warn_once(*_ASSIGNED, user_source())
-                _home(x).mark_single_use()
+                _trace_each_call(_home(x), user_source())
             x = owner
         if not isinstance(x, Tracer):
-            *_, outermost = trace.lineage()
-            check_at_end(outermost, _RealGrad(x))
+            check_at_end(trace, _RealGrad(trace, x))
         func(x, *new)
 
 
 class _RealGrad:
-    """Checks that a real tensor's `.grad` is not left a tracer, which could never get its value."""
+    """Replaces a tracer that is left in a real tensor's `.grad` with a copy that is written to.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.before = tensor, tensor.grad
+    Unlike other escaped tracers it cannot get its value later, because C++ holds its contents.
+    """
 
-    def problem(self) -> str | None:
+    def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        self.trace, self.tensor, self.source = trace, tensor, user_source()
+
+    def problem(self) -> None:
         with _torch.without_torch_function():
-            if not isinstance(self.tensor.grad, Tracer):
-                return None
-            self.tensor.grad = self.before  # for the eager run
-        return "Leaving a computed tensor in .grad"
+            if isinstance(grad := self.tensor.grad, Tracer) and _home(grad) is self.trace:
+                with untraced():
+                    self.tensor.grad = real = torch.zeros_like(self.tensor)
+                real.copy_(grad)
+                _trace_each_call(self.trace, self.source)
+
+
+def _trace_each_call(trace: Trace, source: Source | None) -> None:
+    if any(level.options.is_reused for level in trace.lineage()):
+        warn_once(*_ASSIGNED, source)
+        trace.mark_single_use()

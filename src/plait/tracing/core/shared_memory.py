@@ -48,7 +48,7 @@ def _checks(trace: Trace) -> list[Any]:
 
 
 def check_at_end(trace: Trace, check: Any) -> None:
-    """Have the function run eagerly if `check.problem()` gives a reason when the trace ends."""
+    """Call `check.problem()` when the function returns. If that gives a reason, run it eagerly."""
     _checks(trace).append(check)
 
 

@@ -177,4 +177,4 @@ def _view_as(tensor: Tensor, kind: type, is_detached: bool = False) -> Tensor:
 @before_first_trace
 def _intercept_constructors() -> None:
     Tensor.traced_view = vars(Tracer)["traced_view"]  # type: ignore[attr-defined]
-    classes.intercept_constructors(_is_traced, _view_as)
+    classes.intercept_constructors(_is_traced, lambda x: isinstance(x, Tracer), _view_as)

@@ -15,8 +15,13 @@ from torch.nn import Parameter
 
 from plait import _torch
 from plait._torch import subclasses
-from plait.ir import Op, Type, Value, located
+from plait.ir import Op, Type, Value, located, user_source, warn_once
 from plait.ir.errors import UntraceableError, UntraceableOperationError
+
+_KEPT_PARAMETER = (
+    "The function creates a parameter and keeps it. No gradient of this call will reach it.",
+    "Create it before the transform, or call the function once without one.",
+)
 
 
 class EscapedTracerError(RuntimeError):
@@ -294,11 +299,27 @@ def retire(tracer: Tensor) -> None:
         subclasses.set_class(tracer, Tracer)
 
 
+def _is_new_parameter(tracer: Tensor) -> bool:
+    """Return whether the traced code made `tracer` as a trainable parameter."""
+    state = _states[id(tracer)]
+    if not (
+        state.is_parameter
+        or issubclass(state.kind, Parameter)
+        or issubclass(type(tracer), Parameter)
+    ):
+        return False
+    with _torch.without_torch_function():
+        return tracer.is_leaf and tracer.requires_grad
+
+
 def materialize(escaped: Tensor, value: Tensor) -> None:
     """Turn an escaped tracer into the tensor `value`, by swapping the two objects' contents.
 
     It keeps its attributes, and any class that the traced code gave it.
     """
+    if _is_new_parameter(escaped):
+        warn_once(*_KEPT_PARAMETER, user_source())
+        value = value.detach().requires_grad_()
     ours, theirs = _states.pop(id(escaped)), _states.pop(id(value), None)
     kind = next((k for k in (type(escaped), ours.kind) if k is not Tracer), type(value))
     _torch.swap_implementations(escaped, value)

@@ -281,7 +281,51 @@ def test_a_wrapper_that_is_differentiated_runs_eagerly(falls_back):
         check(plain(leaf.grad), xs.cos())
 
 
+class Wrap(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: Wrapped(x.clone()))
+    backward = staticmethod(lambda ctx, cotangent: plain(cotangent))
+
+
+class Unwrap(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.content.clone())
+    backward = staticmethod(lambda ctx, cotangent: Wrapped(cotangent))
+
+
+def test_a_wrapper_between_two_functions_is_differentiated(falls_back):
+    def fn(x):
+        return Unwrap.apply(Wrap.apply(x).sin())
+
+    xs = torch.randn(2, 3)
+    check(plait.vmap(fn)(xs), xs.sin())
+    check(plait.vmap(plait.jacrev(fn))(xs), xs.cos().diag_embed())
+
+
+def test_a_dispatch_subclass_with_data_of_its_own(falls_back):
+    class Swapped(Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            func = torch.ops.aten.cos.default if func is torch.ops.aten.sin.default else func
+            with torch.utils._mode_utils.no_dispatch():
+                return func(*args, **(kwargs or {}))
+
+    x = torch.randn(3)
+    held = Tensor._make_subclass(Swapped, x)
+    for got in (
+        plait.compile(torch.sin)(held),
+        plait.vmap(lambda y: y * held.sin())(torch.ones(1))[0],
+        plait.vmap(lambda y: Tensor._make_subclass(Swapped, y).sin())(x),
+    ):
+        check(got.tolist(), x.cos().tolist())
+
+
 def test_a_compiled_trace_for_plain_tensors_does_not_serve_a_wrapper(falls_back):
     compiled = plait.compile(lambda x: x * (1 + isinstance(x, Wrapped)), "aten")
     for x, factor in 2 * [(torch.ones(2), 1.0), (Wrapped(torch.ones(2)), 2.0)]:
         check(plain(compiled(x.requires_grad_())), torch.full((2,), factor))
+
+
+def test_a_subclass_that_escapes_from_vmap_says_so():
+    kept = []
+    plait.vmap(lambda x: kept.append(Turns(x)) or x)(torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="escaped"):
+        kept[0] + 1

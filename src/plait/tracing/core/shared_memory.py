@@ -43,13 +43,9 @@ class _Link:
         return self.what if self.is_broken else None
 
 
-def _checks(trace: Trace) -> list[Any]:
-    return vars(trace).setdefault("final_checks", [])
-
-
 def check_at_end(trace: Trace, check: Any) -> None:
     """Call `check.problem()` when the function returns. If that gives a reason, run it eagerly."""
-    _checks(trace).append(check)
+    trace.findings.final_checks.append(check)
 
 
 def link_array(trace: Trace, storage: Storage, array: np.ndarray) -> None:
@@ -76,12 +72,13 @@ def link_data(trace: Trace, storage: Storage, source: Storage) -> None:
 
 def unlink_data(trace: Trace, storage: Storage) -> None:
     """Record that `storage` is about to stand for other memory."""
-    for link in _checks(trace):
+    for link in trace.findings.final_checks:
         if isinstance(link, _Link) and link.storage is storage and link.what is _DATA:
             link.close()
 
 
 def run_final_checks(trace: Trace) -> str | None:
     """Run all the checks that were left for the end of a trace, and return the first problem."""
-    problems = [check.problem() for check in vars(trace).pop("final_checks", ())]
+    checks, trace.findings.final_checks = trace.findings.final_checks, []
+    problems = [check.problem() for check in checks]
     return next(filter(None, problems), None)

@@ -36,11 +36,12 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
     scope = _Scope(flatten=trees.flatten, key_of=trees.key_of)
     lines: list[str] = []
     names: list[str] = []
+    is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
     plain: list[str] = []  # a tensor that gains an attribute becomes a container
 
     def take_apart(name: str, structure: trees.Structure, is_flat: bool = False) -> None:
         if structure is None:
-            if not is_flat and isinstance(leaves[len(names)], Tensor):
+            if not is_flat and is_tensor[len(names)]:
                 plain.append(f"{name}.__dict__")
             return names.append(name)
         kind, context, parts = structure

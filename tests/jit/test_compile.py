@@ -4,7 +4,6 @@ import collections
 import copy
 import dataclasses
 import functools
-import os
 import pickle
 import sys
 import types
@@ -292,11 +291,11 @@ def test_an_annealed_float_compiles_at_most_twice(builds):
     check(got, loop(derivative(model), xs))
 
 
-def test_check_raises_on_a_change_that_no_guard_sees(monkeypatch):
-    compiled = plait.compile(lambda x: x * float(os.getenv("GAIN")), "aten", check=True)
-    monkeypatch.setenv("GAIN", "2")
-    check((compiled(torch.ones(())), compiled(torch.ones(()))), (torch.tensor(2.0),) * 2)
-    monkeypatch.setenv("GAIN", "3")
+def test_check_raises_on_a_change_that_no_guard_sees():
+    gains = iter([2.0, 2.0, 3.0])
+    compiled = plait.compile(lambda x: x * next(gains), "aten", check=True)
+    with pytest.warns(UserWarning, match="`gains`, an iterator"):
+        check((compiled(torch.ones(())), compiled(torch.ones(()))), (torch.tensor(2.0),) * 2)
     with pytest.raises(RuntimeError, match=r"no guard saw(.|\n)*test_compile\.py"):
         compiled(torch.ones(()))
 

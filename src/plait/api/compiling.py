@@ -107,8 +107,9 @@ class Compiled(Wrapper):
         return skeleton.fill(results)
 
     def _add_shortcut(self, entry: CacheEntry, tree: Any, has_kwargs: bool) -> None:
-        if any(map(is_sparse, trees.flatten(tree)[0])):
-            return  # the entry takes its parts
+        tensors = trees.take_tensors(tree)[0]
+        if any(map(is_sparse, tensors)) or _without_repeats(tensors)[1]:
+            return  # the entry takes other tensors than the tree's
         if entry.patterns is None:
             entry.patterns = patterns.matcher(tree), patterns.filler(entry.static)
         others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_stale]
@@ -123,15 +124,16 @@ class Compiled(Wrapper):
         """
         leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        others = []
+        others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        tensors, repeats = _without_repeats(tensors)
         state, grads = self._arguments.of(tensors)
-        key: Any = (structure, bool(kwargs), state)
-        if len(tensors) < len(leaves):
-            others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        key: Any = (structure, bool(kwargs), state, repeats)
+        if others:
             key = (key, *map(trees.key_of, leaves))
 
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
-            filled = trees.Skeleton(leaves, structure).fill(tracers)
+            each = [tracers[i] for i in repeats] if repeats else tracers
+            filled = trees.Skeleton(leaves, structure).fill(each)
             given = trees.flatten(filled)[0]
             with self._arguments.bound(grads, tracers):
                 result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
@@ -139,7 +141,19 @@ class Compiled(Wrapper):
                 warn_once(*_CHANGED_ARGUMENT, user_source())
             return trees.take_tensors(result)
 
-        return *with_dense_parts(key, body, tensors + (grads or [])), [self.fn, *others]
+        return *with_dense_parts(key, body, tensors + (grads or [])), [self.fn, structure, *others]
+
+
+def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
+    """Return the distinct tensors, and if there are repeats, the position of each among those.
+
+    A tensor that is passed twice gets one tracer, so that `a is b` holds as in eager code.
+    """
+    distinct = {id(x): x for x in tensors}
+    if len(distinct) == len(tensors):
+        return tensors, ()
+    positions = {key: i for i, key in enumerate(distinct)}
+    return list(distinct.values()), tuple([positions[id(x)] for x in tensors])
 
 
 class CompiledModule(nn.Module):

@@ -16,7 +16,7 @@ from plait._torch.frames import DynamoFrame, Rebuilder, on_call
 from plait.jit.cache import CacheEntry
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
-from plait.tracing.core.guards import CodeWatcher, Snapshot
+from plait.tracing.core.guards import CodeWatcher, Snapshot, counting_writes
 from plait.tracing.rng.draws import may_reseed
 from plait.transforms.inputs_outputs import with_numbers
 
@@ -68,7 +68,7 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
     first, second = rebuild(), rebuild()
     with CodeWatcher() as watcher:
         trial = _trace(frame, first)
-    snapshot = Snapshot([second], watcher.codes)
+    snapshot = Snapshot([second], counting_writes(watcher.codes))
     traced = _trace(frame, second)
     is_repeated = (trial.graph, repr(trial.floats)) == (traced.graph, repr(traced.floats))
     if trial.escaped or traced.escaped or not is_repeated or not snapshot.holds():

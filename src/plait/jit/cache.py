@@ -5,9 +5,8 @@ call's key is reused if its guards hold: the Python state that the function can 
 the tensors that it captured, and any values that it concretized. Otherwise the function is traced.
 """
 
-import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +14,18 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch.modes import has_user_function_mode, tool_state
+from plait._torch.python_state import default_device
 from plait.backends import NAMES, Choice
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.ops.checks import GuardMiss, guarding
+from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, capture, clone_written, unfreeze, write_back
-from plait.tracing.core.functionalization import shares_memory
-from plait.tracing.core.guards import CodeWatcher, Snapshot
+from plait.tracing.core.aliases import has_alias
+from plait.tracing.core.code_watcher import Reads
+from plait.tracing.core.conditions import Difference
+from plait.tracing.core.guards import CallFindings, Snapshot, WatchedCall
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.core.tracer import Tracer
@@ -33,6 +36,22 @@ from plait.transforms.inputs_outputs import with_outputs
 
 _MAX_KEYS = 64
 _MAX_ENTRIES_PER_KEY = 4
+# A function may change its state on its first calls, to set it up. It warns after this many.
+_SETTLING_CALLS = 3
+_CHANGED_STATE = (
+    "compile: the function changes Python state that it reads ({}), so each call needs its own "
+    "trace.",
+    "The answer is right, but slow. Make the change outside the function, or keep it in a tensor.",
+)
+_UNGUARDED = (
+    "compile: the function reads {}. No guard can see that change, so later calls reuse what this "
+    "call read.",
+    "If the result depends on it, read it outside the function and pass the value in.",
+)
+_SLOW_GUARD = (
+    "compile: the function reads `{}`, which is so large that checking it slows each call.",
+    "Keep it in a tensor, or pass in the part that the function needs.",
+)
 _CARRIED_STATE = (
     "compile: the function replaces a tensor that it reads, or adds to a list of them, "
     "so each call needs its own trace.",
@@ -63,10 +82,14 @@ def _modes() -> tuple[Any, ...]:
         for device in ("cpu", "cuda")
     )
     # In forward mode, code that calls autograd may conclude from `requires_grad` that no derivative
-    # is wanted, and take another path.
-    outer = tracing.trace
-    is_forward = outer is not None and any(trace.options.is_forward for trace in outer.lineage())
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, is_forward, tool_state()
+    # is wanted, and take another path. In a `try`, a factorisation must raise while it is traced.
+    is_forward = is_caught = False
+    if (outer := tracing.trace) is not None:
+        is_forward = any(trace.options.is_forward for trace in outer.lineage())
+        is_caught = may_be_caught(outer)
+    device = default_device() if _torch.function_mode_count() else None
+    dtype = torch.get_default_dtype()
+    return torch.is_grad_enabled(), dtype, device, autocast, is_forward, is_caught, tool_state()
 
 
 class CacheEntry:
@@ -128,7 +151,7 @@ class CacheEntry:
 
     def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether a tensor that the trace writes to shares memory with another operand."""
-        return _is_aliased([*arguments, *self.captured], self.written_operands)
+        return has_alias([*arguments, *self.captured], self.written_operands)
 
     def mismatch_reason(self) -> str:
         """Return, for `explain`, why the trace was not valid for a call with its key."""
@@ -181,13 +204,6 @@ def _captured(traced: Traced, arguments: int) -> list[Tensor]:
     return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in traced.draws]
 
 
-def _is_aliased(operands: Sequence[Tensor], written: Iterable[int]) -> bool:
-    """Return whether an operand at one of the `written` positions shares memory with another."""
-    return any(
-        shares_memory(operands[i], x) for i in written for j, x in enumerate(operands) if i != j
-    )
-
-
 class TraceCache:
     """The traces of one compiled function."""
 
@@ -195,20 +211,11 @@ class TraceCache:
         self.backend, self.check = backend, check
         self._entries: dict[Hashable, list[CacheEntry]] = {}
         self._lock = new_lock()
-        # The code that ran in the latest trace from which tracers escaped.
-        self._stateful_codes: dict[Any, Any] = {}
-        # The caches of this function and of its transforms. They all share this list.
-        self.related = [weakref.ref(self)]
+        # For each key whose latest traces changed the state that they read: how many did so in a
+        # row, and what the last one read.
+        self._unrepeatable: dict[Hashable, tuple[int, Reads]] = {}
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
-
-    def join(self, other: "TraceCache") -> None:
-        """Record that this cache is for a transform of the function that `other` is for.
-
-        Side effects of tracing for one of them then do not invalidate the entries of the others.
-        """
-        other.related[:] = [ref for ref in other.related if ref()] + self.related
-        self.related = other.related
 
     def call(
         self, key: Hashable, body: Traceable, arguments: Sequence[Tensor], roots: Sequence[Any]
@@ -263,7 +270,7 @@ class TraceCache:
             ):
                 if a != b:
                     return f"the {name} of tensor {i} went from {a} to {b}"
-        return "the grad mode, autocast or the default dtype is new"
+        return "the grad mode, autocast, the default dtype or another mode is new"
 
     @undone_if_interrupted
     def _trace(
@@ -279,20 +286,15 @@ class TraceCache:
         With `check=True`, the new trace is compared with the `expected` entry instead of being
         cached.
         """
-        groups = [
-            group for ref in self.related[:] if (x := ref()) for group in list(x._entries.values())
-        ]
-        valid = [entry for group in groups for entry in group if entry.snapshot.holds()]
-        before = Snapshot(roots, self._stateful_codes) if self._stateful_codes else None
-        with CodeWatcher() as watcher:
+        streak, earlier = self._unrepeatable.pop(key, (0, {}))
+        # The walk first sees an object while the function runs, when plait may have changed it for
+        # the time being. With the reads of the last trace, it gets there before the call.
+        with WatchedCall(roots, earlier) as call:
             traced = capture(body, arguments, is_reused=True)
-        # The function's own side effects, such as counting its calls, invalidate no other trace.
-        for other in valid:
-            if not other.snapshot.has_replaced(other.captured):
-                other.snapshot.accept_changes()
+        found = call.finish(_captured(traced, len(arguments)), traced.guarded_state)
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
-        traced.is_single_use |= bool(traced.draws) and may_reseed(watcher.codes)
+        traced.is_single_use |= bool(traced.draws) and may_reseed(call.codes)
         # A later call could not put its results into an object that is not a known container.
         if traced.escaped and (holder := traced.static.opaque_leaf()) is not None:
             traced.is_single_use = True
@@ -301,25 +303,34 @@ class TraceCache:
         if has_user_function_mode():
             traced.is_single_use = True
             warn_once(*_FUNCTION_MODE, user_source())
+        # A trace that changed what it read is wrong for the new state. For the old state, it would
+        # not repeat the change.
+        if not found.is_repeatable:
+            traced.is_single_use = True
+            self._note_unrepeatable(key, streak + 1, call.codes)
+            if found.change is not None and streak + 1 == _SETTLING_CALLS:
+                _warn_of_change(found.change, bool(traced.escaped))
         # Compiling a graph that runs only once would cost more than it saves.
         traced.backend = None if traced.is_single_use else self.backend
         # A first call that stores or writes tensors may be initialising something, so is not
         # cached.
         is_steady = key in self._entries or not (traced.escaped or traced.written)
-        entry = CacheEntry(traced, arguments, Snapshot(roots, watcher.codes, traced.guarded_state))
-        if traced.escaped:
-            self._stateful_codes = watcher.codes
-            if before is not None and before.has_replaced(entry.captured):
-                is_steady = False
-                warn_once(*_CARRIED_STATE, user_source())
+        entry = CacheEntry(traced, arguments, found.snapshot)
         if expected is None:
             is_kept = is_steady and _is_reusable(traced, entry)
             self._keep(key, [entry] if is_kept else [])
-            if is_kept and before is not None and before.has_stored(traced.escaped):
-                warn_once(*_KEPT_TENSOR, user_source())
+            if is_kept:
+                _warn_of_limits(found, traced)
+        del call, found  # they hold the state as it was before the call
         if traced.escaped:
             return traced.run(traced.graph)[0], traced.static
         return entry.run_on(traced.operands), traced.static
+
+    def _note_unrepeatable(self, key: Hashable, streak: int, codes: Reads) -> None:
+        with self._lock:
+            if len(self._unrepeatable) >= _MAX_KEYS:
+                self._unrepeatable.clear()
+            self._unrepeatable[key] = streak, codes
 
     def _keep(self, key: Hashable, entries: list[CacheEntry]) -> None:
         """Put `entries` first among those for `key`, and evict the oldest entries and keys."""
@@ -329,12 +340,28 @@ class TraceCache:
                 del self._entries[next(iter(self._entries))]
 
 
+def _warn_of_change(change: Difference, has_stored_tensors: bool) -> None:
+    if has_stored_tensors and isinstance(change.new, Tensor | list | deque):
+        return warn_once(*_CARRIED_STATE, user_source())
+    problem, advice = _CHANGED_STATE
+    warn_once(problem.format(f"`{change.name}`"), advice, user_source())
+
+
+def _warn_of_limits(found: CallFindings, traced: Traced) -> None:
+    """Warn of what later calls that reuse this trace will miss, or will be slow to check."""
+    if found.has_stored(traced.escaped):
+        warn_once(*_KEPT_TENSOR, user_source())
+    for (problem, advice), names in (_UNGUARDED, found.unguarded), (_SLOW_GUARD, found.slow):
+        for name in names:
+            warn_once(problem.format(name), advice, user_source())
+
+
 def _is_reusable(traced: Traced, entry: CacheEntry) -> bool:
     if traced.is_single_use or any(isinstance(x, Tracer) for x in entry.captured):
         return False
     if traced.has_guards and tracing.trace is not None:
         return False  # only an outermost trace is sure to have its guards in its graph
-    return not _is_aliased(traced.operands, traced.written)
+    return not has_alias(traced.operands, traced.written)
 
 
 def _check_unchanged(entry: CacheEntry, traced: Traced, arguments: int) -> None:

@@ -5,13 +5,12 @@ scatter the new elements into the storage's value. Other views replay their path
 read. For example, `x[0].add_(1)` gives the storage of `x` the value `Update(x, x[0] + 1)`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from plait import _torch
 from plait.ir import Graph, Type, Value, build_graph, inline, located
 from plait.ir.errors import UntraceableError, UntraceableOperationError
 from plait.ops import pointwise as p
@@ -20,7 +19,8 @@ from plait.ops.indexing import Gather, Scatter
 from plait.ops.layout import Broadcast, Reshape, reshape
 from plait.ops.markers import Detach, NoGrad, Overwrite
 from plait.ops.slicing import Slice, Update, concat, select, split, stack
-from plait.tracing.core.tracer import Layout, Storage, Tracer, View, ViewStep
+from plait.tracing.core.aliases import bytes_between, memory_key, shares_memory  # noqa: F401
+from plait.tracing.core.tracer import Layout, View, ViewStep
 from plait.transforms.simplify import Composite, simplify
 
 DETACH, NO_GRAD = ViewStep(Detach(), name="detach"), ViewStep(NoGrad(), name="no_grad")
@@ -149,35 +149,15 @@ class ThroughStorage(Composite):
         return Gather(0)(elements, Gather(0)(owners, addresses(*self.target)))
 
 
-def shares_memory(a: Any, b: Any) -> bool:
-    """Return whether two tensors, each a tracer or real, use the same storage."""
-    a, b = _memory_of(a), _memory_of(b)
-    return (
-        a is b if isinstance(a, Storage) or isinstance(b, Storage) else _torch.share_storage(a, b)
-    )
-
-
-def memory_key(tensor: Any) -> Hashable:
-    """Return a key that is equal for tensors that share memory, for as long as they live."""
-    memory = _memory_of(tensor)
-    return memory if isinstance(memory, Storage) else _torch.storage_id(memory)
-
-
-def _memory_of(tensor: Any) -> Any:
-    """Return the real tensor that a tracer's memory belongs to, or else its traced `Storage`."""
-    while isinstance(tensor, Tracer) and tensor.traced_view.storage.origin is not None:
-        tensor = tensor.traced_view.storage.origin
-    return tensor.traced_view.storage if isinstance(tensor, Tracer) else tensor
-
-
 def refresh_alias(stale: Any, written: Any) -> None:
     """Make the `Operand` `stale` see a write to `written`, which shares its memory."""
     old, new = stale.view.storage, written.view.storage
     strides = [x.tensor.stride(0) if x.is_batched else None for x in (stale, written)]
-    if old.base.type.dtype != new.base.type.dtype or strides[0] != strides[1]:
+    shift, rest = divmod(bytes_between(stale.tensor, written.tensor), old.base.type.dtype.itemsize)
+    if old.base.type.dtype != new.base.type.dtype or rest or strides[0] != strides[1]:
         problem = "This write changes a tensor that the function also sees in another arrangement."
         raise NotImplementedError(located(problem, "Pass a clone of one of the two."))
-    places = (old.base, old.offset), (new.base, new.offset)
+    places = (old.base, old.offset + max(-shift, 0)), (new.base, new.offset + max(shift, 0))
     if all(a + x.span() > b for (x, a), (_, b) in (places, places[::-1])):
         (old.value,) = old.trace.emit(ThroughStorage(places, places[0]), (old.value, new.value))
         old.is_recorded |= new.is_recorded

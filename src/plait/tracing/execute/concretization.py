@@ -42,8 +42,14 @@ def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
     Raises `ConcretizationError` if it depends on a placeholder.
     """
     value = trace.view_of(tensor).read()
-    with untraced(), torch.no_grad(), concretizing():
-        return _evaluate(trace, value)
+    try:
+        with untraced(), torch.no_grad(), concretizing():
+            return _evaluate(trace, value)
+    except ConcretizationError:
+        raise
+    except Exception:
+        trace.mark_single_use()  # the code may catch this, and no guard says for which values
+        raise
 
 
 def concretize(trace: Trace, tensor: Tensor) -> Tensor:

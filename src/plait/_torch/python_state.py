@@ -1,0 +1,87 @@
+"""Reading the state that PyTorch keeps for Python code, so that it can be guarded."""
+
+import os
+import re
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+# Returns a number that grows whenever a dict's items change.
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
+
+# The attributes in which a module keeps what `Module.__getattr__` finds.
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+# The attributes of a tensor, besides its type and `.grad`, that can change in place.
+TENSOR_FLAGS = ("is_leaf", "retains_grad", "_version")
+
+_LAYERS = os.path.dirname(torch.nn.modules.module.__file__)
+_SETTING = re.compile(
+    r"get_num_\w*threads|is_(anomaly|inference_mode)\w*_enabled|_get_\w*"
+    r"(_enabled|_allow_tf32|_benchmark|deterministic\w*|_precision|qengine|warnAlways)"
+)
+
+
+def module_tables(attributes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the dicts of parameters, buffers and children among a module's `attributes`."""
+    return [attributes[name] for name in _MODULE_TABLES if type(attributes.get(name)) is dict]
+
+
+def implicit_attributes(kind: type) -> tuple[str, ...]:
+    """Return the attributes that a module of this class reads, though no bytecode loads them."""
+    return (*_MODULE_TABLES, "_c") if issubclass(kind, torch.jit.ScriptModule) else _MODULE_TABLES
+
+
+def is_layer_code(code: CodeType) -> bool:
+    """Return whether `code` belongs to one of PyTorch's layers."""
+    return code.co_filename.startswith(_LAYERS)
+
+
+def is_global_hook_table(name: str) -> bool:
+    """Return whether PyTorch's global of this name holds hooks that run for every module."""
+    return name.startswith("_global_") and "hooks" in name
+
+
+def is_setting_getter(function: BuiltinFunctionType) -> bool:
+    """Return whether `function()` returns a global setting that no cache key includes."""
+    name = function.__name__
+    return vars(_C).get(name) is function and _SETTING.fullmatch(name) is not None
+
+
+def default_device() -> torch.device | None:
+    """Return the device that `torch.set_default_device` or `with torch.device(...)` has set."""
+    for i in reversed(range(_C._len_torch_function_stack())):
+        if type(mode := _C._get_function_stack_at(i)).__name__ == "DeviceContext":
+            return mode.device
+    return None
+
+
+def script_module_of(item: Any) -> Any:
+    """Return the C++ module that `item` is, or is a method of, or else None."""
+    if type(item) is _C.ScriptMethod:
+        return item.owner
+    return item if type(item) is _C.ScriptModule else None
+
+
+def script_reader(module: Any) -> Callable[[Any], tuple[Any, ...]]:
+    """Return a function that reads the attributes of a C++ module like this and of its children.
+
+    It returns them as nested tuples. Their names are fixed by the module's type.
+    """
+    listed = _C._jit_debug_module_iterators(module)
+    readers = {name: script_reader(child) for name, child in listed["named_children"]}
+    names = [(name, readers.get(name, _frozen)) for name, _ in listed["named_attributes"]]
+    return lambda module: tuple([read(module.getattr(name)) for name, read in names])
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, _C.ScriptObject):  # its wrapper is new each time
+        return value._type().qualified_name()
+    if torch.jit._state._get_script_class(type(value)) is not None:
+        return _frozen(vars(value))
+    return value

@@ -1,0 +1,291 @@
+"""Recording the names that Python code reads while it runs."""
+
+import functools
+import gc
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable
+from enum import Enum, auto
+from types import CodeType, FrameType, MemberDescriptorType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from plait._torch import python_state
+from plait.ir.source import is_library_file
+from plait.tracing.core.bytecode import (
+    ALL_ATTRIBUTES,
+    Access,
+    LineReads,
+    Lookup,
+    NameChain,
+    Use,
+    reads_by_line,
+)
+from plait.tracing.core.conditions import MISSING, class_attribute, instance_dict
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# The libraries that PyTorch and plait depend on. They hold much state, and none of the user's.
+_DEPENDENCY = re.compile(
+    r"-packages[/\\](numpy|scipy|sympy|mpmath|networkx|llvmlite|torchgen)[/\\]"
+)
+# The libraries that report on a program. What they read does not reach its results.
+_REPORTING = re.compile(r"[/\\](logging|warnings|_py_warnings|tqdm|rich|loguru|tensorboard)\b")
+
+
+class Author(Enum):
+    """Whose code a file holds, which decides whether its reads count."""
+
+    USER = auto()  # they count. This includes installed packages
+    LIBRARY = auto()  # Python, PyTorch and their dependencies: that depends on the caller
+    PLAIT = auto()  # they do not count
+    IGNORED = auto()  # neither its reads count, nor those of the libraries that it calls
+
+
+@functools.lru_cache(maxsize=4096)
+def author_of(file: str) -> Author:
+    """Return whose code `file` holds."""
+    if is_library_file(file) and not file.startswith(_TORCH):
+        return Author.PLAIT
+    is_installed = "-packages" in file
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed
+    inside = file.rpartition("-packages")[2].removeprefix(_STANDARD_LIBRARY[:-1])
+    if (is_standard or is_installed) and _REPORTING.match(inside):
+        return Author.IGNORED
+    is_library = is_standard or file.startswith(_TORCH) or _DEPENDENCY.search(file)
+    return Author.LIBRARY if is_library else Author.USER
+
+
+def author_of_code(code: CodeType, scope: dict[str, Any]) -> Author:
+    """Return whose `code` is. Generated code, such as a dataclass's, goes by its globals."""
+    file = code.co_filename
+    if file != "<string>":
+        return author_of(file)
+    return Author.IGNORED if "_tuple_new" in scope else author_of(str(scope.get("__file__", file)))
+
+
+class Read(NamedTuple):
+    """One thing that code has read.
+
+    | `kind`                        | `target`                                                |
+    |-------------------------------|---------------------------------------------------------|
+    | "attribute", "global", "cell" | The name                                                |
+    | "module"                      | The name of a module that it imports                    |
+    | "code"                        | A code object that runs, and so reads its defaults      |
+    | "object"                      | The `id` of an object, all of whose attributes it reads |
+    | "anything"                    | None. It may read any attribute of any object           |
+    """
+
+    kind: str
+    target: Any
+    use: Use = Access.ANY
+    scope: dict[str, Any] | None = None  # the globals of the code
+    is_users: bool = True  # whether the code is the user's, and not a library's
+
+
+Reads = dict[CodeType, list[Read]]
+
+
+class CodeWatcher:
+    """A context that collects, in `codes`, the code that runs in it and what its lines read.
+
+    `listener` gets each read just before the line runs. When plait calls a library's function, its
+    reads count only if `is_given(code)` says that the user has handed it to plait.
+
+    This uses `sys.settrace`, and passes events on to a debugger or coverage tool that was there
+    first.
+    """
+
+    def __init__(
+        self,
+        listener: Callable[[Read], None] | None = None,
+        is_given: Callable[[CodeType], bool] = python_state.is_layer_code,
+    ) -> None:
+        self.codes: Reads = {}
+        self.is_complete = True  # False if a debugger took over, and so hid some lines
+        self._listener, self._is_given = listener, is_given
+        # The code objects that have run, by `id`. Hashing one is slow, and passes make many calls.
+        self._started: dict[int, CodeType] = {}
+        self._skipped: set[int] = set()  # those whose lines are not watched
+        # For each code and its globals, the lines that have not run, or whose lookups may vary.
+        self._pending: dict[tuple[int, int], tuple[Any, dict[int, LineReads], list[Read]]] = {}
+        self._looked_up: set[tuple[str, Any, bool]] = set()
+        self._is_paused = False
+
+    def __enter__(self) -> Self:
+        self._previous = sys.gettrace()
+        self._collectors = [getattr(callback, "__code__", None) for callback in gc.callbacks]
+        # CPython keeps no reference to the hook while calling it, so it must survive being
+        # replaced.
+        self._hook: Any = self._on_call
+        sys.settrace(self._hook)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.is_complete = sys.gettrace() is self._hook
+        if self.is_complete:
+            sys.settrace(self._previous)
+        del self._hook  # it is part of a cycle, which would keep the listener alive
+
+    def _on_call(self, frame: FrameType, event: Any, arg: Any) -> Any:
+        if self._previous is None:
+            return None if id(frame.f_code) in self._skipped else self._start(frame, None)
+        hook, local = sys.gettrace(), self._previous(frame, event, arg)
+        if sys.gettrace() is not hook:  # a coverage tool reinstalls itself when it is called
+            sys.settrace(hook)
+        return local if id(frame.f_code) in self._skipped else self._start(frame, local)
+
+    def _start(self, frame: FrameType, local: Any) -> Any:
+        """Return the trace function for a new frame. It also calls the previous hook's `local`."""
+        code, scope = frame.f_code, frame.f_globals
+        if self._is_paused:
+            return local
+        # A first call may import whole libraries, and the garbage collector may run any code.
+        # Neither says anything about what the function reads.
+        if code.co_name in ("_find_and_load", "__del__") or code in self._collectors:
+            return self._pause(frame, local)
+        author = author_of_code(code, scope)
+        if author is Author.LIBRARY and not self._is_for_the_user(frame):
+            return local
+        if id(code) not in self._started:
+            self._started[id(code)] = code
+            if author is not Author.IGNORED:
+                self._note(self.codes.setdefault(code, []), Read("code", code, scope=scope))
+        if author is Author.PLAIT or author is Author.IGNORED:
+            self._skipped.add(id(code))
+            return local
+        if (key := (id(code), id(scope))) not in self._pending:
+            self._pending[key] = scope, dict(reads_by_line(code)), self.codes.setdefault(code, [])
+        _, lines, reads = self._pending[key]
+        is_users = author is Author.USER
+        return self._line_hook(frame, lines, reads, is_users, local) if lines else local
+
+    def _pause(self, frame: FrameType, local: Any) -> Any:
+        """Return a trace function that ignores all code until `frame` returns."""
+        is_import = frame.f_code.co_name == "_find_and_load" and self._is_for_the_user(frame)
+        name, self._is_paused = frame.f_locals["name"] if is_import else None, True
+
+        def on_event(frame: FrameType, event: str, arg: Any) -> None:
+            if local is not None:
+                local(frame, event, arg)
+            if event == "return":
+                self._is_paused = False
+                if name is not None:
+                    self._note(self.codes.setdefault(frame.f_code, []), Read("module", name))
+
+        return on_event
+
+    def _line_hook(
+        self,
+        frame: FrameType,
+        lines: dict[int, LineReads],
+        reads: list[Read],
+        is_users: bool,
+        local: Any,
+    ) -> Any:
+        """Return a trace function that notes the reads of each of `lines` when it is reached."""
+        lookups: list[Lookup] = []
+
+        def on_line(frame: FrameType) -> None:
+            nonlocal lookups
+            # A comprehension sets its variable after its line has started, so look afterwards too.
+            due, lookups = lookups, []
+            if (line := lines.pop(frame.f_lineno, None)) is not None:
+                for kind, name, use in line.names:
+                    name = _absolute(name, frame.f_globals) if kind == "module" else name
+                    self._note(reads, Read(kind, name, use, frame.f_globals, is_users))
+                if lookups := line.lookups:
+                    lines[frame.f_lineno] = LineReads([], lookups)
+            for lookup in due + lookups:
+                for kind, target in _resolve(lookup, frame):
+                    if (kind, target, is_users) not in self._looked_up:
+                        self._looked_up.add((kind, target, is_users))
+                        self._note(reads, Read(kind, target, is_users=is_users))
+
+        def on_event(frame: FrameType, event: str, arg: Any) -> None:
+            nonlocal local
+            if lookups or frame.f_lineno in lines:
+                on_line(frame)
+            if local is not None:
+                local = local(frame, event, arg) or local
+
+        on_line(frame)  # a generator resumes in the middle of a line
+        return on_event
+
+    def _note(self, reads: list[Read], read: Read) -> None:
+        reads.append(read)
+        if self._listener is not None:
+            self._listener(read)
+
+    def _is_for_the_user(self, frame: FrameType) -> bool:
+        """Return whether library code runs on behalf of the traced function."""
+        while (caller := frame.f_back) is not None:
+            author = author_of_code(caller.f_code, caller.f_globals)
+            if author is Author.PLAIT:
+                return self._is_given(frame.f_code)
+            if author is not Author.LIBRARY:
+                return author is Author.USER
+            frame = caller
+        return False
+
+
+def _absolute(name: str, scope: dict[str, Any]) -> str:
+    try:
+        return importlib.util.resolve_name(name, scope.get("__package__"))
+    except ImportError:  # the import statement will raise it
+        return name
+
+
+_UNBOUND = object()
+
+
+def _resolve(lookup: Lookup, frame: FrameType) -> list[tuple[str, Any]]:
+    """Return the kinds and targets of the reads that `lookup` makes with the frame's variables."""
+    parts = [_value_of(x, frame) if isinstance(x, NameChain) else x for x in lookup.name or ()]
+    if any(part is _UNBOUND for part in parts):
+        return []
+    if parts and all(type(part) is str or type(part) is int for part in parts):
+        if (name := "".join(map(str, parts))) not in ALL_ATTRIBUTES:
+            return [("attribute", each) for each in name.split(".")]  # `attrgetter` takes a path
+    owner = MISSING if lookup.owner is None else _value_of(lookup.owner, frame)
+    if owner is _UNBOUND:
+        return []
+    return [("anything", None) if owner is MISSING else ("object", id(owner))]
+
+
+def _value_of(chain: NameChain, frame: FrameType) -> Any:
+    """Evaluate `chain` without running Python code. Return `MISSING` if that is not possible."""
+    name, code, variables = chain.variable, frame.f_code, frame.f_locals
+    if name in variables:
+        value = variables[name]
+    elif name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        return _UNBOUND
+    else:
+        value = frame.f_globals.get(name, frame.f_builtins.get(name, MISSING))
+    for attribute in chain.attributes:
+        value = _stored_attribute(value, attribute)
+    return value
+
+
+def _stored_attribute(owner: Any, name: str) -> Any:
+    kind = type(owner)
+    if owner is MISSING or name == "__class__":
+        return owner if owner is MISSING else kind
+    is_class = issubclass(kind, type)
+    inherited = class_attribute(owner if is_class else kind, name)
+    if type(inherited) is MemberDescriptorType and not is_class:
+        try:
+            return inherited.__get__(owner)
+        except AttributeError:
+            return MISSING
+    table = {} if is_class else instance_dict(owner) or {}
+    if class_attribute(type(inherited), "__set__") is MISSING:
+        is_layer = issubclass(kind, torch.nn.Module)
+        for each in table, *(python_state.module_tables(table) if is_layer else ()):
+            if name in each:
+                return each[name]
+    return inherited if class_attribute(type(inherited), "__get__") is MISSING else MISSING

@@ -79,6 +79,8 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
         frame.refuse("the function seeds a random generator.")
     if not all(isinstance(leaf, _CONSTANTS) for leaf in traced.static.leaves):
         frame.refuse("the function returns an object that is neither a tensor nor a constant.")
+    if trees.without_classes(traced.static.structure) != traced.static.structure:
+        frame.refuse("the function returns a tensor of a subclass, or one with attributes.")
     # Inline the floats. As inputs, Dynamo's back ends would see real tensors among fake ones.
     graph = with_numbers(traced.graph, dict(enumerate(traced.floats)))
     return CacheEntry(replace(traced, graph=graph, floats=(), backend=None), (), snapshot)

@@ -56,7 +56,7 @@ class LineReads(NamedTuple):
     lookups: list[Lookup]
 
 
-class _Instruction(NamedTuple):
+class _Bytecode(NamedTuple):
     """An instruction, without the differences between Python's versions."""
 
     op: str
@@ -102,7 +102,7 @@ def format_fields(text: str) -> list[str]:
     return [name for field in re.findall(r"{[^}]*", text) for name in re.findall(r"\.(\w+)", field)]
 
 
-def _instructions(code: CodeType) -> list[_Instruction]:
+def _instructions(code: CodeType) -> list[_Bytecode]:
     found, line, is_target = [], code.co_firstlineno, False
     for each in dis.get_instructions(code):
         line = (each.positions and each.positions.lineno) or line
@@ -126,7 +126,7 @@ def _instructions(code: CodeType) -> list[_Instruction]:
                 pops = 1 - dis.stack_effect(each.opcode, each.arg)
             elif each.opcode in dis.hasjrel:
                 op = "jump"
-            found.append(_Instruction(op, value, pops, line, each.offset, is_target))
+            found.append(_Bytecode(op, value, pops, line, each.offset, is_target))
             is_target = False
     return found
 

@@ -248,9 +248,9 @@ def _resolve(lookup: Lookup, frame: FrameType) -> list[tuple[str, Any]]:
     parts = [_value_of(x, frame) if isinstance(x, NameChain) else x for x in lookup.name or ()]
     if any(part is _UNBOUND for part in parts):
         return []
-    if parts and all(type(part) is str or type(part) is int for part in parts):
-        if (name := "".join(map(str, parts))) not in ALL_ATTRIBUTES:
-            return [("attribute", each) for each in name.split(".")]  # `attrgetter` takes a path
+    is_known = bool(parts) and all(type(part) is str or type(part) is int for part in parts)
+    if is_known and (name := "".join(map(str, parts))) not in ALL_ATTRIBUTES:
+        return [("attribute", each) for each in name.split(".")]  # `attrgetter` takes a path
     owner = MISSING if lookup.owner is None else _value_of(lookup.owner, frame)
     if owner is _UNBOUND:
         return []

@@ -86,7 +86,7 @@ _IMPLICIT = {
     "__torch_function__", "__torch_dispatch__",
     "forward", "backward", "jvp", "vjp", "vmap", "setup_context", "generate_vmap_rule",
 } - {"__loader__"}  # fmt: skip
-# The attributes that count only where the user's code names them. They lead to the whole interpreter.
+# These lead to the whole interpreter, so they count only where the user's code names them.
 _MACHINERY = frozenset({
     "__builtins__", "__closure__", "__globals__", "__loader__", "__spec__", "__warningregistry__",
 })  # fmt: skip

@@ -260,3 +260,18 @@ def test_a_matrix_with_many_entries(layout):
     dense, x = torch.randn(60, 50).relu().index_fill(0, torch.tensor([0, 7]), 0), torch.randn(50)
     gradient = plait.compile(grad(lambda x, a: (a @ x).sin().sum()), "aten")
     check(gradient(x, dense.to_sparse(layout=layout)), (dense @ x).cos() @ dense)
+
+
+@eagerly
+@pytest.mark.parametrize("transform", [hessian, lambda f: jacrev(jacrev(f))])
+def test_an_eager_run_has_the_second_derivative_that_pytorchs_constructor_drops(transform):
+    def sparse(v):
+        a = BUILDERS["coo"](v.exp())
+        return a.coalesce().values().sin().sum() + (a @ X).cos().sum()
+
+    def dense(v):
+        a = densely("coo", v.exp())
+        return a.sin().sum() + (a @ X).cos().sum()
+
+    v = torch.randn(4)
+    check(transform(sparse)(v), derivative(dense, 2)(v))

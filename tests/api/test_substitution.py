@@ -96,3 +96,10 @@ def test_dynamo_traces_the_call():
         return functional_call(layer, {"weight": weight}, x)
 
     check(call(weight), F.linear(x, weight, layer.bias))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_weight_of_a_scripted_child_is_refused():
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)))
+    with pytest.raises(RuntimeError, match="is in a Jitted module"):
+        functional_call(model, {"0.weight": torch.ones(2, 2)}, torch.ones(2))

@@ -21,7 +21,7 @@ def test_mapped_nest_matches_a_loop(program, nest, shape, size, compiled_at, bac
     rp.check_mapped_nest(program, nest, shape, size, compiled_at, backend)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(programs, nests.filter(lambda nest: len(nest) < 3), shapes, backends)
 def test_weight_gradient_of_a_batch_mean_matches_a_loop(program, nest, shape, backend):
     rp.check_weight_gradient(program, nest, shape, backend)

@@ -44,6 +44,9 @@ def substituted(
     replacements: list[Replacement] = []
     for name, value in state.items():
         table, key = slots[name] = slot_of(module, name)
+        if not isinstance(table, dict):
+            problem = f"functional_call: {name!r} is in a Jitted module, so cannot be replaced."
+            raise RuntimeError(located(problem, "Use the module that was scripted or traced."))
         if not isinstance(table.get(key), nn.Parameter):
             replacements += _stop_computing(module, name, value)
         replacements.append((table, key, value))

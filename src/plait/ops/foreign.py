@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from plait import _torch
 from plait._torch.modes import user_function_modes_on
 from plait.ir import Type, Value
 from plait.ops.base import Tangent, VjpOp
@@ -62,7 +64,10 @@ class Foreign(VjpOp):
             results = callback(*inputs)
         if tuple(map(Type.of, results)) != self.results:
             raise changing_shape_error(callback)
-        return results if is_recorded else [y.detach() for y in results]
+        if is_recorded:
+            return results
+        keeps_tangents = callback.recorded_inputs and _torch.has_dual_level()
+        return list(map(_without_history if keeps_tangents else Tensor.detach, results))
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         callback = self.callback
@@ -94,3 +99,11 @@ class Foreign(VjpOp):
         op = Foreign(Vjp(self.callback, tuple(wanted), of), types)
         found = iter(op.emit(*inputs, *filter(None, cotangents)))
         return [next(found) if flag else None for flag in wanted]
+
+
+def _without_history(y: Tensor) -> Tensor:
+    """Like `detach`, but keep the tangent of PyTorch's forward mode."""
+    primal, tangent = forward_ad.unpack_dual(y)
+    if tangent is None:
+        return primal.detach()
+    return forward_ad.make_dual(primal.detach(), tangent.detach())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from oracles import check, derivative
 from torch import nn
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import plait
@@ -87,9 +87,9 @@ def by_backward(model, batch):
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def check_per_example_gradients(model, other, batch, tol=1e-7, **options):
+def check_per_example_gradients(model, other, batch, tol=1e-7):
     weights = {name: w.detach() for name, w in other.named_parameters()}
-    slopes = vmap(grad(lambda w, x: functional_call(model, w, x)), (None, 0), **options)
+    slopes = vmap(grad(lambda w, x: functional_call(model, w, x)), (None, 0))
     want = by_backward(other, batch)
     check(slopes(weights, batch), want, tol)
     check(plait.compile(slopes, "aten")(weights, batch), want, tol)
@@ -244,5 +244,13 @@ def test_wav2vec2():
     )
     labels = torch.tensor([1, 2])
     models = [Loss(transformers.Wav2Vec2ForCTC(config), lambda x: labels).eval() for _ in range(2)]
-    # It draws a number for each layer, to drop it, even in eval mode. Its loss is in float32.
-    check_per_example_gradients(*models, torch.randn(2, 16), 1e-5, randomness="same")
+    # The model computes its loss in float32.
+    check_per_example_gradients(*models, torch.randn(2, 16), 1e-5)
+
+
+def test_eager_fallback_keeps_the_tangent_of_a_dual_tensor():
+    x, tangent = torch.randn(2, 3)
+    slope = plait.grad_and_value(lambda x: needing_real_tensors(x).sin().sum())
+    with forward_ad.dual_level():
+        got = [forward_ad.unpack_dual(y).tangent for y in slope(forward_ad.make_dual(x, tangent))]
+    check(got, [-x.sin() * tangent, x.cos() @ tangent])

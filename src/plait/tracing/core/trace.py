@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,7 +24,8 @@ from plait.ir.threads import Local
 from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
-from plait.tracing.core.functionalization import memory_key, refresh_alias
+from plait.tracing.core.aliases import AliasIndex
+from plait.tracing.core.functionalization import refresh_alias
 from plait.tracing.core.tracer import (
     Layout,
     Storage,
@@ -182,8 +183,8 @@ class Trace(Builder):
         self._writes: list[Storage] = []
         # The counts of nodes, tracers and writes at each call of `held_since`.
         self._marks = [(0, 0, 0)]
-        # The operands by their `memory_key`. It stays empty until one of them is written to.
-        self._sharing: dict[Hashable, list[Operand]] = {}
+        # The operands by their memory. It stays empty until one of them is written to.
+        self._sharing: AliasIndex[Operand] = AliasIndex()
         self._had_forward_mode = _torch.is_forward_mode_enabled()
         self._detects_nan = not options.is_definition and detects_nan()
 
@@ -235,11 +236,10 @@ class Trace(Builder):
         view.storage.origin = tensor
         operand = Operand(tensor, view, value, is_batched, tensor.requires_grad)
         if self._sharing:
-            aliases = self._sharing.setdefault(memory_key(tensor), [])
-            for other in aliases:
+            for other in self._sharing.sharing(tensor):
                 if other.is_written:
                     refresh_alias(operand, other)
-            aliases.append(operand)
+            self._sharing.add(tensor, operand)
         self.bindings.positions[value] = len(self.bindings.operands)
         self.bindings.operands.append(operand)
         return view
@@ -317,8 +317,8 @@ class Trace(Builder):
         if storage.origin is None or not self.bindings.operands:
             return
         for operand in () if self._sharing else self.bindings.operands:
-            self._sharing.setdefault(memory_key(operand.tensor), []).append(operand)
-        aliases = self._sharing.get(memory_key(storage.origin), [])
+            self._sharing.add(operand.tensor, operand)
+        aliases = self._sharing.sharing(storage.origin)
         for written in [x for x in aliases if x.view.storage is storage]:
             for other in aliases:
                 if other is not written:
@@ -360,7 +360,7 @@ class Trace(Builder):
         self.findings.final_checks = []
         self.bindings.operands, self.bindings.positions = [], {}
         self.findings.concrete_values, self.parent, self.frame = {}, None, None
-        self._captured, self._sharing, self._writes = {}, {}, []
+        self._captured, self._sharing, self._writes = {}, AliasIndex(), []
 
 
 class _Tracing(Local):

@@ -14,7 +14,7 @@ from torch import Tensor
 from plait.ir import Source, located, user_source, warn_once
 from plait.tracing.aten.sparse import as_row
 from plait.tracing.capture import Traced, capture, clone_written, varying_outputs
-from plait.tracing.core.functionalization import shares_memory
+from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing

@@ -16,7 +16,8 @@ from plait import _torch
 from plait._torch.subclasses import set_attributes
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core import shared_memory, subclasses
-from plait.tracing.core.functionalization import DETACH, shares_memory
+from plait.tracing.core.aliases import shares_memory
+from plait.tracing.core.functionalization import DETACH
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.scalar_index import IndexedCopy, note_stored_back

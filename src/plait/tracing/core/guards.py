@@ -38,7 +38,7 @@ from plait.tracing.core.conditions import (
     items_in_order,
     memory_of,
 )
-from plait.tracing.core.modes import _apply_patches
+from plait.tracing.core.modes import apply_patches
 from plait.tracing.core.state_walk import StateWalk, definition_of, read_cell
 
 __all__ = ["CodeWatcher", "Snapshot", "WatchedCall", "counting_writes"]
@@ -258,7 +258,7 @@ class WatchedCall:
     """
 
     def __init__(self, roots: Sequence[Any], expected: Reads) -> None:
-        _apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
+        apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
         self._roots, self._walk = roots, _walk(roots, expected)
         self._watcher = CodeWatcher(self._walk.add, self._walk.has_reached)
         self.codes = self._watcher.codes

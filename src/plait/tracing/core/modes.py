@@ -74,7 +74,8 @@ def before_first_trace(patch: Callable[[], None]) -> Callable[[], None]:
     return patch
 
 
-def _apply_patches() -> None:
+def apply_patches() -> None:
+    """Call the functions that `before_first_trace` has registered, if no trace has yet."""
     with _patching:
         while _patches:
             _patches[-1]()
@@ -185,7 +186,7 @@ class Recording:
 
     def __enter__(self) -> Trace:
         if _patches:
-            _apply_patches()
+            apply_patches()
         self.outer, tracing.trace = tracing.trace, self.trace
         self.pushes_operators = _OPERATOR_MODE not in _torch.dispatch_modes()
         self.pushes_functions = _FUNCTION_MODE not in _torch.function_modes()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from plait.ir import user_source, warn_once
 from plait.tracing.core import subclasses, trees
-from plait.tracing.core.functionalization import shares_memory
+from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.subclasses import TensorClass, plain
 from plait.tracing.core.tracer import Layout
 

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Parameter
 
 from plait import _torch
 from plait.tracing.aten.dispatch import composes, compute
 from plait.tracing.aten.signature import in_schema_order, tensors_in
+from plait.tracing.core import subclasses
 from plait.tracing.core.modes import Recording, handles, overrides, untraced
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import concretize
 
 aten = torch.ops.aten
@@ -133,8 +132,10 @@ def _attend(
 @overrides(F.scaled_dot_product_attention)
 def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Use plain operators on every device, since no fused kernel has a second derivative."""
-    if not {type(x) for x in tensors_in([*args, *kwargs.values()])} <= {Tensor, Tracer, Parameter}:
-        return func(*args, **kwargs)  # a mask with rules of its own, such as a CausalBias
+    # A subclass with rules of its own, such as a CausalBias, has had the call already.
+    if any(map(subclasses.is_wrapper, tensors_in([*args, *kwargs.values()]))):
+        return func(*args, **kwargs)
+    args = tuple(subclasses.plain(x) if isinstance(x, Tensor) else x for x in args)
     return _attend(*args, **kwargs)
 
 
@@ -247,8 +248,9 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: A
     """
     by_frequency, mode, _, weights, has_end, padding = settings
     indices, count = indices.long(), len(offsets) - has_end
-    is_within = (offsets[:1] == 0) & (offsets[-1:] <= len(indices))
-    _assert(is_within.all(), "offsets must start at 0, and end within the input")
+    lengths = offsets.diff(append=offsets.new_full((1,), len(indices)))
+    are_valid = (offsets[:1] == 0).all() & (lengths >= 0).all()
+    _assert(are_valid, "offsets must start at 0, never decrease, and end within the input")
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     kept = torch.where(indices == padding, count, bags)  # padding goes to an extra bag

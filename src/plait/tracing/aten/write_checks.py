@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.aten.signature import Signature, split_arguments
-from plait.tracing.core.functionalization import memory_key
+from plait.tracing.core.aliases import memory_key
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.tracer import Layout
 

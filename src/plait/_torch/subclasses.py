@@ -1,7 +1,7 @@
 """Telling tensor subclasses apart, and making instances of them."""
 
-import copyreg
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -57,18 +57,24 @@ def has_memory(tensor: Tensor) -> bool:
             return False
 
 
+def _slots_of(kind: type) -> list[str]:
+    tables = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [pair for table in tables for pair in table.items()]
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """Return a tensor's instance attributes and slots, without Dynamo's marks."""
     found = {name: x for name, x in vars(tensor).items() if not name.startswith(_DYNAMO_MARKS)}
     if type(tensor) not in PLAIN_CLASSES:
-        slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+        slots = _slots_of(type(tensor))
         found |= {name: getattr(tensor, name) for name in slots if hasattr(tensor, name)}
     return found
 
 
 def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     """Store what `attributes_of` returned, past any property or `__setattr__` of the class."""
-    slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+    slots = _slots_of(type(tensor))
     for name, value in attributes.items():
         if name in slots:
             object.__setattr__(tensor, name, value)

@@ -470,3 +470,71 @@ def test_results_have_the_strides_of_eager_code(strided, requires_grad):
             check(*(torch.autograd.grad(y[0].mul_(y[1].sum()).sum(), x) for y in (got, want)))
     tangent = torch.randn(x.shape)
     check(*(plait.jvp(f, (x,), (tangent,))[1] for f in (lambda x: compiled(x), fn)))
+
+
+def test_a_tensor_that_is_passed_twice_is_one_object():
+    def fn(query, key):
+        return query.sin() if query is key else query * key
+
+    compiled, (a, b) = plait.compile(fn, "aten"), torch.randn(2, 3).unbind()
+    for args in [(a, b)] * 3 + [(a, a)] * 3 + [(a, b), (b, b)]:
+        check(compiled(*args), fn(*args))
+    a.requires_grad_()
+    check(torch.autograd.grad(plait.compile(torch.mul, "aten")(a, a).sum(), a)[0], 2 * a)
+
+
+def test_the_class_of_an_argument_is_guarded():
+    @dataclasses.dataclass
+    class State:
+        x: torch.Tensor
+        gain = 2.0
+
+    compiled, state = plait.compile(lambda s: s.x * s.gain, "aten"), State(torch.ones(2))
+    for State.gain in 2.0, 2.0, 2.0, 3.0:
+        check(compiled(state), state.x * State.gain)
+
+
+def root(x):
+    return torch.linalg.cholesky(x)
+
+
+def checked_root(x):
+    if x.sum() < 0:
+        raise ValueError
+    return x.sqrt()
+
+
+def or_zero(fn):
+    def catching(x):
+        try:
+            return fn(x)
+        except (RuntimeError, ValueError):
+            return x * 0
+
+    return catching
+
+
+FAILING = {
+    "directly": root,
+    "under_vmap": lambda x: plait.vmap(root)(x[None])[0],
+    "under_jvp": lambda x: plait.jvp(root, (x,), (x,))[0],
+    "compiled": plait.compile(root, "aten"),
+    "raised_under_vjp": lambda x: plait.vjp(checked_root, x)[0],
+    "while_a_value_is_read": lambda x: x.sqrt() * (1 // (x > 0).long()).item(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*Python reads a value")
+@pytest.mark.parametrize("fn", FAILING.values(), ids=FAILING)
+def test_a_caught_error_holds_only_for_the_values_that_raised_it(fn):
+    compiled = plait.compile(or_zero(fn), "aten")
+    for value in -1.0, -1.0, 4.0, 9.0, -4.0, 1.0:
+        check(compiled(torch.full((1, 1), value)), torch.full((1, 1), max(value, 0) ** 0.5))
+
+
+@pytest.mark.filterwarnings("ignore:.*Python reads a value")
+def test_a_try_catches_the_error_of_a_function_that_was_compiled_outside_it():
+    compiled, xs = plait.compile(root, "aten"), torch.tensor([4.0, -1.0, 9.0]).view(3, 1, 1)
+    for _ in range(2):
+        compiled(xs[0]), plait.vmap(lambda x: compiled(x))(xs.abs())
+    check(plait.vmap(or_zero(compiled))(xs), xs.relu().sqrt())

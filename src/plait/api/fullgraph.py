@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from plait import _torch
@@ -68,12 +69,13 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
     first, second = rebuild(), rebuild()
     with CodeWatcher() as watcher:
         trial = _trace(frame, first)
-    snapshot = Snapshot([second], counting_writes(watcher.codes))
+    snapshot = Snapshot([second], counting_writes(watcher.codes), trial.guarded_state)
     traced = _trace(frame, second)
     is_repeated = (trial.graph, repr(trial.floats)) == (traced.graph, repr(traced.floats))
     if trial.escaped or traced.escaped or not is_repeated or not snapshot.holds():
         frame.refuse("the function changes Python state.")
-    if traced.has_guards or traced.is_single_use or traced.read_versions or traced.guarded_state:
+    reads_memory = any(isinstance(x, Tensor | np.ndarray) for x in traced.guarded_state)
+    if traced.has_guards or traced.is_single_use or traced.read_versions or reads_memory:
         frame.refuse("the function reads the values of a tensor, of its .grad or of an array.")
     if traced.draws and may_reseed(watcher.codes):
         frame.refuse("the function seeds a random generator.")

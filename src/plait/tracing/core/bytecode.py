@@ -7,6 +7,7 @@ in full.
 import dis
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType
@@ -29,7 +30,14 @@ class Subscript(NamedTuple):
     use: "Use"
 
 
-Use = Access | Subscript
+@dataclass(frozen=True)
+class Member:
+    """The use `x.name`, to load, call or assign that attribute."""
+
+    name: str
+
+
+Use = Access | Subscript | Member
 
 
 class NameChain(NamedTuple):
@@ -95,6 +103,14 @@ _OPEN_SCOPE = frozenset({"locals", "vars", "eval", "exec"})
 def reads_by_line(code: CodeType) -> dict[int, LineReads]:
     """Return what each line of `code` reads. Lines that read nothing are left out."""
     return _LineAnalysis(code).lines()
+
+
+@lru_cache(maxsize=8192)
+def receiver_uses(code: CodeType) -> frozenset[Use]:
+    """Return the uses that a method's `code` makes of its first argument."""
+    if not code.co_argcount or "super" in code.co_names:
+        return frozenset([Access.ANY])
+    return frozenset(_LineAnalysis(code).variable_uses(code.co_varnames[0]))
 
 
 def format_fields(text: str) -> list[str]:
@@ -165,6 +181,18 @@ class _LineAnalysis:
                 reads.names.extend(names)
                 reads.lookups.extend(lookups)
         return lines
+
+    def variable_uses(self, name: str) -> set[Use]:
+        """Return the uses of a variable, in this code and in the functions that it defines."""
+        steps = enumerate(self.steps)
+        loads = [i for i, x in steps if x.op in ("local", "cell") and x.value == name]
+        # Python 3.13 loads a cell itself as a local, to make a closure of it.
+        is_cell = name in (*self.code.co_cellvars, *self.code.co_freevars)
+        uses = {self.use(i) for i in loads if not is_cell or self.op(i) == "cell"}
+        for inner in self.code.co_consts:
+            if isinstance(inner, CodeType) and name in inner.co_freevars:
+                uses |= _LineAnalysis(inner).variable_uses(name)
+        return uses | {Access.ANY} if self.has_open_scope else uses
 
     def op(self, i: int) -> str:
         return self.steps[i].op if 0 <= i < len(self.steps) else ""
@@ -292,6 +320,10 @@ class _LineAnalysis:
         op, value = self.steps[end][:2] if end < len(self.steps) else ("", "")
         if not above and op == "attribute":
             return self.method_use(end)
+        if not above and op == "STORE_ATTR":
+            return Member(value)
+        if not above and (op, value) == ("COPY", 1) and self.op(end + 1) == "attribute":
+            return Member(self.steps[end + 1].value)  # as in `x.count += 1`
         if not above and op == "STORE_FAST" and not self.has_open_scope:
             uses = {self.use(j) for j in self.loads.get(value, ())}
             return uses.pop() if len(uses) == 1 else Access.ANY
@@ -325,12 +357,12 @@ class _LineAnalysis:
             arguments, end = self.operands(i)
             if arguments and self.is_called(arguments, end):
                 return Subscript(self.key(arguments[0]), self.use(end))
-        return Access.ANY
+        return Member(name) if self.steps[i].pops == 1 else Access.ANY
 
     def is_reload(self, i: int) -> bool:
         """Return whether instruction `i` loads an `x.name` that every path to it has assigned."""
         load, owner = self.steps[i], self.steps[i - 1]
-        if load.op != "attribute" or load.is_target or owner.op not in ("local", "cell"):
+        if load.op != "attribute" or load.is_target or owner.op not in _VARIABLES:
             return False
         for j in self.stores.get(load.value, ()):
             if j > i or self.steps[j - 1][:2] != owner[:2] or self.steps[j].is_target:

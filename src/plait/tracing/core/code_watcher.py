@@ -1,21 +1,16 @@
 """Recording the names that Python code reads while it runs."""
 
-import functools
 import gc
 import importlib.util
-import os
-import re
 import sys
-import sysconfig
 from collections.abc import Callable
-from enum import Enum, auto
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from plait._torch import python_state
-from plait.ir.source import is_library_file
+from plait.tracing.core.authors import Author, author_of_code
 from plait.tracing.core.bytecode import (
     ALL_ATTRIBUTES,
     Access,
@@ -26,46 +21,6 @@ from plait.tracing.core.bytecode import (
     reads_by_line,
 )
 from plait.tracing.core.conditions import MISSING, class_attribute, instance_dict
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-# The libraries that PyTorch and plait depend on. They hold much state, and none of the user's.
-_DEPENDENCY = re.compile(
-    r"-packages[/\\](numpy|scipy|sympy|mpmath|networkx|llvmlite|torchgen)[/\\]"
-)
-# The libraries that report on a program. What they read does not reach its results.
-_REPORTING = re.compile(r"[/\\](logging|warnings|_py_warnings|tqdm|rich|loguru|tensorboard)\b")
-
-
-class Author(Enum):
-    """Whose code a file holds, which decides whether its reads count."""
-
-    USER = auto()  # they count. This includes installed packages
-    LIBRARY = auto()  # Python, PyTorch and their dependencies: that depends on the caller
-    PLAIT = auto()  # they do not count
-    IGNORED = auto()  # neither its reads count, nor those of the libraries that it calls
-
-
-@functools.lru_cache(maxsize=4096)
-def author_of(file: str) -> Author:
-    """Return whose code `file` holds."""
-    if is_library_file(file) and not file.startswith(_TORCH):
-        return Author.PLAIT
-    is_installed = "-packages" in file
-    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed
-    inside = file.rpartition("-packages")[2].removeprefix(_STANDARD_LIBRARY[:-1])
-    if (is_standard or is_installed) and _REPORTING.match(inside):
-        return Author.IGNORED
-    is_library = is_standard or file.startswith(_TORCH) or _DEPENDENCY.search(file)
-    return Author.LIBRARY if is_library else Author.USER
-
-
-def author_of_code(code: CodeType, scope: dict[str, Any]) -> Author:
-    """Return whose `code` is. Generated code, such as a dataclass's, goes by its globals."""
-    file = code.co_filename
-    if file != "<string>":
-        return author_of(file)
-    return Author.IGNORED if "_tuple_new" in scope else author_of(str(scope.get("__file__", file)))
 
 
 class Read(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 
 from plait.tracing.core.conditions import MISSING, class_attribute, class_dict, mro_of
 
-_HEAP_TYPE = 1 << 9  # the flag of a class that was made at run time
+_IMMUTABLE_TYPE = 1 << 8
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 # The functions whose results come from outside the program, by `id`.
 _OUTSIDE = {
@@ -44,12 +44,17 @@ _READS_ATTRIBUTES = frozenset(map(id, [getattr, hasattr, vars]))
 _PICKLES = frozenset(map(id, [pickle.dump, pickle.dumps]))
 
 
+def is_immutable(kind: type) -> bool:
+    """Return whether the attributes of a class cannot be assigned, as with built-in types."""
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
 def native_base(kind: type) -> type:
     """Return the first of `kind` and its bases that is implemented in C."""
     for base in mro_of(kind):
         new = class_dict(base).get("__new__")
         is_made_in_c = type(new) is BuiltinFunctionType and new.__self__ is base
-        if is_made_in_c or not base.__flags__ & _HEAP_TYPE or "__module__" not in class_dict(base):
+        if is_made_in_c or is_immutable(base):
             return base
     return object
 
@@ -79,7 +84,7 @@ def outside_source(item: Any) -> tuple[str, tuple[str, ...]] | None:
     if is_opaque_iterator(item):
         return f"an iterator of type {kind.__name__}", ()
     module = str(native_base(kind).__module__)
-    package = (kind.__module__ if module == "pybind11_builtins" else module).partition(".")[0]
+    package = (str(kind.__module__) if module == "pybind11_builtins" else module).partition(".")[0]
     if package in _TRANSPARENT or callable(item) or has_buffer(item) or generator_state(item):
         return None
     return f"an object of the extension type {kind.__name__}", ()

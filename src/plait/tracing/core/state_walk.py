@@ -7,44 +7,71 @@ it, and the conditions that it makes describe the state as it was before the cal
 
 import abc
 import contextvars
+import dataclasses
 import functools
 import gc
 import operator
-import os
 import sys
 import threading
 import types
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from plait._torch import python_state
 from plait.tracing.core import hidden_state
-from plait.tracing.core.bytecode import WRITING_METHODS, Access, Subscript, Use, format_fields
-from plait.tracing.core.code_watcher import Author, Read, author_of, author_of_code
+from plait.tracing.core.authors import (
+    Author,
+    author_of,
+    author_of_code,
+    author_of_function,
+    file_of_class,
+    file_of_module,
+    is_installed,
+    is_plaits,
+)
+from plait.tracing.core.bytecode import (
+    ALL_ATTRIBUTES,
+    WRITING_METHODS,
+    Access,
+    Member,
+    Subscript,
+    Use,
+    format_fields,
+    receiver_uses,
+)
+from plait.tracing.core.code_watcher import Read
 from plait.tracing.core.conditions import (
     ATOMS,
     MISSING,
     Condition,
-    SameEntries,
     SameInstance,
     SameItems,
     SameObject,
     SameValue,
     array_type,
     attempt,
+    class_attribute,
     class_dict,
     contents,
-    dict_getter,
     instance_dict,
     items_in_order,
     memory_of,
     mro_of,
+)
+from plait.tracing.core.namespaces import (
+    BUILT_IN_CONTAINERS,
+    DICTS,
+    Holder,
+    Match,
+    Namespace,
+    Route,
+    Visibility,
+    is_only_written,
 )
 from plait.tracing.core.tracer import Tracer
 
@@ -56,12 +83,10 @@ _MOST_BYTES = 2**28  # of an array, which is copied in order to be compared
 # Beyond these sizes, checking one container or array takes about a millisecond.
 _SLOW_LENGTH, _SLOW_BYTES = 50_000, 2**23
 
-_DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
-_MUTABLE = frozenset({*_DICTS, list, deque, set})
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 # The C types whose references never change.
 _FROZEN: tuple[type, ...] = (
-    *(tuple, frozenset, slice, property, staticmethod, classmethod, types.MethodType),
+    *(tuple, frozenset, slice, property, staticmethod, classmethod),
     *(types.MappingProxyType, types.MethodWrapperType, type({}.keys()), type({}.values())),
     type({}.items()),
 )
@@ -86,10 +111,6 @@ _IMPLICIT = {
     "__torch_function__", "__torch_dispatch__",
     "forward", "backward", "jvp", "vjp", "vmap", "setup_context", "generate_vmap_rule",
 } - {"__loader__"}  # fmt: skip
-# These lead to the whole interpreter, so they count only where the user's code names them.
-_MACHINERY = frozenset({
-    "__builtins__", "__closure__", "__globals__", "__loader__", "__spec__", "__warningregistry__",
-})  # fmt: skip
 _FUNCTION_MEMBERS = (
     "__name__", "__qualname__", "__doc__", "__code__", "__defaults__", "__kwdefaults__",
     "__closure__", "__globals__",
@@ -103,104 +124,6 @@ def definition_of(function: Any) -> tuple[Any, ...]:
     return function.__code__, function.__defaults__, function.__kwdefaults__
 
 
-class _Route(NamedTuple):
-    """How the walk reached an object."""
-
-    name: str  # of the last variable or attribute on the way
-    data: str | None = None  # the name of a long container on the way
-
-
-@dataclass(slots=True, eq=False)
-class _Holder:
-    """Values under names, such as an object's attributes, as they were when first reached."""
-
-    before: dict[Any, Any]
-    route: _Route
-    table: dict[Any, Any] | None  # the dict that has them now, if there is one
-    guard: Callable[[Any, Any], None] | None = None  # otherwise this guards one, given its name
-    is_library: bool = False  # whether it is a module or class of Python's or PyTorch's
-    is_installed: bool = False  # whether it is one of any installed package
-    is_class: bool = False
-    guarded: dict[Any, Any] = field(default_factory=dict)
-
-
-class _Namespace:
-    """The uses of one kind of name, such as attributes, and the holders that have such names."""
-
-    def __init__(self) -> None:
-        self.uses: dict[Any, set[tuple[Use, bool]]] = {}  # with whether the user's code made them
-        self.holders: list[_Holder] = []
-        self.by_name: dict[Any, list[_Holder]] = {}
-
-
-def _is_only_written(value: Any, use: Use) -> bool:
-    """Return whether code that uses `value` in this way learns nothing about it."""
-    kind = type(value)
-    if use is Access.WRITE:
-        is_plain = kind in ATOMS or kind in _MUTABLE or kind is tuple or kind is np.ndarray
-        return is_plain or value is MISSING or hidden_state.is_opaque_iterator(value)
-    if not isinstance(use, Subscript):
-        return False
-    if kind is np.ndarray:
-        return use.use is Access.WRITE
-    last = use
-    while isinstance(last.use, Subscript):
-        last = last.use
-    if last.use is not Access.WRITE or not (kind in _DICTS or kind is list or kind is tuple):
-        return value is MISSING and last.use is Access.WRITE
-    if use.key is ...:
-        items = dict.values(value) if kind in _DICTS else value
-    elif kind in _DICTS:
-        items = [dict.get(value, use.key, MISSING)]
-    else:
-        items = [attempt(value.__getitem__, use.key)] if type(use.key) is int else []
-    return all(_is_only_written(item, use.use) for item in items)
-
-
-def _is_setting(name: Any, value: Any) -> bool:
-    """Return whether a library's own variable is one that users change, and not bookkeeping."""
-    is_code = callable(value) or issubclass(type(value), types.ModuleType | property | classmethod)
-    is_flag = type(value) is bool
-    return is_code or is_flag or value is os.environ or python_state.is_global_hook_table(str(name))
-
-
-def _is_read(
-    name: Any, value: Any, use: Use, is_users: bool, *, is_library: bool, is_class: bool
-) -> bool:
-    """Return whether this use of a name makes the code depend on `value`."""
-    if use is Access.RELOAD:
-        return is_class  # it may be a property
-    if not is_users and name in _MACHINERY:
-        return False
-    is_visible = is_users or not is_library or _is_setting(name, value)
-    return is_visible and not _is_only_written(value, use)
-
-
-def _is_any_read(uses: dict[Any, Any], flags: dict[str, bool], name: Any, value: Any) -> bool:
-    return any(_is_read(name, value, use, own, **flags) for use, own in uses[name])
-
-
-def _file_of(module: Any) -> str:
-    """Return the file of a module. A built-in module counts as frozen."""
-    table = instance_dict(module) or {}
-    is_built_in = str(table.get("__name__")).partition(".")[0] in sys.builtin_module_names
-    parent = sys.modules.get(str(table.get("__name__")).rpartition(".")[0])
-    file = table.get("__file__")
-    if type(file) is str and (os.path.isabs(file) or parent is None):
-        return file
-    return (
-        "<frozen>"
-        if is_built_in
-        else _file_of(parent)
-        if parent is not None and parent is not module
-        else ""
-    )
-
-
-def _file_of_class(kind: type) -> str:
-    return _file_of(sys.modules.get(str(class_dict(kind).get("__module__"))))
-
-
 class StateWalk:
     """Makes the conditions on what is reachable from `roots` and globals by the reads so far."""
 
@@ -211,24 +134,23 @@ class StateWalk:
         self.tensors: dict[int, tuple[str, Tensor]] = {}  # the real ones, with their names
         self.unguarded: dict[str, None] = {}  # descriptions of what no condition covers
         self.slow: dict[str, None] = {}  # the names of what takes long to check
-        self._queue: deque[tuple[Any, Use, _Route]] = deque()
+        self._queue: deque[tuple[Any, Use, Route]] = deque()
         self._seen: dict[tuple[int, Any], Any] = {}  # holds the objects, so that ids stay valid
         self._copies: dict[int, tuple[Any, Any]] = {}  # each container, and its first contents
-        self._attributes, self._cells = _Namespace(), _Namespace()
-        self._tables: dict[int, _Namespace] = {}  # of globals, and dicts read by constant keys
-        self._holders: dict[int, list[_Holder]] = {}  # of each object's attributes, by its `id`
+        self._attributes, self._cells = Namespace(), Namespace()
+        self._tables: dict[int, Namespace] = {}  # of globals, and dicts read by constant keys
+        self._holders: dict[int, list[Holder]] = {}  # of each object's attributes, by its `id`
         self._whole: set[int] = set()  # the objects whose every attribute is read
         self._reads_anything = False
         self._codes: dict[int, tuple[types.CodeType, Any]] = {}  # those that ran, with globals
-        self._functions: dict[int, list[tuple[Any, _Route]]] = {}  # by the `id` of their code
+        self._functions: dict[int, list[tuple[Any, Route]]] = {}  # by the `id` of their code
         self._modules: dict[str, bool] = {}  # the imported names, with whether they are guarded
-        self._sources: list[tuple[_Route, str, tuple[str, ...]]] = []
+        self._sources: list[tuple[Route, str, tuple[str, ...]]] = []
         self._settings: list[Any] = []
         self._classes: list[type] = []  # the user's own
         self._data_objects = 0
-        for name in _IMPLICIT:
-            self._use(self._attributes, name, Access.ANY, is_users=False)
-        self._queue += [(x, Access.ANY, _Route("the function")) for x in (*roots, Tensor)]
+        self._use_attributes(_IMPLICIT, is_users=False)
+        self._queue += [(x, Access.ANY, Route("the function")) for x in (*roots, Tensor)]
         self._advance()
 
     def add(self, read: Read) -> None:
@@ -243,7 +165,7 @@ class StateWalk:
             self._read_global(scope, target, use, is_users)
         elif kind == "module" and is_users:
             self._import(target)
-        elif kind == "code":
+        elif kind == "code" and id(target) not in self._codes:
             self._codes[id(target)] = target, scope
             for function, route in self._functions.get(id(target), ()):
                 self._open_function(function, route)
@@ -259,10 +181,7 @@ class StateWalk:
         """Add the conditions that need all the reads to be known."""
         self._open_unreached_functions()
         for space in self._attributes, self._cells, *self._tables.values():
-            for holder in space.holders:
-                if holder.table is not None:
-                    self._guard_table(space, holder)
-                holder.guard = None  # it is part of a cycle, which would keep the old state alive
+            self.conditions += space.conditions()
         for name in [name for name, is_guarded in self._modules.items() if not is_guarded]:
             self.conditions.append(SameObject(name, name, sys.modules.get(name), sys.modules.get))
         for getter in self._settings:  # tracing changes some of them while it lasts
@@ -286,53 +205,43 @@ class StateWalk:
 
     def holders(self) -> list[Any]:
         """Return the dicts, containers and cells that the code can have stored something in."""
-        spaces = self._attributes, *self._tables.values()
-        tables = [x.table for space in spaces for x in space.holders if not x.is_installed]
-        cells = [x for (_, use), x in self._seen.items() if use == "cell"]
-        return [*tables, *cells, *(item for item, _ in self._copies.values())]
+        spaces = self._attributes, self._cells, *self._tables.values()
+        owners = [x.owner for space in spaces for x in space.holders if not x.is_installed]
+        return [*owners, *(item for item, _ in self._copies.values())]
 
     # Names
 
-    def _use(self, space: _Namespace, name: Any, use: Use, is_users: bool) -> None:
-        uses = space.uses.setdefault(name, set())
-        if (use, is_users) not in uses:
-            uses.add((use, is_users))
-            for holder in space.by_name.get(name, ()):
-                self._read_name(holder, name, use, is_users)
+    def _use(self, space: Namespace, name: Any, use: Use, is_users: bool) -> None:
+        self._read(space.add_use(name, use, is_users))
 
-    def _hold(self, space: _Namespace, holder: _Holder) -> None:
-        """Add a holder, and read those of its names that are in use."""
-        space.holders.append(holder)
-        for name in holder.before:
-            space.by_name.setdefault(name, []).append(holder)
-            for use, is_users in space.uses.get(name, ()):
-                self._read_name(holder, name, use, is_users)
+    def _read(self, matches: list[Match]) -> None:
+        """Guard and follow the values that the code reads, among these."""
+        for holder, name, use, is_users in matches:
+            value = holder.before[name]
+            if not holder.visibility.counts(name, value, use, is_users):
+                if is_only_written(value, use):
+                    self._copy_written(value, use)
+                continue
+            if name not in holder.read and holder.readers is not None:
+                self.conditions.append(SameObject(name, holder.owner, value, holder.readers[name]))
+            holder.read[name] = value
+            route = Route(name, holder.route.data) if type(name) is str else holder.route
+            self._follow([value], route, Access.ANY if use is Access.RELOAD else use)
+            if name == "__match_args__" and type(value) is tuple:
+                self._use_attributes(value)
+            elif type(value) is str and "{" in value:
+                self._use_attributes(format_fields(value))
 
-    def _read_name(self, holder: _Holder, name: Any, use: Use, is_users: bool) -> None:
-        value = holder.before[name]
-        route = _Route(name, holder.route.data) if type(name) is str else holder.route
-        flags = {"is_library": holder.is_library, "is_class": holder.is_class}
-        if not _is_read(name, value, use, is_users, **flags):
-            if use is not Access.RELOAD and not holder.is_library:
-                self._copy_written(value, use)
-            return
-        if name not in holder.guarded:
-            holder.guarded[name] = value
-            if holder.guard is not None:
-                holder.guard(name, value)
-        if name == "__match_args__" and type(value) is tuple:
-            self._queue += [(x, "attribute", route) for x in value]  # type: ignore[misc]
-        elif type(value) is str and "{" in value:
-            self._queue += [(x, "attribute", route) for x in format_fields(value)]  # type: ignore[misc]
-        elif type(value) not in ATOMS and value is not MISSING:
-            self._queue.append((value, Access.ANY if use is Access.RELOAD else use, route))
+    def _use_attributes(self, names: Iterable[Any], is_users: bool = True) -> None:
+        for name in names:
+            if type(name) is str:
+                self._use(self._attributes, name, Access.ANY, is_users)
 
-    def _read_all(self, holder: _Holder) -> None:
-        for name in holder.before:
-            self._read_name(holder, name, Access.ANY, is_users=False)
-        if holder.table is not None and not holder.is_installed:
+    def _read_all(self, holder: Holder) -> None:
+        self._read([(holder, name, Access.ANY, False) for name in holder.before])
+        if holder.readers is None and holder.visibility.names is None and not holder.is_installed:
             keys = tuple(holder.before)
-            self.conditions.append(SameValue(holder.route.name, holder.table, keys, _keys_of))
+            self.conditions.append(SameValue(holder.route.name, holder.owner, keys, _keys_of))
 
     def _read_anything(self) -> None:
         if not self._reads_anything:
@@ -341,32 +250,24 @@ class StateWalk:
                 if not holder.is_installed:
                     self._read_all(holder)
 
-    def _guard_table(self, space: _Namespace, holder: _Holder) -> None:
-        flags = {"is_library": holder.is_library, "is_class": holder.is_class}
-        names, matters = space.uses.keys(), functools.partial(_is_any_read, space.uses, flags)
-        known = holder.before.keys() & names
-        self.conditions.append(
-            SameEntries(holder.route.name, holder.table, holder.guarded, names, known, matters)
-        )
-
-    def _table(self, table: Any, route: _Route, is_library: bool = False) -> _Namespace:
+    def _table(self, table: Any, route: Route, is_library: bool = False) -> Namespace:
         """Return the namespace whose names are the keys of this one dict."""
         if id(table) not in self._tables:
-            space = self._tables[id(table)] = _Namespace()
-            self._hold(space, _Holder(self._copy(table), route, table, is_library=is_library))
+            space = self._tables[id(table)] = Namespace()
+            space.add_holder(Holder(self._copy(table), route, table, None, Visibility(is_library)))
         return self._tables[id(table)]
 
     def _read_global(self, scope: dict[str, Any], name: str, use: Use, is_users: bool) -> None:
-        space = self._table(scope, _Route("a global"), is_library=not is_users)
+        space = self._table(scope, Route("a global"), is_library=not is_users)
         self._use(space, name, use, is_users)
         if name not in space.holders[0].before:
             found = scope.get("__builtins__", sys.modules["builtins"])
             table = found if issubclass(type(found), dict) else vars(found)
-            self._use(self._table(table, _Route("a builtin")), name, use, is_users)
+            self._use(self._table(table, Route("a builtin")), name, use, is_users)
             if name == "globals":
                 self._read_all(space.holders[0])
             elif name == "__import__" and is_users:
-                self._queue.append((sys.modules, Access.ANY, _Route("sys.modules")))
+                self._queue.append((sys.modules, Access.ANY, Route("sys.modules")))
 
     def _import(self, name: str) -> None:
         while name:
@@ -375,7 +276,7 @@ class StateWalk:
                 self._modules[name] = module is not None
                 if module is not None:
                     self.conditions.append(SameObject(name, name, module, sys.modules.get))
-                    self._queue.append((module, Access.ANY, _Route(name)))
+                    self._queue.append((module, Access.ANY, Route(name)))
             name = name.rpartition(".")[0]
 
     # Objects
@@ -384,9 +285,6 @@ class StateWalk:
         queue, seen = self._queue, self._seen
         while queue:
             item, use, route = queue.popleft()
-            if use == "attribute":
-                self._use(self._attributes, item, Access.ANY, is_users=True)
-                continue
             if type(item) in ATOMS or (id(item), use) in seen:
                 continue
             self._data_objects += route.data is not None
@@ -399,11 +297,13 @@ class StateWalk:
             elif not self._visit_part(item, use, route):
                 queue.append((item, Access.ANY, route))
 
-    def _follow(self, items: Any, route: _Route, use: Use = Access.ANY) -> None:
+    def _follow(self, items: Any, route: Route, use: Use = Access.ANY) -> None:
         if len(items) > _LONG and route.data is None:
             route = route._replace(data=route.name)
-        if len(items) < 16 or not ATOMS.issuperset(map(type, items)):
-            self._queue += [(x, use, route) for x in items if type(x) not in ATOMS]
+        if len(items) <= _LONG or not ATOMS.issuperset(map(type, items)):
+            self._queue += [
+                (x, use, route) for x in items if type(x) not in ATOMS and x is not MISSING
+            ]
 
     def _guard_now(self, name: str, owner: Any, read: Any, kind: Any = SameValue) -> Any:
         """Guard the present value of `read(owner)`, and return it."""
@@ -418,32 +318,32 @@ class StateWalk:
 
     def _copy_written(self, item: Any, use: Use) -> None:
         """Copy what the code is about to write to, in case a later line reads it."""
-        if type(item) is np.ndarray and item.nbytes <= _MOST_BYTES:
-            self._copy(item)
-        elif type(item) in _MUTABLE or type(item) is tuple:
+        if type(item) in BUILT_IN_CONTAINERS:
             before = self._copy(item)
             if isinstance(use, Subscript):
                 for each in before.values() if type(before) is dict else before:
-                    if type(each) not in ATOMS and _is_only_written(each, use.use):
+                    if type(each) not in ATOMS and is_only_written(each, use.use):
                         self._copy_written(each, use.use)
 
-    def _visit_part(self, item: Any, use: Use, route: _Route) -> bool:
+    def _visit_part(self, item: Any, use: Use, route: Route) -> bool:
         """Guard only the part of a built-in container or array that `use` reads, if possible."""
         kind = type(item)
         if item is sys.modules:
             is_named = isinstance(use, Subscript) and type(use.key) is str
             return is_named and not self._import(use.key)  # type: ignore[func-returns-value, union-attr]
-        if _is_only_written(item, use):
+        if is_only_written(item, use):
             self._copy_written(item, use)
         elif use is Access.SIZE and kind is np.ndarray:
             self._guard_now(route.name, item, array_type)
-        elif kind not in _MUTABLE and kind is not tuple:
+        elif isinstance(use, Member):
+            return self._visit_members(item, [use], route)
+        elif kind not in BUILT_IN_CONTAINERS:
             return False
         elif use is Access.SIZE:
             self.conditions.append(SameValue(route.name, item, len(self._copy(item)), len))
         elif not isinstance(use, Subscript) or use.key is ... or kind is set:
             return False
-        elif kind in _DICTS:
+        elif kind in DICTS:
             self._use(self._table(item, route), use.key, use.use, is_users=True)
             if kind is defaultdict:
                 self._follow([item.default_factory], route)
@@ -455,12 +355,22 @@ class StateWalk:
             return False
         return True
 
-    def _visit(self, item: Any, route: _Route) -> None:
+    def _visit_members(self, item: Any, uses: Iterable[Use], route: Route) -> bool:
+        """Guard only the attributes of a plain object that these uses can read, if possible."""
+        kind = type(item)
+        is_plain = hidden_state.native_base(kind) in (object, types.SimpleNamespace)
+        if not is_plain or is_plaits(kind) or issubclass(kind, nn.Module):
+            return False
+        if (names := _members_read(kind, uses)) is not None:
+            self._visit_attributes(item, route, names)
+        return names is not None
+
+    def _visit(self, item: Any, route: Route) -> None:
         """Guard an object that the code may use in any way."""
         kind = type(item)
         if item is sys.modules:
             for name, module in list(sys.modules.items()):
-                if not _is_installed(_file_of(module)):
+                if not is_installed(file_of_module(module)):
                     self._import(name)
         elif kind is dict or kind is list or kind is tuple or kind is OrderedDict:
             self._visit_container(item, route)
@@ -468,6 +378,8 @@ class StateWalk:
                 self._visit_attributes(item, route)
         elif kind is types.FunctionType:
             self._visit_function(item, route)
+        elif kind is types.MethodType:
+            self._visit_method(item, route)
         elif kind is staticmethod or kind is classmethod:
             self._follow([item.__func__], route)
         elif kind is types.BuiltinFunctionType:
@@ -481,17 +393,17 @@ class StateWalk:
                 self._visit_attributes(item, route)
         elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
             self._visit_weak(item, route)
-        elif _is_plaits(kind) and not issubclass(kind, nn.Module):
+        elif is_plaits(kind) and not issubclass(kind, nn.Module):
             # The rest of such an object is plait's own state, which changes on every call.
             own = instance_dict(item) or {}
             given = [own.get(name) for name in ("__wrapped__", "recipe", "value")]
-            self._follow([*given, *filter(_author_of_function, own.values())], route)
-        else:
+            self._follow([*given, *filter(author_of_function, own.values())], route)
+        elif kind is not dataclasses.Field:  # these are many, and do not change
             self._visit_attributes(item, route)
             if (base := hidden_state.native_base(kind)) not in _PLAIN_BASES:
                 self._visit_native(item, base, route)
 
-    def _visit_container(self, item: Any, route: _Route) -> None:
+    def _visit_container(self, item: Any, route: Route) -> None:
         is_new, before = id(item) not in self._copies, self._copy(item)
         if type(before) is dict:
             # An `OrderedDict` keeps an order of its own, which the copy does not have.
@@ -504,7 +416,7 @@ class StateWalk:
                 self.slow[route.name] = None
         self._follow(before, route)
 
-    def _visit_native(self, item: Any, base: type, route: _Route) -> None:
+    def _visit_native(self, item: Any, base: type, route: Route) -> None:
         """Guard the state of an object that is not in its attributes."""
         kind, name = type(item), route.name
         if issubclass(kind, _CONTAINERS):
@@ -520,12 +432,11 @@ class StateWalk:
             self._follow([self._guard_now(name, item, base.get, SameObject)], route)
         elif base is _CACHED_FUNCTION:
             function = vars(item).get("__wrapped__")
-            is_users = _author_of_function(function) is Author.USER
+            is_users = author_of_function(function) is Author.USER
             own = [x for x in contents(item) if type(x).__name__ != "_lru_list_elem"]
             self._follow(own if is_users else [function], route)
         elif base is operator.attrgetter or base is operator.methodcaller:
-            names = [x for x in _flattened(contents(item)) if type(x) is str]
-            self._queue += [(x, "attribute", route) for x in names]  # type: ignore[misc]
+            self._use_attributes(_flattened(contents(item)))
             self._follow(contents(item), route)
         elif read := hidden_state.generator_state(item):
             self.generators.append(
@@ -541,7 +452,7 @@ class StateWalk:
                 scope = getattr(item, "__globals__", None) if "cython" in kind.__name__ else None
                 self._follow([x for x in before if x is not scope], route)
 
-    def _visit_array(self, item: Any, route: _Route) -> None:
+    def _visit_array(self, item: Any, route: Route) -> None:
         is_array = issubclass(type(item), np.ndarray)
         plain = np.ndarray.view(item, np.ndarray) if is_array else None
         size = memoryview(item).nbytes if plain is None else plain.nbytes
@@ -556,7 +467,7 @@ class StateWalk:
             self.conditions.append(SameValue(route.name, item, tuple(objects), _objects_of))
             self._follow(objects, route)
 
-    def _visit_weak(self, item: Any, route: _Route) -> None:
+    def _visit_weak(self, item: Any, route: Route) -> None:
         """Guard the target of a weak reference, if possible without keeping it alive."""
         target = hidden_state.weak_target(item)
         if target is None and not issubclass(type(item), weakref.ref):
@@ -565,7 +476,7 @@ class StateWalk:
         reference = item if issubclass(type(item), weakref.ref) else weakref.ref(target)
         self._guard_now(route.name, reference, _weak_identity)
         is_plain = hidden_state.native_base(type(target)) in _PLAIN_BASES
-        if not is_plain or _is_plaits(type(target)):
+        if not is_plain or is_plaits(type(target)):
             self._follow([target], route)
         elif (id(target), "weak") not in self._seen:
             self._seen[id(target), "weak"] = target
@@ -573,9 +484,11 @@ class StateWalk:
         if type(item) is weakref.WeakMethod:
             self._follow([item()], route)
 
-    def _visit_builtin(self, function: Any, route: _Route) -> None:
+    def _visit_builtin(self, function: Any, route: Route) -> None:
         owner = function.__self__
-        is_record = str(type(owner).__module__) == "pybind11_builtins"  # of a function in C++
+        is_record = (
+            class_dict(type(owner)).get("__module__") == "pybind11_builtins"
+        )  # of a function in C++
         if owner is not None and not is_record and not issubclass(type(owner), types.ModuleType):
             is_writing = function.__name__ in WRITING_METHODS
             self._queue.append((owner, Access.WRITE if is_writing else Access.ANY, route))
@@ -586,17 +499,26 @@ class StateWalk:
         elif hidden_state.reads_any_attribute(function, route.name):
             self._read_anything()
 
-    def _visit_function(self, function: Any, route: _Route) -> None:
+    def _visit_method(self, method: Any, route: Route) -> None:
+        self._follow([function := method.__func__], route)
+        is_known = author_of_function(function) is not None
+        for use in receiver_uses(function.__code__) if is_known else [Access.ANY]:
+            self._follow([method.__self__], route, use)
+
+    def _visit_function(self, function: Any, route: Route) -> None:
         self._functions.setdefault(id(function.__code__), []).append((function, route))
-        if _author_of_function(function) is Author.USER:
-            self._add_attributes(function, _Holder({**vars(function)}, route, vars(function)))
+        is_users = author_of_function(function) is Author.USER
+        is_own = is_users and not is_installed(function.__code__.co_filename)
+        if is_own or (is_users and vars(function)):
+            self._add_attributes(function, Holder({**vars(function)}, route, vars(function)))
+        if is_own:
             self._add_members(function, route, _FUNCTION_MEMBERS)
         if id(function.__code__) in self._codes:
             self._open_function(function, route)
 
-    def _open_function(self, function: Any, route: _Route) -> None:
+    def _open_function(self, function: Any, route: Route) -> None:
         """Guard the closure and the defaults of a function whose code runs."""
-        code, author = function.__code__, _author_of_function(function)
+        code, author = function.__code__, author_of_function(function)
         cells = zip(code.co_freevars, function.__closure__ or ())
         self._follow([function.__defaults__, function.__kwdefaults__], route)
         if author is Author.PLAIT:  # its lines are not watched
@@ -606,10 +528,8 @@ class StateWalk:
         for name, cell in cells:
             if (id(cell), "cell") not in self._seen:
                 self._seen[id(cell), "cell"] = cell
-                guard = functools.partial(self._guard_member, cell, {name: read_cell})
-                self._hold(
-                    self._cells, _Holder({name: attempt(read_cell, cell)}, route, None, guard)
-                )
+                holder = Holder({name: attempt(read_cell, cell)}, route, cell, {name: read_cell})
+                self._read(self._cells.add_holder(holder))
 
     def _open_unreached_functions(self) -> None:
         """Guard the user's functions that only C code or a library's registry refers to."""
@@ -619,20 +539,20 @@ class StateWalk:
         # Searching the heap is slow. `__class__`, which `super()` uses, is no reason to.
         if lost := [x for x in lost if set(x.co_freevars) - {"__class__"}]:
             found = [x for x in gc.get_referrers(*lost) if type(x) is types.FunctionType]
-            self._follow(found, _Route("a function"))
+            self._follow(found, Route("a function"))
             self._advance()
 
-    def _visit_class(self, kind: Any, route: _Route) -> None:
+    def _visit_class(self, kind: Any, route: Route) -> None:
         if source := hidden_state.outside_source(kind):
             self._sources.append((route, *source))
-        is_internal = _is_plaits(kind) and not issubclass(kind, nn.Module)
-        if kind.__flags__ & _IMMUTABLE_TYPE or is_internal:
+        is_internal = is_plaits(kind) and not issubclass(kind, nn.Module)
+        if hidden_state.is_immutable(kind) or is_internal:
             return
         [table] = gc.get_referents(class_dict(kind))
-        file = _file_of_class(kind)
-        route = _Route(kind.__name__)
+        file = file_of_class(kind)
+        route = Route(kind.__name__)
         self._add_attributes(kind, _holder_in(file, table, route, is_class=True))
-        if not _is_installed(file):
+        if not is_installed(file):
             self._classes.append(kind)
             self._guard_now(route.name, kind, mro_of, SameObject)
             self._add_members(kind, route, ("__name__", "__qualname__"))
@@ -642,40 +562,53 @@ class StateWalk:
         if author_of(file) is Author.USER:
             self._follow([type(kind)], route)
 
-    def _visit_attributes(self, item: Any, route: _Route, is_held: bool = True) -> None:
+    def _visit_attributes(
+        self, item: Any, route: Route, names: set[str] | None = None, is_held: bool = True
+    ) -> None:
+        """Guard an object's class, and its attributes: those of these `names`, or else any."""
         kind = type(item)
-        self._queue.append((kind, Access.ANY, route))
+        if id(item) in self._holders:
+            for holder in self._holders[id(item)]:
+                if (known := holder.visibility.names) is not None:
+                    holder.visibility.names = None if names is None else known | names
+                    self._read(self._attributes.matches(holder))
+                    self._read_if_reflected(item, holder)
+            return
+        self._follow([kind], route)
         if issubclass(kind, threading.local):
             return self._visit_thread_local(item, route)
-        getter, is_module = dict_getter(kind), issubclass(kind, types.ModuleType)
+        table = instance_dict(item)
         # A tensor's class is part of its metadata.
-        is_replaceable = is_held and not issubclass(kind, Tensor)
-        if is_replaceable and not kind.__flags__ & _IMMUTABLE_TYPE:
-            self.conditions.append(SameInstance(route.name, item, (kind, getter and getter(item))))
-        if _is_plaits(kind):  # a module, whose methods are not watched
-            self._whole.add(id(item))
-        if getter is not None:
-            table = getter(item)
-            holder = _holder_in(_file_of(item), table, route) if is_module else None
-            is_reporter = author_of(_file_of_class(kind)) is Author.IGNORED  # such as a logger
-            holder = holder or _Holder(contents(table), route, table, is_installed=is_reporter)
+        if is_held and not issubclass(kind, Tensor) and not hidden_state.is_immutable(kind):
+            self.conditions.append(SameInstance(route.name, item, (kind, table)))
+        if issubclass(kind, nn.Module):
+            self._use_attributes(python_state.implicit_attributes(kind), is_users=False)
+            if is_plaits(kind):  # its methods are not watched
+                self._whole.add(id(item))
+        if table is not None and issubclass(kind, types.ModuleType):
+            self._add_attributes(item, _holder_in(file_of_module(item), table, route))
+        elif table is not None:
+            is_reporter = author_of(file_of_class(kind)) is Author.IGNORED  # such as a logger
+            holder = Holder(
+                contents(table), route, table, None, Visibility(names=names), is_reporter
+            )
             self._add_attributes(item, holder)
-            if issubclass(kind, nn.Module):
-                for name in python_state.implicit_attributes(kind):
-                    self._use(self._attributes, name, Access.ANY, is_users=False)
         if slots := _slots_of(kind):
-            self._add_members(item, route, slots)
+            self._add_members(item, route, slots, names)
 
-    def _visit_thread_local(self, item: Any, route: _Route) -> None:
+    def _visit_thread_local(self, item: Any, route: Route) -> None:
         """Guard the attributes that the calling thread sees, whichever thread that is."""
         table = _thread_dict(item)
-        readers = {name: functools.partial(_thread_attribute, name) for name in table}
-        guard = functools.partial(self._guard_member, item, readers)
-        self._add_attributes(item, _Holder({**table}, route, None, guard))
+        readers: dict[str, Any] = {
+            name: functools.partial(_thread_attribute, name) for name in table
+        }
+        self._add_attributes(item, Holder({**table}, route, item, readers))
         read = functools.partial(_thread_names, self._attributes.uses, frozenset(table))
         self._guard_now(route.name, item, read)
 
-    def _add_members(self, item: Any, route: _Route, names: Iterable[str]) -> None:
+    def _add_members(
+        self, item: Any, route: Route, names: Iterable[str], visible: set[str] | None = None
+    ) -> None:
         """Add attributes that are stored outside the object's dict, as slots are."""
         members = {
             name: vars(base)[name].__get__
@@ -684,44 +617,59 @@ class StateWalk:
             if type(class_dict(base).get(name)) in _DESCRIPTORS
         }
         before = {name: attempt(read, item) for name, read in members.items()}
-        guard = functools.partial(self._guard_member, item, members)
-        self._add_attributes(item, _Holder(before, route, None, guard))
+        self._add_attributes(item, Holder(before, route, item, members, Visibility(names=visible)))
 
-    def _guard_member(self, owner: Any, readers: dict[str, Any], name: str, value: Any) -> None:
-        self.conditions.append(SameObject(name, owner, value, readers[name]))
-
-    def _add_attributes(self, item: Any, holder: _Holder) -> None:
+    def _add_attributes(self, item: Any, holder: Holder) -> None:
         self._holders.setdefault(id(item), []).append(holder)
-        self._hold(self._attributes, holder)
+        self._read(self._attributes.add_holder(holder))
+        self._read_if_reflected(item, holder)
+
+    def _read_if_reflected(self, item: Any, holder: Holder) -> None:
         if id(item) in self._whole or (self._reads_anything and not holder.is_installed):
             self._read_all(holder)
 
 
-_IMMUTABLE_TYPE = 1 << 8  # the flag of a class whose attributes cannot be assigned
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_HARMLESS_DESCRIPTORS = (*_DESCRIPTORS, staticmethod, classmethod)
 
 
-def _holder_in(file: str, table: dict[str, Any], route: _Route, is_class: bool = False) -> _Holder:
+def _members_read(kind: type, uses: Iterable[Use]) -> set[str] | None:
+    """Return the attributes that code can read if it uses an instance of `kind` in these ways.
+
+    This includes what the methods read that it calls. Returns None if they can pass the object on.
+    """
+    names: set[str] = set()
+    hooks = ("__getattr__", "__getattribute__", "__setattr__")
+    todo = [*uses, *(Member(x) for x in hooks if author_of_function(class_attribute(kind, x)))]
+    while todo:
+        use = todo.pop()
+        if not isinstance(use, Member) or use.name in ALL_ATTRIBUTES:
+            return None
+        if use.name not in names:
+            names.add(use.name)
+            found = class_attribute(kind, use.name)
+            methods: Any = (found.fget, found.fset) if type(found) is property else [found]
+            for method in methods:
+                if author_of_function(method) is not None:
+                    todo += receiver_uses(method.__code__)
+                elif type(method) not in _HARMLESS_DESCRIPTORS and _is_descriptor(method):
+                    return None
+    return names
+
+
+def _is_descriptor(value: Any) -> bool:
+    return class_attribute(type(value), "__get__") is not MISSING
+
+
+def _holder_in(file: str, table: dict[str, Any], route: Route, is_class: bool = False) -> Holder:
     """Return the holder for a module or class that `file` defines."""
     is_library = author_of(file) is not Author.USER
-    return _Holder({**table}, route, table, None, is_library, _is_installed(file), is_class)
-
-
-def _is_installed(file: str) -> bool:
-    return "-packages" in file or author_of(file) is not Author.USER
-
-
-def _is_plaits(kind: type) -> bool:
-    return str(class_dict(kind).get("__module__")).startswith("plait.")
+    visibility = Visibility(is_library, is_class)
+    return Holder({**table}, route, table, None, visibility, is_installed(file))
 
 
 def _is_container(item: Any) -> bool:
     return issubclass(type(item), _CONTAINERS)
-
-
-def _author_of_function(function: Any) -> Author | None:
-    is_function = type(function) is types.FunctionType
-    return author_of_code(function.__code__, function.__globals__) if is_function else None
 
 
 def _slots_of(kind: type) -> list[str]:

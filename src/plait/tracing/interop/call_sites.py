@@ -300,4 +300,5 @@ def site_of(trace: Trace, call: FunctionCall) -> CallSite:
             del _sites[next(iter(_sites))]
     if _active.site is not None:
         _active.site._inner.add(site)
+    trace.guard_state(site)  # a compiled graph has the rules built in
     return site

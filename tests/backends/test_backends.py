@@ -37,7 +37,8 @@ def test_wide_products_are_saved_once_there_has_been_a_backward_pass(backend):
     inputs = [x.numel(), *(p.numel() for p in net.parameters())]
     for intermediates in [], [7 * 50, 7 * 3], [7 * 50, 7 * 3]:
         y, sizes = saved_sizes(compiled, x)
-        assert sizes == sorted(inputs + intermediates)
+        # The last tanh saves its result, as in eager code.
+        assert sizes == sorted([*inputs, y.numel(), *intermediates])
         check(weight_grads(y.square().sum(), net), weight_grads(net(x).square().sum(), net))
 
 

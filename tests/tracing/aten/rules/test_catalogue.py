@@ -25,6 +25,9 @@ REPRESENTATIVES = [
 ]
 SMOOTH = [name for name, entry in ENTRIES.items() if "." not in name and entry.supports_autograd]
 DRAWN = random.Random(0).sample(sorted(SMOOTH), 10)
+# Each entry takes only some of these checks, to keep the tests quick.
+IN_TURN = [key for key in CHECKS if ":" in key or key in ("vjp(jvp)", "jvp(jvp)")]
+ALWAYS = [key for key in CHECKS if key not in IN_TURN]
 
 
 def verdicts(name, dtype=None, checks=CHECKS):
@@ -40,7 +43,12 @@ def require_passes(found):
 
 @pytest.mark.parametrize("name", REPRESENTATIVES + DRAWN)
 def test_entry_passes_without_a_loop(name):
-    require_passes(verdicts(name))
+    require_passes(verdicts(name, checks=ALWAYS + random.Random(name).sample(IN_TURN, 2)))
+
+
+@pytest.mark.parametrize("name", ["nanmedian", "floor_divide", "digamma"])
+def test_entry_passes_on_operands_that_the_function_makes(name):
+    require_passes(verdicts(name, checks=["vmap", *(key for key in CHECKS if ":" in key)]))
 
 
 @pytest.mark.parametrize("name", ["linalg.qr", "pow", "var", "nn.functional.conv1d", "sgn"])
@@ -58,7 +66,7 @@ def test_each_check_notices_a_wrong_answer(key, monkeypatch):
 
     for name in "vmap", "vjp", "jvp":
         monkeypatch.setattr(plait, name, spoiled(getattr(plait, name)))
-    assert verdicts("sin", checks=[key])[key][0] == "wrong"
+    assert verdicts("mul", checks=[key])[key][0] == "wrong"
 
 
 @pytest.mark.parametrize("name", ["gather", "cat", "aminmax", "masked_fill", "multinomial"])

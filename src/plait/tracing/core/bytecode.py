@@ -86,7 +86,10 @@ _OPS = {
 _VARIABLES = ("local", "cell", "global")
 _STORES = {"cell": "STORE_DEREF", "global": "STORE_GLOBAL", "attribute": "STORE_ATTR"}
 _SKIPPED = {"EXTENDED_ARG", "PRECALL", "KW_NAMES", "PUSH_NULL", "NOP", "NOT_TAKEN"}
-_EXPRESSIONS = ("BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
+_EXPRESSIONS = (
+    "BINARY_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE", "COMPARE_OP", "IS_OP", "LIST_EXTEND",
+    "MAKE_FUNCTION",
+)  # fmt: skip
 # The methods of built-in containers and files that tell the caller nothing about the contents.
 WRITING_METHODS = frozenset({
     "add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "flush", "insert",

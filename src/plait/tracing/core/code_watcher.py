@@ -97,11 +97,12 @@ class CodeWatcher:
     def _start(self, frame: FrameType, local: Any) -> Any:
         """Return the trace function for a new frame. It also calls the previous hook's `local`."""
         code, scope = frame.f_code, frame.f_globals
-        if self._is_paused:
+        pending = self._pending.get(key := (id(code), id(scope)))
+        if self._is_paused or (pending is not None and not pending[1]):
             return local
         # A first call may import whole libraries, and the garbage collector may run any code.
         # Neither says anything about what the function reads.
-        if code.co_name in ("_find_and_load", "__del__") or code in self._collectors:
+        if code.co_name in ("_find_and_load", "_find_spec", "__del__") or code in self._collectors:
             return self._pause(frame, local)
         author = author_of_code(code, scope)
         if author is Author.LIBRARY and not self._is_for_the_user(frame):
@@ -113,7 +114,7 @@ class CodeWatcher:
         if author is Author.PLAIT or author is Author.IGNORED:
             self._skipped.add(id(code))
             return local
-        if (key := (id(code), id(scope))) not in self._pending:
+        if pending is None:
             self._pending[key] = scope, dict(reads_by_line(code)), self.codes.setdefault(code, [])
         _, lines, reads = self._pending[key]
         is_users = author is Author.USER

@@ -143,6 +143,18 @@ class SameObject(SameValue):
 
 
 @dataclass(slots=True, eq=False)
+class SameMemory(SameValue):
+    """A `SameValue` whose `read` is `memory_of`. It compares an array without copying it."""
+
+    def holds(self) -> bool:
+        array = self.owner
+        if type(array) is not np.ndarray or not array.flags.c_contiguous or array.dtype.hasobject:
+            return SameValue.holds(self)
+        kind, data = self.expected
+        return array_type(array) == kind and data.startswith(array.reshape(-1).view(np.uint8).data)
+
+
+@dataclass(slots=True, eq=False)
 class SameInstance(Condition):
     """An object has the expected class and `__dict__`, as a pair."""
 

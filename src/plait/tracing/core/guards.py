@@ -28,6 +28,7 @@ from plait.tracing.core.conditions import (
     SameEntries,
     SameInstance,
     SameItems,
+    SameMemory,
     SameObject,
     SameValue,
     attempt,
@@ -85,16 +86,19 @@ class Snapshot:
             return False
         if (quick := self._quick) is not None and quick.passes():
             return True
-        # Read the dicts' versions first, so that a change by another thread cannot be missed.
-        is_rebuilt = quick is None or bool(alarms := quick.alarms())
-        if quick is not None:
-            self._false_alarms.update(alarms)
-        if is_rebuilt:
+        suspects = self._conditions if quick is None else quick.alarms()
+        if quick is None or suspects:
+            self._false_alarms.update(suspects if quick else ())
             noisy = {x for x, n in self._false_alarms.items() if n >= _MOST_FALSE_ALARMS}
-            quick = _QuickTest(self._conditions, noisy)
-        self._failed = failed = next((x for x in self._conditions if not x.holds()), None)
+            renewed = _QuickTest(self._conditions, noisy)
+            # Look again, so that a change that another thread made meanwhile is not missed.
+            suspects = suspects if quick is None else quick.alarms()
+        else:
+            renewed = quick
+        suspects = [*suspects, *renewed.others]
+        self._failed = failed = next((x for x in suspects if not x.holds()), None)
         if failed is None:
-            self._quick = quick
+            self._quick = renewed
         return failed is None
 
     def change(self) -> str:
@@ -131,7 +135,7 @@ def _watch(item: Any) -> Condition:
     if isinstance(item, Tensor):
         return SameObject("grad", item, item.grad, attrgetter("grad"))
     if isinstance(item, np.ndarray):
-        return SameValue("an array", item, memory_of(item), memory_of)
+        return SameMemory("an array", item, memory_of(item), memory_of)
     return SameValue("what a Function's rule reads", item, True, type(item).holds)
 
 
@@ -194,34 +198,33 @@ class _QuickTest:
                     return False
         except (AttributeError, LookupError, ValueError):
             return False
-        if self.containers:
-            items = gc.get_referents(*self.containers)
-            if len(items) != len(self.items) or not all(map(is_, items, self.items)):
-                return False
+        if self.containers and not self._has_same_items():
+            return False
         for condition in self.others:
             if not condition.holds():
                 return False
         return self.are_alike is None or self.are_alike(*self.tensors)
 
+    def _has_same_items(self) -> bool:
+        items = gc.get_referents(*self.containers)
+        return len(items) == len(self.items) and all(map(is_, items, self.items))
+
     def alarms(self) -> list[Condition]:
         """Return the conditions whose quick test fails."""
         found = [x for x, version in self.versions.items() if dict_version(x.owner) != version]
         found += [x for x in self.parts.get("empty", ()) if x.owner]
+        found += [x for x in self.parts.get("instance", ()) if not x.holds()]
         for part in "function", "cell", "place":
             found += [x for x in self.parts.get(part, ()) if not _is_identical(x)]
-        items = gc.get_referents(*self.containers)
-        if len(items) != len(self.items) or not all(map(is_, items, self.items)):
-            found += [x for x in self.parts["container"] if not _is_identical(x)]
-            found = found or self.parts["container"]
+        if not self._has_same_items():
+            found += self.parts["container"]
         if self.are_alike is not None and not self.are_alike(*self.tensors):
             found += self.parts["tensor"]
         return found
 
 
-def _is_identical(condition: Condition) -> bool:
+def _is_identical(condition: Any) -> bool:
     """Return whether a condition holds without an equal value standing in for the expected one."""
-    if not isinstance(condition, SameValue):
-        return all(map(is_, items_in_order(condition.owner), condition.expected))
     now = attempt(condition.read, condition.owner)
     if condition.read is definition_of:
         return all(map(is_, now, condition.expected))
@@ -275,7 +278,8 @@ class WatchedCall:
         walk, ids = self._walk, set(map(id, used))
         walk.finish()
         changes = list(_differences(walk.generators + walk.conditions))
-        change = next((x for x in changes if not _is_equivalent(x.old, x.new, ids, set())), None)
+        read = ids.union(map(id, watched))
+        change = next((x for x in changes if not _is_equivalent(x.old, x.new, read, set())), None)
         if changes and change is None:
             walk = _walk(self._roots, self.codes)
             walk.finish()
@@ -310,7 +314,8 @@ def _is_equivalent(old: Any, new: Any, used: set[int], seen: set[tuple[int, int]
     if is_same(old, new) or (id(old), id(new)) in seen:
         return True
     if issubclass(type(old), Tensor) and issubclass(type(new), Tensor):
-        return id(old) not in used and is_same(_layout(old)[1:4], _layout(new)[1:4])
+        is_plain = type(old) in (Tensor, torch.nn.Parameter) and old.layout is torch.strided
+        return is_plain and id(old) not in used and is_same(_layout(old)[1:4], _layout(new)[1:4])
     kind = type(old)
     if kind is not type(new) or kind in ATOMS or issubclass(kind, type) or len(seen) > 300:
         return False

@@ -17,6 +17,7 @@ from plait.tracing.core.bytecode import Access, Subscript, Use
 from plait.tracing.core.conditions import ATOMS, MISSING, Condition, SameEntries, attempt
 from plait.tracing.core.hidden_state import is_opaque_iterator
 
+_MOST_INDEXED_NAMES = 500
 DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
 # The types whose methods are known. A subclass may override them.
 BUILT_IN_CONTAINERS = frozenset({*DICTS, list, tuple, deque, set})
@@ -80,24 +81,30 @@ class Namespace:
         self.uses: dict[Any, set[tuple[Use, bool]]] = {}  # with whether the user's code made them
         self.holders: list[Holder] = []
         self._by_name: dict[Any, list[Holder]] = {}
+        self._large: list[Holder] = []  # these take too long to index
 
     def add_use(self, name: Any, use: Use, is_users: bool) -> list[Match]:
         """Add a use of a name, and return the new matches."""
         if (use, is_users) in (uses := self.uses.setdefault(name, set())):
             return []
         uses.add((use, is_users))
-        return [(holder, name, use, is_users) for holder in self._by_name.get(name, ())]
+        holders = [*self._by_name.get(name, ()), *(x for x in self._large if name in x.before)]
+        return [(holder, name, use, is_users) for holder in holders]
 
     def add_holder(self, holder: Holder) -> list[Match]:
         """Add a holder, and return its matches."""
         self.holders.append(holder)
-        for name in holder.before:
-            self._by_name.setdefault(name, []).append(holder)
+        if len(holder.before) > _MOST_INDEXED_NAMES:
+            self._large.append(holder)
+        else:
+            for name in holder.before:
+                self._by_name.setdefault(name, []).append(holder)
         return self.matches(holder)
 
     def matches(self, holder: Holder) -> list[Match]:
         """Return the matches of a holder with the uses so far."""
-        return [(holder, x, *use) for x in holder.before for use in self.uses.get(x, ())]
+        names = holder.before.keys() & self.uses.keys()
+        return [(holder, name, *use) for name in sorted(names, key=str) for use in self.uses[name]]
 
     def conditions(self) -> Iterator[Condition]:
         """Yield a condition for each dict, once all the uses are known."""

@@ -51,6 +51,7 @@ from plait.tracing.core.conditions import (
     Condition,
     SameInstance,
     SameItems,
+    SameMemory,
     SameObject,
     SameValue,
     array_type,
@@ -287,10 +288,6 @@ class StateWalk:
             item, use, route = queue.popleft()
             if type(item) in ATOMS or (id(item), use) in seen:
                 continue
-            self._data_objects += route.data is not None
-            if route.data is not None and self._data_objects > _MOST_DATA_OBJECTS:
-                self.unguarded[f"the objects in `{route.data}`, which are too many"] = None
-                continue
             seen[id(item), use] = item
             if use is Access.ANY:
                 self._visit(item, route)
@@ -298,12 +295,17 @@ class StateWalk:
                 queue.append((item, Access.ANY, route))
 
     def _follow(self, items: Any, route: Route, use: Use = Access.ANY) -> None:
-        if len(items) > _LONG and route.data is None:
-            route = route._replace(data=route.name)
-        if len(items) <= _LONG or not ATOMS.issuperset(map(type, items)):
-            self._queue += [
-                (x, use, route) for x in items if type(x) not in ATOMS and x is not MISSING
-            ]
+        if len(items) > _LONG:
+            if ATOMS.issuperset(map(type, items)):
+                return
+            route = route._replace(data=route.data or route.name)
+        found = [x for x in items if type(x) not in ATOMS and x is not MISSING]
+        if route.data is not None and found:
+            if self._data_objects + len(found) > _MOST_DATA_OBJECTS:
+                self.unguarded[f"the objects in `{route.data}`, which are too many"] = None
+                return
+            self._data_objects += len(found)
+        self._queue += [(x, use, route) for x in found]
 
     def _guard_now(self, name: str, owner: Any, read: Any, kind: Any = SameValue) -> Any:
         """Guard the present value of `read(owner)`, and return it."""
@@ -311,9 +313,9 @@ class StateWalk:
         return value
 
     def _copy(self, item: Any) -> Any:
-        """Return the contents that a container or an array had when it was first reached."""
+        """Return the contents that a container had when it was first reached."""
         if id(item) not in self._copies:
-            self._copies[id(item)] = item, (contents if _is_container(item) else memory_of)(item)
+            self._copies[id(item)] = item, contents(item)
         return self._copies[id(item)][1]
 
     def _copy_written(self, item: Any, use: Use) -> None:
@@ -340,7 +342,8 @@ class StateWalk:
         elif kind not in BUILT_IN_CONTAINERS:
             return False
         elif use is Access.SIZE:
-            self.conditions.append(SameValue(route.name, item, len(self._copy(item)), len))
+            before = self._copies.get(id(item), (item, item))[1]
+            self.conditions.append(SameValue(route.name, item, len(before), len))
         elif not isinstance(use, Subscript) or use.key is ... or kind is set:
             return False
         elif kind in DICTS:
@@ -387,8 +390,9 @@ class StateWalk:
         elif issubclass(kind, type):
             self._visit_class(item, route)
         elif issubclass(kind, Tensor):
-            self._follow([kind], route)
-            if not isinstance(item, Tracer):
+            if isinstance(item, Tracer):
+                self._follow([kind], route)
+            else:
                 self.tensors[id(item)] = route.name, item
                 self._visit_attributes(item, route)
         elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
@@ -461,7 +465,7 @@ class StateWalk:
             return
         if size > _SLOW_BYTES:
             self.slow[route.name] = None
-        self.conditions.append(SameValue(route.name, item, self._copy(item), memory_of))
+        self.conditions.append(SameMemory(route.name, item, memory_of(item), memory_of))
         if plain is not None and plain.dtype.hasobject:  # its bytes are their addresses
             self._seen[id(item), "objects"] = objects = plain.ravel().tolist()
             self.conditions.append(SameValue(route.name, item, tuple(objects), _objects_of))
@@ -574,7 +578,7 @@ class StateWalk:
                     self._read(self._attributes.matches(holder))
                     self._read_if_reflected(item, holder)
             return
-        self._follow([kind], route)
+        self._queue.append((kind, Access.ANY, Route(route.name)))
         if issubclass(kind, threading.local):
             return self._visit_thread_local(item, route)
         table = instance_dict(item)
@@ -666,10 +670,6 @@ def _holder_in(file: str, table: dict[str, Any], route: Route, is_class: bool = 
     is_library = author_of(file) is not Author.USER
     visibility = Visibility(is_library, is_class)
     return Holder({**table}, route, table, None, visibility, is_installed(file))
-
-
-def _is_container(item: Any) -> bool:
-    return issubclass(type(item), _CONTAINERS)
 
 
 def _slots_of(kind: type) -> list[str]:

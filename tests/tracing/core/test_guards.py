@@ -68,10 +68,10 @@ def no_warnings():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("calls", [1, 4])
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_is_followed(name, calls, scope):
+def test_a_change_is_followed(name, scope):
     setup, expression, change = CHANGES[name]
+    calls = 3  # the third takes the fast path
     exec(f"{setup}\ndef f(x): return x * ({expression})", scope)
     f, compiled = scope["f"], Counting(scope["f"])
     with no_warnings() if name != "tensor_item" else contextlib.nullcontext():
@@ -87,6 +87,24 @@ def test_a_change_is_followed(name, calls, scope):
 def define(scope, source):
     exec(source, scope)
     return scope["f"]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_later_backward_pass_follows_the_state_that_a_rule_reads(order, scope):
+    source = """class C(torch.autograd.Function):
+ forward = staticmethod(lambda ctx, y: y + 0)
+ backward = staticmethod(lambda ctx, c: c * b.k)
+def f(x): return C.apply(x).sin()"""
+    compiled = Counting(f := define(scope, source))
+
+    def derivative(fn):
+        y = fn(x := X.clone().requires_grad_())
+        for _ in range(order):
+            (y,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return y
+
+    for scope["b"].k in 2.0, 2.0, 2.0, 3.0:
+        assert_close(derivative(compiled), derivative(f))
 
 
 # State that the function changes
@@ -235,6 +253,7 @@ UNGUARDED = {
     "`open`": ("", "open(os.devnull).close() or 1"),
     "`c`, a file": ("import io; c = io.StringIO('1')", "len(c.read())"),
     "`c`, an object of the extension type": ("import hashlib; c = hashlib.md5()", "c.digest()[0]"),
+    "another thread": ("", "threading.Thread(name='t').start() or 1"),
     "`v`, an array of": ("v = np.broadcast_to(1.0, 2**26); i = 0", "float(v[i])"),
 }
 

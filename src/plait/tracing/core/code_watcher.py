@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from plait import _torch
 from plait._torch import python_state
+from plait.tracing.core import trees
 from plait.tracing.core.authors import Author, author_of_code
 from plait.tracing.core.bytecode import (
     ALL_ATTRIBUTES,
@@ -21,6 +23,9 @@ from plait.tracing.core.bytecode import (
     reads_by_line,
 )
 from plait.tracing.core.conditions import MISSING, class_attribute, instance_dict
+
+# The one function of plait's that reads the attributes of the user's objects without naming them.
+_FLATTEN = trees._flatten.__code__
 
 
 class Read(NamedTuple):
@@ -111,6 +116,9 @@ class CodeWatcher:
             self._started[id(code)] = code
             if author is not Author.IGNORED:
                 self._note(self.codes.setdefault(code, []), Read("code", code, scope=scope))
+        if code is _FLATTEN:
+            self._note_flattened(frame.f_locals[code.co_varnames[0]])
+            return local
         if author is Author.PLAIT or author is Author.IGNORED:
             self._skipped.add(id(code))
             return local
@@ -119,6 +127,17 @@ class CodeWatcher:
         _, lines, reads = self._pending[key]
         is_users = author is Author.USER
         return self._line_hook(frame, lines, reads, is_users, local) if lines else local
+
+    def _note_flattened(self, node: Any) -> None:
+        """Note that plait reads all the attributes of `node`, if it is a container of a pytree."""
+        kind = type(node)
+        if issubclass(kind, torch.Tensor):
+            is_opened = bool(instance_dict(node))
+        else:
+            is_dataclass = class_attribute(kind, "__dataclass_fields__") is not MISSING
+            is_opened = (is_dataclass and not callable(node)) or kind in _torch.pytree_nodes
+        if is_opened and kind not in (tuple, list, dict):
+            self._note(self.codes[_FLATTEN], Read("object", id(node)))
 
     def _pause(self, frame: FrameType, local: Any) -> Any:
         """Return a trace function that ignores all code until `frame` returns."""

@@ -19,7 +19,7 @@ from plait.ops.indexing import Gather, Scatter
 from plait.ops.layout import Broadcast, Reshape, reshape
 from plait.ops.markers import Detach, NoGrad, Overwrite
 from plait.ops.slicing import Slice, Update, concat, select, split, stack
-from plait.tracing.core.aliases import bytes_between, memory_key, shares_memory  # noqa: F401
+from plait.tracing.core.aliases import bytes_between
 from plait.tracing.core.tracer import Layout, View, ViewStep
 from plait.transforms.simplify import Composite, simplify
 

@@ -40,7 +40,8 @@ from plait.tracing.core.conditions import (
     memory_of,
 )
 from plait.tracing.core.modes import apply_patches
-from plait.tracing.core.state_walk import StateWalk, definition_of, read_cell
+from plait.tracing.core.readers import definition_of, read_cell
+from plait.tracing.core.state_walk import StateWalk
 
 __all__ = ["CodeWatcher", "Snapshot", "WatchedCall", "counting_writes"]
 

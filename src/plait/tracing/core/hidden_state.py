@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -120,6 +120,11 @@ def reads_any_attribute(function: Any, name: str) -> bool:
     if id(function) in _READS_ATTRIBUTES:
         return function.__name__ != name
     return id(function) in _PICKLES
+
+
+def starts_a_task(code: CodeType) -> bool:
+    """Return whether `code` hands work to another thread, whose reads are not watched."""
+    return code.co_qualname in ("Thread.start", "ThreadPoolExecutor.submit")
 
 
 def weak_target(item: Any) -> Any:

@@ -8,13 +8,28 @@ import functools
 import os
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait._torch.python_state import is_global_hook_table
-from plait.tracing.core.bytecode import Access, Subscript, Use
-from plait.tracing.core.conditions import ATOMS, MISSING, Condition, SameEntries, attempt
+from plait.tracing.core.authors import author_of_function
+from plait.tracing.core.bytecode import (
+    ALL_ATTRIBUTES,
+    Access,
+    Member,
+    Subscript,
+    Use,
+    receiver_uses,
+)
+from plait.tracing.core.conditions import (
+    ATOMS,
+    MISSING,
+    Condition,
+    SameEntries,
+    attempt,
+    class_attribute,
+)
 from plait.tracing.core.hidden_state import is_opaque_iterator
 
 _MOST_INDEXED_NAMES = 500
@@ -25,6 +40,13 @@ BUILT_IN_CONTAINERS = frozenset({*DICTS, list, tuple, deque, set})
 _MACHINERY = frozenset({
     "__builtins__", "__closure__", "__globals__", "__loader__", "__spec__", "__warningregistry__",
 })  # fmt: skip
+# The descriptors that hand their instance to no other code.
+_HARMLESS_DESCRIPTORS = (
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    staticmethod,
+    classmethod,
+)
 
 
 class Route(NamedTuple):
@@ -147,3 +169,31 @@ def is_only_written(value: Any, use: Use) -> bool:
     else:
         return False
     return all(is_only_written(item, use.use) for item in items)
+
+
+def members_read(kind: type, uses: Iterable[Use]) -> set[str] | None:
+    """Return the attributes that code can read if it uses an instance of `kind` in these ways.
+
+    This includes what the methods read that it calls. Returns None if they can pass the object on.
+    """
+    names: set[str] = set()
+    hooks = ("__getattr__", "__getattribute__", "__setattr__")
+    todo = [*uses, *(Member(x) for x in hooks if author_of_function(class_attribute(kind, x)))]
+    while todo:
+        use = todo.pop()
+        if not isinstance(use, Member) or use.name in ALL_ATTRIBUTES:
+            return None
+        if use.name not in names:
+            names.add(use.name)
+            found = class_attribute(kind, use.name)
+            methods: Any = (found.fget, found.fset) if type(found) is property else [found]
+            for method in methods:
+                if author_of_function(method) is not None:
+                    todo += receiver_uses(method.__code__)
+                elif type(method) not in _HARMLESS_DESCRIPTORS and _is_descriptor(method):
+                    return None
+    return names
+
+
+def _is_descriptor(value: Any) -> bool:
+    return class_attribute(type(value), "__get__") is not MISSING

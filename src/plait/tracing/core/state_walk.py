@@ -23,7 +23,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from plait._torch import python_state
-from plait.tracing.core import hidden_state
+from plait.tracing.core import hidden_state, readers
 from plait.tracing.core.authors import (
     Author,
     author_of,
@@ -35,7 +35,6 @@ from plait.tracing.core.authors import (
     is_plaits,
 )
 from plait.tracing.core.bytecode import (
-    ALL_ATTRIBUTES,
     WRITING_METHODS,
     Access,
     Member,
@@ -56,7 +55,6 @@ from plait.tracing.core.conditions import (
     SameValue,
     array_type,
     attempt,
-    class_attribute,
     class_dict,
     contents,
     instance_dict,
@@ -73,6 +71,7 @@ from plait.tracing.core.namespaces import (
     Route,
     Visibility,
     is_only_written,
+    members_read,
 )
 from plait.tracing.core.tracer import Tracer
 
@@ -116,13 +115,6 @@ _FUNCTION_MEMBERS = (
     "__name__", "__qualname__", "__doc__", "__code__", "__defaults__", "__kwdefaults__",
     "__closure__", "__globals__",
 )  # fmt: skip
-
-read_cell = vars(types.CellType)["cell_contents"].__get__
-
-
-def definition_of(function: Any) -> tuple[Any, ...]:
-    """Return what can be replaced in a function, as a reloading tool does."""
-    return function.__code__, function.__defaults__, function.__kwdefaults__
 
 
 class StateWalk:
@@ -168,6 +160,8 @@ class StateWalk:
             self._import(target)
         elif kind == "code" and id(target) not in self._codes:
             self._codes[id(target)] = target, scope
+            if hidden_state.starts_a_task(target):
+                self.unguarded["state on another thread"] = None
             for function, route in self._functions.get(id(target), ()):
                 self._open_function(function, route)
         elif kind == "object":
@@ -189,7 +183,7 @@ class StateWalk:
             self._guard_now(getter.__name__, getter, operator.call)
         attributes = self._attributes.uses
         for kind in self._classes if "__subclasses__" in attributes else ():
-            self._guard_now(kind.__name__, kind, _subclasses_of)
+            self._guard_now(kind.__name__, kind, readers.subclasses_of)
         for flag in python_state.TENSOR_FLAGS:
             if any(is_users for _, is_users in attributes.get(flag, ())):
                 for name, tensor in self.tensors.values():
@@ -242,7 +236,9 @@ class StateWalk:
         self._read([(holder, name, Access.ANY, False) for name in holder.before])
         if holder.readers is None and holder.visibility.names is None and not holder.is_installed:
             keys = tuple(holder.before)
-            self.conditions.append(SameValue(holder.route.name, holder.owner, keys, _keys_of))
+            self.conditions.append(
+                SameValue(holder.route.name, holder.owner, keys, readers.keys_of)
+            )
 
     def _read_anything(self) -> None:
         if not self._reads_anything:
@@ -364,7 +360,7 @@ class StateWalk:
         is_plain = hidden_state.native_base(kind) in (object, types.SimpleNamespace)
         if not is_plain or is_plaits(kind) or issubclass(kind, nn.Module):
             return False
-        if (names := _members_read(kind, uses)) is not None:
+        if (names := members_read(kind, uses)) is not None:
             self._visit_attributes(item, route, names)
         return names is not None
 
@@ -468,7 +464,7 @@ class StateWalk:
         self.conditions.append(SameMemory(route.name, item, memory_of(item), memory_of))
         if plain is not None and plain.dtype.hasobject:  # its bytes are their addresses
             self._seen[id(item), "objects"] = objects = plain.ravel().tolist()
-            self.conditions.append(SameValue(route.name, item, tuple(objects), _objects_of))
+            self.conditions.append(SameValue(route.name, item, tuple(objects), readers.objects_of))
             self._follow(objects, route)
 
     def _visit_weak(self, item: Any, route: Route) -> None:
@@ -478,7 +474,7 @@ class StateWalk:
             self._sources.append((route, "a weak proxy", ()))
             return
         reference = item if issubclass(type(item), weakref.ref) else weakref.ref(target)
-        self._guard_now(route.name, reference, _weak_identity)
+        self._guard_now(route.name, reference, readers.weak_identity)
         is_plain = hidden_state.native_base(type(target)) in _PLAIN_BASES
         if not is_plain or is_plaits(type(target)):
             self._follow([target], route)
@@ -526,13 +522,15 @@ class StateWalk:
         cells = zip(code.co_freevars, function.__closure__ or ())
         self._follow([function.__defaults__, function.__kwdefaults__], route)
         if author is Author.PLAIT:  # its lines are not watched
-            return self._follow([attempt(read_cell, cell) for _, cell in cells], route)
+            return self._follow([attempt(readers.read_cell, cell) for _, cell in cells], route)
         if author is Author.USER:
-            self._guard_now(function.__name__, function, definition_of)
+            self._guard_now(function.__name__, function, readers.definition_of)
         for name, cell in cells:
             if (id(cell), "cell") not in self._seen:
                 self._seen[id(cell), "cell"] = cell
-                holder = Holder({name: attempt(read_cell, cell)}, route, cell, {name: read_cell})
+                holder = Holder(
+                    {name: attempt(readers.read_cell, cell)}, route, cell, {name: readers.read_cell}
+                )
                 self._read(self._cells.add_holder(holder))
 
     def _open_unreached_functions(self) -> None:
@@ -602,12 +600,12 @@ class StateWalk:
 
     def _visit_thread_local(self, item: Any, route: Route) -> None:
         """Guard the attributes that the calling thread sees, whichever thread that is."""
-        table = _thread_dict(item)
-        readers: dict[str, Any] = {
-            name: functools.partial(_thread_attribute, name) for name in table
+        table = readers.thread_dict(item)
+        each: dict[str, Any] = {
+            name: functools.partial(readers.thread_attribute, name) for name in table
         }
-        self._add_attributes(item, Holder({**table}, route, item, readers))
-        read = functools.partial(_thread_names, self._attributes.uses, frozenset(table))
+        self._add_attributes(item, Holder({**table}, route, item, each))
+        read = functools.partial(readers.thread_names, self._attributes.uses, frozenset(table))
         self._guard_now(route.name, item, read)
 
     def _add_members(
@@ -634,35 +632,6 @@ class StateWalk:
 
 
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_HARMLESS_DESCRIPTORS = (*_DESCRIPTORS, staticmethod, classmethod)
-
-
-def _members_read(kind: type, uses: Iterable[Use]) -> set[str] | None:
-    """Return the attributes that code can read if it uses an instance of `kind` in these ways.
-
-    This includes what the methods read that it calls. Returns None if they can pass the object on.
-    """
-    names: set[str] = set()
-    hooks = ("__getattr__", "__getattribute__", "__setattr__")
-    todo = [*uses, *(Member(x) for x in hooks if author_of_function(class_attribute(kind, x)))]
-    while todo:
-        use = todo.pop()
-        if not isinstance(use, Member) or use.name in ALL_ATTRIBUTES:
-            return None
-        if use.name not in names:
-            names.add(use.name)
-            found = class_attribute(kind, use.name)
-            methods: Any = (found.fget, found.fset) if type(found) is property else [found]
-            for method in methods:
-                if author_of_function(method) is not None:
-                    todo += receiver_uses(method.__code__)
-                elif type(method) not in _HARMLESS_DESCRIPTORS and _is_descriptor(method):
-                    return None
-    return names
-
-
-def _is_descriptor(value: Any) -> bool:
-    return class_attribute(type(value), "__get__") is not MISSING
 
 
 def _holder_in(file: str, table: dict[str, Any], route: Route, is_class: bool = False) -> Holder:
@@ -683,34 +652,3 @@ def _flattened(items: Iterable[Any]) -> list[Any]:
 
 def _pairs(table: dict[Any, Any]) -> list[Any]:
     return [*dict.keys(table), *dict.values(table)]
-
-
-def _keys_of(table: dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(dict.keys(table))
-
-
-def _subclasses_of(kind: type) -> tuple[type, ...]:
-    return tuple(type.__subclasses__(kind))
-
-
-def _objects_of(array: Any) -> tuple[Any, ...]:
-    return tuple(np.ndarray.view(array, np.ndarray).ravel().tolist())
-
-
-def _weak_identity(reference: Any) -> tuple[int, type, int]:
-    target = weakref.ref.__call__(reference)
-    is_plain = not issubclass(type(target), type)
-    return id(target), type(target), id(instance_dict(target) if is_plain else None)
-
-
-def _thread_dict(local: Any) -> dict[str, Any]:
-    return threading.local.__getattribute__(local, "__dict__")
-
-
-def _thread_attribute(name: str, local: Any) -> Any:
-    return _thread_dict(local)[name]
-
-
-def _thread_names(uses: dict[str, Any], known: frozenset[str], local: Any) -> bool:
-    """Return whether the calling thread has given `local` a new attribute that code reads."""
-    return any(name in uses and name not in known for name in _thread_dict(local))

@@ -142,8 +142,15 @@ def _watch(item: Any) -> Condition:
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
     with _torch.without_torch_function():
-        strides = x.stride() if x.layout is torch.strided else None
-        return type(x), x.shape, x.dtype, x.device, x.requires_grad, strides
+        strides = x.stride() if x.layout is torch.strided and not x.is_nested else None
+        return (
+            type(x),
+            None if x.is_nested else x.shape,
+            x.dtype,
+            x.device,
+            x.requires_grad,
+            strides,
+        )
 
 
 class _QuickTest:

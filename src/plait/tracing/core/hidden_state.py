@@ -134,5 +134,5 @@ def weak_target(item: Any) -> Any:
     try:
         # A proxy shows its object only as the owner of a method.
         return item.__sizeof__.__self__
-    except (ReferenceError, AttributeError):
+    except Exception:  # it has died, or has a `__getattribute__` of its own
         return None

@@ -24,6 +24,7 @@ ROWS = [
     "plait.tracing.aten",
     "plait.tracing.aten.rules",
     "plait.tracing.execute",
+    "plait.tracing.guards",
     "plait.tracing.core",
     "plait.backends",
     "plait.backends.native.backend",

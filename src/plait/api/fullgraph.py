@@ -17,7 +17,7 @@ from plait._torch.frames import DynamoFrame, Rebuilder, on_call
 from plait.jit.cache import CacheEntry
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
-from plait.tracing.core.guards import CodeWatcher, Snapshot, counting_writes
+from plait.tracing.guards.snapshot import CodeWatcher, Snapshot, counting_writes
 from plait.tracing.rng.draws import may_reseed
 from plait.transforms.inputs_outputs import with_numbers
 

@@ -23,14 +23,14 @@ from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, capture, clone_written, unfreeze, write_back
 from plait.tracing.core.aliases import has_alias
-from plait.tracing.core.code_watcher import Reads
-from plait.tracing.core.conditions import Difference
-from plait.tracing.core.guards import CallFindings, Snapshot, WatchedCall
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.program import Program
+from plait.tracing.guards.code_watcher import Reads
+from plait.tracing.guards.conditions import Difference
+from plait.tracing.guards.snapshot import CallFindings, Snapshot, WatchedCall
 from plait.tracing.rng.draws import may_reseed, outcome_of, rewound_on
 from plait.transforms.inputs_outputs import with_outputs
 

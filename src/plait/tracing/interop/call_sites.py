@@ -18,11 +18,11 @@ from plait.ir import Flags, Graph, Type, Value, inline, located
 from plait.ir.errors import ConcretizationError, stems_from
 from plait.ir.threads import Local, new_lock
 from plait.ops.foreign import Foreign
-from plait.tracing.core.guards import CodeWatcher, Snapshot
 from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.execute.program import Program
+from plait.tracing.guards.snapshot import CodeWatcher, Snapshot
 from plait.tracing.interop.foreign_calls import Invocation
 from plait.tracing.interop.function_call import (
     FunctionCall,

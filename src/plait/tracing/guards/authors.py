@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from plait.ir.source import is_library_file
-from plait.tracing.core.conditions import class_dict, instance_dict
+from plait.tracing.guards.conditions import class_dict, instance_dict
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait._torch.python_state import is_global_hook_table
-from plait.tracing.core.authors import author_of_function
-from plait.tracing.core.bytecode import (
+from plait.tracing.guards.authors import author_of_function
+from plait.tracing.guards.bytecode import (
     ALL_ATTRIBUTES,
     Access,
     Member,
@@ -22,7 +22,7 @@ from plait.tracing.core.bytecode import (
     Use,
     receiver_uses,
 )
-from plait.tracing.core.conditions import (
+from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
     Condition,
@@ -30,7 +30,7 @@ from plait.tracing.core.conditions import (
     attempt,
     class_attribute,
 )
-from plait.tracing.core.hidden_state import is_opaque_iterator
+from plait.tracing.guards.hidden_state import is_opaque_iterator
 
 _MOST_INDEXED_NAMES = 500
 DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch.python_state import dict_version
-from plait.tracing.core.bytecode import Access
-from plait.tracing.core.code_watcher import CodeWatcher, Reads
-from plait.tracing.core.conditions import (
+from plait.tracing.core.modes import apply_patches
+from plait.tracing.guards.bytecode import Access
+from plait.tracing.guards.code_watcher import CodeWatcher, Reads
+from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
     Condition,
@@ -39,9 +40,8 @@ from plait.tracing.core.conditions import (
     items_in_order,
     memory_of,
 )
-from plait.tracing.core.modes import apply_patches
-from plait.tracing.core.readers import definition_of, read_cell
-from plait.tracing.core.state_walk import StateWalk
+from plait.tracing.guards.readers import definition_of, read_cell
+from plait.tracing.guards.state_walk import StateWalk
 
 __all__ = ["CodeWatcher", "Snapshot", "WatchedCall", "counting_writes"]
 

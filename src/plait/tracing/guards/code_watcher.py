@@ -12,8 +12,8 @@ import torch
 from plait import _torch
 from plait._torch import python_state
 from plait.tracing.core import trees
-from plait.tracing.core.authors import Author, author_of_code
-from plait.tracing.core.bytecode import (
+from plait.tracing.guards.authors import Author, author_of_code
+from plait.tracing.guards.bytecode import (
     ALL_ATTRIBUTES,
     Access,
     LineReads,
@@ -22,7 +22,7 @@ from plait.tracing.core.bytecode import (
     Use,
     reads_by_line,
 )
-from plait.tracing.core.conditions import MISSING, class_attribute, instance_dict
+from plait.tracing.guards.conditions import MISSING, class_attribute, instance_dict
 
 # The one function of plait's that reads the attributes of the user's objects without naming them.
 _FLATTEN = trees._flatten.__code__

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.tracing.core.conditions import instance_dict
+from plait.tracing.guards.conditions import instance_dict
 
 read_cell = vars(types.CellType)["cell_contents"].__get__
 

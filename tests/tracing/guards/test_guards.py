@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import plait
-from plait.tracing.core import state_walk
-from plait.tracing.core.guards import WatchedCall
+from plait.tracing.guards import state_walk
+from plait.tracing.guards.snapshot import WatchedCall
 
 X = torch.arange(1.0, 4.0, dtype=torch.float64)
 _HEAD, *_CASES = Path(__file__).with_name("state_changes.txt").read_text().split("\n== ")

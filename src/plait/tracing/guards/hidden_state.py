@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.tracing.core.conditions import MISSING, class_attribute, class_dict, mro_of
+from plait.tracing.guards.conditions import MISSING, class_attribute, class_dict, mro_of
 
 _IMMUTABLE_TYPE = 1 << 8
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")

@@ -23,8 +23,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from plait._torch import python_state
-from plait.tracing.core import hidden_state, readers
-from plait.tracing.core.authors import (
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.guards import hidden_state, readers
+from plait.tracing.guards.authors import (
     Author,
     author_of,
     author_of_code,
@@ -34,7 +35,7 @@ from plait.tracing.core.authors import (
     is_installed,
     is_plaits,
 )
-from plait.tracing.core.bytecode import (
+from plait.tracing.guards.bytecode import (
     WRITING_METHODS,
     Access,
     Member,
@@ -43,8 +44,8 @@ from plait.tracing.core.bytecode import (
     format_fields,
     receiver_uses,
 )
-from plait.tracing.core.code_watcher import Read
-from plait.tracing.core.conditions import (
+from plait.tracing.guards.code_watcher import Read
+from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
     Condition,
@@ -62,7 +63,7 @@ from plait.tracing.core.conditions import (
     memory_of,
     mro_of,
 )
-from plait.tracing.core.namespaces import (
+from plait.tracing.guards.namespaces import (
     BUILT_IN_CONTAINERS,
     DICTS,
     Holder,
@@ -73,7 +74,6 @@ from plait.tracing.core.namespaces import (
     is_only_written,
     members_read,
 )
-from plait.tracing.core.tracer import Tracer
 
 # A container that is longer than this holds data. The walk visits only so many objects inside all
 # such containers together, and warns of the rest.

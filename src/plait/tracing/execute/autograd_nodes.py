@@ -33,27 +33,26 @@ def record(
 ) -> Sequence[Tensor]:
     """Call a `Program` on `tensors`, and add the call to autograd's graph."""
     inputs, call = list(tensors), _RecordedProgram(program, links)
-    for i in links.copied:
-        inputs[i] = inputs[i].clone()
     # In a trace and in forward mode, an input that is not linked may still have a tangent.
     if tracing.trace is not None or _torch.has_dual_level():
+        for i in links.copied:
+            inputs[i] = inputs[i].clone()
         return _as_one_node(call, is_grad_enabled, *inputs)
+    call.is_compiled = program.backend is not None and not _torch.dispatch_mode_count()
+    for i in links.copied:
+        if call.is_compiled and i in links.small and (x := inputs[i]).is_leaf:
+            call.listed[i] = x.tolist(), x.dtype, x if links.wrt[i] else None
+        else:
+            inputs[i] = inputs[i].clone()
     for i in links.unlinked:
         inputs[i] = inputs[i].detach()
-    if links.groups and (links.partial is None or _is_watched(tensors, links.partial)):
-        results = _as_groups(call, inputs)
-    elif links.aliased:
-        results = list(_as_one_node(call, True, *inputs))
-    else:
-        return _as_one_node(call, True, *inputs)
-    for i in links.aliased:
-        results[i] = _torch.alias_with_node(results[i])
-    return results
-
-
-def _is_watched(tensors: Sequence[Tensor], positions: Sequence[int]) -> bool:
-    """Return whether a gradient of None for one of these tensors would run a hook or a node."""
-    return any(_torch.tensor_hooks(tensors[i]) or not tensors[i].is_leaf for i in positions)
+    is_divided = bool(links.groups) and links.partial is None
+    for i in links.partial or ():
+        is_divided = is_divided or not tensors[i].is_leaf or bool(_torch.tensor_hooks(tensors[i]))
+    results = _as_groups(call, inputs) if is_divided else _as_one_node(call, True, *inputs)
+    if not links.aliased:
+        return results
+    return [_torch.alias_with_node(y) if i in links.aliased else y for i, y in enumerate(results)]
 
 
 def _as_groups(call: "_RecordedProgram", inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -64,18 +63,10 @@ def _as_groups(call: "_RecordedProgram", inputs: Sequence[Tensor]) -> list[Tenso
     tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in groups]
     for group, token in zip(groups, tokens):
         reused = [results[i] if i in group.results else None for i in call.links.reused]
-        saved = [*_to_save(inputs, group), *reused, *residuals]
+        saved = [*call.to_save(inputs, group), *reused, *residuals]
         for i, y in zip(group.results, _collect(call, group, results, saved, token)):
             results[i] = y
     return results
-
-
-def _to_save(inputs: Sequence[Tensor], group: Group) -> list[Tensor]:
-    """Return the inputs. Each unread one is replaced by an alias, which may be written to."""
-    saved, trace = list(inputs), tracing.trace
-    for i in group.unread:
-        saved[i] = trace.wrap(trace.view_of(saved[i]).read()) if trace else saved[i].data
-    return saved
 
 
 @dataclass
@@ -95,10 +86,33 @@ class _RecordedProgram:
     expected: Flags | None = None
     runner: Any = None
     watcher: GradientWatcher | None = None
+    is_compiled = False  # whether the forward pass runs compiled code
     passes: dict[int, _BackwardState]  # by their numbers, if the call has groups
 
     def __init__(self, program: Any, links: Links) -> None:
         self.program, self.links = program, links
+        # The inputs that were copied to lists: the values, the dtype, and the leaf if it is linked.
+        self.listed: dict[int, tuple[Any, torch.dtype, Tensor | None]] = {}
+
+    def to_save(self, inputs: Sequence[Tensor], group: Group) -> list[Any]:
+        """Return the inputs. Each unread one is replaced by an alias, which may be written to."""
+        saved: list[Any] = list(inputs)
+        for i in group.unread:
+            trace = tracing.trace
+            saved[i] = trace.wrap(trace.view_of(saved[i]).read()) if trace else saved[i].data
+        for i in self.listed:
+            saved[i] = None
+        return saved
+
+    def _restored(self, saved: Sequence[Any]) -> list[Tensor]:
+        """Return `saved`, with a tensor for each input that was copied to a list."""
+        tensors = list(saved)
+        for i, (values, dtype, leaf) in self.listed.items():
+            tensors[i] = old = torch.tensor(values, dtype=dtype, device="cpu")
+            if leaf is not None and torch.is_grad_enabled():
+                tensors[i] = leaf.clone()  # for its history
+                tensors[i].data.copy_(old)
+        return tensors
 
     def forward(
         self, inputs: Sequence[Tensor], is_grad_enabled: bool
@@ -108,7 +122,7 @@ class _RecordedProgram:
         if (trace := tracing.trace) is not None:
             return program.emit(trace, inputs, is_grad_enabled, self.links.paths), ()
         residuals = ()
-        if not _runs_compiled(program):
+        if not self.is_compiled:
             results = program.run(inputs)
         else:
             executable, floats = program.bound()
@@ -131,7 +145,7 @@ class _RecordedProgram:
             return [None] * len(wrt)
         if program.primal and program.primal.rule_state:
             program.primal.rule_state.warn_if_changed()
-        gradients = unpick(self._pull_back(saved, pick(cotangents, of), of), wrt)
+        gradients = unpick(self._pull_back(self._restored(saved), pick(cotangents, of), of), wrt)
         for i in without_gradient(program.graph, self.links.paths, wrt, of):
             gradients[i] = None
         return gradients
@@ -176,12 +190,13 @@ class _ProgramFunction(torch.autograd.Function):
         results, residuals = call.forward(inputs, is_grad_enabled)
         ctx.call = call
         ctx.set_materialize_grads(False)
-        reused = map(results.__getitem__, call.links.reused)
-        ctx.save_for_backward(*_to_save(inputs, call.links.whole), *reused, *residuals)
-        if _torch.has_dual_level():
+        links, result = call.links, results.__getitem__
+        saved = call.to_save(inputs, links.whole)
+        ctx.save_for_backward(*saved, *map(result, links.reused), *residuals)
+        if not call.is_compiled and _torch.has_dual_level():
             ctx.save_for_forward(*inputs)
-        elif constants := call.links.constants:
-            ctx.mark_non_differentiable(*[results[i] for i in constants])
+        elif links.constants:
+            ctx.mark_non_differentiable(*map(result, links.constants))
         return tuple(results)
 
     @staticmethod

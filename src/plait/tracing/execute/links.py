@@ -14,6 +14,8 @@ from plait.transforms.simplify import simplify
 
 # Each group costs two autograd nodes in every call. With more groups, all results share one node.
 _MOST_GROUPS = 8
+# Up to this many elements, `tolist` copies a tensor several times as fast as `clone`.
+_MOST_LISTED = 64
 
 
 class Group(NamedTuple):
@@ -32,6 +34,7 @@ class Links(NamedTuple):
     unlinked: tuple[int, ...]  # the other inputs that require grad
     constants: tuple[int, ...]  # the results that do not require grad
     copied: tuple[int, ...]  # the inputs that derivatives need, but the caller may change
+    small: frozenset[int]  # those of them that are quicker to copy to lists
     whole: Group
     groups: tuple[Group, ...]  # a partition of `whole`, or nothing if it needs none
     # If the groups' sets of inputs are nested, as for an energy and its forces, the inputs that
@@ -68,12 +71,17 @@ def links_of(
     is_divided = 1 < len(distinct) <= _MOST_GROUPS
     chain = sorted(mask for mask, _ in distinct)
     is_nested = is_divided and not reused and all(a & b == a for a, b in pairwise(chain))
+    copied = sorted(unsaved.difference(whole.unread))
+    types = {i: graph.inputs[floats + i].type for i in copied}
     return Links(
         paths,
         flags,
         tuple(members(required & ~linked)),
         tuple(i for i, mask in enumerate(masks) if not mask),
-        tuple(sorted(unsaved.difference(whole.unread))),
+        tuple(copied),
+        frozenset(
+            i for i, x in types.items() if x.device.type == "cpu" and 0 < x.size <= _MOST_LISTED
+        ),
         whole,
         tuple(group(x[0], tuple(key == x for key in keys)) for x in distinct if is_divided),
         tuple(members(linked & ~chain[0])) if is_nested else None,

@@ -1,11 +1,13 @@
 """Every private PyTorch name that plait uses, and every difference between PyTorch's versions.
 
 No module outside this package may use a private name. They write `_torch.name`, whichever file
-here defines it. Only `frames` is imported by its own name, because importing it loads Dynamo.
+here defines it. `frames` is imported by its own name, because importing it loads Dynamo, and so
+are `subclasses` and `python_state` where a module needs much of them.
 """
 
 # ruff: noqa: F401
 
+from plait._torch.attention import intercept_flex_attention, is_score_mod
 from plait._torch.autograd import (
     ModuleHookFunction,
     backward_pass_number,
@@ -50,7 +52,13 @@ from plait._torch.errors import (
     is_value_dependent_error,
     with_quoted_causes,
 )
-from plait._torch.functions import direct_apply, intercept_apply
+from plait._torch.functions import (
+    direct_apply,
+    intercept_apply,
+    native_apply,
+    wrap_backward,
+    wrap_recomputation,
+)
 from plait._torch.fx import (
     are_values_hidden,
     compile_with_inductor,
@@ -59,24 +67,44 @@ from plait._torch.fx import (
     trace_to_fx,
     without_mutation,
 )
+from plait._torch.generators import generator_id
 from plait._torch.modes import (
     DispatchMode,
     autocast_off,
+    detects_nan,
     dispatch_mode_count,
     dispatch_modes,
     function_mode_count,
     function_modes,
+    has_user_function_mode,
+    insert_function_mode,
     is_any_autocast_enabled,
     is_inside_torch_transform,
+    nan_detection_off,
     no_dispatch,
     pop_dispatch_mode,
     pop_function_mode,
     pristine_dispatcher,
     push_dispatch_mode,
     push_function_mode,
+    remove_function_mode,
     restore_thread_state,
     thread_state,
+    tool_state,
+    user_function_modes_off,
+    user_function_modes_on,
     without_torch_function,
+)
+from plait._torch.modules import (
+    LAZY_INITIALISATION,
+    child_table,
+    hooks_that_set,
+    parametrization_cache,
+)
+from plait._torch.observers import (
+    intercept_dispatch_modes,
+    intercept_gradient_hooks,
+    is_printing_tensor,
 )
 from plait._torch.operators import (
     OpOverload,
@@ -96,6 +124,10 @@ from plait._torch.operators import (
     safe_softmax,
     schema_of,
 )
+from plait._torch.patching import redirect
+from plait._torch.python_state import default_device, dict_version, is_global_hook_table
+from plait._torch.sparse import is_built_from_values, make_twice_differentiable, parts_of
+from plait._torch.subclasses import PLAIN_CLASSES, set_attributes
 from plait._torch.tape import alias_with_node, saved_tensors
 from plait._torch.tensors import (
     base_of,

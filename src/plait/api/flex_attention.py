@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.attention import intercept_flex_attention, is_score_mod
 from plait.api.mapping import vmap
 from plait.ir import located
 from plait.tracing.core.modes import before_first_trace
@@ -34,7 +33,7 @@ def _create_mask(
     shape = 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN
     if device is None:
         device = torch.accelerator.current_accelerator() or "cpu"
-    if not is_score_mod(mod_fn):
+    if not _torch.is_score_mod(mod_fn):
         return _at_each_position(mod_fn, shape, device)
     return ~_at_each_position(mod_fn, shape, device, torch.zeros(shape, device=device)).isneginf()
 
@@ -71,4 +70,4 @@ def _attend(
 
 @before_first_trace
 def _intercept() -> None:
-    intercept_flex_attention(lambda: tracing.trace is not None, _attend, _create_mask, vmap)
+    _torch.intercept_flex_attention(lambda: tracing.trace is not None, _attend, _create_mask, vmap)

@@ -12,7 +12,6 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
 from plait import _torch
-from plait._torch.modules import hooks_that_set
 from plait.api.substitution import is_weight, slot_of, substituted
 from plait.ir import located
 
@@ -79,7 +78,7 @@ def _recomputed(module: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
         for name in dict.fromkeys(name for name in names if name not in state):
             path, _, key = name.rpartition(".")
             owner = module.get_submodule(path)
-            for hooks, handle in hooks_that_set(owner, key) if key in vars(owner) else ():
+            for hooks, handle in _torch.hooks_that_set(owner, key) if key in vars(owner) else ():
                 stale.append((owner, key, getattr(owner, key)))
                 # That of `spectral_norm` would take an extra power iteration.
                 if isinstance(hooks[handle], BasePruningMethod | WeightNorm):

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.sparse import parts_of
 from plait.tracing.aten.sparse_tracers import (
     COO,
     CSC,
@@ -64,7 +63,7 @@ def _entries(x: Tensor) -> Entries:
     if tracing.trace is not None:
         tracing.trace.guard_version(x)
     with untraced():
-        (*starts, plain), values = parts_of(x)
+        (*starts, plain), values = _torch.parts_of(x)
         count = len(values)
         extra = max(_FEWEST_ENTRIES, 1 << (count - 1).bit_length()) - count
         ends = x.shape[x.layout == CSR] if is_matrix else [[n] for n in x.shape[: len(plain)]]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._torch.sparse import make_twice_differentiable
+from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated, positions_of
 from plait.ir import Type, located, user_source, warn_once
 from plait.ops.foreign import history
@@ -90,7 +90,7 @@ class SparseCall:
         if not self.outputs or not all(isinstance(y, Tensor) for y in self.outputs):
             raise self._error("expected f(*primals) to return only tensors.")
         results = [y for y in trees.flatten_to_tensors(result)[0] if isinstance(y, Tensor)]
-        make_twice_differentiable(history(results))
+        _torch.make_twice_differentiable(history(results))
         # Whether the caller's autograd can reach anything through the results.
         self.has_history = bool({*map(id, _leaves(results))} - {*map(id, self.inputs)})
 

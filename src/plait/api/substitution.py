@@ -10,7 +10,6 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import is_tensor_like
 
 from plait import _torch
-from plait._torch.modules import child_table, hooks_that_set, parametrization_cache
 from plait.ir import located, user_source, warn_once
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.interop.eager_calls import Replacement, swapped, swapped_for_backward_too
@@ -50,7 +49,7 @@ def substituted(
         if not isinstance(table.get(key), nn.Parameter):
             replacements += _stop_computing(module, name, value)
         replacements.append((table, key, value))
-    if cache := parametrization_cache():
+    if cache := _torch.parametrization_cache():
         replacements.append((*cache, {}))
     if torch.compiler.is_dynamo_compiling():
         with swapped(replacements):
@@ -84,11 +83,13 @@ def _stop_computing(module: nn.Module, name: str, value: Any) -> list[Replacemen
     if key in _torch.parameter_table(owner) or key in _torch.buffer_table(owner):
         return []
     if is_parametrized(owner, key):
-        return [(child_table(owner.get_submodule("parametrizations")), key, _GivenWeight(value))]
+        return [
+            (_torch.child_table(owner.get_submodule("parametrizations")), key, _GivenWeight(value))
+        ]
     if key in vars(owner):
-        return [(*slot, lambda *_: None) for slot in hooks_that_set(owner, key)]
+        return [(*slot, lambda *_: None) for slot in _torch.hooks_that_set(owner, key)]
     advice = "Use the names that named_parameters() and named_buffers() give."
-    if isinstance(getattr(type(owner), key, None), property) or key in child_table(owner):
+    if isinstance(getattr(type(owner), key, None), property) or key in _torch.child_table(owner):
         problem = f"functional_call: {name!r} is a property or a submodule, so cannot be replaced."
         raise TypeError(located(problem, advice))
     if not hasattr(type(owner), key) and not torch.compiler.is_dynamo_compiling():

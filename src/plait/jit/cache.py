@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.modes import has_user_function_mode, tool_state
-from plait._torch.python_state import default_device
 from plait.backends import NAMES, Choice
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import new_lock
@@ -87,9 +85,17 @@ def _modes() -> tuple[Any, ...]:
     if (outer := tracing.trace) is not None:
         is_forward = any(trace.options.is_forward for trace in outer.lineage())
         is_caught = may_be_caught(outer)
-    device = default_device() if _torch.function_mode_count() else None
+    device = _torch.default_device() if _torch.function_mode_count() else None
     dtype = torch.get_default_dtype()
-    return torch.is_grad_enabled(), dtype, device, autocast, is_forward, is_caught, tool_state()
+    return (
+        torch.is_grad_enabled(),
+        dtype,
+        device,
+        autocast,
+        is_forward,
+        is_caught,
+        _torch.tool_state(),
+    )
 
 
 class CacheEntry:
@@ -300,7 +306,7 @@ class TraceCache:
             traced.is_single_use = True
             problem, advice = _HIDDEN_RESULTS
             warn_once(problem.format(type(holder).__name__), advice, user_source())
-        if has_user_function_mode():
+        if _torch.has_user_function_mode():
             traced.is_single_use = True
             warn_once(*_FUNCTION_MODE, user_source())
         # A trace that changed what it read is wrong for the new state. For the old state, it would

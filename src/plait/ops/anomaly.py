@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.modes import detects_nan
 from plait.ir import Source, Type, Value, located
 from plait.ops.base import Groups, Tangent
 from plait.ops.checks import Check
@@ -30,7 +29,7 @@ class CheckCotangent(Check):
 
     def run(self, cotangent: Tensor) -> tuple[()]:
         has_values = not (cotangent.is_meta or _torch.are_values_hidden())
-        if has_values and (self.always or detects_nan()) and cotangent.isnan().any():
+        if has_values and (self.always or _torch.detects_nan()) and cotangent.isnan().any():
             problem = "Anomaly mode: the backward pass of this line returned nan values."
             advice = "If torch.where masks the result, mask the operand too."
             raise RuntimeError(located(problem, advice, self.source))
@@ -69,6 +68,6 @@ def checked_for_nan(gradient: Tensor) -> Tensor:
 
     This is for a backward pass whose function was traced before the mode was switched on.
     """
-    if detects_nan() and not _torch.dispatch_mode_count():
+    if _torch.detects_nan() and not _torch.dispatch_mode_count():
         CheckCotangent(None).run(gradient)
     return gradient

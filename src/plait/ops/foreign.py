@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
-from plait._torch.modes import user_function_modes_on
 from plait.ir import Type, Value
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.callback_derivatives import Derivative, Jvp, Vjp
@@ -59,7 +58,7 @@ class Foreign(VjpOp):
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(is_recorded),
-            user_function_modes_on(),
+            _torch.user_function_modes_on(),
         ):
             results = callback(*inputs)
         if tuple(map(Type.of, results)) != self.results:

@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
-from plait._torch.observers import is_printing_tensor
-from plait._torch.patching import redirect
 from plait.ir import Graph, Op, Type, Value, build_graph, inline, located, prune, user_source
 from plait.ir.threads import Local
 from plait.ops.duals import MakeDual, TangentOf
@@ -156,7 +154,7 @@ def _marked(x: Tensor, marker: Op, *others: Value) -> Tensor:
 
 
 def _unpack_dual(original: Any, tensor: Tensor, *, level: int | None = None) -> Any:
-    if (_duals.is_eager and is_printing_tensor()) or (forward := _forward_trace()) is None:
+    if (_duals.is_eager and _torch.is_printing_tensor()) or (forward := _forward_trace()) is None:
         return original(tensor, level=level)
     if not _has_tangent(tensor, forward):
         return forward_ad.UnpackedDualTensor(tensor, None)
@@ -202,6 +200,6 @@ def _intercept() -> None:
     def applies() -> bool:
         return tracing.trace is not None or _duals.is_eager
 
-    redirect(forward_ad.unpack_dual, applies, _unpack_dual)
-    redirect(forward_ad.make_dual, applies, _make_dual)
-    redirect(forward_ad.enter_dual_level, lambda: True, _enter_dual_level)
+    _torch.redirect(forward_ad.unpack_dual, applies, _unpack_dual)
+    _torch.redirect(forward_ad.make_dual, applies, _make_dual)
+    _torch.redirect(forward_ad.enter_dual_level, lambda: True, _enter_dual_level)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plait._torch.observers import intercept_dispatch_modes, intercept_gradient_hooks
+from plait import _torch
 from plait.tracing.core.modes import before_first_trace, handler_for
 from plait.tracing.core.trace import tracing
 
@@ -15,5 +15,5 @@ def _save(op: Any, x: Tensor) -> Tensor:
 
 @before_first_trace
 def _intercept() -> None:
-    intercept_dispatch_modes(_save)
-    intercept_gradient_hooks(lambda: tracing.trace is not None)
+    _torch.intercept_dispatch_modes(_save)
+    _torch.intercept_gradient_hooks(lambda: tracing.trace is not None)

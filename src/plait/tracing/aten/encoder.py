@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from plait import _torch
-from plait._torch.modes import has_user_function_mode
-from plait._torch.patching import redirect
 from plait.tracing.core.modes import before_first_trace
 from plait.tracing.core.trace import tracing
 
@@ -29,7 +27,7 @@ def _takes_fast_path(encoder: Any, src: Tensor) -> bool:
     return (
         src.ndim == 3
         and not src.is_nested
-        and not has_user_function_mode()
+        and not _torch.has_user_function_mode()
         and all(
             type(x) is Tensor or x.__torch_function__ is _torch.no_torch_function for x in tensors
         )
@@ -70,4 +68,4 @@ def _forward(
 
 @before_first_trace
 def _intercept() -> None:
-    redirect(nn.TransformerEncoder.forward, lambda: tracing.trace is not None, _forward)
+    _torch.redirect(nn.TransformerEncoder.forward, lambda: tracing.trace is not None, _forward)

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.modes import nan_detection_off
 from plait.ir import (
     Builder,
     Flags,
@@ -335,7 +334,7 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         if not pairs:
             return []
         outputs, seeds = zip(*pairs)
-        with nan_detection_off():  # it would read the values
+        with _torch.nan_detection_off():  # it would read the values
             return torch.autograd.grad(
                 outputs, leaves, seeds, create_graph=True, materialize_grads=True
             )

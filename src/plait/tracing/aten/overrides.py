@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from plait import _torch
-from plait._torch.subclasses import set_attributes
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core import shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
@@ -105,7 +104,7 @@ def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tens
         if x.is_leaf and x.grad is not None:
             made.grad = x.grad.detach().clone()
         change_class(made, kind)
-        set_attributes(made, copy.deepcopy(attributes, memo))
+        _torch.set_attributes(made, copy.deepcopy(attributes, memo))
     return made
 
 

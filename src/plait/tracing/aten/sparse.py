@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.sparse import is_built_from_values
 from plait.ir import located
 from plait.ir.errors import UntraceableOperationError
 from plait.ops.sparse import SparseProduct
@@ -63,7 +62,7 @@ def apply_sparse(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 def _has_masked_gradient(matrix: Tensor, name: str) -> bool:
     """Return whether autograd needs no more than the product's gradient at the stored entries."""
     is_tracked = matrix.requires_grad and torch.is_grad_enabled()
-    return not is_tracked or name.startswith("_sparse") or is_built_from_values(matrix)
+    return not is_tracked or name.startswith("_sparse") or _torch.is_built_from_values(matrix)
 
 
 def _times(trace: Trace, matrix: Tensor, x: Tensor, transposed: bool) -> Tensor:

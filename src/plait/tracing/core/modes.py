@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 
 from plait import _torch
 from plait._torch import subclasses
-from plait._torch.modes import insert_function_mode, remove_function_mode
 from plait.ir import user_source
 from plait.ir.threads import new_lock
 from plait.tracing.core.trace import Trace, tracing
@@ -193,7 +192,7 @@ class Recording:
         if self.pushes_operators:
             _torch.push_dispatch_mode(_OPERATOR_MODE)
         if self.pushes_functions:
-            insert_function_mode(_FUNCTION_MODE)
+            _torch.insert_function_mode(_FUNCTION_MODE)
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
             self.pauses_dynamo = _torch.dynamo_pause.begin()
@@ -209,7 +208,7 @@ class Recording:
             if self.pauses_dynamo:
                 _torch.dynamo_pause.end()
         if self.pushes_functions:
-            remove_function_mode()
+            _torch.remove_function_mode()
         if self.pushes_operators:
             _torch.pop_dispatch_mode()
         tracing.trace = self.outer

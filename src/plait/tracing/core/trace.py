@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.modes import detects_nan
 from plait.backends import Choice
 from plait.ir import Builder, Source, Type, Value, user_source
 from plait.ir.threads import Local
@@ -186,7 +185,7 @@ class Trace(Builder):
         # The operands by their memory. It stays empty until one of them is written to.
         self._sharing: AliasIndex[Operand] = AliasIndex()
         self._had_forward_mode = _torch.is_forward_mode_enabled()
-        self._detects_nan = not options.is_definition and detects_nan()
+        self._detects_nan = not options.is_definition and _torch.detects_nan()
 
     def lineage(self) -> Iterator[Trace]:
         """Yield this trace and the traces around it, innermost first."""

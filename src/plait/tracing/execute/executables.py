@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch, backends
-from plait._torch.modes import has_user_function_mode, user_function_modes_off
-from plait._torch.subclasses import PLAIN_CLASSES
 from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
 from plait.ir.threads import new_lock
@@ -46,13 +44,15 @@ class Executable:
         runner = runner or self._runner
         if runner is None:
             runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)
-        if not PLAIN_CLASSES.issuperset(map(type, inputs)):
+        if not _torch.PLAIN_CLASSES.issuperset(map(type, inputs)):
             inputs = real_operands(inputs)
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
             with _torch.autocast_off():
                 return self.run(inputs, runner)
-        if _torch.function_mode_count() and has_user_function_mode():
-            with user_function_modes_off():  # they saw the function's own calls, during tracing
+        if _torch.function_mode_count() and _torch.has_user_function_mode():
+            with (
+                _torch.user_function_modes_off()
+            ):  # they saw the function's own calls, during tracing
                 return self.run(inputs, runner)
         results = runner(*inputs)
         return results if self._keeps_strides else [*map(_contiguous, results)]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from plait._torch.python_state import is_global_hook_table
+from plait import _torch
 from plait.tracing.guards.authors import author_of_function
 from plait.tracing.guards.bytecode import (
     ALL_ATTRIBUTES,
@@ -147,7 +147,12 @@ def _is_read(uses: dict[Any, Any], visibility: Visibility, name: Any, value: Any
 def _is_setting(name: Any, value: Any) -> bool:
     """Return whether a library's own variable is one that users change, and not bookkeeping."""
     is_code = callable(value) or issubclass(type(value), types.ModuleType | property | classmethod)
-    return is_code or type(value) is bool or value is os.environ or is_global_hook_table(str(name))
+    return (
+        is_code
+        or type(value) is bool
+        or value is os.environ
+        or _torch.is_global_hook_table(str(name))
+    )
 
 
 def is_only_written(value: Any, use: Use) -> bool:

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.python_state import dict_version
 from plait.tracing.core.modes import apply_patches
 from plait.tracing.guards.bytecode import Access
 from plait.tracing.guards.code_watcher import CodeWatcher, Reads
@@ -166,7 +165,7 @@ class _QuickTest:
         for x in conditions:
             for part in ["other"] if x in noisy else _parts_for(x):
                 self.parts.setdefault(part, []).append(x)
-        self.versions = {x: dict_version(x.owner) for x in self.parts.get("dict", ())}
+        self.versions = {x: _torch.dict_version(x.owner) for x in self.parts.get("dict", ())}
         tables = {id(x.owner): (x.owner, version) for x, version in self.versions.items()}
         self.tables = [table for table, _ in tables.values()]
         self.total = sum(version for _, version in tables.values())  # they can only grow
@@ -187,7 +186,7 @@ class _QuickTest:
         return [x.owner for x in self.parts.get(part, ())]
 
     def passes(self) -> bool:
-        if sum(map(dict_version, self.tables)) != self.total or any(self.empty):
+        if sum(map(_torch.dict_version, self.tables)) != self.total or any(self.empty):
             return False
         try:
             for item, kind, table in self.instances:
@@ -219,7 +218,9 @@ class _QuickTest:
 
     def alarms(self) -> list[Condition]:
         """Return the conditions whose quick test fails."""
-        found = [x for x, version in self.versions.items() if dict_version(x.owner) != version]
+        found = [
+            x for x, version in self.versions.items() if _torch.dict_version(x.owner) != version
+        ]
         found += [x for x in self.parts.get("empty", ()) if x.owner]
         found += [x for x in self.parts.get("instance", ()) if not x.holds()]
         for part in "function", "cell", "place":

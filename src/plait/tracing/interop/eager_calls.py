@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 from torch.utils.checkpoint import CheckpointFunction
 
-from plait._torch.functions import native_apply, wrap_backward
+from plait import _torch
 from plait.ir.threads import Local
 
 # A dictionary in a module, a key, and the value that it has for the time of a call.
@@ -118,12 +118,12 @@ def apply_eagerly(function: Any, args: Any, kwargs: Any) -> Any:
     if function is CheckpointFunction and edges is not None:
         return args[0](*args[2:])
     with _with(is_watched=False):
-        result = native_apply(function, args, kwargs)
+        result = _torch.native_apply(function, args, kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     nodes: set[Any] = {y.grad_fn for y in outputs if isinstance(y, Tensor)}
     for node in [x for x in nodes if isinstance(x, BackwardCFunction)]:
         if eager_calls.replacements:
-            wrap_backward(node, with_current_state)
+            _torch.wrap_backward(node, with_current_state)
         if edges is not None and function.backward is not Function.backward:
             edges += [GradientEdge(*edge) for edge in node.next_functions if edge[0] is not None]
     return result

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from plait import _torch
-from plait._torch.sparse import make_twice_differentiable
 from plait.ir import Source, Type, build_graph, user_source, warn_once
 from plait.ir.source import is_library_file
 from plait.ops.foreign import Callback, Foreign, history, tracked
@@ -80,7 +79,7 @@ def replayed(
             with torch.inference_mode(False), torch.enable_grad(), recorded_functions() as edges:
                 inputs = [tracked(x) if Type.of(x).is_differentiable else x for x in arguments]
                 results, static = body(*inputs)
-        make_twice_differentiable(history(results))
+        _torch.make_twice_differentiable(history(results))
 
     def stand_in(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
         assert tracing.trace is not None

@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from plait import _torch
-from plait._torch.functions import wrap_recomputation
 from plait.ir import Flags, Type, Value, build_graph, current_builder, located
 from plait.ops.foreign import Foreign
 from plait.ops.markers import Detach
@@ -43,7 +42,7 @@ def intercept_functions() -> None:
     The patches act only in a trace, in `functional_call` and in the eager fallback.
     """
     _torch.intercept_apply(lambda: tracing.trace is not None or eager_calls.is_watched, _apply)
-    wrap_recomputation(with_current_state)
+    _torch.wrap_recomputation(with_current_state)
 
 
 @_torch.hidden_from_dynamo

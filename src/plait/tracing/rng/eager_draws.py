@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait._torch.generators import generator_id
-from plait._torch.modules import LAZY_INITIALISATION
 from plait.tracing.rng.draws import default_generator, randomness_error
 
 
@@ -52,12 +50,14 @@ class DrawWatcher(_torch.DispatchMode):
     def _note_if_changed(self, generator: torch.Generator, state: Tensor) -> None:
         if torch.equal(state, generator.get_state()):
             return  # such as attention with a dropout of 0
-        if any(frame.f_code is LAZY_INITIALISATION for frame, _ in traceback.walk_stack(None)):
+        if any(
+            frame.f_code is _torch.LAZY_INITIALISATION for frame, _ in traceback.walk_stack(None)
+        ):
             return self._mark()
         if self.forbidden_by:
             generator.set_state(state)
             raise randomness_error(self.forbidden_by)
-        self.starts.setdefault(generator_id(generator), (generator, state))
+        self.starts.setdefault(_torch.generator_id(generator), (generator, state))
 
     @_torch.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

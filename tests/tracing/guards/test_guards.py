@@ -113,6 +113,12 @@ def f(x): return C.apply(x).sin()"""
 SELF_CHANGING = {
     "flag": "def f(x):\n first, b.k = b.k == 2, 0\n return x * first",
     "counter": "def f(x):\n b.k += 1\n return x * b.k",
+    "counter_spelled_out": "def f(x):\n b.k = b.k + 1\n return x * b.k",
+    "global_as_an_attribute": "m = types.ModuleType('m'); m.n = 0\n"
+    "exec('def get(): return n', vars(m))\ndef f(x):\n m.n += 1\n return x * m.get()",
+    "deleted": "def f(x):\n try: del b.k\n except AttributeError: return -x\n return x",
+    "deleted_item": "d = {'k': 0}\n"
+    "def f(x):\n try: del d['k']\n except KeyError: return -x\n return x",
     "global": "n = 0\ndef f(x):\n global n\n n += 1\n return x * n",
     "closure": "def make(n):\n def f(x):\n  nonlocal n\n  n += 1\n  return x * n\n return f\n"
     "f = make(0)",

@@ -158,7 +158,8 @@ class _LineAnalysis:
         self.has_open_scope = not _OPEN_SCOPE.isdisjoint(code.co_names)
         bytecode: Any = dis.Bytecode(code)
         self.jumps = [(step.offset, step.value) for step in self.steps if step.op == "jump"]
-        self.jumps += [(entry.start, entry.target) for entry in bytecode.exception_entries]
+        self.handlers = bytecode.exception_entries
+        self.jumps += [(entry.start, entry.target) for entry in self.handlers]
         self.loads: dict[str, list[int]] = {}  # of each local variable
         self.stores: dict[str, list[int]] = {}  # of each attribute
         self.known: dict[int, Use] = {}  # the uses of values, by the instruction that pushes them
@@ -174,6 +175,8 @@ class _LineAnalysis:
                         self.known[end - 1] = Access.SIZE
                     elif self.op(end + 1) == "POP_TOP":
                         self.known[end - 1] = Access.WRITE
+        stored = (i for i, x in enumerate(self.steps) if x.op == "attribute")
+        self.updates = {self.update_store(i) for i in stored if self.steps[i].value in self.stores}
 
     def lines(self) -> dict[int, LineReads]:
         lines: dict[int, LineReads] = {}
@@ -200,6 +203,10 @@ class _LineAnalysis:
     def op(self, i: int) -> str:
         return self.steps[i].op if 0 <= i < len(self.steps) else ""
 
+    def is_in_try(self, i: int) -> bool:
+        """Return whether an exception from instruction `i` may be caught in this code."""
+        return any(entry.start <= self.steps[i].offset < entry.end for entry in self.handlers)
+
     def names(self, i: int) -> list[tuple[str, str, Use]]:
         """Return the names that instruction `i` reads."""
         op, value = self.steps[i][:2]
@@ -216,6 +223,8 @@ class _LineAnalysis:
         attributes: Sequence[str] = ()
         if op == "MATCH_CLASS":
             attributes = ["__match_args__", *self.steps[i - 1].value]
+        elif op == "DELETE_ATTR" and self.is_in_try(i):
+            attributes = [value]
         elif op == "constant" and type(value) is str and "format" in self.code.co_names:
             attributes = format_fields(value)
         return [("attribute", name, Access.ANY) for name in attributes]
@@ -338,16 +347,26 @@ class _LineAnalysis:
             return Access.ANY
         if op == "item":
             return Subscript(self.key(above[0]), self.use(end))
+        if op == "DELETE_SUBSCR" and self.is_in_try(end):  # it tells whether the item was there
+            return Subscript(self.key(above[0]), Access.ANY)
         if op in ("STORE_SUBSCR", "DELETE_SUBSCR"):
             return Access.WRITE
         if [x[:2] for x in self.steps[end : end + 2]] == [("COPY", 2)] * 2:  # as in `x[k] += 1`
             return Subscript(self.key(above[0]), Access.WRITE)
-        if op == "BINARY_OP":  # as in `count = count + 1`
-            load = self.steps[i]
-            store = self.operands(end)[1] if load.op == "attribute" else end + 1
-            if self.steps[store][:2] == (_STORES.get(load.op), load.value):
-                return Access.WRITE
-        return Access.ANY
+        return Access.ANY if self.update_store(i) is None else Access.WRITE
+
+    def update_store(self, i: int) -> int | None:
+        """If instruction `i` is the load in a statement like `x.n = x.n + 1`, return the store."""
+        load, (above, end) = self.steps[i], self.operands(i)
+        if len(above) != 1 or self.op(end) != "BINARY_OP" or load.op not in _STORES:
+            return None
+        store = end + 1
+        if load.op == "attribute":
+            target, store = self.operands(end)
+            owner = None if load.is_target else self.chain(self.span_of(i - 1))
+            if owner is None or len(target) != 1 or self.chain(target[0]) != owner:
+                return None
+        return store if self.steps[store][:2] == (_STORES[load.op], load.value) else None
 
     def method_use(self, i: int) -> Use:
         """Return the use of a value whose attribute instruction `i` loads."""
@@ -363,7 +382,10 @@ class _LineAnalysis:
         return Member(name) if self.steps[i].pops == 1 else Access.ANY
 
     def is_reload(self, i: int) -> bool:
-        """Return whether instruction `i` loads an `x.name` that every path to it has assigned."""
+        """Return whether instruction `i` loads an `x.name` that every path to it has assigned.
+
+        After an update, such as `x.n = x.n + 1`, the load still depends on the first value.
+        """
         load, owner = self.steps[i], self.steps[i - 1]
         if load.op != "attribute" or load.is_target or owner.op not in _VARIABLES:
             return False
@@ -374,6 +396,6 @@ class _LineAnalysis:
             is_skipped = any(start < to <= end and not start < at <= end for at, to in self.jumps)
             between = self.steps[j + 1 : i]
             is_rebound = any(x.op.startswith("STORE") and x.value == owner.value for x in between)
-            if not is_skipped and not is_rebound:
+            if not is_skipped and not is_rebound and j not in self.updates:
                 return True
         return False

@@ -6,7 +6,7 @@ apart from the `__hash__` of a dict's key.
 
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, KeysView
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from dataclasses import dataclass
 from operator import is_
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -16,9 +16,28 @@ import numpy as np
 import torch
 
 MISSING: Any = object()  # stands for a name, a key or an item that does not exist
+
+
+class TypeSet:
+    """A set of classes, by identity. A metaclass may define `__eq__`, and have no `__hash__`."""
+
+    def __init__(self, kinds: Iterable[type]) -> None:
+        self._kinds = {id(kind): kind for kind in kinds}
+
+    def __contains__(self, kind: type) -> bool:
+        return id(kind) in self._kinds
+
+    def __iter__(self) -> Iterator[type]:
+        return iter(self._kinds.values())
+
+    def has_all(self, items: Iterable[Any]) -> bool:
+        """Return whether the class of each item is in the set."""
+        return self._kinds.keys() >= set(map(id, map(type, items)))
+
+
 _PLAIN = {bool, int, str, bytes, range, type(None), torch.dtype, torch.device, torch.layout}
 # Immutable values, which have nothing inside them to guard.
-ATOMS = frozenset({*_PLAIN, float, complex, *np.sctypeDict.values()} - {np.void})
+ATOMS = TypeSet({*_PLAIN, float, complex, *np.sctypeDict.values()} - {np.void})
 
 mro_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 class_dict: Callable[[type], Any] = vars(type)["__dict__"].__get__

@@ -27,15 +27,16 @@ from plait.tracing.guards.conditions import (
     MISSING,
     Condition,
     SameEntries,
+    TypeSet,
     attempt,
     class_attribute,
 )
 from plait.tracing.guards.hidden_state import is_opaque_iterator
 
 _MOST_INDEXED_NAMES = 500
-DICTS = frozenset({dict, OrderedDict, defaultdict, Counter})
+DICTS = TypeSet({dict, OrderedDict, defaultdict, Counter})
 # The types whose methods are known. A subclass may override them.
-BUILT_IN_CONTAINERS = frozenset({*DICTS, list, tuple, deque, set})
+BUILT_IN_CONTAINERS = TypeSet({*DICTS, list, tuple, deque, set})
 # These lead to the whole interpreter, so they count only where the user's code names them.
 _MACHINERY = frozenset({
     "__builtins__", "__closure__", "__globals__", "__loader__", "__spec__", "__warningregistry__",

@@ -54,6 +54,7 @@ from plait.tracing.guards.conditions import (
     SameMemory,
     SameObject,
     SameValue,
+    TypeSet,
     array_type,
     attempt,
     class_dict,
@@ -91,7 +92,7 @@ _FROZEN: tuple[type, ...] = (
     type({}.items()),
 )
 # The C types that hold nothing but attributes, or nothing that leads to the user's state.
-_PLAIN_BASES = frozenset({
+_PLAIN_BASES = TypeSet({
     *(object, types.SimpleNamespace, types.CodeType, types.FrameType),
     *(types.TracebackType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
@@ -292,7 +293,7 @@ class StateWalk:
 
     def _follow(self, items: Any, route: Route, use: Use = Access.ANY) -> None:
         if len(items) > _LONG:
-            if ATOMS.issuperset(map(type, items)):
+            if ATOMS.has_all(items):
                 return
             route = route._replace(data=route.data or route.name)
         found = [x for x in items if type(x) not in ATOMS and x is not MISSING]
@@ -553,7 +554,7 @@ class StateWalk:
         [table] = gc.get_referents(class_dict(kind))
         file = file_of_class(kind)
         route = Route(kind.__name__)
-        self._add_attributes(kind, _holder_in(file, table, route, is_class=True))
+        self._add_attributes(kind, _holder_in(file, table, route, {**table}, is_class=True))
         if not is_installed(file):
             self._classes.append(kind)
             self._guard_now(route.name, kind, mro_of, SameObject)
@@ -588,11 +589,12 @@ class StateWalk:
             if is_plaits(kind):  # its methods are not watched
                 self._whole.add(id(item))
         if table is not None and issubclass(kind, types.ModuleType):
-            self._add_attributes(item, _holder_in(file_of_module(item), table, route))
+            holder = _holder_in(file_of_module(item), table, route, self._copy(table))
+            self._add_attributes(item, holder)
         elif table is not None:
             is_reporter = author_of(file_of_class(kind)) is Author.IGNORED  # such as a logger
             holder = Holder(
-                contents(table), route, table, None, Visibility(names=names), is_reporter
+                self._copy(table), route, table, None, Visibility(names=names), is_reporter
             )
             self._add_attributes(item, holder)
         if slots := _slots_of(kind):
@@ -634,11 +636,13 @@ class StateWalk:
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-def _holder_in(file: str, table: dict[str, Any], route: Route, is_class: bool = False) -> Holder:
+def _holder_in(
+    file: str, table: dict[str, Any], route: Route, before: dict[str, Any], is_class: bool = False
+) -> Holder:
     """Return the holder for a module or class that `file` defines."""
     is_library = author_of(file) is not Author.USER
     visibility = Visibility(is_library, is_class)
-    return Holder({**table}, route, table, None, visibility, is_installed(file))
+    return Holder(before, route, table, None, visibility, is_installed(file))
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -1,7 +1,7 @@
 """`compile` and `memory_efficient_fusion`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -102,9 +102,11 @@ class Compiled(Wrapper):
             if not should_run_eagerly(error):
                 raise
             return self.fn(*args, **kwargs)
+        if type(result := skeleton.fill(results)) is _WithGradients:
+            return result.deliver(_without_repeats(trees.take_tensors(tree)[0])[0])
         if reused is not None and not self._arguments.reads_grads:
             self._add_shortcut(reused, tree, bool(kwargs))
-        return skeleton.fill(results)
+        return result
 
     def _add_shortcut(self, entry: CacheEntry, tree: Any, has_kwargs: bool) -> None:
         tensors = trees.take_tensors(tree)[0]
@@ -135,13 +137,29 @@ class Compiled(Wrapper):
             each = [tracers[i] for i in repeats] if repeats else tracers
             filled = trees.Skeleton(leaves, structure).fill(each)
             given = trees.flatten(filled)[0]
+            frozen = [(i, x) for i, x in enumerate(tracers[: len(tensors)]) if not x.requires_grad]
             with self._arguments.bound(grads, tracers):
                 result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
             if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
                 warn_once(*_CHANGED_ARGUMENT, user_source())
-            return trees.take_tensors(result)
+            found = {i: x.grad for i, x in frozen if x.requires_grad and x.is_leaf}
+            left = {i: grad for i, grad in found.items() if grad is not None}
+            return trees.take_tensors(_WithGradients(result, left) if left else result)
 
         return *with_dense_parts(key, body, tensors + (grads or [])), [self.fn, structure, *others]
+
+
+class _WithGradients(NamedTuple):
+    """A result, and the `.grad` that the function left on arguments that it made require grad."""
+
+    result: Any
+    gradients: dict[int, Tensor]  # by position among the distinct tensor arguments
+
+    def deliver(self, tensors: Sequence[Tensor]) -> Any:
+        """Accumulate the gradients on the caller's `tensors`, and return the result."""
+        for i, new in self.gradients.items():
+            tensors[i].grad = new if (old := tensors[i].grad) is None else old + new
+        return self.result
 
 
 def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
@@ -179,7 +197,9 @@ class CompiledModule(nn.Module):
         return getattr(self.compiled.fn, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "compiled" in vars(self) and name != "training":
+        # The wrapper's own attributes are those of every module, such as the kind of its hooks.
+        is_own = name in vars(self) or "compiled" not in vars(self)
+        if not is_own or (name == "training" and "compiled" in vars(self)):
             setattr(self.compiled.fn, name, value)
-        else:
+        if is_own:
             super().__setattr__(name, value)

@@ -109,7 +109,8 @@ class CacheEntry:
         self.static = traced.static
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
-        self.draws, self.unfrozen = traced.draws, traced.history.unfrozen
+        self.draws, self.history = traced.draws, traced.history
+        self._has_effects = bool(self.written) or self.history.changes_arguments
         self.read_versions = traced.read_versions
         self.captured = _captured(traced, len(arguments))
         # The positions of the written tensors, not counting the draws.
@@ -169,7 +170,7 @@ class CacheEntry:
 
     def run(self, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the results for these arguments, with new random draws, and make the writes."""
-        if not (self.draws or self.written or self.strided or self.unfrozen):
+        if not (self.draws or self.strided or self._has_effects):
             return self.program(*arguments, *self.captured)
         operands = [*arguments, *self.captured]
         for position, draw in self.draws.items():
@@ -178,11 +179,12 @@ class CacheEntry:
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """Like `run`, but given all the operands: the arguments, captured tensors and draws."""
-        unfreeze(operands, self.unfrozen)
-        if not self.written:
+        if not self._has_effects:
             return self._runnable()(*operands)
+        unfreeze(operands, self.history.unfrozen)
         outputs = self._runnable()(*clone_written(operands, self.written))
         write_back(operands, self.written, outputs[self.num_results :])
+        self.history.apply_to_arguments(operands)
         return outputs[: self.num_results]
 
     def _runnable(self) -> Callable[..., Sequence[Tensor]]:
@@ -329,7 +331,9 @@ class TraceCache:
                 _warn_of_limits(found, traced)
         del call, found  # they hold the state as it was before the call
         if traced.escaped:
-            return traced.run(traced.graph)[0], traced.static
+            results = traced.run(traced.graph)[0]
+            traced.history.apply_to_arguments(traced.operands)
+            return results, traced.static
         return entry.run_on(traced.operands), traced.static
 
     def _note_unrepeatable(self, key: Hashable, streak: int, codes: Reads) -> None:

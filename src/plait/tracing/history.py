@@ -22,6 +22,23 @@ class History(NamedTuple):
     roles: dict[int, ResultRole]  # of the results that require grad
     unsaved: frozenset[int] = frozenset()  # the operands that autograd did not save
     unfrozen: tuple[int, ...] = ()  # the arguments that the function made require grad
+    detached: tuple[int, ...] = ()  # those that it detached in place, or froze
+    retained: tuple[int, ...] = ()  # those on which it called `retain_grad`
+
+    @property
+    def changes_arguments(self) -> bool:
+        """Whether the function changed how autograd treats an argument."""
+        return bool(self.unfrozen or self.detached or self.retained)
+
+    def apply_to_arguments(self, arguments: Sequence[Tensor]) -> None:
+        """Leave the caller's tensors as the function left their tracers, after the graph ran."""
+        for i in self.detached:
+            if arguments[i].is_leaf:
+                arguments[i].requires_grad_(False)
+            else:
+                arguments[i].detach_()
+        for i in self.retained:
+            arguments[i].retain_grad()
 
 
 def read_history(
@@ -66,7 +83,13 @@ def read_history(
         if x.requires_grad and x.is_leaf and not operands[i].tensor.requires_grad
         if trace.view_of(x) is operands[i].view
     )
-    return History(roles, unsaved, unfrozen)
+    tracked = {i: x for i, x in enumerate(arguments) if operands[i].tensor.requires_grad}
+    if trace.parent is None and any(map(_torch.tensor_hooks, tracked.values())):
+        # It must also see the part of the gradient that comes from the caller's uses.
+        raise NeedsRealTensors("A hook on an argument")
+    detached = tuple(i for i, x in tracked.items() if not x.requires_grad)
+    retained = tuple(i for i, x in tracked.items() if x.retains_grad)
+    return History(roles, unsaved, unfrozen, detached, retained)
 
 
 def _storages(tensors: Sequence[Tensor]) -> set[Storage]:

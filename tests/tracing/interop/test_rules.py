@@ -66,3 +66,37 @@ def test_hessian_at_a_minimum_where_the_cotangent_is_zero(solve):
     target, slopes = bs.solved(x), derivative(bs.solved)(x)
     got = plait.hessian(lambda x: (bs.implicit(solve)(x) - target).square().sum() / 2)(x)
     check(got, slopes.T @ slopes)
+
+
+class Exp(torch.autograd.Function):
+    """Its `backward` detaches whatever does not require grad, as `functional.vjp` does."""
+
+    @staticmethod
+    def forward(ctx, x, is_saved):
+        y = x.exp()
+        ctx.save_for_backward(x, y)
+        ctx.y = None if is_saved else y
+        return y
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        x, y = ctx.saved_tensors
+        if not x.requires_grad:
+            return None, None
+        y = y if ctx.y is None else ctx.y
+        return torch.autograd.functional.vjp(lambda y: y * y / 2, y, cotangent, True)[1], None
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+@pytest.mark.parametrize("outer", [jacfwd, jacrev, lambda fn: derivative(plait.compile(fn))])
+@pytest.mark.parametrize("inner", [jacfwd, jacrev])
+def test_what_has_a_derivative_requires_grad_in_a_backward(outer, inner, is_saved):
+    x = torch.randn(3)
+    got = outer(inner(lambda x: Exp.apply(x, is_saved).sin().sum()))(x)
+    check(got, derivative(lambda x: x.exp().sin().sum(), 2)(x))
+
+
+def test_backward_that_gives_its_cotangent_to_an_out_variant():
+    doubled = with_backward(lambda g, x: torch.mul(g, 2, out=torch.empty(3)), lambda x: 2 * x)
+    x = torch.randn(3)
+    check(plait.hessian(lambda x: doubled(x).sin().sum())(x), (-4 * (2 * x).sin()).diag())

@@ -70,21 +70,26 @@ def trace_rule(
     types = [Type.of(x) for x in pick(call.inputs if is_forward else call.outputs, given)]
     found: list[bool] = []
 
-    def body(has_graph: bool, *seeds: Tensor) -> list[Any]:
+    def body(has_graph: bool, is_tracked: bool, *seeds: Tensor) -> list[Any]:
+        if is_tracked:  # copies, since a rule may write to its seeds
+            seeds = tuple(x.requires_grad_().clone() for x in seeds)
+        method = call.jvp if is_forward else call.backward
         with torch.set_grad_enabled(has_graph):
-            results = (call.jvp if is_forward else call.backward)(unpick(seeds, given), wanted)
+            results = method(unpick(seeds, given), wanted, is_tracked)
         found[:] = [y is not None for y in results]
         return pick(results, found)
 
     is_marked = not is_forward and is_once_differentiable(backward_of(call.function))
-    has_graph = not is_marked
-    try:
-        closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
-    except RuntimeError as error:
-        if not _torch.is_forbidden_write_error(error):
-            raise
-        has_graph = False  # it was written to run with grad mode off
-        closure = trace_closure(trace, functools.partial(body, has_graph), types, order=-1)
+    # A rule that was written to run with grad mode off may make writes that autograd refuses.
+    attempts = [(False, False)] if is_marked else [(True, True), (True, False), (False, False)]
+    for has_graph, is_tracked in attempts:
+        try:
+            attempt = functools.partial(body, has_graph, is_tracked)
+            closure = trace_closure(trace, attempt, types, order=-1)
+            break
+        except RuntimeError as error:
+            if not has_graph or not _torch.is_forbidden_write_error(error):
+                raise
     graph = (
         closure.graph
         if has_graph

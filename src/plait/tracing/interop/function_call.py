@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from plait import _torch
+from plait._torch.subclasses import set_attributes, without_subclass_functions
 from plait.ir import Flags, Type
+from plait.tracing.core import subclasses
 from plait.tracing.core.real_tensors import NeedsRealTensors
-from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import View
+from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.core.tracer import Tracer, View, change_class
 from plait.tracing.core.trees import take_call_tensors
 from plait.tracing.interop.external_state import ExternalState
 from plait.tracing.interop.foreign_calls import Invocation, call_foreign, try_tracing
@@ -77,6 +80,19 @@ def _tensor_positions(items: Sequence[Any]) -> list[int | None]:
 def position(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
     """Return the position of this very tensor in `among`, or None."""
     return next((i for i, other in enumerate(among) if other is tensor), None)
+
+
+def requiring_grad(x: Tensor) -> Tensor:
+    """Return the tracer `x` if it requires grad, and otherwise a leaf on its memory that does."""
+    assert tracing.trace is not None
+    with without_subclass_functions():
+        if x.requires_grad:
+            return x
+        leaf = Tracer.of(tracing.trace.view_of(x)).requires_grad_()
+        if found := subclasses.class_of(x):
+            change_class(leaf, found[0])
+            set_attributes(leaf, found[1])
+    return leaf
 
 
 class FunctionCall:
@@ -155,10 +171,25 @@ class FunctionCall:
     def _needs(self, wanted: Flags) -> tuple[bool, ...]:
         return tuple(at is not None and wanted[at] for at in self.places)
 
-    def _context(self, saved: Sequence[Any]) -> Context:
+    def _context(self, saved: Sequence[Any], varying: Flags, is_tracked: bool) -> Context:
+        """Return a `ctx` for one rule. If `is_tracked`, what has a derivative requires grad there.
+
+        That is the outputs and the `varying` inputs. In eager code they do, so a rule may detach
+        any tensor that does not, as `torch.autograd.functional.vjp` does.
+        """
         ctx = copy.copy(self.ctx)
         assert ctx is not None
-        ctx.saved_tensors = tuple(saved)
+        live = [
+            *compress(self.inputs, varying),
+            *compress(self.outputs, self.differentiable_outputs),
+        ]
+
+        def seen(x: Any) -> Any:
+            is_live = is_tracked and isinstance(x, Tracer) and position(x, live) is not None
+            return requiring_grad(x) if is_live else x
+
+        vars(ctx).update({name: seen(x) for name, x in vars(ctx).items()})
+        ctx.saved_tensors = tuple(map(seen, saved))
         return ctx
 
     def _seeds(self, ctx: Context, places: Any, like: list[Tensor], given: Any) -> list[Any]:
@@ -171,10 +202,12 @@ class FunctionCall:
 
         return [None if at is None else seed(at) for at in places]
 
-    def backward(self, cotangents: Sequence[Tensor | None], wanted: Flags) -> list[Tensor | None]:
+    def backward(
+        self, cotangents: Sequence[Tensor | None], wanted: Flags, is_tracked: bool
+    ) -> list[Tensor | None]:
         """Call the Function's `backward`, and return the cotangents of the `wanted` inputs."""
         assert self.ctx is not None
-        ctx = self._context(self.ctx.to_save)
+        ctx = self._context(self.ctx.to_save, wanted, is_tracked)
         ctx.needs_input_grad = self._needs(wanted)
         seeds = self._seeds(ctx, self.result_places, self.outputs, cotangents)
         for i, dtype in enumerate(ctx.output_grad_dtypes or ()):
@@ -187,10 +220,13 @@ class FunctionCall:
             _conformed(g, x) if flag else None for g, x, flag in zip(found, self.inputs, wanted)
         ]
 
-    def jvp(self, tangents: Sequence[Tensor | None], wanted: Flags) -> list[Tensor | None]:
+    def jvp(
+        self, tangents: Sequence[Tensor | None], wanted: Flags, is_tracked: bool
+    ) -> list[Tensor | None]:
         """Call the Function's `jvp`, and return the tangents of the `wanted` outputs."""
         assert self.ctx is not None
-        ctx = self._context(self.ctx.saved_for_forward or self.ctx.to_save)
+        varying = tuple(t is not None for t in tangents)
+        ctx = self._context(self.ctx.saved_for_forward or self.ctx.to_save, varying, is_tracked)
         result = self.function.jvp(ctx, *self._seeds(ctx, self.places, self.inputs, tangents))
         found = self._unpacked(result, self.result_places, len(self.outputs))
         return [

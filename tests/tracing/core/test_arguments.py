@@ -112,3 +112,16 @@ def test_a_parameter_that_is_made_inside_and_kept_is_trainable():
         plait.compile(lambda x: kept.append(nn.Parameter(2 * x)))(torch.ones(2))
     kept[0].square().sum().backward()
     check(kept[0].grad, torch.full((2,), 4.0))
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_requires_grad_can_be_assigned_on_an_argument_that_has_it(flag):
+    weight = torch.ones(3, requires_grad=True)
+
+    def f(x):
+        x.requires_grad = flag
+        return (x * weight).sum()
+
+    x = torch.randn(3, requires_grad=True)
+    plait.compile(f)(x).backward()
+    assert (x.grad is not None) == flag

@@ -74,6 +74,10 @@ def _has_aliases(trace: Trace, x: Tensor) -> bool:
 @overrides(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Detect unfreezing a tensor that was used already. A graph's input has only one such flag."""
+    if isinstance(x, Tracer) and not x.is_leaf and argument_of(x) is not None:
+        # Its history is only the link to the caller's tensor, which may be a leaf.
+        (flag,) = (*args, *kwargs.values()) or (True,)
+        return x if flag else _detach_in_place(trace, Tensor.detach_, x)
     was_frozen = not isinstance(x, Tracer) and not x.requires_grad
     result = func(x, *args, **kwargs)
     if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):

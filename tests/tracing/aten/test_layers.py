@@ -246,3 +246,16 @@ def test_convolution_in_every_geometry(transposed, sizes, padding, dims):
     got = vmap(grad(energy, (0, 1)), dims)(*[x[0] if d is None else x for x, d in zip(pair, dims)])
     want = [torch.autograd.functional.jacobian(energy, example) for example in zip(*pair)]
     check(got, tuple(map(torch.stack, zip(*want))))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_autograd_through_weight_norm_is_batched(dim):
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 4), dim=dim)
+
+    def gradients(x):
+        found = torch.autograd.grad(layer(x).sin().sum(), list(layer.parameters()))
+        return torch.cat([g.flatten() for g in found])
+
+    batch = torch.randn(2, 3)
+    torch.testing.assert_close(plait.vmap(gradients)(batch), torch.stack([*map(gradients, batch)]))

@@ -3,6 +3,7 @@
 import functools
 import gc
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from oracles import check, derivative, loop
 
 import plait
+from plait.ir import warn_once
 
 
 def write_through_a_view(x):
@@ -262,3 +264,17 @@ def test_a_zero_that_the_user_wrote_is_not_structural():
         )
 
     check(plait.compile(plait.vmap(fn))(xs), loop(fn, xs))
+
+
+@pytest.mark.parametrize("inner", [lambda fn: fn, plait.grad])
+def test_a_fixed_storage_offset_into_an_example_warns(inner):
+    warn_once.cache_clear()
+    batch = torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="storage_offset within each example"):
+        fixed = plait.vmap(inner(lambda x: x.as_strided((2,), (1,), 1).sum()))(batch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        window = inner(lambda x: x.as_strided((2,), (1,), x.storage_offset() + 1).sum())
+        torch.testing.assert_close(plait.vmap(window)(batch), fixed)
+        copied = plait.vmap(inner(lambda x: x.clone().as_strided((2,), (1,), 1).sum()))(batch)
+    torch.testing.assert_close(copied, fixed)

@@ -25,6 +25,13 @@ _assert = _torch.aten_operator("_assert_async.msg")
 # Normalisation
 
 
+@composes("_weight_norm_interface_backward.default")
+def _weight_norm_backward(cotangent: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    """Return the gradients of `v * g / norms` by `v` and `g`."""
+    along = (cotangent * v).sum_to_size(norms.shape) / norms
+    return (g / norms * (cotangent - v * (along / norms))).to(v.dtype), along.to(g.dtype)
+
+
 @handles("native_batch_norm.default", "_native_batch_norm_legit.default")
 def _batch_norm(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     """Trace the update of the running statistics too, a write that autograd is not told about."""

@@ -5,6 +5,7 @@ before they do, like `x[i]` and `torch.tensor([x, y])`.
 """
 
 import copy
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from plait import _torch
+from plait.ir import user_source, warn_once
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core import shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
@@ -110,6 +112,34 @@ def _deep_copy(trace: Trace, func: Any, x: Tensor, memo: dict[int, Any]) -> Tens
         change_class(made, kind)
         _torch.set_attributes(made, copy.deepcopy(attributes, memo))
     return made
+
+
+@overrides(Tensor.storage_offset)
+def _storage_offset(trace: Trace, func: Any, x: Tensor) -> int:
+    reader = sys._getframe(2).f_globals  # the caller of the mode's handler
+    if not reader.get("__name__", "").startswith("plait."):
+        for level in trace.lineage():
+            level.findings.has_read_offset = True
+    return func(x)
+
+
+@overrides(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_copy)
+def _as_strided(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Warn of a fixed offset into an example. A loop would count it from the start of the batch."""
+    x = args[0] if args else kwargs["input"]
+    is_fixed = (*args[3:], kwargs.get("storage_offset"))[0] is not None
+    while is_fixed and isinstance(x, Tracer):
+        storage = x.traced_view.storage
+        home, x = storage.trace, storage.origin
+        is_row = any(y.is_batched and y.view.storage is storage for y in home.bindings.operands)
+        if is_row and not home.findings.has_read_offset:
+            problem = (
+                "vmap: as_strided applies this storage_offset within each example. "
+                "In a loop, all examples would read the same memory."
+            )
+            warn_once(problem, "Add x.storage_offset() to the offset.", user_source())
+            break
+    return func(*args, **kwargs)
 
 
 @overrides(Tensor.tolist, Tensor.__format__)
@@ -226,11 +256,11 @@ def _as_tensors(index: Any) -> Any:
 def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return `torch.tensor(data)` for nested lists that hold tensors, without reading values."""
     if isinstance(data, Tensor):
-        return data.detach()
+        return subclasses.plain(data).detach()
     if not _holds_tensor(data):
         return torch.tensor(data, dtype=dtype)
     # PyTorch reads each tensor in a list as one number.
-    items = [x.reshape(()) if isinstance(x, Tensor) else x for x in data]
+    items = [subclasses.plain(x).reshape(()) if isinstance(x, Tensor) else x for x in data]
     parts = [_stacked(item, dtype) for item in items]
     device = next((part.device for part in parts if part.device.type != "cpu"), "cpu")
     return torch.stack([part.to(device) for part in parts])

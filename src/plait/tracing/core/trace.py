@@ -149,6 +149,7 @@ class TraceFindings:
     # The back end of the first compiled function that it called. That compiles the whole graph.
     backend: Choice = None
     has_guards: bool = False  # whether it has concretized a value
+    has_read_offset: bool = False  # whether Python has asked for a tensor's `storage_offset`
     is_single_use: bool = False  # whether the graph is valid for this call only
     has_collectives: bool = False  # in this trace or in one nested in it
     collective_count: int = 0  # in this trace itself

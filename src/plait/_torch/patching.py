@@ -1,6 +1,7 @@
 """Redirecting a Python function of PyTorch's that no mode sees."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ def redirect(function: Any, applies: Callable[[], bool], stand_in: Callable[...,
             return inlined(*args, **kwargs)
         return stand_in(original, *args, **kwargs) if applies() else original(*args, **kwargs)
 
+    function.__signature__ = inspect.signature(original)  # `getfullargspec` ignores `__wrapped__`
     # Dynamo caches by code object, so each function gets its own.
     function.__kwdefaults__, function.__wrapped__ = {"_call": call}, original
     function.__code__ = _forward.__code__.replace()

@@ -125,6 +125,8 @@ def intercept_constructors(
         return native_parameter(cls, data, requires_grad)
 
     as_subclass.__doc__ = _C.TensorBase.as_subclass.__doc__
+    for method in as_subclass, _make_subclass:  # `pickle` finds a function by these
+        method.__module__, method.__qualname__ = "torch", f"Tensor.{method.__name__}"
     patched: Any = Tensor
     patched.as_subclass = never_compiled(as_subclass)
     patched._make_subclass = staticmethod(never_compiled(_make_subclass))

@@ -13,7 +13,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from plait import _torch
 from plait.api.substitution import is_weight, slot_of, substituted
-from plait.ir import located
+from plait.ir import located, user_source, warn_once
+from plait.tracing.core.subclasses import is_plain
 
 # The endings of the names from which pruning, `weight_norm` and `spectral_norm` compute a weight.
 _HOOK_OPERANDS = ("_orig", "_mask", "_g", "_v", "_u")
@@ -168,7 +169,21 @@ def _stacked(states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
             raise RuntimeError(located(f"stack_module_state: {problem}"))
         stack = torch.stack([state[name].detach() for state in states])
         stacks[name] = stack.requires_grad_(first.requires_grad)
+        warn_of_lost_overrides(first, stack)
     return stacks
+
+
+def warn_of_lost_overrides(member: Tensor, stack: Tensor) -> None:
+    """Warn if the class of one model's tensor has overrides, and the stack of them all lacks it."""
+    kind = type(member)
+    has_overrides = kind.__torch_function__ is not _torch.no_torch_function
+    if not is_plain(member) and has_overrides and type(stack) is not kind:
+        problem = (
+            f"A stack of {kind.__name__} tensors is a {type(stack).__name__}, so the ensemble "
+            "will run without that class's __torch_function__."
+        )
+        advice = f"Inside the mapped function, convert each with as_subclass({kind.__name__})."
+        warn_once(problem, advice, user_source())
 
 
 def check_alike(title: str, models: Sequence[nn.Module]) -> None:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from plait.api.modules import check_alike, functional_call, move_state_to_meta, require_module
+from plait.api.modules import (
+    check_alike,
+    functional_call,
+    move_state_to_meta,
+    require_module,
+    warn_of_lost_overrides,
+)
 from plait.ir import located
 
 Tensors = tuple[Tensor, ...]
@@ -111,7 +117,13 @@ def combine_state_for_ensemble(
     """Return `(fn, params, buffers)` with the models' state stacked on axis 0, for `vmap(fn)`."""
     check_alike("combine_state_for_ensemble", models)
     fns, params, buffers = zip(*map(make_functional_with_buffers, models))
-    return fns[0], tuple(map(torch.stack, zip(*params))), tuple(map(torch.stack, zip(*buffers)))
+    return fns[0], tuple(map(_stacked, zip(*params))), tuple(map(_stacked, zip(*buffers)))
+
+
+def _stacked(members: Tensors) -> Tensor:
+    stack = torch.stack(members)
+    warn_of_lost_overrides(members[0], stack)
+    return stack
 
 
 def functional_init(

@@ -1,6 +1,8 @@
 """A tensor's class, attributes and overrides act in every transform as they do in eager code."""
 
 import copy
+import inspect
+import pickle
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 from torch.autograd.functional import hessian, jacobian
 
 import plait
+from plait.ir import warn_once
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:laplacian")
 HELD = Scaled(torch.tensor([0.1, 0.2, 0.3], dtype=torch.float64), 3.0)
@@ -329,3 +332,46 @@ def test_a_subclass_that_escapes_from_vmap_says_so():
     plait.vmap(lambda x: kept.append(Turns(x)) or x)(torch.ones(2, 2))
     with pytest.raises(RuntimeError, match="escaped"):
         kept[0] + 1
+
+
+class Shifting(Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result + 1 if func in (Tensor.detach, Tensor.reshape, Tensor.to) else result
+
+
+def test_tensor_from_a_list_calls_no_overrides():
+    def fn(x):
+        return torch.tensor([x.as_subclass(Shifting)[0], 2.0])
+
+    batch = torch.randn(3, 2)
+    check_alike(plait.vmap(fn)(batch), index_loop(fn, batch))
+
+
+class Squashed(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is nn.functional.linear:
+            return func(args[0], plain(args[1]).tanh(), *args[2:])
+        return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+
+
+@pytest.mark.parametrize("stack", [plait.stack_module_state, plait.combine_state_for_ensemble])
+def test_an_ensemble_warns_if_stacking_drops_overrides(stack):
+    layer, x = nn.Linear(2, 2, bias=False), torch.randn(2)
+    layer.weight = Squashed(torch.randn(2, 2))
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match=r"as_subclass\(Squashed\)"):
+        stack([layer, layer])
+
+    def call(weight):
+        return plait.functional_call(layer, {"weight": weight.as_subclass(Squashed)}, x)
+
+    check(plait.vmap(call)(plain(layer.weight)[None])[0], layer(x))
+
+
+def test_patched_functions_keep_their_names_and_signatures():
+    plait.vmap(torch.sin)(torch.ones(2))
+    assert pickle.loads(pickle.dumps(Tensor.as_subclass)) is Tensor.as_subclass
+    assert inspect.getfullargspec(nn.TransformerEncoder.forward).args[:2] == ["self", "src"]

@@ -14,6 +14,11 @@ def alias_with_node(x: torch.Tensor) -> torch.Tensor:
     return _unsafe_view(x, x.shape)
 
 
+def has_gradient_hooks(leaf: torch.Tensor) -> bool:
+    """Return whether a backward pass that reaches `leaf` calls a hook of the user's."""
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """Return what `node` has saved and not yet freed, without unpacking it."""
     found = []

@@ -56,6 +56,24 @@ def test_a_hook_on_an_input_that_the_loss_does_not_reach_is_not_called():
     same_as_eager(experiment)
 
 
+def nested(w, u):
+    return w.sin(), (w * u).sin()
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize(("function", "is_late"), [(nested, True), (plait.vmap(nested), False)])
+def test_no_hook_runs_for_an_input_of_a_later_result_alone(function, is_late, register):
+    (w, u), calls = leaves(2), []
+    if not is_late:
+        getattr(u, register)(calls.append)
+    first, _ = plait.compile(function)(w, u)
+    if is_late:
+        getattr(u, register)(calls.append)
+    first.sum().backward()
+    assert not calls and u.grad is None
+    assert_close(w.grad, w.cos())
+
+
 def test_each_loss_has_a_backward_pass_and_an_update_of_its_own():
     def experiment(wrap):
         a, b, shared = leaves(3)

@@ -46,9 +46,9 @@ def record(
             inputs[i] = inputs[i].clone()
     for i in links.unlinked:
         inputs[i] = inputs[i].detach()
-    is_divided: Any = links.groups and links.partial is None
+    is_divided = bool(links.groups) and links.partial is None
     for i in links.partial or ():
-        is_divided = is_divided or not tensors[i].is_leaf or _torch.tensor_hooks(tensors[i])
+        is_divided = is_divided or not tensors[i].is_leaf or _torch.has_gradient_hooks(tensors[i])
     results = _as_groups(call, inputs) if is_divided else _as_one_node(call, True, *inputs)
     if not links.aliased:
         return results

@@ -65,7 +65,7 @@ def links_of(
         return Group(tuple(members(mask_of(of))), tuple(members(inputs)), unread)
 
     whole = group(linked, tuple(map(bool, masks)))
-    # A reused result must be its node's own output, so `sharing_a_node` cannot separate it.
+    # A reused result must be its node's own output, so `by_operator` cannot separate it.
     keys = [(mask, i if i in reused else None) for i, mask in enumerate(masks)]
     distinct = dict.fromkeys(key for key in keys if key[0])
     is_divided = 1 < len(distinct) <= _MOST_GROUPS
@@ -89,19 +89,23 @@ def links_of(
     )
 
 
-def sharing_a_node(links: Links, primal: Graph, own: range) -> tuple[int, ...]:
-    """Return the results that would share a node, though different operators computed them.
+def by_operator(links: Links, primal: Graph, own: range) -> Links:
+    """Return `links`, where results that different operators computed do not share a node.
 
     Autograd calls the hooks on all outputs of a node, with None for those that have no cotangent.
     """
-    groups = links.groups if links.groups and links.partial is None else [links.whole]
-    shared = [group.results for group in groups if len(group.results) > 1]
-    if not (shared and own):
-        return ()
+    if len(links.whole.results) < 2 or not own:
+        return links
     producers = {y: i for i, node in enumerate(primal.nodes) for y in node.outputs}
     made_by = dict(enumerate(producers.get(primal.outputs[i]) for i in own))
-    mixed = [group for group in shared if len({made_by[i] for i in group if i in made_by}) > 1]
-    return tuple(i for group in mixed for i in group if i not in links.reused)
+
+    def is_mixed(group: Group) -> bool:
+        return len({made_by[i] for i in group.results if i in made_by}) > 1
+
+    if not is_mixed(links.whole):
+        return links
+    mixed = [i for group in filter(is_mixed, links.groups or [links.whole]) for i in group.results]
+    return links._replace(partial=None, aliased=tuple(i for i in mixed if i not in links.reused))
 
 
 @memoised

@@ -15,7 +15,7 @@ from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.autograd_nodes import record
 from plait.tracing.execute.executables import Executable, bind
-from plait.tracing.execute.links import Links, links_of, sharing_a_node
+from plait.tracing.execute.links import Links, by_operator, links_of
 from plait.transforms.gradient_paths import Paths, ProgramCall, gradient_paths
 from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.stages import reading_prefix, with_outputs_given
@@ -78,7 +78,7 @@ class Program:
         """Return how to record a call, and any two programs that together copy fewer inputs."""
         primal, floats = self.primal or Primal(self.graph, range(0)), len(self.floats)
         links = links_of(self.graph, self.paths(), wrt, primal.unsaved, primal.reused)
-        links = links._replace(aliased=sharing_a_node(links, *primal[:2]))
+        links = by_operator(links, primal.graph, primal.own)
         halves = []
         if links.copied:
             copied = tuple(i - floats in links.copied for i in range(len(self.graph.inputs)))

@@ -125,6 +125,8 @@ SELF_CHANGING = {
     "item": "d = {'n': 0}\ndef f(x):\n d['n'] += 1\n return x * d['n']",
     "inner_list": "d = {'v': []}\ndef f(x):\n d['v'].append(0)\n return x * len(d['v'])",
     "length": "v = []\ndef f(x):\n v.append(0)\n return x * len(v)",
+    "replaced_list_with_an_alias": "b.v = v = []\n"
+    "def f(x):\n b.v.append(0)\n n, b.v = len(b.v), []\n return x * (n + len(v) + len(b.v))",
     "popped": "v = [*range(20)]\ndef f(x): return x * v.pop()",
     "rotated": "v = collections.deque([1, 2, 3])\ndef f(x):\n v.rotate()\n return x * v[0]",
     "moved": "d = collections.OrderedDict(a=1, b=2)\n"
@@ -204,6 +206,12 @@ HARMLESS = {
     "other_global": ("step = 0", "x = x * b.k", "step += 1; globals()[f'v{step}'] = 0"),
     "logger": ("import logging; log = logging.getLogger('case')", "log.debug('x')", "log.info('')"),
     "pattern": ("import re; n = 0", "re.match('a', 'a')", "n += 1; re.compile(f'b{n}')"),
+    "cache_filled_by_others": (
+        "g = functools.lru_cache(lambda n: [n]); g(0); n = 0",
+        "x = x + g(0)[0]",
+        "n += 1; g(n)",
+    ),
+    "source_lookup": ("import traceback", "traceback.extract_stack(); inspect.stack()", ""),
     "print": ("", "print(end='', file=sys.stderr)", ""),
     "optimizer": (
         "net = nn.Linear(3, 3); o = torch.optim.Adam(net.parameters())",
@@ -229,6 +237,10 @@ SETTLING = {
     "cache": "d = {}\ndef f(x): return x * d.setdefault(x.shape, 2)",
     "lru_cache": "g = functools.lru_cache(lambda n: n + 1)\ndef f(x): return x * g(len(x))",
     "fresh_list": "def reset(): b.v = []\ndef f(x):\n reset(); b.v.append(2)\n return x * b.v[0]",
+    "list_replaced_afterwards": "b.v = []\n"
+    "def f(x):\n b.v.append(x.sin())\n taken, b.v = b.v, []\n return sum(taken)",
+    "dict_replaced_afterwards": "b.d = {}\n"
+    "def f(x):\n b.d[len(b.d)] = x.sin()\n y = sum(b.d.values())\n b.d = {}\n return y",
     "passed_tensor": "def put(x): b.y = x.sin()\ndef f(x):\n put(x)\n return b.y * 2",
     "passed_object": "def put(x): b.c = Box(y=x.sin())\ndef f(x):\n put(x)\n return b.c.y * 2",
     "temporary_hook": "net = nn.Tanh()\n"

@@ -21,7 +21,9 @@ _DEPENDENCY = re.compile(
     r"-packages[/\\](numpy|scipy|sympy|mpmath|networkx|llvmlite|torchgen)[/\\]"
 )
 # The libraries that report on a program. What they read does not reach its results.
-_REPORTING = re.compile(r"[/\\](logging|warnings|_py_warnings|tqdm|rich|loguru|tensorboard)\b")
+_REPORTING = re.compile(
+    r"[/\\](logging|warnings|_py_warnings|traceback|linecache|tqdm|rich|loguru|tensorboard)\b"
+)
 
 
 class Author(Enum):

@@ -26,6 +26,9 @@ from plait.tracing.guards.conditions import MISSING, class_attribute, instance_d
 
 # The one function of plait's that reads the attributes of the user's objects without naming them.
 _FLATTEN = trees._flatten.__code__
+# A first call may import whole libraries, which look up source files to describe their callers, and
+# the garbage collector may run any code. None of that says anything about what the function reads.
+_UNRELATED = ("_find_and_load", "_find_spec", "getframeinfo", "getsourcefile", "__del__")
 
 
 class Read(NamedTuple):
@@ -105,9 +108,7 @@ class CodeWatcher:
         pending = self._pending.get(key := (id(code), id(scope)))
         if self._is_paused or (pending is not None and not pending[1]):
             return local
-        # A first call may import whole libraries, and the garbage collector may run any code.
-        # Neither says anything about what the function reads.
-        if code.co_name in ("_find_and_load", "_find_spec", "__del__") or code in self._collectors:
+        if code.co_name in _UNRELATED or code in self._collectors:
             return self._pause(frame, local)
         author = author_of_code(code, scope)
         if author is Author.LIBRARY and not self._is_for_the_user(frame):

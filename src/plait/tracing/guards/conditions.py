@@ -6,7 +6,7 @@ apart from the `__hash__` of a dict's key.
 
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, KeysView
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 from operator import is_
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -199,9 +199,10 @@ class SameItems(Condition):
 class SameEntries(Condition):
     """A dict has the expected values under some keys, and has gained no key that code reads."""
 
-    names: KeysView[Any]  # the keys that code reads, whether or not the dict has them
-    known: set[Any]  # those of them that it had
-    matters: Callable[[Any, Any], bool]  # whether code would read this key's new value
+    names: Set[Any] = frozenset()  # the keys that code reads, whether or not the dict has them
+    known: Set[Any] = frozenset()  # those of them that it had
+    # Whether code would read this key's new value.
+    matters: Callable[[Any, Any], bool] = lambda key, value: True
 
     def differences(self) -> Iterator[Difference]:
         table = self.owner

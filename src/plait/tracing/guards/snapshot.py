@@ -286,12 +286,16 @@ class WatchedCall:
         """Return the findings, given the tensors whose values the call has `used`."""
         walk, ids = self._walk, set(map(id, used))
         walk.finish()
-        changes = list(_differences(walk.generators + walk.conditions))
-        read = ids.union(map(id, watched))
-        change = next((x for x in changes if not _is_equivalent(x.old, x.new, read, set())), None)
-        if changes and change is None:
-            walk = _walk(self._roots, self.codes)
-            walk.finish()
+        changes = [(x, y) for x in walk.during_call + walk.conditions for y in x.differences()]
+        renewal = _Renewal(walk, ids.union(map(id, watched)))
+        lasting = [(x, y) for x, y in changes if not renewal.is_equivalent(y.old, y.new)]
+        # A container that the call filled and then replaced with a fresh one may be out of reach.
+        if changes and all(id(x.owner) in renewal.replaced for x, _ in lasting):
+            after = _walk(self._roots, self.codes)
+            after.finish()
+            lasting = [(x, y) for x, y in lasting if after.is_guarding(x.owner)]
+            walk = walk if lasting else after
+        change = lasting[0][1] if lasting else None
         snapshot = Snapshot.of_walk(self._roots, walk, watched, ids)
         return CallFindings(snapshot, change, self._watcher.is_complete, walk)
 
@@ -315,24 +319,39 @@ class CallFindings:
         return bool(ids) and not ids.isdisjoint(map(id, gc.get_referents(*holders)))
 
 
-def _is_equivalent(old: Any, new: Any, used: set[int], seen: set[tuple[int, int]]) -> bool:
-    """Return whether a call that read `old` would do the same with `new` in its place.
+class _Renewal:
+    """Compares the values that a call has replaced with their replacements."""
 
-    That is so if they are built alike, and differ only in tensors whose values it has not `used`.
-    """
-    if is_same(old, new) or (id(old), id(new)) in seen:
-        return True
-    if issubclass(type(old), Tensor) and issubclass(type(new), Tensor):
-        is_plain = type(old) in (Tensor, torch.nn.Parameter) and old.layout is torch.strided
-        return is_plain and id(old) not in used and is_same(_layout(old)[1:4], _layout(new)[1:4])
-    kind = type(old)
-    if kind is not type(new) or kind in ATOMS or issubclass(kind, type) or len(seen) > 300:
-        return False
-    seen.add((id(old), id(new)))
-    parts = [[*items_in_order(x), instance_dict(x)] for x in (old, new)]
-    is_transparent = kind in (dict, list, tuple) or bool(contents(old) or instance_dict(old))
-    return (
-        is_transparent
-        and len(parts[0]) == len(parts[1])
-        and all(_is_equivalent(a, b, used, seen) for a, b in zip(*parts))
-    )
+    def __init__(self, walk: StateWalk, used: set[int]) -> None:
+        self._walk, self._used = walk, used  # the `id`s of the tensors whose values the call read
+        self.replaced: set[int] = set()  # the `id`s of the objects in equivalent old values
+
+    def is_equivalent(self, old: Any, new: Any) -> bool:
+        """Return whether a call that read `old` would do the same with `new` in its place.
+
+        That is so if they are built alike, and differ only in tensors that the call has not used.
+        """
+        seen: set[tuple[int, int]] = set()
+        if is_alike := self._are_alike(old, new, seen):
+            self.replaced.update(key for key, _ in seen)
+        return is_alike
+
+    def _are_alike(self, old: Any, new: Any, seen: set[tuple[int, int]]) -> bool:
+        if is_same(old, new) or (id(old), id(new)) in seen:
+            return True
+        if issubclass(type(old), Tensor) and issubclass(type(new), Tensor):
+            is_plain = type(old) in (Tensor, torch.nn.Parameter) and old.layout is torch.strided
+            is_unused = is_plain and id(old) not in self._used
+            return is_unused and is_same(_layout(old)[1:4], _layout(new)[1:4])
+        kind = type(old)
+        if kind is not type(new) or kind in ATOMS or issubclass(kind, type) or len(seen) > 300:
+            return False
+        seen.add((id(old), id(new)))
+        is_plain = kind is dict or kind is list or kind is tuple
+        first = self._walk.first_contents(old) if is_plain else old
+        parts = [[*items_in_order(x), instance_dict(x)] for x in (first, new)]
+        return (
+            (is_plain or bool(contents(old) or instance_dict(old)))
+            and len(parts[0]) == len(parts[1])
+            and all(self._are_alike(a, b, seen) for a, b in zip(*parts))
+        )

@@ -49,6 +49,7 @@ from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
     Condition,
+    SameEntries,
     SameInstance,
     SameItems,
     SameMemory,
@@ -123,8 +124,8 @@ class StateWalk:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.conditions: list[Condition] = []
-        # Those that only tell whether the call has used a random generator.
-        self.generators: list[Condition] = []
+        # Those that only tell whether the call has used a random generator, or filled a cache.
+        self.during_call: list[Condition] = []
         self.tensors: dict[int, tuple[str, Tensor]] = {}  # the real ones, with their names
         self.unguarded: dict[str, None] = {}  # descriptions of what no condition covers
         self.slow: dict[str, None] = {}  # the names of what takes long to check
@@ -199,6 +200,14 @@ class StateWalk:
         """Return whether the walk has reached a function with this code."""
         return id(code) in self._functions
 
+    def first_contents(self, item: Any) -> Any:
+        """Return a container as it was when the walk copied it, or else `item` itself."""
+        return self._copies.get(id(item), (item, item))[1]
+
+    def is_guarding(self, item: Any) -> bool:
+        """Return whether some condition is on `item`."""
+        return any(x.owner is item for x in self.conditions)
+
     def holders(self) -> list[Any]:
         """Return the dicts, containers and cells that the code can have stored something in."""
         spaces = self._attributes, self._cells, *self._tables.values()
@@ -215,7 +224,8 @@ class StateWalk:
         for holder, name, use, is_users in matches:
             value = holder.before[name]
             if not holder.visibility.counts(name, value, use, is_users):
-                if is_only_written(value, use):
+                is_private = holder.visibility.is_library and not is_users
+                if not is_private and is_only_written(value, use):
                     self._copy_written(value, use)
                 continue
             if name not in holder.read and holder.readers is not None:
@@ -339,8 +349,7 @@ class StateWalk:
         elif kind not in BUILT_IN_CONTAINERS:
             return False
         elif use is Access.SIZE:
-            before = self._copies.get(id(item), (item, item))[1]
-            self.conditions.append(SameValue(route.name, item, len(before), len))
+            self.conditions.append(SameValue(route.name, item, len(self.first_contents(item)), len))
         elif not isinstance(use, Subscript) or use.key is ... or kind is set:
             return False
         elif kind in DICTS:
@@ -432,15 +441,12 @@ class StateWalk:
         elif base is contextvars.ContextVar:
             self._follow([self._guard_now(name, item, base.get, SameObject)], route)
         elif base is _CACHED_FUNCTION:
-            function = vars(item).get("__wrapped__")
-            is_users = author_of_function(function) is Author.USER
-            own = [x for x in contents(item) if type(x).__name__ != "_lru_list_elem"]
-            self._follow(own if is_users else [function], route)
+            self._visit_cached_function(item, route)
         elif base is operator.attrgetter or base is operator.methodcaller:
             self._use_attributes(_flattened(contents(item)))
             self._follow(contents(item), route)
         elif read := hidden_state.generator_state(item):
-            self.generators.append(
+            self.during_call.append(
                 SameValue(f"{name} (a random generator)", item, read(item), read)
             )
         elif not issubclass(kind, types.ModuleType | threading.local):
@@ -452,6 +458,18 @@ class StateWalk:
                 # The globals of a function that is compiled to C are read by no watched code.
                 scope = getattr(item, "__globals__", None) if "cython" in kind.__name__ else None
                 self._follow([x for x in before if x is not scope], route)
+
+    def _visit_cached_function(self, item: Any, route: Route) -> None:
+        """Guard the entries of a `functools` cache. Other callers may add more."""
+        self._follow([function := vars(item).get("__wrapped__")], route)
+        if author_of_function(function) is Author.USER:
+            parts = [x for x in contents(item) if type(x).__name__ != "_lru_list_elem"]
+            table = [x for x in parts if type(x) is dict][-1]  # the results come before it
+            entries = self._copy(table)
+            self.during_call.append(SameValue(route.name, table, len(entries), len))
+            self.conditions.append(SameEntries(route.name, table, entries))
+            results = [x for x in entries.values() if type(x).__name__ != "_lru_list_elem"]
+            self._follow([*results, *(x for x in parts if x is not table)], route)
 
     def _visit_array(self, item: Any, route: Route) -> None:
         is_array = issubclass(type(item), np.ndarray)

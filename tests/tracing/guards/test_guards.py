@@ -127,6 +127,12 @@ SELF_CHANGING = {
     "length": "v = []\ndef f(x):\n v.append(0)\n return x * len(v)",
     "replaced_list_with_an_alias": "b.v = v = []\n"
     "def f(x):\n b.v.append(0)\n n, b.v = len(b.v), []\n return x * (n + len(v) + len(b.v))",
+    "helper_that_reads": "v = []\ndef note(to):\n to.append(0)\n return len(to)\n"
+    "def f(x): return x * note(v)",
+    "helper_with_keywords": "v = []\ndef note(to, of): return to.append(0) or len(of)\n"
+    "def f(x): return v.append(0) or x * note(of=v, to=[])",
+    "second_helper_on_a_line": "v = []\ndef run(g): return g(v)\n"
+    "def f(x): return run(lambda to: to.append(0)) or x * run(len)",
     "popped": "v = [*range(20)]\ndef f(x): return x * v.pop()",
     "rotated": "v = collections.deque([1, 2, 3])\ndef f(x):\n v.rotate()\n return x * v[0]",
     "moved": "d = collections.OrderedDict(a=1, b=2)\n"
@@ -176,6 +182,12 @@ def test_a_trace_on_every_call_warns_once_and_names_the_state(scope):
 HARMLESS = {
     "append": ("v = []", "v.append(None)", "v.clear()"),
     "append_by_alias": ("b.v = []", "v = b.v; v.append(0)", ""),
+    "append_by_a_helper": ("v = []\ndef note(y, to): to.append(y)", "note(0, v)", ""),
+    "append_by_a_method": (
+        "b.d = {'a': []}; Box.note = lambda s, to, y: to.append(y)",
+        "b.note(b.d['a'], 0)",
+        "",
+    ),
     "bound_append": ("note = [].append", "note(0)", ""),
     "counter": ("", "b.k += 1", "b.k = 0"),
     "counter_spelled_out": ("", "b.k = b.k + 1", ""),

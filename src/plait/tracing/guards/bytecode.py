@@ -37,14 +37,22 @@ class Member:
     name: str
 
 
-Use = Access | Subscript | Member
-
-
 class NameChain(NamedTuple):
     """An expression such as `self.config.name`."""
 
     variable: str
     attributes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The use `callee(..., x, ...)`. It counts as `Access.ANY` unless the callee is known."""
+
+    callee: NameChain
+    position: int
+
+
+Use = Access | Subscript | Member | Argument
 
 
 Text = tuple[NameChain | str, ...]  # a string, as the parts that are formatted and joined
@@ -68,7 +76,7 @@ class _Bytecode(NamedTuple):
     """An instruction, without the differences between Python's versions."""
 
     op: str
-    value: Any
+    value: Any  # for a call, whether it has keyword arguments
     pops: int | None  # known for the instructions that push one value and do not jump
     line: int
     offset: int
@@ -116,16 +124,31 @@ def receiver_uses(code: CodeType) -> frozenset[Use]:
     return frozenset(_LineAnalysis(code).variable_uses(code.co_varnames[0]))
 
 
+@lru_cache(maxsize=8192)
+def parameter_use(code: CodeType, position: int) -> Use:
+    """Return the use that `code` makes of a positional parameter, if it has only one."""
+    if position >= code.co_argcount or "super" in code.co_names:
+        return Access.ANY
+    uses = _LineAnalysis(code).variable_uses(code.co_varnames[position])
+    return uses.pop() if len(uses) == 1 else Access.ANY
+
+
+def last_use(use: Use) -> Use:
+    """Return the use of the innermost item, after any subscripts."""
+    return last_use(use.use) if isinstance(use, Subscript) else use
+
+
 def format_fields(text: str) -> list[str]:
     """Return the attributes that `text.format(...)` reads, such as `rate` for `"{0.rate}"`."""
     return [name for field in re.findall(r"{[^}]*", text) for name in re.findall(r"\.(\w+)", field)]
 
 
 def _instructions(code: CodeType) -> list[_Bytecode]:
-    found, line, is_target = [], code.co_firstlineno, False
+    found, line, is_target, has_keywords = [], code.co_firstlineno, False, False
     for each in dis.get_instructions(code):
         line = (each.positions and each.positions.lineno) or line
         is_target |= each.is_jump_target
+        has_keywords |= each.opname in ("KW_NAMES", "CALL_KW")
         if each.opname in _SKIPPED:
             continue
         name, parts = each.opname, [(each.opname, each.argval)]
@@ -141,6 +164,7 @@ def _instructions(code: CodeType) -> list[_Bytecode]:
                 pops = 3 if name == "LOAD_SUPER_ATTR" else 1
             elif op == "call":
                 pops = value + 1 + (name == "CALL_KW")
+                value, has_keywords = has_keywords, False
             elif name.startswith(_EXPRESSIONS):
                 pops = 1 - dis.stack_effect(each.opcode, each.arg)
             elif each.opcode in dis.hasjrel:
@@ -175,8 +199,21 @@ class _LineAnalysis:
                         self.known[end - 1] = Access.SIZE
                     elif self.op(end + 1) == "POP_TOP":
                         self.known[end - 1] = Access.WRITE
+        for i, step in enumerate(self.steps):
+            if step.op in (*_VARIABLES, "attribute") and self.op(i + 1) != "attribute":
+                self.note_arguments(i)
         stored = (i for i, x in enumerate(self.steps) if x.op == "attribute")
         self.updates = {self.update_store(i) for i in stored if self.steps[i].value in self.stores}
+
+    def note_arguments(self, i: int) -> None:
+        """If instruction `i` pushes a function that is then called, note its arguments' uses."""
+        arguments, end = self.operands(i)
+        if not self.is_called(arguments, end) or self.steps[end].value:
+            return
+        callee = self.chain(self.span_of(i))
+        if callee is not None and not any(x.is_target for x in self.steps[i + 1 : end + 1]):
+            for position, span in enumerate(arguments):
+                self.known.setdefault(span[-1], Argument(callee, position))
 
     def lines(self) -> dict[int, LineReads]:
         lines: dict[int, LineReads] = {}
@@ -338,7 +375,9 @@ class _LineAnalysis:
             return Member(self.steps[end + 1].value)  # as in `x.count += 1`
         if not above and op == "STORE_FAST" and not self.has_open_scope:
             uses = {self.use(j) for j in self.loads.get(value, ())}
-            return uses.pop() if len(uses) == 1 else Access.ANY
+            use = uses.pop() if len(uses) == 1 else Access.ANY
+            # A callee is looked up on the line of the load, and may be another by that of the call.
+            return Access.ANY if isinstance(last_use(use), Argument) else use
         if not above and op == "CONTAINS_OP" and self.chain(span := self.span_of(i)):
             key = self.key(range(span.start - 1, span.start))
             if type(key) is str and not self.steps[span.start].is_target:  # as in `"rate" in x`

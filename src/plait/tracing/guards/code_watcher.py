@@ -12,14 +12,18 @@ import torch
 from plait import _torch
 from plait._torch import python_state
 from plait.tracing.core import trees
-from plait.tracing.guards.authors import Author, author_of_code
+from plait.tracing.guards.authors import Author, author_of_code, author_of_function
 from plait.tracing.guards.bytecode import (
     ALL_ATTRIBUTES,
     Access,
+    Argument,
     LineReads,
     Lookup,
     NameChain,
+    Subscript,
     Use,
+    last_use,
+    parameter_use,
     reads_by_line,
 )
 from plait.tracing.guards.conditions import MISSING, class_attribute, instance_dict
@@ -77,6 +81,7 @@ class CodeWatcher:
         # For each code and its globals, the lines that have not run, or whose lookups may vary.
         self._pending: dict[tuple[int, int], tuple[Any, dict[int, LineReads], list[Read]]] = {}
         self._looked_up: set[tuple[str, Any, bool]] = set()
+        self._noted: set[tuple[Any, ...]] = set()  # the reads of names, for each code and globals
         self._is_paused = False
 
     def __enter__(self) -> Self:
@@ -171,11 +176,18 @@ class CodeWatcher:
             # A comprehension sets its variable after its line has started, so look afterwards too.
             due, lookups = lookups, []
             if (line := lines.pop(frame.f_lineno, None)) is not None:
-                for kind, name, use in line.names:
+                again = []  # the names that are passed to a helper, which may be another next time
+                for kind, name, spelled in line.names:
                     name = _absolute(name, frame.f_globals) if kind == "module" else name
-                    self._note(reads, Read(kind, name, use, frame.f_globals, is_users))
-                if lookups := line.lookups:
-                    lines[frame.f_lineno] = LineReads([], lookups)
+                    use = _through_helper(spelled, frame if is_users else None)
+                    if last_use(use) is Access.WRITE and use != spelled:
+                        again.append((kind, name, spelled))
+                    read = Read(kind, name, use, frame.f_globals, is_users)
+                    if (key := (*read[:3], id(lines))) not in self._noted:
+                        self._noted.add(key)
+                        self._note(reads, read)
+                if (lookups := line.lookups) or again:
+                    lines[frame.f_lineno] = LineReads(again, lookups)
             for lookup in due + lookups:
                 for kind, target in _resolve(lookup, frame):
                     if (kind, target, is_users) not in self._looked_up:
@@ -214,6 +226,34 @@ def _absolute(name: str, scope: dict[str, Any]) -> str:
         return importlib.util.resolve_name(name, scope.get("__package__"))
     except ImportError:  # the import statement will raise it
         return name
+
+
+def _through_helper(use: Use, frame: FrameType | None) -> Use:
+    """Replace an `Argument` in `use` with the callee's use if that only writes, or else `ANY`."""
+    if isinstance(use, Subscript):
+        return Subscript(use.key, _through_helper(use.use, frame))
+    if not isinstance(use, Argument):
+        return use
+    if frame is None:
+        return Access.ANY
+    function, bound = _callee(use.callee, frame)
+    if author_of_function(function) is not Author.USER:
+        return Access.ANY
+    inner = parameter_use(function.__code__, use.position + bound)
+    return inner if last_use(inner) is Access.WRITE else Access.ANY
+
+
+def _callee(chain: NameChain, frame: FrameType) -> tuple[Any, int]:
+    """Return what `chain` names, and how many arguments are bound to that function."""
+    code = frame.f_code
+    if chain.variable in (*code.co_varnames[code.co_argcount :], *code.co_cellvars):
+        return None, 0  # the line itself may assign it, as a comprehension does
+    if (value := _value_of(chain, frame)) is not MISSING or not chain.attributes:
+        return value, 0
+    owner = _value_of(chain._replace(attributes=chain.attributes[:-1]), frame)
+    is_class = issubclass(type(owner), type)
+    found = class_attribute(owner if is_class else type(owner), chain.attributes[-1])
+    return (found.__func__, 0) if type(found) is staticmethod else (found, int(not is_class))
 
 
 _UNBOUND = object()

@@ -20,6 +20,7 @@ from plait.tracing.guards.bytecode import (
     Member,
     Subscript,
     Use,
+    last_use,
     receiver_uses,
 )
 from plait.tracing.guards.conditions import (
@@ -161,9 +162,7 @@ def is_only_written(value: Any, use: Use) -> bool:
 
     That is never so of an array, since a tensor may share its memory.
     """
-    kind, last = type(value), use
-    while isinstance(last, Subscript):
-        last = last.use
+    kind, last = type(value), last_use(use)
     if last is not Access.WRITE or value is MISSING:
         return last is Access.WRITE
     if not isinstance(use, Subscript):

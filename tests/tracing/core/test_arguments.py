@@ -125,3 +125,14 @@ def test_requires_grad_can_be_assigned_on_an_argument_that_has_it(flag):
     x = torch.randn(3, requires_grad=True)
     plait.compile(f)(x).backward()
     assert (x.grad is not None) == flag
+
+
+def test_an_attribute_may_lead_back_to_its_container():
+    group = {"rate": 0.5, "members": [torch.randn(2) for _ in range(12)]}
+    group["all"] = [group]
+    for member in group["members"]:
+        member.group = group
+    step, x = plait.compile(lambda x: x * x.group["rate"]), group["members"][0]
+    check(step(x), x * 0.5)
+    group["rate"] = 2.0
+    check(step(x), x * 2)

@@ -110,10 +110,15 @@ def _flatten(
 ) -> Structure:
     """Append the leaves of `tree` to `leaves`, and return its structure.
 
-    `owners` has the `id`s of the tensors that `tree` is an attribute of, since attributes can form
-    a cycle. If it is None, tensors are leaves.
+    `owners` has the `id`s of the tensors that `tree` is an attribute of, and of the containers in
+    between, since attributes can form a cycle. If it is None, tensors are leaves.
     """
     kind = type(tree)
+    if owners and not isinstance(tree, Tensor):
+        if id(tree) in owners:
+            leaves.append(tree)
+            return None
+        owners = (*owners, id(tree))
     if kind is tuple or kind is list:
         return kind, None, tuple([_flatten(child, leaves, open_node, owners) for child in tree])
     if not isinstance(tree, Tensor):

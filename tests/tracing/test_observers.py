@@ -1,5 +1,7 @@
 """PyTorch's tools and the user's modes, around a transform and inside one."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -126,3 +128,27 @@ def test_a_function_mode_inside_a_transform_acts_once():
 
     xs = torch.randn(2, 3)
     check(plait.compile(vmap(grad(scaled)), "aten")(xs), loop(derivative(reference), xs))
+
+
+class Rounding(TorchDispatchMode):
+    def __init__(self, is_in_place):
+        super().__init__()
+        self.round = torch.Tensor.round_ if is_in_place else torch.round
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return self.round(result, decimals=1) if op is torch.ops.aten.sin.default else result
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_derivatives_are_those_of_the_operator_that_a_mode_replaces(name, is_in_place):
+    def fn(x):
+        with Rounding(is_in_place):
+            y = x.sin()
+        return (y * x).exp().sum()
+
+    (transform, order), batch = TRANSFORMS[name], torch.randn(2, 3)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Forward mode through a mode")
+        check(vmap(transform(fn))(batch), loop(derivative(fn, order), batch))

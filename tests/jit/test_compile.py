@@ -538,3 +538,19 @@ def test_a_try_catches_the_error_of_a_function_that_was_compiled_outside_it():
     for _ in range(2):
         compiled(xs[0]), plait.vmap(lambda x: compiled(x))(xs.abs())
     check(plait.vmap(or_zero(compiled))(xs), xs.relu().sqrt())
+
+
+def test_a_subclass_may_refuse_the_methods_that_it_does_not_know():
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func.__name__ not in ("sin", "__get__"):
+                return NotImplemented
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    compiled, x = plait.compile(torch.sin, "aten"), torch.randn(3)
+    for _ in range(3):
+        y = compiled(x.as_subclass(Strict))
+        assert type(y) is Strict
+        with torch._C.DisableTorchFunction():
+            check(y + 0, x.sin())

@@ -70,7 +70,8 @@ _HIDDEN_RESULTS = (
 
 
 def _metadata(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
+    with _torch.without_torch_function():  # a subclass may refuse methods that it does not know
+        return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
 
 
 def _modes() -> tuple[Any, ...]:
@@ -202,9 +203,9 @@ def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram
         return None
     if program.backend not in NAMES or any(isinstance(x, Tracer) for x in traced.operands):
         return None
-    return in_memory_order(
-        program, traced.operands, traced.layouts, {*traced.written, *traced.draws}
-    )
+    skipped = {*traced.written, *traced.draws}
+    with _torch.without_torch_function():
+        return in_memory_order(program, traced.operands, traced.layouts, skipped)
 
 
 def _captured(traced: Traced, arguments: int) -> list[Tensor]:

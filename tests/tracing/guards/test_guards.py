@@ -258,6 +258,11 @@ SETTLING = {
     "temporary_hook": "net = nn.Tanh()\n"
     "def f(x):\n with net.register_forward_hook(lambda m, a, y: -y): return net(x)",
     "weight_norm": "net = nn.utils.weight_norm(nn.Linear(3, 3))\ndef f(x): return net(x)",
+    "recurrent_with_other_weights": "net = nn.GRU(3, 2); p = dict(net.named_parameters())\n"
+    "def loss(p, x): return plait.functional_call(net, p, x[None])[0].sum()\n"
+    "def f(x): return plait.grad(loss)(p, x)",
+    "recurrent_with_weight_norm": "net = nn.utils.weight_norm(nn.GRU(3, 2), 'weight_hh_l0')\n"
+    "def f(x): return net(x[None])[0]",
     "recurrent": "net = nn.GRU(3, 2)\ndef f(x): return net(x[None])[0]",
 }
 

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from plait.tracing.guards.conditions import instance_dict
 
@@ -32,9 +33,11 @@ def objects_of(array: Any) -> tuple[Any, ...]:
     return tuple(np.ndarray.view(array, np.ndarray).ravel().tolist())
 
 
-def weak_identity(reference: Any) -> tuple[int, type, int]:
+def weak_identity(reference: Any) -> tuple[Any, ...]:
     """Return what tells the target of a weak reference apart, without referring to it."""
     target = weakref.ref.__call__(reference)
+    if issubclass(type(target), Tensor):  # a tracer changes its class when it gets its value
+        return (id(target),)
     is_plain = not issubclass(type(target), type)
     return id(target), type(target), id(instance_dict(target) if is_plain else None)
 

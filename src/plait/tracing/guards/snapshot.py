@@ -7,6 +7,7 @@ checks these on each later call.
 
 import gc
 import types
+import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter, is_
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import apply_patches
+from plait.tracing.core.tracer import Tracer
 from plait.tracing.guards.bytecode import Access
 from plait.tracing.guards.code_watcher import CodeWatcher, Reads
 from plait.tracing.guards.conditions import (
@@ -340,10 +342,16 @@ class _Renewal:
         if is_same(old, new) or (id(old), id(new)) in seen:
             return True
         if issubclass(type(old), Tensor) and issubclass(type(new), Tensor):
-            is_plain = type(old) in (Tensor, torch.nn.Parameter) and old.layout is torch.strided
+            # A tracer that an earlier `vmap` left behind has no value, so it cannot have been used.
+            is_plain = (
+                type(old) in (Tensor, torch.nn.Parameter, Tracer) and old.layout is torch.strided
+            )
             is_unused = is_plain and id(old) not in self._used
             return is_unused and is_same(_layout(old)[1:4], _layout(new)[1:4])
         kind = type(old)
+        if kind is weakref.ref and type(new) is kind:  # as an RNN keeps to its weights
+            is_left_over = all(x is None or type(x) is Tracer for x in (old(), new()))
+            return is_left_over or self._are_alike(old(), new(), seen)
         if kind is not type(new) or kind in ATOMS or issubclass(kind, type) or len(seen) > 300:
             return False
         seen.add((id(old), id(new)))

@@ -16,7 +16,7 @@ from plait import _torch
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.core.modes import Recording, overrides, untraced
-from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import example_index
@@ -152,6 +152,20 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
 def _register_hook(trace: Trace, func: Any, x: Tensor, hook: Any) -> Any:
     _note_hook(x)
     return func(x, hook)
+
+
+@overrides(_Tensor.requires_grad.__get__)
+def _requires_grad(trace: Trace, func: Any, x: Tensor) -> bool:
+    """Ask for the tape if a Function reads this flag, since it may skip gradients without it.
+
+    Forward mode comes from the Function's `backward`, which expects autograd's flags.
+    """
+    flag = func(x)
+    if not flag and has_local_fallback() and isinstance(x, Tracer):
+        reader = sys._getframe(2).f_globals  # the caller of the mode's handler
+        if not reader.get("__name__", "").startswith("plait."):
+            trace.require_tape()
+    return flag
 
 
 @overrides(_Tensor.grad_fn.__get__)

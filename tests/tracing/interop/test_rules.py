@@ -100,3 +100,25 @@ def test_backward_that_gives_its_cotangent_to_an_out_variant():
     doubled = with_backward(lambda g, x: torch.mul(g, 2, out=torch.empty(3)), lambda x: 2 * x)
     x = torch.randn(3)
     check(plait.hessian(lambda x: doubled(x).sin().sum())(x), (-4 * (2 * x).sin()).diag())
+
+
+class Frugal(torch.autograd.Function):
+    """It computes a gradient only if a tensor requires one, and asks in `forward` or later."""
+
+    @staticmethod
+    def forward(ctx, x, asks_early):
+        ctx.parts = [x] if not asks_early or x.requires_grad else []
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        slopes = [x.cos() for x in ctx.parts if x.requires_grad]
+        return cotangent * sum(slopes), None
+
+
+@pytest.mark.parametrize("asks_early", [True, False])
+@pytest.mark.parametrize("outer", [lambda fn: fn, plait.compile])
+def test_forward_mode_through_a_function_that_reads_requires_grad(outer, asks_early):
+    batch = torch.randn(2, 3)
+    got = outer(vmap(jacfwd(lambda x: Frugal.apply(2 * x, asks_early))))(batch)
+    check(got, torch.diag_embed(2 * (2 * batch).cos()))

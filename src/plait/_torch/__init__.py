@@ -128,7 +128,12 @@ from plait._torch.patching import redirect
 from plait._torch.python_state import default_device, dict_version, is_global_hook_table
 from plait._torch.sparse import is_built_from_values, make_twice_differentiable, parts_of
 from plait._torch.subclasses import PLAIN_CLASSES, set_attributes
-from plait._torch.tape import alias_with_node, has_gradient_hooks, saved_tensors
+from plait._torch.tape import (
+    alias_with_node,
+    has_gradient_hooks,
+    has_saved_tensor_hooks,
+    saved_tensors,
+)
 from plait._torch.tensors import (
     base_of,
     coordinates,

@@ -21,6 +21,7 @@ _IS_NATIVE = vars(Function)["apply"] is _native_apply  # since PyTorch 2.14
 _NO_SETUP = _module._SingleLevelFunction.setup_context
 MISSED_APPLY = "autograd.Function is missing clear_saved_tensors_on_access"
 
+Condition = Callable[[], bool]
 Replacement = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -68,10 +69,10 @@ def _unhooked(function: Any) -> Any:
     return type(function)(function.__name__, (function,), plain)
 
 
-def intercept_apply(applies: Callable[[], bool], replacement: Replacement) -> None:
+def intercept_apply(applies: Condition, must: Condition, replacement: Replacement) -> None:
     """Patch `Function.apply` to call `replacement(function, args, kwargs)` while `applies()`.
 
-    A call that slips past the patches raises an error whose message contains `MISSED_APPLY`.
+    While `must()`, a call that slips past the patches raises an error with `MISSED_APPLY` in it.
     """
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +83,7 @@ def intercept_apply(applies: Callable[[], bool], replacement: Replacement) -> No
     # In PyTorch 2.13, `Function.apply` is written in Python and ends in `super().apply`.
     _module._SingleLevelFunction.apply = classmethod(apply)
     if _IS_NATIVE:
-        _divert_native_apply(applies, replacement)
+        _divert_native_apply(applies, must, replacement)
 
 
 class _ComputedAttribute:
@@ -96,7 +97,7 @@ class _ComputedAttribute:
         return self.read(owner)
 
 
-def _divert_native_apply(applies: Callable[[], bool], replacement: Replacement) -> None:
+def _divert_native_apply(applies: Condition, must: Condition, replacement: Replacement) -> None:
     """Intercept the C++ `apply` of PyTorch 2.14, whose aliases cannot be patched.
 
     It calls back into Python on one path. For a Function with a `setup_context` it calls
@@ -131,7 +132,7 @@ def _divert_native_apply(applies: Callable[[], bool], replacement: Replacement) 
 
     def refuse(function: Any) -> bool:
         """Fail a call that was not diverted: the C++ reads this just before it runs `forward`."""
-        if is_ours():
+        if is_ours() and must():
             raise AttributeError(MISSED_APPLY)  # the C++ replaces this with a RuntimeError
         return False
 

@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
+_autograd: Any = torch._C._autograd
 _unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def alias_with_node(x: torch.Tensor) -> torch.Tensor:
     """Return an alias of `x` with a node of its own. Autograd does not treat it as a view."""
     return _unsafe_view(x, x.shape)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Return whether hooks, such as those of `save_on_cpu`, see what autograd saves."""
+    return _autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:

@@ -39,8 +39,9 @@ def record(
             inputs[i] = inputs[i].clone()
         return _as_one_node(call, is_grad_enabled, *inputs)
     call.is_compiled = program.backend is not None and not _torch.dispatch_mode_count()
+    small = links.small if call.is_compiled and not _torch.has_saved_tensor_hooks() else ()
     for i in links.copied:
-        if call.is_compiled and i in links.small and (x := inputs[i]).is_leaf:
+        if i in small and (x := inputs[i]).is_leaf:
             call.listed[i] = x.tolist(), x.dtype, x if links.wrt[i] else None
         else:
             inputs[i] = inputs[i].clone()

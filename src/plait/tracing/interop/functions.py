@@ -41,7 +41,11 @@ def intercept_functions() -> None:
 
     The patches act only in a trace, in `functional_call` and in the eager fallback.
     """
-    _torch.intercept_apply(lambda: tracing.trace is not None or eager_calls.is_watched, _apply)
+
+    def is_tracing() -> bool:
+        return tracing.trace is not None
+
+    _torch.intercept_apply(lambda: is_tracing() or eager_calls.is_watched, is_tracing, _apply)
     _torch.wrap_recomputation(with_current_state)
 
 

@@ -165,7 +165,19 @@ def _requires_grad(trace: Trace, func: Any, x: Tensor) -> bool:
         reader = sys._getframe(2).f_globals  # the caller of the mode's handler
         if not reader.get("__name__", "").startswith("plait."):
             trace.require_tape()
+            _forbid_reuse_in_forward_mode(trace)
     return flag
+
+
+def _forbid_reuse_in_forward_mode(trace: Trace) -> None:
+    """Keep a compiled function inside forward mode from a cache hit, which asks for no tape."""
+    inner: list[Trace] = []
+    for level in trace.lineage():
+        if level.options.is_forward:
+            for compiled in inner:
+                compiled.findings.is_single_use = True
+        elif level.options.is_reused:
+            inner.append(level)
 
 
 @overrides(_Tensor.grad_fn.__get__)

@@ -122,3 +122,9 @@ def test_forward_mode_through_a_function_that_reads_requires_grad(outer, asks_ea
     batch = torch.randn(2, 3)
     got = outer(vmap(jacfwd(lambda x: Frugal.apply(2 * x, asks_early))))(batch)
     check(got, torch.diag_embed(2 * (2 * batch).cos()))
+
+
+def test_a_compiled_function_reads_requires_grad_in_each_forward_pass():
+    sine, x = plait.compile(lambda x: Frugal.apply(x, True)), torch.randn(3)
+    for _ in range(3):
+        check(jacfwd(lambda y: sine(x) + sine(y))(x), x.cos().diag())

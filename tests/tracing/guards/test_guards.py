@@ -133,6 +133,8 @@ SELF_CHANGING = {
     "def f(x): return v.append(0) or x * note(of=v, to=[])",
     "second_helper_on_a_line": "v = []\ndef run(g): return g(v)\n"
     "def f(x): return run(lambda to: to.append(0)) or x * run(len)",
+    "grown_and_copied": "b.v = collections.deque()\n"
+    "def f(x):\n b.v.append(0)\n b.v = collections.deque(list(b.v))\n return x * len(b.v)",
     "popped": "v = [*range(20)]\ndef f(x): return x * v.pop()",
     "rotated": "v = collections.deque([1, 2, 3])\ndef f(x):\n v.rotate()\n return x * v[0]",
     "moved": "d = collections.OrderedDict(a=1, b=2)\n"
@@ -275,6 +277,25 @@ def test_state_that_the_function_renews_settles(source, scope):
     got = [compiled(x) for x in xs]
     assert len(compiled.traces) <= 3
     assert_close(got, [f(x) for x in xs])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["passed_object", "weight_norm", "recurrent_with_other_weights"])
+def test_state_that_other_runs_renew_causes_no_trace(name, scope):
+    compiled = Counting(f := define(scope, SETTLING[name]))
+    for x in torch.randn(5, 3):
+        for y in x, x.repeat(2)[::2]:  # other strides, so another trace
+            assert_close(compiled(y), f(y))
+    assert len(compiled.traces) <= 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_real_change_is_followed_beside_renewed_state(scope):
+    compiled = Counting(f := define(scope, SETTLING["weight_norm"]))
+    for x in torch.randn(3, 3):
+        for _ in range(3):
+            assert_close(compiled(x), f(x))
+        scope["net"].weight_g = torch.nn.Parameter(torch.randn(3, 1))
 
 
 # What cannot be guarded

@@ -6,8 +6,10 @@ import weakref
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.tracing.guards.conditions import instance_dict
 
 read_cell = vars(types.CellType)["cell_contents"].__get__
@@ -55,3 +57,17 @@ def thread_attribute(name: str, local: Any) -> Any:
 def thread_names(uses: dict[str, Any], known: frozenset[str], local: Any) -> bool:
     """Return whether the calling thread has given `local` a new attribute that code reads."""
     return any(name in uses and name not in known for name in thread_dict(local))
+
+
+def layout_of(x: Tensor) -> tuple[Any, ...]:
+    """Return the class, shape, dtype, device, `requires_grad` and strides of a tensor."""
+    with _torch.without_torch_function():
+        strides = x.stride() if x.layout is torch.strided and not x.is_nested else None
+        return (
+            type(x),
+            None if x.is_nested else x.shape,
+            x.dtype,
+            x.device,
+            x.requires_grad,
+            strides,
+        )

@@ -7,19 +7,16 @@ checks these on each later call.
 
 import gc
 import types
-import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter, is_
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from plait import _torch
 from plait.tracing.core.modes import apply_patches
-from plait.tracing.core.tracer import Tracer
 from plait.tracing.guards.bytecode import Access
 from plait.tracing.guards.code_watcher import CodeWatcher, Reads
 from plait.tracing.guards.conditions import (
@@ -35,14 +32,11 @@ from plait.tracing.guards.conditions import (
     SameValue,
     attempt,
     class_attribute,
-    contents,
-    instance_dict,
-    is_same,
-    items_in_order,
     memory_of,
 )
-from plait.tracing.guards.readers import definition_of, read_cell
-from plait.tracing.guards.state_walk import StateWalk
+from plait.tracing.guards.readers import definition_of, layout_of, read_cell
+from plait.tracing.guards.renewal import Renewal
+from plait.tracing.guards.state_walk import StateWalk, walk_of
 
 __all__ = ["CodeWatcher", "Snapshot", "WatchedCall", "counting_writes"]
 
@@ -58,16 +52,23 @@ class Snapshot:
     """
 
     def __init__(self, roots: Sequence[Any], codes: Reads, watched: Sequence[Any] = ()) -> None:
-        walk = _walk(roots, codes)
+        walk = walk_of(roots, codes)
         walk.finish()
+        self._renewal: Renewal | None = None
         self._adopt(roots, walk, watched, ())
 
     @classmethod
     def of_walk(
-        cls, roots: Sequence[Any], walk: StateWalk, watched: Sequence[Any], known: Collection[int]
+        cls,
+        roots: Sequence[Any],
+        walk: StateWalk,
+        watched: Sequence[Any],
+        known: Collection[int],
+        renewal: Renewal | None,
     ) -> Self:
         """Return the snapshot of a finished walk, without the tensors whose `id` is `known`."""
         snapshot = cls.__new__(cls)
+        snapshot._renewal = renewal
         snapshot._adopt(roots, walk, watched, known)
         return snapshot
 
@@ -75,9 +76,11 @@ class Snapshot:
         self, roots: Sequence[Any], walk: StateWalk, watched: Sequence[Any], known: Collection[int]
     ) -> None:
         self._roots = roots  # a cache key may have their ids
-        self._conditions = [*walk.conditions, *map(_watch, {id(x): x for x in watched}.values())]
+        self._watched, self._known = watched, known
+        conditions = [*walk.conditions, *map(_watch, {id(x): x for x in watched}.values())]
         for name, tensor in (pair for key, pair in walk.tensors.items() if key not in known):
-            self._conditions.append(SameValue(name, tensor, attempt(_layout, tensor), _layout))
+            conditions.append(SameValue(name, tensor, attempt(layout_of, tensor), layout_of))
+        self._conditions = conditions
         self._false_alarms: Counter[Condition] = Counter()
         self._quick: _QuickTest | None = None
         self._failed: Condition | None = None
@@ -101,7 +104,15 @@ class Snapshot:
         self._failed = failed = next((x for x in suspects if not x.holds()), None)
         if failed is None:
             self._quick = renewed
-        return failed is None
+        return failed is None or (self._renewal is not None and self._renew(self._renewal))
+
+    def _renew(self, renewal: Renewal) -> bool:
+        """Take the snapshot again, if another run has only replaced what each call replaces."""
+        lasting, walk = renewal.follow(self._conditions)
+        self._failed = None if lasting is None else lasting[0]
+        if walk is not None:
+            self._adopt(self._roots, walk, self._watched, self._known)
+        return lasting is None
 
     def change(self) -> str:
         """Return, for `explain`, why the snapshot does not hold."""
@@ -122,13 +133,6 @@ def counting_writes(codes: Reads) -> Reads:
     return {code: [x._replace(use=Access.ANY) for x in reads] for code, reads in codes.items()}
 
 
-def _walk(roots: Sequence[Any], codes: Reads) -> StateWalk:
-    walk = StateWalk(roots)
-    for read in (read for reads in codes.values() for read in reads):
-        walk.add(read)
-    return walk
-
-
 def _differences(conditions: Sequence[Condition]) -> Iterator[Difference]:
     return (x for condition in conditions for x in condition.differences())
 
@@ -139,19 +143,6 @@ def _watch(item: Any) -> Condition:
     if isinstance(item, np.ndarray):
         return SameMemory("an array", item, memory_of(item), memory_of)
     return SameValue("what a Function's rule reads", item, True, type(item).holds)
-
-
-def _layout(x: Tensor) -> tuple[Any, ...]:
-    with _torch.without_torch_function():
-        strides = x.stride() if x.layout is torch.strided and not x.is_nested else None
-        return (
-            type(x),
-            None if x.is_nested else x.shape,
-            x.dtype,
-            x.device,
-            x.requires_grad,
-            strides,
-        )
 
 
 class _QuickTest:
@@ -262,7 +253,7 @@ def _parts_for(condition: Condition) -> list[str]:
         return ["cell"] if condition.read is read_cell else ["place"]
     if condition.read is definition_of:
         return ["function"]
-    return ["tensor"] if condition.read is _layout else ["other"]
+    return ["tensor"] if condition.read is layout_of else ["other"]
 
 
 class WatchedCall:
@@ -273,7 +264,7 @@ class WatchedCall:
 
     def __init__(self, roots: Sequence[Any], expected: Reads) -> None:
         apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
-        self._roots, self._walk = roots, _walk(roots, expected)
+        self._roots, self._walk = roots, walk_of(roots, expected)
         self._watcher = CodeWatcher(self._walk.add, self._walk.has_reached)
         self.codes = self._watcher.codes
 
@@ -288,17 +279,10 @@ class WatchedCall:
         """Return the findings, given the tensors whose values the call has `used`."""
         walk, ids = self._walk, set(map(id, used))
         walk.finish()
-        changes = [(x, y) for x in walk.during_call + walk.conditions for y in x.differences()]
-        renewal = _Renewal(walk, ids.union(map(id, watched)))
-        lasting = [(x, y) for x, y in changes if not renewal.is_equivalent(y.old, y.new)]
-        # A container that the call filled and then replaced with a fresh one may be out of reach.
-        if changes and all(id(x.owner) in renewal.replaced for x, _ in lasting):
-            after = _walk(self._roots, self.codes)
-            after.finish()
-            lasting = [(x, y) for x, y in lasting if after.is_guarding(x.owner)]
-            walk = walk if lasting else after
-        change = lasting[0][1] if lasting else None
-        snapshot = Snapshot.of_walk(self._roots, walk, watched, ids)
+        renewal = Renewal(self._roots, self.codes, ids.union(map(id, watched)), walk)
+        lasting, after = renewal.follow(walk.during_call + walk.conditions)
+        walk, change = after or walk, None if lasting is None else lasting[1]
+        snapshot = Snapshot.of_walk(self._roots, walk, watched, ids, renewal if after else None)
         return CallFindings(snapshot, change, self._watcher.is_complete, walk)
 
 
@@ -319,47 +303,3 @@ class CallFindings:
         """Return whether one of `tensors` is in a variable, attribute or container outside."""
         ids, holders = set(map(id, tensors)), self._walk.holders()
         return bool(ids) and not ids.isdisjoint(map(id, gc.get_referents(*holders)))
-
-
-class _Renewal:
-    """Compares the values that a call has replaced with their replacements."""
-
-    def __init__(self, walk: StateWalk, used: set[int]) -> None:
-        self._walk, self._used = walk, used  # the `id`s of the tensors whose values the call read
-        self.replaced: set[int] = set()  # the `id`s of the objects in equivalent old values
-
-    def is_equivalent(self, old: Any, new: Any) -> bool:
-        """Return whether a call that read `old` would do the same with `new` in its place.
-
-        That is so if they are built alike, and differ only in tensors that the call has not used.
-        """
-        seen: set[tuple[int, int]] = set()
-        if is_alike := self._are_alike(old, new, seen):
-            self.replaced.update(key for key, _ in seen)
-        return is_alike
-
-    def _are_alike(self, old: Any, new: Any, seen: set[tuple[int, int]]) -> bool:
-        if is_same(old, new) or (id(old), id(new)) in seen:
-            return True
-        if issubclass(type(old), Tensor) and issubclass(type(new), Tensor):
-            # A tracer that an earlier `vmap` left behind has no value, so it cannot have been used.
-            is_plain = (
-                type(old) in (Tensor, torch.nn.Parameter, Tracer) and old.layout is torch.strided
-            )
-            is_unused = is_plain and id(old) not in self._used
-            return is_unused and is_same(_layout(old)[1:4], _layout(new)[1:4])
-        kind = type(old)
-        if kind is weakref.ref and type(new) is kind:  # as an RNN keeps to its weights
-            is_left_over = all(x is None or type(x) is Tracer for x in (old(), new()))
-            return is_left_over or self._are_alike(old(), new(), seen)
-        if kind is not type(new) or kind in ATOMS or issubclass(kind, type) or len(seen) > 300:
-            return False
-        seen.add((id(old), id(new)))
-        is_plain = kind is dict or kind is list or kind is tuple
-        first = self._walk.first_contents(old) if is_plain else old
-        parts = [[*items_in_order(x), instance_dict(x)] for x in (first, new)]
-        return (
-            (is_plain or bool(contents(old) or instance_dict(old)))
-            and len(parts[0]) == len(parts[1])
-            and all(self._are_alike(a, b, seen) for a, b in zip(*parts))
-        )

@@ -44,7 +44,7 @@ from plait.tracing.guards.bytecode import (
     format_fields,
     receiver_uses,
 )
-from plait.tracing.guards.code_watcher import Read
+from plait.tracing.guards.code_watcher import Read, Reads
 from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
@@ -200,13 +200,10 @@ class StateWalk:
         """Return whether the walk has reached a function with this code."""
         return id(code) in self._functions
 
-    def first_contents(self, item: Any) -> Any:
-        """Return a container as it was when the walk copied it, or else `item` itself."""
-        return self._copies.get(id(item), (item, item))[1]
-
-    def is_guarding(self, item: Any) -> bool:
-        """Return whether some condition is on `item`."""
-        return any(x.owner is item for x in self.conditions)
+    def guarded_copies(self) -> dict[int, Any]:
+        """Return the first contents of each dict or list that has a condition, by its `id`."""
+        owners = {id(x.owner) for x in self.conditions if type(x.owner) in (dict, list)}
+        return {key: self._copies[key][1] for key in owners & self._copies.keys()}
 
     def holders(self) -> list[Any]:
         """Return the dicts, containers and cells that the code can have stored something in."""
@@ -349,7 +346,8 @@ class StateWalk:
         elif kind not in BUILT_IN_CONTAINERS:
             return False
         elif use is Access.SIZE:
-            self.conditions.append(SameValue(route.name, item, len(self.first_contents(item)), len))
+            before = self._copies.get(id(item), (item, item))[1]
+            self.conditions.append(SameValue(route.name, item, len(before), len))
         elif not isinstance(use, Subscript) or use.key is ... or kind is set:
             return False
         elif kind in DICTS:
@@ -649,6 +647,14 @@ class StateWalk:
     def _read_if_reflected(self, item: Any, holder: Holder) -> None:
         if id(item) in self._whole or (self._reads_anything and not holder.is_installed):
             self._read_all(holder)
+
+
+def walk_of(roots: Iterable[Any], codes: Reads) -> StateWalk:
+    """Return a walk that has followed all the reads of `codes`."""
+    walk = StateWalk(roots)
+    for read in (read for reads in codes.values() for read in reads):
+        walk.add(read)
+    return walk
 
 
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)

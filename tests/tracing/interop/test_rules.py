@@ -96,8 +96,13 @@ def test_what_has_a_derivative_requires_grad_in_a_backward(outer, inner, is_save
     check(got, derivative(lambda x: x.exp().sin().sum(), 2)(x))
 
 
-def test_backward_that_gives_its_cotangent_to_an_out_variant():
-    doubled = with_backward(lambda g, x: torch.mul(g, 2, out=torch.empty(3)), lambda x: 2 * x)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "backward",
+    [lambda g, x: torch.mul(g, 2, out=torch.empty(3)), lambda g, x: 2 * g.requires_grad_(False)],
+)
+def test_backward_that_refuses_a_cotangent_that_requires_grad(backward):
+    doubled = with_backward(backward, lambda x: 2 * x)
     x = torch.randn(3)
     check(plait.hessian(lambda x: doubled(x).sin().sum())(x), (-4 * (2 * x).sin()).diag())
 

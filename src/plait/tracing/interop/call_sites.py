@@ -80,15 +80,18 @@ def trace_rule(
         return pick(results, found)
 
     is_marked = not is_forward and is_once_differentiable(backward_of(call.function))
-    # A rule that was written to run with grad mode off may make writes that autograd refuses.
+    # A rule that was written for first derivatives only may fail on a seed that requires grad, or
+    # make writes that autograd refuses.
     attempts = [(False, False)] if is_marked else [(True, True), (True, False), (False, False)]
     for has_graph, is_tracked in attempts:
         try:
             attempt = functools.partial(body, has_graph, is_tracked)
             closure = trace_closure(trace, attempt, types, order=-1)
             break
-        except RuntimeError as error:
-            if not has_graph or not _torch.is_forbidden_write_error(error):
+        except Exception as error:
+            if isinstance(error, ConcretizationError) or needs_real_tensors(error):
+                raise
+            if not (is_tracked or (has_graph and _torch.is_forbidden_write_error(error))):
                 raise
     graph = (
         closure.graph

@@ -58,6 +58,7 @@ class Traced:
     static: Any  # the second result of the `Traceable`
     backend: Choice
     has_guards: bool
+    depends_on_offsets: bool
     is_single_use: bool
     draws: dict[int, Any]  # the `Draw` of each random operand, by position
     read_versions: list[tuple[Tensor, int]]
@@ -336,6 +337,7 @@ def _finish(
         static,
         trace.findings.backend,
         trace.findings.has_guards,
+        trace.findings.depends_on_offsets,
         # A guard may fail on one rank alone, which would then repeat the collectives before it.
         trace.findings.is_single_use
         or (trace.findings.has_guards and trace.findings.has_collectives),

@@ -119,7 +119,7 @@ def _storage_offset(trace: Trace, func: Any, x: Tensor) -> int:
     reader = sys._getframe(2).f_globals  # the caller of the mode's handler
     if not reader.get("__name__", "").startswith("plait."):
         for level in trace.lineage():
-            level.findings.has_read_offset = True
+            level.findings.has_read_offset = level.findings.depends_on_offsets = True
     return func(x)
 
 
@@ -128,6 +128,8 @@ def _as_strided(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Warn of a fixed offset into an example. A loop would count it from the start of the batch."""
     x = args[0] if args else kwargs["input"]
     is_fixed = (*args[3:], kwargs.get("storage_offset"))[0] is not None
+    for level in trace.lineage() if is_fixed else ():
+        level.findings.depends_on_offsets = True
     while is_fixed and isinstance(x, Tracer):
         storage = x.traced_view.storage
         home, x = storage.trace, storage.origin

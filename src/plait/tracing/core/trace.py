@@ -150,6 +150,7 @@ class TraceFindings:
     backend: Choice = None
     has_guards: bool = False  # whether it has concretized a value
     has_read_offset: bool = False  # whether Python has asked for a tensor's `storage_offset`
+    depends_on_offsets: bool = False  # whether it has read an offset, or given `as_strided` one
     is_single_use: bool = False  # whether the graph is valid for this call only
     has_collectives: bool = False  # in this trace or in one nested in it
     collective_count: int = 0  # in this trace itself

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import re
 import sys
 import threading
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -287,6 +289,32 @@ def test_state_that_other_runs_renew_causes_no_trace(name, scope):
         for y in x, x.repeat(2)[::2]:  # other strides, so another trace
             assert_close(compiled(y), f(y))
     assert len(compiled.traces) <= 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_that_is_assigned_before_it_is_read_may_change_its_shape(scope):
+    compiled = Counting(f := define(scope, SETTLING["passed_tensor"]))
+    for size in (2, 3) * 5:
+        assert_close(compiled(x := torch.randn(size)), f(x))
+    assert len(compiled.traces) <= 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_shape_of_a_tensor_that_is_read_before_it_is_assigned_is_guarded(scope):
+    source = "b.y = one\ndef f(x):\n n = len(b.y)\n b.y = x.sin()\n return x * n"
+    compiled, sizes = Counting(define(scope, source)), [3, 2, 2, 2, 3, 3, 3, 2, 3, 2, 2]
+    assert [int(compiled(torch.ones(size))[0]) for size in sizes[1:]] == sizes[:-1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_renewed_state_does_not_keep_its_neighbours_alive(scope):
+    compiled = Counting(define(scope, SETTLING["weight_norm"]))
+    reference = weakref.ref(scope.setdefault("unread", torch.ones(3)))
+    for _ in range(3):
+        compiled(torch.ones(3))
+    del scope["unread"]
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -39,8 +39,9 @@ class Renewal:
 
     def __init__(self, roots: Sequence[Any], codes: Reads, used: set[int], walk: StateWalk) -> None:
         self._roots, self._codes, self._used = roots, codes, used
-        self._copies = walk.guarded_copies()
+        self._copies, self._assigned = walk.guarded_copies(), walk.assigned_first()
         self._names: set[str] | None = None  # under which the call itself replaced something
+        self._renewed: set[int] = set()  # the `id`s of the containers in the new values
 
     def follow(self, conditions: Sequence[Condition]) -> tuple[Change | None, StateWalk | None]:
         """Return a change that makes the trace invalid, or else a new walk if anything changed.
@@ -53,12 +54,14 @@ class Renewal:
         if foreign := [change for change in changes if change[1].name not in self._names]:
             return foreign[0], None
         lasting, replaced = [], set[int]()
-        for change in changes:
+        for condition, difference in changes:
             pairs: Pairs = set()
-            if self._are_alike(change[1].old, change[1].new, pairs):
+            is_unread = (id(condition.owner), difference.name) in self._assigned
+            if self._are_alike(difference.old, difference.new, pairs, is_unread):
                 replaced.update(old for old, _ in pairs if old in self._copies)
+                self._renewed.update(new for _, new in pairs)
             else:
-                lasting.append(change)
+                lasting.append((condition, difference))
         # A container that was filled, and then replaced with a fresh one, may be out of reach.
         found = next((change for change in lasting if id(change[0].owner) not in replaced), None)
         if found is not None or not changes:
@@ -68,13 +71,16 @@ class Renewal:
         copies = walk.guarded_copies()
         if found := next((change for change in lasting if id(change[0].owner) in copies), None):
             return found, None
-        self._copies = copies
+        # Other copies would keep alive what the user deletes from those containers.
+        self._renewed &= copies.keys()
+        self._copies = {key: copies[key] for key in self._renewed}
         return None, walk
 
-    def _are_alike(self, old: Any, new: Any, seen: Pairs) -> bool:
+    def _are_alike(self, old: Any, new: Any, seen: Pairs, is_unread: bool) -> bool:
         """Return whether a call that read `old` would do the same with `new` in its place.
 
         That is so if they are built alike, and differ only in tensors that the call has not used.
+        If it assigned the value before it read it (`is_unread`), they may have any shape.
         """
         if is_same(old, new) or (id(old), id(new)) in seen:
             return True
@@ -83,13 +89,13 @@ class Renewal:
             # A tracer that an earlier `vmap` left behind has no value, so it cannot have been used.
             is_plain = kind in (Tensor, torch.nn.Parameter, Tracer) and old.layout is torch.strided
             is_unused = is_plain and id(old) not in self._used
-            return is_unused and is_same(layout_of(old)[1:4], layout_of(new)[1:4])
+            return is_unused and (is_unread or is_same(layout_of(old)[1:4], layout_of(new)[1:4]))
         if kind is not type(new) or kind in ATOMS or issubclass(kind, type):
             return False
         if kind is weakref.ref:  # as an RNN keeps to its weights
             targets = [x for x in (old(), new()) if x is not None]
             if len(targets) == 2:
-                return self._are_alike(targets[0], targets[1], seen)
+                return self._are_alike(targets[0], targets[1], seen, is_unread)
             return all(issubclass(type(x), Tensor) and id(x) not in self._used for x in targets)
         seen.add((id(old), id(new)))
         first = self._copies.get(id(old), old)
@@ -98,5 +104,5 @@ class Renewal:
             len(seen) <= _MOST_COMPARED
             and (kind in (dict, list, tuple) or bool(contents(old) or instance_dict(old)))
             and len(parts[0]) == len(parts[1])
-            and all(self._are_alike(a, b, seen) for a, b in zip(*parts))
+            and all(self._are_alike(a, b, seen, is_unread) for a, b in zip(*parts))
         )

@@ -265,7 +265,7 @@ class WatchedCall:
     def __init__(self, roots: Sequence[Any], expected: Reads) -> None:
         apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
         self._roots, self._walk = roots, walk_of(roots, expected)
-        self._watcher = CodeWatcher(self._walk.add, self._walk.has_reached)
+        self._watcher = CodeWatcher(self._walk.add_running, self._walk.has_reached)
         self.codes = self._watcher.codes
 
     def __enter__(self) -> Self:

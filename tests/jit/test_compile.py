@@ -554,3 +554,12 @@ def test_a_subclass_may_refuse_the_methods_that_it_does_not_know():
         assert type(y) is Strict
         with torch._C.DisableTorchFunction():
             check(y + 0, x.sin())
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x.as_strided((2,), (1,), 4) + 0, lambda x: x * x.storage_offset()]
+)
+def test_a_storage_offset_is_guarded_if_the_function_depends_on_it(f):
+    compiled, base = plait.compile(f, "aten"), torch.arange(12.0)
+    for start in 2, 2, 2, 4, 2:
+        check(compiled(base[start : start + 6]), f(base[start : start + 6]))

@@ -74,6 +74,11 @@ def _metadata(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         return tuple([(x.shape, x.dtype, x.device, x.requires_grad, x.stride()) for x in tensors])
 
 
+def _offsets(tensors: Sequence[Tensor]) -> list[int]:
+    with _torch.without_torch_function():
+        return [int(x.storage_offset()) for x in tensors]
+
+
 def _modes() -> tuple[Any, ...]:
     """Return the thread's settings that a trace depends on."""
     autocast = _torch.is_any_autocast_enabled() and tuple(
@@ -117,6 +122,8 @@ class CacheEntry:
         # The positions of the written tensors, not counting the draws.
         self.written_operands = [i - sum(j < i for j in self.draws) for i in self.written]
         self.captured_metadata = _metadata(self.captured)
+        # Where the operands lie in their storages, if the function depends on that.
+        self.offsets = _offsets([*arguments, *self.captured]) if traced.depends_on_offsets else None
         self._modes: tuple[Any, ...] = ()
         self._tensor_guard: Callable[..., bool] | None = None
         self.is_stale = False  # whether the snapshot failed when it was last checked
@@ -151,6 +158,8 @@ class CacheEntry:
         self.is_stale = is_stale = not self.snapshot.holds()
         if is_stale:
             return False
+        if self.offsets and self.offsets != _offsets([*arguments, *self.captured]):
+            return False
         if self.read_versions and any(
             _torch.version_of(x) != seen for x, seen in self.read_versions
         ):
@@ -165,6 +174,8 @@ class CacheEntry:
         """Return, for `explain`, why the trace was not valid for a call with its key."""
         if not self.snapshot.holds():
             return self.snapshot.change()
+        if self.offsets:
+            return "the function depends on storage offsets, which may have changed"
         if self.has_guards:
             return "a value that Python read from a tensor changed"
         return "a tensor that it captures changed its shape, or one that it writes to is aliased"

@@ -152,6 +152,8 @@ SELF_CHANGING = {
     "swapped_layers": "b.p, b.q = nn.Tanh(), nn.Sigmoid()\n"
     "def f(x):\n b.p, b.q = b.q, b.p\n return b.p(x)",
     "swapped_tensors": "b.p, b.q = one, -one\ndef f(x):\n b.p, b.q = b.q, b.p\n return x * b.p",
+    "tensor_by_an_alias": "b.y = one.double()\n"
+    "def f(x):\n y = x * nn.Parameter(b.y, False)\n b.y = y + 1\n return y",
     "running_sum": "def f(x):\n b.k += x\n return b.k + 0",
     "python_iterator": "Box.__next__ = lambda s: setattr(s, 'k', s.k + 1) or s.k\n"
     "def f(x): return x * next(b)",
@@ -259,6 +261,9 @@ SETTLING = {
     "def f(x):\n b.d[len(b.d)] = x.sin()\n y = sum(b.d.values())\n b.d = {}\n return y",
     "passed_tensor": "def put(x): b.y = x.sin()\ndef f(x):\n put(x)\n return b.y * 2",
     "passed_object": "def put(x): b.c = Box(y=x.sin())\ndef f(x):\n put(x)\n return b.c.y * 2",
+    "features_in_a_dict": "d = {}; net = nn.Tanh()\n"
+    "net.register_forward_hook(lambda m, a, y: d.update({m: y}))\n"
+    "def f(x): return net(x) + sum(d.values())",
     "temporary_hook": "net = nn.Tanh()\n"
     "def f(x):\n with net.register_forward_hook(lambda m, a, y: -y): return net(x)",
     "weight_norm": "net = nn.utils.weight_norm(nn.Linear(3, 3))\ndef f(x): return net(x)",
@@ -292,16 +297,20 @@ def test_state_that_other_runs_renew_causes_no_trace(name, scope):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_tensor_that_is_assigned_before_it_is_read_may_change_its_shape(scope):
-    compiled = Counting(f := define(scope, SETTLING["passed_tensor"]))
+@pytest.mark.parametrize("name", ["passed_tensor", "passed_object", "features_in_a_dict"])
+def test_a_tensor_that_is_assigned_before_it_is_read_may_change_its_shape(name, scope):
+    compiled = Counting(f := define(scope, SETTLING[name]))
     for size in (2, 3) * 5:
         assert_close(compiled(x := torch.randn(size)), f(x))
     assert len(compiled.traces) <= 4
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_shape_of_a_tensor_that_is_read_before_it_is_assigned_is_guarded(scope):
-    source = "b.y = one\ndef f(x):\n n = len(b.y)\n b.y = x.sin()\n return x * n"
+@pytest.mark.parametrize(
+    "size", ["len(b.y)", "b.y.shape[0]", "torch.ones_like(input=b.y).sum()", "np.shape(b.y)[0]"]
+)
+def test_the_shape_of_a_tensor_that_is_read_before_it_is_assigned_is_guarded(size, scope):
+    source = f"b.y = one\ndef f(x):\n n = {size}\n b.y = x.sin()\n return x * n"
     compiled, sizes = Counting(define(scope, source)), [3, 2, 2, 2, 3, 3, 3, 2, 3, 2, 2]
     assert [int(compiled(torch.ones(size))[0]) for size in sizes[1:]] == sizes[:-1]
 

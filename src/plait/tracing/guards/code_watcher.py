@@ -73,6 +73,7 @@ class CodeWatcher:
         is_given: Callable[[CodeType], bool] = python_state.is_layer_code,
     ) -> None:
         self.codes: Reads = {}
+        self.inspected: set[int] = set()  # the `id` of each argument that PyTorch has been given
         self.is_complete = True  # False if a debugger took over, and so hid some lines
         self._listener, self._is_given = listener, is_given
         # The code objects that have run, by `id`. Hashing one is slow, and passes make many calls.
@@ -125,6 +126,9 @@ class CodeWatcher:
         if code is _FLATTEN:
             self._note_flattened(frame.f_locals[code.co_varnames[0]])
             return local
+        if author is Author.PLAIT and code.co_name == "__torch_function__":
+            self._note_inspected(frame.f_locals)
+            return local
         if author is Author.PLAIT or author is Author.IGNORED:
             self._skipped.add(id(code))
             return local
@@ -144,6 +148,11 @@ class CodeWatcher:
             is_opened = (is_dataclass and not callable(node)) or kind in _torch.pytree_nodes
         if is_opened and kind not in (tuple, list, dict):
             self._note(self.codes[_FLATTEN], Read("object", id(node)))
+
+    def _note_inspected(self, variables: dict[str, Any]) -> None:
+        """Note the arguments of a call that a mode sees, which may only ask for a shape."""
+        for x in (*variables.get("args", ()), *(variables.get("kwargs") or {}).values()):
+            self.inspected.update(map(id, x) if type(x) is list or type(x) is tuple else [id(x)])
 
     def _pause(self, frame: FrameType, local: Any) -> Any:
         """Return a trace function that ignores all code until `frame` returns."""

@@ -92,7 +92,6 @@ class Holder:
     visibility: Visibility = field(default_factory=Visibility)
     is_installed: bool = False  # whether its state is an installed package's own
     read: dict[Any, Any] = field(default_factory=dict)  # the part of `before` that code reads
-    is_reflected: bool = False  # whether code reads all of it, without naming anything
 
 
 # A value under a name, and a use of that name that may be of this value.
@@ -113,11 +112,8 @@ class Namespace:
         if (use, is_users) in (uses := self.uses.setdefault(name, set())):
             return []
         uses.add((use, is_users))
-        return [(holder, name, use, is_users) for holder in self.holders_of(name)]
-
-    def holders_of(self, name: Any) -> list[Holder]:
-        """Return the holders that had this name when they were reached."""
-        return [*self._by_name.get(name, ()), *(x for x in self._large if name in x.before)]
+        holders = [*self._by_name.get(name, ()), *(x for x in self._large if name in x.before)]
+        return [(holder, name, use, is_users) for holder in holders]
 
     def add_holder(self, holder: Holder) -> list[Match]:
         """Add a holder, and return its matches."""

@@ -265,7 +265,7 @@ class WatchedCall:
     def __init__(self, roots: Sequence[Any], expected: Reads) -> None:
         apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
         self._roots, self._walk = roots, walk_of(roots, expected)
-        self._watcher = CodeWatcher(self._walk.add_running, self._walk.has_reached)
+        self._watcher = CodeWatcher(self._walk.add, self._walk.has_reached)
         self.codes = self._watcher.codes
 
     def __enter__(self) -> Self:
@@ -279,7 +279,7 @@ class WatchedCall:
         """Return the findings, given the tensors whose values the call has `used`."""
         walk, ids = self._walk, set(map(id, used))
         walk.finish()
-        renewal = Renewal(self._roots, self.codes, ids.union(map(id, watched)), walk)
+        renewal = Renewal(self._roots, self.codes, [*used, *watched], self._watcher.inspected, walk)
         lasting, after = renewal.follow(walk.during_call + walk.conditions)
         walk, change = after or walk, None if lasting is None else lasting[1]
         snapshot = Snapshot.of_walk(self._roots, walk, watched, ids, renewal if after else None)

@@ -144,8 +144,6 @@ class StateWalk:
         self._settings: list[Any] = []
         self._classes: list[type] = []  # the user's own
         self._data_objects = 0
-        # For each attribute that the running call has read, the holders that had a new value.
-        self._assigned: dict[str, list[Holder]] = {}
         self._use_attributes(_IMPLICIT, is_users=False)
         self._queue += [(x, Access.ANY, Route("the function")) for x in (*roots, Tensor)]
         self._advance()
@@ -175,24 +173,6 @@ class StateWalk:
         elif kind == "anything":
             self._read_anything()
         self._advance()
-
-    def add_running(self, read: Read) -> None:
-        """Like `add`, for a read that the running call is about to make."""
-        if read.kind == "attribute" and (name := read.target) not in self._assigned:
-            holders = [x for x in self._attributes.holders_of(name) if x.readers is None]
-            self._assigned[name] = [
-                x for x in holders if dict.get(x.owner, name) is not x.before[name]
-            ]
-        self.add(read)
-
-    def assigned_first(self) -> set[tuple[int, str]]:
-        """Return the attributes that the call assigned before any read, with their dict's `id`."""
-        return {
-            (id(x.owner), name)
-            for name, holders in self._assigned.items()
-            for x in holders
-            if not x.is_reflected and id(x.owner) not in self._tables
-        }
 
     def finish(self) -> None:
         """Add the conditions that need all the reads to be known."""
@@ -261,7 +241,6 @@ class StateWalk:
                 self._use(self._attributes, name, Access.ANY, is_users)
 
     def _read_all(self, holder: Holder) -> None:
-        holder.is_reflected = True
         self._read([(holder, name, Access.ANY, False) for name in holder.before])
         if holder.readers is None and holder.visibility.names is None and not holder.is_installed:
             keys = tuple(holder.before)

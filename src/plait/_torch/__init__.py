@@ -7,7 +7,7 @@ are `subclasses` and `python_state` where a module needs much of them.
 
 # ruff: noqa: F401
 
-from plait._torch.attention import intercept_flex_attention, is_score_mod
+from plait._torch.attention import FLEX_ATTENTION, intercept_flex_attention, is_score_mod
 from plait._torch.autograd import (
     ModuleHookFunction,
     backward_pass_number,

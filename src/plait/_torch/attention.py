@@ -1,16 +1,21 @@
 """The parts of `flex_attention` that start Dynamo or `torch.vmap`, or that refuse gradients."""
 
 import contextlib
+import importlib
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.attention.flex_attention
 
 from plait._torch.patching import redirect, with_globals
+from plait._torch.versions import FLEX_ATTENTION_LOADS_SYMPY
 
-_flex: Any = torch.nn.attention.flex_attention
+FLEX_ATTENTION = "torch.nn.attention.flex_attention"
+# Where it is cheap, import it, so that it is patched even if only a traced function imports it.
+if not FLEX_ATTENTION_LOADS_SYMPY:
+    importlib.import_module(FLEX_ATTENTION)
 
 
 class _TorchWith(types.SimpleNamespace):
@@ -27,21 +32,23 @@ def intercept_flex_attention(
 
     `attend` takes the place of the operator. PyTorch's code still checks the arguments.
     """
+    flex = sys.modules[FLEX_ATTENTION]
     dynamo = types.SimpleNamespace(is_dynamo_supported=lambda: True)
     without_dynamo = with_globals(
-        _flex.flex_attention,
+        flex.flex_attention,
         torch=_TorchWith(_dynamo=dynamo),
         flex_attention_hop=attend,
         setup_compilation_env=contextlib.nullcontext,
         _validate_device=lambda *tensors: None,
         _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True,
     )
-    to_dense = with_globals(_flex._ordered_to_dense, torch=_TorchWith(vmap=vmap))
-    redirect(_flex.flex_attention, applies, lambda _, *xs, **named: without_dynamo(*xs, **named))
-    redirect(_flex._ordered_to_dense, applies, lambda _, *xs, **named: to_dense(*xs, **named))
-    redirect(_flex.create_mask, applies, lambda _, *xs, **named: create_mask(*xs, **named))
+    to_dense = with_globals(flex._ordered_to_dense, torch=_TorchWith(vmap=vmap))
+    redirect(flex.flex_attention, applies, lambda _, *xs, **named: without_dynamo(*xs, **named))
+    redirect(flex._ordered_to_dense, applies, lambda _, *xs, **named: to_dense(*xs, **named))
+    redirect(flex.create_mask, applies, lambda _, *xs, **named: create_mask(*xs, **named))
 
 
 def is_score_mod(function: Callable[..., Any]) -> bool:
     """Return whether `function` has the parameters of a `score_mod`, and not of a `mask_mod`."""
-    return _flex._get_mod_type(function) == _flex._ModificationType.SCORE_MOD
+    flex = sys.modules[FLEX_ATTENTION]
+    return flex._get_mod_type(function) == flex._ModificationType.SCORE_MOD

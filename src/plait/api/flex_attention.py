@@ -68,6 +68,8 @@ def _attend(
         return result, total / math.log(2), scores.amax(-1) / math.log(2)
 
 
-@before_first_trace
 def _intercept() -> None:
     _torch.intercept_flex_attention(lambda: tracing.trace is not None, _attend, _create_mask, vmap)
+
+
+before_first_trace(_intercept, _torch.FLEX_ATTENTION)

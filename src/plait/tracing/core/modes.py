@@ -6,6 +6,7 @@ an *override* for the few that never become an operator or must be caught before
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ H = TypeVar("H", bound=Handler)
 _overrides: dict[Any, Handler] = {}
 _handlers: dict[Any, Handler] = {}
 _choosers: list[Callable[[Any], Handler | None]] = []
-_patches: list[Callable[[], None]] = []
+_patches: dict[Callable[[], None], str] = {}  # each with the module that it waits for
 _patching = new_lock()
 _TRACERS = frozenset({Tracer})
 _USUAL_OPERANDS = frozenset({Tracer, *subclasses.PLAIN_CLASSES, int, float, bool, type(None)})
@@ -64,21 +65,23 @@ def chooses_default_handler(chooser: H) -> H:
     return chooser
 
 
-def before_first_trace(patch: Callable[[], None]) -> Callable[[], None]:
+def before_first_trace(patch: Callable[[], None], module: str = "torch") -> Callable[[], None]:
     """Register a function that patches PyTorch, to be called before the next trace starts.
 
-    The patch is never removed, so it must change nothing outside a trace.
+    The patch is never removed, so it must change nothing outside a trace. It waits until
+    `module` has been imported.
     """
-    _patches.append(patch)
+    _patches[patch] = module
     return patch
 
 
 def apply_patches() -> None:
     """Call the functions that `before_first_trace` has registered, if no trace has yet."""
     with _patching:
-        while _patches:
-            _patches[-1]()
-            _patches.pop()
+        for patch, module in reversed([*_patches.items()]):
+            if module in sys.modules:
+                patch()
+                del _patches[patch]
 
 
 def handler_for(op: Any) -> Handler:
@@ -184,7 +187,7 @@ class Recording:
         self.trace = trace
 
     def __enter__(self) -> Trace:
-        if _patches:
+        if _patches and tracing.trace is None:
             apply_patches()
         self.outer, tracing.trace = tracing.trace, self.trace
         self.pushes_operators = _OPERATOR_MODE not in _torch.dispatch_modes()

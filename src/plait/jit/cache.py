@@ -5,6 +5,7 @@ call's key is reused if its guards hold: the Python state that the function can 
 the tensors that it captured, and any values that it concretized. Otherwise the function is traced.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -234,6 +235,8 @@ class TraceCache:
         # For each key whose latest traces changed the state that they read: how many did so in a
         # row, and what the last one read.
         self._unrepeatable: dict[Hashable, tuple[int, Reads]] = {}
+        # For each key whose latest graphs were valid for one call only: how many were in a row.
+        self._single_use: dict[Hashable, int] = {}
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
 
@@ -309,8 +312,13 @@ class TraceCache:
         streak, earlier = self._unrepeatable.pop(key, (0, {}))
         # The walk first sees an object while the function runs, when plait may have changed it for
         # the time being. With the reads of the last trace, it gets there before the call.
-        with WatchedCall(roots, earlier) as call:
+        call, single_uses = WatchedCall(roots, earlier), self._single_use.pop(key, 0)
+        # Watching doubles the time of a trace, and is of use only if the graph can be kept.
+        is_watched = single_uses < _SETTLING_CALLS
+        with call if is_watched else contextlib.nullcontext():
             traced = capture(body, arguments, is_reused=True)
+        if traced.is_single_use:
+            self._note(self._single_use, key, single_uses + 1)
         found = call.finish(_captured(traced, len(arguments)), traced.guarded_state)
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))
@@ -327,7 +335,7 @@ class TraceCache:
         # not repeat the change.
         if not found.is_repeatable:
             traced.is_single_use = True
-            self._note_unrepeatable(key, streak + 1, call.codes)
+            self._note(self._unrepeatable, key, (streak + is_watched, call.codes))
             if found.change is not None and streak + 1 == _SETTLING_CALLS:
                 _warn_of_change(found.change, bool(traced.escaped))
         # Compiling a graph that runs only once would cost more than it saves.
@@ -348,11 +356,11 @@ class TraceCache:
             return results, traced.static
         return entry.run_on(traced.operands), traced.static
 
-    def _note_unrepeatable(self, key: Hashable, streak: int, codes: Reads) -> None:
+    def _note(self, table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
         with self._lock:
-            if len(self._unrepeatable) >= _MAX_KEYS:
-                self._unrepeatable.clear()
-            self._unrepeatable[key] = streak, codes
+            if len(table) >= _MAX_KEYS:
+                table.clear()
+            table[key] = value
 
     def _keep(self, key: Hashable, entries: list[CacheEntry]) -> None:
         """Put `entries` first among those for `key`, and evict the oldest entries and keys."""

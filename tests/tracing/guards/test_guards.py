@@ -523,3 +523,21 @@ def test_a_change_at_the_end_of_any_path_is_followed(path, leaf, root, is_one_li
     exec(leaf[2], {"h": inner, "torch": torch})
     assert not torch.equal(f(*args), before)
     assert_close(compiled(*args), f(*args))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_traces_that_cannot_be_kept_are_not_watched_until_one_can(scope):
+    source = """w = nn.Parameter(torch.ones(()).double()); watched, trains = [], True
+def f(x):
+ watched.append(sys.gettrace())
+ if trains: w.grad = x.sum()
+ return x * b.k"""
+    compiled = Counting(f := define(scope, source))
+    for _ in range(5):
+        compiled(X)
+    assert scope["watched"][0] is not sys.gettrace()
+    assert scope["watched"][-1] is sys.gettrace()
+    scope["trains"] = False
+    for scope["b"].k in 1.0, 2.0, 2.0, 2.0, 3.0, 3.0, 3.0:
+        assert_close(compiled(X), f(X))
+    assert len(compiled.traces) == 5 + 3

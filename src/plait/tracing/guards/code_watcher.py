@@ -74,7 +74,7 @@ class CodeWatcher:
     ) -> None:
         self.codes: Reads = {}
         self.inspected: set[int] = set()  # the `id` of each argument that PyTorch has been given
-        self.is_complete = True  # False if a debugger took over, and so hid some lines
+        self.is_complete = False  # whether it has run, and no debugger took over and hid lines
         self._listener, self._is_given = listener, is_given
         # The code objects that have run, by `id`. Hashing one is slow, and passes make many calls.
         self._started: dict[int, CodeType] = {}

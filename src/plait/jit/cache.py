@@ -349,6 +349,7 @@ class TraceCache:
             self._keep(key, [entry] if is_kept else [])
             if is_kept:
                 _warn_of_limits(found, traced)
+        traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call
         if traced.escaped:
             results = traced.run(traced.graph)[0]
@@ -379,7 +380,7 @@ def _warn_of_change(change: Difference, has_stored_tensors: bool) -> None:
 
 def _warn_of_limits(found: CallFindings, traced: Traced) -> None:
     """Warn of what later calls that reuse this trace will miss, or will be slow to check."""
-    if found.has_stored(traced.escaped):
+    if found.stored(traced.escaped):
         warn_once(*_KEPT_TENSOR, user_source())
     for (problem, advice), names in (_UNGUARDED, found.unguarded), (_SLOW_GUARD, found.slow):
         for name in names:

@@ -26,7 +26,7 @@ from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.duals import without_tangents
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Primal, Program
-from plait.tracing.execute.staged import StagedProgram
+from plait.tracing.execute.staged import ResultRole, StagedProgram
 from plait.tracing.history import History, read_history, require_one_stage, without_early_gradients
 from plait.tracing.interop.eager_fallback import replayed, should_run_eagerly
 from plait.tracing.interop.functions import intercept_functions
@@ -93,6 +93,19 @@ class Traced:
         paths, required = program.paths(), mask_of(self.input_flags(wrt))
         is_one_node = all(role.is_ordinary and paths[i] & required for i, role in roles.items())
         return program if is_one_node else staged
+
+    def link_escaped(self, positions: Sequence[int]) -> None:
+        """Give the escaped tracers at these positions their places in autograd's graph."""
+        start = self.num_results + len(self.written)
+        outputs, roles = self.graph.outputs, dict(self.history.roles)
+        taken = {*self.graph.inputs, *outputs[:start]}
+        for i in positions:
+            x = self.escaped[i]
+            if x.requires_grad and outputs[start + i] not in taken:
+                roles[start + i] = ResultRole(is_leaf=x.is_leaf)
+        if len(roles) > len(self.history.roles):
+            # No later call runs these stages, so compiling them would not pay.
+            self.history, self.backend = self.history._replace(roles=roles), None
 
     def run(
         self, graph: Graph, extra: Sequence[Tensor] = (), skip: int = 0

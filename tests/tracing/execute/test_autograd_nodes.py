@@ -213,6 +213,24 @@ def test_a_hook_beside_a_returned_intermediate_runs_eagerly():
     assert_close(torch.autograd.grad(total, hidden)[0], 4 * hidden)
 
 
+def test_gradients_by_stored_tensors_until_a_warning_says_that_they_are_not_stored():
+    net, stored = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), {}
+    net[1].register_forward_hook(lambda module, inputs, output: stored.update(hidden=output))
+
+    def model(x):
+        stored["input"] = x = x.detach().requires_grad_()
+        return net(x).sin().sum()
+
+    def saliency(model, x):
+        loss = model(x) + stored["hidden"].square().sum()
+        return torch.autograd.grad(loss, [stored["input"], stored["hidden"], net[0].weight])
+
+    compiled, x = plait.compile(model), torch.randn(4, 3)
+    assert_close(saliency(compiled, x), saliency(model, x))
+    with pytest.warns(UserWarning, match="stores a tensor"):
+        assert_close(saliency(compiled, x), saliency(model, x))
+
+
 def unfreezing(x):
     before = x.sin()
     x.requires_grad_()

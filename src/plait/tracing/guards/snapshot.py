@@ -299,7 +299,7 @@ class CallFindings:
         self.unguarded, self.slow = list(walk.unguarded), list(walk.slow)
         self._walk = walk
 
-    def has_stored(self, tensors: Sequence[Tensor]) -> bool:
-        """Return whether one of `tensors` is in a variable, attribute or container outside."""
-        ids, holders = set(map(id, tensors)), self._walk.holders()
-        return bool(ids) and not ids.isdisjoint(map(id, gc.get_referents(*holders)))
+    def stored(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Return the positions of those `tensors` that a variable or container outside holds."""
+        held = set(map(id, gc.get_referents(*self._walk.holders()))) if tensors else ()
+        return [i for i, x in enumerate(tensors) if id(x) in held]

@@ -235,8 +235,9 @@ class TraceCache:
         # For each key whose latest traces changed the state that they read: how many did so in a
         # row, and what the last one read.
         self._unrepeatable: dict[Hashable, tuple[int, Reads]] = {}
-        # For each key whose latest graphs were valid for one call only: how many were in a row.
+        # For each key, how many of its latest graphs in a row were valid for one call only.
         self._single_use: dict[Hashable, int] = {}
+        self._latest_single_uses = 0  # a new key, as for a float that changes, starts from this
         # Why each of the latest traces was made, and the line that called.
         self.history: deque[tuple[str, Source | None]] = deque(maxlen=8)
 
@@ -312,13 +313,16 @@ class TraceCache:
         streak, earlier = self._unrepeatable.pop(key, (0, {}))
         # The walk first sees an object while the function runs, when plait may have changed it for
         # the time being. With the reads of the last trace, it gets there before the call.
-        call, single_uses = WatchedCall(roots, earlier), self._single_use.pop(key, 0)
+        call, single_uses = (
+            WatchedCall(roots, earlier),
+            self._single_use.pop(key, self._latest_single_uses),
+        )
         # Watching doubles the time of a trace, and is of use only if the graph can be kept.
         is_watched = single_uses < _SETTLING_CALLS
         with call if is_watched else contextlib.nullcontext():
             traced = capture(body, arguments, is_reused=True)
-        if traced.is_single_use:
-            self._note(self._single_use, key, single_uses + 1)
+        self._latest_single_uses = single_uses + 1 if traced.is_single_use else 0
+        self._note(self._single_use, key, self._latest_single_uses)
         found = call.finish(_captured(traced, len(arguments)), traced.guarded_state)
         if expected is not None:
             _check_unchanged(expected, traced, len(arguments))

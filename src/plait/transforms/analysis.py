@@ -1,12 +1,12 @@
 """Dataflow analyses of graphs, and partial evaluation."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import compress
 from typing import TypeVar
 
 import torch
 
-from plait.ir import Flags, Graph, Op, Value, prune
+from plait.ir import Flags, Graph, Node, Op, Value, prune
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.markers import Detach
 
@@ -82,6 +82,17 @@ def influences(graph: Graph, outputs: Sequence[bool]) -> set[Value]:
     return found
 
 
+def is_free(node: Node) -> bool:
+    """Return whether the node is a constant or a view, which costs nothing to recompute."""
+    is_view = node.op.is_view and node.op.autograd_agrees
+    return (is_view or not node.inputs) and not node.op.has_effects
+
+
+def without_results(node: Node, given: Container[Value]) -> Node:
+    """Rename those of a node's results that its graph is `given` as inputs."""
+    return node._replace(outputs=tuple(Value(y.type) if y in given else y for y in node.outputs))
+
+
 def partial_eval(
     graph: Graph, unknown: Sequence[bool], deferred: Sequence[bool]
 ) -> tuple[Graph, Graph]:
@@ -97,10 +108,8 @@ def partial_eval(
         is_known = unknown_values.isdisjoint(node.inputs)
         if is_known:
             first.append(node)
-        # Constants and views go in both graphs. They cost nothing to recompute, whereas a
-        # residual would be materialized.
-        is_free = not node.inputs or (node.op.is_view and node.op.autograd_agrees)
-        if not is_known or (is_free and not node.op.has_effects):
+        # Constants and views go in both graphs, since a residual would be materialized.
+        if not is_known or is_free(node):
             second.append(node)
     unknown_inputs = pick(graph.inputs, unknown)
     rest = prune(Graph(unknown_inputs, second, pick(graph.outputs, deferred)))

@@ -15,7 +15,7 @@ from plait.ops.constants import full
 from plait.ops.convolution import Convolve
 from plait.ops.layout import expand, reshape
 from plait.ops.pointwise import cast
-from plait.transforms.analysis import dependents, pick
+from plait.transforms.analysis import dependents, pick, without_results
 from plait.transforms.simplify import build_flat
 
 # Up to this many flops per element, recomputing a result is faster than storing and loading it.
@@ -104,9 +104,6 @@ def split_at(
     forward_nodes = [node for node in joint.nodes if needs_cotangent.isdisjoint(node.inputs)]
     forward = prune(Graph(inputs, forward_nodes, [*joint.outputs[:results], *saved]))
     # A node with several results may have one saved and another recomputed.
-    nodes = [
-        node._replace(outputs=tuple(Value(y.type) if y in kept else y for y in node.outputs))
-        for node in joint.nodes
-    ]
+    nodes = [without_results(node, kept) for node in joint.nodes]
     given = [*inputs, *saved, *pick(joint.inputs, is_cotangent)]
     return forward, prune_derivative(Graph(given, nodes, ()), joint.outputs[results:])

@@ -6,7 +6,7 @@ from plait.ir import Flags, Graph, Node, Value, prune
 from plait.ir.memo import memoised
 from plait.ops.indexing import Gather
 from plait.ops.slicing import Slice
-from plait.transforms.analysis import pick, with_gradient
+from plait.transforms.analysis import is_free, pick, with_gradient, without_results
 from plait.transforms.gradient_paths import linked_operands, members, union
 from plait.transforms.simplify import simplify
 
@@ -55,7 +55,7 @@ def cut_at(graph: Graph, cuts: Collection[Value], shared: int) -> list[Graph]:
             elif i not in included:
                 included.add(i)
                 todo += graph.nodes[i].inputs
-        nodes = [_without_results(graph.nodes[i], inputs) for i in sorted(included)]
+        nodes = [without_results(graph.nodes[i], inputs) for i in sorted(included)]
         stages.append(Graph(inputs, nodes, outputs[stage]))
     return [stage for stage in reversed(stages) if stage.outputs or stage.nodes]
 
@@ -81,12 +81,7 @@ def with_outputs_given(graph: Graph, positions: Sequence[int]) -> Graph:
     inputs = dict.fromkeys(graph.inputs)
     for y in (graph.outputs[i] for i in positions):
         inputs[Value(y.type) if y in inputs else y] = None
-    return Graph(inputs, [_without_results(node, inputs) for node in graph.nodes], graph.outputs)
-
-
-def _without_results(node: Node, given: Collection[Value]) -> Node:
-    """Rename those of a node's results that its graph is `given` as inputs."""
-    return node._replace(outputs=tuple(Value(y.type) if y in given else y for y in node.outputs))
+    return Graph(inputs, [without_results(node, inputs) for node in graph.nodes], graph.outputs)
 
 
 @memoised
@@ -112,11 +107,12 @@ def reading_prefix(graph: Graph, wrt: Flags, copied: Flags) -> tuple[Graph, ...]
         else:
             late.update(node.outputs)
     made = {y for node in early for y in node.outputs}
-    # Views and constants are free to recompute, and their results may be large.
+    # Views and constants are free to recompute, and their results may be large. A slice is smaller.
     nodes = [
         node
         for node in graph.nodes
-        if not late.isdisjoint(node.outputs or node.inputs) or _is_free(node)
+        if not late.isdisjoint(node.outputs or node.inputs)
+        or (is_free(node) and not isinstance(node.op, Slice))
     ]
     rest = prune(Graph(graph.inputs, nodes, graph.outputs))
     read = dict.fromkeys([*(x for node in rest.nodes for x in node.inputs), *rest.outputs])
@@ -127,11 +123,6 @@ def reading_prefix(graph: Graph, wrt: Flags, copied: Flags) -> tuple[Graph, ...]
         return ()
     first = prune(Graph(graph.inputs, early, passed))
     return first, Graph([*graph.inputs, *passed], rest.nodes, rest.outputs)
-
-
-def _is_free(node: Node) -> bool:
-    is_view = node.op.is_view and node.op.autograd_agrees and not isinstance(node.op, Slice)
-    return not node.op.has_effects and (is_view or not node.inputs)
 
 
 def _size(values: Sequence[Value]) -> int:

@@ -50,9 +50,8 @@ class Executable:
             with _torch.autocast_off():
                 return self.run(inputs, runner)
         if _torch.function_mode_count() and _torch.has_user_function_mode():
-            with (
-                _torch.user_function_modes_off()
-            ):  # they saw the function's own calls, during tracing
+            # The modes saw the function's own calls, during tracing.
+            with _torch.user_function_modes_off():
                 return self.run(inputs, runner)
         results = runner(*inputs)
         return results if self._keeps_strides else [*map(_contiguous, results)]

@@ -10,7 +10,8 @@ from plait.api import patterns
 from plait.api.sparse_calls import with_dense_parts
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
-from plait.jit.cache import CacheEntry, TraceCache
+from plait.jit.cache import TraceCache
+from plait.jit.entry import CacheEntry
 from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.core import trees
 from plait.tracing.core.arguments import ArgumentState

@@ -10,7 +10,7 @@ import torch
 from plait import backends
 from plait.api.compiling import Compiled, CompiledModule
 from plait.ir import Flags, Graph, Node, Op, Source
-from plait.jit.cache import memory_order_program
+from plait.jit.entry import memory_order_program
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture

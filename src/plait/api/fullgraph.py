@@ -14,7 +14,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch.frames import DynamoFrame, Rebuilder, on_call
-from plait.jit.cache import CacheEntry
+from plait.jit.entry import CacheEntry
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import trees
 from plait.tracing.guards.snapshot import CodeWatcher, Snapshot, counting_writes

@@ -1,12 +1,14 @@
 """Ops with no operands: literals, structural zeros, identity matrices and index ranges."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, Value
+from plait.ir.sizes import Symbolic, hint, resolved
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive, Tangent
 from plait.ops.layout import broadcast_in_dim
@@ -49,6 +51,23 @@ class Literal(Nullary):
         # Convert from float64, so that a value out of range becomes inf and does not raise.
         wide = torch.float64 if self.dtype.is_floating_point else self.dtype
         return torch.full((), self.value, dtype=wide, device="cpu").to(self.device, self.dtype)
+
+
+@dataclass(frozen=True)
+class Size(Nullary):
+    """A number that depends on symbolic sizes, such as a mean's divisor, as a 0-d tensor."""
+
+    number: Any
+    dtype: torch.dtype = field(repr=False)
+    device: torch.device = field(repr=False)
+
+    def infer(self) -> Type:
+        return Type((), self.dtype, self.device)
+
+    def run(self) -> Tensor:
+        if self.dtype.itemsize < 4:  # it may be out of range
+            return torch.full((), hint(self.number), device=self.device).to(self.dtype)
+        return torch.full((), hint(self.number), dtype=self.dtype, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -126,9 +145,11 @@ def _python_type(dtype: torch.dtype) -> type:
     return bool if dtype == torch.bool else int
 
 
-def full(type: Type, value: Number) -> Value:
+def full(type: Type, value: Number | Symbolic) -> Value:
     """Return a value of this type with every element equal to `value`."""
-    return broadcast_in_dim(Literal(value, type.dtype, type.device)(), type.shape, ())
+    number = resolved(value)
+    kind = Size if isinstance(number, Symbolic) else Literal
+    return broadcast_in_dim(kind(number, type.dtype, type.device)(), type.shape, ())
 
 
 def zeros(type: Type) -> Value:

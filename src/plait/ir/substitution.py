@@ -1,0 +1,107 @@
+"""Finding the symbolic sizes in ops and graphs, and giving them values."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from plait.ir.graph import Graph, Node, Type, Value
+from plait.ir.sizes import ShapeEnv, Symbolic, resolved
+
+T = TypeVar("T")
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
+def _parts(x: Any) -> Sequence[Any]:
+    """Return what a tuple, a list or a dataclass holds. Anything else is opaque."""
+    if isinstance(x, tuple | list):
+        return x
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return [getattr(x, field.name) for field in dataclasses.fields(x) if field.init]
+    return ()
+
+
+def symbolic_numbers(x: Any) -> Iterator[Symbolic]:
+    """Yield the `Symbolic`s in a type, an op, a graph or a tuple of them, with repeats."""
+    if isinstance(x, Symbolic):
+        yield x
+    elif type(x) is Graph:
+        if "_symbolic_numbers" not in vars(x):
+            inside = [x.input_types, [node.op for node in x.nodes]]
+            vars(x)["_symbolic_numbers"] = [*{id(n): n for n in symbolic_numbers(inside)}.values()]
+        yield from vars(x)["_symbolic_numbers"]
+    else:
+        for part in x.shape if type(x) is Type else _parts(x):
+            if type(part) not in _ATOMS:
+                yield from symbolic_numbers(part)
+
+
+def env_of(x: Any) -> ShapeEnv | None:
+    """Return the owner of the symbolic sizes in a type, an op or a graph, if it has any."""
+    return next((number.env for number in symbolic_numbers(x)), None)
+
+
+def substitute(x: T, values: Sequence[Any]) -> T:
+    """Return a type, an op, a graph or a tuple of them, with these `values` for the symbols.
+
+    The values may be ints, or the sizes of another `ShapeEnv` or of PyTorch.
+    """
+    return map_numbers(x, lambda number: number.at(values))
+
+
+def map_numbers(x: T, function: Callable[[Symbolic], Any]) -> T:
+    """Return `x` with `function` applied to each `Symbolic` in it. What has none is not copied."""
+    done: dict[int, tuple[Any, Any]] = {}  # each with the original, which keeps its `id` in use
+
+    def visit(x: Any) -> Any:
+        if type(x) in _ATOMS:
+            return x
+        if id(x) not in done:
+            done[id(x)] = x, rebuild(x)
+        return done[id(x)][1]
+
+    def rebuild(x: Any) -> Any:
+        if isinstance(x, Symbolic):
+            return function(x)
+        if type(x) is Graph:
+            return x if env_of(x) is None else rebuild_graph(x)
+        old = _parts(x)
+        new = [visit(part) for part in old]
+        if all(a is b for a, b in zip(old, new)):
+            return x
+        if isinstance(x, tuple | list):
+            return x._make(new) if hasattr(x, "_make") else type(x)(new)
+        names = [field.name for field in dataclasses.fields(x) if field.init]
+        return dataclasses.replace(x, **dict(zip(names, new)))
+
+    def rebuild_graph(graph: Graph) -> Graph:
+        defined = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]
+        new = {x: Value(visit(x.type)) for x in defined}.__getitem__
+        nodes = [
+            Node(visit(op), tuple(map(new, inputs)), tuple(map(new, outputs)), source)
+            for op, inputs, outputs, source in graph.nodes
+        ]
+        return Graph(map(new, graph.inputs), nodes, map(new, graph.outputs))
+
+    return visit(x)
+
+
+def binder(env: ShapeEnv, types: Sequence[Type]) -> Callable[[Sequence[Any]], list[Any]]:
+    """Return a function that binds the symbols of `env` to the sizes of tensors of these types.
+
+    It returns the binding that it replaced. A symbol that is no axis's length keeps its value.
+    """
+    axes = [(i, dim, n) for i, x in enumerate(types) for dim, n in enumerate(x.shape)]
+    places = []
+    for index, symbol in enumerate(env.symbols):
+        if isinstance(resolved(symbol), Symbolic):
+            places += [(index, i, dim) for i, dim, n in axes if symbol == n][:1]
+    bound = env.bound
+
+    def bind(tensors: Sequence[Any]) -> list[Any]:
+        before = bound.values
+        values = bound.values = before.copy()
+        for index, i, dim in places:
+            values[index] = tensors[i].shape[dim]
+        return before
+
+    return bind

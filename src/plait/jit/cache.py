@@ -68,10 +68,15 @@ _HIDDEN_RESULTS = (
 
 
 class TraceCache:
-    """The traces of one compiled function."""
+    """The traces of one compiled function.
 
-    def __init__(self, backend: Choice, check: bool) -> None:
-        self.backend, self.check = backend, check
+    `backend`, `check` and `dynamic` are the options of `compile`. `name` is the function's.
+    """
+
+    def __init__(
+        self, backend: Choice, check: bool, dynamic: bool | None = None, name: str = ""
+    ) -> None:
+        self.backend, self.check, self.dynamic, self.name = backend, check, dynamic, name
         self._entries: dict[Hashable, list[CacheEntry]] = {}
         self._lock = new_lock()
         # For each key whose latest traces changed the state that they read: how many did so in a

@@ -1,7 +1,8 @@
 """`compile` and `memory_efficient_fusion`."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor, nn
 
@@ -31,7 +32,27 @@ _CHANGED_ARGUMENT = (
 )
 
 
-def compile(fn: F, backend: BackendName = "auto", *, check: bool = False) -> F:
+# A compiled module is typed as its original, not as `nn.Module`, so that type checkers accept
+# `model = compile(model)` and calls of the original's methods. Both work.
+@overload
+def compile(
+    fn: F, backend: BackendName = "auto", *, check: bool = False, dynamic: bool | None = None
+) -> F: ...
+@overload
+def compile(
+    fn: None = None,
+    backend: BackendName = "auto",
+    *,
+    check: bool = False,
+    dynamic: bool | None = None,
+) -> Callable[[F], F]: ...
+def compile(
+    fn: Any = None,
+    backend: BackendName = "auto",
+    *,
+    check: bool = False,
+    dynamic: bool | None = None,
+) -> Any:
     """Compile a function or a module. It may be applied inside or outside any other transform.
 
     The first call traces `fn` to a graph, and later calls run the compiled graph. `fn` is traced
@@ -42,9 +63,13 @@ def compile(fn: F, backend: BackendName = "auto", *, check: bool = False) -> F:
     access to it. Type checkers see it as the original's class, but `isinstance` does not.
 
     Args:
+        fn: The function or module. Without it, the result is a decorator with these options.
         backend: `"native"` makes SIMD kernels for the CPU, `"inductor"` hands the graph to
             Inductor, and `"aten"` calls PyTorch's kernels. `"auto"` chooses by the device.
         check: Whether to run the Python on every call, and raise if a change went unnoticed.
+        dynamic: When a size or a number becomes an input of the graph, so that another value
+            needs no new trace. `None` means once it has changed, `True` from the first call, and
+            `False` never.
 
     Example:
         >>> @plait.compile
@@ -56,31 +81,39 @@ def compile(fn: F, backend: BackendName = "auto", *, check: bool = False) -> F:
     if backend not in backends.NAMES:
         problem = f"compile: unknown backend {backend!r}."
         raise ValueError(located(problem, f"Choose one of {', '.join(map(repr, backends.NAMES))}."))
+    if dynamic is not None and type(dynamic) is not bool:
+        raise TypeError(located(f"compile: dynamic must be True, False or None, got {dynamic!r}."))
+    if fn is None:
+        return functools.partial(compile, backend=backend, check=check, dynamic=dynamic)
     if not callable(fn):
         raise TypeError(located(f"Expected a function to compile, got {type(fn).__name__}."))
-    compiled = Compiled(fn, backend, check)
-    # A compiled module is typed as its original, not as `nn.Module`, so that type checkers accept
-    # `model = compile(model)` and calls of the original's methods. Both work.
-    return cast(F, CompiledModule(fn, compiled) if isinstance(fn, nn.Module) else compiled)
+    compiled = Compiled(fn, backend, check, dynamic)
+    return CompiledModule(fn, compiled) if isinstance(fn, nn.Module) else compiled
 
 
 def memory_efficient_fusion(fn: F, **options: Any) -> F:
     """functorch's name for `compile`. A backward pass recomputes cheap values to save memory.
 
-    `backend` and `check` mean what they do for `compile`. functorch's other options are accepted
-    and ignored.
+    `backend`, `check` and `dynamic` mean what they do for `compile`. functorch's other options are
+    accepted and ignored.
     """
-    return compile(fn, options.get("backend", "auto"), check=options.get("check", False))
+    return compile(fn, **{x: options[x] for x in ("backend", "check", "dynamic") if x in options})
 
 
 class Compiled(Wrapper):
     """A compiled function. It keeps a trace for each combination of argument types and guards."""
 
-    def __init__(self, fn: Callable[..., Any], backend: backends.Choice, check: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        backend: backends.Choice,
+        check: bool,
+        dynamic: bool | None = None,
+    ) -> None:
         super().__init__(fn)
-        self.recipe = Compiled, (fn, backend, check), {}
-        self.fn, self.backend, self.check = fn, backend, check
-        self.traces = TraceCache(backend, check)
+        self.recipe = Compiled, (fn, backend, check, dynamic), {}
+        self.fn, self.backend, self.check, self.dynamic = fn, backend, check, dynamic
+        self.traces = TraceCache(backend, check, dynamic, vars(self)["__name__"])
         self.derived = {}
         self._arguments = ArgumentState()
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,

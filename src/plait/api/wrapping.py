@@ -33,7 +33,7 @@ def transformed(func: Callable[..., Any], apply: Callable[..., Any]) -> Callable
     if isinstance(func, Compiled):
         # No user code runs between the transform and the compiled function, so compiling the
         # transform too gives the same results, and avoids tracing it on every call.
-        compiled = Compiled(wrapper, func.backend, func.check)
+        compiled = Compiled(wrapper, func.backend, func.check, func.dynamic)
         return compiled
     return wrapper
 

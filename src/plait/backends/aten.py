@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 from plait import _torch
+from plait.backends.calls import call_code, has_symbols
 from plait.ir import Graph, Node, Source, Value, located, prune
+from plait.ir.sizes import SCOPE, resolved
 from plait.ir.source import is_library_file
+from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Backend, Runner
 from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
@@ -27,7 +30,7 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     """Return a function that runs a flat graph, and frees each value after its last use.
 
     If grad mode is on, autograd records the ATen calls. Subgraphs are compiled by `nested`, which
-    is this back end by default.
+    is this back end by default. If the graph has symbolic sizes, the caller must have bound them.
     """
     graph = without_implied_checks(graph)
 
@@ -48,17 +51,23 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
     folding.
     """
     scope: dict[str, Any] = {"unfolded": unfolded, "in_dispatch_mode": _torch.dispatch_mode_count}
+    scope |= SCOPE
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
     nodes: list[Node] = []
+    env = env_of(graph)
+
+    def name(thing: Any) -> str:
+        scope[key := f"op{len(scope)}"] = thing
+        return key
+
     for node in _with_implicit_broadcasts(_with_relu_backward(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
-        kernel = node.op.bind(nested)
         if unfolded and _is_small_constant(node, names, scope):
+            kernel = (map_numbers(node.op, resolved) if env else node.op).bind(nested)
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
                 scope[names[node.outputs[0]]] = kernel(*[scope[names[x]] for x in node.inputs])
         else:
-            scope[f"op{len(nodes)}"] = kernel
             nodes.append(node)
 
     last_use = {x: i for i, node in enumerate(nodes) for x in (*node.outputs, *node.inputs)}
@@ -66,13 +75,16 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
     lines = [f"def run({_listed(graph.inputs, names)}):"]
     if unfolded:
         lines.append(f" if in_dispatch_mode(): return unfolded()({_listed(graph.inputs, names)})")
+    if env:
+        lines.append(f" s = {name(env.bound)}.values")
     lines.append(" try:")
     sources: dict[int, Source | None] = {}  # by line number in the generated code
     for i, node in enumerate(nodes):
         target = _listed(node.outputs, names)
         if _returns_a_sequence(node):
             target = f"[{target}]"
-        lines.append(f"  {target} = op{i}({_listed(node.inputs, names)})")
+        operands = [names[x] for x in node.inputs]
+        lines.append(f"  {target} = {call_code(node.op, operands, nested, name, bool(env))}")
         sources[len(lines)] = node.source
         touched = dict.fromkeys((*node.inputs, *node.outputs))
         if dead := [x for x in touched if last_use[x] == i and x not in kept]:
@@ -115,9 +127,10 @@ def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any
         or not all(names[x] in scope for x in node.inputs)
     ):
         return False
-    if _returns_a_sequence(node) or not node.op.autograd_agrees:
+    if _returns_a_sequence(node) or not node.op.autograd_agrees or has_symbols(node.op):
         return False
-    return isinstance(node.op, Broadcast) or node.outputs[0].type.size <= _LARGEST_FOLDED_CONSTANT
+    size = resolved(node.outputs[0].type.size)
+    return isinstance(node.op, Broadcast) or size <= _LARGEST_FOLDED_CONSTANT
 
 
 _relu_backward = Pointwise("gate", lambda x, y: torch.ops.aten.threshold_backward.default(x, y, 0))

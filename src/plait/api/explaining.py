@@ -57,9 +57,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         lines += ["", "This trace holds for one call only, so each call runs its Python, on ATen."]
     elif traced.has_guards:
         lines += ["", "Python reads values from tensors, so a call with other values traces again."]
-    if compiled.traces.history:
+    if latest := compiled.traces.monitor.tally.latest:
         lines += ["", "The latest traces were made because:"]
-        lines += [f"  {reason}{_at(source)}" for reason, source in compiled.traces.history]
+        lines += [f"  {reason.text}{_at(source)}" for reason, source in latest.values()]
     return "\n".join(lines)
 
 

@@ -1,0 +1,95 @@
+"""What keeps a trace from being reused, or what its reuse will miss, and the warnings of both."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from plait import _torch
+from plait.ir import user_source, warn_once
+from plait.jit.reasons import Cause, Reason
+from plait.tracing.capture import Traced
+from plait.tracing.core.aliases import has_alias
+from plait.tracing.core.trace import tracing
+from plait.tracing.core.tracer import Tracer
+from plait.tracing.guards.snapshot import CallFindings
+
+_UNGUARDED = (
+    "compile: the function reads {}. No guard can see that change, so later calls reuse what this "
+    "call read.",
+    "If the result depends on it, read it outside the function and pass the value in.",
+)
+_SLOW_GUARD = (
+    "compile: the function reads `{}`, which is so large that checking it slows each call.",
+    "Keep it in a tensor, or pass in the part that the function needs.",
+)
+_KEPT_TENSOR = (
+    "compile: the function stores a tensor outside itself, which later calls will not do.",
+    "That tensor will keep this call's value. If you read it, return it or use copy_() instead.",
+)
+
+
+class Obstacle(NamedTuple):
+    """Why a trace is valid for one call only."""
+
+    problem: str
+    cure: str = ""  # if there is none, the warning waits until tracing has stopped paying
+    patience: int = 1  # how many traces in a row must meet it before the warning
+
+    def reason(self) -> Reason:
+        """Return the reason for the next call's trace."""
+        return Reason(Cause.SINGLE_USE, self.problem, self.problem)
+
+    def warning(self) -> tuple[str, str]:
+        problem = f"compile: {self.problem}, so each call needs its own trace."
+        return problem, f"The answer is right, but slow. {self.cure}"
+
+
+# A function may change its state on its first calls, to set it up.
+SETTLING_CALLS = 3
+
+
+def obstacle_to_reuse(traced: Traced, found: CallFindings) -> Obstacle | None:
+    """Return why `traced` is valid for this call only, or None if it may serve later ones."""
+    # A later call could not put its results into an object that is not a known container.
+    if traced.escaped and (holder := traced.static.opaque_leaf()) is not None:
+        problem = f"the function returns tensors inside a {type(holder).__name__}"
+        return Obstacle(problem, "Return them in a tuple, a dict or a dataclass.")
+    if _torch.has_user_function_mode():
+        problem = "a TorchFunctionMode must see every call"
+        return Obstacle(problem, "Enter the mode inside the compiled function.")
+    # A trace that changed what it read is wrong for the new state. For the old state, it would not
+    # repeat the change.
+    if (change := found.change) is not None:
+        if traced.escaped and isinstance(change.new, Tensor | list | deque):
+            problem = "the function replaces a tensor that it reads, or adds to a list of them"
+            cure = "Update the tensor in place, or pass it in and return it."
+        else:
+            problem = "the function changes Python state that it reads"
+            cure = "Make the change outside the function, or keep it in a tensor."
+        return Obstacle(f"{problem} (`{change.name}`)", cure, SETTLING_CALLS)
+    if traced.is_single_use or not found.is_repeatable:
+        return Obstacle("each of its traces is valid for one call only")
+    return None
+
+
+def obstacle_in_operands(traced: Traced, captured: Sequence[Tensor]) -> Obstacle | None:
+    """Return why the tensors that `traced` reads keep it from being cached, or None."""
+    if any(isinstance(x, Tracer) for x in captured):
+        return Obstacle("it captures a tensor of the uncompiled transform around it")
+    # Only an outermost trace is sure to have its guards in its graph.
+    if traced.has_guards and tracing.trace is not None:
+        return Obstacle("Python reads a tensor's value, inside an uncompiled transform")
+    if has_alias(traced.operands, traced.written):
+        return Obstacle("it writes to a tensor that shares memory with another one that it reads")
+    return None
+
+
+def warn_of_limits(found: CallFindings, traced: Traced) -> None:
+    """Warn of what later calls that reuse this trace will miss, or will be slow to check."""
+    if found.stored(traced.escaped):
+        warn_once(*_KEPT_TENSOR, user_source())
+    for (problem, advice), names in (_UNGUARDED, found.unguarded), (_SLOW_GUARD, found.slow):
+        for name in names:
+            warn_once(problem.format(name), advice, user_source())

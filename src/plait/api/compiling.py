@@ -13,6 +13,7 @@ from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import TraceCache
 from plait.jit.entry import CacheEntry
+from plait.jit.reasons import Invocation
 from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.core import trees
 from plait.tracing.core.arguments import ArgumentState
@@ -125,13 +126,17 @@ class Compiled(Wrapper):
         if _torch.is_inside_torch_transform():  # its wrapped tensors cannot be traced
             warn_once(*_INSIDE_TORCH, user_source())
             return self.fn(*args, **kwargs)
+        return self.traces.monitor.run(self._call, self.fn, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             tree = (args, kwargs) if kwargs else args
             for entry, has_kwargs, match, fill in self._shortcuts:
                 tensors = match(tree) if has_kwargs is bool(kwargs) else None
                 if tensors is not None and entry.matches_quickly(tensors):
                     return fill(entry.run(tensors))
-            results, skeleton, reused = self.traces.call(*self.prepare(args, kwargs))
+            invocation = Invocation(self.fn, args, kwargs)
+            results, skeleton, reused = self.traces.call(*self.prepare(args, kwargs), invocation)
         except RuntimeError as error:
             if not should_run_eagerly(error):
                 raise

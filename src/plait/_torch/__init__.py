@@ -122,6 +122,7 @@ from plait._torch.operators import (
     pad_packed_sequence,
     python_rules_of,
     safe_softmax,
+    symbolic_meta_functions,
     schema_of,
 )
 from plait._torch.patching import redirect

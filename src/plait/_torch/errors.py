@@ -141,3 +141,16 @@ def is_unused_input_error(error: BaseException) -> bool:
 def is_value_dependent_error(error: BaseException) -> bool:
     """Return whether a kernel failed because of its operands' values, and not their types."""
     return isinstance(error, torch.linalg.LinAlgError) or DIVISION_BY_ZERO.matches(error)
+
+
+def needs_fixed_sizes(error: BaseException) -> bool:
+    """Return whether `error` says that some code takes no symbolic sizes."""
+    return bool(re.search(r"symbolic (size|shape|int)|Sym(Int|Float|Bool)|Size(Int|Float)", str(error)))
+
+
+def is_users_raise(error: BaseException) -> bool:
+    """Return whether a `raise` or `assert` outside PyTorch and plait made `error`."""
+    if (origin := _innermost(error.__traceback__)) is None:
+        return False
+    code, at = origin.tb_frame.f_code, origin.tb_lasti
+    return code.co_code[at] in _RAISING and not code.co_filename.startswith((_TORCH, _PLAIT))

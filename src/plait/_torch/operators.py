@@ -19,6 +19,9 @@ safe_softmax = torch.ops.aten._safe_softmax.default
 pad_packed_sequence = torch._pad_packed_sequence
 decompositions: dict[Any, Callable[..., Any]] = torch._decomp.decomposition_table
 
+# A context in which meta tensors use the meta functions in Python, which take symbolic sizes.
+symbolic_meta_functions = torch._C._EnablePythonDispatcher
+
 
 def schema_of(op: OpOverload) -> Any:
     """Return the `FunctionSchema` of `op`, which lists its arguments and results."""

@@ -10,9 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from plait.ir.printer import format_graph
+from plait.ir.sizes import unwrap
 from plait.ir.source import Source
 from plait.ir.threads import Local, cached_property
 
+# Wherever a size is annotated as an int, it may also be a `sizes.Dim`.
 Shape = tuple[int, ...]
 # One flag for each input, or for each output, of a graph or a node.
 Flags = tuple[bool, ...]
@@ -27,7 +29,8 @@ class Type(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Type:
-        return Type(tuple(tensor.shape), tensor.dtype, tensor.device)
+        shape = tensor.shape if type(tensor) is torch.Tensor else map(unwrap, tensor.shape)
+        return Type(tuple(shape), tensor.dtype, tensor.device)
 
     @property
     def ndim(self) -> int:

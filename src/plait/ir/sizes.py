@@ -25,11 +25,16 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from plait.ir.source import Source, user_source
+
 # A product of factors, each a Python expression in the list `s` of the symbols' values.
 _Monomial = tuple[str, ...]
 _Terms = dict[_Monomial, int]
 
 SMALLEST = 2
+_FIXING = re.compile(r"eq\(s\[\d+\] - \d+, 0\)")
 _SYMBOL = re.compile(r"s\[(\d+)\]")
 
 
@@ -50,7 +55,9 @@ class ShapeEnv:
         # What each symbol equals, given the guards: itself, a constant, or a `Dim` in the others.
         self.symbols: list[Any] = []
         self.version = 0  # how often `symbols` has been rewritten
-        self.guards: dict[str, None] = {}  # Python expressions in `s`, in order
+        # Python expressions in `s`, each with the user's line that it came from.
+        self.guards: dict[str, Source | None] = {}
+        self._tests: dict[tuple[int, int | None], Callable[[Sequence[Any]], Any]] = {}
         # The symbols whose values come from a tensor's data, and so are bound while a graph runs.
         self.from_data: set[int] = set()
 
@@ -69,8 +76,36 @@ class ShapeEnv:
     def decide(self, condition: str) -> bool:
         """Return whether `condition` holds for the bound sizes, and guard that answer."""
         holds = bool(compiled(condition)(self.bound.values))
-        self.guards[condition if holds else f"not {condition}"] = None
+        self._guard(condition if holds else f"not {condition}")
         return holds
+
+    def _guard(self, condition: str) -> None:
+        if condition not in self.guards:
+            self.guards[condition] = user_source()
+
+    def guards_at(self, index: int | None) -> list[str]:
+        """Return the guards to check once symbol `index` of `from_data` is bound.
+
+        With None, return those on the other symbols alone.
+        """
+        latest = [(max(symbols_in(x) & self.from_data, default=None), x) for x in [*self.guards]]
+        return [guard for at, guard in latest if at == index]
+
+    def holds(self, values: Sequence[Any], index: int | None = None) -> bool:
+        """Return whether the `guards_at(index)` hold for these values of the symbols."""
+        key = len(self.guards), index
+        if (test := self._tests.get(key)) is None:
+            test = self._tests[key] = compiled(" and ".join(self.guards_at(index)) or "True")
+        return test(values)
+
+    def failure(self, values: Sequence[Any]) -> str | None:
+        """Describe the first of `guards_at(None)` that fails for these values, if one does."""
+        for guard in self.guards_at(None):
+            if not compiled(guard)(values):
+                source, is_fixed = self.guards[guard], _FIXING.fullmatch(guard)
+                problem = "needs a fixed size" if is_fixed else "depends on how sizes compare"
+                return f"{source or 'the compiled code'} {problem}"
+        return None
 
     def eliminate(self, zero: Dim) -> None:
         """Rewrite the symbols, given a guard that `zero` is 0, so that `==` knows it too."""
@@ -84,7 +119,7 @@ class ShapeEnv:
 
     def fix(self, index: int) -> None:
         """Guard that a symbol keeps its bound value, and replace it by that."""
-        self.guards[f"eq(s[{index}], {self.bound.values[index]})"] = None
+        self._guard(f"eq(s[{index}] - {self.bound.values[index]}, 0)")
         self._replace(index, self.bound.values[index])
 
     def _replace(self, index: int, new: Any) -> None:
@@ -241,6 +276,13 @@ class Formula(Symbolic):
 def resolved(x: Any) -> Any:
     """Return a `Symbolic` in its simplest form under the guards, and anything else as it is."""
     return x.resolved() if isinstance(x, Symbolic) else x
+
+
+def unwrap(x: Any) -> Any:
+    """Return the number behind a `torch.SymInt` or `SymFloat` of ours, and else `x` itself."""
+    if isinstance(x, torch.SymInt | torch.SymFloat):
+        return getattr(x.node, "number", x)
+    return x
 
 
 def is_symbolic(x: Any) -> bool:

@@ -85,10 +85,10 @@ def map_numbers(x: T, function: Callable[[Symbolic], Any]) -> T:
     return visit(x)
 
 
-def binder(env: ShapeEnv, types: Sequence[Type]) -> Callable[[Sequence[Any]], list[Any]]:
+def binder(env: ShapeEnv, types: Sequence[Type]) -> Callable[[Sequence[Any]], None]:
     """Return a function that binds the symbols of `env` to the sizes of tensors of these types.
 
-    It returns the binding that it replaced. A symbol that is no axis's length keeps its value.
+    A symbol that is no axis's length keeps its value.
     """
     axes = [(i, dim, n) for i, x in enumerate(types) for dim, n in enumerate(x.shape)]
     places = []
@@ -97,11 +97,9 @@ def binder(env: ShapeEnv, types: Sequence[Type]) -> Callable[[Sequence[Any]], li
             places += [(index, i, dim) for i, dim, n in axes if symbol == n][:1]
     bound = env.bound
 
-    def bind(tensors: Sequence[Any]) -> list[Any]:
-        before = bound.values
-        values = bound.values = before.copy()
+    def bind(tensors: Sequence[Any]) -> None:
+        values = bound.values = bound.values.copy()
         for index, i, dim in places:
             values[index] = tensors[i].shape[dim]
-        return before
 
     return bind

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait._torch import OpOverload
 from plait.ir import Graph, Type, Value, inline
+from plait.ir.threads import cached_property
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import zeros
 from plait.ops.pointwise import Elementwise, add_all, cast
@@ -39,8 +40,8 @@ class Aten(VjpOp):
     # The arguments that are not tensors, in hashable form, so that different calls compare unequal.
     settings: Hashable = field(repr=False)
     results: tuple[Type, ...] = field(repr=False)
-    # Takes the tensor arguments and returns the tensor results.
-    call: Callable[..., Sequence[Tensor]] = field(compare=False, repr=False)
+    # `settings -> function`, which takes the tensor arguments and returns the tensor results
+    kernel: Callable[[Any], Callable[..., Sequence[Tensor]]] = field(compare=False, repr=False)
     # `(op, input types, wanted inputs, outputs with a cotangent) -> graph of the backward formula`
     trace_backward: Callable[..., Graph] = field(compare=False, repr=False)
     # `(op, input types with a batch axis) -> graph for the whole batch`, or None if there is none
@@ -51,6 +52,10 @@ class Aten(VjpOp):
     @property
     def name(self) -> str:
         return str(self.operator)
+
+    @cached_property
+    def call(self) -> Callable[..., Sequence[Tensor]]:
+        return self.kernel(self.settings)
 
     @property
     def has_effects(self) -> bool:

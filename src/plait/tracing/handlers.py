@@ -18,6 +18,7 @@ from plait.tracing.aten import (
     linalg_errors,
     metadata,
     overrides,
+    size_overrides,
     sparse_rules,
 )
 from plait.tracing.aten.rules import (

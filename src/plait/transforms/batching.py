@@ -1,5 +1,6 @@
 """The graph pass behind `vmap`: vectorization by each op's batching rule, or a loop over chunks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import (
     Flags,
     Graph,
@@ -21,6 +23,7 @@ from plait.ir import (
     warn_once,
 )
 from plait.ir.memo import memoised
+from plait.ir.sizes import hint, is_symbolic
 from plait.ir.threads import cached_property
 from plait.ops.base import Backend, Tangent, VjpOp, as_sequence
 from plait.ops.foreign import Foreign
@@ -181,29 +184,42 @@ class Loop(VjpOp):
         return stacked(self.body.output_types, self._is_stacked, self.size)
 
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
-        if self.chunk == 1:
-            steps = {1: backend(self.body)}
-        else:
-            lengths = {self.chunk, self.size % self.chunk} - {0}
-            steps = {n: backend(batch_graph(self.body, self.batched, n)) for n in lengths}
+        @functools.cache
+        def step(length: int) -> Callable[..., Sequence[Tensor]]:
+            with _torch.pristine_dispatcher():
+                is_row = self.chunk == 1
+                return backend(
+                    self.body if is_row else batch_graph(self.body, self.batched, length)
+                )
+
         types = stacked(self.body.output_types, self._is_stacked, self.size)
+        has_fixed_rest = not is_symbolic(self.size)
+        for length in {self.chunk, hint(self.size) % self.chunk * has_fixed_rest} - {0}:
+            step(length)
 
         def run(*inputs: Tensor) -> list[Tensor]:
             results = [
-                (torch.zeros if summed else torch.empty)(t.shape, dtype=t.dtype, device=t.device)
+                (torch.zeros if summed else torch.empty)(
+                    [*map(hint, t.shape)], dtype=t.dtype, device=t.device
+                )
                 for t, summed in zip(types, self.summed)
             ]
-            for start in range(0, self.size, self.chunk):
-                self._run_chunk(steps[min(self.chunk, self.size - start)], start, inputs, results)
+            start, size = 0, int(hint(self.size))
+            while start < size:
+                length = min(self.chunk, size - start)
+                if length < self.chunk and not has_fixed_rest:  # few lengths, each compiled once
+                    length = 1 << length.bit_length() - 1
+                rows = start if self.chunk == 1 else slice(start, start + length)
+                self._run_chunk(step(length), rows, inputs, results)
+                start += length
             return results
 
         return run
 
     def _run_chunk(
-        self, step: Any, start: int, inputs: Sequence[Tensor], results: list[Tensor]
+        self, step: Any, rows: int | slice, inputs: Sequence[Tensor], results: list[Tensor]
     ) -> None:
-        """Run `step` on the chunk that begins at `start`, and write or add it to `results`."""
-        rows = start if self.chunk == 1 else slice(start, start + self.chunk)
+        """Run `step` on these rows, and write or add its results to `results`."""
         parts = step(*[x[rows] if batched else x for x, batched in zip(inputs, self.batched)])
         for result, part, summed in zip(results, parts, self.summed):
             if summed:

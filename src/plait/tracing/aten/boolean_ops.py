@@ -12,6 +12,7 @@ from torch import Tensor
 from plait.ir import located
 from plait.ops.checks import RequireOfCotangent
 from plait.tracing.aten.dispatch import compute
+from plait.tracing.aten.masks import is_leading_mask, select, true_count
 from plait.tracing.core.modes import Recording, handles
 from plait.tracing.core.trace import Trace
 
@@ -38,8 +39,9 @@ def _allclose(trace: Trace, op: Any, args: Any, kwargs: Any) -> bool:
 @handles("nonzero.default")
 def _nonzero(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     """Concretize only the count, so that examples with different masks can share a trace."""
+    count = true_count(trace, args[0]).used()
     with Recording(trace):
-        return torch.nonzero_static(args[0], size=int((args[0] != 0).sum()))
+        return torch.nonzero_static(args[0], size=count)
 
 
 def _without_masks(trace: Trace, x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
@@ -63,6 +65,9 @@ def _is_mask(index: Tensor | None) -> bool:
 
 @handles("index.Tensor")
 def _index(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    x, (mask, *others) = args
+    if not others and trace.shapes is not None and is_leading_mask(x, mask):
+        return select(trace, x, mask)
     return compute(trace, op, (args[0], _without_masks(trace, *args)), kwargs)
 
 

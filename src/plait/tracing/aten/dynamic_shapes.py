@@ -11,6 +11,7 @@ from torch import Tensor
 
 from plait.ir import located
 from plait.tracing.aten.dispatch import composes
+from plait.tracing.aten.masks import size_from
 from plait.tracing.aten.rules.scattering import segment_reduce
 
 aten = torch.ops.aten
@@ -19,15 +20,15 @@ aten = torch.ops.aten
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the start of each run of equal rows, the run of each row, and each run's length."""
     differs = (rows[1:] != rows[:-1]).any(1)
-    is_start = torch.cat([differs.new_ones(min(len(rows), 1)), differs])
+    is_start = torch.cat([differs.new_ones(min(rows.shape[0], 1)), differs])
     starts = is_start.nonzero()[:, 0]
-    return starts, is_start.cumsum(0) - 1, starts.diff(append=starts.new_full((1,), len(rows)))
+    return starts, is_start.cumsum(0) - 1, starts.diff(append=starts.new_full((1,), rows.shape[0]))
 
 
 def _unique(x: Tensor, dim: int | None, sort: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return the unique values, the inverse indices and the counts."""
     items = x.flatten() if dim is None else x.movedim(dim, 0)
-    rows, order = items.detach()[..., None].flatten(1), torch.arange(len(items), device=x.device)
+    rows, order = items.detach()[..., None].flatten(1), torch.arange(items.shape[0], device=x.device)
     for column in reversed(rows.unbind(1)) if sort else ():
         order = order[column[order].argsort(stable=True)]
     starts, run_of, counts = _runs(rows[order])
@@ -66,11 +67,11 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
     _require(is_valid, "bincount only supports 1-d non-negative integral inputs.")
     _require(weights is None or weights.shape == x.shape, "bincount needs a weight for each input.")
     x = x.long()
-    if weights is None or len(x) == 0:
+    if weights is None or x.shape[0] == 0:
         weights = torch.ones_like(x)
     elif weights.dtype != torch.float32:
         weights = weights.double()
-    length = int((x.max() + 1).clamp(min=least)) if len(x) else least
+    length = size_from((x.max() + 1).clamp(min=least)) if x.shape[0] else least
     return weights.new_zeros(length).scatter_add(0, x, weights)
 
 
@@ -78,8 +79,9 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
 def _repeat_interleave(repeats: Tensor, length: int | None) -> Tensor:
     is_valid = repeats.ndim == 1 and not repeats.is_floating_point() and (repeats >= 0).all()
     _require(is_valid, "repeats must be a 1-d tensor of integers, and can not be negative.")
-    total = int(repeats.sum())
-    _require(length in (None, total), f"output_size is {length}, but repeats add up to {total}.")
+    total = size_from(repeats.sum())
+    if length is not None and length != total:
+        raise RuntimeError(located(f"output_size is {length}, but repeats add up to {total}."))
     places = torch.arange(total, device=repeats.device)
     return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
 

@@ -11,6 +11,8 @@ An operator that is pointwise or has a batching rule skips the third: its own ke
 its own backward formula is the reference.
 """
 
+import contextlib
+import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -31,6 +33,8 @@ from plait.ir import (
     inline,
     located,
 )
+from plait.ir.sizes import equal, fixed, hint, resolved
+from plait.ir.substitution import env_of, map_numbers
 from plait.ir.threads import Local
 from plait.ops.base import as_sequence
 from plait.ops.constants import Constant, full, zeros
@@ -48,12 +52,17 @@ from plait.tracing.aten.rules.registry import (
     Float,
     promoted,
 )
+from plait.tracing.aten.shape_inference import symbolic_results
 from plait.tracing.aten.signature import Signature, packer, probe, split_arguments, tensors_in
 from plait.tracing.core.modes import Recording, untraced
+from plait.tracing.core.shapes import SymbolicShapes
+from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import pick
 from plait.transforms.simplify import Call, call_of
+
+_log = logging.getLogger(__name__)
 
 
 class Lowered(NamedTuple):
@@ -85,7 +94,7 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
     if lifts and any(type(x) is float and _overflows(x, lowered.layouts[0].type) for x in taken):
         with untraced(), torch.no_grad():  # `fill` and its like raise, and arithmetic does not
-            probe(signature, [layout or x for layout, x in zip(layouts, taken)])
+            probe(*map_numbers((signature, [y or x for y, x in zip(layouts, taken)]), hint))
     inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]
     return lowered, tuple(inputs)
 
@@ -112,22 +121,46 @@ def _lower(
     if is_dynamic or torch.Tag.data_dependent_output in op.tags or op.namespace != "aten":
         raise unsupported_error(op)
     with untraced(), torch.no_grad():
-        result = probe(signature, [layout or 1.0 for layout in layouts])
-        result = signature.wanted(result)
-        tensors = tensors_in(result)
-        results = [_on_real_device(Layout.of(tensor), signature, layouts) for tensor in tensors]
-        types = [layout.type for layout in results]
-        graph = (
-            _by_definition(signature, layouts, types)
-            or _by_rule(signature, layouts, types)
-            or _by_decomposition(signature, layouts, types)
-            or _as_opaque(signature, layouts, types)
-        )
-        if op in PRECONDITIONS:
-            graph = _with_preconditions(graph, signature)
-        return Lowered(
-            call_of(graph), results, [int(x.storage_offset()) for x in tensors], packer(result)
-        )
+        if env_of((signature, layouts)) is None:
+            return _from_results(signature, layouts, _probed(signature, layouts))
+        probed = _probed(*map_numbers((signature, layouts), hint))
+        try:
+            results, offsets = symbolic_results(signature, layouts, probed.layouts)
+            signature, layouts = map_numbers((signature, layouts), resolved)
+            return _from_results(signature, layouts, _Results(results, offsets, probed.pack))
+        # Much of PyTorch takes no symbolic sizes, and says so in many ways. A real error will be
+        # raised again.
+        except Exception:
+            _log.debug("%s fixes the sizes of its operands", op, exc_info=True)
+    return _lower(*map_numbers((signature, layouts), fixed), default_dtype)
+
+
+class _Results(NamedTuple):
+    """The fields of `Lowered` that describe the results."""
+
+    layouts: list[Layout]
+    offsets: list[int]
+    pack: Callable[[Sequence[Tensor]], Any]
+
+
+def _probed(signature: Signature, layouts: Sequence[Layout | None]) -> _Results:
+    result = signature.wanted(probe(signature, [layout or 1.0 for layout in layouts]))
+    tensors = tensors_in(result)
+    results = [_on_real_device(Layout.of(tensor), signature, layouts) for tensor in tensors]
+    return _Results(results, [int(x.storage_offset()) for x in tensors], packer(result))
+
+
+def _from_results(signature: Signature, layouts: Sequence[Any], results: _Results) -> Lowered:
+    types = [layout.type for layout in results.layouts]
+    graph = (
+        _by_definition(signature, layouts, types)
+        or _by_rule(signature, layouts, types)
+        or _by_decomposition(signature, layouts, types)
+        or _as_opaque(signature, layouts, types)
+    )
+    if signature.op in PRECONDITIONS:
+        graph = _with_preconditions(graph, signature)
+    return Lowered(call_of(graph), *results)
 
 
 def _with_preconditions(graph: Graph, signature: Signature) -> Graph:
@@ -175,9 +208,13 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
         return builder.finish(_conformed(list(filter(None, as_sequence(results))), types))
 
 
-def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout]) -> Graph:
-    """Return the graph of `function` on placeholders, traced apart from any trace in progress."""
-    trace = Trace(None, TraceOptions(is_definition=True))
+def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout], settings: Any = None) -> Graph:
+    """Return the graph of `function` on placeholders, traced apart from any trace in progress.
+
+    `settings` holds any further symbolic sizes that `function` uses.
+    """
+    env = env_of((layouts, settings))
+    trace = Trace(None, TraceOptions(is_definition=True, shapes=env and SymbolicShapes(env)))
     with untraced(), Recording(trace):
         results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
         graph = trace.finish([trace.view_of(y).read() for y in results])
@@ -205,7 +242,7 @@ def _trace_in_place_of(
         return None
     _active.calls = outer | {(signature, layouts)}
     try:
-        return trace_definition(function, layouts)
+        return trace_definition(function, layouts, signature)
     finally:
         _active.calls = outer
 
@@ -214,8 +251,9 @@ def _by_definition(signature: Signature, layouts: Sequence[Any], types: list[Typ
     definition = DEFINITIONS.get(signature.op)
     if definition is None:
         return None
+    call = map_numbers(signature, for_torch)
     graph = _trace_in_place_of(
-        signature, layouts, lambda *xs: tensors_in(definition(*signature.in_schema_order(xs)))
+        signature, layouts, lambda *xs: tensors_in(definition(*call.in_schema_order(xs)))
     )
     return _conforming(graph, types) if graph and graph.outputs else None
 
@@ -229,9 +267,10 @@ def _by_decomposition(
     stays_opaque = op in BATCH_RULES or (_is_pointwise(op) and "_backward" not in op.name())
     if decomposition is None or stays_opaque or not types or not layouts:
         return None
+    call = map_numbers(signature, for_torch)
     try:
         graph = _trace_in_place_of(
-            signature, layouts, lambda *xs: signature.tensors_from(decomposition, xs)
+            signature, layouts, lambda *xs: call.tensors_from(decomposition, xs)
         )
     # It declines, reads values or leaves ATen, so fall back on the opaque operator.
     except Exception:
@@ -253,7 +292,7 @@ def _as_opaque(signature: Signature, layouts: Sequence[Any], types: list[Type]) 
     """Return a graph with one node that runs the operator itself."""
 
     def apply(*inputs: Value) -> Sequence[Value]:
-        formulas = _kernel(signature), _trace_backward, _trace_batched, _decompose
+        formulas = _kernel, _trace_backward, _trace_batched, _decompose
         if not inputs or not _is_pointwise(signature.op):
             return Aten(signature.op, signature, tuple(types), *formulas).emit(*inputs)
         results = tuple(type.with_shape(()) for type in types)
@@ -303,6 +342,15 @@ def _decompose(op: Aten, inputs: Sequence[Value]) -> Any:
     return results if results is NotImplemented else _conformed(as_sequence(results), types)
 
 
+def _trace_formula(formula: Callable[..., Any], types: Sequence[Type], op: Aten) -> Graph:
+    """Return the graph of a rule of `op`. If the rule needs fixed sizes, they are fixed."""
+    layouts = [Layout.contiguous(type) for type in types]
+    if env_of((layouts, op)) is not None:
+        with contextlib.suppress(Exception):
+            return trace_definition(formula, layouts, op)
+    return trace_definition(formula, *map_numbers((layouts, op), fixed))
+
+
 @lru_cache(maxsize=1024)
 def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
     """Return the graph of the batching rule of `op` on these batched types, if it has one."""
@@ -310,13 +358,14 @@ def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
     if rule is None:
         return None
     assert isinstance(signature, Signature)
+    signature = map_numbers(signature, for_torch)
     names = [argument.name for argument in _torch.schema_of(op.operator).arguments]
 
     def batched(*tensors: Tensor) -> list[Tensor]:
         arguments = dict(zip(names, signature.in_schema_order(tensors)))
         return tensors_in(signature.wanted(rule(op.operator, arguments)))
 
-    graph = trace_definition(batched, [Layout.contiguous(type) for type in types])
+    graph = _trace_formula(batched, types, op)
     results = [type.with_shape((types[0].shape[0], *type.shape)) for type in op.results]
     return _conforming(graph, results)
 
@@ -329,7 +378,7 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
         leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
         pairs = [
-            (y, c) for y, c in zip(pick(op.call(*inputs), given), cotangents) if y.requires_grad
+            (y, c) for y, c in zip(pick(op.kernel(map_numbers(op.settings, for_torch))(*inputs), given), cotangents) if y.requires_grad
         ]
         if not pairs:
             return []
@@ -341,7 +390,7 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
 
     operands = [*types, *pick(op.infer(*types), given)]
     try:
-        graph = trace_definition(backward, [Layout.contiguous(type) for type in operands])
+        graph = _trace_formula(backward, operands, op)
     except Exception as error:
         problem = f"plait cannot differentiate {op.name}: {error}"
         advice = "Detach its inputs, or express it with other operators."

@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from plait import _torch
 from plait.ir import user_source, warn_once
+from plait.tracing.aten import masks
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core import shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
@@ -22,6 +23,7 @@ from plait.tracing.core.functionalization import DETACH
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.scalar_index import IndexedCopy, note_stored_back
+from plait.tracing.core.symints import for_python
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, View, argument_of, change_class
 from plait.tracing.execute.concretization import concretize, evaluate
@@ -120,7 +122,7 @@ def _storage_offset(trace: Trace, func: Any, x: Tensor) -> int:
     if not reader.get("__name__", "").startswith("plait."):
         for level in trace.lineage():
             level.findings.has_read_offset = level.findings.depends_on_offsets = True
-    return func(x)
+    return for_python(func(x))
 
 
 @overrides(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_copy)
@@ -233,6 +235,9 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
 
 @overrides(Tensor.__setitem__)
 def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
+    if (source := masks.selected_from(trace, new, index)) is not None and _is_like(source, x):
+        mask = index.reshape(*index.shape, *[1] * (x.ndim - index.ndim))
+        return func(x, ..., torch.where(mask, source, x))
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index), new)
     items = index if isinstance(index, tuple) else (index,)
@@ -240,6 +245,11 @@ def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     if isinstance(new, Tracer):
         note_stored_back(new.traced_view.storage, (x, *items))
     view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
+
+
+def _is_like(a: Tensor, b: Tensor) -> bool:
+    are_plain = subclasses.class_of(a) is None and subclasses.class_of(b) is None
+    return are_plain and (a.dtype, a.device) == (b.dtype, b.device) and a.shape == b.shape
 
 
 def _holds_tensor(data: Any) -> bool:

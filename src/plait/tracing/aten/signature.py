@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.ir.sizes import resolved, unwrap
+from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.tracer import Layout
 
 # Above this many elements, running the kernel costs more than asking its meta function.
@@ -39,7 +41,10 @@ def split_arguments(argument: Any, lifts_floats: bool, taken: list[Any]) -> Any:
         return tuple([split_arguments(item, lifts_floats, taken) for item in argument])
     if kind in (bool, float, complex):
         return ExactNumber(argument, repr(argument))
-    return argument
+    if kind in SYMBOLIC_TYPES:
+        number = resolved(unwrap(argument))
+        return ExactNumber(number, repr(number)) if type(number) is float else number
+    return bool(argument) if kind is torch.SymBool else argument
 
 
 class ExactNumber(NamedTuple):

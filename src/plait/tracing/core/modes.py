@@ -18,6 +18,7 @@ from plait import _torch
 from plait._torch import subclasses
 from plait.ir import user_source
 from plait.ir.threads import new_lock
+from plait.tracing.core.shapes import with_fixed_sizes
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, refuse_wrapper_class
 
@@ -121,9 +122,17 @@ class _FunctionMode(TorchFunctionMode):
         if types and _has_overrides(types):
             return NotImplemented  # PyTorch asks the subclass next, and we see what that calls
         override = _overrides.get(func) or _overrides.get(type(func))
-        if override is None:
+        if override is not None:
+            return override(tracing.trace, func, *args, **(kwargs or {}))
+        try:
             return func(*args, **kwargs) if kwargs else func(*args)
-        return override(tracing.trace, func, *args, **(kwargs or {}))
+        except (RuntimeError, TypeError) as error:
+            trace = tracing.trace
+            if trace is None or trace.shapes is None or not _torch.needs_fixed_sizes(error):
+                raise
+        leaves, structure = _torch.flatten_tree((args, kwargs or {}))
+        args, kwargs = structure.unflatten(map(with_fixed_sizes, leaves))
+        return func(*args, **kwargs)
 
 
 def _without_classes(trace: Trace, operand: Any) -> Any:

@@ -25,6 +25,7 @@ from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.aliases import AliasIndex
 from plait.tracing.core.functionalization import refresh_alias
+from plait.tracing.core.shapes import SymbolicShapes
 from plait.tracing.core.tracer import (
     Layout,
     Storage,
@@ -122,6 +123,7 @@ class TraceOptions(NamedTuple):
     arguments_require_grad: bool = False  # inside the trace, whatever they do outside
     forbids_draws: bool = False  # whether a random operator is an error
     is_replay: bool = False  # whether it stands for an eager run, and so runs no code of the user's
+    shapes: SymbolicShapes | None = None  # for an outermost trace with symbolic sizes
 
 
 @dataclass(slots=True)
@@ -167,6 +169,7 @@ class TraceFindings:
     read_versions: list[tuple[Tensor, int]] = field(default_factory=list)
     # NumPy arrays that were copied into tensors, and real tensors whose `.grad` was read.
     guarded_state: list[Any] = field(default_factory=list)
+    mask_sizes: dict[Value, Any] = field(default_factory=dict)  # see `masks.true_count`
     final_checks: list[Any] = field(default_factory=list)  # see `shared_memory.check_at_end`
 
 
@@ -176,6 +179,7 @@ class Trace(Builder):
     def __init__(self, parent: Trace | None, options: TraceOptions) -> None:
         super().__init__()
         self.parent, self.options = parent, options
+        self.shapes: SymbolicShapes | None = parent.shapes if parent else options.shapes
         self.bindings, self.findings = TraceBindings(), TraceFindings()
         # The frame that calls the traced function, until `close`.
         self.frame: FrameType | None = None
@@ -224,16 +228,19 @@ class Trace(Builder):
         if isinstance(tensor, Tracer):
             if tensor.traced_view.storage.trace not in self.lineage():
                 raise escaped_error()
-            layout = tensor.traced_view.layout
+            layout, offset = tensor.traced_view.layout, tensor.traced_view.offset
         else:
             if not self.options.is_replay:
                 refuse_wrapper_class(type(tensor))
-            layout = Layout.of(tensor)
+            at = len(self.bindings.operands)
+            position = at if self.parent is None and at < self.bindings.num_arguments else None
+            layout = self.shapes.layout_of(tensor, position) if self.shapes else Layout.of(tensor)
+            offset = int(tensor.storage_offset())
         if is_batched:
             row = layout.type.with_shape(layout.type.shape[1:])
             layout = layout._replace(type=row, strides=layout.strides[1:])
         value = self.input(layout.type)
-        view = View.fresh(self, value, layout, int(tensor.storage_offset()))
+        view = View.fresh(self, value, layout, offset)
         view.storage.origin = tensor
         operand = Operand(tensor, view, value, is_batched, tensor.requires_grad)
         if self._sharing:
@@ -358,7 +365,7 @@ class Trace(Builder):
         """
         for tracer in self._live_from(0):
             retire(tracer)
-        self.findings.final_checks = []
+        self.findings.final_checks, self.findings.mask_sizes = [], {}
         self.bindings.operands, self.bindings.positions = [], {}
         self.findings.concrete_values, self.parent, self.frame = {}, None, None
         self._captured, self._sharing, self._writes = {}, AliasIndex(), []

@@ -17,6 +17,7 @@ from plait import _torch
 from plait._torch import subclasses
 from plait.ir import Op, Type, Value, located, user_source, warn_once
 from plait.ir.errors import UntraceableError, UntraceableOperationError
+from plait.tracing.core.symints import for_torch
 
 _KEPT_PARAMETER = (
     "The function creates a parameter and keeps it. No gradient of this call will reach it.",
@@ -44,7 +45,7 @@ def require_static_shape(tensor: Tensor) -> None:
         problem = "plait cannot map over a nested tensor, or differentiate with respect to one."
         advice = "Pad it with torch.nested.to_padded_tensor, or let the function close over it."
         raise NotImplementedError(located(problem, advice))
-    if type(tensor) not in (Tensor, Tracer) and torch.SymInt in map(type, tensor.shape):
+    if not isinstance(tensor, Tracer) and torch.SymInt in map(type, tensor.shape):
         problem = "plait does not support tensors with symbolic sizes."
         raise NotImplementedError(located(problem, "Trace with static shapes."))
 
@@ -62,6 +63,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Layout:
+        if type(tensor) is Tracer:
+            return tensor.traced_view.layout
         if type(tensor) is not Tensor and not subclasses.is_plain_class(type(tensor)):
             return _layout_of_subclass(tensor)
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -165,6 +168,14 @@ class View:
         """Return a view of all of a new storage, which holds `value`."""
         return View(Storage(trace, value, layout, offset), (), layout, offset, value)
 
+    @staticmethod
+    def unread(storage: Storage) -> View:
+        """Return a view of all of `storage`, without asking for its value yet."""
+        view = View.__new__(View)
+        view.storage, view.path, view.layout, view.offset = storage, (), storage.base, 0
+        view._seen = None  # type: ignore[assignment]
+        return view
+
     def read(self) -> Value:
         """Return the current value. After a write to the storage, this emits the path again."""
         storage = self.storage
@@ -235,9 +246,10 @@ class Tracer(Tensor, metaclass=_TracerMeta):
     def of(view: View) -> Tracer:
         layout = view.layout
         shape, dtype, device = layout.type
-        tracer = _torch.make_wrapper_subclass(
-            Tracer, shape, layout.strides, view.offset, dtype=dtype, device=device
-        )
+        sizes: Any = shape, layout.strides, view.offset
+        if view.storage.trace.shapes is not None:
+            sizes = [*map(for_torch, shape)], [*map(for_torch, sizes[1])], for_torch(sizes[2])
+        tracer = _torch.make_wrapper_subclass(Tracer, *sizes, dtype=dtype, device=device)
         _torch.forbid_data_pointer(tracer)
         layout.mark(tracer)
         _register(tracer, view)

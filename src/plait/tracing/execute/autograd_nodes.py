@@ -19,6 +19,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Flags
+from plait.ir.sizes import ShapeEnv
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute.backward_hooks import GradientWatcher, has_hooks, require_linear
 from plait.tracing.execute.links import Group, Links, without_gradient
@@ -88,6 +89,7 @@ class _RecordedProgram:
     runner: Any = None
     watcher: GradientWatcher | None = None
     is_compiled = False  # whether the forward pass runs compiled code
+    sizes: tuple[ShapeEnv, list[int]] | None = None  # if the program has symbols, their values
     passes: dict[int, _BackwardState]  # by their numbers, if the call has groups
 
     def __init__(self, program: Any, links: Links) -> None:
@@ -133,6 +135,8 @@ class _RecordedProgram:
                 self.expected, (forward, self.runner) = of, executable.pair(wrt, of)
                 outputs = executable.run([*floats, *inputs], forward)
                 results, residuals = outputs[: len(of)], outputs[len(of) :]
+        if (env := program.bound()[0].env) is not None:
+            self.sizes = env, env.bound.values
         if any(map(_torch.is_view, results)):
             # Autograd refuses a later write to a result that is a view of an intermediate.
             return [y.detach() for y in results], residuals
@@ -140,6 +144,13 @@ class _RecordedProgram:
 
     def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Gradients:
         """Return each input's gradient. `saved` holds inputs, reused results and residuals."""
+        if self.sizes is not None:
+            env, env.bound.values = self.sizes
+            # Deriving the backward pass for another call may have added guards that this one fails.
+            is_valid = all(env.holds(env.bound.values, at) for at in (None, *env.from_data))
+            if not is_valid or tracing.trace is not None:
+                self.program = self.program.with_sizes(env.bound.values)
+                self.sizes = self.expected = None
         program, wrt = self.program, self.links.wrt
         of = tuple(c is not None for c in cotangents)
         if not any(of):

@@ -11,6 +11,7 @@ from torch import Tensor
 from plait import _torch, backends
 from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
+from plait.ir.substitution import binder, env_of
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
 from plait.tracing.core.interrupts import undone_if_interrupted
@@ -31,6 +32,8 @@ class Executable:
         self.graph, self.backend = graph, backend
         # Whether autograd, recording the ATen calls, would find the graph's own derivatives.
         self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
+        self.env = env_of(graph)
+        self._bind = self.env and binder(self.env, graph.input_types)
         self._runner: Runner | None = None
         self._pairs: dict[tuple[Flags, Flags], tuple[Runner, Runner]] = {}
         # For each set of inputs that require grad, the outputs that had cotangents in the latest
@@ -41,6 +44,8 @@ class Executable:
 
     def run(self, inputs: Sequence[Tensor], runner: Runner | None = None) -> Sequence[Tensor]:
         """Run the graph on real tensors, or else run `runner`, which is one half of a `pair`."""
+        if self._bind is not None:
+            self._bind(inputs)
         runner = runner or self._runner
         if runner is None:
             runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)

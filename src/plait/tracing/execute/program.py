@@ -11,6 +11,8 @@ from torch import Tensor
 
 from plait import _torch, backends
 from plait.ir import Flags, Graph, user_source
+from plait.ir.memo import memoised
+from plait.ir.substitution import env_of, substitute
 from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.autograd_nodes import record
@@ -21,6 +23,7 @@ from plait.transforms.inputs_outputs import with_outputs
 from plait.transforms.stages import reading_prefix, with_outputs_given
 
 _requires_grad = operator.attrgetter("requires_grad")
+_with_sizes = memoised(substitute)
 
 
 class Primal(NamedTuple):
@@ -89,6 +92,13 @@ class Program:
         self._plans[wrt] = links, halves
         return links, halves
 
+    def with_sizes(self, values: Sequence[int]) -> Program:
+        """Return this program for fixed sizes, given the values of its symbols."""
+        primal, sizes = self.primal, tuple(values)
+        if primal is not None:
+            primal = primal._replace(graph=_with_sizes(primal.graph, sizes))
+        return Program(_with_sizes(self.graph, sizes), self.floats, self.backend, primal)
+
     def paths(self) -> Paths:
         """Return the inputs that autograd would link to each output."""
         return gradient_paths(self.graph, *(self.primal or ())[:2])
@@ -108,7 +118,11 @@ class Program:
             value = trace.use(tensor)
             is_constant = not is_grad_enabled and tensor.requires_grad
             values.append(trace.emit(NoGrad(), (value,))[0] if is_constant else value)
-        results = trace.emit(ProgramCall(self.graph, paths), tuple(values))
+        graph = self.graph
+        env = env_of(graph.input_types)
+        if env is not None and not (trace.shapes and trace.shapes.env is env):
+            graph = _with_sizes(graph, tuple(env.bound.values))
+        results = trace.emit(ProgramCall(graph, paths), tuple(values))
         return [trace.wrap(value) for value in results]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Flags, Graph, Type, Value, inline, prune
+from plait.ir.sizes import hint
 from plait.ops.base import Backend, Tangent
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.layout import move_axis, repeat_in_front
@@ -151,15 +152,18 @@ class Scan(Recurrence):
     def bind(self, backend: Backend) -> Callable[..., list[Tensor]]:
         prepare, step = map(backend, self.hoist_invariants())
         types, count = self._stacked(self.body.output_types[self.carries :]), self.carries
-        order = range(self.length)[:: -1 if self.reverse else 1]
 
         def run(*inputs: Tensor) -> list[Tensor]:
             carries, slices, constants = self.grouped(inputs)
+            order = range(hint(self.length))[:: -1 if self.reverse else 1]
             if not order:
-                empty = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in types]
+                empty = [
+                    torch.empty([*map(hint, t.shape)], dtype=t.dtype, device=t.device)
+                    for t in types
+                ]
                 return own_copies(carries) + empty
             constants = prepare(*constants)
-            rows: list[Any] = list(zip(*[x.unbind() for x in slices])) or [()] * self.length
+            rows: list[Any] = list(zip(*[x.unbind() for x in slices])) or [()] * len(order)
             for i in order:
                 outputs = step(*carries, *rows[i], *constants)
                 carries, rows[i] = outputs[:count], outputs[count:]

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from plait import _torch
 from plait.ir import Type, Value
+from plait.ir.sizes import equal, hint, resolved
 from plait.ops.constants import full
 from plait.ops.layout import expand
 from plait.ops.pointwise import cast, to_device
@@ -115,7 +115,7 @@ def promoted(*operands: Any) -> torch.dtype:
     def stand_in(x: Any) -> Any:
         if isinstance(x, Float):
             return 0.0
-        return torch.empty((0,)[: x.ndim], dtype=x.dtype) if isinstance(x, Value) else x
+        return torch.empty((0,)[: x.ndim], dtype=x.dtype) if isinstance(x, Value) else hint(x)
 
     first, *others = map(stand_in, operands)
     return functools.reduce(torch.promote_types, [torch.result_type(first, x) for x in others])
@@ -134,4 +134,11 @@ def axes(x: Value, dims: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     """Return the shape that these shapes broadcast to."""
-    return np.broadcast_shapes(*shapes)  # PyTorch's version imports SymPy, which takes a second
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, length in enumerate(shape, len(result) - len(shape)):
+            if equal(result[dim], 1):
+                result[dim] = length
+            elif not (equal(length, result[dim]) or equal(length, 1)):
+                raise ValueError(f"the shapes {shapes} do not broadcast")
+    return tuple(map(resolved, result))

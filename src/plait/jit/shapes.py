@@ -1,0 +1,116 @@
+"""Choosing which sizes of a compiled function's arguments are symbolic, and binding them."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait.ir import Type
+from plait.ir.sizes import SMALLEST, code_of, compiled
+from plait.tracing.core.shapes import SymbolicShapes, symbolic_strides
+from plait.tracing.core.tracer import Layout
+
+# For each tensor: its shape, dtype, device, `requires_grad` and strides.
+Metadata = tuple[tuple[Any, ...], ...]
+_MOST_FAMILIES = 64
+_STRIDES = -1  # stands for an axis, in the record of what has changed
+
+
+class SizeHistory:
+    """The sizes that a compiled function has been called with. Those that changed are symbolic."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self.dynamic = dynamic
+        # By the arguments' ranks and dtypes: the first metadata, and each tensor's changing axes.
+        self._seen: dict[Hashable, tuple[Metadata, list[set[int]]]] = {}
+        self._counts: dict[Hashable, int | None] = {}  # see `SymbolicShapes.counts`
+
+    def generalised(self, metadata: Metadata) -> Metadata:
+        """Record a call. Return its metadata, with None for each symbolic size and its strides."""
+        if self.dynamic is False:
+            return metadata
+        family = tuple([(len(x[0]), x[1]) for x in metadata])
+        if family not in self._seen:
+            if len(self._seen) >= _MOST_FAMILIES:
+                self._seen.clear()
+            axes = [set(range(len(x[0])) if self.dynamic else ()) for x in metadata]
+            self._seen[family] = metadata, axes
+        first, changing = self._seen[family]
+        return tuple(map(_generalised, metadata, first, changing))
+
+    def shapes(self, arguments: Sequence[Tensor], metadata: Metadata) -> "ArgumentShapes | None":
+        """Return the symbols for a new trace, given the result of `generalised` for its call."""
+        if self.dynamic is False:
+            return None
+        return ArgumentShapes(arguments, metadata, self._counts, bool(self.dynamic))
+
+
+def _generalised(new: tuple[Any, ...], first: tuple[Any, ...], changing: set[int]) -> Any:
+    shape, *kind, strides = new
+    if new != first:
+        changing.update(dim for dim, (a, b) in enumerate(zip(shape, first[0])) if a != b)
+        if strides != first[-1] and None in symbolic_strides(shape, strides):
+            changing.add(_STRIDES)
+    if not changing:
+        return new
+    sizes = [None if dim in changing and n >= SMALLEST else n for dim, n in enumerate(shape)]
+    return tuple(sizes), *kind, None
+
+
+class ArgumentShapes(SymbolicShapes):
+    """The symbolic layouts of one trace's arguments. Equal sizes start with one symbol."""
+
+    def __init__(
+        self, arguments: Sequence[Tensor], metadata: Metadata, counts: Any, is_eager: bool
+    ) -> None:
+        super().__init__(counts=counts, counts_vary=is_eager)
+        self._symbols: dict[Hashable, Any] = {}
+        self._sources: list[str] = []  # for each symbol, its value in terms of the arguments `s`
+        self.layouts: dict[int, Layout] = {}  # by position, for those that are not in the key
+        for i, (x, (pattern, *_, strides)) in enumerate(zip(arguments, metadata)):
+            if strides is None:
+                self.layouts[i] = self._symbolic(i, Layout.of(x), pattern)
+        found = [f"(*s[{i}].shape, *s[{i}].stride())" for i in self.layouts]
+        wanted = [(*x.type.shape, *x.strides) for x in self.layouts.values()]
+        self._read = compiled(f"([{', '.join(self._sources)}], [{', '.join(found)}])")
+        rows = [f"({''.join(code_of(n) + ', ' for n in row)})" for row in wanted]
+        self._expected = compiled(f"[{', '.join(rows)}]")
+
+    def _symbolic(self, position: int, layout: Layout, pattern: Sequence[int | None]) -> Layout:
+        def symbol(key: Hashable, value: int, source: str) -> Any:
+            if key not in self._symbols:
+                self._symbols[key] = self.env.symbol(value)
+                self._sources.append(f"s[{position}].{source}")
+            return self._symbols[key]
+
+        shape = [
+            symbol(n, n, f"shape[{dim}]") if pattern[dim] is None else n
+            for dim, n in enumerate(layout.type.shape)
+        ]
+        strides = symbolic_strides(shape, layout.strides)
+        for dim, real in enumerate(layout.strides):
+            if strides[dim] is None:
+                strides[dim] = symbol(("stride", real), real, f"stride({dim})")
+        return Layout(Type(tuple(shape), *layout.type[1:]), tuple(strides), *layout[2:])
+
+    def layout_of(self, tensor: Tensor, position: int | None) -> Layout:
+        return self.layouts[position] if position in self.layouts else Layout.of(tensor)
+
+    def bind(self, arguments: Sequence[Tensor]) -> bool:
+        """Bind the symbols for a call with this trace's key, and return whether the guards hold.
+
+        Nothing is bound if they do not.
+        """
+        values, found = self._read(arguments)
+        env = self.env
+        if found != self._expected(values) or not env.holds(values):
+            return False
+        env.bound.values = values + env.bound.values[len(values) :] if env.from_data else values
+        return True
+
+    def mismatch(self, arguments: Sequence[Tensor]) -> str | None:
+        """Return why `bind` fails for these arguments, or None if it does not."""
+        values, found = self._read(arguments)
+        if found != self._expected(values):
+            return "two sizes that were equal differ, or the strides have another form"
+        return self.env.failure(values)

@@ -1,0 +1,33 @@
+"""The op that gives a symbolic size its value from a tensor's data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from plait.ir import Type
+from plait.ir.sizes import hint
+from plait.ops.base import Primitive
+from plait.ops.checks import GuardMiss, is_guarding
+
+
+@dataclass(frozen=True)
+class BindSize(Primitive):
+    """Binds symbol `index` to its operand, an integer with no axes, and checks its guards.
+
+    No op before it may use the symbol. `transforms.size_stages` cuts a graph at each of these, and
+    does the binding. Where a graph only repeats a call that has run, the symbol is bound already.
+    """
+
+    index: int
+    size: Any  # the symbol, or an int once that has been substituted
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def infer(self, count: Type) -> list[Type]:
+        return []
+
+    def run(self, count: Tensor) -> tuple[()]:
+        return ()

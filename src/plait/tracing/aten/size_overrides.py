@@ -1,0 +1,28 @@
+"""Overrides of the methods that read a tensor's sizes, which may be symbolic."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.tracing.core.modes import overrides
+from plait.tracing.core.symints import for_python
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
+
+_Tensor: Any = Tensor  # for its descriptors
+
+
+@overrides(_Tensor.shape.__get__, Tensor.size, Tensor.stride, Tensor.__len__)
+@overrides(Tensor.numel, torch.numel, _Tensor.nbytes.__get__)
+def _read_sizes(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    result = func(*args, **kwargs)
+    if trace is None or trace.shapes is None:
+        return result
+    if isinstance(x := args[0] if args else kwargs["input"], Tracer):
+        x.traced_view.read()  # so that the size of a `masks.Selection` is guarded
+    if not trace.shapes.env.symbols:
+        return result
+    if isinstance(result, tuple):
+        return type(result)(map(for_python, result))
+    return for_python(result)

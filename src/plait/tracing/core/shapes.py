@@ -1,0 +1,70 @@
+"""The symbolic layouts of a trace's operands."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from plait.ir.sizes import ShapeEnv, fixed, hint, unwrap
+from plait.ir.substitution import env_of, map_numbers
+from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.tracer import Layout, Tracer
+
+
+class SymbolicShapes:
+    """The symbols of an outermost trace and of those inside it, and which operands have them."""
+
+    def __init__(
+        self,
+        env: ShapeEnv | None = None,
+        *,
+        counts: dict[Hashable, int | None] | None = None,
+        counts_vary: bool = False,
+    ) -> None:
+        self.env = env or ShapeEnv()
+        # The sizes that the data decided in the function's earlier traces, with None for those that
+        # have changed. Without this record, none of them gets a symbol.
+        self.counts = counts
+        self._counts_vary = counts_vary  # whether they get one before they have changed
+        self._visits: Counter[Hashable] = Counter()
+
+    def layout_of(self, tensor: Tensor, position: int | None) -> Layout:
+        """Return the layout in the traces of a real tensor, with its position if an argument."""
+        return Layout.of(tensor)
+
+    def has_varied(self, line: Hashable, count: int) -> bool:
+        """Record a size that the data decided at this line. Return whether it needs a symbol."""
+        assert self.counts is not None
+        self._visits[line] += 1
+        key = line, self._visits[line]
+        if self.counts.setdefault(key, count) != count:
+            self.counts[key] = None
+        return self._counts_vary or self.counts[key] is None
+
+
+def with_fixed_sizes(x: Any) -> Any:
+    """Return a symbolic size as a number, or a view of a tracer that has no symbolic sizes.
+
+    This guards that they keep their values. Anything else is returned as it is.
+    """
+    if not isinstance(x, Tracer):
+        return fixed(unwrap(x)) if type(x) in SYMBOLIC_TYPES else x
+    view = x.traced_view
+    if env_of((view.layout, view.offset)) is None:
+        return x
+    layout, _ = map_numbers((view.layout, view.offset), fixed)
+    return x.view(layout.type.shape)
+
+
+def symbolic_strides(shape: Sequence[Any], strides: Sequence[int]) -> list[Any]:
+    """Return real `strides` as products of the sizes in `shape`, with None where one is none."""
+    found: list[Any] = [None] * len(shape)
+    known: dict[int, Any] = {0: 0, 1: 1}
+    for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], shape[dim] == 1)):
+        stride = found[dim] = known.get(strides[dim])
+        if stride is not None and hint(shape[dim]) > 1:
+            known[strides[dim] * hint(shape[dim])] = stride * shape[dim]
+        elif stride is None and hint(shape[dim]) <= 1:
+            found[dim] = strides[dim]  # it addresses nothing
+    return found

@@ -49,7 +49,9 @@ from plait._torch.errors import (
     is_missing_data_error,
     is_numpy_conversion_error,
     is_unused_input_error,
+    is_users_raise,
     is_value_dependent_error,
+    needs_fixed_sizes,
     with_quoted_causes,
 )
 from plait._torch.functions import (
@@ -122,8 +124,8 @@ from plait._torch.operators import (
     pad_packed_sequence,
     python_rules_of,
     safe_softmax,
-    symbolic_meta_functions,
     schema_of,
+    symbolic_meta_functions,
 )
 from plait._torch.patching import redirect
 from plait._torch.python_state import default_device, dict_version, is_global_hook_table

@@ -145,7 +145,9 @@ def is_value_dependent_error(error: BaseException) -> bool:
 
 def needs_fixed_sizes(error: BaseException) -> bool:
     """Return whether `error` says that some code takes no symbolic sizes."""
-    return bool(re.search(r"symbolic (size|shape|int)|Sym(Int|Float|Bool)|Size(Int|Float)", str(error)))
+    return bool(
+        re.search(r"symbolic (size|shape|int)|Sym(Int|Float|Bool)|Size(Int|Float)", str(error))
+    )
 
 
 def is_users_raise(error: BaseException) -> bool:

@@ -5,9 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type
-from plait.ir.sizes import SMALLEST, code_of, compiled
+from plait.ir.sizes import SMALLEST, code_of, compiled, resolved, unwrap
+from plait.ir.substitution import map_numbers
 from plait.tracing.core.shapes import SymbolicShapes, symbolic_strides
+from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Layout
 
 # For each tensor: its shape, dtype, device, `requires_grad` and strides.
@@ -23,11 +26,14 @@ class SizeHistory:
         self.dynamic = dynamic
         # By the arguments' ranks and dtypes: the first metadata, and each tensor's changing axes.
         self._seen: dict[Hashable, tuple[Metadata, list[set[int]]]] = {}
-        self._counts: dict[Hashable, int | None] = {}  # see `SymbolicShapes.counts`
+        self.counts: dict[Hashable, int | None] = {}  # see `SymbolicShapes.counts`
+        self.refusal: str | None = None  # why the function cannot be traced with symbolic sizes
 
     def generalised(self, metadata: Metadata) -> Metadata:
         """Record a call. Return its metadata, with None for each symbolic size and its strides."""
-        if self.dynamic is False:
+        if (outer := tracing.trace) is not None:  # the symbols, if any, are the outer trace's
+            return metadata if outer.shapes is None else tuple(map(_hashable, metadata))
+        if self.dynamic is False or self.refusal:
             return metadata
         family = tuple([(len(x[0]), x[1]) for x in metadata])
         if family not in self._seen:
@@ -40,9 +46,20 @@ class SizeHistory:
 
     def shapes(self, arguments: Sequence[Tensor], metadata: Metadata) -> "ArgumentShapes | None":
         """Return the symbols for a new trace, given the result of `generalised` for its call."""
-        if self.dynamic is False:
+        if self.dynamic is False or self.refusal or tracing.trace is not None:
             return None
-        return ArgumentShapes(arguments, metadata, self._counts, bool(self.dynamic))
+        with _torch.without_torch_function():
+            return ArgumentShapes(arguments, metadata, self)
+
+    def note(self, shapes: "ArgumentShapes | None") -> None:
+        """Record a trace that has succeeded."""
+        if shapes is not None and shapes.error is not None:
+            self.refusal = f"it takes no symbolic sizes ({shapes.error})"
+
+
+def _hashable(metadata: tuple[Any, ...]) -> tuple[Any, ...]:
+    shape, *kind, strides = metadata
+    return tuple(map(unwrap, shape)), *kind, tuple(map(unwrap, strides))
 
 
 def _generalised(new: tuple[Any, ...], first: tuple[Any, ...], changing: set[int]) -> Any:
@@ -61,9 +78,10 @@ class ArgumentShapes(SymbolicShapes):
     """The symbolic layouts of one trace's arguments. Equal sizes start with one symbol."""
 
     def __init__(
-        self, arguments: Sequence[Tensor], metadata: Metadata, counts: Any, is_eager: bool
+        self, arguments: Sequence[Tensor], metadata: Metadata, history: SizeHistory
     ) -> None:
-        super().__init__(counts=counts, counts_vary=is_eager)
+        super().__init__(counts=history.counts, counts_vary=bool(history.dynamic))
+        self.error: str | None = None  # what a first attempt at the trace raised
         self._symbols: dict[Hashable, Any] = {}
         self._sources: list[str] = []  # for each symbol, its value in terms of the arguments `s`
         self.layouts: dict[int, Layout] = {}  # by position, for those that are not in the key
@@ -94,13 +112,21 @@ class ArgumentShapes(SymbolicShapes):
         return Layout(Type(tuple(shape), *layout.type[1:]), tuple(strides), *layout[2:])
 
     def layout_of(self, tensor: Tensor, position: int | None) -> Layout:
-        return self.layouts[position] if position in self.layouts else Layout.of(tensor)
+        if position is None or position not in self.layouts:
+            return Layout.of(tensor)
+        return map_numbers(self.layouts[position], resolved)
+
+    def fix(self, error: Exception | None = None) -> None:
+        super().fix()
+        self.error = error and f"{type(error).__name__}: {error}".splitlines()[0]
 
     def bind(self, arguments: Sequence[Tensor]) -> bool:
         """Bind the symbols for a call with this trace's key, and return whether the guards hold.
 
         Nothing is bound if they do not.
         """
+        if not self.layouts:
+            return True
         values, found = self._read(arguments)
         env = self.env
         if found != self._expected(values) or not env.holds(values):

@@ -1,14 +1,12 @@
 """The op that gives a symbolic size its value from a tensor's data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from plait.ir import Type
-from plait.ir.sizes import hint
 from plait.ops.base import Primitive
-from plait.ops.checks import GuardMiss, is_guarding
 
 
 @dataclass(frozen=True)

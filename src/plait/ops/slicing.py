@@ -143,7 +143,9 @@ class Concat(DataMovement):
     dim: int
 
     def infer(self, *pieces: Type) -> Type:
-        assert all(resized(x, self.dim, 0) == resized(pieces[0], self.dim, 0) for x in pieces), pieces
+        assert all(resized(x, self.dim, 0) == resized(pieces[0], self.dim, 0) for x in pieces), (
+            pieces
+        )
         return resized(pieces[0], self.dim, sum(piece.shape[self.dim] for piece in pieces))
 
     def axes(self, *pieces: Type) -> AxisLabels:

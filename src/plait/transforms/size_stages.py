@@ -1,14 +1,15 @@
 """Running a graph in stages, each of which ends by binding a size that the data decides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait.ir import Graph, Node, Value, prune
 from plait.ir.sizes import Symbolic
 from plait.ops.base import Backend, Runner
-from plait.ops.checks import GuardMiss, is_guarding
+from plait.ops.checks import Guard
 from plait.ops.sizes import BindSize
 
 
@@ -71,11 +72,11 @@ def _binder(op: BindSize) -> Callable[[Tensor], None]:
     env, index = op.size.env, op.index
 
     def bind(count: Tensor) -> None:
-        if is_guarding():
-            values = env.bound.values.copy()
-            values[index] = int(count)
-            if not env.holds(values, index):
-                raise GuardMiss(None)
+        values = env.bound.values.copy()
+        values[index] = int(count)
+        if env.holds(values, index):
             env.bound.values = values
+        else:
+            Guard().run(torch.tensor(False))
 
     return bind

@@ -28,7 +28,10 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _unique(x: Tensor, dim: int | None, sort: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Return the unique values, the inverse indices and the counts."""
     items = x.flatten() if dim is None else x.movedim(dim, 0)
-    rows, order = items.detach()[..., None].flatten(1), torch.arange(items.shape[0], device=x.device)
+    rows, order = (
+        items.detach()[..., None].flatten(1),
+        torch.arange(items.shape[0], device=x.device),
+    )
     for column in reversed(rows.unbind(1)) if sort else ():
         order = order[column[order].argsort(stable=True)]
     starts, run_of, counts = _runs(rows[order])

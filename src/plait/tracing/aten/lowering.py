@@ -33,7 +33,7 @@ from plait.ir import (
     inline,
     located,
 )
-from plait.ir.sizes import equal, fixed, hint, resolved
+from plait.ir.sizes import fixed, hint, resolved
 from plait.ir.substitution import env_of, map_numbers
 from plait.ir.threads import Local
 from plait.ops.base import as_sequence
@@ -55,7 +55,7 @@ from plait.tracing.aten.rules.registry import (
 from plait.tracing.aten.shape_inference import symbolic_results
 from plait.tracing.aten.signature import Signature, packer, probe, split_arguments, tensors_in
 from plait.tracing.core.modes import Recording, untraced
-from plait.tracing.core.shapes import SymbolicShapes
+from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES, SymbolicShapes
 from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Layout
@@ -123,7 +123,11 @@ def _lower(
     with untraced(), torch.no_grad():
         if env_of((signature, layouts)) is None:
             return _from_results(signature, layouts, _probed(signature, layouts))
-        probed = _probed(*map_numbers((signature, layouts), hint))
+        try:
+            probed = _probed(*map_numbers((signature, layouts), hint))
+        except Exception as error:
+            setattr(error, RAISED_FOR_REAL_SIZES, True)
+            raise
         try:
             results, offsets = symbolic_results(signature, layouts, probed.layouts)
             signature, layouts = map_numbers((signature, layouts), resolved)
@@ -208,7 +212,9 @@ def _by_rule(signature: Signature, layouts: Sequence[Any], types: list[Type]) ->
         return builder.finish(_conformed(list(filter(None, as_sequence(results))), types))
 
 
-def trace_definition(function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout], settings: Any = None) -> Graph:
+def trace_definition(
+    function: Callable[..., Sequence[Tensor]], layouts: Sequence[Layout], settings: Any = None
+) -> Graph:
     """Return the graph of `function` on placeholders, traced apart from any trace in progress.
 
     `settings` holds any further symbolic sizes that `function` uses.
@@ -378,7 +384,11 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
         leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
         pairs = [
-            (y, c) for y, c in zip(pick(op.kernel(map_numbers(op.settings, for_torch))(*inputs), given), cotangents) if y.requires_grad
+            (y, c)
+            for y, c in zip(
+                pick(op.kernel(map_numbers(op.settings, for_torch))(*inputs), given), cotangents
+            )
+            if y.requires_grad
         ]
         if not pairs:
             return []

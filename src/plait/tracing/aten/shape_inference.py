@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir.sizes import equal, hint, resolved, unwrap
+from plait.ir.sizes import hint, resolved, unwrap
 from plait.ir.substitution import map_numbers
 from plait.tracing.aten.rules.registry import broadcast_shape
 from plait.tracing.aten.signature import Signature, tensors_in

@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from plait.ir.sizes import ShapeEnv, fixed, hint, unwrap
+from plait import _torch
+from plait.ir.sizes import ShapeEnv, fixed, hint, is_symbolic, unwrap
 from plait.ir.substitution import env_of, map_numbers
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.tracer import Layout, Tracer
+
+# The attribute that marks an error which a kernel raised for the bound sizes.
+RAISED_FOR_REAL_SIZES = "_plait_raised_for_real_sizes"
 
 
 class SymbolicShapes:
@@ -32,6 +36,18 @@ class SymbolicShapes:
     def layout_of(self, tensor: Tensor, position: int | None) -> Layout:
         """Return the layout in the traces of a real tensor, with its position if an argument."""
         return Layout.of(tensor)
+
+    def may_explain(self, error: Exception) -> bool:
+        """Return whether a trace that raised `error` might succeed with fixed sizes."""
+        if not any(map(is_symbolic, self.env.symbols)) or hasattr(error, RAISED_FOR_REAL_SIZES):
+            return False
+        return isinstance(error, TypeError | AssertionError) or not _torch.is_users_raise(error)
+
+    def fix(self, error: Exception | None = None) -> None:
+        """Make every size fixed, for another attempt at the trace that raised `error`."""
+        self.counts = None
+        for index in range(len(self.env.symbols)):
+            self.env.fix(index)
 
     def has_varied(self, line: Hashable, count: int) -> bool:
         """Record a size that the data decided at this line. Return whether it needs a symbol."""

@@ -1,6 +1,6 @@
 """Choosing which sizes of a compiled function's arguments are symbolic, and binding them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -118,7 +118,7 @@ class ArgumentShapes(SymbolicShapes):
 
     def fix(self, error: Exception | None = None) -> None:
         super().fix()
-        self.error = error and f"{type(error).__name__}: {error}".splitlines()[0]
+        self.error = f"{type(error).__name__}: {error}".splitlines()[0] if error else None
 
     def bind(self, arguments: Sequence[Tensor]) -> bool:
         """Bind the symbols for a call with this trace's key, and return whether the guards hold.
@@ -133,6 +133,11 @@ class ArgumentShapes(SymbolicShapes):
             return False
         env.bound.values = values + env.bound.values[len(values) :] if env.from_data else values
         return True
+
+    def test(self, tensors: list[Tensor]) -> Callable[..., bool] | None:
+        """Like `_torch.likeness_test`, for the arguments and any further tensors. It binds, too."""
+        is_like = _torch.likeness_test(tensors, self.layouts)
+        return is_like and (lambda *given: is_like(*given) and self.bind(given))
 
     def mismatch(self, arguments: Sequence[Tensor]) -> str | None:
         """Return why `bind` fails for these arguments, or None if it does not."""

@@ -220,7 +220,9 @@ def trace_definition(
     `settings` holds any further symbolic sizes that `function` uses.
     """
     env = env_of((layouts, settings))
-    trace = Trace(None, TraceOptions(is_definition=True, shapes=env and SymbolicShapes(env)))
+    trace = Trace(
+        None, TraceOptions(is_definition=True, shapes=SymbolicShapes(env) if env else None)
+    )
     with untraced(), Recording(trace):
         results = function(*[trace.wrap(trace.input(x.type), x) for x in layouts])
         graph = trace.finish([trace.view_of(y).read() for y in results])

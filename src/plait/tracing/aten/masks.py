@@ -32,6 +32,7 @@ class DataSize:
         self._trace, self._count = trace, trace.view_of(count).read()
         self._index: int | None = None
         self._is_used = False
+        self.size: Any
         shapes = trace.shapes
         # The body of a branch or a loop may not run, or may run many times.
         is_plain = not any(level.options.control_flow for level in trace.lineage())

@@ -73,6 +73,14 @@ def with_fixed_sizes(x: Any) -> Any:
     return x.view(layout.type.shape)
 
 
+def with_shape(layout: Layout, shape: Sequence[Any]) -> Layout:
+    """Return a real layout with the symbolic `shape` that it has in this call."""
+    strides, type = symbolic_strides(shape, layout.strides), layout.type.with_shape(shape)
+    if None in strides:
+        return Layout.contiguous(type)
+    return layout._replace(type=type, strides=tuple(strides))
+
+
 def symbolic_strides(shape: Sequence[Any], strides: Sequence[int]) -> list[Any]:
     """Return real `strides` as products of the sizes in `shape`, with None where one is none."""
     found: list[Any] = [None] * len(shape)

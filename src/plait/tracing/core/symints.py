@@ -4,6 +4,7 @@ PyTorch's C++ computes with a `torch.SymInt` by calling the methods of its `node
 work to `ir.sizes`. The user's code gets subclasses that also pass for an `int` or a `float`.
 """
 
+import builtins
 import math
 import operator
 import sys
@@ -98,7 +99,7 @@ def _node_method(function: Callable[..., Any]) -> Callable[..., _SizeNode]:
     return lambda *nodes: _SizeNode(function(*[node.number for node in nodes]))
 
 
-for _names, _function in {
+_NODE_METHODS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -116,7 +117,8 @@ for _names, _function in {
     "trunc": math.trunc,
     "sym_float": lambda x: x * 1.0,
     "sym_sqrt": lambda x: x**0.5,
-}.items():
+}
+for _names, _function in _NODE_METHODS.items():
     for _name in _names.split():
         setattr(_SizeNode, _name, _node_method(_function))
 
@@ -265,15 +267,16 @@ for _name in "lt", "le", "gt", "ge", "neg", "pos", "abs":
 for _name in "floor", "ceil", "trunc", "sym_min", "sym_max", "sym_float", "sym_sqrt":
     _define(_name, lambda *xs, name=_name: getattr(_SizeNode, name)(*map(_SizeNode, xs)).number)
 _define("divmod", lambda a, b: (for_python(a // b), for_python(a % b)), is_reflected=True)
-for _function in int, float, complex, round, repr, str, format, operator.invert:
-    setattr(_PythonNumber, f"__{_function.__name__}__", _on_fixed(_function))
+for _name in "int", "float", "complex", "round", "repr", "str", "format":
+    setattr(_PythonNumber, f"__{_name}__", _on_fixed(getattr(builtins, _name)))
+_define("invert", lambda x: -1 - x)
 
 
-class SizeInt(_PythonNumber, torch.SymInt):  # type: ignore[misc]
+class SizeInt(_PythonNumber, torch.SymInt):
     """A symbolic size, as the user's code gets it."""
 
 
-class SizeFloat(_PythonNumber, torch.SymFloat):  # type: ignore[misc]
+class SizeFloat(_PythonNumber, torch.SymFloat):
     """A float that the user's code has computed from symbolic sizes."""
 
 

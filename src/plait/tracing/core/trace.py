@@ -18,14 +18,14 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import Builder, Source, Type, Value, user_source
+from plait.ir import Builder, Shape, Source, Type, Value, user_source
 from plait.ir.threads import Local
 from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.aliases import AliasIndex
 from plait.tracing.core.functionalization import refresh_alias
-from plait.tracing.core.shapes import SymbolicShapes
+from plait.tracing.core.shapes import SymbolicShapes, with_shape
 from plait.tracing.core.tracer import (
     Layout,
     Storage,
@@ -223,8 +223,13 @@ class Trace(Builder):
             if trace.options.is_forward and not trace.options.arguments_require_grad:
                 trace.findings.needs_tape = True
 
-    def add_operand(self, tensor: Tensor, *, is_batched: bool = False) -> View:
-        """Add a graph input for `tensor`, or if `is_batched` for one row of it. Return its view."""
+    def add_operand(
+        self, tensor: Tensor, *, is_batched: bool = False, shape: Shape | None = None
+    ) -> View:
+        """Add a graph input for `tensor`, or if `is_batched` for one row of it. Return its view.
+
+        `shape` gives a real tensor symbolic sizes.
+        """
         if isinstance(tensor, Tracer):
             if tensor.traced_view.storage.trace not in self.lineage():
                 raise escaped_error()
@@ -235,6 +240,7 @@ class Trace(Builder):
             at = len(self.bindings.operands)
             position = at if self.parent is None and at < self.bindings.num_arguments else None
             layout = self.shapes.layout_of(tensor, position) if self.shapes else Layout.of(tensor)
+            layout = layout if shape is None else with_shape(layout, shape)
             offset = int(tensor.storage_offset())
         if is_batched:
             row = layout.type.with_shape(layout.type.shape[1:])

@@ -145,7 +145,8 @@ class _RecordedProgram:
     def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Gradients:
         """Return each input's gradient. `saved` holds inputs, reused results and residuals."""
         if self.sizes is not None:
-            env, env.bound.values = self.sizes
+            env = self.sizes[0]
+            env.bound.values = self.sizes[1]
             # Deriving the backward pass for another call may have added guards that this one fails.
             is_valid = all(env.holds(env.bound.values, at) for at in (None, *env.from_data))
             if not is_valid or tracing.trace is not None:

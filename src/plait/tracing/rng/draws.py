@@ -16,7 +16,9 @@ from torch import Tensor
 
 from plait.ir import Shape, Source, located, warn_once
 from plait.ir.errors import ConcretizationError
+from plait.ir.sizes import fixed, hint, symbols_in
 from plait.ir.source import is_library_file
+from plait.ir.substitution import map_numbers
 from plait.tracing.core.modes import Recording, untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Batch, Trace
 
@@ -36,13 +38,14 @@ class Draw:
     # Whether the distribution's parameters were read from the active examples, so that the outcome
     # is valid for no others.
     is_data_dependent: bool = False
+    shape: Shape | None = None  # of one sample, if that may have symbolic sizes
 
 
 def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     """Sample `draw`, and return the outcome as a tracer of `trace`, or if None as a real tensor."""
     if trace is None:
         with untraced_with_other_modes():
-            return draw.sample(draw.leading)
+            return draw.sample(tuple(map(hint, draw.leading)))
     if trace.options.is_definition:
         raise ConcretizationError
     if trace.options.control_flow is not None and trace.options.control_flow.draw is not None:
@@ -55,8 +58,17 @@ def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     )
     if trace.options.is_reused:
         trace.bindings.draws[len(trace.bindings.operands)] = draw
-    view = trace.add_operand(outcome, is_batched=draws_per_example(trace))
+    is_outermost = trace.parent is None and batch is None
+    shape = _symbolic_shape(draw, outcome) if is_outermost and trace.shapes else None
+    view = trace.add_operand(outcome, is_batched=draws_per_example(trace), shape=shape)
     return trace.wrap(view.read(), view.layout)  # a write must not reach `outcome`
+
+
+def _symbolic_shape(draw: Draw, outcome: Tensor) -> Shape:
+    """Return the shape of a real outcome. A size that is bound only later becomes fixed."""
+    own = outcome.shape[len(draw.leading) :] if draw.shape is None else draw.shape
+    shape = (*draw.leading, *own)
+    return map_numbers(shape, lambda n: fixed(n) if symbols_in(n.code) & n.env.from_data else n)
 
 
 def draws_per_example(trace: Trace) -> bool:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.ir import Graph, Shape, Source, located, prune, user_source, warn_once
+from plait.ir import Graph, Shape, Source, Type, located, prune, user_source, warn_once
+from plait.ir.sizes import fixed, hint, unwrap
+from plait.ir.substitution import env_of, map_numbers
 from plait.ops.checks import Require
 from plait.ops.gamma import GammaSample
 from plait.ops.markers import Detach
@@ -57,7 +59,11 @@ def _choose(op: Any) -> Handler | None:
 
 
 def _draw(
-    trace: Trace, op: Any, given: dict[str, Any], sample: Callable[[Shape], Tensor]
+    trace: Trace,
+    op: Any,
+    given: dict[str, Any],
+    sample: Callable[[Shape], Tensor],
+    shape: Sequence[int],
 ) -> Tensor:
     """Return the outcome of `sample`, as a draw that is keyed on `op` and `given`.
 
@@ -66,7 +72,18 @@ def _draw(
     settings = {name: x for name, x in given.items() if name != "generator"}
     like = given.get("self")
     device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
-    return outcome_of(trace, Draw((op, repr(settings)), sample, device, given.get("generator")))
+    key, generator = (op, repr(settings)), given.get("generator")
+    return outcome_of(trace, Draw(key, sample, device, generator, shape=tuple(shape)))
+
+
+def _with_dims(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with each of PyTorch's symbolic sizes unwrapped."""
+    return {k: [*map(unwrap, x)] if type(x) is list else unwrap(x) for k, x in given.items()}
+
+
+def _bound(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the result of `_with_dims` for the current call's sizes."""
+    return {name: map_numbers(x, hint) for name, x in given.items()}
 
 
 # Fixed distributions
@@ -74,22 +91,28 @@ def _draw(
 
 @_samples("rand", "randn", "randint", "normal.float_float")
 def _sample_by_size(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
-    def sample(leading: Shape) -> Tensor:
-        return op(**given | {"size": [*leading, *given["size"]]})
+    given = _with_dims(given)
+    is_fixed = env_of([*given.values()]) is None
 
-    return _draw(trace, op, given, sample)
+    def sample(leading: Shape) -> Tensor:
+        settings = given if is_fixed else _bound(given)
+        return op(**settings | {"size": [*leading, *settings["size"]]})
+
+    return _draw(trace, op, given, sample, given["size"])
 
 
 @_samples("randperm")
 def _permutation(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
+    given = _with_dims(given)
+
     def sample(leading: Shape) -> Tensor:
         dtype, device = given.get("dtype") or torch.int64, given.get("device")
-        result = torch.empty((*leading, given["n"]), dtype=dtype, device=device)
+        result = torch.empty((*leading, hint(given["n"])), dtype=dtype, device=device)
         for row in result.flatten(0, -2) if leading else [result]:
-            row.copy_(op(**given))
+            row.copy_(op(**_bound(given)))
         return result
 
-    return _draw(trace, op, given, sample)
+    return _draw(trace, op, given, sample, [given["n"]])
 
 
 @_samples("rand_like", "randn_like", "randint_like", "bernoulli.p", "normal_functional")
@@ -97,17 +120,18 @@ def _permutation(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 def _sample_like(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     """Sample an operator that reads only the layout of its first argument."""
     layout = trace.view_of(given["self"]).layout
-    given = given | {"self": layout}
+    given = _with_dims(given) | {"self": layout}
+    is_fixed = env_of([*given.values()]) is None
     if isinstance(given.get("high"), Tensor):
         given["high"] = int(given["high"])
         op = aten.randint_like.generator if "generator" in given else aten.randint_like.default
 
     def sample(leading: Shape) -> Tensor:
-        rest = {name: x for name, x in given.items() if name != "self"}
-        result = op(_empty_batch(layout, leading), **rest)
+        rest = dict(given) if is_fixed else _bound(given)
+        result = op(_empty_batch(rest.pop("self"), leading), **rest)
         return result[1] if op is aten.native_dropout.default else result
 
-    return _draw(trace, op, given, sample)
+    return _draw(trace, op, given, sample, layout.type.shape)
 
 
 def _empty_batch(layout: Layout, leading: Shape) -> Tensor:
@@ -195,8 +219,9 @@ def _bernoulli(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 def _multinomial(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     (weights,), count = _parameters(trace, given["self"]), given["num_samples"]
     with untraced():  # for PyTorch's checks of the shapes
-        ones = torch.ones((1,) * (weights.ndim - 1) + weights.shape[-1:], dtype=weights.dtype)
-        op(ones, count, given.get("replacement", False), generator=torch.Generator())
+        length = unwrap(weights.shape[-1])
+        ones = torch.ones((*[1] * (weights.ndim - 1), hint(length)), dtype=weights.dtype)
+        op(ones, hint(unwrap(count)), given.get("replacement", False), generator=torch.Generator())
     is_valid = (weights.isfinite() & (weights >= 0)).all(-1) & (weights.sum(-1) > 0)
     problem = "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
     _require(trace, is_valid, f"invalid multinomial distribution: {problem}")
@@ -264,7 +289,7 @@ def _draw_from_values(
                 outcome = blank.index_copy_(dim, own.to(blank.device), outcome)
         return outcome
 
-    x = parameters[0]
+    x = map_numbers(Type.of(parameters[0]), fixed)
     return outcome_of(
         trace, Draw((op, x.shape, x.dtype), sample, x.device, None, is_data_dependent=True)
     )

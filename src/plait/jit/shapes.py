@@ -45,11 +45,11 @@ class SizeHistory:
         return tuple(map(_generalised, metadata, first, changing))
 
     def shapes(self, arguments: Sequence[Tensor], metadata: Metadata) -> "ArgumentShapes | None":
-        """Return the symbols for a new trace, given the result of `generalised` for its call."""
+        """Return the symbols for a new trace, given the arguments and their metadata."""
         if self.dynamic is False or self.refusal or tracing.trace is not None:
             return None
         with _torch.without_torch_function():
-            return ArgumentShapes(arguments, metadata, self)
+            return ArgumentShapes(arguments, self.generalised(metadata), self)
 
     def note(self, shapes: "ArgumentShapes | None") -> None:
         """Record a trace that has succeeded."""

@@ -1,5 +1,6 @@
 """Autograd's settings, and the nodes of its graph."""
 
+import operator
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 next_node_number = _C._autograd._get_sequence_nr
 # The Function that a module with a full backward hook applies to its inputs and outputs.
 ModuleHookFunction = torch.nn.modules._functions.BackwardHookFunction
+# Takes a message and a count, and gives a function that adds a node which raises in its backward.
+error_node = _C._functions.DelayedError
+# Whether a tensor is a leaf, and its tables of hooks before and after accumulation, or None.
+accumulation_state = operator.attrgetter(
+    "is_leaf", "_backward_hooks", "_post_accumulate_grad_hooks"
+)
 
 
 def has_dual_level() -> bool:
@@ -44,6 +51,18 @@ def tensor_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
 def node_number(node: Any) -> int:
     """Return the sequence number of an autograd node. A thread numbers them as it makes them."""
     return node._sequence_nr()
+
+
+def has_freed_tensors(node: Any) -> bool:
+    """Return whether a backward pass has freed what `node` saved, so that another would raise."""
+    try:
+        for name in [name for name in dir(type(node)) if name.startswith("_raw_saved_")]:
+            saved = getattr(node, name)
+            if saved is not None and not isinstance(saved, tuple) and saved.data is None:
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
 
 
 def is_error_node(node: Any) -> bool:

@@ -1,6 +1,6 @@
 """Making tensors without data, and reading or changing a tensor's storage and metadata."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ set_negative_bit = _C._set_neg
 share_storage, storage_id = _C._is_alias_of, _C._storage_id
 swap_implementations = _C._swap_tensor_impl
 is_view = torch.Tensor._is_view
+increment_versions = _C._increment_version  # of a list of tensors
+set_grad_mode = _C._set_grad_enabled
+_foreach_copy: Any = torch._foreach_copy_
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu  # takes a shape, strides and a dtype
 
 
@@ -49,6 +52,12 @@ def write_untracked(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Copy `value` into `tensor`, without autograd history and without a new version."""
     with _C._AutoDispatchBelowADInplaceOrView():
         tensor.detach().copy_(value)
+
+
+def write_all(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    """Like `write_untracked`, for many tensors in one call."""
+    with _C._AutoDispatchBelowADInplaceOrView():
+        _foreach_copy(tensors, values)
 
 
 def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

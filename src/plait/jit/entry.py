@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch import tensors as _tensors
 from plait.backends import NAMES
+from plait.jit.effects import AliasGuard, GradGuard
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, clone_written, unfreeze, write_back
@@ -56,7 +58,11 @@ def current_modes() -> tuple[Any, ...]:
 
 
 class CacheEntry:
-    """A trace that is ready to run, with the guards that say which calls it is valid for."""
+    """A trace that is ready to run, with the guards that say which calls it is valid for.
+
+    A call's *tensors* are its arguments, then the captured tensors, then the old gradients. With
+    the random draws, and in the order of the graph's inputs, they are its operands.
+    """
 
     def __init__(self, traced: Traced, arguments: Sequence[Tensor], snapshot: Snapshot) -> None:
         kept = traced.output_flags([True] * (traced.num_results + len(traced.written)))
@@ -67,23 +73,56 @@ class CacheEntry:
         self.has_guards = traced.has_guards
         self.snapshot = snapshot
         self.draws, self.history = traced.draws, traced.history
-        self._has_effects = bool(self.written) or self.history.changes_arguments
         self.read_versions = traced.read_versions
         self.captured = captured_by(traced, len(arguments))
-        # The positions of the written tensors, not counting the draws.
-        self.written_operands = [i - sum(j < i for j in self.draws) for i in self.written]
+        self._set_up_effects(traced, len(arguments))
+        tensors = [traced.operands[i] for i in self._places if i not in self.draws]
         self.captured_metadata = metadata_of(self.captured)
-        # Where the operands lie in their storages, if the function depends on that.
-        self.offsets = _offsets([*arguments, *self.captured]) if traced.depends_on_offsets else None
+        # Where the tensors lie in their storages, if the function depends on that.
+        self.offsets = _offsets(tensors) if traced.depends_on_offsets else None
         self._modes: tuple[Any, ...] = ()
         self._tensor_guard: Callable[..., bool] | None = None
         self.is_stale = False  # whether the snapshot failed when it was last checked
         self.patterns: Any = None  # the caller's generated code for the arguments and results
 
+    def _set_up_effects(self, traced: Traced, arguments: int) -> None:
+        gradients, history = traced.gradients, traced.history
+        late = dict.fromkeys([*sorted(gradients.operands), *traced.draws])
+        order = [*(i for i in range(len(traced.operands)) if i not in late), *late]
+        self._places = places = {i: at for at, i in enumerate(order)}  # of each operand
+        self._order = [places[i] for i in range(len(order))] if order != sorted(order) else None
+        tensors = [traced.operands[i] for i in order if i not in traced.draws]
+        self._grads = GradGuard(gradients, places, tensors, arguments) if gradients.slots else None
+        self._has_backward = any(slot.is_accumulated for slot in gradients.slots)
+        self._aliases = None
+        if self.written:
+            fixed = range(arguments, arguments + len(self.captured))
+            self._aliases = AliasGuard(tensors, [places[i] for i in self.written], fixed)
+        self._delivery = traced.delivery
+        self._has_effects = bool(
+            self.written or gradients.slots or history.changes_arguments or history.spent
+        )
+        self._is_recorded = bool(history.roles or history.unfrozen or any(self.written.values()))
+        self._counted = traced.counted_writes
+
+    @property
+    def knows_its_aliases(self) -> bool:
+        """Whether a guard can tell if a call's written tensors overlap as the traced ones did."""
+        return self._aliases is None or self._aliases.overlaps is not None
+
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether the trace is valid for a call that has this entry's key."""
-        is_like = not self.captured or metadata_of(self.captured) == self.captured_metadata
-        return self._state_holds(arguments) and is_like
+        if self._has_backward and tracing.trace is not None:
+            return False  # under `vmap`, each example must accumulate
+        tensors = self._guarded_tensors(arguments)
+        return (
+            self._snapshot_holds()
+            and tensors is not None
+            and metadata_of(self.captured) == self.captured_metadata
+            and (self._grads is None or self._grads.has_layouts(tensors))
+            and self._memory_holds(tensors)
+            and (self._aliases is None or self._aliases.holds(tensors))
+        )
 
     def prepare_quick_match(self, arguments: Sequence[Tensor]) -> bool:
         """Set up `matches_quickly` for arguments like these, for which the trace is valid.
@@ -91,40 +130,53 @@ class CacheEntry:
         Returns False if that is not possible for these tensors.
         """
         self._modes = current_modes()
-        self._tensor_guard = _torch.likeness_test([*arguments, *self.captured])
+        self._tensor_guard = _torch.likeness_test(self._tensors_of(arguments))
         return self._tensor_guard is not None
 
     def matches_quickly(self, arguments: Sequence[Any]) -> bool:
         """Check all but the arguments' structure, without a key. It is stricter than `holds`."""
         tensor_guard = self._tensor_guard
+        if tensor_guard is None or tracing.trace is not None:
+            return False
+        tensors = self._guarded_tensors(arguments) if self._grads else [*arguments, *self.captured]
         return (
-            tensor_guard is not None
-            and tracing.trace is None
-            and tensor_guard(*arguments, *self.captured)
+            tensors is not None
+            and tensor_guard(*tensors)
             and current_modes() == self._modes
-            and self._state_holds(arguments)
+            and self._snapshot_holds()
+            and (not (self.offsets or self.read_versions) or self._memory_holds(tensors))
+            and (self._aliases is None or self._aliases.holds_for_plain(tensors))
         )
 
-    def _state_holds(self, arguments: Sequence[Tensor]) -> bool:
+    def _tensors_of(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        tensors = [*arguments, *self.captured]
+        return tensors + self._grads.read(tensors) if self._grads else tensors
+
+    def _guarded_tensors(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
+        """Return the call's tensors, or None if the owners of gradients are not as they were."""
+        tensors = [*arguments, *self.captured]
+        return self._grads.completed(tensors) if self._grads else tensors
+
+    def _snapshot_holds(self) -> bool:
         self.is_stale = is_stale = not self.snapshot.holds()
-        if is_stale:
+        return not is_stale
+
+    def _memory_holds(self, tensors: Sequence[Tensor]) -> bool:
+        if self.offsets and self.offsets != _offsets(tensors):
             return False
-        if self.offsets and self.offsets != _offsets([*arguments, *self.captured]):
-            return False
-        if self.read_versions and any(
-            _torch.version_of(x) != seen for x, seen in self.read_versions
-        ):
-            return False
-        return not self.written or not self.writes_to_an_alias(arguments)
+        return all(_torch.version_of(x) == seen for x, seen in self.read_versions)
 
     def writes_to_an_alias(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether a tensor that the trace writes to shares memory with another operand."""
-        return has_alias([*arguments, *self.captured], self.written_operands)
+        written = self._aliases.written if self._aliases else ()
+        return has_alias(self._tensors_of(arguments), written)
 
     def mismatch_reason(self) -> str:
         """Return, for `explain`, why the trace was not valid for a call with its key."""
         if not self.snapshot.holds():
             return self.snapshot.change()
+        if self._grads and (reason := self._grads.mismatch):
+            return reason
         if self.offsets:
             return "the function depends on storage offsets, which may have changed"
         if self.has_guards:
@@ -135,25 +187,46 @@ class CacheEntry:
         """Return the results for these arguments, with new random draws, and make the writes."""
         if not (self.draws or self.strided or self._has_effects):
             return self.program(*arguments, *self.captured)
-        operands = [*arguments, *self.captured]
-        for position, draw in self.draws.items():
-            operands.insert(position, outcome_of(tracing.trace, draw))
-        return self.run_on(operands)
+        tensors = self._tensors_of(arguments)
+        for draw in self.draws.values():
+            tensors.append(outcome_of(tracing.trace, draw))
+        return self.run_on([*map(tensors.__getitem__, self._order)] if self._order else tensors)
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Like `run`, but given all the operands: the arguments, captured tensors and draws."""
+        """Like `run`, but given all the operands."""
         if not self._has_effects:
             return self._runnable()(*operands)
-        unfreeze(operands, self.history.unfrozen)
-        outputs = self._runnable()(*clone_written(operands, self.written))
-        write_back(operands, self.written, outputs[self.num_results :])
+        count, operand = self.num_results, operands.__getitem__
+        is_observed = tracing.trace or _torch.has_dual_level() or _torch.dispatch_mode_count()
+        if self._is_recorded or is_observed:
+            unfreeze(operands, self.history.unfrozen)
+            outputs = self._runnable()(*clone_written(operands, self.written))
+            write_back(operands, self.written, outputs[count:])
+        else:
+            outputs = _without_grad(self.strided or self.program, operands)
+            if self.written:
+                _tensors.write_all([*map(operand, self.written)], outputs[count:])
+        if self._counted and not is_observed:
+            _tensors.increment_versions([*map(operand, self._counted)])
         self.history.apply_to_arguments(operands)
-        return outputs[: self.num_results]
+        return self._delivery.deliver(operands, outputs[:count])
 
     def _runnable(self) -> Callable[..., Sequence[Tensor]]:
         if self.strided is None or tracing.trace or _torch.has_dual_level():
             return self.program
         return self.program if _torch.dispatch_mode_count() else self.strided
+
+
+def _without_grad(
+    function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Call `function` as under `no_grad`, which takes longer to enter."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        _tensors.set_grad_mode(False)
+        return function(*operands)
+    finally:
+        _tensors.set_grad_mode(was_enabled)
 
 
 def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram | None:
@@ -171,5 +244,6 @@ def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram
 
 
 def captured_by(traced: Traced, arguments: int) -> list[Tensor]:
-    """Return the operands that are neither among the first `arguments` nor random draws."""
-    return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in traced.draws]
+    """Return the operands after the first `arguments`, without random draws and old gradients."""
+    others = {*traced.draws, *traced.gradients.operands}
+    return [x for i, x in enumerate(traced.operands) if i >= arguments and i not in others]

@@ -15,6 +15,7 @@ from torch.overrides import redispatch_function
 from plait import _torch
 from plait.ir import located
 from plait.ops.foreign import history
+from plait.tracing.core import gradients
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.trace import Trace
@@ -121,11 +122,44 @@ def _tensor_backward(
 
 @overrides(torch.autograd.backward)
 def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
-    """Accumulate into a leaf from outside the trace by a write, which each example makes."""
-    if options.get("inputs") is not None:
-        leaves = _as_list(options["inputs"])
-    else:
-        leaves = [node.variable for node in history(_as_list(tensors)) if hasattr(node, "variable")]
+    nodes, inputs = list(history(_as_list(tensors))), options.get("inputs")
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    leaves += [x for x in _as_list(tensors) if x.is_leaf and x.requires_grad]
+    if inputs is not None:
+        inputs = [*inputs.values()] if isinstance(inputs, dict) else _as_list(inputs)
+        options["inputs"] = inputs = [_as_input(x) for x in inputs]
+        inputs = [x for x in inputs if isinstance(x, Tensor)]
+    recorders = gradients.recorders_of(trace)
+    retaining = [x.tensor for x in trace.bindings.operands if x.tensor.retains_grad]
+    if not recorders or not all(
+        gradients.open_slots(trace, x, is_accumulated=True)
+        for x in (*leaves, *(inputs or ()), *retaining)
+    ):
+        _accumulate_by_writes(trace, leaves if inputs is None else inputs, options)
+        return _call_traced(trace, func, tensors, **options)
+    if not set(nodes).isdisjoint(x.tensor.grad_fn for x in recorders[-1].trace.bindings.operands):
+        _use_outer_history(trace, options)
+    is_retained = options.get("retain_graph")
+    if not (options.get("create_graph") if is_retained is None else is_retained):
+        recorders[0].released.update(map(_torch.node_number, nodes))
+    were_in_backward = [recorder.is_in_backward for recorder in recorders]
+    try:
+        for recorder in recorders:
+            recorder.is_in_backward = True
+        _call_traced(trace, func, tensors, **options)
+    finally:
+        for recorder, flag in zip(recorders, were_in_backward):
+            recorder.is_in_backward = flag
+
+
+def _as_input(x: Any) -> Any:
+    """Return the leaf that an argument's tracer stands for, in which `backward` accumulates."""
+    holder = gradients.holder_of(x) if isinstance(x, Tracer) and x.requires_grad else x
+    return holder if holder is not x and holder.is_leaf and holder.requires_grad else x
+
+
+def _accumulate_by_writes(trace: Trace, leaves: Sequence[Tensor], options: dict[str, Any]) -> None:
+    """Prepare to accumulate into each leaf from outside by a write, which each example makes."""
     for leaf in leaves:
         home = leaf.traced_view.storage.trace if isinstance(leaf, Tracer) else None
         if home is trace or not leaf.is_leaf:
@@ -145,7 +179,6 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
                 with torch.no_grad():
                     index = example_index(level, leaf.device)
                     leaf.grad.copy_(torch.where(index >= 0, leaf.grad, 0))
-    _call_traced(trace, func, tensors, **options)
 
 
 @overrides(Tensor.register_hook)

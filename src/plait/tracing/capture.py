@@ -1,22 +1,25 @@
 """Tracing one call of a function into a graph, and applying its side effects when that runs.
 
 A graph is pure. A write to an outer tensor becomes an extra output, which is copied back. So does
-each tracer that escaped, for example into a cache: it is turned into the real tensor.
+each tracer that escaped, for example into a cache: it is turned into the real tensor. A new `.grad`
+is an extra result, which is assigned.
 """
 
 import contextlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import Flags, Graph, Value, located
+from plait.ir import Flags, Graph, Value, located, sizes
 from plait.ir.memo import memoised
+from plait.tracing.core import gradients
+from plait.tracing.core.gradients import Gradients
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.real_tensors import NeedsRealTensors
@@ -27,7 +30,13 @@ from plait.tracing.duals import without_tangents
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Primal, Program
 from plait.tracing.execute.staged import ResultRole, StagedProgram
-from plait.tracing.history import History, read_history, require_one_stage, without_early_gradients
+from plait.tracing.history import (
+    History,
+    read_history,
+    require_one_stage,
+    spent_results,
+    without_early_gradients,
+)
 from plait.tracing.interop.eager_fallback import replayed, should_run_eagerly
 from plait.tracing.interop.functions import intercept_functions
 from plait.tracing.interop.rule_tracing import materialize_known
@@ -52,7 +61,7 @@ class Traced:
     floats: tuple[float, ...]
     operands: list[Tensor]
     batched: Flags  # for each operand
-    num_results: int
+    num_results: int  # with the new gradients
     written: dict[int, bool]  # by position, whether autograd recorded the write
     escaped: list[Tracer]  # tracers that the user's code still refers to
     static: Any  # the second result of the `Traceable`
@@ -66,6 +75,17 @@ class Traced:
     layouts: list[Layout | None]  # of the results
     history: History
     rule_state: Any  # see `interop.rule_state`
+    gradients: Gradients
+
+    @property
+    def counted_writes(self) -> list[int]:
+        """The positions of the written operands whose version counters a call increments."""
+        return [i for i in self.written if self.operands[i].requires_grad]
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether a call writes to a tensor, stores one or assigns a `.grad`."""
+        return bool(self.written or self.escaped) or self.gradients.are_assigned
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Return a flag for each input of the graph, given those for the first operands."""
@@ -121,7 +141,17 @@ class Traced:
         outputs = self.program(graph, skip)(*clone_written(self.operands, self.written), *extra)
         results, own = self.num_results - skip, len(self.graph.outputs) - skip
         self.apply_effects(outputs[results:own])
-        return outputs[:results], outputs[own:]
+        if skip:
+            return outputs[:results], outputs[own:]
+        return self.delivery.deliver(self.operands, outputs[:results]), outputs[own:]
+
+    @property
+    def delivery(self) -> "Delivery":
+        """What remains to be done with the results once the graph has run."""
+        new = [x.after - len(self.operands) for x in self.gradients.slots if x.after is not None]
+        layouts = {i: self.layouts[i] for i in new if i >= 0}
+        orders = {i: order for i, x in layouts.items() if x and (order := _dense_order(x))}
+        return Delivery(self.gradients, self.history, orders)
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         """Write back the operands and materialize the escaped tracers, from the graph's outputs."""
@@ -129,6 +159,31 @@ class Traced:
         for escaped, value in zip(self.escaped, values[len(self.written) :]):
             materialize(escaped, value)
         self.escaped = []
+
+
+class Delivery(NamedTuple):
+    """Hands a call's new gradients to their owners, and its other results to the caller."""
+
+    gradients: Gradients
+    history: History
+    orders: dict[int, list[int]]  # the axes of each new gradient by stride, if it is not contiguous
+
+    def deliver(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Assign the gradients among `results`, and return the function's own results."""
+        if self.orders:
+            results = list(results)
+            for i, order in self.orders.items():
+                if not (y := results[i].permute(order)).is_contiguous():
+                    y = y.contiguous().permute([*map(order.index, range(len(order)))])
+                    results[i] = y if y.requires_grad else y.detach()
+        return self.gradients.assign(operands, self.history.with_spent(results))
+
+
+def _dense_order(layout: Layout) -> list[int] | None:
+    """Return the axes from the largest stride to the smallest, or None if they are so already."""
+    strides = [sizes.hint(stride) for stride in layout.strides]
+    order = sorted(range(len(strides)), key=lambda d: -strides[d])
+    return None if order == sorted(order) else order
 
 
 def unfreeze(operands: Sequence[Tensor], positions: Sequence[int]) -> None:
@@ -254,7 +309,7 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
 
 def _record(
     trace: Trace, body: Traceable, arguments: Sequence[Tensor]
-) -> tuple[list[Value], list[Layout | None], History, Any]:
+) -> tuple[list[Value], list[Layout | None], History, Any, Gradients]:
     """Call `body` on tracers. Return its tensors' values, layouts and history, and the rest.
 
     This is a function of its own so that, once it returns, only the user's code can refer to a
@@ -262,15 +317,23 @@ def _record(
     """
     since, trace.bindings.num_arguments = _torch.next_node_number(), len(arguments)
     tracers = [_argument_tracer(trace, x, trace.options.arguments_require_grad) for x in arguments]
-    results, static = body(*tracers)
-    require_traceable(trace)
+    with gradients.recording(trace, lambda x: _argument_tracer(trace, x, False)) as recorder:
+        results, static = body(*tracers)
+        require_traceable(trace)
+        new = recorder.new_gradients([*tracers, *results])
+        results = [*results, *new]
+        slots, detached = recorder.finish(tracers, results, len(new)), recorder.detached()
+    # Recording the call for a backward pass that can only raise would cost more than the step.
+    spent = () if trace.parent else spent_results(results, recorder.released)
+    results = [y.detach() if i in spent else y for i, y in enumerate(results)]
     layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
     plain = [trace.view_of(y).read() for y in results]
     history = read_history(trace, tracers, results, since)
+    history = history._replace(detached=(*history.detached, *detached), spent=spent)
     values = read_results(trace, tracers, results, since)
     if values != plain and history.roles:
         require_one_stage(trace, plain, history.roles)
-    return values, layouts, history, static
+    return values, layouts, history, static, slots
 
 
 def _argument_tracer(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
@@ -299,7 +362,10 @@ class _LinkHistory(torch.autograd.Function):
         if cotangent is None:
             return None, None
         trace = ctx.trace
-        trace.mark_single_use()  # the history outside belongs to this call's arguments
+        # The history outside belongs to this call's arguments. But the leaves that `backward`
+        # reaches are guarded.
+        if not any(recorder.is_in_backward for recorder in gradients.recorders_of(trace)):
+            trace.mark_single_use()
         if trace.options.batch is None:
             return None, cotangent
         # The argument is the whole batch, of which this example's cotangent is one row.
@@ -320,7 +386,12 @@ def _forget_traced_history(trace: Trace) -> None:
 
 
 def _finish(
-    trace: Trace, results: list[Value], layouts: list[Layout | None], history: History, static: Any
+    trace: Trace,
+    results: list[Value],
+    layouts: list[Layout | None],
+    history: History,
+    static: Any,
+    slots: Gradients,
 ) -> Traced:
     """Return the `Traced` for a trace, with its side effects as extra outputs of the graph."""
     operands = trace.bindings.operands
@@ -360,6 +431,7 @@ def _finish(
         layouts,
         history,
         trace.findings.rule_state,
+        slots,
     )
 
 

@@ -1,11 +1,13 @@
 """What autograd recorded while a compiled function was traced, which later calls must repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch import autograd
 from plait.ir import Graph, Node, Value
 from plait.ops.foreign import history
 from plait.ops.markers import NoGrad
@@ -14,6 +16,11 @@ from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Storage, Tracer
 from plait.tracing.execute.staged import ResultRole
 from plait.transforms.stages import cut_at
+
+_SPENT = (
+    "Trying to backward through the graph a second time: the compiled function has called "
+    "backward() on this result. Pass retain_graph=True to that call if you need another."
+)
 
 
 class History(NamedTuple):
@@ -24,6 +31,7 @@ class History(NamedTuple):
     unfrozen: tuple[int, ...] = ()  # the arguments that the function made require grad
     detached: tuple[int, ...] = ()  # those that it detached in place, or froze
     retained: tuple[int, ...] = ()  # those on which it called `retain_grad`
+    spent: tuple[int, ...] = ()  # the results whose graph the function's own `backward` has freed
 
     @property
     def changes_arguments(self) -> bool:
@@ -39,6 +47,29 @@ class History(NamedTuple):
                 arguments[i].detach_()
         for i in self.retained:
             arguments[i].retain_grad()
+
+    def with_spent(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return `results`, where each spent one requires grad and refuses a backward pass."""
+        if not self.spent:
+            return results
+        results = list(results)
+        with torch.enable_grad():
+            for i in self.spent:
+                results[i] = autograd.error_node(_SPENT, 1)(results[i].requires_grad_())
+        return results
+
+
+def spent_results(results: Sequence[Tensor], released: Container[int]) -> tuple[int, ...]:
+    """Return the positions of the results through which eager code allows no other backward pass.
+
+    `released` has the numbers of the nodes that a pass has gone through without retaining them.
+    """
+    return tuple(
+        i
+        for i, y in enumerate(results)
+        if y.grad_fn is not None and _torch.node_number(y.grad_fn) in released
+        if not y.retains_grad and any(map(autograd.has_freed_tensors, history([y])))
+    )
 
 
 def read_history(

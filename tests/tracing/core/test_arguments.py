@@ -77,10 +77,9 @@ def test_an_optimizer_step_is_traced_once_for_all_gradients():
 
 def test_assigning_to_grad_reaches_the_caller():
     compiled = plait.compile(lambda p: setattr(p, "grad", 2 * p.detach()))
-    with pytest.warns(UserWarning, match="assigns to .grad"):
-        for p in map(nn.Parameter, torch.randn(3, 2)):
-            compiled(p)
-            check(p.grad, 2 * p.data)
+    for p in map(nn.Parameter, torch.randn(4, 2)):
+        compiled(p)
+        check(p.grad, 2 * p.data)
 
 
 def test_setting_an_attribute_of_an_argument_warns():
@@ -102,8 +101,7 @@ def test_a_training_step_may_leave_gradients_in_its_parameters():
             update(x)
         return weight, weight.grad
 
-    with pytest.warns(UserWarning, match="compile"):
-        check(train(plait.compile), train(lambda f: f))
+    check(train(plait.compile), train(lambda f: f))
 
 
 def test_a_parameter_that_is_made_inside_and_kept_is_trainable():

@@ -4,8 +4,8 @@ Most that do have the same storage. But a storage that borrows its memory, from 
 DLPack, can overlap any other, so those are compared by their addresses.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from bisect import bisect
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +15,8 @@ from plait import _torch
 from plait.tracing.core.tracer import Storage, Tracer
 
 T = TypeVar("T")
+# For each two tensors that overlap: their positions, and how many bytes later the second starts.
+Overlaps = frozenset[tuple[int, int, int]]
 
 
 class _Block(NamedTuple):
@@ -71,18 +73,77 @@ def bytes_between(a: Any, b: Any) -> int:
 
 def has_alias(tensors: Sequence[Tensor], positions: Iterable[int]) -> bool:
     """Return whether a tensor at one of the `positions` shares memory with another."""
-    if not (positions := list(positions)):
-        return False
-    blocks = list(map(_block_of, tensors))
-    counts = Counter(block.key for block in blocks)
-    if any(counts[blocks[i].key] > 1 for i in positions):
+    return overlaps(tensors, positions) != frozenset()
+
+
+def overlaps(tensors: Sequence[Tensor], positions: Iterable[int]) -> Overlaps | None:
+    """Return how the tensors at `positions` overlap any others, or None if that is not known.
+
+    It is not known for tensors that have one storage and no addresses, such as tracers.
+    """
+    if not (chosen := set(positions)):
+        return frozenset()
+    with _torch.without_torch_function():
+        if not all(map(has_address, tensors)):
+            index = AliasIndex[int]()
+            for i, x in enumerate(tensors):
+                index.add(x, i)
+            return None if any(len(index.sharing(tensors[i])) > 1 for i in chosen) else frozenset()
+        extents = sorted((*_extent(x), i) for i, x in enumerate(tensors))
+    found: list[tuple[int, int, int]] = []
+    active: list[tuple[int, int, int]] = []
+    for start, stop, i in extents:
+        if start < stop:
+            active = [x for x in active if x[1] > start]
+            found += [(j, i, start - at) for at, _, j in active if i in chosen or j in chosen]
+            active.append((start, stop, i))
+    return frozenset(found)
+
+
+def has_address(x: Tensor) -> bool:
+    """Return whether `x` is a dense tensor in real memory."""
+    is_real = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and not isinstance(x, Tracer)
+    return is_real and (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    """Return the address of the first byte of `x`, and the one after its last."""
+    start = x.data_ptr()
+    if x.is_contiguous():
+        return start, start + x.nbytes
+    return start, start + x.itemsize * (1 + sum((n - 1) * k for n, k in zip(x.shape, x.stride())))
+
+
+class DisjointnessTest:
+    """A quick test that the written tensors of a call overlap no other tensor.
+
+    It is made from tensors with addresses, for which that is so. Those at the `fixed` positions
+    must keep their layouts. The test fails once one of them, or one that is written, has moved.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor], written: Collection[int], fixed: Collection[int]
+    ) -> None:
+        self.fixed = sorted(fixed)
+        self.addresses = [tensors[i].data_ptr() for i in self.fixed]
+        extents = {i: _extent(tensors[i]) for i in written}
+        self.pinned = [(i, extent) for i, extent in extents.items() if i not in fixed]
+        self.free = [i for i in range(len(tensors)) if i not in fixed and i not in extents]
+        self.bounds = sorted(x for a, b in extents.values() if a < b for x in (a, b))
+
+    def passes(self, tensors: Sequence[Tensor]) -> bool:
+        if [*map(Tensor.data_ptr, map(tensors.__getitem__, self.fixed))] != self.addresses:
+            return False
+        for i, extent in self.pinned:
+            if _extent(tensors[i]) != extent:
+                return False
+        bounds = self.bounds
+        for i in self.free:
+            start, stop = _extent(tensors[i])
+            # After an even number of bounds comes a gap between two written tensors.
+            if (at := bisect(bounds, start)) & 1 or (at < len(bounds) and bounds[at] < stop):
+                return False
         return True
-    borrowed = [block for block in blocks if block.is_borrowed]
-    return any(
-        other is not blocks[i] and blocks[i].overlaps(other)
-        for i in (positions if borrowed else ())
-        for other in (blocks if blocks[i].is_borrowed else borrowed)
-    )
 
 
 class AliasIndex(Generic[T]):

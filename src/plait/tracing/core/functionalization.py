@@ -158,6 +158,8 @@ def refresh_alias(stale: Any, written: Any) -> None:
         problem = "This write changes a tensor that the function also sees in another arrangement."
         raise NotImplementedError(located(problem, "Pass a clone of one of the two."))
     places = (old.base, old.offset + max(-shift, 0)), (new.base, new.offset + max(shift, 0))
-    if all(a + x.span() > b for (x, a), (_, b) in (places, places[::-1])):
+    if places[0] == places[1] and stale.tensor is written.tensor:
+        old.value, old.is_recorded = new.value, old.is_recorded or new.is_recorded
+    elif all(a + x.span() > b for (x, a), (_, b) in (places, places[::-1])):
         (old.value,) = old.trace.emit(ThroughStorage(places, places[0]), (old.value, new.value))
         old.is_recorded |= new.is_recorded

@@ -1,0 +1,275 @@
+"""`.grad` as an input and an output of a compiled function.
+
+A tensor's `.grad` is another object from call to call, or None. So it is found by its *owner*. When
+the function first reaches it, the owner gets a tracer there, which stands for a new operand.
+Autograd and the function then use it as in eager code. At the end of the trace the owner gets its
+old gradient back, and what was left there becomes a result, which each call assigns.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.tracing.core import subclasses
+from plait.tracing.core.modes import overrides, untraced
+from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.shared_memory import check_at_end
+from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer, View, argument_of
+
+_Tensor: Any = Tensor  # for its descriptors
+
+
+class GradSlot(NamedTuple):
+    """What a function does with one tensor's `.grad`.
+
+    Numbers are positions among the operands, followed by the results. None is a `.grad` of None.
+    """
+
+    owners: tuple[int, ...]  # each operand that is this tensor
+    before: int | None
+    after: int | None
+    is_accumulated: bool  # whether a backward pass may have reached it
+
+
+class Gradients(NamedTuple):
+    """The `.grad` attributes that a trace has read or assigned."""
+
+    slots: tuple[GradSlot, ...] = ()
+    num_results: int = 0  # how many of the last results are new gradients, and not the function's
+
+    @property
+    def are_assigned(self) -> bool:
+        """Whether a call leaves another tensor, or None, in some `.grad`."""
+        return any(slot.after != slot.before for slot in self.slots)
+
+    @property
+    def operands(self) -> dict[int, int]:
+        """The position of each operand that is an old gradient, with that of its owner."""
+        return {x.before: x.owners[0] for x in self.slots if x.before is not None}
+
+    def assign(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Make the assignments of one call, and return the function's own results."""
+        if not self.slots:
+            return results
+        tensors = [*operands, *results]
+        for owners, before, after, _ in self.slots:
+            if after != before:
+                tensors[owners[0]].grad = None if after is None else tensors[after]
+        return results[: len(results) - self.num_results]
+
+
+@dataclass
+class _OpenSlot:
+    holder: Tensor  # the tensor that has the attribute
+    old: Tensor | None
+    tracer: Tensor | None  # for `old`
+    position: int | None  # of `old` among the operands
+    is_accumulated: bool = False
+
+
+class GradRecorder:
+    """The slots of a trace in progress. `tracer_for` adds an operand, and returns its tracer."""
+
+    def __init__(self, trace: Trace, tracer_for: Callable[[Tensor], Tensor]) -> None:
+        self.trace, self.tracer_for = trace, tracer_for
+        self.slots: dict[int, _OpenSlot] = {}  # by the `id` of the holder
+        self.is_in_backward = False
+        self.released: set[int] = (
+            set()
+        )  # the numbers of autograd's nodes that a pass did not retain
+
+    def open(self, holder: Tensor, operand: Tensor) -> _OpenSlot:
+        """Return the slot of `holder`, for which the trace sees the tensor `operand`."""
+        self.trace.view_of(operand)
+        if (slot := self.slots.get(id(holder))) is None:
+            slot = self.slots[id(holder)] = _OpenSlot(holder, _raw_grad(holder), None, None)
+            if slot.old is not None:
+                slot.position = len(self.trace.bindings.operands)
+                holder.grad = slot.tracer = self.tracer_for(slot.old)
+        return slot
+
+    def detached(self) -> list[int]:
+        """Return the positions of the old gradients that the function detached in place."""
+        return [
+            x.position
+            for x in self.slots.values()
+            if x.position is not None and x.old is not None and x.tracer is not None
+            if x.old.requires_grad and not x.tracer.requires_grad
+        ]
+
+    def tracers(self) -> dict[int, Tensor]:
+        """Return the tracers of the old gradients, by their positions among the operands."""
+        pairs = [(x.position, x.tracer) for x in self.slots.values()]
+        return {i: x for i, x in pairs if i is not None and x is not None}
+
+    def new_gradients(self, known: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tracers left in `.grad`, apart from old gradients and the `known`."""
+        seen = {*map(id, known), *map(id, self.tracers().values())}
+        new = {}
+        for slot in self.slots.values():
+            if (grad := _raw_grad(slot.holder)) is None or id(grad) in seen:
+                continue
+            if not _is_dense(grad):
+                raise NeedsRealTensors("A .grad that is sparse, or of a tensor subclass,")
+            if isinstance(grad, Tracer) and _home(grad) is self.trace:
+                new[id(grad)] = grad
+            else:
+                self.trace.view_of(grad)
+        return list(new.values())
+
+    def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor], new: int) -> Gradients:
+        """Return the slots, given the trace's tracers. The last results are `new` gradients."""
+        if not self.slots:
+            return Gradients()
+        operands, old = self.trace.bindings.operands, self.tracers()
+        given = [old.get(i, x.tensor) for i, x in enumerate(operands)]
+        given[: len(arguments)] = arguments
+        # An operand comes before a result that is the same tensor.
+        positions = {id(x): i for i, x in reversed([*enumerate([*given, *results])])}
+        owners: dict[int, list[int]] = {}
+        with _torch.without_torch_function():
+            for i, x in enumerate(operands):
+                if i not in old:
+                    owners.setdefault(id(_chain(x.tensor)[-1]), []).append(i)
+        slots = []
+        for key, slot in self.slots.items():
+            after = None if (grad := _raw_grad(slot.holder)) is None else positions[id(grad)]
+            slots.append(GradSlot(tuple(owners[key]), slot.position, after, slot.is_accumulated))
+        return Gradients(tuple(slots), new)
+
+    def restore(self) -> None:
+        """Give each owner its old gradient back."""
+        with _torch.without_torch_function():
+            while self.slots:
+                slot = self.slots.popitem()[1]
+                slot.holder.grad = slot.old
+
+
+_recorders: dict[int, GradRecorder] = {}  # by the `id` of the trace
+
+
+@contextlib.contextmanager
+def recording(trace: Trace, tracer_for: Callable[[Tensor], Tensor]) -> Iterator[GradRecorder]:
+    """Record what a block does with `.grad`, if `trace` is reused, and undo it at the end."""
+    recorder = GradRecorder(trace, tracer_for)
+    try:
+        if trace.options.is_reused:
+            _recorders[id(trace)] = recorder
+        yield recorder
+    finally:
+        _recorders.pop(id(trace), None)
+        recorder.restore()
+
+
+def recorders_of(trace: Trace) -> list[GradRecorder]:
+    """Return the recorders of `trace` and the traces around it, or none if one has no recorder."""
+    found = [_recorders.get(id(level)) for level in trace.lineage()]
+    return [] if None in found else [x for x in found if x]
+
+
+def holder_of(x: Tensor) -> Tensor:
+    """Return the tensor that has the `.grad` of `x`: the caller's, if `x` is for an argument."""
+    with _torch.without_torch_function():
+        return _chain(x)[-1]
+
+
+def open_slots(trace: Trace, x: Tensor, *, is_accumulated: bool = False) -> bool:
+    """Make the `.grad` of `x` an input of each compiled function that `x` comes into.
+
+    Returns False if no tracer can stand for `x` or for its gradient.
+    """
+    with _torch.without_torch_function():
+        chain = _chain(x)
+        holder, levels = chain[-1], list(trace.lineage())
+        if isinstance(holder, Tracer) and _home(holder) in levels:
+            del levels[levels.index(_home(holder)) :]
+        if not any(id(level) in _recorders for level in levels):
+            return True
+        if not _is_dense(holder) or not ((grad := _raw_grad(holder)) is None or _is_dense(grad)):
+            return False
+        seen = []  # by each level: the first of the chain that is not from a trace inside it
+        for level in levels:
+            seen.append(chain[0])
+            if isinstance(chain[0], Tracer) and _home(chain[0]) is level:
+                del chain[0]
+        for level, operand in reversed([*zip(levels, seen)]):
+            if recorder := _recorders.get(id(level)):
+                recorder.open(holder, operand).is_accumulated |= is_accumulated
+    return True
+
+
+def _chain(x: Tensor) -> list[Tensor]:
+    """Return `x`, and the tensors that it stands for as long as it has no `.grad` of its own."""
+    chain = [x]
+    while isinstance(x, Tracer) and not x.retains_grad and not (x.is_leaf and x.requires_grad):
+        if (argument := argument_of(x)) is None:
+            break
+        chain.append(x := argument)
+    return chain
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and not subclasses.is_wrapper(x)
+
+
+def _raw_grad(x: Tensor) -> Tensor | None:
+    """Return the `.grad` of `x`, without the warning for a tensor that is no leaf."""
+    with _torch.without_torch_function():
+        if x.is_leaf or x.retains_grad:
+            return x.grad
+        with warnings.catch_warnings(action="ignore"):
+            return x.grad
+
+
+def _home(x: Any) -> Trace:
+    view: View = x.traced_view
+    return view.storage.trace
+
+
+@overrides(_Tensor.grad.__get__)
+def _get_grad(trace: Trace, func: Any, x: Tensor) -> Any:
+    holder = holder_of(x)
+    if not open_slots(trace, x):
+        if holder is x:
+            trace.guard_state(x)
+        else:
+            trace.mark_single_use()
+    with _torch.without_torch_function():
+        return func(holder)
+
+
+@overrides(_Tensor.grad.__set__, _Tensor.grad.__delete__)
+def _set_grad(trace: Trace, func: Any, x: Tensor, *new: Any) -> None:
+    holder = holder_of(x)
+    is_recorded = open_slots(trace, x) and id(trace) in _recorders
+    if not is_recorded and not (isinstance(holder, Tracer) and _home(holder) is trace):
+        check_at_end(trace, _OuterGrad(trace, holder))
+    with _torch.without_torch_function():
+        func(holder, *new)
+
+
+class _OuterGrad:
+    """Replaces a tracer that a transform left in a real `.grad` with a copy that is written to.
+
+    Unlike other escaped tracers it cannot get its value later, because C++ holds its contents.
+    """
+
+    def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        self.trace, self.tensor = trace, tensor
+
+    def problem(self) -> None:
+        self.trace.mark_single_use()
+        with _torch.without_torch_function():
+            grad = self.tensor.grad
+            is_real = not isinstance(self.tensor, Tracer)
+            if is_real and isinstance(grad, Tracer) and _home(grad) is self.trace:
+                with untraced():
+                    self.tensor.grad = real = torch.zeros_like(self.tensor)
+                real.copy_(grad)

@@ -35,6 +35,7 @@ ROWS = [
     "plait.backends.native.scalarize",
     "plait.backends.native",
     "plait.backends.aten",  # every other back end falls back on it
+    "plait.backends.recordable",
     "plait.backends.calls",
     "plait.transforms.sparsity",
     "plait.transforms.laplacian",

@@ -12,6 +12,8 @@ from plait._torch.dynamo import hidden_from_dynamo
 
 fx_cond = torch.ops.higher_order.cond
 fx_while_loop = torch.ops.higher_order.while_loop
+fx_scan = torch.ops.higher_order.scan
+fx_map = torch.ops.higher_order.map_impl
 
 
 def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:

@@ -31,7 +31,6 @@ from plait.tracing.bodies import (
     trace_body,
 )
 from plait.tracing.core import rows, trees
-from plait.tracing.core.trace import tracing
 from plait.tracing.rng.while_loops import draw_in_while_loop
 from plait.transforms.analysis import pick
 from plait.transforms.control.closure_conversion import STEPS, scan_graph, while_graph
@@ -221,7 +220,7 @@ def scan(
         tensors, skeletons = rows.take_row_tensors(ys)
         return carry.tensors_of(value) + tensors, (structure, skeletons, list(map(dim_of, ys)))
 
-    if tracing.trace is None and length:
+    if not is_recording() and length:
         return in_python()
     try:
         parts = {i: rows.split(x, dim) for i, x in enumerate(leaves) if trees.is_array(x)}

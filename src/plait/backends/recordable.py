@@ -1,0 +1,183 @@
+"""Forms of ops that `make_fx` and `torch.export` can record, for all values and all sizes.
+
+They record the ATen calls that a graph makes. An op whose Python branches on a value or a size, or
+loops over one, would leave only the path that it took. Its form here has no such Python: control
+flow becomes PyTorch's own `cond`, `while_loop` and `scan`, which ONNX has too.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._torch import control_flow
+from plait.backends.calls import AnySize, has_symbols
+from plait.ir import Graph, Node, Type
+from plait.ir.sizes import code_of, hint, is_symbolic, resolved, symbols_in
+from plait.ir.substitution import env_of, symbolic_numbers
+from plait.ops.base import Backend
+from plait.ops.checks import Require
+from plait.ops.contraction import Contract
+from plait.ops.indexing import ScatterAdd
+from plait.ops.pointwise import where
+from plait.transforms.control.base import simplified_body
+from plait.transforms.control.scan import Scan, own_copies
+from plait.transforms.control.switch import Switch
+from plait.transforms.control.while_loop import While
+from plait.transforms.inputs_outputs import with_own_outputs
+
+_Function = Callable[..., Sequence[Tensor]]
+
+
+def recordable(graph: Graph, is_exported: bool) -> Graph:
+    """Return a flat graph with the same values, whose ATen calls depend on no value or size.
+
+    If it `is_exported` it must also suit ONNX. If not, it is for a compiler that may know nothing
+    but ATen, so a scan of a fixed length is unrolled.
+    """
+
+    def replaced(node: Node) -> Node:
+        form = _form_of(node, is_exported)
+        return node._replace(op=_Recorded(node.op, form)) if form else node
+
+    return Graph(graph.inputs, map(replaced, graph.nodes), graph.outputs)
+
+
+def _form_of(node: Node, is_exported: bool) -> Callable[[Any, Backend], Any] | None:
+    match node.op:
+        case Switch():
+            return _cond
+        case While():
+            return _while_loop
+        case Scan(length=length) if length != 0 and (is_exported or is_symbolic(length)):
+            return _scan
+        case Contract() if has_symbols(node.input_types):
+            return _einsum
+        case ScatterAdd() if is_exported:
+            return _scatter_add
+    if is_exported and node.op is where and node.outputs[0].dtype == torch.bool:
+        return _logical_select
+    return None
+
+
+@dataclass(frozen=True)
+class _Recorded(AnySize):
+    """`op`, run by the function that `form(op, backend)` returns."""
+
+    op: Any
+    form: Callable[[Any, Backend], Any]
+
+    @property
+    def has_effects(self) -> bool:
+        return self.op.has_effects
+
+    def infer(self, *inputs: Type) -> Any:
+        return self.op.infer(*inputs)
+
+    def bind(self, backend: Backend) -> Any:
+        return self.form(self.op, backend)
+
+
+def _einsum(op: Contract, backend: Backend) -> Callable[..., Tensor]:
+    equation = op.attributes()["axes"]
+    return lambda a, b: torch.einsum(equation, a, b)
+
+
+def _logical_select(op: Any, backend: Backend) -> Callable[..., Tensor]:
+    """Select between booleans, for which ONNX Runtime has no `Where`."""
+    return lambda mask, a, b: (mask & a) | (~mask & b)
+
+
+def _scatter_add(op: ScatterAdd, backend: Backend) -> Callable[..., Tensor]:
+    """Add up rows with `scatter_add`.
+
+    `index_put` would become `ScatterND`, in which ONNX Runtime's threads race on a repeated index.
+    """
+
+    def run(picked: Tensor, *indices: Tensor) -> Tensor:
+        shape, rank = [*map(hint, op.shape)], op.batch_rank
+        batch, indexed = shape[:rank], shape[rank : rank + len(indices)]
+        rest, picks = shape[rank + len(indices) :], indices[0].shape[rank:]
+        position: Any = None
+        for index, length in zip(indices, indexed):
+            Require("index is out of bounds").run((index >= -length) & (index < length))
+            index = index.where(index >= 0, index + length)
+            position = index if position is None else position * length + index
+        leading = (*batch, math.prod(picks))
+        rows = picked.reshape(*leading, *rest)
+        position = position.reshape(*leading, *[1] * len(rest)).expand_as(rows)
+        table = picked.new_zeros(*batch, math.prod(indexed), *rest)
+        return table.scatter_add(rank, position, rows).reshape(shape)
+
+    return run
+
+
+def _closed(op: Any, body: _Function) -> tuple[_Function, list[Any]]:
+    """Return `body` with the sizes that `op` uses as its last arguments, and those sizes.
+
+    The body of one of PyTorch's operators is a graph of its own, which cannot close over them.
+    """
+    if (env := env_of(op)) is None:
+        return lambda *inputs: tuple(body(*inputs)), []
+    outer = env.bound.values
+    used = {i for number in symbolic_numbers(op) for i in symbols_in(code_of(resolved(number)))}
+    passed = [i for i in sorted(used) if isinstance(outer[i], torch.SymInt)]
+
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        count, before = len(inputs) - len(passed), env.bound.values
+        inner = dict(zip(passed, inputs[count:]))
+        env.bound.values = [inner.get(i, n) for i, n in enumerate(outer)]
+        try:
+            return tuple(body(*inputs[:count]))
+        finally:
+            env.bound.values = before
+
+    return run, [outer[i] for i in passed]
+
+
+def _cond(op: Switch, backend: Backend) -> _Function:
+    branches = [backend(with_own_outputs(simplified_body(branch))) for branch in op.branches]
+
+    def choose(first: int, index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
+        """Run the branch at `index`, given that it is none before `first`."""
+        if first == len(branches) - 1:
+            return own_copies(branches[first](*operands))
+        this, sizes = _closed(op, lambda _, *xs: own_copies(branches[first](*xs)))
+        later, _ = _closed(op, lambda *xs: choose(first + 1, *xs))
+        is_later = index if index.dtype == torch.bool else index > first
+        return control_flow.fx_cond(is_later, later, this, (index, *operands, *sizes))
+
+    return lambda *inputs: choose(0, *inputs)
+
+
+def _while_loop(op: While, backend: Backend) -> _Function:
+    prepare, step = map(backend, op.hoist_invariants())
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        carries, _, constants = op.grouped(inputs)
+        body, sizes = _closed(op, lambda *xs: own_copies(step(*xs)))
+        first, rest = tuple(own_copies(carries)), (*prepare(*constants), *sizes)
+        return control_flow.fx_while_loop(lambda goes_on, *_: goes_on.any(), body, first, rest)
+
+    return run
+
+
+def _scan(op: Scan, backend: Backend) -> _Function:
+    prepare, step = map(backend, op.hoist_invariants())
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        carries, slices, constants = op.grouped(inputs)
+        count = op.carries
+        # PyTorch's operator takes its length from a slice, and runs only forwards.
+        stacks = [x.flip(0) if op.reverse else x for x in slices] or [torch.arange(hint(op.length))]
+        body, sizes = _closed(
+            op, lambda *xs: own_copies(step(*xs[: count + op.slices], *xs[count + len(stacks) :]))
+        )
+        rest = (*prepare(*constants), *sizes)
+        results = control_flow.fx_scan(body, own_copies(carries), stacks, rest)
+        return [*results[:count], *[y.flip(0) if op.reverse else y for y in results[count:]]]
+
+    return run

@@ -1,6 +1,6 @@
 """Making tensors without data, and reading or changing a tensor's storage and metadata."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -69,18 +69,27 @@ def coordinates(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return matrix._values(), matrix._indices()
 
 
-def likeness_test(tensors: list[torch.Tensor]) -> Callable[..., bool] | None:
+def likeness_test(
+    tensors: list[torch.Tensor], any_sizes: Container[int] = ()
+) -> Callable[..., bool] | None:
     """Return a fast check that its arguments match `tensors` in everything but their values.
 
     The check is Dynamo's tensor guard. It compares class, shape, strides, dtype, device,
     `requires_grad` and dispatch keys, and fails if one tensor is passed twice. Returns None for
-    subclasses and for sparse or nested tensors, on which PyTorch would abort.
+    subclasses and for sparse or nested tensors, on which PyTorch would abort. The tensors at the
+    positions `any_sizes` may have other sizes and strides.
     """
     for x in tensors:
         is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
         if not is_plain or x.layout is not torch.strided or x.is_nested:
             return None
+    sizes, strides = (
+        [[None] * x.ndim if i in any_sizes else [*read(x)] for i, x in enumerate(tensors)]
+        if any_sizes
+        else None
+        for read in (torch.Tensor.size, torch.Tensor.stride)
+    )
     guards = _C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
     return guards.check if guards.check(*tensors) else None

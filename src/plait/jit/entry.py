@@ -10,6 +10,7 @@ from plait import _torch
 from plait._torch import tensors as _tensors
 from plait.backends import NAMES
 from plait.jit.effects import AliasGuard, GradGuard
+from plait.jit.shapes import ArgumentShapes
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, clone_written, unfreeze, write_back
@@ -82,6 +83,7 @@ class CacheEntry:
         self.offsets = _offsets(tensors) if traced.depends_on_offsets else None
         self._modes: tuple[Any, ...] = ()
         self._tensor_guard: Callable[..., bool] | None = None
+        self.shapes: ArgumentShapes | None = None  # if the key leaves some sizes open
         self.is_stale = False  # whether the snapshot failed when it was last checked
         self.patterns: Any = None  # the caller's generated code for the arguments and results
 
@@ -112,6 +114,8 @@ class CacheEntry:
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether the trace is valid for a call that has this entry's key."""
+        if self.shapes is not None and not self.shapes.bind(arguments):
+            return False
         if self._has_backward and tracing.trace is not None:
             return False  # under `vmap`, each example must accumulate
         tensors = self._guarded_tensors(arguments)
@@ -130,7 +134,10 @@ class CacheEntry:
         Returns False if that is not possible for these tensors.
         """
         self._modes = current_modes()
-        self._tensor_guard = _torch.likeness_test(self._tensors_of(arguments))
+        tensors = self._tensors_of(arguments)
+        self._tensor_guard = (
+            self.shapes.test(tensors) if self.shapes else _torch.likeness_test(tensors)
+        )
         return self._tensor_guard is not None
 
     def matches_quickly(self, arguments: Sequence[Any]) -> bool:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from plait.ir import Graph, Value, build_graph, inline
 from plait.ir.memo import memoised
+from plait.ir.sizes import hint
+from plait.ir.substitution import map_numbers
 from plait.ops.layout import broadcast_in_dim, permute
 from plait.tracing.core.tracer import Layout
 from plait.tracing.execute.program import Program
@@ -26,7 +28,10 @@ def _order(layout: Layout | None, may_repeat: bool) -> Order:
 
     Expanded axes are dropped only if `may_repeat`.
     """
-    if layout is None or layout.type.size < 2:
+    if layout is None:
+        return None
+    layout = map_numbers(layout, hint)  # any order is right, so it needs no guard
+    if layout.type.size < 2:
         return None
     shape, strides = layout.type.shape, layout.strides
     axes = [d for d, n in enumerate(shape) if n == 1 or strides[d] or not may_repeat]

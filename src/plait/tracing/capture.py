@@ -16,14 +16,17 @@ from torch import Tensor
 
 from plait import _torch
 from plait.backends import Choice
-from plait.ir import Flags, Graph, Value, located, sizes
+from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
+from plait.ir.sizes import hint, resolved
+from plait.ir.substitution import map_numbers
 from plait.tracing.core import gradients
 from plait.tracing.core.gradients import Gradients
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.scalar_index import require_traceable
+from plait.tracing.core.shapes import SymbolicShapes
 from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.duals import without_tangents
@@ -181,7 +184,7 @@ class Delivery(NamedTuple):
 
 def _dense_order(layout: Layout) -> list[int] | None:
     """Return the axes from the largest stride to the smallest, or None if they are so already."""
-    strides = [sizes.hint(stride) for stride in layout.strides]
+    strides = [hint(stride) for stride in layout.strides]
     order = sorted(range(len(strides)), key=lambda d: -strides[d])
     return None if order == sorted(order) else order
 
@@ -220,6 +223,7 @@ def capture(
     is_forward: bool = False,
     is_reused: bool = False,
     forbids_draws: bool = False,
+    shapes: SymbolicShapes | None = None,
 ) -> Traced:
     """Trace `body` on `arguments`, or with a `batch` on one row of each.
 
@@ -229,7 +233,7 @@ def capture(
 
     `body` may run up to three times. Forward mode traces it again if it turns out to need
     autograd's tape. An outermost trace runs it eagerly if it needs real tensors, but under `vmap`
-    that is left to the caller.
+    that is left to the caller. It also traces again with fixed sizes, if its `shapes` failed.
     """
     if torch.jit.is_tracing():
         problem = "torch.jit.trace cannot record a transform."
@@ -247,6 +251,7 @@ def capture(
         is_forward=is_forward,
         arguments_require_grad=differentiated,
         forbids_draws=forbids_draws,
+        shapes=shapes,
     )
     parent = tracing.trace
     # A second attempt must draw the same random numbers. A `vmap` keeps its outcomes instead.
@@ -262,8 +267,23 @@ def capture(
             with_tape = options._replace(arguments_require_grad=True)
             return _trace(Trace(parent, with_tape), body, arguments)
     except Exception as error:
+        if shapes and shapes.may_explain(error) and not should_run_eagerly(error):
+            shapes.fix(error)
+            _rewind(state)
+            return capture(
+                body,
+                arguments,
+                batch=batch,
+                differentiated=differentiated,
+                is_forward=is_forward,
+                is_reused=is_reused,
+                forbids_draws=forbids_draws,
+                shapes=shapes,
+            )
         if batch is not None or not should_run_eagerly(error):
             raise
+    if shapes is not None:
+        shapes.fix()
     _rewind(state)
     options = options._replace(arguments_require_grad=False, is_replay=True)
     with without_tangents(is_forward):
@@ -410,8 +430,11 @@ def _finish(
         raise NeedsRealTensors("A tensor that retains its gradient and outlives the function")
     leaves = [results[i] for i, role in history.roles.items() if role.is_leaf]
     leaves += [operands[i].value for i in history.unfrozen]
+    graph = Graph(inputs, without_early_gradients(trace, leaves), outputs + kept)
+    if trace.shapes is not None and trace.shapes.env.version:
+        graph = map_numbers(graph, resolved)
     return Traced(
-        Graph(inputs, without_early_gradients(trace, leaves), outputs + kept),
+        graph,
         tuple(trace.bindings.floats.values()),
         [x.tensor for x in operands],
         batched,

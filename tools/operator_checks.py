@@ -441,6 +441,46 @@ def check_made_operands(check, make, case):
         raise NotApplicable
 
 
+def resized(operands, new_size):
+    """Return the operands, cut or repeated so that each size `n` above 1 becomes `new_size[n]`."""
+    for x in operands:
+        for dim, n in enumerate(x.shape):
+            if n > 1:
+                x = x.index_select(dim, torch.arange(new_size[n]) % n)
+        yield x * (1 - torch.rand(x.shape) / 8).to(x.dtype) if is_differentiable(x) else x
+
+
+def check_other_sizes(case, product=None):
+    """Trace with symbolic sizes, and call with others. Each call must act as eager code does."""
+
+    def function(product):
+        if product is None:
+            return case
+
+        def pulled_back(*operands):
+            fn, inputs = case.differentiable_part(operands)
+            return product(fn, inputs, [y.detach().cos() for y in fn(*inputs)])
+
+        return pulled_back
+
+    eager = function(product and autograd_vjp)
+    compiled = plait.compile(function(product), "aten", dynamic=True)
+    sizes = {n for x in case.operands for n in x.shape}
+    want = reference(eager, *case.operands)
+    case.agree(seeded(compiled, *case.operands), want, where_finite=bool(product))
+    for change in (lambda n: n + 3), (lambda n: case.random.randint(2, n + 4)):
+        operands = list(resized(case.operands, {n: change(n) for n in sorted(sizes)}))
+        try:
+            want = seeded(eager, *operands)
+        except Exception:
+            require_error(compiled, *operands)
+        else:
+            if not case.entry.name.startswith(FACTORISING):
+                case.agree(seeded(compiled, *operands), want, where_finite=bool(product))
+            else:  # repeated rows make a matrix nearly singular
+                assert [y.shape for y in compiled(*operands)] == [y.shape for y in want]
+
+
 def require_error(fn, *args):
     try:
         fn(*args)
@@ -495,6 +535,9 @@ CHECKS: dict[str, Callable[[Case], None]] = {
     "compile(vmap)": check_compiled_vmap,
     "vjp(vmap)": check_vjp_of_vmap,
     "vmap(autograd.grad)": check_mapped_autograd,
+    "compile:sizes": check_other_sizes,
+    "compile(vjp):sizes": functools.partial(check_other_sizes, product=plait_vjp),
+    "compile(autograd.grad):sizes": functools.partial(check_other_sizes, product=autograd_vjp),
 }
 CHECKS |= {
     f"{key}:{make.__name__}": functools.partial(check_made_operands, CHECKS[key], make)

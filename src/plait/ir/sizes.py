@@ -10,7 +10,7 @@ op's attribute has an int. Code that was written for ints stays right, at the pr
 | `n == m` | Whether they are equal for all sizes | None |
 | `equal(n, m)`, `n < m`, `max(n, m)` | The answer for the bound sizes | That it stays the answer |
 | `int(n)`, `range(n)`, `float(n)` | The bound value | That it keeps this value |
-| `hint(n)` | The bound value | None, so use it only for estimates |
+| `hint(n)`, `estimate(n)` | The bound value, a typical one | None, so a graph's meaning must not depend on it |
 
 Every symbol is at least 2, since 0 and 1 change the meaning of a shape.
 """
@@ -34,6 +34,7 @@ _Monomial = tuple[str, ...]
 _Terms = dict[_Monomial, int]
 
 SMALLEST = 2
+_MODERATE = 64
 _FIXING = re.compile(r"eq\(s\[\d+\] - \d+, 0\)")
 _SYMBOL = re.compile(r"s\[(\d+)\]")
 
@@ -293,6 +294,16 @@ def is_symbolic(x: Any) -> bool:
 def hint(x: Any) -> Any:
     """Return the value of a number for the bound sizes, with no guard."""
     return x.at(x.env.bound.values) if isinstance(x, Symbolic) else x
+
+
+def estimate(x: Any) -> Any:
+    """Return a typical value of a number, with no guard, to compare with a threshold.
+
+    The trace will serve later calls too, so small bound sizes are taken to be moderate.
+    """
+    if not isinstance(x, Symbolic):
+        return x
+    return x.at([max(n if type(n) is int else 0, _MODERATE) for n in x.env.bound.values])
 
 
 def fixed(x: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from plait.ir.sizes import estimate
 from plait.ir import Shape, Type, Value
 from plait.ir.threads import cached_property
 from plait.ops.axes import AxisLabels
@@ -238,7 +239,7 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
         left, right = [olds.pop()], [news.pop()]
         left_size, right_size = old[left[0]], new[right[0]]
         while left_size != right_size:
-            if left_size < right_size:
+            if not news or (olds and _needs_more(left_size, right_size)):
                 left.append(olds.pop())
                 left_size *= old[left[-1]]
             else:
@@ -246,6 +247,14 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
                 right_size *= new[right[-1]]
         groups.append((left, right))
     return groups
+
+
+def _needs_more(left: int, right: int) -> bool:
+    """Return whether a group of `left` elements must grow to match one of `right` elements.
+
+    For symbolic sizes this adds no guard. A wrong answer would only make the groups larger.
+    """
+    return estimate(right - left) > 0
 
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from plait.ir import Graph, Node, Op, Value, interpret
+from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.contraction import Contract
 from plait.ops.indexing import ScatterAdd
@@ -60,7 +61,7 @@ def _may_be_gram(node: Node) -> bool:
     op, types = node.op, node.input_types
     if not isinstance(op, Contract) or not types[0].is_differentiable:
         return False
-    sizes = sorted(x.size for x in types)
+    sizes = sorted(estimate(x.size) for x in types)
     return sizes[0] >= _MIN_GRAM_SIZE and _multiplications(node) >= _MIN_GAIN * sizes[1]
 
 
@@ -69,11 +70,11 @@ def _may_be_sum(node: Node) -> bool:
 
 
 def _is_worth_factoring(x: Value) -> bool:
-    return x.type.size >= _MIN_SUM_SIZE and x.dtype.is_floating_point
+    return estimate(x.type.size) >= _MIN_SUM_SIZE and x.dtype.is_floating_point
 
 
 def _multiplications(node: Node) -> int:
-    return node.op.flops(*node.input_types) // 2
+    return estimate(node.op.flops(*node.input_types)) // 2
 
 
 class _FactoredSum(NamedTuple):
@@ -135,7 +136,7 @@ class _Reordering(Simplifier):
     def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         outputs = super()._emit_new(op, inputs)
         for y in outputs:
-            is_candidate = y.type.size >= _MIN_GRAM_SIZE and y not in self.factored
+            is_candidate = estimate(y.type.size) >= _MIN_GRAM_SIZE and y not in self.factored
             if is_candidate and y in self.producers and (found := self._factor(self.producers[y])):
                 self.factored[y] = found._replace(values=found.values | {y})
         return outputs
@@ -143,7 +144,7 @@ class _Reordering(Simplifier):
     def _factor(self, node: Node) -> _FactoredSum | None:
         """Return the factored form of a node's result, if it has one."""
         op, inputs, y = node.op, node.inputs, node.outputs[0]
-        if (term := _single_term(node)) and _MIN_GROWTH * term.stored_size <= y.type.size:
+        if (term := _single_term(node)) and estimate(y.type.size - _MIN_GROWTH * term.stored_size) >= 0:
             return _FactoredSum([term])
         if not inputs:
             return None
@@ -218,7 +219,7 @@ class _Reordering(Simplifier):
         if not (a and b and a.has_only_products and b.has_only_products):
             return None
         terms = [s.contracted(op.left, t, op.right, op.result) for s in a.terms for t in b.terms]
-        if not all(terms) or _MIN_GAIN * sum(t.multiplications for t in terms) > _multiplications(
+        if not all(terms) or _MIN_GAIN * sum(estimate(t.multiplications) for t in terms) > _multiplications(
             node
         ):
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from plait.ir.sizes import estimate
 from plait.ir import Flags, Graph, Node, Value, prune
 from plait.ir.memo import memoised
 from plait.ops.indexing import Gather
@@ -32,7 +33,7 @@ def cut_at(graph: Graph, cuts: Collection[Value], shared: int) -> list[Graph]:
         if y in results or y not in producers:
             return True
         node = graph.nodes[producers[y]]
-        return node.op.has_effects or (bool(node.inputs) and y.type.size <= limit)
+        return node.op.has_effects or (bool(node.inputs) and estimate(y.type.size) <= limit)
 
     count = stage_of[-1] + 1 if stage_of else 1
     outputs: list[dict[Value, None]] = [{} for _ in range(count)]

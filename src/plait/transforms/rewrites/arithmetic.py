@@ -3,6 +3,7 @@
 from typing import Any
 
 from plait import _torch
+from plait.ir.sizes import estimate
 from plait.ir import Value
 from plait.ops import pointwise as p
 from plait.ops.base import Primitive, as_sequence
@@ -106,7 +107,7 @@ def _loses_gradient_range(op: p.Cast, x: Value) -> bool:
     """Return whether casting first would make a gradient be summed in half precision."""
     is_variable = x.type.is_differentiable and number_in(x) is None
     is_half = op.infer(x.type).is_differentiable and op.dtype.to_real().itemsize < 4
-    return is_variable and is_half and unbroadcast(x)[0].type.size < x.type.size
+    return is_variable and is_half and estimate(x.type.size - unbroadcast(x)[0].type.size) > 0
 
 
 @rewrites(p.Elementwise, after=[Reshape])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from plait.ir.sizes import estimate
 from plait.ir import Value
 from plait.ops.constants import Basis
 from plait.ops.contraction import Contract, contract
@@ -139,10 +140,10 @@ def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
             for piece, length in zip(node.inputs, lengths)
             if (made := made_by(piece, Broadcast)) and made.op.repeats
         )
-        if saved >= _MIN_SAVED_PER_PIECE * len(lengths):
+        if estimate(saved) >= _MIN_SAVED_PER_PIECE * len(lengths):
             pairs = zip(node.inputs, split(other, other_labels.index(label), lengths))
             parts = [contract(u, labels, v, other_labels, op.result) for u, v in pairs]
-            return add_all(sorted(parts, key=lambda part: unbroadcast(part)[0].type.size))
+            return add_all(sorted(parts, key=lambda part: estimate(unbroadcast(part)[0].type.size)))
     return None
 
 

@@ -10,7 +10,7 @@ op's attribute has an int. Code that was written for ints stays right, at the pr
 | `n == m` | Whether they are equal for all sizes | None |
 | `equal(n, m)`, `n < m`, `max(n, m)` | The answer for the bound sizes | That it stays the answer |
 | `int(n)`, `range(n)`, `float(n)` | The bound value | That it keeps this value |
-| `hint(n)`, `estimate(n)` | The bound value, a typical one | None, so a graph's meaning must not depend on it |
+| `hint(n)`, `estimate(n)` | The bound value, a typical one | None, so use them only for costs |
 
 Every symbol is at least 2, since 0 and 1 change the meaning of a shape.
 """

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plait.ir.sizes import estimate
 from plait.ir import Shape, Type, Value
+from plait.ir.sizes import estimate
 from plait.ir.threads import cached_property
 from plait.ops.axes import AxisLabels
 from plait.ops.base import DataMovement, LinearOp, shifted

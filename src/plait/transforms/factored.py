@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from plait.ir.sizes import estimate
 from plait.ir import Shape, Value
+from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.contraction import contract
 from plait.ops.indexing import ScatterAdd
@@ -114,7 +114,9 @@ class FactoredProduct(NamedTuple):
 
         The axes of `scale` correspond to `dims`, which must be among `batch_dims`.
         """
-        smallest, *others = sorted(self.factors, key=lambda factor: estimate(factor.value.type.size))
+        smallest, *others = sorted(
+            self.factors, key=lambda factor: estimate(factor.value.type.size)
+        )
         x, indices = smallest.squeezed()
         scale, scale_indices = Factor(scale, [i for dim in dims for i in self.axes[dim]]).squeezed()
         x = op(x, broadcast_in_dim(scale, x.shape, map(indices.index, scale_indices)))

@@ -144,7 +144,9 @@ class _Reordering(Simplifier):
     def _factor(self, node: Node) -> _FactoredSum | None:
         """Return the factored form of a node's result, if it has one."""
         op, inputs, y = node.op, node.inputs, node.outputs[0]
-        if (term := _single_term(node)) and estimate(y.type.size - _MIN_GROWTH * term.stored_size) >= 0:
+        if (term := _single_term(node)) and estimate(
+            y.type.size - _MIN_GROWTH * term.stored_size
+        ) >= 0:
             return _FactoredSum([term])
         if not inputs:
             return None
@@ -219,9 +221,9 @@ class _Reordering(Simplifier):
         if not (a and b and a.has_only_products and b.has_only_products):
             return None
         terms = [s.contracted(op.left, t, op.right, op.result) for s in a.terms for t in b.terms]
-        if not all(terms) or _MIN_GAIN * sum(estimate(t.multiplications) for t in terms) > _multiplications(
-            node
-        ):
+        if not all(terms) or _MIN_GAIN * sum(
+            estimate(t.multiplications) for t in terms
+        ) > _multiplications(node):
             return None
         return p.add_all(term.compute() for term in terms)
 

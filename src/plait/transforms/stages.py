@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from plait.ir.sizes import estimate
 from plait.ir import Flags, Graph, Node, Value, prune
 from plait.ir.memo import memoised
+from plait.ir.sizes import estimate
 from plait.ops.indexing import Gather
 from plait.ops.slicing import Slice
 from plait.transforms.analysis import is_free, pick, with_gradient, without_results
@@ -25,7 +25,7 @@ def cut_at(graph: Graph, cuts: Collection[Value], shared: int) -> list[Graph]:
     takes the first `shared` inputs of `graph` first.
     """
     stage_of = _assign_stages(graph, cuts)
-    limit = _MOST_PASSED * sum(x.type.size for x in (*graph.inputs, *graph.outputs))
+    limit = _MOST_PASSED * sum(estimate(x.type.size) for x in (*graph.inputs, *graph.outputs))
     producers = {y: i for i, node in enumerate(graph.nodes) for y in node.outputs}
     results = set(graph.outputs)
 
@@ -127,4 +127,4 @@ def reading_prefix(graph: Graph, wrt: Flags, copied: Flags) -> tuple[Graph, ...]
 
 
 def _size(values: Sequence[Value]) -> int:
-    return sum(x.type.size for x in values)
+    return sum(estimate(x.type.size) for x in values)

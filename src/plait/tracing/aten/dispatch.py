@@ -15,6 +15,8 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import located
 from plait.ir.errors import UntraceableError, UntraceableOperationError
+from plait.ir.sizes import fixed, unwrap
+from plait.ir.substitution import map_numbers
 from plait.ops.base import as_sequence
 from plait.tracing.aten.lowering import lower, unsupported_error
 from plait.tracing.aten.signature import in_schema_order, tensors_in
@@ -177,8 +179,10 @@ def _detach(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
 def _as_strided(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     x, shape, strides, offset = (*args, kwargs.get("storage_offset"))[:4]
     base, path = _path_from(trace, x)
-    storage, offset = base.storage, base.offset if offset is None else offset
-    layout = Layout(base.layout.type.with_shape(shape), tuple(strides))
+    storage, offset = base.storage, base.offset if offset is None else unwrap(offset)
+    layout = Layout(base.layout.type.with_shape(map(unwrap, shape)), tuple(map(unwrap, strides)))
+    # The graph binds no symbol that stands for a stride.
+    map_numbers((storage.base, storage.offset, layout, offset), fixed)
     end = storage.offset + storage.base.span()
     is_inside = not layout.span() or storage.offset <= offset <= end - layout.span()
     if not is_inside or layout.type.dtype != storage.base.type.dtype or base.layout.is_conj:
@@ -246,7 +250,9 @@ def _change_layout(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     if op is aten.resize_.default and x.numel() == 0:
         _rebind(x, redispatch(trace, aten.new_zeros.default, x, args[1]).traced_view)
     elif op is aten.resize_.default:
-        strides = Layout.contiguous(x.traced_view.layout.type.with_shape(args[1])).strides
+        strides = Layout.contiguous(
+            x.traced_view.layout.type.with_shape(map(unwrap, args[1]))
+        ).strides
         _rebind(x, redispatch(trace, aten.as_strided.default, x, args[1], strides).traced_view)
     else:
         _rebind(x, redispatch(trace, _functional_variant(op), *args, **kwargs).traced_view)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.ir.sizes import hint, unwrap
+from plait.ir.substitution import map_numbers
 from plait.tracing.aten.signature import Signature, split_arguments
 from plait.tracing.core.aliases import memory_key
 from plait.tracing.core.modes import untraced
@@ -31,7 +33,8 @@ class _Place(NamedTuple):
 
     @staticmethod
     def of(x: Tensor) -> "_Place":
-        layout, start = Layout.of(x), int(x.storage_offset()) * x.itemsize
+        layout = map_numbers(Layout.of(x), hint)
+        start = hint(unwrap(x.storage_offset())) * x.itemsize
         return _Place(layout, memory_key(x), start, start + layout.span() * x.itemsize)
 
     def may_overlap(self, other: "_Place") -> bool:
@@ -53,7 +56,7 @@ def check_write(op: Any, variant: Any, args: Any, kwargs: Any) -> None:
         places = [_Place.of(x) for x in tensors]
     if _outs(op) or any(map(places[0].may_overlap, places[1:])):
         numbered = tuple(place._replace(storage=keys.index(place.storage)) for place in places)
-        _probe_write(Signature(op, template, tuple(kwargs)), variant, numbered)
+        _probe_write(Signature(op, map_numbers(template, hint), tuple(kwargs)), variant, numbered)
 
 
 @lru_cache(maxsize=1024)

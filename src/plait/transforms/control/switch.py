@@ -10,6 +10,7 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Flags, Graph, Op, Type, Value, inline
 from plait.ir.memo import memoised
+from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import zeros
@@ -263,7 +264,7 @@ def without_small_branches(graph: Graph) -> Graph:
             return None
         branches = [without_small_branches(simplified_body(branch)) for branch in op.branches]
         if (
-            sum(y.type.size for b in branches for n in b.nodes for y in n.outputs)
+            sum(estimate(y.type.size) for b in branches for n in b.nodes for y in n.outputs)
             > _MAX_IF_CONVERTED_ELEMENTS
         ):
             return None

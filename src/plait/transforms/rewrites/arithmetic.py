@@ -3,8 +3,8 @@
 from typing import Any
 
 from plait import _torch
-from plait.ir.sizes import estimate
 from plait.ir import Value
+from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.constants import Literal, Zero, full, zeros

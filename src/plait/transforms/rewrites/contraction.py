@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from plait.ir.sizes import estimate
 from plait.ir import Value
+from plait.ir.sizes import estimate
 from plait.ops.constants import Basis
 from plait.ops.contraction import Contract, contract
 from plait.ops.layout import Broadcast, Reshape, Sum, broadcast_in_dim, reduce_sum, reshape

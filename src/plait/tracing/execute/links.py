@@ -80,7 +80,9 @@ def links_of(
         tuple(i for i, mask in enumerate(masks) if not mask),
         tuple(copied),
         frozenset(
-            i for i, x in types.items() if x.device.type == "cpu" and type(x.size) is int and 0 < x.size <= _MOST_LISTED
+            i
+            for i, x in types.items()
+            if x.device.type == "cpu" and type(x.size) is int and 0 < x.size <= _MOST_LISTED
         ),
         whole,
         tuple(group(x[0], tuple(key == x for key in keys)) for x in distinct if is_divided),

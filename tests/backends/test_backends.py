@@ -161,7 +161,7 @@ def test_explain_says_why_calls_were_traced_and_writes_nothing():
     beta = 0.25
     compiled(torch.ones(3))
     text = plait.explain(compiled, torch.ones(3))
-    assert "first call" in text and "shape of tensor 0" in text
+    assert "first call" in text and "shape of `x`" in text
     assert "'beta' went from 0.5 to 0.25" in text
     plait.explain(lambda x: x * count.add_(1), torch.ones(3))
     assert count == 0

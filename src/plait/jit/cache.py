@@ -26,9 +26,10 @@ from plait.jit.limits import (
     obstacle_to_reuse,
     warn_of_limits,
 )
-from plait.jit.monitor import Monitor
+from plait.jit.monitor import Monitor, RunUncompiled
 from plait.jit.reasons import Invocation, Reason
 from plait.ops.checks import GuardMiss, guarding
+from plait.ops.printing import prints
 from plait.tracing.capture import capture
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Traceable, tracing
@@ -66,6 +67,7 @@ class TraceCache:
         self.monitor = Monitor(name, may_give_up=isinstance(backend, str))
         self._slots: dict[Hashable, _Slot] = {}
         self._lock = new_lock()
+        self._prints = False  # whether a trace has called `debug.print`
         self._single_uses = 0  # how many of the latest graphs in a row were valid for one call only
 
     def call(
@@ -89,6 +91,8 @@ class TraceCache:
         # If an outer trace will be reused, the Python must run, so that its guards cover this code.
         outer = tracing.trace
         may_reuse = outer is None or not any(trace.options.is_reused for trace in outer.lineage())
+        if outer is not None and may_reuse and self._prints:
+            raise RunUncompiled  # a print must know of every `vmap` around it
         for entry in slot.entries if slot and may_reuse else ():
             if entry.has_guards and not self.monitor.budget.allows_value_guards(key):
                 continue
@@ -172,6 +176,7 @@ class TraceCache:
                 traced = capture(body, arguments, is_reused=True)
             self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
             found = call.finish(captured_by(traced, len(arguments)), traced.guarded_state)
+        self._prints |= prints(traced.graph)
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
         self.monitor.log_trace(timing.seconds, traced.is_single_use)

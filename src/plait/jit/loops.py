@@ -26,9 +26,7 @@ def loop_around(fn: Callable[..., Any]) -> Hashable | None:
             break
         if any(frame.f_lasti in span for span in _loops_of(frame.f_code)):
             inner = innermost(getattr(fn, "func", fn) if type(fn) is functools.partial else fn)
-            code: Hashable = getattr(inner, "__code__", None) or getattr(
-                inner, "__name__", type(inner)
-            )
+            code: Any = getattr(inner, "__code__", None) or getattr(inner, "__name__", type(inner))
             return code, frame.f_code, frame.f_lineno, id(frame)
         frame = frame.f_back
     return None

@@ -12,6 +12,7 @@ from plait.ir import Source, Type, Value
 from plait.ir.threads import Local
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive
+from plait.ops.printing import holding_output, write
 
 
 class Check(Primitive):
@@ -107,13 +108,16 @@ _guarding = _Guarding()
 def guarding() -> Iterator[None]:
     """Enable `Guard` checks on this thread.
 
-    They are off in the run that follows tracing, where only rounding could make one fail.
+    They are off in the run that follows tracing, where only rounding could make one fail. If the
+    block raises, the call will be made again, so what it printed is dropped.
     """
     was_on, _guarding.is_on = _guarding.is_on, True
     try:
-        yield
+        with holding_output() as lines:
+            yield
     finally:
         _guarding.is_on = was_on
+    write(lines)
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,8 @@ def materialize_known(trace: Trace, unknown: Sequence[Value]) -> list[Tracer]:
     ready = pick(graph.outputs, is_ready)
     guards = [x for x in graph.nodes if isinstance(x.op, Guard) and waiting.isdisjoint(x.inputs)]
     needed = prune(graph, ready + [x for node in guards for x in node.inputs], effects=False)
-    early = Graph(graph.inputs[: len(known)], [*needed.nodes, *guards], ready)
+    nodes = [x for x in needed.nodes if waiting.isdisjoint(x.inputs)]  # without a rule's prints
+    early = Graph(graph.inputs[: len(known)], [*nodes, *guards], ready)
     results = Program(early, tuple(trace.bindings.floats.values()), None)(
         *[x.tensor for x in operands]
     )

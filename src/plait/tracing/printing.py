@@ -1,0 +1,88 @@
+"""Formatting a line of `debug.print`, and adding it to the current trace."""
+
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import user_source
+from plait.ops.printing import Print, Template, write
+from plait.tracing.core import trees
+from plait.tracing.core.modes import Recording, untraced
+from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.core.tracer import Tracer
+
+_GAP = "\0plait\0"
+
+
+class _Gap:
+    """Stands for a tensor in a container that is being formatted."""
+
+    def __repr__(self) -> str:
+        return _GAP
+
+
+class _Formatter(string.Formatter):
+    """Formats all but the tensors, for which it leaves gaps."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.specs: list[str] = []
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        return value, f"!{conversion}" if conversion else ""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        value, conversion = value
+        spec = f"{{{conversion}:{format_spec}}}"
+        leaves, structure = trees.flatten_to_arrays(value)
+        leaves = [_symbol_as_tensor(leaf) for leaf in leaves]
+        if not (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
+            return spec.format(value)
+        self.tensors += tensors
+        if structure is None:
+            self.specs.append(spec)
+            return _GAP
+        self.specs += ["{!r}"] * len(tensors)
+        gaps = [_Gap() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return spec.format(trees.unflatten(structure, gaps))
+
+
+def _symbol_as_tensor(leaf: Any) -> Any:
+    """Return a symbolic size or number as a tensor, since formatting it would fix its value."""
+    if isinstance(leaf, torch.SymInt):
+        return torch.full((), leaf, dtype=torch.int64)  # type: ignore[call-overload]
+    if isinstance(leaf, int | float) and not issubclass(type(leaf), int | float):
+        return torch.full((), leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.int64)
+    return leaf
+
+
+def print_line(format: str, values: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """Print the formatted line, or inside a trace make the graph print it."""
+    formatter = _Formatter()
+    template = Template(
+        tuple(formatter.vformat(format, values, named).split(_GAP)), tuple(formatter.specs)
+    )
+    if (trace := tracing.trace) is None:
+        return write([template.fill(formatter.tensors)])
+    with untraced():  # a bad format should raise here, at the user's line
+        template.fill(
+            [torch.zeros(1 if x.numel() == 1 else 2, dtype=x.dtype) for x in formatter.tensors]
+        )
+    levels = [*trace.lineage()][::-1]
+    positions = [_position_in(level) for level in levels if level.options.batch is not None]
+    operands = [trace.view_of(x).read() for x in (*formatter.tensors, *positions)]
+    trace.source = user_source()
+    serial = tuple([len(level.nodes) for level in levels])
+    is_in_rule = any(level.options.order < 0 for level in levels)
+    trace.emit(Print(template, serial, is_in_rule), tuple(operands))
+
+
+def _position_in(level: Trace) -> Tensor:
+    """Return a tracer for the example's position in the batch of `level`."""
+    assert level.options.batch is not None
+    with untraced() if level.parent is None else Recording(level.parent):
+        positions = torch.arange(level.options.batch.size, device="cpu")
+    return Tracer.of(level.add_operand(positions, is_batched=True))

@@ -28,6 +28,7 @@ from plait.jit.limits import (
 )
 from plait.jit.monitor import Monitor, RunUncompiled
 from plait.jit.reasons import Invocation, Reason
+from plait.jit.shapes import SizeHistory
 from plait.ops.checks import GuardMiss, guarding
 from plait.ops.printing import prints
 from plait.tracing.capture import capture
@@ -66,6 +67,7 @@ class TraceCache:
         # A user's own compiler must get every graph.
         self.monitor = Monitor(name, may_give_up=isinstance(backend, str))
         self._slots: dict[Hashable, _Slot] = {}
+        self.sizes = SizeHistory(False if check else dynamic)
         self._lock = new_lock()
         self._prints = False  # whether a trace has called `debug.print`
         self._single_uses = 0  # how many of the latest graphs in a row were valid for one call only
@@ -76,7 +78,7 @@ class TraceCache:
         body: Traceable,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
-        given: Invocation | None = None,
+        invocation: Invocation,
     ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
         """Run `body` on `arguments`, with a cached trace if one is valid.
 
@@ -85,8 +87,7 @@ class TraceCache:
         later calls may use its `matches_quickly` and `run` directly. This must be called inside
         `monitor.run`, since it may raise `RunUncompiled`.
         """
-        key = (key, metadata_of(arguments), current_modes())
-        invocation = given or Invocation(roots[0], (), {})
+        key = (key, self.sizes.generalised(metadata_of(arguments)), current_modes())
         slot, missed = self._slots.get(key), None
         # If an outer trace will be reused, the Python must run, so that its guards cover this code.
         outer = tracing.trace
@@ -112,24 +113,32 @@ class TraceCache:
                     return results, entry.static, None
                 except GuardMiss as miss:
                     missed = reasons.value_read_at(miss.args[0])
-                    self.monitor.warn_of_value(missed.source)
+                    if missed.source:  # a size that the data decides has none, and gets a symbol
+                        self.monitor.warn_of_value(missed.source)
                 except Exception:
                     # The error may come from a node before a guard that would have failed. If not,
                     # tracing raises it again.
                     continue
 
         def why() -> Reason:
-            return missed or self._why_trace(key, invocation) if may_reuse else reasons.NESTED
+            return (
+                missed or self._why_trace(key, invocation, arguments)
+                if may_reuse
+                else reasons.NESTED
+            )
 
-        with self.monitor.tracing(
-            invocation.fn, key, slot is not None, why, may_reuse and bool(given)
-        ):
+        with self.monitor.tracing(invocation.fn, key, slot is not None, why, may_reuse):
             return *self._trace(self._slot_for(key, invocation), body, arguments, roots), None
 
-    def _why_trace(self, key: Any, invocation: Invocation) -> Reason:
+    def _why_trace(self, key: Any, invocation: Invocation, arguments: Sequence[Tensor]) -> Reason:
         if (slot := self._slots.get(key)) is not None:
             if slot.obstacle is not None:
                 return slot.obstacle.reason()
+            if (shapes := slot.entries and slot.entries[0].shapes) and (
+                text := shapes.mismatch(arguments)
+            ):
+                # A guard on the symbolic sizes failed.
+                return Reason(reasons.Cause.SHAPE, text, "a size")
             if slot.entries:
                 return reasons.state_change(slot.entries[0].mismatch_reason())
             return reasons.AFTER_SET_UP
@@ -171,9 +180,11 @@ class TraceCache:
         # Watching doubles the time of a trace, and is of use only if the graph can be kept.
         is_attempt = self.monitor.budget.is_spent
         is_watched = is_attempt or self._single_uses < SETTLING_CALLS
+        shapes = self.sizes.shapes(arguments, metadata_of(arguments))
         with timed(f"plait: trace {self.name}") as timing:
             with call if is_watched else contextlib.nullcontext():
-                traced = capture(body, arguments, is_reused=True)
+                traced = capture(body, arguments, is_reused=True, shapes=shapes)
+            self.sizes.note(shapes)
             self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
             found = call.finish(captured_by(traced, len(arguments)), traced.guarded_state)
         self._prints |= prints(traced.graph)
@@ -193,10 +204,12 @@ class TraceCache:
         # cached.
         is_steady = is_attempt or not slot.is_new or not (traced.escaped or traced.written)
         entry, slot.is_new = CacheEntry(traced, arguments, found.snapshot), False
+        entry.shapes = shapes if shapes and shapes.layouts else None
         if expected is None and is_steady and not obstacle:
             slot.obstacle = obstacle_in_operands(traced, entry.captured)
             if slot.obstacle is None:
-                slot.entries = [entry, *slot.entries][:_MAX_ENTRIES_PER_KEY]
+                most = _MAX_KEYS if entry.shapes else _MAX_ENTRIES_PER_KEY
+                slot.entries = [entry, *slot.entries][:most]
                 warn_of_limits(found, traced)
         traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call

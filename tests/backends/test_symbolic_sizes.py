@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from plait.backends import aten
+from plait.backends.native import backend as native
 from plait.ir import Type
 from plait.ir.sizes import ShapeEnv
 from plait.ir.substitution import binder, substitute
@@ -75,7 +76,7 @@ def ramp(n, m):
     return graph, eager, [floats(n, 2)]
 
 
-@pytest.mark.parametrize("backend", [aten])
+@pytest.mark.parametrize("backend", [aten, native])
 @pytest.mark.parametrize("program", [mean_of_layer, pairs, messages, ramp])
 def test_one_runner_serves_all_sizes_and_adds_no_guard(program, backend):
     env = ShapeEnv()

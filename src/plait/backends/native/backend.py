@@ -1,9 +1,10 @@
 """The entry of the native back end: partition a graph, and join its parts into one function."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from plait import _torch
 from plait.backends import aten
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.launch import launcher
@@ -12,12 +13,20 @@ from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.legalization import legalize
 from plait.backends.native.partition.plan import FallbackSegment, Kernel, plan
+from plait.backends.native.partition.tasks import size_of
 from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.target import Target, host
 from plait.ir import Graph, Value
+from plait.ir.sizes import resolved, symbols_in
+from plait.ir.substitution import env_of, map_numbers, symbolic_numbers
 from plait.ops.base import Runner
 
 _MOST_WORKER_BYTES = 64 * 2**20
+# The results of the kernels of one native call. With more, a call takes far longer than its launch,
+# and would hold memory that is not needed all at once.
+_MOST_SEQUENCE_BYTES = 16 * 2**20
+_FARTHEST = 8  # a plan serves symbolic sizes up to this many times larger or smaller than its own
+_MOST_PLANS = 5  # the last one serves all sizes that are left
 
 
 def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackSegment]:
@@ -27,6 +36,7 @@ def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackS
 
 def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
+    graph = map_numbers(graph, resolved)
     graphs = filter(None, (graph, legalize(graph)))
     plans = [(each, plan(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
@@ -48,10 +58,14 @@ def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
 def build(graph: Graph, target: Target | None = None) -> Runner:
     """Return a function that runs a flat graph with autograd off. Its results are contiguous.
 
-    The function is generated Python that calls each part in turn, and drops each intermediate
-    tensor after its last use.
+    If the graph has symbolic sizes, the caller must have bound them. The graph is planned for their
+    current values, and again if a later call's are far from those of every plan so far.
     """
-    target = target or host()
+    return _build(graph, target or host(), _MOST_PLANS)
+
+
+def _build(original: Graph, target: Target, plans: int) -> Runner:
+    """Generate Python that calls each part in turn, and drops each tensor after its last use."""
     nested = partial(build, target=target)
     scope: dict[str, Any] = {}
     names: dict[Value, str] = {}
@@ -59,20 +73,66 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
     def listed(values: Sequence[Value]) -> str:
         return "".join(names.setdefault(value, f"v{len(names)}") + ", " for value in values)
 
-    graph, found = _planned(graph, target)
-    last_use = {x: i for i, part in enumerate(found) for x in part.graph.inputs}
+    def replanned() -> Runner:
+        with _torch.pristine_dispatcher():
+            return _build(original, target, plans - 1)
+
+    graph, found = _planned(original, target)
     lines = [f"def run({listed(graph.inputs)}):"]
-    for i, part in enumerate(found):
-        if isinstance(part, Kernel):
-            scope[f"part{i}"] = launcher(part, compiled(part.kernel_ir, target))
+    if plans > 1 and (env := env_of(graph)):
+        scope |= {"bound": env.bound, "replanned": cache(replanned)}
+        lines.append(" s = bound.values")
+        lines.append(f" if not ({_is_near(graph)}): return replanned()({listed(graph.inputs)})")
+    groups, kept = _grouped(found), set(graph.outputs)
+    last_use = {x: i for i, group in enumerate(groups) for part in group for x in part.graph.inputs}
+    for i, group in enumerate(groups):
+        inputs, made = _boundary(group)
+        outputs = [y for y in made if y in kept or last_use.get(y, i) > i]
+        if isinstance(group[0], Kernel):
+            scope[f"part{i}"] = launcher(group, inputs, outputs, target)
         else:
-            segment = with_native_loops(part.graph, target, partial(_analyse, target))
+            segment = Graph(inputs, group[0].graph.nodes, outputs)
+            segment = with_native_loops(segment, target, partial(_analyse, target))
             scope[f"part{i}"] = aten.build(segment, nested)
-        lines.append(f" [{listed(part.graph.outputs)}] = part{i}({listed(part.graph.inputs)})")
-        if dead := [x for x in set(part.graph.inputs) - set(graph.outputs) if last_use[x] == i]:
+        lines.append(f" [{listed(outputs)}] = part{i}({listed(inputs)})")
+        if dead := [x for x in inputs if x not in kept and last_use[x] == i]:
             lines.append(f" del {listed(dead)}")
     dense = {y for part in found if isinstance(part, Kernel) for y in part.graph.outputs}
     results = [names[y] + ("," if y in dense else ".contiguous(),") for y in graph.outputs]
     lines.append(f" return ({''.join(results)})")
     exec(compile("\n".join(lines), "<plait native>", "exec"), scope)
     return scope["run"]
+
+
+def _is_near(graph: Graph) -> str:
+    """Return a Python condition that the symbols' values `s` are near those that are bound."""
+    numbers = list(symbolic_numbers(graph))
+    tests = []
+    for index in sorted(symbols_in(" ".join({number.code for number in numbers}))):
+        value = numbers[0].env.bound.values[index]
+        tests.append(f"{value // _FARTHEST} <= s[{index}] <= {max(value, 8) * _FARTHEST}")
+    return " and ".join(tests)
+
+
+def _grouped(parts: Sequence[Kernel | FallbackSegment]) -> list[list[Any]]:
+    """Return the parts in groups: one fallback segment, or the kernels of one native call."""
+    groups: list[list[Any]] = []
+    room = 0
+    for part in parts:
+        size = sum(size_of(y) * y.dtype.itemsize for y in part.graph.outputs)
+        if not isinstance(part, Kernel) or size > room:
+            groups.append([])
+            room = _MOST_SEQUENCE_BYTES if isinstance(part, Kernel) else -1
+        groups[-1].append(part)
+        room -= size
+    return groups
+
+
+def _boundary(parts: Sequence[Kernel | FallbackSegment]) -> tuple[list[Value], list[Value]]:
+    """Return the values that some parts need from earlier ones, and the values that they make."""
+    inputs: dict[Value, None] = {}
+    made: dict[Value, None] = {}
+    for part in parts:
+        inputs.update({x: None for x in part.graph.inputs if x not in made})
+        made.update({y: None for y in part.graph.outputs if y not in inputs})
+    return list(inputs), list(made)

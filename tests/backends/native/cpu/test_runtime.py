@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,13 +95,15 @@ def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, mon
     )
     timer = oversubscription.OversubscriptionMonitor(seconds_alone=0.001)
     for _ in range(100):
-        timer.call(teams.append, 2)
+        timer.call(teams.append, 2, 1, work=1)
     assert fewest <= teams.count(2) <= most
 
 
 @pytest.fixture
 def compilations(monkeypatch):
     """Return a function that runs the kernel as a new process would, and counts LLVM's runs."""
+    build(torch.randn(203, 5))  # compiles the driver, which all kernels share
+    shutil.rmtree(disk.folder(), ignore_errors=True)
     texts, assemble = [], jit.assemble
     monkeypatch.setattr(jit, "assemble", lambda *args: texts.append(args) or assemble(*args))
 

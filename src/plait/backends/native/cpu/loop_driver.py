@@ -12,13 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait.backends.native.cpu import jit
+from plait.backends.native.cpu import jit, memory
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
-from plait.backends.native.cpu.launch import address_of, table_head
+from plait.backends.native.cpu.sequences import packed_number
+from plait.backends.native.cpu.threads import (
+    address_of,
+    available_threads,
+    divide_work,
+    library_functions,
+)
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value
+from plait.ir.sizes import hint
 
 # The driver returns to Python after about this much work, so that Ctrl-C can end a loop.
 _INSTRUCTIONS_PER_CALL = 50_000_000
@@ -114,12 +121,6 @@ class LoopDriver:
         self.kernels, self.driver = kernels, _driver(target)
         self.compiled = [compiled(kernel.kernel_ir, target) for kernel in kernels]
         self.entries = [address_of(code.function) for code in self.compiled]
-        infos = [code.info for code in self.compiled]
-        instructions = sum(
-            info.uniform_instructions + info.block_instructions * -(-kernel.batch // info.width)
-            for kernel, info in zip(kernels, infos)
-        )
-        self.most_steps = _INSTRUCTIONS_PER_CALL // (instructions + 100) + 1
 
     def run(
         self,
@@ -131,19 +132,32 @@ class LoopDriver:
         """Take `steps` steps, or stop once the first `flags` bytes of `watched[0]` are all zero.
 
         Return the addresses that the `watched` values would have in the next step, or None if a
-        kernel bails out.
+        kernel bails out or has an empty batch.
         """
         words = [addresses[x].address for x in watched]
         moves = [(i, addresses[x]) for i, x in enumerate(watched)]
-        starts, held = [], []
+        starts, held, instructions = [], [], 100
         for kernel, code in zip(self.kernels, self.compiled):
             starts.append(len(words))
-            head, scratch = table_head(kernel, code)
-            words += head
-            held.append(scratch)
-            for x in kernel.graph.inputs + kernel.graph.outputs:
-                moves.append((len(words), addresses[x]))
-                words.append(addresses[x].address)
+            batch, info = hint(kernel.batch), code.info
+            if batch < 1:
+                return None
+            slices, threads, size = divide_work(info, batch, available_threads())
+            scratch, holder = memory.scratch(size)
+            words += [batch, slices, threads, scratch, 0, *library_functions()]
+            packed = [packed_number(hint(x), dtype) for x, dtype in kernel.numbers]
+            numbers = [np.frombuffer(x, np.int64) for x in packed]
+            held.append((holder, numbers))
+            for address in (
+                *[addresses[x] for x in kernel.graph.inputs],
+                *[MovingAddress(x.ctypes.data) for x in numbers],
+                *[addresses[y] for y in kernel.graph.outputs],
+            ):
+                moves.append((len(words), address))
+                words.append(address.address)
+            instructions += info.uniform_instructions
+            instructions += info.block_instructions * -(-batch // info.width)
+        most_steps = _INSTRUCTIONS_PER_CALL // instructions + 1
         tables = np.array(words, np.int64)
         base = tables.ctypes.data
         calls = np.array([(f, base + 8 * i) for f, i in zip(self.entries, starts)], np.int64)
@@ -151,8 +165,6 @@ class LoopDriver:
         spans = [x.ctypes.data + end for x in (calls, moving) for end in (0, x.nbytes)]
         outcome = 0
         while steps > 0 and not outcome:
-            outcome = self.driver(
-                struct.pack("7q", min(steps, self.most_steps), *spans, base, flags)
-            )
-            steps -= self.most_steps
+            outcome = self.driver(struct.pack("7q", min(steps, most_steps), *spans, base, flags))
+            steps -= most_steps
         return None if outcome < 0 else tables[: len(watched)].tolist()

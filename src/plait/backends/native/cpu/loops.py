@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from plait.backends.calls import AnySize
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, plan, scalar_kernel
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type
-from plait.ops.base import Backend, Primitive
+from plait.ir.sizes import hint
+from plait.ops.base import Backend
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import without_small_branches
 from plait.transforms.inputs_outputs import with_own_outputs
@@ -31,7 +33,7 @@ def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Gr
 
 
 @dataclass(frozen=True)
-class _NativeLoop(Primitive):
+class _NativeLoop(AnySize):
     """A scan or a while loop that `LoopDriver` runs.
 
     If its step needs ATen, or a kernel bails out, the wrapped loop runs from the start in Python.
@@ -69,7 +71,7 @@ class _NativeLoop(Primitive):
 
     def _kernels(self, step: Graph) -> list[Kernel]:
         """Return a kernel for each part of the step, or an empty list if some part has none."""
-        is_empty = isinstance(self.loop, Scan) and not self.loop.length
+        is_empty = isinstance(self.loop, Scan) and self.loop.length == 0
         if is_empty or not step.outputs:
             return []
         kernels = []
@@ -90,13 +92,18 @@ def _run_loop(
 ) -> list[Tensor] | None:
     """Allocate every value of `step`, run the loop, and return the carries and the stacks.
 
-    Return None if an operand is not plain memory, or if a kernel bails out.
+    Return None if an operand is not plain memory, if a tensor is empty, or if a kernel bails out.
     """
     count, is_scan = loop.carries, isinstance(loop, Scan)
-    length, is_reversed = (loop.length, loop.reverse) if isinstance(loop, Scan) else (0, False)
+    length, is_reversed = (
+        (hint(loop.length), loop.reverse) if isinstance(loop, Scan) else (0, False)
+    )
     first, slices, constants = loop.grouped([x.resolve_neg().contiguous() for x in operands])
     types = [(x.dtype, x.device) for x in operands]
     if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
+        return None
+    made = dict.fromkeys(y for kernel in driver.kernels for y in kernel.graph.outputs)
+    if (is_scan and not length) or not all(hint(x.type.size) for x in (*step.inputs, *made)):
         return None
 
     def row_by_row(stack: Tensor) -> MovingAddress:
@@ -108,10 +115,9 @@ def _run_loop(
     def double_buffered(now: Tensor, then: Tensor) -> MovingAddress:
         return MovingAddress(now.data_ptr(), flip=now.data_ptr() ^ then.data_ptr())
 
-    old, new = own_copies(first), [_empty(y.type) for y in step.outputs[:count]]
-    stacks = [_empty(y.type.with_shape((length, *y.shape))) for y in step.outputs[count:]]
-    made = dict.fromkeys(y for kernel in driver.kernels for y in kernel.graph.outputs)
-    fixed = {y: _empty(y.type) for y in made if y not in step.outputs}
+    old, new = own_copies(first), [memory.empty(y.type) for y in step.outputs[:count]]
+    stacks = [memory.empty(y.type.with_shape((length, *y.shape))) for y in step.outputs[count:]]
+    fixed = {y: memory.empty(y.type) for y in made if y not in step.outputs}
     fixed.update(zip(loop.grouped(step.inputs)[2], constants))
     addresses = {x: MovingAddress(tensor.data_ptr()) for x, tensor in fixed.items()}
     addresses.update(zip(step.inputs, [*map(double_buffered, old, new), *map(row_by_row, slices)]))
@@ -122,7 +128,3 @@ def _run_loop(
     if found is None:
         return None
     return [a if a.data_ptr() == at else b for a, b, at in zip(old, new, found)] + stacks
-
-
-def _empty(type: Type) -> Tensor:
-    return memory.allocator(type)()

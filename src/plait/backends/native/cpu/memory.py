@@ -7,21 +7,23 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.backends.native.kernel_ir import ELEMENT_TYPES
 from plait.ir import Type
+from plait.ir.sizes import code_of, hint, is_symbolic
 
 SMALLEST_POOLED = 128 * 1024
 MOST_POOLED_BYTES = 512 * 2**20
 _MOST_BLOCKS = 64
 _MOST_KEPT_SCRATCH = 64 * 2**20
 _ALIGNMENT = 64
+_ELEMENTS = {dtype: np.dtype(str(dtype).removeprefix("torch.")) for dtype in ELEMENT_TYPES}
 
 
 def _aligned_bytes(size: int) -> np.ndarray:
@@ -66,7 +68,11 @@ class _OutputPool:
         self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest last
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
-        """Return an uninitialised array of `size` bytes, in a free block if one has that size."""
+        """Return an uninitialised array of `size` bytes, in a free block if one has about that size.
+
+        Sizes are rounded up by at most an eighth, so that a block also serves similar shapes.
+        """
+        size += -size % (1 << size.bit_length() - 4)
         with self._lock:
             lent = self._lent
             for i in range(len(lent) - 1, -1, -1):
@@ -89,12 +95,34 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 
 
-def allocator(type: Type) -> Callable[[], Tensor]:
-    """Return a function that makes an uninitialised tensor that nothing else refers to."""
-    shape, dtype, _ = type
-    size = type.size * dtype.itemsize
-    if size < SMALLEST_POOLED:
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return partial(_torch.empty_on_cpu, tuple(shape), strides, dtype)
-    element = np.dtype(str(dtype).removeprefix("torch."))
-    return lambda: torch.from_numpy(_pool.array(shape, element, size))
+def empty(type: Type) -> Tensor:
+    """Return an uninitialised tensor that nothing else refers to, for the bound sizes."""
+    shape = tuple(map(hint, type.shape))
+    if (size := math.prod(shape) * type.dtype.itemsize) < SMALLEST_POOLED:
+        return _torch.empty_on_cpu(shape, _strides(shape), type.dtype)
+    return _pooled(shape, _ELEMENTS[type.dtype], size)
+
+
+def allocation_code(type: Type, scope: dict[str, Any]) -> str:
+    """Return a quicker Python expression for `empty(type)`. Its names are added to `scope`."""
+    name = str(type.dtype).removeprefix("torch.")
+    scope.update({"empty": _torch.empty_on_cpu, "pooled": _pooled})
+    scope.update({name + "_": type.dtype, f"numpy_{name}": _ELEMENTS[type.dtype]})
+    shape, strides = (
+        f"({''.join(code_of(n) + ', ' for n in numbers)})"
+        for numbers in (type.shape, _strides(type.shape))
+    )
+    size = type.size * type.dtype.itemsize
+    small = f"empty({shape}, {strides}, {name}_)"
+    large = f"pooled({shape}, numpy_{name}, {code_of(size)})"
+    if is_symbolic(size):
+        return f"{small} if {code_of(size)} < {SMALLEST_POOLED} else {large}"
+    return small if size < SMALLEST_POOLED else large
+
+
+def _strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _pooled(shape: tuple[int, ...], element: np.dtype, size: int) -> Tensor:
+    return torch.from_numpy(_pool.array(shape, element, size))

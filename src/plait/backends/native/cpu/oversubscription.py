@@ -8,6 +8,9 @@ the same, and so do the results.
 
 from collections.abc import Callable
 from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _LONGEST_BACKOFF = 256  # calls
 _SLACK = 1e-4  # seconds
@@ -17,20 +20,20 @@ class OversubscriptionMonitor:
     """Times one kernel's calls. Callers may race on it, which affects only the speed."""
 
     def __init__(self, seconds_alone: float) -> None:
-        self._seconds_alone = seconds_alone  # a guess, until it is measured
+        self._seconds_alone = seconds_alone  # for a unit of work. A guess, until it is measured.
         self._serial_calls_left = 0
         self._next_backoff = 1
 
-    def call(self, run: Callable[[int], int], threads: int) -> int:
-        """Return `run(threads)`, or `run(1)` if the team has lately been slower than that."""
+    def call(self, run: Callable[[T], int], team: T, alone: T, work: float) -> int:
+        """Return `run(team)`, or `run(alone)` if the team has lately been slower than that."""
         start = perf_counter()
         if self._serial_calls_left > 0:
             self._serial_calls_left -= 1
-            result = run(1)
-            self._seconds_alone = perf_counter() - start
+            result = run(alone)
+            self._seconds_alone = (perf_counter() - start) / work
             return result
-        result = run(threads)
-        if perf_counter() - start > 1.5 * self._seconds_alone + _SLACK:
+        result = run(team)
+        if perf_counter() - start > 1.5 * work * self._seconds_alone + _SLACK:
             self._serial_calls_left = self._next_backoff
             self._next_backoff = min(2 * self._next_backoff, _LONGEST_BACKOFF)
         else:

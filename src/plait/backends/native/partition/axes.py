@@ -9,7 +9,9 @@ from collections.abc import Hashable
 
 from plait.backends.native.partition.tables import with_index_tables
 from plait.backends.native.partition.tasks import Task
+from plait.backends.native.scalarize.lengths import GatherRows, with_length_operands
 from plait.ir import Graph, Value
+from plait.ir.sizes import hint, is_symbolic
 from plait.ops.axes import AxisLabels
 from plait.ops.constants import Basis
 from plait.ops.layout import Broadcast, Reshape
@@ -43,7 +45,7 @@ class _Classes:
 def tasks_of(graph: Graph) -> list[Task]:
     """Return a task for each node, in order, with its axis classes filled in."""
     classes = _Classes()
-    tasks = _with_private_copies(with_index_tables(graph))
+    tasks = _with_private_copies(with_length_operands(with_index_tables(graph)))
     axes = {x: tuple(classes.new(x) for _ in x.shape) for x in graph.inputs}
     for task in tasks:
         if task.rule:
@@ -64,6 +66,7 @@ def tasks_of(graph: Graph) -> list[Task]:
         task.operands = [tuple(map(classes.find, side)) for side in task.operands]
         task.results = [tuple(map(classes.find, side)) for side in task.results]
         task.lengths = {classes.find(axis): length for axis, length in task.lengths.items()}
+        task.symbolic = {classes.find(axis): length for axis, length in task.symbolic.items()}
         task.mixed = frozenset(map(classes.find, task.mixed))
     return tasks
 
@@ -91,7 +94,13 @@ def _label(task: Task, classes: _Classes) -> None:
         for label, length in zip(labels, value.shape, strict=True):
             if label not in numbers:
                 numbers[label] = classes.new(task)
-                task.lengths[numbers[label]] = length
+                task.lengths[numbers[label]] = max(1, hint(length))
+                if is_symbolic(length):
+                    task.symbolic[numbers[label]] = length
+    if task.is_a(GatherRows):  # the kernel reads the table's length from an operand
+        rows = numbers[found.operands[0][0]]
+        task.lengths[rows] = 1
+        del task.symbolic[rows]
     task.operands = [tuple(numbers[label] for label in labels) for labels in found.operands]
     task.results = [tuple(numbers[label] for label in labels) for labels in found.results]
     task.mixed = frozenset(numbers[label] for label in found.mixed if label in numbers)

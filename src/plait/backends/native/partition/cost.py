@@ -2,12 +2,14 @@
 
 import math
 
-from plait.backends.native.partition.tasks import Task
+from plait.backends.native.partition.tasks import Task, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
+from plait.backends.native.scalarize.lengths import GatherRows
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.scalarize.rules import scattered_positions
 from plait.backends.native.target import Target
 from plait.ir import Value
+from plait.ir.sizes import hint
 from plait.ops.base import Primitive
 from plait.ops.cofactors import Cofactors
 from plait.ops.contraction import Contract
@@ -20,7 +22,7 @@ from plait.ops.reductions import Cumsum
 
 _FACTORISATIONS = (MatrixOp, Cofactors)
 # In a kernel with no batch, the loops of these are not vectorised.
-_SERIAL = (*_FACTORISATIONS, Gather, ScatterAdd, Cumsum, Sum, Contract, Power)
+_SERIAL = (*_FACTORISATIONS, Gather, GatherRows, ScatterAdd, Cumsum, Sum, Contract, Power)
 
 KERNEL_CALL = 4000.0
 INSTRUCTION = 0.25
@@ -37,7 +39,12 @@ _MOST_WEIGHT_BYTES = 2**23  # larger weights would come from memory for each blo
 
 
 def _bytes(value: Value) -> int:
-    return value.type.size * value.dtype.itemsize
+    return size_of(value) * value.dtype.itemsize
+
+
+def _order(task: Task) -> int:
+    """Return the order of a factorisation's matrices."""
+    return task.node.inputs[0].shape[-1]
 
 
 def _width(task: Task, target: Target) -> int:
@@ -60,11 +67,11 @@ def _instructions(task: Task) -> float:
     if task.is_view or task.is_constant:
         return 0
     if task.is_a(*_FACTORISATIONS):
-        return 3 * task.node.inputs[0].shape[-1]
+        return 3 * _order(task)
     if op.name == "pow" or (task.is_a(Power) and op.exponent % 0.5):
         return 300  # a call to libm for each lane
     if task.is_a(Scatter):
-        return 2 * scattered_positions(task.node)
+        return 2 * hint(scattered_positions(task.node))
     return INSTRUCTION_COUNTS.get(op.name, 1)
 
 
@@ -83,9 +90,9 @@ def on_aten(task: Task, target: Target) -> float:
         matrices = math.prod(task.lengths[axis] for axis in stack)
         return 3 * ATEN_CALL + 10 * matrices + moving + vectors * _ATEN_PRODUCT
     if task.is_a(*_FACTORISATIONS):
-        order = task.node.inputs[0].shape[-1]
+        order = _order(task)
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
-    if task.is_a(Gather, Scatter, ScatterAdd):
+    if task.is_a(Gather, GatherRows, Scatter, ScatterAdd):
         return 4 * ATEN_CALL + moving + 2 * task.volume
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
 
@@ -101,7 +108,7 @@ def unfusable(task: Task, target: Target) -> float:
     if isinstance(node.op, Contract | Convolve):
         # A product with no rule is of complex numbers or halves, and does about two at a time.
         width = 2 if isinstance(node.op, Contract) else _width(task, target)
-        time += node.op.flops(*node.input_types) / 2 / width * _ATEN_PRODUCT
+        time += hint(node.op.flops(*node.input_types)) / 2 / width * _ATEN_PRODUCT
     return time
 
 
@@ -115,21 +122,19 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
 
     A task that has none of the classes is uniform, and runs once for each call.
     """
+    if not classes >= task.symbolic.keys():
+        return math.inf
     batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
     count = blocks(batch, width) * task.volume / batch * _instructions(task)
-    if (
-        batch == 1
-        and task.is_a(*_FACTORISATIONS)
-        and task.node.inputs[0].shape[-1] > LARGEST_UNROLLED
-    ):
+    if batch == 1 and task.is_a(*_FACTORISATIONS) and _order(task) > LARGEST_UNROLLED:
         return math.inf  # the looped routines need lanes
     if not classes and count and task.volume > _LARGEST_SCALAR_TASK:
         return math.inf
     if batch == 1:  # uniform code, whose long loops are vectorised
         fills_lanes = max(task.lengths.values(), default=0) >= 32 and not task.is_a(*_SERIAL)
         return count * INSTRUCTION * (0.5 if fills_lanes else 2)
-    largest = max(x.type.size for x in task.node.inputs + task.node.outputs)
+    largest = max(map(size_of, task.node.inputs + task.node.outputs))
     if largest / batch * target.vector_bytes > _CACHE_BYTES / 2:
         count *= 1.1 if task.is_a(Contract) else 2
     if not task.is_a(Contract):
@@ -142,7 +147,7 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     # share each pass.
     sides = zip(task.node.inputs + task.node.outputs, task.operands + task.results)
     weights = [x for x, axes in sides if classes.isdisjoint(axes) and _bytes(x) > _CACHE_BYTES]
-    is_streamed = any(task.volume < 4 * batch * x.type.size for x in weights)
+    is_streamed = any(task.volume < 4 * batch * size_of(x) for x in weights)
     return count * PRODUCT_INSTRUCTION * (1.15 if is_streamed else 1)
 
 
@@ -151,8 +156,8 @@ def transfer(value: Value, dims: tuple[int, ...], target: Target) -> float:
     time = _bytes(value) * _ATEN_BYTE
     if not dims:
         return 300 + time
-    others = value.type.size / math.prod(value.shape[dim] for dim in dims)
-    planes = math.prod(value.shape[: dims[0]])
+    others = size_of(value) / max(1, math.prod(hint(value.shape[dim]) for dim in dims))
+    planes = hint(math.prod(value.shape[: dims[0]]))
     is_scattered = planes > 16 and others < 4 * planes and _bytes(value) > _CACHE_BYTES
     is_cached = others * target.vector_bytes < _CACHE_BYTES / 4
     return 500 + time * (1.2 if is_cached and not is_scattered else 4)

@@ -9,15 +9,17 @@ value with the lanes along another dimension.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from plait.backends.native.kernel_ir import Axes
 from plait.backends.native.partition import cost
-from plait.backends.native.partition.tasks import Task
+from plait.backends.native.partition.tasks import Task, size_of
 from plait.backends.native.target import Target
 from plait.ir import Value
+from plait.ir.sizes import hint, is_known_less
 from plait.ops.base import is_linear_in
 from plait.ops.checks import Check
-from plait.ops.constants import Literal
+from plait.ops.constants import Literal, Size
 from plait.ops.indexing import Scatter
 from plait.ops.layout import Broadcast, Copy, Flip, Reshape, Sum
 from plait.ops.pointwise import Pointwise
@@ -40,7 +42,7 @@ class Lanes:
     """The axis classes that are flattened into a kernel's batch. With none, it is all uniform."""
 
     classes: frozenset[int] = frozenset()
-    batch: int = 1
+    batch: Any = 1  # the product of their lengths, which may be symbolic
 
     def dims(self, axes: Axes) -> tuple[int, ...]:
         return tuple(dim for dim, axis in enumerate(axes) if axis in self.classes)
@@ -154,13 +156,10 @@ class FusionPass:
     def _first_kernel_with(self, use: Use) -> int:
         return self._inside.get(use, self._outside.get(use[0], 0))
 
-    def _can_fuse(self, task: Task) -> bool:
-        return task.rule is not None and self.lanes.classes.isdisjoint(task.mixed)
-
     def _should_fuse(self, task: Task) -> bool:
         """Return whether the task belongs to a kernel, and not to a fallback segment."""
         lanes = self.lanes
-        if not self._can_fuse(task) or task.is_copy or task.is_constant:
+        if not task.allows(self.lanes.classes) or task.is_copy or task.is_constant:
             return False
         if lanes.classes and not lanes.is_varying(task):
             return task.is_a(Check) and task.volume <= _LARGEST_HOISTED_CHECK
@@ -178,10 +177,8 @@ class FusionPass:
     def _can_duplicate(self, task: Task) -> bool:
         """Return whether a task of a fallback segment is cheap enough for kernels to repeat."""
         # A scatter would be a select over its whole table for each index.
-        if not self._can_fuse(task) or task.node.op.has_effects or task.is_a(Scatter):
+        if not task.allows(self.lanes.classes) or task.node.op.has_effects or task.is_a(Scatter):
             return False
-        if task.is_a(Literal):
-            return not _depends_on_batch(float(task.node.op.value), self.lanes.batch)
         if task.is_view or task.is_constant:
             return True
         if self.lanes.is_varying(task):
@@ -195,7 +192,13 @@ class FusionPass:
 
         That needs a task that is linear in sums of one kernel. For any other, return None.
         """
-        if not self._summing or not task.rule or task.is_copy or self.lanes.is_varying(task):
+        if (
+            not self._summing
+            or not task.rule
+            or task.is_copy
+            or task.symbolic
+            or self.lanes.is_varying(task)
+        ):
             return None
         node = task.node
         levels = [self._summing.get(x) for x in node.inputs]
@@ -211,11 +214,13 @@ class FusionPass:
         return level if self._first_kernel_with((factor, ())) <= level else None
 
     def _is_ordinary(self, factor: Value) -> bool:
-        """Return whether `factor` is a literal that is finite and not zero.
+        """Return whether `factor` is a literal or a size that is finite and not zero.
 
         Any other might make terms of both signs infinite, and their sum NaN.
         """
         task = self.producers.get(self._unbroadcast(factor))
+        if task is not None and task.is_a(Size):
+            return is_known_less(0, task.node.op.number)
         return task is not None and task.is_a(Literal) and 0 < abs(task.node.op.value) < math.inf
 
     def _unbroadcast(self, value: Value) -> Value:
@@ -259,18 +264,5 @@ class FusionPass:
         if task.may_raise or any(y in self._summing for y in task.node.outputs):
             return False
         sources = set(map(self._unbroadcast, task.node.inputs))
-        size = sum(x.type.size for x in sources if x.type.size >= self.lanes.batch)
-        return size <= sum(y.type.size for y in task.node.outputs)
-
-
-def _depends_on_batch(number: float, batch: int) -> bool:
-    """Return whether a literal looks derived from the batch size, as a mean's divisor is.
-
-    Such a literal becomes an input of the kernel, so that other batch sizes can share its code.
-    """
-    if batch < 3 or number == 0 or not math.isfinite(number):
-        return False
-    size = abs(number)
-    multiples = [size / batch] if size >= 1 else [k / size / batch for k in (1, 2)]
-    is_common = batch < 16 and size not in (batch, 1 / batch)
-    return not is_common and any(0.5 < m < 1e6 and abs(m - round(m)) < 1e-6 for m in multiples)
+        size = sum(n for n in map(size_of, sources) if n >= hint(self.lanes.batch))
+        return size <= sum(map(size_of, task.node.outputs))

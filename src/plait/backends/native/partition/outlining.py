@@ -1,5 +1,10 @@
 """Turning a group of tasks into a function of its own: a `KernelIR`, or a graph for ATen."""
 
+import math
+from typing import Any
+
+import torch
+
 from plait.backends.native.kernel_ir import (
     ELEMENT_TYPES,
     LANES,
@@ -11,14 +16,20 @@ from plait.backends.native.kernel_ir import (
 from plait.backends.native.partition.fusion import Fusion, Use
 from plait.backends.native.partition.tasks import Task
 from plait.ir import Graph, Node, Value
+from plait.ir.sizes import is_symbolic
+from plait.ops.constants import Literal, Size
 from plait.ops.contraction import Contract
+
+# A Python number or a symbolic one, and the dtype in which a kernel reads it.
+Number = tuple[Any, torch.dtype]
 
 
 def outline(
     fusion: Fusion, inputs: list[Use], outputs: list[Use], tangents: frozenset[int]
-) -> tuple[KernelIR, list[Use]]:
+) -> tuple[KernelIR, list[Use], tuple[Number, ...]]:
     """Return the `KernelIR` of a fusion, and the inputs in the order in which it takes them.
 
+    After those it takes some numbers, which are returned too: sizes, and literals made from one.
     Values and axes are numbered by structure alone, so that equal kernels share a cache entry.
     """
     lanes, tasks = fusion.lanes, fusion.tasks
@@ -52,17 +63,47 @@ def outline(
             tuple(map(ref, lanes.writes(task), task.results)),
         )
 
-    instructions = tuple(map(instruction, tasks))
+    passed: dict[str, tuple[Number, ValueRef]] = {}
+    instructions = []
+    for task in tasks:
+        if (number := _passed_number(task, lanes.batch)) is None:
+            instructions.append(instruction(task))
+        elif repr(number) in passed:
+            refs[lanes.writes(task)[0]] = passed[repr(number)][1]
+        else:
+            passed[repr(number)] = number, ref(lanes.writes(task)[0], ())
     inputs = sorted(inputs, key=lambda use: refs[use].value)
     kernel_ir = KernelIR(
         tuple(LANES if axis in lanes.classes else lengths[axis] for axis in order),
         tuple(numbers[axis] for axis in order if axis in tangents),
-        tuple(refs[use] for use in inputs),
-        instructions,
+        (*[refs[use] for use in inputs], *[ref for _, ref in passed.values()]),
+        tuple(instructions),
         tuple(refs[use] for use in outputs),
         tuple(refs[use].value for use in outputs if use[0] in fusion.summed),
     )
-    return kernel_ir, inputs
+    return kernel_ir, inputs, tuple(number for number, _ in passed.values())
+
+
+def _passed_number(task: Task, batch: Any) -> Number | None:
+    """Return the task's result if it is a number that the kernel takes at run time."""
+    op = task.node.op
+    if isinstance(op, Size):
+        return op.number, op.dtype
+    is_fixed = isinstance(op, Literal) and op.dtype != torch.bool and not is_symbolic(batch)
+    return (op.value, op.dtype) if is_fixed and _depends_on_batch(op.value, batch) else None
+
+
+def _depends_on_batch(number: float, batch: int) -> bool:
+    """Return whether a literal looks derived from the batch size, as a mean's divisor is.
+
+    Such a literal becomes an input of the kernel, so that other batch sizes can share its code.
+    """
+    if batch < 3 or number == 0 or not math.isfinite(number):
+        return False
+    size = abs(number)
+    multiples = [size / batch] if size >= 1 else [k / size / batch for k in (1, 2)]
+    is_common = batch < 16 and size not in (batch, 1 / batch)
+    return not is_common and any(0.5 < m < 1e6 and abs(m - round(m)) < 1e-6 for m in multiples)
 
 
 def subgraph(tasks: list[Task], inputs: list[Value], outputs: list[Value]) -> Graph:

@@ -8,16 +8,17 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
-from plait.backends.native.partition.outlining import outline, subgraph
+from plait.backends.native.partition.outlining import Number, outline, subgraph
 from plait.backends.native.partition.tasks import Task
 from plait.backends.native.target import Target
 from plait.ir import Graph, Source, Value
+from plait.ir.sizes import hint
 from plait.transforms.rewrites.checks import without_implied_checks
 
 _CANDIDATES = 3  # how many axis classes are tried as the lanes
@@ -26,6 +27,7 @@ _ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close com
 _LEAST_SHARE = 0.002
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
 _SLOWER = "ATen is faster"
+_TWO_SIZES = "the lengths of several of its axes change, and only one can be the lanes"
 
 # Returns a kernel's instructions for each example and for each call, or why it cannot be compiled.
 CostAnalysis = Callable[[KernelIR], tuple[float, float] | str]
@@ -36,7 +38,8 @@ class Kernel(NamedTuple):
 
     graph: Graph
     kernel_ir: KernelIR
-    batch: int
+    batch: Any  # an int or a symbolic size
+    numbers: tuple[Number, ...]  # the inputs of `kernel_ir` after those of `graph`
     time: float = 0  # estimated, in nanoseconds
 
 
@@ -182,17 +185,20 @@ def _candidates(
     """
     covered: dict[int, float] = {}
     ranks: dict[int, float] = {}
-    lengths: dict[int, int] = {}
+    lengths: dict[int, Any] = {}
     small = 0.0
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
         time = cost.on_aten(task, target)
         is_small = task.rule is not None and cost.in_kernel(task, frozenset(), target) < time
         small += time * is_small
-        lengths.update(task.lengths)
+        lengths.update(
+            {a: task.symbolic.get(a, n) for a, n in task.lengths.items() if a not in task.mixed}
+        )
         for axis, length in task.lengths.items():
             shortest = _SHORTEST_TANGENT_LANES if axis in tangents else 2
-            if length >= shortest and axis not in task.mixed and axis not in excluded:
+            is_long = axis in task.symbolic if task.symbolic else length >= shortest
+            if is_long and axis not in task.mixed and axis not in excluded:
                 covered[axis] = covered.get(axis, 0) + time * (not is_small)
                 # A small task counts little, since it can be fused with any choice of lanes.
                 weight = (0.2 if is_small else 1) * (1 + math.log2(length) / 50)
@@ -241,17 +247,17 @@ def _kernel(
     inputs, outputs = fusion.boundary(needed)
     if _saving(fusion, inputs + outputs, 0, target) <= least:
         return "there is too little to fuse it with"
-    kernel_ir, inputs = outline(fusion, inputs, outputs, tangents)
+    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, tangents)
     analysis = analyse(kernel_ir)
     if isinstance(analysis, str):
         return analysis
     batch, (each, once) = fusion.lanes.batch, analysis
     width = target.vector_bytes // 4
-    work = (each * cost.blocks(batch, width) * width + once) * cost.PRODUCT_INSTRUCTION
+    work = (each * cost.blocks(hint(batch), width) * width + once) * cost.PRODUCT_INSTRUCTION
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
     graph = subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
-    return Kernel(graph, kernel_ir, batch, _kernel_time(inputs + outputs, work, target))
+    return Kernel(graph, kernel_ir, batch, numbers, _kernel_time(inputs + outputs, work, target))
 
 
 def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel | None:
@@ -260,7 +266,7 @@ def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel
     Return None if that is impossible, or slower than returning to Python to run it on ATen.
     """
     fusion = Fusion(Lanes(), tasks_of(graph))
-    if not all(task.rule for task in fusion.tasks):
+    if not all(task.allows(frozenset()) for task in fusion.tasks):
         return None
     loss = sum(
         cost.in_kernel(x, frozenset(), target) - cost.on_aten(x, target) for x in fusion.tasks
@@ -268,11 +274,14 @@ def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel
     if loss > 4 * cost.KERNEL_CALL:
         return None
     inputs, outputs = fusion.boundary(set(graph.outputs))
-    kernel_ir, inputs = outline(fusion, inputs, outputs, frozenset())
+    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, frozenset())
     if isinstance(analyse(kernel_ir), str):
         return None
     return Kernel(
-        subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]), kernel_ir, 1
+        subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]),
+        kernel_ir,
+        1,
+        numbers,
     )
 
 
@@ -283,7 +292,11 @@ def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> 
     inputs = used.keys() - set(defined)
     graph = subgraph(tasks, [x for x in used if x in inputs], [y for y in defined if y in needed])
     reasons = [
-        (task.node.op.name, task.reason or _SLOWER, task.node.source)
+        (
+            task.node.op.name,
+            task.reason or (_TWO_SIZES if len(task.symbolic) > 1 else _SLOWER),
+            task.node.source,
+        )
         for task in tasks
         if not task.is_view and (task.node.inputs or task.node.op.has_effects)
     ]

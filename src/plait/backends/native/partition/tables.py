@@ -3,6 +3,7 @@
 import torch
 
 from plait.backends import aten
+from plait.backends.calls import has_symbols
 from plait.backends.native.scalarize.rules import LARGEST_TABLE
 from plait.ir import Graph, Node, Value, prune
 from plait.ops.constants import Constant
@@ -27,7 +28,7 @@ def with_index_tables(graph: Graph) -> Graph:
 
 def _makes_indices(node: Node) -> bool:
     types = [y.type for y in node.outputs]
-    return all(
+    return not has_symbols([types, node.op]) and all(
         t.dtype == torch.int64 and t.size <= LARGEST_TABLE and t.device.type == "cpu" for t in types
     )
 

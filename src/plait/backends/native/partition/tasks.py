@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
+
+from plait.backends.calls import has_symbols
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes
-from plait.backends.native.scalarize.registry import ScalarizationRule
+from plait.backends.native.scalarize.lengths import GatherRows
+from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
 from plait.backends.native.scalarize.scalarizer import rule_for
-from plait.ir import Node
+from plait.ir import Node, Value
+from plait.ir.sizes import hint, is_symbolic
 from plait.ir.threads import cached_property
-from plait.ops.constants import Nullary
+from plait.ops.constants import Literal, Nullary, Size
 from plait.ops.contraction import Contract
 from plait.transforms.control.base import Control
 
@@ -26,13 +32,16 @@ class Task:
     reason: str = ""  # why it runs on ATen, unless that is only because ATen is faster
     operands: list[Axes] = field(default_factory=list)
     results: list[Axes] = field(default_factory=list)
-    lengths: dict[int, int] = field(default_factory=dict)  # of each of its classes
+    lengths: dict[int, int] = field(default_factory=dict)  # of each class, for the bound sizes
+    symbolic: dict[int, Any] = field(default_factory=dict)  # the lengths that differ between calls
     mixed: frozenset[int] = frozenset()  # the classes whose positions interact: never lanes
 
     @staticmethod
     def of(node: Node) -> "Task":
         """Return the task for a node, with its rule or the reason why it has none."""
-        found = _unsupported(node) or rule_for(node)
+        if isinstance(node.op, Size) and node.op.dtype != torch.bool and not _unsupported(node):
+            return Task(node, node, SCALARIZATION_RULES[Literal])  # `outline` makes it an input
+        found = _unsupported(node) or _needs_fixed_size(node) or rule_for(node)
         if isinstance(found, str):
             return Task(node, node, reason=found)
         return Task(node, node, found)
@@ -40,6 +49,15 @@ class Task:
     def is_a(self, *classes: type) -> bool:
         """Return whether a kernel can compute the node, and its op is of one of these classes."""
         return self.rule is not None and isinstance(self.node.op, classes)
+
+    def allows(self, lanes: frozenset[int]) -> bool:
+        """Return whether a kernel can compute it with these classes along the lanes.
+
+        The length of every other axis is part of the kernel's code, so it must not be symbolic.
+        """
+        return (
+            self.rule is not None and lanes.isdisjoint(self.mixed) and lanes >= self.symbolic.keys()
+        )
 
     @property
     def is_copy(self) -> bool:
@@ -69,7 +87,27 @@ class Task:
         # An op with no arithmetic, such as a slice or a gather, reads only what it returns.
         only_reads = node.op.flops(*node.input_types) == 0
         visited = node.outputs if only_reads else node.inputs + node.outputs
-        return max((value.type.size for value in visited), default=0)
+        return max(map(size_of, visited), default=0)
+
+
+def size_of(value: Value) -> int:
+    """Return the number of elements of a value for the bound sizes, or 1 if it has none."""
+    return max(1, math.prod(map(hint, value.shape)))
+
+
+def _needs_fixed_size(node: Node) -> str:
+    """Return why the node's symbolic sizes keep it out of any kernel, or an empty string."""
+    if (rule := SCALARIZATION_RULES.get(type(node.op))) is None:
+        return ""
+    shapes = [value.shape for value in node.inputs + node.outputs]
+    if not any(is_symbolic(n) for shape in shapes for n in shape):
+        return ""
+    if labels := node.op.axes(*node.input_types):
+        axes = [*zip(sum(map(tuple, (*labels.operands, *labels.results)), ()), sum(shapes, ()))]
+        mixed = [n for label, n in axes[isinstance(node.op, GatherRows) :] if label in labels.mixed]
+        if not has_symbols([mixed, rule.attributes(node.op)]):
+            return ""
+    return "it mixes positions along an axis whose length changes"
 
 
 def _unsupported(node: Node) -> str:

@@ -23,6 +23,7 @@ from plait.backends.native.scalarize.registry import Function, SizeLimit, scalar
 from plait.backends.native.scalarize.rules import is_float
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
 from plait.ir import Node
+from plait.ir.sizes import hint
 from plait.ops import linalg
 from plait.ops.base import Primitive
 from plait.ops.cofactors import Cofactors
@@ -48,7 +49,7 @@ def _matrix_rule(
     """Like `scalarizes`, for floating-point matrices of up to `largest` columns."""
 
     def columns(node: Node) -> int:
-        return max(x.shape[-1] for x in node.inputs)
+        return max(hint(x.shape[-1]) for x in node.inputs)
 
     return scalarizes(
         op,

@@ -18,6 +18,7 @@ from plait.backends.native.scalarize.rules import fusing_sum, shared_division
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
 from plait.backends.native.scalarize.unrolling import loop_choices
 from plait.ir import Node
+from plait.ir.sizes import hint
 from plait.ops.constants import Basis
 from plait.ops.pointwise import Pointwise
 
@@ -27,7 +28,7 @@ def rule_for(node: Node) -> ScalarizationRule | str:
     rule = SCALARIZATION_RULES.get(type(node.op))
     if rule is None or not rule.applies(node):
         return f"{node.op.name} has no native form"
-    if rule.limit and rule.limit.size(node) > rule.limit.most:
+    if rule.limit and hint(rule.limit.size(node)) > rule.limit.most:
         return rule.limit.reason
     return rule
 

@@ -1,0 +1,66 @@
+"""Dividing a kernel's batch among PyTorch's OpenMP threads."""
+
+import ctypes
+import os
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from plait import _torch
+from plait.backends.native.cpu.codegen import KernelInfo
+from plait.backends.native.llvm.abi import TableEntry
+
+_INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
+_SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums would be costly
+_LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
+_MOST_PARTIAL_BYTES = 32 * 2**20
+
+# OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+_was_forked: list[bool] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _was_forked.append(True))
+
+
+def address_of(function: Any) -> int:
+    """Return the address of a ctypes function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _openmp() -> tuple[int, int]:
+    """Return the addresses of two functions in PyTorch's OpenMP runtime, or zeros without one."""
+    try:
+        library = ctypes.CDLL(_torch.extension_file)
+        return address_of(library.GOMP_parallel), address_of(library.omp_get_thread_num)
+    except (OSError, AttributeError):
+        return 0, 0
+
+
+@cache
+def library_functions() -> tuple[int, ...]:
+    """Return the table's entries from `TableEntry.PARALLEL` on."""
+    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    names = [entry.name.lower() for entry in TableEntry if entry >= TableEntry.SIN]
+    return *_openmp(), *[address_of(library[name]) for name in names]
+
+
+@lru_cache(maxsize=1024)
+def divide_work(info: KernelInfo, batch: int, available: int) -> tuple[int, int, int]:
+    """Return how many slices and threads to use, and how many bytes of memory that takes."""
+    blocks = -(-batch // info.width)
+    worthwhile = blocks * info.block_instructions // _INSTRUCTIONS_PER_THREAD
+    threads = max(1, min(available, blocks, worthwhile)) if all(_openmp()) else 1
+    affordable = blocks * info.block_instructions // threads // (4 * info.partial_bytes + 1)
+    slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
+    if info.partial_bytes:
+        for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // info.partial_bytes)
+        slices = max(slices, for_accuracy // threads * threads)
+    slices = min(slices, blocks)
+    size = info.shared_bytes + threads * info.worker_bytes + slices * info.partial_bytes
+    return slices, threads, size
+
+
+def available_threads() -> int:
+    """Return how many threads a kernel may use."""
+    return 1 if _was_forked else torch.get_num_threads()

@@ -10,7 +10,6 @@ _C: Any = torch._C
 
 # The attribute `IS_PROFILING` of `profiler_state` says whether `torch.profiler` is recording.
 profiler_state, IS_PROFILING = torch.autograd.profiler, "_is_profiler_enabled"
-profiler_event = _C._profiler._RecordFunctionFast
 
 
 def layout_test(

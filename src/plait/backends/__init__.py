@@ -14,6 +14,7 @@ from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.recomputation import split_for_training
 from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
+from plait.transforms.size_stages import binds_sizes, build_in_stages
 
 NAMES = ("auto", "native", "inductor", "aten")
 # The values of `functionalize(remove=...)`. Each selects the ATen back end, but under a dispatch
@@ -45,6 +46,8 @@ Choice = str | UserCompiler | None
 
 def build(graph: Graph, backend: Choice) -> Runner:
     """Return a function that runs a flat graph. Its results alias no input, nor each other."""
+    if binds_sizes(graph):
+        return build_in_stages(graph, functools.partial(build, backend=backend))
     if backend is None:
         return aten.build(with_own_outputs(simplify_control_flow(graph)))
     graph = optimize(graph)

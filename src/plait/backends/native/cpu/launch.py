@@ -11,6 +11,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch import kernels as private
+from plait._torch.profiler import profiler_event
 from plait.backends import aten
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.oversubscription import OversubscriptionMonitor
@@ -156,7 +157,7 @@ def _as_event(kernel: Kernel, target: Target) -> Runner:
     name = f"plait kernel: {lines.most_common(1)[0][0]}" if lines else "plait kernel"
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        with private.profiler_event(name):
+        with profiler_event(name):
             return launch(*tensors, watched=False)
 
     return run

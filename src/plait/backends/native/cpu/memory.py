@@ -68,7 +68,7 @@ class _OutputPool:
         self._lent: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []  # the latest last
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
-        """Return an uninitialised array of `size` bytes, in a free block if one has about that size.
+        """Return an uninitialised array of `size` bytes, in a free block if one fits.
 
         Sizes are rounded up by at most an eighth, so that a block also serves similar shapes.
         """

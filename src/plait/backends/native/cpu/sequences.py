@@ -185,7 +185,8 @@ class KernelSequence:
     def _prepare(self, available: int, *values: int) -> PreparedCall | None:
         if any(hint(n) < 1 for n in self._lengths):
             return None
-        words, scratch, instructions = [], 0, 0.0
+        words: list[int] = []
+        scratch, instructions = 0, 0.0
         for (info, batch), count in self._works.items():
             if (batch := hint(batch)) < 1:
                 return None

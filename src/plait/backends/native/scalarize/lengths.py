@@ -46,8 +46,8 @@ class GatherRows(Primitive):
 class CheckWithin(Check):
     """`CheckBounds`, with the length as a second operand."""
 
-    def axes(self, index: Type, length: Type) -> AxisLabels:
-        return AxisLabels([range(index.ndim), []], [])
+    def axes(self, *inputs: Type) -> AxisLabels:
+        return AxisLabels([range(x.ndim) for x in inputs], [])
 
     def run(self, index: Tensor, length: Tensor) -> tuple[()]:
         return CheckBounds(int(length)).run(index)

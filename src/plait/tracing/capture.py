@@ -7,7 +7,7 @@ is an extra result, which is assigned.
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
 from plait.ir.sizes import hint, resolved
 from plait.ir.substitution import map_numbers
+from plait.tracing import optimizers
 from plait.tracing.core import gradients
 from plait.tracing.core.gradients import Gradients
 from plait.tracing.core.interrupts import undone_if_interrupted
@@ -79,6 +80,16 @@ class Traced:
     history: History
     rule_state: Any  # see `interop.rule_state`
     gradients: Gradients
+    optimizer_states: list[optimizers.SavedState]  # as they were before the trace
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Restore the optimizers' states if the block, which runs the graph, raises."""
+        try:
+            yield
+        except BaseException:
+            optimizers.restore(self.optimizer_states)
+            raise
 
     @property
     def counted_writes(self) -> list[int]:
@@ -310,7 +321,11 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
         if trace.findings.needs_tape:
             raise RuntimeError("the function must be traced again, with autograd watching")
         return _finish(trace, *recorded)
+    except KeyboardInterrupt:
+        optimizers.restore(optimizers.take_saved_states(trace))
+        raise
     except Exception:
+        optimizers.restore(optimizers.take_saved_states(trace))
         if trace.findings.has_guards and not trace.findings.needs_tape:
             # The guards are lost with the graph, and the caller may catch the error and go on.
             trace.mark_single_use()
@@ -455,6 +470,7 @@ def _finish(
         history,
         trace.findings.rule_state,
         slots,
+        optimizers.take_saved_states(trace),
     )
 
 

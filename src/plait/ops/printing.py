@@ -70,6 +70,8 @@ class Print(Primitive):
     is_awaited: bool = field(default=False, repr=False)  # whether it is in a derivative rule
     batch_axes: int = 0
 
+    is_visible = True
+
     @property
     def has_effects(self) -> bool:
         return True

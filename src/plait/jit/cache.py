@@ -198,23 +198,24 @@ class TraceCache:
         if obstacle and obstacle.cure and slot.obstacles >= obstacle.patience:
             self.monitor.warn(*obstacle.warning())
         traced.is_single_use = obstacle is not None
-        # Compiling a graph that runs only once would cost more than it saves.
-        traced.backend = None if traced.is_single_use else self.backend
         # A first call that stores or writes tensors may be initialising something, so is not
         # cached.
-        is_steady = is_attempt or not slot.is_new or not (traced.escaped or traced.written)
+        is_steady = is_attempt or not slot.is_new or not traced.has_effects
+        # Compiling a graph that runs only once would cost more than it saves.
+        traced.backend = self.backend if is_steady and not obstacle else None
         entry, slot.is_new = CacheEntry(traced, arguments, found.snapshot), False
         entry.shapes = shapes if shapes and shapes.layouts else None
         if expected is None and is_steady and not obstacle:
-            slot.obstacle = obstacle_in_operands(traced, entry.captured)
+            slot.obstacle = obstacle_in_operands(traced, entry)
             if slot.obstacle is None:
                 most = _MAX_KEYS if entry.shapes else _MAX_ENTRIES_PER_KEY
                 slot.entries = [entry, *slot.entries][:most]
                 warn_of_limits(found, traced)
         traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call
-        if traced.escaped:
-            results = traced.run(traced.graph)[0]
-            traced.history.apply_to_arguments(traced.operands)
-            return results, traced.static
-        return entry.run_on(traced.operands), traced.static
+        with traced.undone_on_error():
+            if traced.escaped:
+                results = traced.run(traced.graph)[0]
+                traced.history.apply_to_arguments(traced.operands)
+                return results, traced.static
+            return entry.run_on(traced.operands), traced.static

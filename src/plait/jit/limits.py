@@ -1,16 +1,15 @@
 """What keeps a trace from being reused, or what its reuse will miss, and the warnings of both."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from plait import _torch
 from plait.ir import user_source, warn_once
+from plait.jit.entry import CacheEntry
 from plait.jit.reasons import Cause, Reason
 from plait.tracing.capture import Traced
-from plait.tracing.core.aliases import has_alias
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.guards.snapshot import CallFindings
@@ -74,14 +73,14 @@ def obstacle_to_reuse(traced: Traced, found: CallFindings) -> Obstacle | None:
     return None
 
 
-def obstacle_in_operands(traced: Traced, captured: Sequence[Tensor]) -> Obstacle | None:
+def obstacle_in_operands(traced: Traced, entry: CacheEntry) -> Obstacle | None:
     """Return why the tensors that `traced` reads keep it from being cached, or None."""
-    if any(isinstance(x, Tracer) for x in captured):
+    if any(isinstance(x, Tracer) for x in entry.captured):
         return Obstacle("it captures a tensor of the uncompiled transform around it")
     # Only an outermost trace is sure to have its guards in its graph.
     if traced.has_guards and tracing.trace is not None:
         return Obstacle("Python reads a tensor's value, inside an uncompiled transform")
-    if has_alias(traced.operands, traced.written):
+    if not entry.knows_its_aliases:
         return Obstacle("it writes to a tensor that shares memory with another one that it reads")
     return None
 

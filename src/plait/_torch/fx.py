@@ -1,6 +1,8 @@
 """PyTorch's own graph tools: `make_fx`, `torch.export`, functionalization and Inductor."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,12 +25,40 @@ def are_values_hidden() -> bool:
     return is_making_fx() or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
+class _Paused(threading.local):
+    recorder: Any = None  # the proxy mode that `switch_export_modes` has taken away
+
+
+_paused = _Paused()
+
+
 def switch_export_modes(on: bool) -> bool:
     """Turn the pre-dispatch modes of `torch.export` on or off, and return the previous setting."""
     was_on = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
-    if was_on != on:
-        _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PreDispatch, on)
+    if was_on == on:
+        return was_on
+    # Arithmetic on a symbolic size would turn the key on again, if the mode stayed on its stack.
+    if not on:
+        _paused.recorder = torch._ops.unset_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY)
+    elif _paused.recorder is not None:
+        torch.utils._python_dispatch._push_mode(_paused.recorder)
+        _paused.recorder = None
+    _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PreDispatch, on)
     return was_on
+
+
+@contextlib.contextmanager
+def export_modes_resumed() -> Iterator[None]:
+    """Run a block that `torch.export` records, if `switch_export_modes` has turned it off."""
+    if _paused.recorder is None:
+        yield
+        return
+    with _C._EnablePythonDispatcher():
+        switch_export_modes(True)
+        try:
+            yield
+        finally:
+            switch_export_modes(False)
 
 
 def without_mutation(run: Callable[..., Any], inputs: Any, *, keeps_views: bool) -> Any:

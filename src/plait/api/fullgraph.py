@@ -75,6 +75,7 @@ def _traced_entry(frame: DynamoFrame, rebuild: Callable[[], Any]) -> CacheEntry:
     if trial.escaped or traced.escaped or not is_repeated or not snapshot.holds():
         frame.refuse("the function changes Python state.")
     reads_memory = any(isinstance(x, Tensor | np.ndarray) for x in traced.guarded_state)
+    reads_memory |= bool(traced.gradients.slots)
     if traced.has_guards or traced.is_single_use or traced.read_versions or reads_memory:
         frame.refuse("the function reads the values of a tensor, of its .grad or of an array.")
     if traced.draws and may_reseed(watcher.codes):

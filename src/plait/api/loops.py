@@ -21,6 +21,7 @@ from plait.api.bodies import (
     take_tensors_like,
 )
 from plait.ir import Type, located, user_source
+from plait.ir.sizes import unwrap
 from plait.tracing.bodies import (
     NeedsPython,
     VariesBetweenSteps,
@@ -248,7 +249,7 @@ def _length_of(stacks: Sequence[Any], dim: int) -> int:
     shapes = [list(x.shape) for x in stacks]
     if not isinstance(dim, int) or not all(-len(shape) <= dim < len(shape) for shape in shapes):
         raise RuntimeError(located(f"scan: dim={dim!r} is no axis of xs, of shapes {shapes}."))
-    if len({shape[dim] for shape in shapes}) > 1:
+    if any(shape[dim] != shapes[0][dim] for shape in shapes):
         problem = f"scan: the tensors in xs must have one length along dim={dim}, got {shapes}."
         raise RuntimeError(located(problem, "Close over what all steps share."))
-    return shapes[0][dim]
+    return unwrap(shapes[0][dim])

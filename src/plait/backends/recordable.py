@@ -5,6 +5,7 @@ loops over one, would leave only the path that it took. Its form here has no suc
 flow becomes PyTorch's own `cond`, `while_loop` and `scan`, which ONNX has too.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,16 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait._torch import control_flow
 from plait.backends.calls import AnySize, has_symbols
 from plait.ir import Graph, Node, Type
+from plait.ir.exported_sizes import ExportedEnv
 from plait.ir.sizes import code_of, hint, is_symbolic, resolved, symbols_in
 from plait.ir.substitution import env_of, symbolic_numbers
-from plait.ops.base import Backend
+from plait.ops.base import Backend, Runner
 from plait.ops.checks import Require
 from plait.ops.contraction import Contract
 from plait.ops.indexing import ScatterAdd
 from plait.ops.pointwise import where
+from plait.ops.sizes import BindSize
 from plait.transforms.control.base import simplified_body
 from plait.transforms.control.scan import Scan, own_copies
 from plait.transforms.control.switch import Switch
@@ -32,7 +36,30 @@ from plait.transforms.inputs_outputs import with_own_outputs
 _Function = Callable[..., Sequence[Tensor]]
 
 
-def recordable(graph: Graph, is_exported: bool) -> Graph:
+def for_dispatch_modes(graph: Graph, build: Callable[[Graph], Runner]) -> Callable[[], Runner]:
+    """Return a function that gives the runner of a flat graph for the active dispatch modes."""
+
+    @functools.cache
+    def built(is_recorded: bool, is_exported: bool) -> Runner:
+        def runner() -> Runner:
+            with _torch.pristine_dispatcher():
+                return build(_recordable(graph, is_exported) if is_recorded else graph)
+
+        if not isinstance(env := env_of(graph), ExportedEnv):
+            return runner()
+        with env.building():
+            run = runner()
+
+        def with_pytorchs_symbols(*inputs: Tensor) -> Any:
+            with env.recording():
+                return run(*inputs)
+
+        return with_pytorchs_symbols
+
+    return lambda: built(_torch.are_values_hidden(), torch.compiler.is_exporting())
+
+
+def _recordable(graph: Graph, is_exported: bool) -> Graph:
     """Return a flat graph with the same values, whose ATen calls depend on no value or size.
 
     If it `is_exported` it must also suit ONNX. If not, it is for a compiler that may know nothing
@@ -56,6 +83,8 @@ def _form_of(node: Node, is_exported: bool) -> Callable[[Any, Backend], Any] | N
             return _scan
         case Contract() if has_symbols(node.input_types):
             return _einsum
+        case BindSize(size=size) if isinstance(env_of(size), ExportedEnv):
+            return _bind_count
         case ScatterAdd() if is_exported:
             return _scatter_add
     if is_exported and node.op is where and node.outputs[0].dtype == torch.bool:
@@ -84,6 +113,14 @@ class _Recorded(AnySize):
 def _einsum(op: Contract, backend: Backend) -> Callable[..., Tensor]:
     equation = op.attributes()["axes"]
     return lambda a, b: torch.einsum(equation, a, b)
+
+
+def _bind_count(op: BindSize, backend: Backend) -> Callable[..., tuple[()]]:
+    def run(count: Tensor) -> tuple[()]:
+        op.size.env.bind_count(op.index, count)
+        return ()
+
+    return run
 
 
 def _logical_select(op: Any, backend: Backend) -> Callable[..., Tensor]:

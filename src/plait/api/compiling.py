@@ -16,7 +16,7 @@ from plait.jit.entry import CacheEntry
 from plait.jit.reasons import Invocation
 from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.core import trees
-from plait.tracing.core.arguments import ArgumentState
+from plait.tracing.core.arguments import kinds_of
 from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 
@@ -116,7 +116,6 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check, self.dynamic = fn, backend, check, dynamic
         self.traces = TraceCache(backend, check, dynamic, vars(self)["__name__"])
         self.derived = {}
-        self._arguments = ArgumentState()
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,
         # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
@@ -143,7 +142,7 @@ class Compiled(Wrapper):
             return self.fn(*args, **kwargs)
         if type(result := skeleton.fill(results)) is _WithGradients:
             return result.deliver(_without_repeats(trees.take_tensors(tree)[0])[0])
-        if reused is not None and not self._arguments.reads_grads:
+        if reused is not None:
             self._add_shortcut(reused, tree, bool(kwargs))
         return result
 
@@ -167,8 +166,7 @@ class Compiled(Wrapper):
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
         tensors, repeats = _without_repeats(tensors)
-        state, grads = self._arguments.of(tensors)
-        key: Any = (structure, bool(kwargs), state, repeats)
+        key: Any = (structure, bool(kwargs), kinds_of(tensors), repeats)
         if others:
             key = (key, *map(trees.key_of, leaves))
 
@@ -176,16 +174,15 @@ class Compiled(Wrapper):
             each = [tracers[i] for i in repeats] if repeats else tracers
             filled = trees.Skeleton(leaves, structure).fill(each)
             given = trees.flatten(filled)[0]
-            frozen = [(i, x) for i, x in enumerate(tracers[: len(tensors)]) if not x.requires_grad]
-            with self._arguments.bound(grads, tracers):
-                result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
+            frozen = [(i, x) for i, x in enumerate(tracers) if not x.requires_grad]
+            result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
             if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
                 warn_once(*_CHANGED_ARGUMENT, user_source())
             found = {i: x.grad for i, x in frozen if x.requires_grad and x.is_leaf}
             left = {i: grad for i, grad in found.items() if grad is not None}
             return trees.take_tensors(_WithGradients(result, left) if left else result)
 
-        return *with_dense_parts(key, body, tensors + (grads or [])), [self.fn, structure, *others]
+        return *with_dense_parts(key, body, tensors), [self.fn, structure, *others]
 
 
 class _WithGradients(NamedTuple):

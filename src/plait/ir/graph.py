@@ -133,6 +133,9 @@ class Op:
     # the others. This holds for a collective, since other processes wait for it, and for a check
     # that belongs to a backward formula.
     is_awaited = False
+    # Whether the user would see a second run of the op, as of a print. When only the results of a
+    # loop or a branch are wanted, `prune` removes such ops from its subgraphs.
+    is_visible = False
 
     def infer(self, *inputs: Any, **_: Any) -> Type | list[Type]:
         """Given a `Type` for each operand, return the type of the result. Every op defines this.
@@ -251,8 +254,29 @@ def prune(graph: Graph, outputs: Sequence[Value] | None = None, *, effects: bool
         is_needed = not needed.isdisjoint(node.outputs) if node.outputs else node.op.is_awaited
         if is_needed or (effects and node.op.has_effects):
             needed.update(node.inputs)
-            kept.append(node)
+            is_rerun = not effects and node.op.has_effects
+            kept.append(node._replace(op=_muted(node.op)) if is_rerun else node)
     return Graph(graph.inputs, reversed(kept), outputs)
+
+
+def _muted(part: Any) -> Any:
+    """Return an op, or one of its attributes, without the `is_visible` nodes of its graphs."""
+    if isinstance(part, Graph):
+        if not part.has_effects:
+            return part
+        quiet = [x for x in part.nodes if x.op.is_awaited or not x.op.is_visible]
+        nodes = tuple([x._replace(op=_muted(x.op)) for x in quiet])
+        return part if nodes == part.nodes else Graph(part.inputs, nodes, part.outputs)
+    if isinstance(part, tuple):
+        items = [*map(_muted, part)]
+        if all(a is b for a, b in zip(items, part)):
+            return part
+        return getattr(part, "_make", tuple)(items)
+    if isinstance(part, Op) and dataclasses.is_dataclass(part) and part.subgraphs:
+        old = {x.name: getattr(part, x.name) for x in dataclasses.fields(part)}
+        new = {name: y for name, x in old.items() if (y := _muted(x)) is not x}
+        return dataclasses.replace(part, **new) if new else part
+    return part
 
 
 def prune_derivative(graph: Graph, outputs: Sequence[Value]) -> Graph:

@@ -23,7 +23,7 @@ import operator
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -49,6 +49,9 @@ class ShapeEnv:
 
     `bound.values` has this thread's value of each symbol. Assign a new list to it for each call.
     """
+
+    is_exported = False  # whether the symbols stand for PyTorch's. See `exported_sizes`.
+    adopt: ClassVar[Callable[[Any], Any]]  # converts one of PyTorch's symbolic numbers to ours
 
     def __init__(self) -> None:
         self._first: list[Any] = []  # the values that the symbols were made with
@@ -106,6 +109,10 @@ class ShapeEnv:
                 source, is_fixed = self.guards[guard], _FIXING.fullmatch(guard)
                 problem = "needs a fixed size" if is_fixed else "depends on how sizes compare"
                 return f"{source or 'the compiled code'} {problem}"
+        return None
+
+    def shown(self, number: Symbolic) -> Any:
+        """Return `number` in PyTorch's own symbols, if that is how PyTorch must see it, or None."""
         return None
 
     def eliminate(self, zero: Dim) -> None:
@@ -280,9 +287,9 @@ def resolved(x: Any) -> Any:
 
 
 def unwrap(x: Any) -> Any:
-    """Return the number behind a `torch.SymInt` or `SymFloat` of ours, and else `x` itself."""
+    """Return the number behind a `torch.SymInt` or `SymFloat`, and else `x` itself."""
     if isinstance(x, torch.SymInt | torch.SymFloat):
-        return getattr(x.node, "number", x)
+        return x.node.number if hasattr(x.node, "number") else ShapeEnv.adopt(x)
     return x
 
 

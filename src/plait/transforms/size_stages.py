@@ -19,7 +19,8 @@ def binds_sizes(graph: Graph) -> bool:
 
 
 def _is_binding(node: Node) -> bool:
-    return isinstance(node.op, BindSize) and isinstance(node.op.size, Symbolic)
+    size = node.op.size if isinstance(node.op, BindSize) else None
+    return isinstance(size, Symbolic) and not size.env.is_exported
 
 
 def build_in_stages(graph: Graph, backend: Backend) -> Runner:

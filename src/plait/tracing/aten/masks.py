@@ -12,6 +12,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Node, Value, user_source
+from plait.ir.exported_sizes import ExportedEnv
 from plait.ir.sizes import SMALLEST
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
@@ -36,6 +37,9 @@ class DataSize:
         shapes = trace.shapes
         # The body of a branch or a loop may not run, or may run many times.
         is_plain = not any(level.options.control_flow for level in trace.lineage())
+        if shapes and isinstance(shapes.env, ExportedEnv) and is_plain:
+            self._index, self.size = len(shapes.env.symbols), shapes.env.new_count()
+            return
         if shapes is None or shapes.counts is None or not is_plain or _torch.is_making_fx():
             self.size, self._is_used = int(count), True
             return

@@ -221,7 +221,7 @@ def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tupl
 
 
 @overrides(Tensor.__getitem__)
-def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
+def get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index))
     items = index if isinstance(index, tuple) else (index,)
@@ -234,7 +234,7 @@ def _get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
 
 
 @overrides(Tensor.__setitem__)
-def _set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
+def set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     if (source := masks.selected_from(trace, new, index)) is not None and _is_like(source, x):
         mask = index.reshape(*index.shape, *[1] * (x.ndim - index.ndim))
         return func(x, ..., torch.where(mask, source, x))
@@ -279,7 +279,7 @@ def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 @overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-def _from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+def from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     at = int(func is Tensor.new_tensor)
     if len(args) > at and isinstance(args[at], np.ndarray):
         trace.guard_state(args[at])

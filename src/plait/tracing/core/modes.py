@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from plait import _torch
 from plait._torch import subclasses
+from plait._torch.fx import export_modes_resumed
 from plait.ir import user_source
+from plait.ir.exported_sizes import active_env
 from plait.ir.threads import new_lock
 from plait.tracing.core.shapes import with_fixed_sizes
 from plait.tracing.core.trace import Trace, tracing
@@ -248,8 +250,10 @@ def untraced_with_other_modes() -> Iterator[None]:
     with untraced():
         for mode in others:
             _torch.push_dispatch_mode(mode)
+        env = active_env()
         try:
-            yield
+            with export_modes_resumed(), env.recording() if env else contextlib.nullcontext():
+                yield
         finally:
             for _ in others:
                 _torch.pop_dispatch_mode()

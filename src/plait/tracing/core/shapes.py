@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch
+from plait.ir.exported_sizes import active_env
 from plait.ir.sizes import ShapeEnv, fixed, hint, is_symbolic, unwrap
 from plait.ir.substitution import env_of, map_numbers
 from plait.tracing.core.symints import SYMBOLIC_TYPES
@@ -57,6 +58,12 @@ class SymbolicShapes:
         if self.counts.setdefault(key, count) != count:
             self.counts[key] = None
         return self._counts_vary or self.counts[key] is None
+
+
+def exported_shapes() -> SymbolicShapes | None:
+    """Return the symbols for an outermost trace, if `torch.export` or `make_fx` provides them."""
+    env = active_env()
+    return None if env is None else SymbolicShapes(env)
 
 
 def with_fixed_sizes(x: Any) -> Any:

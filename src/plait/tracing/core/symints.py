@@ -287,6 +287,8 @@ def for_torch(x: Any) -> Any:
     """Return a `Symbolic` as a `torch.SymInt` or `torch.SymFloat`, and anything else as it is."""
     if not isinstance(x := resolved(x), Symbolic):
         return x
+    if (shown := x.env.shown(x)) is not None:
+        return shown
     return (torch.SymFloat if isinstance(x, Formula) else torch.SymInt)(_SizeNode(x))
 
 
@@ -294,4 +296,6 @@ def for_python(x: Any) -> Any:
     """Return a symbolic size, ours or PyTorch's form of ours, as the user's code should see it."""
     if not isinstance(x := resolved(unwrap(x)), Symbolic):
         return x
+    if (shown := x.env.shown(x)) is not None:
+        return shown
     return (SizeFloat if isinstance(x, Formula) else SizeInt)(_SizeNode(x))

@@ -19,13 +19,14 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import Choice
 from plait.ir import Builder, Shape, Source, Type, Value, user_source
+from plait.ir.sizes import unwrap
 from plait.ir.threads import Local
 from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
 from plait.tracing.core.aliases import AliasIndex
 from plait.tracing.core.functionalization import refresh_alias
-from plait.tracing.core.shapes import SymbolicShapes, with_shape
+from plait.tracing.core.shapes import SymbolicShapes, exported_shapes, with_shape
 from plait.tracing.core.tracer import (
     Layout,
     Storage,
@@ -73,6 +74,7 @@ class Batch:
     # Whether Python has read a value that could differ between the rows.
     has_concretized: bool = False
     sharding: Sharding | None = None
+    route: Any = None  # in a trace that may be reused, its path so far. See `execute.paths`.
 
     @property
     def is_split(self) -> bool:
@@ -100,6 +102,7 @@ class Operand:
     value: Value  # the input
     is_batched: bool  # whether the input is one row of `tensor`
     had_history: bool  # whether `tensor` required grad when it became an operand
+    version: int  # of `tensor` at that time
 
     @property
     def is_written(self) -> bool:
@@ -147,6 +150,7 @@ class TraceFindings:
     # Whether C++ ran operators with grad mode off, as the forward of a C++ Function does.
     has_cpp_no_grad_ops: bool = False
     rule_state: Any = None  # what the rules of Functions have read. See `interop.rule_state`.
+    route: Any = None  # of a reused trace: the paths through its `vmap`s. See `execute.paths`.
     has_hooks: bool = False  # whether autograd's tape may have backward hooks
     # The back end of the first compiled function that it called. That compiles the whole graph.
     backend: Choice = None
@@ -179,7 +183,9 @@ class Trace(Builder):
     def __init__(self, parent: Trace | None, options: TraceOptions) -> None:
         super().__init__()
         self.parent, self.options = parent, options
-        self.shapes: SymbolicShapes | None = parent.shapes if parent else options.shapes
+        self.shapes: SymbolicShapes | None = (
+            parent.shapes if parent else options.shapes or exported_shapes()
+        )
         self.bindings, self.findings = TraceBindings(), TraceFindings()
         # The frame that calls the traced function, until `close`.
         self.frame: FrameType | None = None
@@ -241,14 +247,15 @@ class Trace(Builder):
             position = at if self.parent is None and at < self.bindings.num_arguments else None
             layout = self.shapes.layout_of(tensor, position) if self.shapes else Layout.of(tensor)
             layout = layout if shape is None else with_shape(layout, shape)
-            offset = int(tensor.storage_offset())
+            offset = unwrap(tensor.storage_offset())
         if is_batched:
             row = layout.type.with_shape(layout.type.shape[1:])
             layout = layout._replace(type=row, strides=layout.strides[1:])
         value = self.input(layout.type)
         view = View.fresh(self, value, layout, offset)
         view.storage.origin = tensor
-        operand = Operand(tensor, view, value, is_batched, tensor.requires_grad)
+        version = _torch.version_of(tensor)
+        operand = Operand(tensor, view, value, is_batched, tensor.requires_grad, version)
         if self._sharing:
             for other in self._sharing.sharing(tensor):
                 if other.is_written:

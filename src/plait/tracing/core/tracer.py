@@ -17,6 +17,7 @@ from plait import _torch
 from plait._torch import subclasses
 from plait.ir import Op, Type, Value, located, user_source, warn_once
 from plait.ir.errors import UntraceableError, UntraceableOperationError
+from plait.ir.sizes import unwrap
 from plait.tracing.core.symints import for_torch
 
 _KEPT_PARAMETER = (
@@ -40,14 +41,11 @@ def not_dense_error() -> NotDense:
 
 
 def require_static_shape(tensor: Tensor) -> None:
-    """Raise if `tensor` is nested or has symbolic sizes."""
+    """Raise if `tensor` is nested, and so has no one length on some axis."""
     if tensor.is_nested:
         problem = "plait cannot map over a nested tensor, or differentiate with respect to one."
         advice = "Pad it with torch.nested.to_padded_tensor, or let the function close over it."
         raise NotImplementedError(located(problem, advice))
-    if not isinstance(tensor, Tracer) and torch.SymInt in map(type, tensor.shape):
-        problem = "plait does not support tensors with symbolic sizes."
-        raise NotImplementedError(located(problem, "Trace with static shapes."))
 
 
 class Layout(NamedTuple):
@@ -69,9 +67,8 @@ class Layout(NamedTuple):
             return _layout_of_subclass(tensor)
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise not_dense_error()
-        if type(tensor) is not Tensor:
-            require_static_shape(tensor)
-        return Layout(Type.of(tensor), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        strides = tensor.stride() if type(tensor) is Tensor else (*map(unwrap, tensor.stride()),)
+        return Layout(Type.of(tensor), strides, tensor.is_conj(), tensor.is_neg())
 
     @staticmethod
     def contiguous(type: Type) -> Layout:

@@ -33,7 +33,8 @@ class Executable:
         # Whether autograd, recording the ATen calls, would find the graph's own derivatives.
         self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
         self.env = env_of(graph)
-        self._bind = binder(self.env, graph.input_types) if self.env else None
+        env = None if self.env is None or self.env.is_exported else self.env
+        self._bind = binder(env, graph.input_types) if env else None
         self._runner: Runner | None = None
         self._pairs: dict[tuple[Flags, Flags], tuple[Runner, Runner]] = {}
         # For each set of inputs that require grad, the outputs that had cotangents in the latest

@@ -39,10 +39,13 @@ class Draw:
     # is valid for no others.
     is_data_dependent: bool = False
     shape: Shape | None = None  # of one sample, if that may have symbolic sizes
+    is_random: bool = True  # False for a Python number of the call, which is an operand too
 
 
 def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     """Sample `draw`, and return the outcome as a tracer of `trace`, or if None as a real tensor."""
+    if not draw.is_random:
+        return draw.sample(())
     if trace is None:
         with untraced_with_other_modes():
             return draw.sample(tuple(map(hint, draw.leading)))
@@ -124,7 +127,7 @@ def active_examples(batch: Batch) -> Tensor:
 @contextlib.contextmanager
 def rewound_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
     """Rewind the generators if the block raises `failure`, so a retry gets the same numbers."""
-    generators = {draw.generator or default_generator(draw.device) for draw in draws}
+    generators = {x.generator or default_generator(x.device) for x in draws if x.is_random}
     states = [(generator, generator.get_state()) for generator in generators]
     try:
         yield

@@ -39,6 +39,21 @@ _PLAIN = {bool, int, str, bytes, range, type(None), torch.dtype, torch.device, t
 # Immutable values, which have nothing inside them to guard.
 ATOMS = TypeSet({*_PLAIN, float, complex, *np.sctypeDict.values()} - {np.void})
 
+
+class Substitute:
+    """An object that takes the place of `original` in Python state, while a function is traced."""
+
+    __slots__ = ()
+    original: Any
+
+
+def without_substitutes(value: Any) -> Any:
+    """Return `value` as it is outside the trace. A tuple of substitutes becomes one of originals."""
+    if type(value) is tuple and value and issubclass(type(value[0]), Substitute):
+        return tuple(map(without_substitutes, value))
+    return value.original if issubclass(type(value), Substitute) else value
+
+
 mro_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 class_dict: Callable[[type], Any] = vars(type)["__dict__"].__get__
 

@@ -195,7 +195,7 @@ class _VmapArguments:
         if not sizes:
             raise self.error("Expected at least one Tensor to vmap over.")
         self.size = sizes[0]
-        if len(set(sizes)) > 1:
+        if any(size != self.size for size in sizes):
             raise self.error(
                 f"Expected all tensors to have the same size in the mapped dimension, got {sizes}.",
                 "Give in_dims None for an argument that all examples share.",

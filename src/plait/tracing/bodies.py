@@ -95,7 +95,7 @@ def trace_body(
         traced = capture(guarded, arguments, control_flow=control_flow)
     except VariesBetweenSteps as error:
         return NeedsPython(str(error), user_source())
-    _materialize_escaped(traced, len(arguments))
+    materialize_escaped(traced, len(arguments))
     if any(position < len(arguments) for position in traced.written):
         raise mutation_error(title)
     if control_flow.needed_value_at or traced.static is ConcretizationError:
@@ -106,7 +106,7 @@ def trace_body(
     return traced
 
 
-def _materialize_escaped(traced: Traced, arguments: int) -> None:
+def materialize_escaped(traced: Traced, arguments: int) -> None:
     """Give values to the escaped tracers that do not depend on the body's arguments.
 
     Lazy caches and `weight_norm` store such tensors. The other tracers have no one value outside.

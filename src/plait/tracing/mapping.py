@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Source, located, user_source, warn_once
+from plait.ir.sizes import hint, unwrap
 from plait.tracing.aten.sparse import as_row
 from plait.tracing.capture import Traced, capture, clone_written, varying_outputs
 from plait.tracing.core.aliases import shares_memory
@@ -19,7 +20,9 @@ from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
 from plait.tracing.execute.concretization import bucket_size, padded
+from plait.tracing.execute.paths import PathState, route_for_vmap
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
+from plait.tracing.splitting import Group, PathTracer, remaining
 from plait.transforms.custom import has_nonlinear_rules
 from plait.transforms.laplacian.hessian_traces import deferred_batch_graph
 from plait.transforms.sharding import sharded_graph
@@ -51,40 +54,37 @@ def map_examples(
 
     If `sharding` reduces, axis 0 may hold partial sums instead of the examples, in any order.
     """
-    size = batches[0].shape[0]
+    size = unwrap(batches[0].shape[0])
+    outcomes: dict[Any, list[Any]] = {}
+
+    def trace_group(examples: Tensor | None, route: PathState | None) -> Group:
+        batch = Batch(size, randomness, examples, full_size=size, outcomes=outcomes, chunk=chunk)
+        batch.sharding, batch.route = sharding, route
+        return capture(body, batches, batch=batch), batch
+
+    ahead: list[Group] = []  # traces that have yet to run
+    is_plain = not (sharding and sharding.ranks)
+    if (outer := tracing.trace) and is_plain and (route := route_for_vmap(outer)) and size:
+        ahead = PathTracer(outer, route, trace_group, len(batches)).groups()
     todo: Tensor | None = None  # the examples that are left; None at first, for all
     groups: list[tuple[Tensor, Sequence[Tensor]]] = []
     accesses: list[_Accesses] = []
     statics: list[R] = []
-    outcomes: dict[Any, list[Any]] = {}
-    while todo is None or len(todo):
-        count = size if todo is None else len(todo)
-        batch = Batch(
-            count, randomness, full_size=size, indices=todo, outcomes=outcomes, chunk=chunk
-        )
-        batch.sharding = sharding
-        rows = batches if todo is None else [_take(x, todo) for x in batches]
+    while todo is not None or not groups:
         try:
-            traced = capture(body, rows, batch=batch)
+            traced, batch = ahead.pop(0) if ahead else trace_group(todo, None)
             tensors = _run(traced, batch)
         except Exception as error:
             if not size or not should_run_eagerly(error):
                 raise
             return _map_eagerly(body, batches, randomness)
-        if todo is None and batch.active is None:
+        if batch.active is None:
             return tensors, traced.static
-        with untraced():
-            todo = torch.arange(size) if todo is None else todo
-            done = todo if batch.active is None else _take(todo, batch.active)
-            rest = todo[:0] if batch.active is None else _without(todo, batch.active)
-        if rows is not batches:
-            for position in filter(lambda i: i < len(rows), traced.written):
-                batches[position][todo] = rows[position]
         statics.append(traced.static)
         if groups:
             _check_alike(statics[0], groups[0][1], traced.static, tensors)
-        todo = _requeue_stale(rest, groups, accesses, traced, done)
-        groups.append((done, tensors))
+        todo = _requeue_stale(remaining(todo, batch), groups, accesses, traced, batch.active)
+        groups.append((batch.active, tensors))
         accesses.append(_Accesses.of(traced))
     if sharding and sharding.reduce and not all(map(statics[0].agrees_with, statics)):
         raise DifferingResults
@@ -96,12 +96,6 @@ def map_examples(
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows.to(x.device))
-
-
-def _without(x: Tensor, rows: Tensor) -> Tensor:
-    return _take(
-        x, torch.ones(len(x), dtype=torch.bool).index_fill_(0, rows, False).nonzero()[:, 0]
-    )
 
 
 class _Accesses(NamedTuple):
@@ -117,8 +111,8 @@ class _Accesses(NamedTuple):
 
 
 def _requeue_stale(
-    todo: Tensor, groups: list[Any], earlier: list[_Accesses], traced: Traced, writer: Tensor
-) -> Tensor:
+    todo: Tensor | None, groups: list[Any], earlier: list[_Accesses], traced: Traced, writer: Tensor
+) -> Tensor | None:
     """Queue finished examples again if an earlier example has since written to what they read.
 
     In a loop they would have seen that write. `traced` is the latest trace, and `writer` holds its
@@ -135,7 +129,8 @@ def _requeue_stale(
             if accesses.has_written:
                 problem = "vmap: one example writes to a tensor that later ones have already read."
                 raise RuntimeError(located(problem, "Return the value instead, or use a loop."))
-            todo, done = torch.cat([todo, done[kept:]]).sort().values, done[:kept]
+            todo = done[kept:] if todo is None else torch.cat([todo, done[kept:]]).sort().values
+            done = done[:kept]
         groups[at] = (
             done,
             [y if flag else y[:kept] for y, flag in zip(tensors, traced.static.unbatched)],
@@ -209,7 +204,9 @@ def _one_at_a_time(batch: Batch) -> None:
     """Narrow the batch to its first example, so that the next one sees what it wrote."""
     _warn_of_shared_write(user_source())
     with untraced():
-        batch.active = (torch.arange(batch.size) if batch.active is None else batch.active)[:1]
+        batch.active = (torch.arange(hint(batch.size)) if batch.active is None else batch.active)[
+            :1
+        ]
     if tracing.trace is not None:
         tracing.trace.mark_single_use()
 

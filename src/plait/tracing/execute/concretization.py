@@ -17,12 +17,17 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, Source, Type, Value, located, user_source, warn_once
 from plait.ir.errors import ConcretizationError
+from plait.ir.sizes import fixed, hint, unwrap
+from plait.ir.substitution import map_numbers
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
 from plait.ops.collectives import concretizing
+from plait.ops.decisions import Decided
+from plait.ops.printing import holding_output
 from plait.tracing.core.modes import handles, untraced
 from plait.tracing.core.trace import Batch, Trace
 from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.paths import Decision, LeftPath, PathState
 from plait.tracing.execute.program import Program
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.batching import batch_graph
@@ -43,7 +48,7 @@ def evaluate(trace: Trace, tensor: Tensor) -> ConcreteValue:
     """
     value = trace.view_of(tensor).read()
     try:
-        with untraced(), torch.no_grad(), concretizing():
+        with untraced(), torch.no_grad(), concretizing(), holding_output():
             return _evaluate(trace, value)
     except ConcretizationError:
         raise
@@ -62,16 +67,13 @@ def concretize(trace: Trace, tensor: Tensor) -> Tensor:
         raise RuntimeError(
             located(f"make_fx or torch.export: {problem}", "Use torch.where or plait.cond.")
         )
+    if trace.shapes is not None:  # Python gets every element
+        map_numbers(trace.view_of(tensor).layout.type, fixed)
     result, levels = evaluate(trace, tensor)
     source = user_source()
+    if levels:
+        result = _decide(trace, tensor, ConcreteValue(result, levels), source)
     with untraced():
-        for level in levels:
-            _batch_of(level).has_concretized = True
-            first = result[0]
-            if len(kept := _rows_equal_to(result, first)) < len(result):
-                _narrow(trace, level, kept)
-                warn_of_concretization(source, "vmap", "examples, so the batch is split")
-            result = first
         result = result.clone()
     for outer in trace.lineage():
         outer.findings.has_guards = True
@@ -79,6 +81,44 @@ def concretize(trace: Trace, tensor: Tensor) -> Tensor:
         expected = trace.add_operand(result).read()
         trace.emit(_GuardEqual(source), (trace.view_of(tensor).read(), expected))
     return result
+
+
+def _decide(trace: Trace, tensor: Tensor, rows: ConcreteValue, source: Source | None) -> Tensor:
+    """Return the first example's value of a batched `tensor`, and keep the examples that share it.
+
+    The decision becomes part of the path through the innermost `vmap` in which it varies.
+    """
+    result, levels = rows
+    routes = [_batch_of(level).route for level in levels]
+    type = trace.view_of(tensor).layout.type
+    with untraced():
+        if any(route and route.replayed is not None for route in routes):
+            result = _replay(trace, routes[-1], source, type)
+            levels = ()
+        for level, route in zip(levels, routes):
+            _batch_of(level).has_concretized = True
+            first = result[0]
+            if len(kept := _rows_equal_to(result, first)) < len(result):
+                _narrow(trace, level, kept)
+                if all(routes):
+                    route.splits.append(source)
+                else:
+                    trace.mark_single_use()
+                    warn_of_split(source)
+            result = first
+        decision = Decision.of(source, result) if routes[-1] else None
+    if route := routes[-1]:
+        trace.emit(Decided(len(route.site), len(route.decisions)), (trace.view_of(tensor).read(),))
+        route.decisions.append(decision)
+    return result
+
+
+def _replay(trace: Trace, route: PathState | None, source: Source | None, type: Type) -> Tensor:
+    """Return the value that Python read at this point when the path was first taken."""
+    if (decision := route and route.next_decision()) and decision[:2] == (source, type):
+        return decision.tensor()
+    trace.mark_single_use()  # the code may catch the error
+    raise LeftPath
 
 
 def _rows_equal_to(rows: Tensor, first: Tensor) -> Tensor:
@@ -98,7 +138,6 @@ def _narrow(trace: Trace, level: Trace, kept: Tensor) -> None:
     """Keep only these positions among the active examples of `level`, also in computed values."""
     batch = _batch_of(level)
     batch.active = kept if batch.active is None else batch.active.index_select(0, kept)
-    trace.mark_single_use()
     for inner in trace.lineage():
         held = {tracer.traced_view.storage.value for tracer in inner.live_tracers()}
         for value, (rows, levels) in list(inner.findings.concrete_values.items()):
@@ -114,6 +153,10 @@ def example_index(trace: Trace, device: torch.device) -> Tensor:
     with untraced():
         positions = torch.arange(_batch_of(trace).size, device=device)
     return Tracer.of(trace.add_operand(positions, is_batched=True))
+
+
+def warn_of_split(source: Source | None) -> None:
+    warn_of_concretization(source, "vmap", "examples, so the batch is split")
 
 
 def warn_of_concretization(source: Source | None, transform: str, between: str) -> None:
@@ -176,12 +219,16 @@ def _compute(trace: Trace, value: Value) -> None:
 def _run_batched(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> list[ConcreteValue]:
     """Run `graph`, batched once for each enclosing `vmap` that one of its inputs varies in."""
     tensors = [rows.tensor for rows in given]
+    if trace.shapes is not None and trace.shapes.env.symbols:
+        graph = map_numbers(graph, hint)
     found: list[tuple[Trace, ...]] = [()] * len(graph.outputs)
     for level in trace.lineage():
         if any(batched := tuple(level in rows.levels for rows in given)):
             varying, batch = outputs_depending_on(graph, batched), _batch_of(level)
             size = bucket_size(_active_count(batch)) if batch.is_split else _active_count(batch)
-            graph = batch_graph(graph, batched, size, tuple(not v for v in varying), batch.chunk)
+            graph = batch_graph(
+                graph, batched, size, tuple(not v for v in varying), hint(batch.chunk)
+            )
             found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
             tensors = [
                 padded(x, rows.levels.index(level), size) if flag else x
@@ -196,7 +243,7 @@ def _run_batched(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> 
 
 
 def _active_count(batch: Batch) -> int:
-    return max(batch.size, 1) if batch.active is None else len(batch.active)
+    return max(hint(unwrap(batch.size)), 1) if batch.active is None else len(batch.active)
 
 
 def bucket_size(count: int) -> int:

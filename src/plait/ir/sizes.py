@@ -25,6 +25,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from plait.ir.source import Source, user_source
@@ -160,7 +161,7 @@ class Symbolic:
         return compiled(self.code)(values)
 
     def __eq__(self, other: object) -> bool:
-        a, b = self.resolved(), resolved(other)
+        a, b = self.resolved(), resolved(unwrap(other))
         if not isinstance(a, Symbolic):
             return not isinstance(b, Symbolic) and a == b
         return isinstance(b, Symbolic) and a.code == b.code and a.env is b.env
@@ -380,6 +381,7 @@ def _is_less(a: Any, b: Any) -> bool:
     return _least(-gap) < 0 and gap.env.decide(f"{gap.code} > 0")
 
 
+_NUMBERS = frozenset({Dim, Formula, int, float, bool})
 _OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -393,10 +395,10 @@ _OPERATORS = {
 
 def _apply(sign: str, a: Any, b: Any) -> Any:
     """Return `a sign b` for two numbers, of which at least one is `Symbolic`."""
-    if not (isinstance(a, Symbolic | int | float) and isinstance(b, Symbolic | int | float)):
-        if isinstance(a, list | tuple | str) or isinstance(b, list | tuple | str):
-            return NotImplemented  # Python repeats the sequence, by `__index__`
-        return _with_foreign_number(sign, a, b)
+    if type(a) not in _NUMBERS or type(b) not in _NUMBERS:
+        a, b = (x.item() if isinstance(x, np.number) else unwrap(x) for x in (a, b))
+        if type(a) not in _NUMBERS or type(b) not in _NUMBERS:
+            return NotImplemented
     a, b = resolved(a), resolved(b)
     owner = a if isinstance(a, Symbolic) else b
     if not isinstance(owner, Symbolic):
@@ -407,7 +409,6 @@ def _apply(sign: str, a: Any, b: Any) -> Any:
     if sign in ("/", "//", "%") and not b:
         raise ZeroDivisionError("division by zero")
     if sign == "/" or isinstance(a, Formula | float) or isinstance(b, Formula | float):
-        a, b = (float(x) if isinstance(x, float) else x for x in (a, b))  # not NumPy's
         return Formula(env, f"({code_of(a)}) {sign} ({code_of(b)})")
     if sign == "**":
         b = fixed(b)
@@ -425,13 +426,6 @@ def _apply(sign: str, a: Any, b: Any) -> Any:
             factors = tuple(sorted(ours + theirs))
             terms[factors] = terms.get(factors, 0) + count * times
     return _number(env, terms)
-
-
-def _with_foreign_number(sign: str, a: Any, b: Any) -> Any:
-    """Apply an operator to a `Symbolic` and a NumPy scalar. Other types are left to themselves."""
-    a, b = (x.item() if type(x).__module__ == "numpy" and not x.ndim else x for x in (a, b))
-    are_numbers = all(isinstance(x, Symbolic | int | float) for x in (a, b))
-    return _apply(sign, a, b) if are_numbers else NotImplemented
 
 
 def _terms(x: Any) -> _Terms:

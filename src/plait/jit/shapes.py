@@ -27,6 +27,7 @@ class SizeHistory:
         # By the arguments' ranks and dtypes: the first metadata, and each tensor's changing axes.
         self._seen: dict[Hashable, tuple[Metadata, list[set[int]]]] = {}
         self.counts: dict[Hashable, int | None] = {}  # see `SymbolicShapes.counts`
+        self.len_callers: dict[int, dict[str, Any]] = {}  # see `core.lengths`
         self.refusal: str | None = None  # why the function cannot be traced with symbolic sizes
 
     def generalised(self, metadata: Metadata) -> Metadata:
@@ -81,6 +82,7 @@ class ArgumentShapes(SymbolicShapes):
         self, arguments: Sequence[Tensor], metadata: Metadata, history: SizeHistory
     ) -> None:
         super().__init__(counts=history.counts, counts_vary=bool(history.dynamic))
+        self.len_callers = history.len_callers
         self.error: str | None = None  # what a first attempt at the trace raised
         self._symbols: dict[Hashable, Any] = {}
         self._sources: list[str] = []  # for each symbol, its value in terms of the arguments `s`

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import Type, Value
+from plait.ir.sizes import hint
 from plait.ir.threads import cached_property
 from plait.ops.axes import AxisLabels, Label, relabelled
 from plait.ops.base import DataMovement, LinearOp, Tangent, type_of
@@ -47,8 +48,8 @@ class Slice(DataMovement, LinearOp):
         return (*[slice(None)] * self.dim, slice(self.start, self.stop, self.step))
 
     def infer(self, x: Type) -> Type:
-        assert 0 <= self.start <= self.stop <= x.shape[self.dim], (x, self)
-        return resized(x, self.dim, len(range(self.start, self.stop, self.step)))
+        assert 0 <= hint(self.start) <= hint(self.stop) <= hint(x.shape[self.dim]), (x, self)
+        return resized(x, self.dim, (self.stop - self.start + self.step - 1) // self.step)
 
     def axes(self, x: Type) -> AxisLabels:
         return _window_axes(x.ndim, self.dim, -self.start, self.step)

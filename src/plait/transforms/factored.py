@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.ir import Shape, Value
-from plait.ir.sizes import estimate
+from plait.ir.sizes import estimate, hint
 from plait.ops import pointwise as p
 from plait.ops.contraction import contract
 from plait.ops.indexing import ScatterAdd
@@ -102,8 +102,10 @@ class FactoredProduct(NamedTuple):
         rest, axes = iter(self.indices), []
         for length in shape:
             axis: list[EinsumIndex] = []
-            while _volume(axis) < length:
-                axis.append(next(rest))
+            while _volume(axis) != length and hint(_volume(axis)) <= hint(length):
+                if (index := next(rest, None)) is None:
+                    return None
+                axis.append(index)
             if _volume(axis) != length:
                 return None
             axes.append(axis)

@@ -254,11 +254,11 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: A
     That is each index's bag, each bag's size, and for `max` the rows that were largest.
     """
     by_frequency, mode, _, weights, has_end, padding = settings
-    indices, count = indices.long(), len(offsets) - has_end
-    lengths = offsets.diff(append=offsets.new_full((1,), len(indices)))
+    indices, count = indices.long(), offsets.shape[0] - has_end
+    lengths = offsets.diff(append=offsets.new_full((1,), indices.shape[0]))
     are_valid = (offsets[:1] == 0).all() & (lengths >= 0).all()
     _assert(are_valid, "offsets must start at 0, never decrease, and end within the input")
-    places = torch.arange(len(indices), device=indices.device)
+    places = torch.arange(indices.shape[0], device=indices.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
     kept = torch.where(indices == padding, count, bags)  # padding goes to an extra bag
     sizes = bags.new_zeros(count + 1).scatter_add(0, kept, torch.ones_like(bags))[:count]
@@ -270,7 +270,7 @@ def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: A
         return sums / sizes.clamp(min=1)[:, None] if mode == 1 else sums, bags, sizes, sizes.clone()
     # The first of the largest rows gets the whole derivative. An empty bag reads a row of zeros.
     largest = start.scatter_reduce(0, targets, rows.detach(), "amax", include_self=False)
-    chosen = torch.where((rows == largest[kept]) | rows.isnan(), places[:, None], len(places))
-    first = torch.full_like(start, len(places), dtype=torch.int64)
+    chosen = torch.where((rows == largest[kept]) | rows.isnan(), places[:, None], places.shape[0])
+    first = torch.full_like(start, places.shape[0], dtype=torch.int64)
     first = first.scatter_reduce(0, targets, chosen, "amin")[:count]
     return F.pad(rows, (0, 0, 0, 1)).gather(0, first), bags, sizes, F.pad(indices, (0, 1))[first]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait.tracing.core.lengths import note_caller
 from plait.tracing.core.modes import overrides
 from plait.tracing.core.symints import for_python
 from plait.tracing.core.trace import Trace
@@ -21,6 +22,8 @@ def _read_sizes(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     if isinstance(x := args[0] if args else kwargs["input"], Tracer):
         x.traced_view.read()  # so that the size of a `masks.Selection` is guarded
+    if func is Tensor.__len__:
+        note_caller(trace.shapes.len_callers)
     if not trace.shapes.env.symbols:
         return result
     if isinstance(result, tuple):

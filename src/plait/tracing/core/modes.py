@@ -20,6 +20,7 @@ from plait._torch.fx import export_modes_resumed
 from plait.ir import user_source
 from plait.ir.exported_sizes import active_env
 from plait.ir.threads import new_lock
+from plait.tracing.core.lengths import restore_len, shadow_len
 from plait.tracing.core.shapes import with_fixed_sizes
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, refuse_wrapper_class
@@ -209,6 +210,8 @@ class Recording:
             _torch.insert_function_mode(_FUNCTION_MODE)
         if self.outer is None:
             self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
+            shapes = self.trace.shapes
+            self.shadowed = shadow_len(shapes.len_callers) if shapes else []
             self.pauses_dynamo = _torch.dynamo_pause.begin()
             # `torch.export` records the graph later, when it runs, and must not see the tracers.
             self.was_exporting = _torch.switch_export_modes(False)
@@ -216,6 +219,7 @@ class Recording:
 
     def __exit__(self, *exception: object) -> None:
         if self.outer is None:
+            restore_len(self.shadowed)
             _apply_settings(*self.settings)
             if self.was_exporting:
                 _torch.switch_export_modes(True)

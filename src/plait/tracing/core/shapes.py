@@ -32,6 +32,7 @@ class SymbolicShapes:
         # have changed. Without this record, none of them gets a symbol.
         self.counts = counts
         self._counts_vary = counts_vary  # whether they get one before they have changed
+        self.len_callers: dict[int, dict[str, Any]] = {}  # see `lengths`
         self._visits: Counter[Hashable] = Counter()
 
     def layout_of(self, tensor: Tensor, position: int | None) -> Layout:

@@ -24,6 +24,7 @@ class _SizeNode:
     """PyTorch's `SymNode` interface for a number, which may be a constant."""
 
     __slots__ = ("number",)
+    shape_env = None
 
     def __init__(self, number: Any) -> None:
         self.number = number
@@ -47,6 +48,17 @@ class _SizeNode:
     @property
     def hint(self) -> Any:
         return hint(self.number)
+
+    _hint = hint
+
+    @property
+    def expr(self) -> Any:
+        import sympy  # only code that has imported it asks
+
+        return sympy.Symbol(sizes.code_of(self.number))
+
+    def sym_sum(self, nodes: Any) -> "_SizeNode":
+        return _SizeNode(sum(node.number for node in nodes))
 
     def maybe_as_int(self) -> int | None:
         return number if type(number := resolved(self.number)) is int else None
@@ -130,7 +142,7 @@ class _ConditionNode:
     """
 
     __slots__ = ("test",)
-    expr = shape_env = hint = None  # PyTorch then takes it that nothing can be proved
+    expr = shape_env = hint = _hint = None  # PyTorch then takes it that nothing can be proved
 
     def __init__(self, test: bool | Callable[[], bool]) -> None:
         self.test = test

@@ -7,6 +7,7 @@ position, which has the same trace and takes no memory. The peephole rewrites th
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from plait.ir.sizes import is_symbolic
 from plait.ir import (
     Builder,
     Flags,
@@ -164,8 +165,9 @@ def _hessians(op: Op) -> Iterator[_Hessian]:
         if gradient := _inner_gradient(body, op):
             size = pick(body.input_types, op.wrt)[0].size
             shape = op.infer(*body.input_types)[-1].shape
-            for window in _WINDOWS:
-                replacement = _with_trace(body, gradient, range(size)[window], shape)
+            for window in _WINDOWS[: 1 if is_symbolic(size) else None]:
+                span = None if window == slice(None) else range(size)[window]
+                replacement = _with_trace(body, gradient, span, shape)
                 yield _Hessian(len(body.outputs), size, window, Call(replacement))
 
 
@@ -191,15 +193,16 @@ def _inner_gradient(body: Graph, outer: Jacobian) -> Node | None:
     return node if is_second_derivative else None
 
 
-def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Graph:
+def _with_trace(body: Graph, gradient: Node, window: range | None, shape: Shape) -> Graph:
     """Return `body` with one more output, which replaces the Hessians.
 
-    It has `shape`, and its matrices have the same sums over `window` of the diagonal.
+    It has `shape`, and its matrices have the same sums over `window` of the diagonal, or all of it.
     """
     inner = gradient.op
     (x,) = pick(gradient.inputs, inner.wrt)
     with Builder() as builder:
-        if len(window) == x.type.size:  # the Laplacian op then returns the gradient too
+        length = x.type.size if window is None else len(window)
+        if window is None or length == x.type.size:  # the Laplacian op then returns the gradient too
             trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*gradient.inputs)[-1]
             builder.nodes[0] = builder.nodes[0]._replace(outputs=(*gradient.outputs, trace))
         else:
@@ -210,7 +213,7 @@ def _with_trace(body: Graph, gradient: Node, window: range, shape: Shape) -> Gra
             trace = laplacian.emit(*gradient.inputs, offset)[-1]
         square = (*trace.shape, x.type.size, x.type.size)
         matrices = reshape(
-            broadcast_new_dims(trace / len(window), square, (trace.ndim, trace.ndim + 1)), shape
+            broadcast_new_dims(trace / length, square, (trace.ndim, trace.ndim + 1)), shape
         )
     nodes = [new for old in body.nodes for new in (builder.nodes if old is gradient else [old])]
     return Graph(body.inputs, nodes, [*body.outputs, matrices])

@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 
 from plait.ir import Value
+from plait.ir.sizes import hint, is_known_less
 from plait.ops.constants import zeros
 from plait.ops.layout import (
     Broadcast,
@@ -137,13 +138,15 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
         return None
     inner = node.op
     if isinstance(inner, Slice):
-        span = range(inner.start, inner.stop, inner.step)[op.start : op.stop : op.step]
-        return Slice(op.dim, span[0], span[-1] + 1, span.step)(node.inputs[0])
+        start, step = inner.start + op.start * inner.step, inner.step * op.step
+        stop = start + (op.infer(x.type).shape[op.dim] - 1) * step + 1
+        joined = Slice(op.dim, start, stop, step)
+        return joined(node.inputs[0])
     if isinstance(inner, Concat):
         return _slice_one_piece(op, x, node.inputs)
     if op == inner.window:
         return node.inputs[-1]
-    if isinstance(inner, Pad) and (op.stop <= inner.start or inner.stop <= op.start):
+    if isinstance(inner, Pad) and (is_known_less(op.stop - 1, inner.start) or is_known_less(inner.stop - 1, op.start)):
         return zeros(op.infer(x.type))
     return None
 
@@ -151,10 +154,10 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
 def _slice_one_piece(op: Slice, joined: Value, pieces: tuple[Value, ...]) -> Value | None:
     """Emit the slice from one piece of a concatenation, or return None if it spans several."""
     ends = _ends_of_pieces(joined)
-    at = bisect.bisect(ends, op.start)
-    if ends[at] < op.stop:
-        return None
+    at = bisect.bisect(ends, hint(op.start), key=hint)
     start = ends[at] - pieces[at].shape[op.dim]
+    if not (is_known_less(start - 1, op.start) and is_known_less(op.stop - 1, ends[at])):
+        return None
     return Slice(op.dim, op.start - start, op.stop - start, op.step)(pieces[at])
 
 
@@ -177,7 +180,7 @@ def drop_whole_windows(op: Pad | Update, *inputs: Value) -> Value | None:
 
 @rewrites(Concat)
 def drop_empty_pieces(op: Concat, *pieces: Value) -> Value | None:
-    kept = [piece for piece in pieces if piece.shape[op.dim]] or pieces[:1]
+    kept = [piece for piece in pieces if piece.shape[op.dim] != 0] or pieces[:1]
     if len(kept) == 1:
         return kept[0]
     return op(*kept) if len(kept) < len(pieces) else None

@@ -96,7 +96,7 @@ def _stack_of_matrices(*ranks: int) -> Callable[[Any, Arguments], Any]:
         tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
         depth = max(x.ndim - rank for x, rank in zip(tensors.values(), ranks))
         for (name, x), rank in zip(tensors.items(), ranks):
-            arguments[name] = x.reshape(len(x), *[1] * (depth + rank - x.ndim), *x.shape[1:])
+            arguments[name] = x.reshape(x.shape[0], *[1] * (depth + rank - x.ndim), *x.shape[1:])
         return op(**arguments)
 
     return rule
@@ -126,8 +126,8 @@ def _search(op: Any, arguments: Arguments) -> Tensor:
 @batches("nonzero_static")
 def _first_nonzeros(op: Any, arguments: Arguments) -> Tensor:
     x, size = arguments["self"], arguments["size"]
-    seen = (x != 0).reshape(len(x), x.numel() // len(x)).cumsum(1)
-    wanted = torch.arange(1, size + 1, device=x.device).repeat(len(x), 1)
+    seen = (x != 0).reshape(x.shape[0], x.numel() // x.shape[0]).cumsum(1)
+    wanted = torch.arange(1, size + 1, device=x.device).repeat(x.shape[0], 1)
     flat = torch.searchsorted(seen, wanted)[..., None]
     is_found, places = flat < seen.shape[1], [flat[..., :0]]
     for length in reversed(x.shape[1:]):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from plait import _torch
+from plait.ir.sizes import Dim
 from plait.ir import Type, Value
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full
@@ -204,7 +205,7 @@ lowers("arange.default")(lambda out, *_: Iota(out.size, out.device)())
 
 @lowers("arange.start", "arange.start_step")
 def _arange(out: Type, start: Any, end: Any, step: Any, *_: Any) -> Any:
-    step = step if isinstance(step, int | float) else 1  # the form without one has a dtype here
-    if type(start) is not int or type(step) is not int:
+    step = 1 if isinstance(step, torch.dtype | None) else step  # the form without one
+    if not {type(start), type(step)} <= {int, Dim}:
         return NotImplemented
     return Iota(out.size, out.device)() * step + start

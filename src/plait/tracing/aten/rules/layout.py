@@ -1,9 +1,11 @@
 """Lowerings of views, and of the operators that join and rearrange tensors."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait.ir import Type, Value
+from plait.ir.sizes import hint
 from plait.ops import pointwise as p
 from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather
@@ -30,7 +32,7 @@ lowers("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 lowers("expand")(lambda out, x, *_: expand(x, out.shape))
 lowers("permute")(lambda out, x, order: permute(x, [axis(x, dim) for dim in order]))
 lowers("t")(lambda out, x: permute(x, range(x.ndim)[::-1]))
-lowers("select.int")(lambda out, x, dim, index: select(x, dim, index % x.shape[dim]))
+lowers("select.int")(lambda out, x, dim, index: select(x, dim, _position(x, dim, index)))
 lowers("unbind.int")(lambda out, x, dim: [select(x, dim, i) for i in range(x.shape[dim])])
 lowers("flip")(lambda out, x, dims: Flip(axes(x, dims))(x) if dims and x.ndim else x)
 lowers("stack")(lambda out, xs, dim: stack([p.cast(x, out.dtype) for x in xs], dim))
@@ -44,8 +46,22 @@ def _transpose(out: Type, x: Value, first: int, second: int) -> Value:
 
 def _window(x: Value, dim: int, start: int | None, end: int | None, step: int) -> tuple[int, ...]:
     """Return a Python slice as the `(dim, start, stop, step)` that `Slice` and `Update` take."""
-    span = range(x.shape[dim])[start:end:step]
-    return (axis(x, dim), span[0], span[-1] + 1, step) if span else (axis(x, dim), 0, 0, 1)
+    length = x.shape[dim]
+
+    def position(index: int | None, default: int) -> int:
+        if index is None or hint(index) >= sys.maxsize:
+            return default if index is None else length
+        return max(index + length, 0) if index < 0 else min(index, length)
+
+    first, stop = position(start, 0), position(end, length)
+    if stop <= first:
+        return axis(x, dim), 0, 0, 1
+    return axis(x, dim), first, first + (stop - first - 1) // step * step + 1, step
+
+
+def _position(x: Value, dim: int, index: int) -> int:
+    """Return an index, which is in bounds, as counted from the start."""
+    return index + x.shape[dim] if index < 0 else index
 
 
 @lowers("slice.Tensor")
@@ -60,7 +76,7 @@ def _slice_scatter(out: Type, x: Value, new: Value, *window: Any) -> Value:
 
 @lowers("select_scatter")
 def _select_scatter(out: Type, x: Value, new: Value, dim: int, index: int) -> Value:
-    new, index = reshape(new, resized(out, axis(x, dim), 1).shape), index % x.shape[dim]
+    new, index = reshape(new, resized(out, axis(x, dim), 1).shape), _position(x, dim, index)
     return _slice_scatter(out, x, new, dim, index, index + 1, 1)
 
 
@@ -137,7 +153,8 @@ for _rank in "123":
 def _roll(out: Type, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
     x = x if dims and x.ndim else reshape(x, [out.size])
     for shift, dim in zip(shifts, dims or [0]) if out.size else ():
-        cut = -shift % x.shape[dim]
+        length = x.shape[dim]
+        cut = _position(x, dim, -shift) if -length < shift < length else -shift % length
         x = concat(split(x, dim, [cut, x.shape[dim] - cut])[::-1], dim)
     return x
 

@@ -76,7 +76,7 @@ def _all_distances(a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
 
 @defines("_pdist_forward")
 def _distances_within(x: Tensor, order: float) -> Tensor:
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     return _distance(x[first] - x[second], order)
 
 

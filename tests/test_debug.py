@@ -74,6 +74,13 @@ NESTS = {
     "sparse_jacobian": lambda xs: plait.sparse_jacobian(vmap(noisy))(xs).to_dense(),
     "scan": lambda xs: plait.scan(lambda c, x: (c + noisy(x), c), xs[0], xs)[0],
     "gradient_of_scan": grad(lambda xs: plait.scan(lambda c, x: (c * noisy(x), c), xs[0], xs)[0]),
+    "backward_of_scan": with_backward(
+        lambda xs: plait.scan(lambda c, x: (c * noisy(x), c), xs[0], xs)[0], 2
+    ),
+    "hessian_of_scan": plait.hessian(
+        lambda xs: plait.scan(lambda c, x: (c * noisy(x), c), xs[0], xs)[0]
+    ),
+    "backward_of_chunks": with_backward(lambda xs: vmap(noisy, chunk_size=2)(xs).square(), 2),
     "backward": with_backward(vmap(noisy), 2),
     "backward_of_compiled": with_backward(plait.compile(vmap(noisy), "aten"), 2),
     "compiled_inside": vmap(lambda x: plait.compile(noisy, "aten")(x)),
@@ -139,6 +146,8 @@ AROUND = {
     "vmap": vmap,
     "grad": lambda f: vmap(grad(f)),
     "compiled": lambda f: plait.compile(vmap(grad(f))),
+    "hessian": lambda f: vmap(plait.hessian(lambda x: f(x).square())),
+    "laplacian": lambda f: vmap(plait.laplacian(lambda x: f(x).square())),
     "nested": lambda f: lambda xs: vmap(vmap(f))(xs[:, None]),
     "backward": lambda f: with_backward(vmap(f)),
 }

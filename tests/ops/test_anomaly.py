@@ -96,3 +96,49 @@ def test_the_mode_may_be_on_for_the_backward_pass_alone():
     _, pullback = vjp(masked_root, BAD)
     with set_detect_anomaly(True), pytest.raises(RuntimeError, match="nan values"):
         pullback(torch.ones(()))
+
+
+def entropy(p):
+    logs = p.log()
+    return -(p * logs).square().sum()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [plait.compile(entropy), plait.compile(vmap(grad(entropy))), vmap(grad(entropy))],
+    ids=["compiled", "compiled_gradient", "gradient"],
+)
+def test_the_error_quotes_the_line_of_the_first_nan(fn):
+    for size in 2, 3, 4:
+        with set_detect_anomaly(True):
+            fn(torch.ones(size))
+            with pytest.raises(RuntimeError, match=r"nan values.\n.*logs = p.log\(\)"):
+                fn(-torch.ones(size))
+
+
+def test_compiled_code_may_mask_a_nan_or_pass_one_on():
+    masked, padded = plait.compile(masked_root), plait.compile(lambda x: x.where(x > 0, torch.nan))
+    with set_detect_anomaly(True):
+        check(masked(BAD), torch.tensor(1.0))
+        assert padded(BAD).isnan().any()
+        assert plait.compile(torch.sin)(BAD.sqrt()).isnan().any()
+
+
+@pytest.mark.parametrize("loss", [entropy, masked_root])
+def test_a_compiled_step_that_makes_a_nan_leaves_the_parameters(loss):
+    weight = torch.nn.Parameter(GOOD.clone())
+    optimizer = torch.optim.Adam([weight])
+
+    @plait.compile
+    def step(x):
+        optimizer.zero_grad()
+        loss(weight * x).backward()
+        optimizer.step()
+
+    with set_detect_anomaly(True):
+        for _ in range(3):
+            step(GOOD)
+        before = weight.detach().clone()
+        with pytest.raises(RuntimeError, match=r"nan values.\n.*(log|sqrt)\(\)"):
+            step(BAD)
+    check(weight.detach(), before)

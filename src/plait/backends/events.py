@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from plait._torch import profiler
+from plait.ir import Graph, user_source
+from plait.ir.threads import Local
 
 logger = logging.getLogger("plait")
 
@@ -27,6 +29,26 @@ def timed(event: str) -> Iterator[Timing]:
             yield timing
     finally:
         timing.seconds = time.perf_counter() - start
+
+
+class _Totals(Local):
+    compile_seconds = 0.0
+
+
+totals = _Totals()
+
+
+@contextlib.contextmanager
+def compiling(graph: Graph, backend: object, detail: str = "") -> Iterator[None]:
+    """Log and time the compilation of `graph`. With no `backend`, nothing is compiled."""
+    if backend is None:
+        yield
+        return
+    with timed("plait: compile") as timing:
+        yield
+    totals.compile_seconds += timing.seconds
+    what = f"{len(graph.nodes)} ops {detail}".strip()
+    logger.info("Compiled %s in %s, for %s", what, duration(timing.seconds), user_source())
 
 
 def duration(seconds: float) -> str:

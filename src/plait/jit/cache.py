@@ -27,19 +27,20 @@ from plait.jit.limits import (
     warn_of_limits,
 )
 from plait.jit.monitor import Monitor, RunUncompiled
-from plait.jit.reasons import Invocation, Reason
+from plait.jit.reasons import Cause, Invocation, Reason
 from plait.jit.shapes import SizeHistory
 from plait.ops.checks import GuardMiss, guarding
 from plait.ops.printing import prints
 from plait.tracing.capture import capture
 from plait.tracing.core.interrupts import undone_if_interrupted
-from plait.tracing.core.trace import Traceable, tracing
+from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.guards.code_watcher import Reads
 from plait.tracing.guards.snapshot import WatchedCall
 from plait.tracing.rng.draws import may_reseed, rewound_on
 
 _MAX_KEYS = 64
-_MAX_ENTRIES_PER_KEY = 4
+_MAX_ENTRIES_PER_KEY = 8
+_MAX_WITH_VALUE_GUARDS = 4  # such an entry must run to find out whether it is valid
 
 
 @dataclass
@@ -102,6 +103,8 @@ class TraceCache:
             if self.check:
                 assert slot is not None
                 return *self._trace(slot, body, arguments, roots, entry), None
+            if outer is not None:
+                self.monitor.note_batches(_batch_sizes(outer))
             if not entry.has_guards:
                 is_quick = outer is None and entry.prepare_quick_match(arguments)
                 return entry.run(arguments), entry.static, entry if is_quick else None
@@ -121,34 +124,36 @@ class TraceCache:
                     continue
 
         def why() -> Reason:
-            return (
-                missed or self._why_trace(key, invocation, arguments)
-                if may_reuse
-                else reasons.NESTED
-            )
+            if not may_reuse:
+                return reasons.NESTED
+            reason = missed or self._why_trace(key, invocation, arguments)
+            is_nested = outer is not None and reason.cause is Cause.SHAPE
+            return reason._replace(cause=Cause.NESTING) if is_nested else reason
 
         with self.monitor.tracing(invocation.fn, key, slot is not None, why, may_reuse):
             return *self._trace(self._slot_for(key, invocation), body, arguments, roots), None
 
     def _why_trace(self, key: Any, invocation: Invocation, arguments: Sequence[Tensor]) -> Reason:
+        with self._lock:
+            slots: list[tuple[Any, _Slot]] = [*reversed(self._slots.items())]
         if (slot := self._slots.get(key)) is not None:
             if slot.obstacle is not None:
                 return slot.obstacle.reason()
-            if (shapes := slot.entries and slot.entries[0].shapes) and (
-                text := shapes.mismatch(arguments)
-            ):
-                # A guard on the symbolic sizes failed.
-                return Reason(reasons.Cause.SHAPE, text, "a size")
-            if slot.entries:
-                return reasons.state_change(slot.entries[0].mismatch_reason())
-            return reasons.AFTER_SET_UP
-        with self._lock:
-            slots: list[tuple[Any, _Slot]] = [*reversed(self._slots.items())]
+            if not slot.entries:
+                return reasons.AFTER_SET_UP
+            failures = [x.shapes and x.shapes.mismatch(arguments) for x in slot.entries]
+            if all(failures):
+                return reasons.size_change(str(failures[0]), slot.facts, invocation.facts())
+            fitting = next(x for x, failure in zip(slot.entries, failures) if not failure)
+            return reasons.state_change(fitting.mismatch_reason())
         if not slots:
             return reasons.FIRST_CALL
         if any(other[:-1] == key[:-1] for other, _ in slots):
             return reasons.NEW_MODE
-        return reasons.difference([slot.facts for _, slot in slots[:16]], invocation.facts())
+        reason = reasons.difference([slot.facts for _, slot in slots[:16]], invocation.facts())
+        if reason.cause is Cause.SHAPE and self.sizes.refusal:
+            return reason._replace(text=f"{reason.text}, and {self.sizes.refusal}")
+        return reason
 
     def _slot_for(self, key: Hashable, invocation: Invocation) -> _Slot:
         """Return the slot for `key` as the newest one, and evict the oldest if there are many."""
@@ -190,7 +195,7 @@ class TraceCache:
         self._prints |= prints(traced.graph)
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
-        self.monitor.log_trace(timing.seconds, traced.is_single_use)
+        self.monitor.note_trace(traced, timing.seconds)
         traced.is_single_use |= bool(traced.draws) and may_reseed(call.codes)
         slot.obstacle = obstacle = obstacle_to_reuse(traced, found)
         slot.obstacles = slot.obstacles + is_watched if obstacle else 0
@@ -209,6 +214,7 @@ class TraceCache:
             slot.obstacle = obstacle_in_operands(traced, entry)
             if slot.obstacle is None:
                 most = _MAX_KEYS if entry.shapes else _MAX_ENTRIES_PER_KEY
+                most = _MAX_WITH_VALUE_GUARDS if entry.has_guards else most
                 slot.entries = [entry, *slot.entries][:most]
                 warn_of_limits(found, traced)
         traced.link_escaped(found.stored(traced.escaped))
@@ -219,3 +225,9 @@ class TraceCache:
                 traced.history.apply_to_arguments(traced.operands)
                 return results, traced.static
             return entry.run_on(traced.operands), traced.static
+
+
+def _batch_sizes(trace: Trace) -> tuple[int, ...]:
+    """Return the size of each `vmap` around `trace`, if that is not symbolic."""
+    sizes = [x.options.batch.full_size for x in trace.lineage() if x.options.batch is not None]
+    return tuple([size for size in sizes if type(size) is int])

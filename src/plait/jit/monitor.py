@@ -3,25 +3,23 @@
 import contextlib
 import os
 import warnings
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from plait._torch.profiler import is_profiling, profiler_event
-from plait.backends.events import duration, logger, timed
+from plait.backends.events import duration, logger, timed, totals
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import Local
 from plait.jit.budget import Budget
-from plait.jit.loops import loop_around
-from plait.jit.reasons import COMPILED_ANEW, FIRST_CALL, Reason
+from plait.jit.loops import CompilingLoop, loop_around
+from plait.jit.reasons import FIRST_CALL, NEW_OUTER_BATCH, Reason
+from plait.tracing.capture import Traced
+from plait.tracing.core.formatting import TEXT_ADVICE, formats_text
 from plait.tracing.execute.concretization import warn_of_concretization
 
 _MOST_SUBJECTS = 32
-_MOST_LOOPS = 256
-_MOST_DROPPED = 8  # functions that one loop compiles, calls a few times and drops
-_FEW_CALLS = 10
 
 
 class RunUncompiled(Exception):
@@ -52,7 +50,8 @@ class Tally:
 
     calls: int = 0
     uncompiled: int = 0
-    seconds: float = 0.0  # in the calls that were traced
+    trace_seconds: float = 0.0
+    compile_seconds: float = 0.0
     # The number of traces for each cause and subject, and the latest reason and calling line.
     traces: Counter[Hashable] = field(default_factory=Counter)
     latest: dict[Hashable, tuple[Reason, Source | None]] = field(default_factory=dict)
@@ -78,6 +77,8 @@ class Monitor:
         self._is_disabled = os.environ.get("PLAIT_COMPILE") == "0"
         self._has_warned = False
         self._latest_miss = 0  # the number of that call
+        self._loop: CompilingLoop | None = None  # around the first call, while that is traced
+        self._batches: deque[tuple[int, ...]] = deque(maxlen=64)
         self._reason = FIRST_CALL  # for the latest trace
         self._warnings = 0  # how many had been given, by any code of plait's, when that began
 
@@ -102,9 +103,7 @@ class Monitor:
         finally:
             _switches.is_excused = was_excused
 
-    def _admit(
-        self, fn: Callable[..., Any], key: Hashable, was_traced: bool, why: Callable[[], Reason]
-    ) -> Reason:
+    def _admit(self, key: Hashable, was_traced: bool, why: Callable[[], Reason]) -> Reason:
         """Count a cache miss. Return the reason to trace it, `why()`, or raise `RunUncompiled`."""
         hits, self._latest_miss = self.tally.calls - self._latest_miss - 1, self.tally.calls
         self.budget.repay(max(hits, 0))
@@ -113,33 +112,21 @@ class Monitor:
                 raise RunUncompiled
             return why()
         reason = why()
-        if self.may_give_up and reason is FIRST_CALL:
-            self._check_loop(fn)
         if self.may_give_up and not self.budget.charge(reason):
-            self._give_up(reason, f"{self.tally.traces.total()} times in {self.tally.calls} calls")
+            count = f"{self.tally.traces.total()} times in {self.tally.calls} calls"
+            problem = f"`{self.name}` was traced {count}, because {reason.text}."
+            logger.info("%s Calls that have no trace will run uncompiled.", problem)
+            advice = f"Calls that have no trace will run uncompiled. {reason.cause.value}"
+            self.warn(f"compile: {problem}", advice, reason.source)
+            raise RunUncompiled
         return reason
 
-    def _check_loop(self, fn: Callable[..., Any]) -> None:
-        """Give up if the running loop has compiled this code many times, each for a few calls."""
-        if (key := loop_around(fn)) is None:
-            return
-        if len(_loops) >= _MOST_LOOPS:
-            _loops.clear()
-        loop = _loops.setdefault(key, _CompilingLoop())
-        is_trap = sum(not ref() and x.calls <= _FEW_CALLS for ref, x in loop.made) >= _MOST_DROPPED
-        loop.made.append((weakref.ref(self), self.tally))
-        if is_trap:
-            self._has_warned, loop.has_warned = loop.has_warned, True
-            self.budget.is_spent = True
-            self._give_up(COMPILED_ANEW, f"{len(loop.made) - 1} times")
-
-    def _give_up(self, reason: Reason, count: str) -> None:
-        problem = f"compile: `{self.name}` was traced {count}, because {reason.text}."
-        if not self._has_warned:
-            logger.info("%s Calls that have no trace run uncompiled.", problem)
-        advice = f"Calls that have no trace will run uncompiled. {reason.cause.value}"
-        self.warn(problem, advice, reason.source)
-        raise RunUncompiled
+    def note_batches(self, sizes: tuple[int, ...]) -> None:
+        """Count a hit inside uncompiled `vmap`s, which compile for each of their `sizes`."""
+        if sizes not in self._batches:
+            if self._batches:
+                self.tally.add(self._admit(sizes, False, lambda: NEW_OUTER_BATCH))
+            self._batches.append(sizes)
 
     def warn(self, problem: str, advice: str, source: Source | None = None) -> None:
         """Warn that the function keeps being traced, unless that has been said."""
@@ -151,7 +138,12 @@ class Monitor:
 
     def warn_of_value(self, source: Source | None) -> None:
         """Warn that a value which Python read at `source` has changed."""
-        if not (self._has_warned or _switches.is_excused):
+        if formats_text(source):
+            problem = (
+                "compile: this line formats a value that changes, so each call needs its own trace."
+            )
+            self.warn(problem, TEXT_ADVICE, source)
+        elif not (self._has_warned or _switches.is_excused):
             warn_of_concretization(source, "compile", "calls, so each needs its own trace")
         self._has_warned = True
 
@@ -168,29 +160,33 @@ class Monitor:
 
         `why()` gives the reason. `was_traced` says whether a call with this `key` has been traced.
         """
-        self._reason = reason = self._admit(fn, key, was_traced, why) if is_counted else why()
+        self._reason = reason = self._admit(key, was_traced, why) if is_counted else why()
+        self._loop = loop_around(fn) if reason is FIRST_CALL and self.may_give_up else None
+        if self._loop is not None and self._loop.skips_next():
+            self.budget.is_spent = self._has_warned = True
+            raise RunUncompiled
+        compile_seconds = totals.compile_seconds
         self.tally.add(reason)
         self._warnings = warn_once.cache_info().misses
         with timed(f"plait: first run of {self.name}") as timing:
             yield
-        self.tally.seconds += timing.seconds
+        self.tally.compile_seconds += totals.compile_seconds - compile_seconds
         self.budget.note_trace(timing.seconds)
 
-    def log_trace(self, seconds: float, is_single_use: bool) -> None:
+    def note_trace(self, traced: Traced, seconds: float) -> None:
         """Record that the function's Python has been traced."""
         logger.info(
             "Traced `%s` in %s, because %s.", self.name, duration(seconds), self._reason.text
         )
+        self.tally.trace_seconds += seconds
         # A fallback that makes a trace single-use, as a batch that splits does, gives its own cure.
-        self._has_warned |= is_single_use and warn_once.cache_info().misses > self._warnings
-
-
-class _CompilingLoop:
-    """The latest functions that one loop has compiled from the same code."""
-
-    def __init__(self) -> None:
-        self.made: deque[tuple[weakref.ref[Monitor], Tally]] = deque(maxlen=4 * _MOST_DROPPED)
-        self.has_warned = False
-
-
-_loops: dict[Hashable, _CompilingLoop] = {}
+        self._has_warned |= traced.is_single_use and warn_once.cache_info().misses > self._warnings
+        loop, self._loop, tally = self._loop, None, self.tally
+        if loop is not None:
+            loop.note(traced.graph, self, lambda: tally.calls)
+            if loop.is_wasteful and not loop.has_warned:
+                loop.has_warned = True
+                problem = f"compile: `{self.name}` is compiled anew on each iteration of a loop."
+                self.warn(
+                    problem, "Call plait.compile once, outside the loop, and keep the result."
+                )

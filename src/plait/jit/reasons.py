@@ -33,7 +33,7 @@ class Cause(enum.Enum):
     STATE = "Keep what changes in a tensor and update that in place, or pass it as an argument."
     TENSOR_VALUE = "torch.where, plait.cond and plait.while_loop need no new trace."
     SINGLE_USE = "Compile only the parts that do the same on every call, such as the loss."
-    COMPILED_ANEW = "Call plait.compile once, outside the loop, and keep the function."
+    NESTING = "Sizes are symbolic only in an outermost compile, so put it around the transform."
 
 
 class Reason(NamedTuple):
@@ -49,7 +49,7 @@ FIRST_CALL = Reason(Cause.SET_UP, "it is the first call")
 AFTER_SET_UP = Reason(Cause.SET_UP, "the call before it may have been setting up state")
 NESTED = Reason(Cause.SET_UP, "it is part of another compiled function")
 NEW_MODE = Reason(Cause.MODE, "the grad mode, autocast, the default dtype or another mode is new")
-COMPILED_ANEW = Reason(Cause.COMPILED_ANEW, "it is compiled anew on each iteration of a loop")
+NEW_OUTER_BATCH = Reason(Cause.NESTING, "the uncompiled vmap around it has a new batch size")
 _UNNAMED = Reason(
     Cause.STRUCTURE, "an argument's .grad is new, or which arguments are the same tensor"
 )
@@ -212,3 +212,9 @@ def difference(earlier: Iterable[Facts], facts: Facts) -> Reason:
     unsure = first.cause in (Cause.NUMBER, Cause.SHAPE)
     others = [x.text for x in rest if unsure or x.cause is first.cause][:2]
     return first._replace(text=", and ".join([first.text, *others]))
+
+
+def size_change(failure: str, old: Facts, new: Facts) -> Reason:
+    """Return the reason for a call that fails a guard on symbolic sizes, as `failure` describes."""
+    changes = [x.text for x in _changes(old, new) if x.cause is Cause.SHAPE]
+    return Reason(Cause.SHAPE, ", and ".join([*changes[:2], failure]), failure)

@@ -13,6 +13,16 @@ from plait.ops.checks import Check
 from plait.ops.markers import Marker
 from plait.ops.pointwise import Elementwise
 
+ADVICE = "If torch.where masks the result, mask the operand too."
+
+
+class NanError(RuntimeError):
+    """Anomaly mode has found a NaN, and blames the line `source`."""
+
+    def __init__(self, message: str, source: Source | None = None) -> None:
+        super().__init__(message)
+        self.source = source
+
 
 @dataclass(frozen=True)
 class CheckCotangent(Check):
@@ -31,8 +41,7 @@ class CheckCotangent(Check):
         has_values = not (cotangent.is_meta or _torch.are_values_hidden())
         if has_values and (self.always or _torch.detects_nan()) and cotangent.isnan().any():
             problem = "Anomaly mode: the backward pass of this line returned nan values."
-            advice = "If torch.where masks the result, mask the operand too."
-            raise RuntimeError(located(problem, advice, self.source))
+            raise NanError(located(problem, ADVICE, self.source), self.source)
         return ()
 
 

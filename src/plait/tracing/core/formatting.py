@@ -1,0 +1,24 @@
+"""Noticing that a compiled function prints or logs a value, which only its traces will do."""
+
+import linecache
+import re
+
+from plait.ir import Source, user_source, warn_once
+from plait.tracing.core.trace import Trace
+
+TEXT_ADVICE = "plait.debug.print prints on every call. Or return the value, and log it outside."
+_FROZEN = "compile: the function formats a tensor, which it does only on the calls that are traced."
+_FORMATTING = re.compile(
+    r"""\b(print|format|set_postfix\w*|add_scalars?|log(ger|ging)?\.\w+)\(|\bf["']"""
+)
+
+
+def note_formatting(trace: Trace) -> None:
+    """Warn, if later calls will reuse `trace` and so skip the line that is formatting a tensor."""
+    if any(level.options.is_reused for level in trace.lineage()):
+        warn_once(_FROZEN, TEXT_ADVICE, user_source())
+
+
+def formats_text(source: Source | None) -> bool:
+    """Return whether a line looks as if it prints or logs."""
+    return source is not None and bool(_FORMATTING.search(linecache.getline(*source)))

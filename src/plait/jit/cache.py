@@ -15,6 +15,7 @@ from torch import Tensor
 
 from plait.backends import Choice
 from plait.backends.events import timed
+from plait.ir.exported_sizes import active_env
 from plait.ir.threads import new_lock
 from plait.jit import reasons
 from plait.jit.checking import check_unchanged
@@ -34,6 +35,7 @@ from plait.ops.printing import prints
 from plait.tracing.capture import capture
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Trace, Traceable, tracing
+from plait.tracing.execute.paths import KnownPaths
 from plait.tracing.guards.code_watcher import Reads
 from plait.tracing.guards.snapshot import WatchedCall
 from plait.tracing.rng.draws import may_reseed, rewound_on
@@ -53,6 +55,7 @@ class _Slot:
     obstacle: Obstacle | None = None  # if the latest trace was valid for one call only
     obstacles: int = 0  # how many traces in a row had one
     reads: Reads = field(default_factory=dict)  # of the latest trace, if it changed what it read
+    paths: dict[CacheEntry, KnownPaths] = field(default_factory=dict)  # through each one's `vmap`s
 
 
 class TraceCache:
@@ -88,8 +91,12 @@ class TraceCache:
         later calls may use its `matches_quickly` and `run` directly. This must be called inside
         `monitor.run`, since it may raise `RunUncompiled`.
         """
+        if active_env() is not None:  # fake tensors and their symbols serve one export only
+            traced = capture(body, arguments)
+            traced.backend = self.backend
+            return traced.run(traced.graph)[0], traced.static, None
         key = (key, self.sizes.generalised(metadata_of(arguments)), current_modes())
-        slot, missed = self._slots.get(key), None
+        slot, missed, paths = self._slots.get(key), None, None
         # If an outer trace will be reused, the Python must run, so that its guards cover this code.
         outer = tracing.trace
         may_reuse = outer is None or not any(trace.options.is_reused for trace in outer.lineage())
@@ -109,6 +116,7 @@ class TraceCache:
                 is_quick = outer is None and entry.prepare_quick_match(arguments)
                 return entry.run(arguments), entry.static, entry if is_quick else None
             if outer is None:
+                paths = paths or (slot.paths.get(entry) if slot else None)
                 try:
                     with guarding(), rewound_on(Exception, entry.draws.values()):
                         results = entry.run(arguments)
@@ -116,7 +124,8 @@ class TraceCache:
                     return results, entry.static, None
                 except GuardMiss as miss:
                     missed = reasons.value_read_at(miss.args[0])
-                    if missed.source:  # a size that the data decides has none, and gets a symbol
+                    # One more trace serves a size that data decides, or a path through a `vmap`.
+                    if missed.source and not (paths and paths.reads_at(missed.source)):
                         self.monitor.warn_of_value(missed.source)
                 except Exception:
                     # The error may come from a node before a guard that would have failed. If not,
@@ -131,7 +140,8 @@ class TraceCache:
             return reason._replace(cause=Cause.NESTING) if is_nested else reason
 
         with self.monitor.tracing(invocation.fn, key, slot is not None, why, may_reuse):
-            return *self._trace(self._slot_for(key, invocation), body, arguments, roots), None
+            slot = self._slot_for(key, invocation)
+            return *self._trace(slot, body, arguments, roots, paths=paths), None
 
     def _why_trace(self, key: Any, invocation: Invocation, arguments: Sequence[Tensor]) -> Reason:
         with self._lock:
@@ -173,22 +183,23 @@ class TraceCache:
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
         expected: CacheEntry | None = None,
+        paths: KnownPaths | None = None,
     ) -> tuple[Sequence[Tensor], Any]:
         """Trace `body`, cache the trace in `slot` if it can be reused, and run it.
 
         With `check=True`, the new trace is compared with the `expected` entry instead of being
-        cached.
+        cached. The new trace covers the `paths` too.
         """
         # The walk first sees an object while the function runs, when plait may have changed it for
         # the time being. With the reads of the last trace, it gets there before the call.
-        call = WatchedCall(roots, slot.reads)
+        call, paths = WatchedCall(roots, slot.reads), paths or KnownPaths()
         # Watching doubles the time of a trace, and is of use only if the graph can be kept.
         is_attempt = self.monitor.budget.is_spent
         is_watched = is_attempt or self._single_uses < SETTLING_CALLS
         shapes = self.sizes.shapes(arguments, metadata_of(arguments))
         with timed(f"plait: trace {self.name}") as timing:
             with call if is_watched else contextlib.nullcontext():
-                traced = capture(body, arguments, is_reused=True, shapes=shapes)
+                traced = capture(paths.used_by(body), arguments, is_reused=True, shapes=shapes)
             self.sizes.note(shapes)
             self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
             found = call.finish(captured_by(traced, len(arguments)), traced.guarded_state)
@@ -216,6 +227,7 @@ class TraceCache:
                 most = _MAX_KEYS if entry.shapes else _MAX_ENTRIES_PER_KEY
                 most = _MAX_WITH_VALUE_GUARDS if entry.has_guards else most
                 slot.entries = [entry, *slot.entries][:most]
+                slot.paths = {x: slot.paths.get(x, paths) for x in slot.entries}
                 warn_of_limits(found, traced)
         traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call

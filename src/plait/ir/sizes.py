@@ -354,7 +354,7 @@ def symbols_in(code: str) -> set[int]:
 @functools.lru_cache(maxsize=4096)
 def compiled(code: str) -> Callable[[Sequence[Any]], Any]:
     """Return an expression in `s` as a function of `s`."""
-    return eval(f"lambda s: {code}", SCOPE)
+    return eval(compile(f"lambda s: {code}", "<plait sizes>", "eval"), SCOPE)
 
 
 # The names that the code of a number or of a guard may use.
@@ -450,6 +450,9 @@ def _quotient(env: ShapeEnv, top: _Terms, bottom: _Terms) -> Any:
                 break
         else:
             break
+    if isinstance(rest, Dim) and not isinstance(divisor, Dim):  # so `(n + 1) // 2` has one form
+        step = _number(env, {factors: count // divisor for factors, count in rest.terms.items()})
+        whole, rest = whole + step, rest - step * divisor
     if not isinstance(rest, Dim) and not (rest and isinstance(divisor, Dim)):
         return whole + (rest and rest // divisor)
     common = math.gcd(*_terms(rest).values(), *bottom.values())

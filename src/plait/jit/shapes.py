@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait import _torch
@@ -36,6 +37,8 @@ class SizeHistory:
             return metadata if outer.shapes is None else tuple(map(_hashable, metadata))
         if self.dynamic is False or self.refusal:
             return metadata
+        if metadata and _is_carrier(last := metadata[-1]):
+            return *self.generalised(metadata[:-1]), ((None, 0), *last[1:-1], None)
         family = tuple([(len(x[0]), x[1]) for x in metadata])
         if family not in self._seen:
             if len(self._seen) >= _MOST_FAMILIES:
@@ -56,6 +59,12 @@ class SizeHistory:
         """Record a trace that has succeeded."""
         if shapes is not None and shapes.error is not None:
             self.refusal = f"it takes no symbolic sizes ({shapes.error})"
+
+
+def _is_carrier(metadata: tuple[Any, ...]) -> bool:
+    """Return whether a tensor is there only to give a symbol to an int that has changed."""
+    shape, dtype = metadata[:2]
+    return dtype is torch.bool and len(shape) == 2 and shape[1] == 0 and shape[0] >= SMALLEST
 
 
 def _hashable(metadata: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from plait.tracing.aten import masks
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.core import shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
+from plait.tracing.core.formatting import note_formatting
 from plait.tracing.core.functionalization import DETACH
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
@@ -183,6 +184,7 @@ def _data_pointer(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any)
 @overrides(Tensor.__repr__)
 def _repr(trace: Trace, func: Any, x: Tensor, **kwargs: Any) -> str:
     """Print the values of all active examples, inside one `mapped(...)` for each `vmap`."""
+    note_formatting(trace)
     rows = evaluate(trace, x)
     with untraced():
         text = func(rows.tensor if isinstance(x, Tracer) else x, **kwargs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch, backends
+from plait.backends.events import compiling
 from plait.ir import Flags, Graph
 from plait.ir.memo import memoised
 from plait.ir.substitution import binder, env_of
@@ -17,11 +18,13 @@ from plait.ops.base import Runner
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.subclasses import real_operands
+from plait.tracing.execute.anomalies import run_checked
 from plait.transforms.analysis import outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.inputs_outputs import with_numbers
 
 T = TypeVar("T")
+_is_anomaly_enabled = torch.is_anomaly_enabled
 _contiguous = operator.methodcaller("contiguous")
 
 
@@ -49,7 +52,8 @@ class Executable:
             self._bind(inputs)
         runner = runner or self._runner
         if runner is None:
-            runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)
+            with compiling(self.graph, self.backend):
+                runner = self._runner = _call_untraced(backends.build, self.graph, self.backend)
         if not _torch.PLAIN_CLASSES.issuperset(map(type, inputs)):
             inputs = real_operands(inputs)
         if _torch.is_any_autocast_enabled():  # the casts are in the graph already
@@ -59,8 +63,18 @@ class Executable:
             # The modes saw the function's own calls, during tracing.
             with _torch.user_function_modes_off():
                 return self.run(inputs, runner)
-        results = runner(*inputs)
+        results = self._run_checked(runner, inputs) if _is_anomaly_enabled() else runner(*inputs)
         return results if self._keeps_strides else [*map(_contiguous, results)]
+
+    def _run_checked(self, runner: Runner, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run in anomaly mode. As in eager code, an uncompiled graph may return NaN."""
+        if not _torch.detects_nan() or len(inputs) != len(self.graph.inputs):
+            return runner(*inputs)  # a backward pass has its own checks
+
+        def evaluate(graph: Graph) -> Sequence[Tensor]:
+            return _call_untraced(lambda: backends.build(graph, None)(*inputs))
+
+        return run_checked(self.graph, partial(runner, *inputs), evaluate, self.backend is not None)
 
     def cotangents_expected(self, wrt: Flags) -> Flags | None:
         """Return which outputs will probably get cotangents, or None if no backward pass is likely.
@@ -82,9 +96,10 @@ class Executable:
             if len(self._pairs) >= 8:
                 self._pairs.clear()
             flags = self.input_flags(wrt)
-            pair = _call_untraced(
-                backends.build_pair, self.graph, flags, of, self.backend or "aten"
-            )
+            with compiling(self.graph, self.backend, "with its backward pass"):
+                pair = _call_untraced(
+                    backends.build_pair, self.graph, flags, of, self.backend or "aten"
+                )
             self._pairs[wrt, of] = pair
         return pair
 

@@ -104,8 +104,6 @@ class CacheEntry:
         self._has_effects = bool(
             self.written or gradients.slots or history.changes_arguments or history.spent
         )
-        self._is_recorded = bool(history.roles or history.unfrozen or any(self.written.values()))
-        self._counted = traced.counted_writes
 
     @property
     def knows_its_aliases(self) -> bool:
@@ -205,7 +203,7 @@ class CacheEntry:
             return self._runnable()(*operands)
         count, operand = self.num_results, operands.__getitem__
         is_observed = tracing.trace or _torch.has_dual_level() or _torch.dispatch_mode_count()
-        if self._is_recorded or is_observed:
+        if self.history.is_recorded or is_observed:
             unfreeze(operands, self.history.unfrozen)
             outputs = self._runnable()(*clone_written(operands, self.written))
             write_back(operands, self.written, outputs[count:])
@@ -213,8 +211,6 @@ class CacheEntry:
             outputs = _without_grad(self.strided or self.program, operands)
             if self.written:
                 _tensors.write_all([*map(operand, self.written)], outputs[count:])
-        if self._counted and not is_observed:
-            _tensors.increment_versions([*map(operand, self._counted)])
         self.history.apply_to_arguments(operands)
         return self._delivery.deliver(operands, outputs[:count])
 

@@ -9,7 +9,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from plait import _torch
 from plait.backends import Choice
 from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
-from plait.ir.sizes import hint, resolved
+from plait.ir.sizes import resolved
 from plait.ir.substitution import map_numbers
 from plait.tracing import optimizers
 from plait.tracing.core import gradients
@@ -30,6 +30,7 @@ from plait.tracing.core.scalar_index import require_traceable
 from plait.tracing.core.shapes import SymbolicShapes
 from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, TraceOptions, tracing
 from plait.tracing.core.tracer import Layout, Tracer, materialize
+from plait.tracing.delivery import Delivery, dense_order, in_order
 from plait.tracing.duals import without_tangents
 from plait.tracing.execute import concretization
 from plait.tracing.execute.program import Primal, Program
@@ -37,6 +38,7 @@ from plait.tracing.execute.staged import ResultRole, StagedProgram
 from plait.tracing.history import (
     History,
     read_history,
+    read_writes,
     require_one_stage,
     spent_results,
     without_early_gradients,
@@ -90,11 +92,6 @@ class Traced:
         except BaseException:
             optimizers.restore(self.optimizer_states)
             raise
-
-    @property
-    def counted_writes(self) -> list[int]:
-        """The positions of the written operands whose version counters a call increments."""
-        return [i for i in self.written if self.operands[i].requires_grad]
 
     @property
     def has_effects(self) -> bool:
@@ -152,7 +149,9 @@ class Traced:
         if skip:
             graph = with_outputs(graph, (False,) * skip + (True,) * (len(graph.outputs) - skip))
         unfreeze(self.operands, self.history.unfrozen)
-        outputs = self.program(graph, skip)(*clone_written(self.operands, self.written), *extra)
+        is_recorded = self.history.is_recorded or any(x.requires_grad for x in self.escaped)
+        with contextlib.nullcontext() if is_recorded or tracing.trace else torch.no_grad():
+            outputs = self.program(graph, skip)(*clone_written(self.operands, self.written), *extra)
         results, own = self.num_results - skip, len(self.graph.outputs) - skip
         self.apply_effects(outputs[results:own])
         if skip:
@@ -160,44 +159,21 @@ class Traced:
         return self.delivery.deliver(self.operands, outputs[:results]), outputs[own:]
 
     @property
-    def delivery(self) -> "Delivery":
+    def delivery(self) -> Delivery:
         """What remains to be done with the results once the graph has run."""
         new = [x.after - len(self.operands) for x in self.gradients.slots if x.after is not None]
-        layouts = {i: self.layouts[i] for i in new if i >= 0}
-        orders = {i: order for i, x in layouts.items() if x and (order := _dense_order(x))}
-        return Delivery(self.gradients, self.history, orders)
+        orders = {i: dense_order(self.layouts[i]) for i in new if i >= 0}
+        unusual = {i: x for i, x in orders.items() if x or i in self.history.roles}
+        return Delivery(self.gradients, self.history, unusual)
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         """Write back the operands and materialize the escaped tracers, from the graph's outputs."""
         write_back(self.operands, self.written, values)
         for escaped, value in zip(self.escaped, values[len(self.written) :]):
-            materialize(escaped, value)
+            is_plain = not value.requires_grad and not isinstance(value, Tracer)
+            order = dense_order(escaped.traced_view.layout) if is_plain else None
+            materialize(escaped, in_order(value, order) if order else value)
         self.escaped = []
-
-
-class Delivery(NamedTuple):
-    """Hands a call's new gradients to their owners, and its other results to the caller."""
-
-    gradients: Gradients
-    history: History
-    orders: dict[int, list[int]]  # the axes of each new gradient by stride, if it is not contiguous
-
-    def deliver(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Assign the gradients among `results`, and return the function's own results."""
-        if self.orders:
-            results = list(results)
-            for i, order in self.orders.items():
-                if not (y := results[i].permute(order)).is_contiguous():
-                    y = y.contiguous().permute([*map(order.index, range(len(order)))])
-                    results[i] = y if y.requires_grad else y.detach()
-        return self.gradients.assign(operands, self.history.with_spent(results))
-
-
-def _dense_order(layout: Layout) -> list[int] | None:
-    """Return the axes from the largest stride to the smallest, or None if they are so already."""
-    strides = [hint(stride) for stride in layout.strides]
-    order = sorted(range(len(strides)), key=lambda d: -strides[d])
-    return None if order == sorted(order) else order
 
 
 def unfreeze(operands: Sequence[Tensor], positions: Sequence[int]) -> None:
@@ -358,13 +334,22 @@ def _record(
         new = recorder.new_gradients([*tracers, *results])
         results = [*results, *new]
         slots, detached = recorder.finish(tracers, results, len(new)), recorder.detached()
+        counted, has_history = read_writes(trace, dict(enumerate(tracers)) | recorder.tracers())
     # Recording the call for a backward pass that can only raise would cost more than the step.
     spent = () if trace.parent else spent_results(results, recorder.released)
     results = [y.detach() if i in spent else y for i, y in enumerate(results)]
     layouts = [y.traced_view.layout if isinstance(y, Tracer) else None for y in results]
     plain = [trace.view_of(y).read() for y in results]
     history = read_history(trace, tracers, results, since)
-    history = history._replace(detached=(*history.detached, *detached), spent=spent)
+    is_recorded = has_history or bool(history.roles or history.unfrozen)
+    history = history._replace(
+        detached=(*history.detached, *detached),
+        spent=spent,
+        counted=counted,
+        is_recorded=is_recorded,
+    )
+    if recorder.has_unfrozen and is_recorded:
+        raise NeedsRealTensors(gradients.UNFREEZING)
     values = read_results(trace, tracers, results, since)
     if values != plain and history.roles:
         require_one_stage(trace, plain, history.roles)
@@ -415,7 +400,7 @@ _link_history = _torch.direct_apply(_LinkHistory)
 def _forget_traced_history(trace: Trace) -> None:
     """Detach each outer tensor to which a traced write gave a `grad_fn`, which holds tracers."""
     for operand in trace.bindings.operands:
-        if operand.is_written and not operand.had_history and operand.tensor.requires_grad:
+        if operand.is_written and not operand.had_history and operand.tensor.grad_fn is not None:
             with _torch.without_torch_function(), _torch.no_dispatch():
                 _torch.base_of(operand.tensor).detach_()
 

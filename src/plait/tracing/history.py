@@ -1,6 +1,6 @@
 """What autograd recorded while a compiled function was traced, which later calls must repeat."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ class History(NamedTuple):
     detached: tuple[int, ...] = ()  # those that it detached in place, or froze
     retained: tuple[int, ...] = ()  # those on which it called `retain_grad`
     spent: tuple[int, ...] = ()  # the results whose graph the function's own `backward` has freed
+    counted: tuple[int, ...] = ()  # the written operands whose version counters it incremented
+    is_recorded: bool = True  # whether autograd may need to record a call
 
     @property
     def changes_arguments(self) -> bool:
@@ -64,12 +66,39 @@ def spent_results(results: Sequence[Tensor], released: Container[int]) -> tuple[
 
     `released` has the numbers of the nodes that a pass has gone through without retaining them.
     """
-    return tuple(
-        i
-        for i, y in enumerate(results)
-        if y.grad_fn is not None and _torch.node_number(y.grad_fn) in released
-        if not y.retains_grad and any(map(autograd.has_freed_tensors, history([y])))
-    )
+    return tuple(i for i, y in enumerate(results) if released and _is_spent(y, released))
+
+
+def _is_spent(y: Tensor, released: Container[int]) -> bool:
+    """Return whether each path from `y` to a leaf meets a released node, and one a freed tensor."""
+    pending, seen = [y.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                return False
+            if _torch.node_number(node) not in released:
+                pending += [edge for edge, _ in node.next_functions]
+    return not y.retains_grad and any(map(autograd.has_freed_tensors, history([y])))
+
+
+def read_writes(trace: Trace, tracers: Mapping[int, Tensor]) -> tuple[tuple[int, ...], bool]:
+    """Return the written operands whose versions have changed, and whether any may have a history.
+
+    Batch norm and `.data` change no version. `tracers` has those that the function saw in place of
+    operands, by position.
+    """
+    if not trace.options.is_reused:
+        return (), True
+    counted, has_history = [], False
+    with _torch.without_torch_function():
+        for i, operand in enumerate(trace.bindings.operands):
+            if operand.is_written:
+                seen = tracers.get(i, operand.tensor)
+                if _torch.version_of(seen) != (0 if i in tracers else operand.version):
+                    counted.append(i)
+                has_history |= operand.view.storage.is_recorded and seen.grad_fn is not None
+    return tuple(counted), has_history
 
 
 def read_history(

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from plait._torch import optimizers
 from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.trace import Trace
+from plait.tracing.guards.conditions import without_substitutes
 
 
 class SavedState:
@@ -21,7 +22,7 @@ class SavedState:
     def __init__(self, optimizer: Optimizer) -> None:
         tables: list[Any] = [optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
         tables = [x for x in tables if isinstance(x, dict)]
-        self.tables = [(x, dict(x)) for x in tables]
+        self.tables = [(x, {k: without_substitutes(v) for k, v in x.items()}) for x in tables]
         # Such as the history of L-BFGS.
         self.lists = [(x, list(x)) for table in tables for x in table.values() if type(x) is list]
 

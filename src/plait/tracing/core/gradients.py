@@ -24,6 +24,7 @@ from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, View, argument_of
 
 _Tensor: Any = Tensor  # for its descriptors
+UNFREEZING = "Unfreezing a tensor that the function has used"
 
 
 class GradSlot(NamedTuple):
@@ -81,6 +82,9 @@ class GradRecorder:
         self.trace, self.tracer_for = trace, tracer_for
         self.slots: dict[int, _OpenSlot] = {}  # by the `id` of the holder
         self.is_in_backward = False
+        # The real tensors whose `requires_grad` the function has changed, with the first values.
+        self.flags: dict[int, tuple[Tensor, bool]] = {}
+        self.has_unfrozen = False  # whether it has used one of them before it set the flag
         self.released: set[int] = (
             set()
         )  # the numbers of autograd's nodes that a pass did not retain
@@ -126,6 +130,8 @@ class GradRecorder:
 
     def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor], new: int) -> Gradients:
         """Return the slots, given the trace's tracers. The last results are `new` gradients."""
+        if any(x.requires_grad != flag for x, flag in self.flags.values()):
+            self.trace.mark_single_use()
         if not self.slots:
             return Gradients()
         operands, old = self.trace.bindings.operands, self.tracers()
@@ -203,6 +209,23 @@ def open_slots(trace: Trace, x: Tensor, *, is_accumulated: bool = False) -> bool
             if recorder := _recorders.get(id(level)):
                 recorder.open(holder, operand).is_accumulated |= is_accumulated
     return True
+
+
+def note_requires_grad(trace: Trace, x: Tensor) -> None:
+    """Record that the function has changed `requires_grad` of the real tensor `x`.
+
+    A graph's input has only one such flag. So a tensor that has been used can be unfrozen only if
+    autograd will not record the call, as is usual for a step that trains two networks in turn.
+    """
+    for level in trace.lineage():
+        if recorder := _recorders.get(id(level)):
+            recorder.flags.setdefault(id(x), (x, not x.requires_grad))
+    if x.requires_grad and any(level.captures(x) for level in trace.lineage()):
+        if (recorders := recorders_of(trace)) and open_slots(trace, x, is_accumulated=True):
+            for recorder in recorders:
+                recorder.has_unfrozen = True
+        else:
+            trace.findings.untraceable_reason = UNFREEZING
 
 
 def _chain(x: Tensor) -> list[Tensor]:

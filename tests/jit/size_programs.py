@@ -158,7 +158,11 @@ def mapped_laplacian():
 @program
 def nested_maps():
     kernel = plait.vmap(plait.vmap(lambda a, b: (a - b).square().sum(), (None, 0)), (0, None))
-    return kernel, lambda a, b: torch.cdist(a, b).square(), lambda n, m: torch.randn(n + m, 2).split([n, m])
+    return (
+        kernel,
+        lambda a, b: torch.cdist(a, b).square(),
+        lambda n, m: torch.randn(n + m, 2).split([n, m]),
+    )
 
 
 @program

@@ -41,6 +41,7 @@ GRADIENTS = {
     "vmap": lambda f: vmap(grad(f)),
     "compiled": lambda f: plait.compile(vmap(grad(f))),
     "backward_of_compiled": lambda f: backward(plait.compile(f)),
+    "compiled_backward": lambda f: plait.compile(backward(f)),
     "backward_of_vmap": lambda f: backward(vmap(f)),
 }
 
@@ -142,3 +143,16 @@ def test_a_compiled_step_that_makes_a_nan_leaves_the_parameters(loss):
         with pytest.raises(RuntimeError, match=r"nan values.\n.*(log|sqrt)\(\)"):
             step(BAD)
     check(weight.detach(), before)
+
+
+def test_a_backward_pass_in_a_compiled_step_names_the_forward_line():
+    def distance(x):
+        squares = x.square().sum()
+        return squares.sqrt()
+
+    gradient = plait.compile(backward(distance))
+    with set_detect_anomaly(True):
+        for _ in range(3):
+            check(gradient(GOOD), GOOD / GOOD.norm())
+        with pytest.raises(RuntimeError, match=r"nan values.\n.*squares = x.square"):
+            gradient(0 * GOOD)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from plait import _torch
+from plait.tracing import anomalies  # noqa: F401  (anomaly mode is such a tool)
 from plait.tracing.core.modes import before_first_trace, handler_for
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Layout, Tracer

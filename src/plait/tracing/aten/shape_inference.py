@@ -41,7 +41,10 @@ def symbolic_results(
         metas = _meta_results(signature, operands, is_view)
         shapes = [_numbers(y.shape) for y in metas]
     # Some kernels leave an unused result empty, where their meta functions do not.
-    shapes = [(0,) if y.type.shape == (0,) != tuple(map(hint, s)) else s for s, y in zip(shapes, probed, strict=True)]
+    shapes = [
+        (0,) if y.type.shape == (0,) != tuple(map(hint, s)) else s
+        for s, y in zip(shapes, probed, strict=True)
+    ]
     if [tuple(map(hint, shape)) for shape in shapes] != [y.type.shape for y in probed]:
         raise NoSymbolicShape
     layouts = []

@@ -7,7 +7,6 @@ position, which has the same trace and takes no memory. The peephole rewrites th
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from plait.ir.sizes import is_symbolic
 from plait.ir import (
     Builder,
     Flags,
@@ -23,6 +22,7 @@ from plait.ir import (
     rebuilt,
 )
 from plait.ir.memo import memoised
+from plait.ir.sizes import is_symbolic
 from plait.ops.constants import zeros
 from plait.ops.layout import Broadcast, Copy, Reshape, broadcast_new_dims, reshape
 from plait.ops.markers import NoGrad
@@ -202,7 +202,9 @@ def _with_trace(body: Graph, gradient: Node, window: range | None, shape: Shape)
     (x,) = pick(gradient.inputs, inner.wrt)
     with Builder() as builder:
         length = x.type.size if window is None else len(window)
-        if window is None or length == x.type.size:  # the Laplacian op then returns the gradient too
+        if (
+            window is None or length == x.type.size
+        ):  # the Laplacian op then returns the gradient too
             trace = Laplacian(inner.body, inner.wrt, inner.of).emit(*gradient.inputs)[-1]
             builder.nodes[0] = builder.nodes[0]._replace(outputs=(*gradient.outputs, trace))
         else:

@@ -146,7 +146,9 @@ def slice_the_source(op: Slice, x: Value) -> Value | None:
         return _slice_one_piece(op, x, node.inputs)
     if op == inner.window:
         return node.inputs[-1]
-    if isinstance(inner, Pad) and (is_known_less(op.stop - 1, inner.start) or is_known_less(inner.stop - 1, op.start)):
+    if isinstance(inner, Pad) and (
+        is_known_less(op.stop - 1, inner.start) or is_known_less(inner.stop - 1, op.start)
+    ):
         return zeros(op.infer(x.type))
     return None
 

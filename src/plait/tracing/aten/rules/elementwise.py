@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from plait import _torch
-from plait.ir.sizes import Dim
 from plait.ir import Type, Value
+from plait.ir.sizes import Dim
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full
 from plait.ops.markers import Detach

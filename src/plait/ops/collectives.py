@@ -2,7 +2,7 @@
 
 A rank that has failed or taken another branch would leave the others waiting, or send them the
 wrong tensor. So before each collective the ranks exchange a description of it, and all raise if the
-descriptions differ.
+descriptions differ. Small tensors travel with the description, which saves a round trip.
 """
 
 import contextlib
@@ -22,7 +22,11 @@ from plait.ops.base import LinearOp
 from plait.ops.layout import move_axis
 from plait.ops.slicing import select
 
-_MESSAGE_BYTES = 256
+_HEADER_BYTES = 256  # the description, and in the last byte whether tensors follow it
+# The room for tensors in the messages of all ranks together. Every message has the same size, since
+# a back end may abort if they differ.
+_PAYLOAD_BYTES = 1 << 16
+_ALIGNMENT = 16
 _FAILED = "raised "
 # A note on an exception, which also marks it as one that the other ranks need not be told of.
 _ALL_RANKS_RAISE = "plait: the other ranks stop with an error too."
@@ -64,10 +68,31 @@ class Ranks:
         held = None if group is dist.group.WORLD else group
         return Ranks(held, dist.get_rank(group), dist.get_world_size(group))
 
+    def combine(
+        self, description: str, summed: Sequence[Tensor], gathered: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the sums over the ranks of some tensors, and others stacked along a new axis.
+
+        This raises on every rank unless all pass the same `description`, which must determine the
+        types of the tensors.
+        """
+        suffix = ", for a value that Python reads" if _thread.is_concretizing else ""
+        texts, stacks = self._exchange(description + suffix, [*summed, *gathered])
+        self._require_same(texts)
+        if stacks is None:
+            sums = packed(self.summed, summed)
+            return [x.clone() for x in sums] if summed[1:] else sums, packed(
+                self.gathered, gathered
+            )
+        count = len(summed)
+        return [x.sum(0, dtype=x.dtype) for x in stacks[:count]], stacks[count:]
+
     def agree(self, description: str) -> None:
         """Raise on every rank, unless all pass the same description of their next collective."""
-        suffix = ", for a value that Python reads" if _thread.is_concretizing else ""
-        texts = self._exchange(description + suffix)
+        self.combine(description, (), ())
+
+    @staticmethod
+    def _require_same(texts: list[str]) -> None:
         if len(set(texts)) == 1:
             return
         failures = [f"Rank {i} {text}" for i, text in enumerate(texts) if text.startswith(_FAILED)]
@@ -85,19 +110,37 @@ class Ranks:
             with contextlib.suppress(RuntimeError):  # they may be gone already
                 self._exchange(f"{_FAILED}{type(error).__name__}: {error}")
 
-    def _exchange(self, text: str) -> list[str]:
-        """All-gather a short text. A long one is truncated, and ends in a checksum of the whole."""
-        message = text.encode()
-        if len(message) > _MESSAGE_BYTES:
-            message = message[: _MESSAGE_BYTES - 16] + b"... (%08x)" % crc32(message)
+    def _exchange(
+        self, text: str, tensors: Sequence[Tensor] = ()
+    ) -> tuple[list[str], list[Tensor] | None]:
+        """All-gather a short text, and `tensors` too if they fit into every rank's message.
+
+        A long text is truncated, and ends in a checksum of the whole.
+        """
+        header = text.encode()
+        if len(header) >= _HEADER_BYTES:
+            header = header[: _HEADER_BYTES - 17] + b"... (%08x)" % crc32(header)
+        size = _HEADER_BYTES + _PAYLOAD_BYTES // self.count // _ALIGNMENT * _ALIGNMENT
+        device, places = _torch.message_device(self.group), _places(tensors, size)
+        message = bytearray(header.ljust(_HEADER_BYTES - 1) + bytes([places is not None]))
+        message += bytes(size - _HEADER_BYTES)
         with _torch.pristine_dispatcher():
-            own = torch.frombuffer(bytearray(message.ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
+            own = torch.frombuffer(message, dtype=torch.uint8)
+            for x, place in zip(tensors, places or ()):
+                own[place].view(x.dtype).view(x.shape).copy_(x.detach())
+            rows = torch.empty((self.count, size), dtype=torch.uint8, device=device)
             try:
-                rows = self.gathered(own.to(_torch.message_device(self.group))).cpu().numpy()
+                dist.all_gather([*rows.unbind()], own.to(device), self.group)
             except RuntimeError as error:
                 error.add_note(_ALL_RANKS_RAISE)  # the connection is lost, so do not announce it
                 raise
-        return [row.tobytes().decode(errors="replace").rstrip() for row in rows]
+            rows = rows.cpu()
+            headers = [row.tobytes() for row in rows.numpy()[:, :_HEADER_BYTES]]
+        texts = [row[:-1].decode(errors="replace").rstrip() for row in headers]
+        if places is None or not all(row[-1] for row in headers):
+            return texts, None
+        parts = [rows[:, place].view(x.dtype) for x, place in zip(tensors, places)]
+        return texts, [y.view(self.count, *x.shape).clone() for x, y in zip(tensors, parts)]
 
     def gathered(self, x: Tensor) -> Tensor:
         """Return every rank's `x`, stacked along a new first axis."""
@@ -113,6 +156,19 @@ class Ranks:
         if x.numel():
             dist.all_reduce(result, group=self.group)
         return result.view(x.shape)
+
+
+def _places(tensors: Sequence[Tensor], size: int) -> list[slice] | None:
+    """Return where `tensors` lie in a message of this size, or None if it cannot carry them."""
+    if _torch.dispatch_mode_count():  # `make_fx` must see the tensors' own collective
+        return None
+    places, start = [], _HEADER_BYTES
+    for x in tensors:
+        if not x.is_cpu or start + x.nbytes > size:
+            return None
+        places.append(slice(start, start + x.nbytes))
+        start += -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return places
 
 
 def _flat_copy(x: Tensor) -> Tensor:
@@ -168,8 +224,7 @@ class AllSum(Collective):
         return x
 
     def run(self, x: Tensor) -> Tensor:
-        self.ranks.agree(f"sums {x.dtype}{list(x.shape)} in {self.label}")
-        return self.ranks.summed(x)
+        return self.ranks.combine(f"sums {x.dtype}{list(x.shape)} in {self.label}", [x], [])[0][0]
 
     def batch(self, x: Value) -> Value:
         return self(x)
@@ -185,8 +240,8 @@ class AllGather(Collective):
         return x.with_shape((self.ranks.count, *x.shape))
 
     def run(self, x: Tensor) -> Tensor:
-        self.ranks.agree(f"gathers {x.dtype}{list(x.shape)} in {self.label}")
-        return self.ranks.gathered(x)
+        description = f"gathers {x.dtype}{list(x.shape)} in {self.label}"
+        return self.ranks.combine(description, [], [x])[1][0]
 
     def batch(self, x: Value) -> Value:
         return move_axis(self(x), 1, 0)

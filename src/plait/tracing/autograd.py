@@ -125,17 +125,19 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
     nodes, inputs = list(history(_as_list(tensors))), options.get("inputs")
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     leaves += [x for x in _as_list(tensors) if x.is_leaf and x.requires_grad]
+    named = []
     if inputs is not None:
         inputs = [*inputs.values()] if isinstance(inputs, dict) else _as_list(inputs)
-        options["inputs"] = inputs = [_as_input(x) for x in inputs]
-        inputs = [x for x in inputs if isinstance(x, Tensor)]
+        named = [x for x in inputs if isinstance(x, Tensor)]
+        options["inputs"] = [_as_input(x) for x in inputs]
     recorders = gradients.recorders_of(trace)
     retaining = [x.tensor for x in trace.bindings.operands if x.tensor.retains_grad]
-    if not recorders or not all(
-        gradients.open_slots(trace, x, is_accumulated=True)
-        for x in (*leaves, *(inputs or ()), *retaining)
+    if not (
+        recorders
+        and gradients.open_leaves(recorders, leaves + retaining)
+        and all(gradients.open_slots(trace, x, is_accumulated=True) for x in named)
     ):
-        _accumulate_by_writes(trace, leaves if inputs is None else inputs, options)
+        _accumulate_by_writes(trace, leaves if inputs is None else [*map(_as_input, named)], options)
         return _call_traced(trace, func, tensors, **options)
     if not set(nodes).isdisjoint(x.tensor.grad_fn for x in recorders[-1].trace.bindings.operands):
         _use_outer_history(trace, options)

@@ -18,7 +18,7 @@ from plait import _torch
 from plait.backends import Choice
 from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
-from plait.ir.sizes import resolved
+from plait.ir.sizes import hint, resolved
 from plait.ir.substitution import map_numbers
 from plait.tracing import optimizers
 from plait.tracing.core import gradients
@@ -164,7 +164,9 @@ class Traced:
         new = [x.after - len(self.operands) for x in self.gradients.slots if x.after is not None]
         orders = {i: dense_order(self.layouts[i]) for i in new if i >= 0}
         unusual = {i: x for i, x in orders.items() if x or i in self.history.roles}
-        return Delivery(self.gradients, self.history, unusual)
+        shapes = {i: self.graph.outputs[i].shape for i in orders}
+        thin = [i for i, shape in shapes.items() if 1 in map(hint, shape)]
+        return Delivery(self.gradients, self.history, unusual, thin)
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         """Write back the operands and materialize the escaped tracers, from the graph's outputs."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from plait import _torch
@@ -20,12 +21,17 @@ class Delivery(NamedTuple):
     history: History
     # The `dense_order` of each new gradient that is not contiguous or requires grad, by position.
     orders: dict[int, list[int] | None]
+    thin: list[int]  # the new gradients that have an axis of size 1
 
     def deliver(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
         """Assign the gradients among `results`, and return the function's own results."""
-        gradients, history, orders = self
+        gradients, history, orders, thin = self
         if history.counted:
             tensors.increment_versions([*map(operands.__getitem__, history.counted)])
+        for i in thin:
+            if 0 in results[i].stride():  # autograd warns of that when it accumulates
+                results = list(results)
+                results[i] = results[i].clone(memory_format=torch.contiguous_format)
         if orders:
             results = list(results)
             for i, order in orders.items():

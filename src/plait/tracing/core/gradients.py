@@ -89,9 +89,8 @@ class GradRecorder:
             set()
         )  # the numbers of autograd's nodes that a pass did not retain
 
-    def open(self, holder: Tensor, operand: Tensor) -> _OpenSlot:
-        """Return the slot of `holder`, for which the trace sees the tensor `operand`."""
-        self.trace.view_of(operand)
+    def open(self, holder: Tensor) -> _OpenSlot:
+        """Return the slot of `holder`, for which one of the trace's operands must stand."""
         if (slot := self.slots.get(id(holder))) is None:
             slot = self.slots[id(holder)] = _OpenSlot(holder, _raw_grad(holder), None, None)
             if slot.old is not None:
@@ -207,7 +206,26 @@ def open_slots(trace: Trace, x: Tensor, *, is_accumulated: bool = False) -> bool
                 del chain[0]
         for level, operand in reversed([*zip(levels, seen)]):
             if recorder := _recorders.get(id(level)):
-                recorder.open(holder, operand).is_accumulated |= is_accumulated
+                level.view_of(operand)
+                recorder.open(holder).is_accumulated |= is_accumulated
+    return True
+
+
+def open_leaves(recorders: Sequence[GradRecorder], leaves: Sequence[Tensor]) -> bool:
+    """Like `open_slots`, for leaves that a backward pass reaches, perhaps through arguments."""
+    with _torch.without_torch_function():
+        grads = [x for x in map(_raw_grad, leaves) if x is not None]
+        if not all(map(_is_dense, (*leaves, *grads))):
+            return False
+        for recorder in reversed(recorders):
+            trace = recorder.trace
+            outer = list(trace.lineage())[1:]
+            known = {id(_chain(x.tensor)[-1]) for x in trace.bindings.operands}
+            for leaf in leaves:
+                if not isinstance(leaf, Tracer) or _home(leaf) in outer:
+                    if id(leaf) not in known:
+                        trace.view_of(leaf)
+                    recorder.open(leaf).is_accumulated = True
     return True
 
 

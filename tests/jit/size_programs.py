@@ -244,6 +244,13 @@ def recurrences():
 
 
 @program
+def sequences():
+    lstm, rnn = nn.LSTM(2, 3, bidirectional=True, proj_size=2), nn.RNN(4, 3, 2)
+    run = with_gradients(nn.ModuleList([lstm, rnn]), lambda x: rnn(lstm(x)[0])[0])
+    return run, None, lambda n, m: (torch.randn(m, n, 2),)
+
+
+@program
 def neighbour_lists():
     def energy(x):
         with torch.no_grad():

@@ -45,7 +45,8 @@ class Type(NamedTuple):
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     def with_shape(self, shape: Iterable[int]) -> Type:
-        return Type(tuple(shape), self.dtype, self.device)
+        sizes = map(unwrap, shape) if type(shape) is torch.Size else shape
+        return Type(tuple(sizes), self.dtype, self.device)
 
     def with_dtype(self, dtype: torch.dtype) -> Type:
         return Type(self.shape, dtype, self.device)

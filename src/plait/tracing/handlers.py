@@ -14,6 +14,7 @@ from plait.tracing.aten import (
     dispatch,
     dynamic_shapes,
     encoder,
+    fused_optimizers,
     layers,
     linalg_errors,
     metadata,

@@ -10,7 +10,7 @@ from torch import Tensor
 from plait.ir import Flags, Graph, Value, inline
 from plait.ir.memo import memoised
 from plait.ops.base import Backend
-from plait.ops.collectives import Ranks, packed
+from plait.ops.collectives import Ranks
 from plait.ops.layout import reduce_sum
 from plait.transforms.analysis import pick
 from plait.transforms.batching import Loop, batch_graph, emit_loop, stacked
@@ -69,14 +69,12 @@ class Sharded(Loop):
             except Exception as error:
                 ranks.announce(error)
                 raise
-            ranks.agree(f"{plan} over {self.size} examples")
-            sums = iter(packed(ranks.summed, pick(parts, self.summed)))
             padded = [_padded(part, max(lengths)) for part in pick(parts, self._is_stacked)]
-            stacks = (
-                torch.cat([part[:n] for part, n in zip(parts, lengths)])
-                for parts in packed(ranks.gathered, padded)
-            )
-            return [next(sums).clone() if summed else next(stacks) for summed in self.summed]
+            description = f"{plan} over {self.size} examples"
+            sums, stacks = map(iter, ranks.combine(description, pick(parts, self.summed), padded))
+            return [
+                next(sums) if summed else _joined(next(stacks), lengths) for summed in self.summed
+            ]
 
         return run
 
@@ -98,6 +96,11 @@ class Sharded(Loop):
         """Return the results of an empty shard: empty stacks, and zeros for the sums."""
         types = stacked(self.body.output_types, self._is_stacked, 0)
         return [torch.zeros(type.shape, dtype=type.dtype, device=type.device) for type in types]
+
+
+def _joined(parts: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Return the shards along axis 0 of `parts` as one batch, without their padding."""
+    return torch.cat([part[:n] for part, n in zip(parts.unbind(), lengths)])
 
 
 def _padded(part: Tensor, length: int) -> Tensor:

@@ -176,53 +176,7 @@ def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ..
     )
 
 
-# Recurrent layers
-
-
-@overrides(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Unroll an LSTM on whole sequences, which PyTorch would fuse. It unrolls the others itself."""
-    is_fused = func is torch.lstm and not kwargs and x.numel()
-    if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
-        sizes = concretize(trace, args[0])
-        with untraced():
-            is_fused = is_fused and bool(sizes[0] == sizes[-1])
-        if not is_fused:
-            return func(x, sizes, *args[1:], **kwargs)
-        y, *state = _lstm(x.unflatten(0, (len(sizes), -1)), *args[1:])
-        return y.flatten(0, 1), *state
-    if not is_fused:
-        return func(x, *args, **kwargs)
-    *settings, batch_first = args
-    y, *state = _lstm(x.transpose(0, 1) if batch_first else x, *settings)
-    return y.transpose(0, 1) if batch_first else y, *state
-
-
-def _lstm(x: Tensor, state: Any, weights: Any, has_bias: bool, *settings: Any) -> Any:
-    """Compute an LSTM on a sequence-first batch. Return its outputs, and its final state."""
-    layers, dropout, training, is_bidirectional = settings
-    directions, finals = 1 + is_bidirectional, []
-    count = len(weights) // (layers * directions)
-    for layer in range(layers):
-        x, halves = torch.dropout(x, dropout if layer else 0.0, training), []
-        for i in range(layer * directions, (layer + 1) * directions):
-            order, own = (
-                slice(None, None, -1 if i % directions else 1),
-                weights[i * count :][:count],
-            )
-            from_input, from_state = own[2:4] if has_bias else (None, None)
-            (hidden, cell), outputs = (part[i] for part in state), []
-            for projected in F.linear(x, own[0], from_input).unbind()[order]:
-                gates = projected + F.linear(hidden, own[1], from_state)
-                input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
-                cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-                hidden = output_gate.sigmoid() * cell.tanh()
-                hidden = F.linear(hidden, own[-1]) if count % 2 else hidden  # a projection
-                outputs.append(hidden)
-            halves.append(torch.stack(outputs[order]))
-            finals.append((hidden, cell))
-        x = torch.cat(halves, -1)
-    return x, *map(torch.stack, zip(*finals))
+# Packed sequences
 
 
 @handles("_pack_padded_sequence.default")

@@ -1,12 +1,18 @@
 """Answering queries of sizes and strides, which some tensor subclasses send as operators.
 
-The fake and functional tensors that `torch.compile` traces with are such subclasses.
+The fake and functional tensors that `torch.compile` traces with are such subclasses. So is a
+tracer with symbolic sizes, where C++ asks it for plain ones.
 """
 
 from typing import Any
 
-from plait.tracing.core.modes import Handler, chooses_handler
+import torch
+
+from plait.ir.sizes import fixed
+from plait.ir.substitution import map_numbers
+from plait.tracing.core.modes import Handler, chooses_handler, untraced
 from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
 
 _QUERIES = {
     *("device", "dim", "layout", "numel", "size", "storage_offset", "stride"),
@@ -22,4 +28,16 @@ def _choose(op: Any) -> Handler | None:
 
 def _forward_to_subclass(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     (tensor, *_) = args
+    if isinstance(tensor, Tracer):
+        return _with_fixed_sizes(tensor, op, args, kwargs)
     return tensor.__torch_dispatch__(op, (type(tensor),), args, kwargs)
+
+
+def _with_fixed_sizes(tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
+    """Answer C++ that takes no symbolic sizes, and guard the answer."""
+    view = tracer.traced_view
+    layout, offset = map_numbers((view.layout, view.offset), fixed)
+    with untraced():
+        blank = torch.empty(offset + layout.span(), device="meta")
+        blank = blank.as_strided(layout.type.shape, layout.strides, offset)
+        return op(blank, *args[1:], **kwargs)

@@ -17,7 +17,7 @@ from plait import _torch
 from plait.ir import user_source, warn_once
 from plait.tracing.aten import masks
 from plait.tracing.aten.dispatch import assign_data
-from plait.tracing.core import shared_memory, subclasses
+from plait.tracing.core import gradients, shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.formatting import note_formatting
 from plait.tracing.core.functionalization import DETACH
@@ -83,10 +83,10 @@ def _set_requires_grad(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs:
         # Its history is only the link to the caller's tensor, which may be a leaf.
         (flag,) = (*args, *kwargs.values()) or (True,)
         return x if flag else _detach_in_place(trace, Tensor.detach_, x)
-    was_frozen = not isinstance(x, Tracer) and not x.requires_grad
+    before = x.requires_grad
     result = func(x, *args, **kwargs)
-    if was_frozen and x.requires_grad and any(level.captures(x) for level in trace.lineage()):
-        trace.findings.untraceable_reason = "Unfreezing a tensor that the function has used"
+    if x.requires_grad != before and not isinstance(x, Tracer):
+        gradients.note_requires_grad(trace, x)
     return result
 
 

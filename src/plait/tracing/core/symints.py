@@ -53,9 +53,7 @@ class _SizeNode:
 
     @property
     def expr(self) -> Any:
-        import sympy  # only code that has imported it asks
-
-        return sympy.Symbol(sizes.code_of(self.number))
+        return sys.modules["sympy"].Symbol(sizes.code_of(self.number))  # who asks has imported it
 
     def sym_sum(self, nodes: Any) -> "_SizeNode":
         return _SizeNode(sum(node.number for node in nodes))

@@ -19,6 +19,7 @@ ROWS = [
     "plait.api",
     "plait.jit",
     "plait.tracing",
+    "plait.tracing.numbers",
     "plait.tracing.interop",
     "plait.tracing.rng",
     "plait.tracing.aten",

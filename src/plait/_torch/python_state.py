@@ -17,6 +17,8 @@ dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # The attributes of a tensor, besides its type and `.grad`, that can change in place.
 TENSOR_FLAGS = ("is_leaf", "retains_grad", "_version")
+# The attributes of an operator that the Python dispatcher fills.
+OPERATOR_CACHES = ("_dispatch_cache",)
 
 _LAYERS = os.path.dirname(torch.nn.modules.module.__file__)
 _SETTING = re.compile(

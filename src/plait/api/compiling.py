@@ -19,8 +19,12 @@ from plait.tracing.core import trees
 from plait.tracing.core.arguments import kinds_of
 from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
+from plait.tracing.numbers.calls import NumberCall, Refusal, is_recording
+from plait.tracing.numbers.history import NumberHistory
 
 BackendName = Literal["auto", "native", "inductor", "aten"]
+
+_CacheCall = tuple[Any, Traceable, list[Tensor], list[Any]]
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (
@@ -116,6 +120,7 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check, self.dynamic = fn, backend, check, dynamic
         self.traces = TraceCache(backend, check, dynamic, vars(self)["__name__"])
         self.derived = {}
+        self._numbers = NumberHistory(dynamic)
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,
         # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
@@ -128,51 +133,73 @@ class Compiled(Wrapper):
         return self.traces.monitor.run(self._call, self.fn, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        numbers: NumberCall | None
         try:
             tree = (args, kwargs) if kwargs else args
             for entry, has_kwargs, match, fill in self._shortcuts:
                 tensors = match(tree) if has_kwargs is bool(kwargs) else None
                 if tensors is not None and entry.matches_quickly(tensors):
                     return fill(entry.run(tensors))
-            invocation = Invocation(self.fn, args, kwargs)
-            results, skeleton, reused = self.traces.call(*self.prepare(args, kwargs), invocation)
+            if is_recording() and isinstance(self.backend, str):
+                return self.fn(*args, **kwargs)  # a trace of its own would keep the stand-ins
+            call, numbers = self._prepare(args, kwargs)
+            results, skeleton, reused = self.traces.call(*call, Invocation(self.fn, args, kwargs))
         except RuntimeError as error:
             if not should_run_eagerly(error):
                 raise
             return self.fn(*args, **kwargs)
-        if type(result := skeleton.fill(results)) is _WithGradients:
+        except Refusal:
+            numbers = None
+        if numbers is None:
+            return self._call_without_stand_ins(args, kwargs)
+        if type(result := (numbers.first_result or skeleton).fill(results)) is _WithGradients:
             return result.deliver(_without_repeats(trees.take_tensors(tree)[0])[0])
         if reused is not None:
-            self._add_shortcut(reused, tree, bool(kwargs))
+            self._add_shortcut(reused, tree, bool(kwargs), numbers)
         return result
 
-    def _add_shortcut(self, entry: CacheEntry, tree: Any, has_kwargs: bool) -> None:
+    def _call_without_stand_ins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call again. If it succeeds, its numbers and those of later calls are constants."""
+        self._numbers.is_enabled = False
+        try:
+            return self._call(args, kwargs)
+        except BaseException:
+            self._numbers.is_enabled = True
+            raise
+
+    def _add_shortcut(
+        self, entry: CacheEntry, tree: Any, has_kwargs: bool, numbers: NumberCall
+    ) -> None:
         tensors = trees.take_tensors(tree)[0]
         if any(map(is_sparse, tensors)) or _without_repeats(tensors)[1]:
             return  # the entry takes other tensors than the tree's
         if entry.patterns is None:
-            entry.patterns = patterns.matcher(tree), patterns.filler(entry.static)
-        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].is_stale]
+            entry.patterns = patterns.matcher(tree, numbers), patterns.filler(entry.static)
+        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].snapshot.is_outdated]
         match, fill = entry.patterns
         self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
 
-    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Traceable, list[Tensor], list[Any]]:
+    def prepare(self, args: Any, kwargs: Any) -> _CacheCall:
         """Convert a call to the arguments of `TraceCache.call`.
 
         They are the cache key, the body to trace, the tensor arguments, and the Python objects
         that the guards watch.
         """
+        return self._prepare(args, kwargs)[0]
+
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[_CacheCall, NumberCall]:
         leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
         tensors, repeats = _without_repeats(tensors)
         key: Any = (structure, bool(kwargs), kinds_of(tensors), repeats)
+        numbers = NumberCall(self._numbers, (structure, bool(kwargs)), leaves)
         if others:
-            key = (key, *map(trees.key_of, leaves))
+            key = (key, *numbers.keys(leaves))
 
         def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             each = [tracers[i] for i in repeats] if repeats else tracers
-            filled = trees.Skeleton(leaves, structure).fill(each)
+            filled = trees.Skeleton(numbers.given(leaves), structure).fill(each)
             given = trees.flatten(filled)[0]
             frozen = [(i, x) for i, x in enumerate(tracers) if not x.requires_grad]
             result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
@@ -182,7 +209,9 @@ class Compiled(Wrapper):
             left = {i: grad for i, grad in found.items() if grad is not None}
             return trees.take_tensors(_WithGradients(result, left) if left else result)
 
-        return *with_dense_parts(key, body, tensors), [self.fn, structure, *others]
+        key, dense_body, parts = with_dense_parts(key, body, tensors)
+        roots = [self.fn, structure, *others]
+        return (key, numbers.recorded(dense_body, roots), parts + numbers.carriers, roots), numbers
 
 
 class _WithGradients(NamedTuple):

@@ -3,12 +3,16 @@
 A generic walk over the structure on every call would cost more than a small kernel does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from plait.ir.sizes import SMALLEST
 from plait.tracing.core import trees
+from plait.tracing.numbers.calls import NumberCall, carrier_of
+from plait.tracing.numbers.history import LARGEST_SIZE, Role
+from plait.tracing.numbers.replay import ReplayedSkeleton
 
 _DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest
 
@@ -26,14 +30,15 @@ class _Scope(dict[str, Any]):
         return scope.pop("run")
 
 
-def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
+def matcher(tree: Any, numbers: NumberCall) -> Callable[[Any], tuple[Any, ...] | None]:
     """Return a function that flattens a pytree like `tree`.
 
     That function returns the leaves at the positions of the tensors in `tree`, without checking
-    that they are tensors. It returns None if the structure or any other leaf differs.
+    that they are tensors. It returns None if the structure or any other leaf differs. It treats
+    the numbers as `numbers` does: it publishes those that are inputs, and appends any carriers.
     """
     leaves, structure = trees.flatten(tree)
-    scope = _Scope(flatten=trees.flatten, key_of=trees.key_of)
+    scope = _Scope(flatten=trees.flatten, key_of=trees.key_of, carrier_of=carrier_of)
     lines: list[str] = []
     names: list[str] = []
     is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
@@ -63,24 +68,37 @@ def matcher(tree: Any) -> Callable[[Any], tuple[Any, ...] | None]:
             take_apart(child, part, items == "leaves")
 
     take_apart("tree", structure)
-    for name, leaf in zip(names, leaves):
-        if not isinstance(leaf, Tensor):
+    for i, (name, leaf) in enumerate(zip(names, leaves)):
+        if (role := numbers.roles.get(i)) in (Role.SIZE, Role.STAND_IN):
+            lines.append(f"if type({name}) is not {scope.name(type(leaf))}: return")
+            lines += [f"if not {SMALLEST} <= {name} < {LARGEST_SIZE}: return"] * (role is Role.SIZE)
+        elif not isinstance(leaf, Tensor):
             test = f"key_of({name}) != {scope.name(trees.key_of(leaf))}"
             is_other = "" if isinstance(leaf, slice) else f"{name} is not {scope.name(leaf)} and "
             lines.append(f"if {is_other}{test}: return")
     if plain:
         lines += ["try:", f" if {' or '.join(plain)}: return", "except AttributeError: return"]
     tensors = "".join(f"{name}, " for name, x in zip(names, leaves) if isinstance(x, Tensor))
+    tensors += "".join(f"carrier_of({names[i]}), " for i in numbers.with_role(Role.SIZE))
+    if numbers.positions:
+        given = ", ".join(names[i] for i in numbers.positions)
+        lines.append(f"{scope.name(numbers.history.call)}.arguments = [{given}]")
     return scope.function("tree", [*lines, f"return ({tensors})"])
 
 
 def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
     """Return a faster equivalent of `skeleton.fill`."""
     scope, positions = _Scope(unflatten=trees.unflatten), iter(range(skeleton.count))
-    leaves: Iterator[str] = (
+    terms = [
         f"tensors[{next(positions)}]" if is_tensor else scope.name(leaf)
         for leaf, is_tensor in zip(skeleton.leaves, skeleton.is_tensor)
-    )
+    ]
+    lines = []
+    if isinstance(skeleton, ReplayedSkeleton):
+        lines = [f"numbers = {scope.name(skeleton.replay.after)}(tensors[{skeleton.count}:])"]
+        for i, position in enumerate(skeleton.positions):
+            terms[position] = f"numbers[{i}]"
+    leaves = iter(terms)
 
     def written(structure: trees.Structure, depth: int) -> str:
         if structure is None:
@@ -94,4 +112,4 @@ def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
             return "{" + "".join(f"{scope.name(k)}: {x}" for k, x in zip(context, items)) + "}"
         return f"[{''.join(items)}]" if kind is list else f"({''.join(items)})"
 
-    return scope.function("tensors", [f"return {written(skeleton.structure, 0)}"])
+    return scope.function("tensors", [*lines, f"return {written(skeleton.structure, 0)}"])

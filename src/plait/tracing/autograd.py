@@ -137,7 +137,9 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         and gradients.open_leaves(recorders, leaves + retaining)
         and all(gradients.open_slots(trace, x, is_accumulated=True) for x in named)
     ):
-        _accumulate_by_writes(trace, leaves if inputs is None else [*map(_as_input, named)], options)
+        _accumulate_by_writes(
+            trace, leaves if inputs is None else [*map(_as_input, named)], options
+        )
         return _call_traced(trace, func, tensors, **options)
     if not set(nodes).isdisjoint(x.tensor.grad_fn for x in recorders[-1].trace.bindings.operands):
         _use_outer_history(trace, options)

@@ -177,8 +177,8 @@ def test_a_function_that_changes_what_it_reads_gives_eager_results(source, scope
 
 
 def test_a_trace_on_every_call_warns_once_and_names_the_state(scope):
-    compiled = Counting(define(scope, SELF_CHANGING["counter"]))
-    with pytest.warns(UserWarning, match=r"changes Python state that it reads \(`k`\)") as caught:
+    compiled = Counting(define(scope, SELF_CHANGING["array"]))
+    with pytest.warns(UserWarning, match=r"changes Python state that it reads \(`v`\)") as caught:
         for _ in range(6):
             compiled.compiled(X)  # a warning is given once for each calling line
     assert len(caught) == 1
@@ -195,12 +195,12 @@ HARMLESS = {
         "",
     ),
     "bound_append": ("note = [].append", "note(0)", ""),
-    "counter": ("", "b.k += 1", "b.k = 0"),
+    "counter": ("b.k = 0", "b.k += 1", "b.k = 0"),
     "counter_spelled_out": ("", "b.k = b.k + 1", ""),
-    "counter_of_a_class": ("Box.n = 0", "b.n += 1", ""),
+    "counter_of_a_class": ("Box.n = 0", "Box.n += 1", ""),
     "global_counter": ("n = 0", "global n; n += 1", ""),
     "counter_in_a_list": ("v = [0]", "v[0] += 1", ""),
-    "counter_in_a_dict": ("d = collections.Counter()", "d['calls'] += 1", ""),
+    "counter_in_a_dict": ("d = {'calls': 0}", "d['calls'] += 1", ""),
     "counter_by_shape": ("d = collections.Counter()", "d[x.shape] += 1", ""),
     "counter_beside_a_setting": ("d = {'n': 0, 'k': 2}", "d['n'] += 1; x = x * d['k']", ""),
     "lists_in_a_dict": ("d = collections.defaultdict(list)", "d['a'].append(1)", ""),

@@ -256,7 +256,7 @@ def key_of(leaf: Any) -> Any:
         return None
     if isinstance(leaf, _COMPARED_BY_VALUE):
         return type(leaf), leaf
-    if isinstance(leaf, float | complex | slice):
+    if isinstance(leaf, float | complex | slice | np.number):
         return type(leaf), repr(leaf)
     if isinstance(leaf, types.MethodType):
         return id(leaf.__self__), id(leaf.__func__)

@@ -74,6 +74,7 @@ class CodeWatcher:
     ) -> None:
         self.codes: Reads = {}
         self.inspected: set[int] = set()  # the `id` of each argument that PyTorch has been given
+        self.reports: set[str] = set()  # the functions of loggers and progress bars that have run
         self.is_complete = False  # whether it has run, and no debugger took over and hid lines
         self._listener, self._is_given = listener, is_given
         # The code objects that have run, by `id`. Hashing one is slow, and passes make many calls.
@@ -123,6 +124,8 @@ class CodeWatcher:
             self._started[id(code)] = code
             if author is not Author.IGNORED:
                 self._note(self.codes.setdefault(code, []), Read("code", code, scope=scope))
+            else:
+                self.reports.add(code.co_qualname)
         if code is _FLATTEN:
             self._note_flattened(frame.f_locals[code.co_varnames[0]])
             return local

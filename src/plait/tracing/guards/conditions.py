@@ -6,7 +6,7 @@ apart from the `__hash__` of a dict's key.
 
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from operator import is_
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -38,6 +38,8 @@ class TypeSet:
 _PLAIN = {bool, int, str, bytes, range, type(None), torch.dtype, torch.device, torch.layout}
 # Immutable values, which have nothing inside them to guard.
 ATOMS = TypeSet({*_PLAIN, float, complex, *np.sctypeDict.values()} - {np.void})
+INTEGERS = TypeSet({int, *(x for x in ATOMS if issubclass(x, np.integer))} - {np.timedelta64})
+NUMBERS = TypeSet({*INTEGERS, float, np.float16, np.float32, np.float64})
 
 
 class Substitute:
@@ -48,7 +50,7 @@ class Substitute:
 
 
 def without_substitutes(value: Any) -> Any:
-    """Return `value` as it is outside the trace. A tuple of substitutes becomes one of originals."""
+    """Return a substitute, or a tuple of them, as it is outside the trace."""
     if type(value) is tuple and value and issubclass(type(value[0]), Substitute):
         return tuple(map(without_substitutes, value))
     return value.original if issubclass(type(value), Substitute) else value
@@ -83,8 +85,12 @@ def instance_dict(item: Any) -> dict[str, Any] | None:
 
 def is_same(a: Any, b: Any) -> bool:
     """Return whether `a` and `b` are one object, or equal atoms, or tuples of such."""
-    if a is b or (kind := type(a)) is not type(b):
-        return a is b
+    if a is b:
+        return True
+    if issubclass(type(a), Substitute) or issubclass(type(b), Substitute):
+        return is_same(*[x.original if issubclass(type(x), Substitute) else x for x in (a, b)])
+    if (kind := type(a)) is not type(b):
+        return False
     if kind is tuple or kind is torch.Size:
         return len(a) == len(b) and all(map(is_same, a, b))
     return kind in ATOMS and (a == b if kind in _PLAIN else repr(a) == repr(b))
@@ -199,15 +205,28 @@ class SameInstance(Condition):
 
 @dataclass(slots=True, eq=False)
 class SameItems(Condition):
-    """A container has the expected `items_in_order`."""
+    """A container has the expected `items_in_order`, apart from those at the `free` positions."""
+
+    free: Sequence[int] = ()
 
     def differences(self) -> Iterator[Difference]:
         now = items_in_order(self.owner)
         if len(now) != len(self.expected):
             yield Difference(self.name, MISSING, self.owner)
-        elif not all(map(is_, now, self.expected)):
+        elif not self._are_identical(now):
             pairs = zip(self.expected, now)
             yield from (Difference(self.name, a, b) for a, b in pairs if not is_same(a, b))
+
+    def holds(self) -> bool:
+        owner = self.owner
+        now = [*owner, *owner.values()] if type(owner) is dict else items_in_order(owner)
+        is_intact = len(now) == len(self.expected) and self._are_identical(now)
+        return is_intact or Condition.holds(self)
+
+    def _are_identical(self, now: list[Any]) -> bool:
+        for i in self.free:
+            now[i] = self.expected[i]
+        return all(map(is_, now, self.expected))
 
 
 @dataclass(slots=True, eq=False)

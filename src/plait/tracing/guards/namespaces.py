@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from plait import _torch
+from plait._torch import python_state
 from plait.tracing.guards.authors import author_of_function
 from plait.tracing.guards.bytecode import (
     ALL_ATTRIBUTES,
@@ -33,14 +34,16 @@ from plait.tracing.guards.conditions import (
     class_attribute,
 )
 from plait.tracing.guards.hidden_state import is_opaque_iterator
+from plait.tracing.guards.places import Scope
 
 _MOST_INDEXED_NAMES = 500
 DICTS = TypeSet({dict, OrderedDict, defaultdict, Counter})
 # The types whose methods are known. A subclass may override them.
 BUILT_IN_CONTAINERS = TypeSet({*DICTS, list, tuple, deque, set})
-# These lead to the whole interpreter, so they count only where the user's code names them.
+# These are caches, or lead to the whole interpreter. They count only if the user's code names them.
 _MACHINERY = frozenset({
     "__builtins__", "__closure__", "__globals__", "__loader__", "__spec__", "__warningregistry__",
+    *python_state.OPERATOR_CACHES,
 })  # fmt: skip
 # The descriptors that hand their instance to no other code.
 _HARMLESS_DESCRIPTORS = (
@@ -92,6 +95,7 @@ class Holder:
     visibility: Visibility = field(default_factory=Visibility)
     is_installed: bool = False  # whether its state is an installed package's own
     read: dict[Any, Any] = field(default_factory=dict)  # the part of `before` that code reads
+    scope: Scope | None = None  # if its names can be assigned
 
 
 # A value under a name, and a use of that name that may be of this value.

@@ -5,6 +5,7 @@ A layer with `weight_norm` assigns its `weight` in every forward pass. The guard
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class Renewal:
         # Those that the call made may be aliases of its state, as `Parameter(x)` is.
         self._made = [x for x in used if id(x) not in walk.tensors and _is_plain(x)]
         self._inspected, self._copies = inspected, walk.guarded_copies()
+        self._free = walk.free
         self._names: set[str] | None = None  # under which the call itself replaced something
         self._renewed: set[int] = set()  # the `id`s of the containers in the new values
 
@@ -78,7 +80,10 @@ class Renewal:
         if found is not None or not changes:
             return found, None
         walk = walk_of(self._roots, self._codes)
+        walk.free = self._free
         walk.finish()
+        if not self._free.keys() <= walk.scopes.keys():  # numbers are read from the old objects
+            return changes[0], None
         copies = walk.guarded_copies()
         if found := next((change for change in lasting if id(change[0].owner) in copies), None):
             return found, None
@@ -115,7 +120,10 @@ class Renewal:
         parts = [[*items_in_order(x), instance_dict(x)] for x in (first, new)]
         return (
             len(seen) <= _MOST_COMPARED
-            and (kind in (dict, list, tuple) or bool(contents(old) or instance_dict(old)))
+            and (
+                kind in (dict, defaultdict, list, tuple)
+                or bool(contents(old) or instance_dict(old))
+            )
             and len(parts[0]) == len(parts[1])
             and all(self._are_alike(a, b, seen) for a, b in zip(*parts))
         )

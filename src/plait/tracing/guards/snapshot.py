@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from plait import _torch
+from plait.ir.threads import Local
 from plait.tracing.core.modes import apply_patches
 from plait.tracing.guards.bytecode import Access
 from plait.tracing.guards.code_watcher import CodeWatcher, Reads
@@ -50,6 +51,8 @@ class Snapshot:
 
     `watched` adds arrays, tensors of which `.grad` is guarded, and objects with a `holds` method.
     """
+
+    numbers: Any = None  # the guards on the numbers that are inputs. See `numbers.replay`.
 
     def __init__(self, roots: Sequence[Any], codes: Reads, watched: Sequence[Any] = ()) -> None:
         walk = walk_of(roots, codes)
@@ -87,6 +90,8 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Return whether every place still has its expected contents."""
+        if self.numbers is not None and not self.numbers.holds():
+            return False
         if (failed := self._failed) is not None and not failed.holds():
             return False
         if (quick := self._quick) is not None and quick.passes():
@@ -114,9 +119,23 @@ class Snapshot:
             self._adopt(self._roots, walk, self._watched, self._known)
         return lasting is None
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the state had changed at the last check, apart from numbers that are inputs."""
+        return self._failed is not None
+
+    def expire(self, name: str) -> None:
+        """Make the snapshot fail from now on, and blame `name`."""
+        self._failed, self._renewal = SameValue(name, None, MISSING, bool), None
+        self._conditions = [self._failed]
+
     def change(self) -> str:
         """Return, for `explain`, why the snapshot does not hold."""
         difference = next(_differences(self._conditions), None)
+        if difference is None and self.numbers and (number := self.numbers.difference()):
+            text = _describe(number) if number.name else _describe(number._replace(name="_"))
+            text = text if number.name else text.replace("'_'", "a number in the arguments", 1)
+            return f"{text}, and Python depends on its value"
         return "Python state changed" if difference is None else _describe(difference)
 
 
@@ -256,6 +275,13 @@ def _parts_for(condition: Condition) -> list[str]:
     return ["tensor"] if condition.read is layout_of else ["other"]
 
 
+class _Watching(Local):
+    call: "WatchedCall | None" = None  # the innermost one
+
+
+watching = _Watching()
+
+
 class WatchedCall:
     """A context that finds which state a call reads, and whether the call changes that state.
 
@@ -264,25 +290,31 @@ class WatchedCall:
 
     def __init__(self, roots: Sequence[Any], expected: Reads) -> None:
         apply_patches()  # they change PyTorch's classes, which must not count as the call's doing
-        self._roots, self._walk = roots, walk_of(roots, expected)
-        self._watcher = CodeWatcher(self._walk.add, self._walk.has_reached)
-        self.codes = self._watcher.codes
+        self.roots, self.walk = roots, walk_of(roots, expected)
+        self._watcher = CodeWatcher(self.walk.add, self.walk.has_reached)
+        self.codes, self.reports = self._watcher.codes, self._watcher.reports
+        self.numbers: Any = None  # what has given the call stand-ins. See `numbers.calls`.
 
     def __enter__(self) -> Self:
+        self._outer, watching.call = watching.call, self
         self._watcher.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._watcher.__exit__()
+        watching.call = self._outer
 
     def finish(self, used: Sequence[Tensor], watched: Sequence[Any]) -> "CallFindings":
         """Return the findings, given the tensors whose values the call has `used`."""
-        walk, ids = self._walk, set(map(id, used))
+        walk, ids = self.walk, set(map(id, used))
         walk.finish()
-        renewal = Renewal(self._roots, self.codes, [*used, *watched], self._watcher.inspected, walk)
+        renewal = Renewal(self.roots, self.codes, [*used, *watched], self._watcher.inspected, walk)
         lasting, after = renewal.follow(walk.during_call + walk.conditions)
         walk, change = after or walk, None if lasting is None else lasting[1]
-        snapshot = Snapshot.of_walk(self._roots, walk, watched, ids, renewal if after else None)
+        snapshot = Snapshot.of_walk(self.roots, walk, watched, ids, renewal if after else None)
+        if (numbers := self.numbers) is not None:
+            self.numbers, unrepeatable = None, numbers.conclude(snapshot)
+            change = change or unrepeatable
         return CallFindings(snapshot, change, self._watcher.is_complete, walk)
 
 

@@ -23,6 +23,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from plait._torch import python_state
+from plait.tracing.core.lengths import symbolic_len
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.guards import hidden_state, readers
 from plait.tracing.guards.authors import (
@@ -48,6 +49,7 @@ from plait.tracing.guards.code_watcher import Read, Reads
 from plait.tracing.guards.conditions import (
     ATOMS,
     MISSING,
+    NUMBERS,
     Condition,
     SameEntries,
     SameInstance,
@@ -76,6 +78,7 @@ from plait.tracing.guards.namespaces import (
     is_only_written,
     members_read,
 )
+from plait.tracing.guards.places import Contact, Listener, Place, Scope
 
 # A container that is longer than this holds data. The walk visits only so many objects inside all
 # such containers together, and warns of the rest.
@@ -85,6 +88,9 @@ _MOST_BYTES = 2**28  # of an array, which is copied in order to be compared
 # Beyond these sizes, checking one container or array takes about a millisecond.
 _SLOW_LENGTH, _SLOW_BYTES = 50_000, 2**23
 
+_MOST_PLACES = 64  # of a container's items that are reported one by one
+_ASSIGNABLE = TypeSet({*DICTS, list, deque})
+_REPORTED = TypeSet({*NUMBERS, tuple, types.BuiltinFunctionType, types.FunctionType})
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 # The C types whose references never change.
 _FROZEN: tuple[type, ...] = (
@@ -124,6 +130,14 @@ class StateWalk:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.conditions: list[Condition] = []
+        self.scopes: dict[int, Scope] = {}  # by the `id` of the owner
+        self.updated: set[Any] = set()  # the names and keys in statements like `x.count += 1`
+        # The keys of the places that need no condition, by the `id` of the owner.
+        self.free: dict[int, set[Any]] = {}
+        self._keys: dict[Condition, Any] = {}  # of the conditions on single places
+        self._events: list[tuple[Any, ...]] = []  # a method of `Listener`, and its arguments
+        self._listener: Listener | None = None
+        self._told = 0  # how many of the events the listener has had
         # Those that only tell whether the call has used a random generator, or filled a cache.
         self.during_call: list[Condition] = []
         self.tensors: dict[int, tuple[str, Tensor]] = {}  # the real ones, with their names
@@ -151,6 +165,8 @@ class StateWalk:
     def add(self, read: Read) -> None:
         """Extend the walk to what `read` can reach."""
         kind, target, use, scope, is_users = read
+        if use is Access.WRITE:
+            self.updated.add(target)
         if kind == "attribute":
             self._use(self._attributes, target, use, is_users)
         elif kind == "cell":
@@ -162,6 +178,8 @@ class StateWalk:
             self._import(target)
         elif kind == "code" and id(target) not in self._codes:
             self._codes[id(target)] = target, scope
+            if scope is not None and author_of_code(target, scope) is Author.USER:
+                self._events.append(("run", target, self._container_scope(scope, "a global")))
             if hidden_state.starts_a_task(target):
                 self.unguarded["state on another thread"] = None
             for function, route in self._functions.get(id(target), ()):
@@ -174,11 +192,22 @@ class StateWalk:
             self._read_anything()
         self._advance()
 
+    def listen(self, listener: Listener | None) -> None:
+        """Tell `listener` of the places that the walk has found, and will find."""
+        self._listener, self._told = listener, 0
+        self._advance()
+
+    def codes(self) -> list[types.CodeType]:
+        """Return the code objects that have run."""
+        return [code for code, _ in self._codes.values()]
+
     def finish(self) -> None:
         """Add the conditions that need all the reads to be known."""
         self._open_unreached_functions()
         for space in self._attributes, self._cells, *self._tables.values():
             self.conditions += space.conditions()
+        if self.free:
+            self.conditions = [x for x in self.conditions if self._is_left_after_freeing(x)]
         for name in [name for name, is_guarded in self._modules.items() if not is_guarded]:
             self.conditions.append(SameObject(name, name, sys.modules.get(name), sys.modules.get))
         for getter in self._settings:  # tracing changes some of them while it lasts
@@ -195,6 +224,18 @@ class StateWalk:
             is_named = route.name == "the function" or any(route.name in x.uses for x in spaces)
             if is_named and (not methods or not attributes.keys().isdisjoint(methods)):
                 self.unguarded[f"`{what}`" if " " not in what else f"`{route.name}`, {what}"] = None
+
+    def _is_left_after_freeing(self, condition: Condition) -> bool:
+        """Take the `free` places out of a condition, and return whether it has others."""
+        free, expected = self.free.get(id(condition.owner), ()), condition.expected
+        if free and isinstance(condition, SameEntries):
+            condition.expected = {key: x for key, x in expected.items() if key not in free}
+        elif free and isinstance(condition, SameItems) and isinstance(condition.owner, dict):
+            count = len(expected) // 2
+            condition.free = [count + i for i, key in enumerate(expected[:count]) if key in free]
+        elif free and isinstance(condition, SameItems):
+            condition.free = sorted(free)
+        return self._keys.get(condition, MISSING) not in free
 
     def has_reached(self, code: types.CodeType) -> bool:
         """Return whether the walk has reached a function with this code."""
@@ -223,10 +264,14 @@ class StateWalk:
             if not holder.visibility.counts(name, value, use, is_users):
                 is_private = holder.visibility.is_library and not is_users
                 if not is_private and is_only_written(value, use):
-                    self._copy_written(value, use)
+                    is_seen = holder.visibility.names is None or name in holder.visibility.names
+                    place = Place(holder.scope, name) if holder.scope and is_seen else None
+                    self._copy_written(value, use, place)
                 continue
             if name not in holder.read and holder.readers is not None:
-                self.conditions.append(SameObject(name, holder.owner, value, holder.readers[name]))
+                self._guard_place(SameObject(name, holder.owner, value, holder.readers[name]), name)
+            if name not in holder.read and holder.scope is not None:
+                self._touch(Place(holder.scope, name), value)
             holder.read[name] = value
             route = Route(name, holder.route.data) if type(name) is str else holder.route
             self._follow([value], route, Access.ANY if use is Access.RELOAD else use)
@@ -234,6 +279,32 @@ class StateWalk:
                 self._use_attributes(value)
             elif type(value) is str and "{" in value:
                 self._use_attributes(format_fields(value))
+
+    def _guard_place(self, condition: Condition, key: Any) -> None:
+        self.conditions.append(condition)
+        self._keys[condition] = key
+
+    def _touch(self, place: Place, value: Any, contact: Contact = Contact.READ) -> None:
+        if type(value) in _REPORTED:
+            self._events.append(("touch", place, value, contact))
+
+    def _add_scope(self, scope: Scope) -> Scope:
+        known = self.scopes.setdefault(id(scope.owner), scope)
+        known.is_foreign |= scope.is_foreign
+        if known is scope:
+            self._events.append(("reach", scope))
+        return known
+
+    def _container_scope(self, item: Any, name: str, is_foreign: bool = False) -> Scope:
+        is_foreign |= type(item) not in _ASSIGNABLE
+        return self._add_scope(Scope(item, name, self._copy(item), is_foreign=is_foreign))
+
+    def _with_scope(self, holder: Holder, is_foreign: bool, kind: type | None = None) -> Holder:
+        scope = Scope(holder.owner, holder.route.name, holder.before, holder.readers, kind)
+        scope.is_foreign = is_foreign
+        holder.scope = self._add_scope(scope)
+        holder.scope.is_read = True
+        return holder
 
     def _use_attributes(self, names: Iterable[Any], is_users: bool = True) -> None:
         for name in names:
@@ -259,10 +330,13 @@ class StateWalk:
         """Return the namespace whose names are the keys of this one dict."""
         if id(table) not in self._tables:
             space = self._tables[id(table)] = Namespace()
-            space.add_holder(Holder(self._copy(table), route, table, None, Visibility(is_library)))
+            holder = Holder(self._copy(table), route, table, None, Visibility(is_library))
+            space.add_holder(self._with_scope(holder, is_library))
         return self._tables[id(table)]
 
     def _read_global(self, scope: dict[str, Any], name: str, use: Use, is_users: bool) -> None:
+        if scope.get(name) is symbolic_len:  # it is there only while the function is traced
+            return
         space = self._table(scope, Route("a global"), is_library=not is_users)
         self._use(space, name, use, is_users)
         if name not in space.holders[0].before:
@@ -297,6 +371,11 @@ class StateWalk:
                 self._visit(item, route)
             elif not self._visit_part(item, use, route):
                 queue.append((item, Access.ANY, route))
+        # The listener changes the state, so it waits until the conditions have been made.
+        while self._listener is not None and self._told < len(self._events):
+            method, *arguments = self._events[self._told]
+            self._told += 1
+            getattr(self._listener, method)(*arguments)
 
     def _follow(self, items: Any, route: Route, use: Use = Access.ANY) -> None:
         if len(items) > _LONG:
@@ -322,14 +401,29 @@ class StateWalk:
             self._copies[id(item)] = item, contents(item)
         return self._copies[id(item)][1]
 
-    def _copy_written(self, item: Any, use: Use) -> None:
+    def _copy_written(self, item: Any, use: Use, place: Place | None = None) -> None:
         """Copy what the code is about to write to, in case a later line reads it."""
-        if type(item) in BUILT_IN_CONTAINERS:
-            before = self._copy(item)
-            if isinstance(use, Subscript):
-                for each in before.values() if type(before) is dict else before:
-                    if type(each) not in ATOMS and is_only_written(each, use.use):
-                        self._copy_written(each, use.use)
+        if place is not None and use is Access.WRITE:
+            self._touch(place, item, Contact.UPDATE)
+        if type(item) not in BUILT_IN_CONTAINERS:
+            return
+        name, is_foreign = (place.name, place.scope.is_foreign) if place else ("a list", False)
+        scope = self._container_scope(item, name, is_foreign)
+        if place is not None and place not in scope.parents:
+            scope.parents.append(place)
+        if not isinstance(use, Subscript):
+            return
+        if use.use is Access.WRITE:
+            self.updated.add(use.key)
+            scope.is_updated |= use.key is ...
+        before = scope.before
+        is_any = use.key is ... and len(before) <= _LONG
+        for key, each in before.items() if type(before) is dict else enumerate(before):
+            is_named = (
+                is_any or key == use.key or (type(key) is int and key - len(before) == use.key)
+            )
+            if (is_named or type(each) not in ATOMS) and is_only_written(each, use.use):
+                self._copy_written(each, use.use, Place(scope, key) if is_named else None)
 
     def _visit_part(self, item: Any, use: Use, route: Route) -> bool:
         """Guard only the part of a built-in container or array that `use` reads, if possible."""
@@ -348,6 +442,7 @@ class StateWalk:
         elif use is Access.SIZE:
             before = self._copies.get(id(item), (item, item))[1]
             self.conditions.append(SameValue(route.name, item, len(before), len))
+            self._container_scope(item, route.name).is_read = True
         elif not isinstance(use, Subscript) or use.key is ... or kind is set:
             return False
         elif kind in DICTS:
@@ -356,7 +451,10 @@ class StateWalk:
                 self._follow([item.default_factory], route)
         elif type(use.key) is int:
             value = attempt(read := operator.itemgetter(use.key), self._copy(item))
-            self.conditions.append(SameObject(route.name, item, value, read))
+            self._guard_place(SameObject(route.name, item, value, read), use.key)
+            (scope := self._container_scope(item, route.name)).is_read = True
+            if use.key >= 0:
+                self._touch(Place(scope, use.key), value)
             self._follow([value], route, use.use)
         else:
             return False
@@ -413,6 +511,13 @@ class StateWalk:
 
     def _visit_container(self, item: Any, route: Route) -> None:
         is_new, before = id(item) not in self._copies, self._copy(item)
+        if type(item) in _ASSIGNABLE:
+            (scope := self._container_scope(item, route.name)).is_read = True
+            if route.data is None and len(before) <= _MOST_PLACES:
+                is_dict = type(before) is dict
+                for key, value in before.items() if is_dict else enumerate(before):
+                    if is_dict or type(value) is not int:  # a list of ints is a shape or an index
+                        self._touch(Place(scope, key), value)
         if type(before) is dict:
             # An `OrderedDict` keeps an order of its own, which the copy does not have.
             is_intact = is_new or all(map(operator.is_, [*before, *before.values()], _pairs(item)))
@@ -548,7 +653,9 @@ class StateWalk:
                 holder = Holder(
                     {name: attempt(readers.read_cell, cell)}, route, cell, {name: readers.read_cell}
                 )
-                self._read(self._cells.add_holder(holder))
+                self._read(
+                    self._cells.add_holder(self._with_scope(holder, author is not Author.USER))
+                )
 
     def _open_unreached_functions(self) -> None:
         """Guard the user's functions that only C code or a library's registry refers to."""
@@ -641,12 +748,24 @@ class StateWalk:
 
     def _add_attributes(self, item: Any, holder: Holder) -> None:
         self._holders.setdefault(id(item), []).append(holder)
+        is_class = issubclass(type(item), type)
+        if holder.readers is None:
+            is_foreign = holder.is_installed or (not is_class and _has_invariants(type(item)))
+            self._with_scope(holder, is_foreign, item if is_class else None)
+        elif not is_class and _slots_of(type(item)):
+            self._with_scope(holder, _has_invariants(type(item)))
         self._read(self._attributes.add_holder(holder))
         self._read_if_reflected(item, holder)
 
     def _read_if_reflected(self, item: Any, holder: Holder) -> None:
         if id(item) in self._whole or (self._reads_anything and not holder.is_installed):
             self._read_all(holder)
+
+
+def _has_invariants(kind: type) -> bool:
+    """Return whether `kind` is a class of the standard library that manages its attributes."""
+    module = str(class_dict(kind).get("__module__", "builtins")).partition(".")[0]
+    return module in sys.stdlib_module_names and module not in ("builtins", "types", "argparse")
 
 
 def walk_of(roots: Iterable[Any], codes: Reads) -> StateWalk:

@@ -1,0 +1,302 @@
+"""The numbers of one call of a compiled function, from its cache key to the end of its trace."""
+
+import dis
+import functools
+import gc
+import itertools
+import types
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._torch import subclasses
+from plait.ir import user_source
+from plait.ir.sizes import fixed, resolved, unwrap
+from plait.ir.threads import Local
+from plait.tracing.core import trees
+from plait.tracing.core.modes import overrides, untraced
+from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES
+from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.trace import Trace, Traceable, tracing
+from plait.tracing.execute.concretization import evaluate
+from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
+from plait.tracing.guards.places import Contact, Place, Scope
+from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
+from plait.tracing.numbers import schedulers
+from plait.tracing.numbers.expressions import Expression, Recorder
+from plait.tracing.numbers.history import NumberHistory, Role
+from plait.tracing.numbers.replay import Argument, Replay, ReplayedSkeleton, late_expressions
+from plait.tracing.numbers.stand_ins import MATH, MathFunction, Type, stand_in
+from plait.tracing.numbers.state import State
+
+_COUNTED = (torch.int64, torch.int32)
+
+
+class _Active(Local):
+    """The attempt at a trace that this thread is making."""
+
+    attempt: "_Attempt | None" = None
+
+
+_active = _Active()
+
+
+def is_recording() -> bool:
+    """Return whether the code that runs now is part of a trace that may have stand-ins."""
+    return (attempt := _active.attempt) is not None and attempt.recorder.is_tracing()
+
+
+class Refusal(Exception):
+    """The function has raised what C code does if it is given a stand-in for a number."""
+
+
+setattr(Refusal, RAISED_FOR_REAL_SIZES, True)
+
+
+def _may_be_refusal(trace: Trace, error: Exception) -> bool:
+    if "SymbolicFloat" in (text := str(error)) or "SymbolicInt" in text:
+        return True
+    return isinstance(error, TypeError) and not (trace.shapes and trace.shapes.may_explain(error))
+
+
+def carrier_of(size: int) -> Tensor:
+    """Return a tensor with no elements, whose first axis has this size."""
+    return torch.empty(size, 0, dtype=torch.bool, device="cpu")
+
+
+class NumberCall:
+    """One call. `leaves` are those of its arguments, and `form` is their structure."""
+
+    def __init__(self, history: NumberHistory, form: Hashable, leaves: Sequence[Any]) -> None:
+        self.history = history
+        self.positions = [i for i, leaf in enumerate(leaves) if type(leaf) in NUMBERS]
+        self.numbers = history.call.arguments = [leaves[i] for i in self.positions]
+        self.form = form, tuple(self.positions)
+        roles = history.roles(self.form, self.numbers) if self.numbers else ()
+        if tracing.trace is not None:  # only an outermost trace has symbols of its own
+            roles = tuple([Role.STAND_IN if role is Role.SIZE else role for role in roles])
+        self.roles = dict(zip(self.positions, roles))  # by position among the leaves
+        self.carriers = [carrier_of(leaves[i]) for i in self.with_role(Role.SIZE)]
+        self.first_result: trees.Skeleton | None = None  # if this call has run the Python
+        self._given: dict[int, Any] = {}
+
+    def with_role(self, *roles: Role) -> list[int]:
+        """Return the positions of the leaves that have one of these roles."""
+        return [i for i, role in self.roles.items() if role in roles]
+
+    def keys(self, leaves: Sequence[Any]) -> list[Any]:
+        """Return a cache key for each leaf."""
+        keys = [*map(trees.key_of, leaves)]
+        for i in self.with_role(Role.SIZE, Role.STAND_IN):
+            keys[i] = type(leaves[i]), self.roles[i]
+        return keys
+
+    def given(self, leaves: Sequence[Any]) -> list[Any]:
+        """Return the leaves that the function gets, inside a body that `recorded` has wrapped."""
+        return [self._given.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+    def recorded(self, body: Traceable, roots: Sequence[Any]) -> Traceable:
+        """Return a body that also takes the `carriers`, and gives `body` the symbolic numbers."""
+
+        def recorded_body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
+            trace, watched = tracing.trace, watching.call
+            own = len(tracers) - len(self.carriers)
+            is_watched = watched is not None and watched.roots is roots
+            if trace is not None and is_watched and self.history.is_enabled and not is_recording():
+                assert watched is not None
+                attempt = _Attempt(trace, self.history, watched)
+                with untraced():
+                    generator = torch.get_rng_state()
+                try:
+                    return self._record(attempt, body, tracers[:own], tracers[own:])
+                except (TypeError, RuntimeError) as error:
+                    if not attempt.recorder.stand_ins or not _may_be_refusal(trace, error):
+                        raise
+                    with untraced():
+                        torch.set_rng_state(generator)
+                    raise Refusal from error
+            results, self.first_result = body(*tracers[:own])
+            if trace is not None and trace.parent is None:
+                leaves = self.first_result.leaves
+                leaves[:] = [fixed(unwrap(x)) if type(x) in SYMBOLIC_TYPES else x for x in leaves]
+            if trace is not None and self.with_role(Role.SIZE, Role.STAND_IN):
+                trace.findings.is_single_use = True  # its key leaves out numbers that it has read
+            return results, self.first_result
+
+        return recorded_body
+
+    def _record(
+        self, attempt: "_Attempt", body: Traceable, tracers: Any, carriers: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], trees.Skeleton]:
+        order = {position: i for i, position in enumerate(self.positions)}
+        inputs = {
+            i: attempt.recorder.input(self.numbers[order[i]], Argument(order[i]))
+            for i in self.with_role(Role.STAND_IN, Role.ON_TRIAL)
+        }
+        sizes = {i: x.shape[0] for i, x in zip(self.with_role(Role.SIZE), carriers)}
+        self._given = {i: stand_in(x) for i, x in inputs.items()} | sizes
+        outer, _active.attempt = _active.attempt, attempt
+        try:
+            attempt.start()
+            results, self.first_result = body(*tracers)
+            self._given = {}
+            extra, skeleton = attempt.finish(self.first_result)
+        except BaseException:
+            attempt.abandon()
+            raise
+        finally:
+            _active.attempt, self._given = outer, {}
+            attempt.recorder.close()
+        pinned = {order[i]: x.is_pinned for i, x in inputs.items()}
+        pinned |= {order[i]: type(resolved(unwrap(n))) is int for i, n in sizes.items()}
+        self.history.note_trace(self.form, self.numbers, [*self.roles.values()], pinned)
+        return [*results, *extra], skeleton
+
+
+class _Attempt:
+    """One run of the function with stand-ins. It listens to the guards' walk."""
+
+    def __init__(self, trace: Trace, history: NumberHistory, watched: WatchedCall) -> None:
+        self.history, self.watched, self.recorder = history, watched, Recorder(trace)
+        self.state = State(self.recorder, history, watched.walk)
+        self.deferrals = schedulers.Deferrals(self.state)
+        self.replay: Replay | None = None
+        self.counts: dict[Any, Iterator[int]] = defaultdict(itertools.count)  # of `item`, by line
+        self._waiting: dict[
+            Place, Any
+        ] = {}  # substitutes that matter only once there are stand-ins
+
+    def start(self) -> None:
+        self.watched.walk.listen(self)
+
+    def reach(self, scope: Scope) -> None:
+        self.state.reach(scope)
+        self.substitute_functions()
+
+    def touch(self, place: Place, value: Any, contact: Contact) -> None:
+        if type(value) is types.BuiltinFunctionType and value in MATH:
+            self._waiting[place] = MathFunction(value)
+        elif schedulers.is_step(place, value):
+            if self.history.defers_schedulers and place.get() is value:
+                self.state.hold(place, schedulers.DeferredStep(value, self.deferrals))
+        else:
+            self.state.touch(place, value, contact)
+        self.substitute_functions()
+
+    def run(self, code: types.CodeType, scope: Scope) -> None:
+        if _tests_types(code) and "type" not in scope.before:
+            self._waiting[Place(scope, "type")] = Type
+            self.substitute_functions()
+
+    def substitute_functions(self) -> None:
+        while self._waiting and self.recorder.stand_ins:
+            place, substitute = self._waiting.popitem()
+            if place.get() is getattr(substitute, "original", MISSING):
+                self.state.hold(place, substitute)
+
+    def finish(self, plain: trees.Skeleton) -> tuple[list[Tensor], trees.Skeleton]:
+        """Give `plain` and the state real values. Return extra results, and the skeleton."""
+        self.watched.walk.listen(None)
+        self.state.finish()
+        positions = [i for i, leaf in enumerate(plain.leaves) if self.state.is_symbolic(leaf)]
+        numbers, effects = (
+            [self.state.leaf_of(plain.leaves[i]) for i in positions],
+            self.state.effects,
+        )
+        for i, x in zip(positions, numbers):
+            plain.leaves[i] = x.recorder.peek(x)
+        self.deferrals.finish()
+        for survivor in self.recorder.survivors():
+            self.recorder.peek(survivor._expression)
+        self.watched.numbers, self.replay = self, Replay(self.recorder, effects, numbers)
+        if not numbers and not effects:
+            return [], plain
+        items = [x.source for x in late_expressions(effects, numbers) if x.function is None]
+        return items, ReplayedSkeleton(plain, positions, self.replay)
+
+    def abandon(self) -> None:
+        self.watched.walk.listen(None)
+        self.recorder.is_abandoned = True
+        self.state.abandon()
+        for survivor in self.recorder.survivors():
+            self.recorder.peek(survivor._expression)
+
+    def conclude(self, snapshot: Snapshot) -> Difference | None:
+        """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat."""
+        assert self.replay is not None
+        change, has_effects = self.state.change, bool(self.state.effects)
+        if self.recorder.survivors():
+            gc.collect()
+        for x in _without_survivors(self.recorder):
+            if x.is_late and not x.is_pinned:
+                self.history.follows_items = False
+                change = Difference("a number from item()", MISSING, MISSING)
+            x.is_pinned = True
+        self.replay.build(self.history.call)
+        if self.recorder.early or has_effects:
+            snapshot.numbers = self.replay
+        self.history.snapshots.add(snapshot)
+        return change
+
+
+def _without_survivors(recorder: Recorder) -> list[Expression]:
+    """Return the expressions of the stand-ins that are left, and replace those if possible."""
+    survivors: dict[int, Any] = {id(x): x for x in recorder.survivors()}
+    for holder in gc.get_referrers(*survivors.values()) if survivors else ():
+        kind = type(holder)
+        if kind is types.CellType:
+            holder.cell_contents = holder.cell_contents.original
+        elif holder is not survivors and not issubclass(kind, type):
+            items: Any = holder if kind is dict or kind is list else instance_dict(holder) or {}
+            pairs: Any = enumerate(items) if kind is list else items.items()
+            for key, x in list(pairs):
+                if id(x) in survivors:
+                    items[key] = x.original
+    return [x._expression for x in survivors.values()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _tests_types(code: types.CodeType) -> bool:
+    """Return whether `code` may ask if `type(x) is float`."""
+    names = code.co_names
+    is_named = "type" in names and ("float" in names or "int" in names)
+    return is_named and dis.opmap["IS_OP"] in code.co_code[::2]
+
+
+@overrides(Tensor.item)
+def _item(trace: Trace, func: Any, x: Tensor) -> Any:
+    """Return a stand-in for a float, or for an int that has changed, if the trace is reused."""
+    attempt = _active.attempt
+    if (
+        attempt is None
+        or not attempt.history.follows_items
+        or not _has_one_value(attempt, trace, x)
+    ):
+        return func(x)
+    # An int is often a size, of which a stand-in could only guard the value.
+    if not x.dtype.is_floating_point and (line := user_source()) not in attempt.history.changing:
+        with untraced():
+            number = evaluate(trace, x).tensor.item()
+        if not attempt.history.has_changed((line, next(attempt.counts[line])), line, number):
+            return func(x)
+    made = stand_in(attempt.recorder.item(x, float if x.dtype.is_floating_point else int))
+    attempt.substitute_functions()
+    return made
+
+
+def _has_one_value(attempt: _Attempt, trace: Trace, x: Tensor) -> bool:
+    """Return whether `x` is a real number that is the same for the whole call."""
+    if not subclasses.is_plain_class(type(x)) or x.layout is not torch.strided or x.is_meta:
+        return False
+    if not (x.dtype.is_floating_point or x.dtype in _COUNTED) or x.numel() != 1:
+        return False
+    *inner, outermost = trace.lineage()
+    if outermost is not attempt.recorder.trace:
+        return False
+    # A branch, a loop's body or a derivative rule cannot hand a value to the trace around it.
+    if not all(x.options.control_flow is None and x.bindings.num_arguments for x in inner):
+        return False
+    return all(x.options.batch is None for x in inner) or not evaluate(trace, x).levels

@@ -1,0 +1,123 @@
+"""Deciding which of a compiled function's numbers get stand-ins, from the values that they had."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from plait.ir.sizes import SMALLEST
+from plait.tracing.guards.conditions import INTEGERS, is_same
+from plait.tracing.guards.places import Place
+from plait.tracing.guards.snapshot import Snapshot
+
+LARGEST_SIZE = 2**31
+_MOST_FORMS = 64
+_MOST_CALLS = 64
+_MOST_PLACES = 20_000
+
+
+class Role(Enum):
+    """How a call treats one of the numbers among its arguments."""
+
+    CONSTANT = auto()  # its value is in the cache key
+    SIZE = auto()  # the function gets a symbolic size, which is an axis of a hidden argument
+    STAND_IN = auto()
+    # Both in the key and a stand-in. If each trace guards the value, as one does that passes it to
+    # `range`, a key finds the right one faster than their guards do.
+    ON_TRIAL = auto()
+
+
+@dataclass
+class _Form:
+    """What is known of the numbers in calls whose arguments have one structure, by position."""
+
+    first: Sequence[Any]
+    changing: set[int] = field(default_factory=set)
+    # For each role that has been tried, whether some trace had no guard on the number's value.
+    is_free: dict[tuple[int, Role], bool] = field(default_factory=dict)
+    roles: dict[str, tuple[Role, ...]] = field(
+        default_factory=dict
+    )  # in the calls that were traced
+
+    def role(self, i: int, number: Any) -> Role:
+        if i not in self.changing:
+            return Role.CONSTANT
+        is_size = type(number) is int and SMALLEST <= number < LARGEST_SIZE
+        roles = [Role.SIZE] * is_size + [Role.STAND_IN]
+        proven = [role for role in roles if self.is_free.get((i, role))]
+        untried = [role for role in roles if (i, role) not in self.is_free]
+        return [*proven, *untried, Role.ON_TRIAL][0]
+
+
+class NumberHistory:
+    """What the traces of one compiled function have shown of its numbers."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self.dynamic = dynamic
+        self.call = threading.local()  # its `arguments` are the numbers among those of the call
+        self.is_enabled = True  # until some code refuses a stand-in
+        self.follows_items = dynamic is not False  # until one is left where no replay can put it
+        self.defers_schedulers = dynamic is not False  # until the function reads what one changes
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self.stored: dict[int, set[Any]] = {}  # the keys that traces assigned, by the owner's `id`
+        self.changing: set[Hashable] = set()  # names of places, and lines that call `item`
+        self._forms: dict[Hashable, _Form] = {}
+        self._values: dict[Hashable, Any] = {}
+
+    def roles(self, form: Hashable, numbers: Sequence[Any]) -> tuple[Role, ...]:
+        """Record the numbers among a call's arguments, and return their roles."""
+        if self.dynamic is False or not self.is_enabled:
+            return (Role.CONSTANT,) * len(numbers)
+        if (known := self._forms.get(form)) is None:
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms.clear()
+            known = self._forms[form] = _Form(numbers)
+        if (roles := known.roles.get(repr(numbers))) is not None:
+            return roles
+        for i, (old, new) in enumerate(zip(known.first, numbers)):
+            if not is_same(old, new) or (self.dynamic and type(new) not in INTEGERS):
+                known.changing.add(i)
+        return tuple([known.role(i, number) for i, number in enumerate(numbers)])
+
+    def note_trace(
+        self, form: Hashable, numbers: Sequence[Any], roles: Sequence[Role], pinned: dict[int, bool]
+    ) -> None:
+        """Record a trace, and for each symbolic argument whether the trace guards its value."""
+        if (known := self._forms.get(form)) is not None:
+            if len(known.roles) >= _MOST_CALLS:
+                known.roles.clear()
+            known.roles[repr(numbers)] = tuple(roles)
+            for i, is_pinned in pinned.items():
+                key = i, Role.STAND_IN if roles[i] is Role.ON_TRIAL else roles[i]
+                known.is_free[key] = known.is_free.get(key, False) or not is_pinned
+
+    def is_changing(self, place: Place, value: Any) -> bool:
+        """Record a number that a trace reads from Python state. Return whether it needs a stand-in.
+
+        That goes by its name, so that it stays so when a checkpoint replaces the object around it.
+        """
+        if self.dynamic and type(value) not in INTEGERS:
+            return True
+        return self.has_changed((id(place.scope.owner), place.key), place.name, value)
+
+    def has_changed(self, key: Hashable, name: Hashable, value: Any) -> bool:
+        """Record the value for `key`. Return whether any key of this `name` has had two values."""
+        if len(self._values) >= _MOST_PLACES:
+            self._values.clear()
+        if not is_same(self._values.setdefault(key, value), value):
+            self.changing.add(name)
+        return self.dynamic is not False and name in self.changing
+
+    def note_store(self, place: Place) -> None:
+        """Record that a trace has assigned another value to `place`.
+
+        Earlier traces may have assigned the value that it had, which leaves no mark. So they end.
+        """
+        if len(self.stored) >= _MOST_PLACES:
+            self.stored.clear()
+        if place.key not in (keys := self.stored.setdefault(id(place.scope.owner), set())):
+            keys.add(place.key)
+            for snapshot in list(self.snapshots):
+                snapshot.expire(place.name)

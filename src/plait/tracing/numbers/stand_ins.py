@@ -1,0 +1,250 @@
+"""Objects that behave as a `float` or an `int` does, and record what is computed from them.
+
+They do not derive from those types, because C code reads a subclass's value without asking. A
+`__class__` property satisfies `isinstance`.
+"""
+
+import builtins
+import dis
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.guards.authors import Author, author_of
+from plait.tracing.guards.conditions import INTEGERS, NUMBERS, Substitute
+from plait.tracing.numbers import operators
+from plait.tracing.numbers.expressions import DOMAINS, Expression, StandIn, expression_of, pinned
+
+_EXCEPT = dis.opmap["CHECK_EXC_MATCH"]
+# The pure functions of `math` that take floats.
+MATH = frozenset(
+    getattr(math, name)
+    for name in (
+        *("sqrt", "cbrt", "pow", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "fabs"),
+        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "erf"),
+        *("erfc", "gamma", "lgamma", "hypot", "fmod", "copysign", "radians", "degrees"),
+        *("isnan", "isinf", "isfinite"),
+    )
+)
+
+
+def stand_in(result: Any) -> Any:
+    """Return a stand-in for an expression. Anything else is returned as it is."""
+    if not isinstance(result, Expression):
+        return result
+    return (SymbolicInt if result.kind in INTEGERS else SymbolicFloat)(result)
+
+
+def apply(function: Callable[..., Any], *operands: Any) -> Any:
+    """Return `function(*operands)` for numbers, of which at least one is a stand-in."""
+    given = [expression_of(x) if isinstance(x, StandIn) else x for x in operands]
+    symbolic = [x for x in given if isinstance(x, Expression)]
+    if all(x.is_constant for x in symbolic):
+        return function(*map(pinned, operands))
+    recorder = next(x for x in symbolic if not x.is_constant).recorder
+    given = [recorder.size(x) if type(x) in SYMBOLIC_TYPES else x for x in given]
+    result = recorder.apply(function, given)
+    if isinstance(result, Expression) and result.is_late and function in DOMAINS:
+        _check_domain(result, operands)
+    return stand_in(result)
+
+
+def _check_domain(result: Expression, operands: Sequence[Any]) -> None:
+    """Make sure that a late expression raises where Python would.
+
+    PyTorch's own formulas, such as an optimizer's bias correction, stay in their domains.
+    """
+    frame: Any = sys._getframe()
+    while (author := author_of(frame.f_code.co_filename)) is Author.PLAIT and frame.f_back:
+        frame = frame.f_back
+    (position, test), last = DOMAINS[result.function], operands[-1]
+    is_total = result.function is operator.pow and type(last) is int and last >= 0
+    is_late = isinstance(x := operands[position], StandIn) and x._expression.is_late
+    if author is not Author.LIBRARY and not is_total and (is_late or not test(x, 0)):
+        result.needs_check = True
+        if not is_late or _EXCEPT in frame.f_code.co_code[::2]:
+            result.recorder.check_domain(result)
+
+
+def _is_number(x: Any) -> bool:
+    kind = type(x)
+    return issubclass(kind, StandIn) or kind in NUMBERS or kind is bool or kind in SYMBOLIC_TYPES
+
+
+def _binary(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: StandIn, other: Any) -> Any:
+        operands = (other, self) if is_reflected else (self, other)
+        if _is_number(other):
+            result = apply(function, *operands)
+            is_named = function is operator.eq and result and type(self) is SymbolicInt
+            if is_named and type(other) is int and not self._expression.is_late:
+                pinned(self)  # it has one value on this path
+            return result
+        if hasattr(type(other), "__torch_function__") or other is None or _is_text(function, other):
+            return NotImplemented
+        return function(*map(pinned, operands))
+
+    return method
+
+
+def _is_text(function: Callable[..., Any], other: Any) -> bool:
+    return type(other) is str and function in (operator.eq, operator.ne)
+
+
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *rest: apply(function, self, *rest)
+
+
+def _outcome(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a method that must return a plain value. It guards that value."""
+    return lambda self, *rest: pinned(apply(function, self, *rest))
+
+
+class _PassesForBuiltin(type):
+    """Makes `type(x) == float` true of a stand-in, and `type(x)(1)` a float."""
+
+    builtin: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.builtin
+
+    def __hash__(cls) -> int:
+        return hash(cls.builtin)
+
+    def __call__(cls, value: Any = 0) -> Any:
+        return super().__call__(value) if type(value) is Expression else cls.builtin(value)
+
+
+class _Number(StandIn):
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._expression.kind
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return operators.call(func, args, kwargs or {})
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and ufunc.nout == 1 and all(map(_is_number, inputs)):
+            return apply(_OPERATORS.get(ufunc) or ufunc, *inputs)
+        return getattr(ufunc, method)(*map(pinned, inputs), **kwargs)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(pinned(self), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        kind = self._expression.kind
+        if name.startswith("__") or not hasattr(kind, name):
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+        if name == "item":
+            return lambda: apply(operator.index if kind in INTEGERS else float, self)
+        return self if name == "real" else getattr(pinned(self), name)
+
+    def __hash__(self) -> int:
+        return hash(pinned(self))
+
+    def __float__(self) -> float:
+        return float(pinned(self))
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._expression.recorder.trace is not None:  # the bytes would be unlike a number's
+            raise TypeError(f"cannot pickle a {type(self).__name__}")
+        return self._expression.kind, (pinned(self),)
+
+    def __str__(self) -> str:
+        # JSON's encoder hands what is not a real number to `default`, which is often `str`.
+        if sys._getframe(1).f_code.co_qualname == "JSONEncoder.iterencode":
+            raise TypeError(f"a {type(self).__name__} is not JSON serializable")
+        return apply(str, self)
+
+
+# A NumPy scalar on the left of an operator calls the ufunc.
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.true_divide: operator.truediv,
+}
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(_Number, f"__{_name}__", _binary(getattr(operator, _name)))
+    setattr(_Number, f"__r{_name}__", _binary(getattr(operator, _name), is_reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Number, f"__{_name}__", _binary(getattr(operator, _name)))
+for _function in (operator.neg, operator.pos, abs, round, math.floor, math.ceil, math.trunc):
+    setattr(_Number, f"__{_function.__name__}__", _unary(_function))
+for _name in ("bool", "int", "repr", "format"):
+    setattr(_Number, f"__{_name}__", _outcome(getattr(builtins, _name)))
+
+
+class SymbolicFloat(_Number, metaclass=_PassesForBuiltin):
+    """Stands for a float."""
+
+    __slots__ = ()
+    builtin = float
+
+
+class SymbolicInt(_Number, metaclass=_PassesForBuiltin):
+    """Stands for an int."""
+
+    __slots__ = ()
+    builtin = int
+
+    def __index__(self) -> int:
+        return operator.index(pinned(self))
+
+    __int__ = __index__
+    __invert__ = _unary(operator.invert)
+
+
+for _name in ("and", "or", "xor", "lshift", "rshift"):
+    _function = getattr(operator, f"__{_name}__")
+    setattr(SymbolicInt, f"__{_name}__", _binary(_function))
+    setattr(SymbolicInt, f"__r{_name}__", _binary(_function, is_reflected=True))
+
+
+class MathFunction(Substitute):
+    """Takes the place of a function of `math`, which would ask a stand-in for its value."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = self.__wrapped__ = original
+        self.__name__ = original.__name__
+
+    def __call__(self, *args: Any) -> Any:
+        if any(isinstance(x, StandIn) for x in args) and all(map(_is_number, args)):
+            return apply(self.original, *args)
+        return self.original(*args)
+
+
+class _TypeOfNumbers(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        is_stand_in = len(args) == 1 and isinstance(args[0], StandIn)
+        return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, type)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, type)
+
+
+class Type(metaclass=_TypeOfNumbers):
+    """Takes the place of `type` for code that asks whether `type(x) is float`."""

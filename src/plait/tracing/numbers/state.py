@@ -1,0 +1,279 @@
+"""Stand-ins in Python state, and finding what the traced function does to that state.
+
+The guards' walk reports each place just before a line uses it. If it holds a number that changes,
+a stand-in takes that number's place until the function returns. What the function has assigned or
+appended by then becomes a list of effects, for later calls to repeat.
+"""
+
+import dis
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from plait.tracing.core import trees
+from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.guards.authors import Author, author_of, is_installed
+from plait.tracing.guards.conditions import (
+    ATOMS,
+    INTEGERS,
+    MISSING,
+    NUMBERS,
+    Difference,
+    TypeSet,
+    is_same,
+)
+from plait.tracing.guards.places import Contact, Place, Scope
+from plait.tracing.guards.state_walk import StateWalk
+from plait.tracing.numbers.expressions import Expression, Recorder, StandIn, expression_of
+from plait.tracing.numbers.history import NumberHistory
+from plait.tracing.numbers.replay import Effect, Template
+from plait.tracing.numbers.stand_ins import stand_in
+
+_PLAIN_CONTAINERS = TypeSet([list, tuple, dict, torch.Size])
+_SIZES = TypeSet(SYMBOLIC_TYPES)
+_LONGEST_TUPLE = 8
+_MOST_LEAVES = 1000
+# With one of these, a list that has grown may not have been simply appended to.
+_REARRANGING = frozenset({"clear", "insert", "appendleft", "extendleft"})
+
+
+class _Held(NamedTuple):
+    """A place's real value, and what it holds instead while the function runs."""
+
+    real: Any
+    substitute: Any
+
+
+def is_numeric(value: Any) -> bool:
+    """Return whether `value` is a number, or a short tuple with floats such as Adam's `betas`."""
+    if type(value) is not tuple:
+        return type(value) in NUMBERS
+    return len(value) <= _LONGEST_TUPLE and NUMBERS.has_all(value) and not INTEGERS.has_all(value)
+
+
+class State:
+    """The Python state of one trace."""
+
+    def __init__(self, recorder: Recorder, history: NumberHistory, walk: StateWalk) -> None:
+        self.recorder, self.history, self.walk = recorder, history, walk
+        self.effects: list[Effect] = []
+        self.change: Difference | None = None  # one that later calls could not repeat
+        self.undo: list[Callable[[], Any]] = []  # for a function that raises
+        self._held: dict[Place, _Held] = {}
+        self._free: set[Place] = set()  # the places whose numbers are inputs
+        self._constants: set[Place] = set()  # those that the code may have read without a stand-in
+        self._flags: set[Place] = set()  # those that other traces have assigned other atoms to
+        self._settled: dict[Scope, Any] = {}  # the contents at the latest `settle`
+
+    def reach(self, scope: Scope) -> None:
+        """Prepare a scope that the walk has just reached, so that each assignment will show."""
+        for key in () if scope.is_foreign else self.history.stored.get(id(scope.owner), ()):
+            if is_numeric(value := (place := Place(scope, key)).get()):
+                self._make_input(place, value)
+            elif type(value) in ATOMS:
+                self._flags.add(place)
+
+    def touch(self, place: Place, value: Any, contact: Contact) -> None:
+        """Give a place a stand-in if it needs one. It held `value` when the call began."""
+        if not is_numeric(value) or place.scope.is_foreign or place in self._held:
+            return
+        if contact is Contact.READ and not self.history.is_changing(place, value):
+            self._constants.add(place)
+        elif place not in self._constants:
+            self._make_input(place, value)
+
+    def _make_input(self, place: Place, value: Any) -> None:
+        if place in self._held or place.get() is not value:
+            return
+        whole = self.recorder.input(value, place)
+        if type(value) is tuple:
+            self.recorder.pin(self.recorder.apply(len, [whole]))
+            parts = [self.recorder.apply(operator.getitem, [whole, i]) for i in range(len(value))]
+            self.hold(place, tuple(map(stand_in, parts)))
+        else:
+            self.hold(place, stand_in(whole))
+        self._free.add(place)
+
+    def hold(self, place: Place, substitute: Any) -> None:
+        """Put `substitute` in a place, until `release`."""
+        self._held[place] = _Held(place.get(), substitute)
+        place.put(substitute)
+
+    def release(self) -> dict[Place, _Held]:
+        """Give the places their real values back, and return those that still held a substitute."""
+        held, self._held = self._held, {}
+        intact = {place: x for place, x in held.items() if place.get() is x.substitute}
+        for place, (real, _) in intact.items():
+            if real is MISSING:
+                del place.scope.owner[place.key]
+            else:
+                place.put(real)
+        return intact
+
+    def settle(self) -> dict[Place, Any]:
+        """Record the changes so far as effects, and leave only real values in the state.
+
+        Returns the substitutes that the state held, for `resume`.
+        """
+        held, real = dict(self._held), {}
+        substitutes = {place: x.substitute for place, x in self.release().items()}
+        assigned = {place: x.real for place, x in held.items() if place not in substitutes}
+        for scope in [x for x in self.walk.scopes.values() if not x.is_foreign]:
+            before, now = self._settled.get(scope, scope.before), scope.contents()
+            if type(before) is list and (tail := _appended(scope, before, now)):
+                self._append(scope, tail, assigned)
+            for key, old in _changed(before, now):
+                assigned.setdefault(Place(scope, key), old)
+        for place, old in assigned.items():
+            if (new := self._store(place, old, held)) is not MISSING:
+                substitutes[place], real[place] = place.get(), new
+        for place, new in real.items():
+            place.put(new)
+        return substitutes
+
+    def resume(self, substitutes: dict[Place, Any]) -> None:
+        """Go on after `settle`, with the state as it is now, and with these substitutes."""
+        self._settled = {x: x.contents() for x in self.walk.scopes.values() if not x.is_foreign}
+        for place, substitute in substitutes.items():
+            self.hold(place, substitute)
+
+    def _store(self, place: Place, old: Any, held: dict[Place, _Held]) -> Any:
+        """Record an assignment and return its real value, or `MISSING` if it has no replay."""
+        self._flags.discard(place)
+        new, is_input = place.get(), place in self._free
+        found = self.template(new) if type(place.key) in ATOMS else None
+        is_symbolic = found is not None and any(type(x) is Expression for x in found.leaves)
+        is_plain = type(new) in ATOMS or (is_input and type(new) is tuple)
+        if found is None or not (is_symbolic or is_plain):
+            self._free.discard(place)
+            return MISSING
+        if not is_input and (place.key in self.walk.updated or place.scope.is_updated):
+            if not is_symbolic and type(new) not in NUMBERS:
+                return MISSING
+            # The new value may depend on an old one that had no stand-in.
+            self.change = Difference(place.name, old, MISSING)
+        if is_symbolic or is_input:
+            self.undo.append(functools.partial(_restore, place, old))
+        if old is not MISSING and not is_input:
+            self.history.note_store(place)
+        if is_symbolic and type(new) is list and type(old) is list and len(new) == len(old):
+            self._free_if_unread(place, old, held)
+        self.effects.append(Effect(place.writer(), place.scope, found))
+        return self.value_of(found)
+
+    def _free_if_unread(self, place: Place, old: list[Any], held: dict[Place, _Held]) -> None:
+        """Let a list of numbers be replaced, as a scheduler's is, if only the new one is read."""
+        if (scope := self.walk.scopes.get(id(old))) is None or not scope.is_read:
+            return
+        self.history.changing.add(scope.name)  # a stand-in can tell whether it is read
+        items = [held.get(Place(scope, i), _Held(None, None)).substitute for i in range(len(old))]
+        if all(isinstance(x, StandIn) and not x._expression.is_used for x in items):
+            self.recorder.pin(self.recorder.apply(len, [self.recorder.input(old, place)]))
+            self._free.add(place)
+
+    def _append(self, scope: Scope, tail: list[Any], assigned: dict[Place, Any]) -> None:
+        found = self.template(tail)
+        if found is None or not any(type(x) is Expression for x in found.leaves):
+            return
+        if any(map(_may_rearrange, self.walk.codes())) or any(x.scope is scope for x in assigned):
+            return
+        owner = scope.owner
+        for _ in tail:
+            owner.pop()
+        self.undo.append(functools.partial(_truncate, owner, len(tail)))
+        self.effects.append(Effect(type(owner).extend, scope, found))
+        owner.extend(self.value_of(found))
+
+    def template(self, value: Any) -> Template | None:
+        """Return `value` as a template, if it is atoms and stand-ins in new plain containers."""
+        pending, count = [value], 0
+        while pending:
+            kind, count = type(x := pending.pop()), count + 1
+            if kind in _PLAIN_CONTAINERS and id(x) not in self.walk.scopes:
+                pending += [*x, *x.values()] if kind is dict else x
+            elif kind not in ATOMS and not self.is_symbolic(x):
+                return None
+            if count + len(pending) > _MOST_LEAVES:
+                return None
+        leaves, structure = trees.flatten(value)
+        return Template(structure, [*map(self.leaf_of, leaves)])
+
+    def is_symbolic(self, x: Any) -> bool:
+        """Return whether `x` is a stand-in, or a size that only this trace has a symbol for."""
+        trace = self.recorder.trace
+        is_outermost = trace is not None and trace.parent is None
+        return issubclass(type(x), StandIn) or (is_outermost and type(x) in _SIZES)
+
+    def leaf_of(self, x: Any) -> Any:
+        """Return the expression of a symbolic number, or anything else as it is."""
+        if not self.is_symbolic(x):
+            return x
+        return expression_of(x) if isinstance(x, StandIn) else self.recorder.size(x)
+
+    def value_of(self, template: Template) -> Any:
+        """Return the tree that `template` gives in this call."""
+        leaves = [x.recorder.peek(x) if type(x) is Expression else x for x in template.leaves]
+        return trees.unflatten(template.structure, leaves)
+
+    def finish(self) -> None:
+        """Settle the state for good, and tell the walk which places need no condition."""
+        self.settle()
+        for place in self._flags:  # the function may have assigned the value that was there
+            self.recorder.pin(self.recorder.input(place.get(), place))
+        for scope, key in self._free:
+            self.walk.free.setdefault(id(scope.owner), set()).add(key)
+
+    def abandon(self) -> None:
+        """Undo the changes to numbers, as the function has raised or will be run again."""
+        self.settle()
+        while self.undo:
+            self.undo.pop()()
+
+
+def _changed(before: Any, now: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield the key and the old value of each item that has been assigned."""
+    if type(before) is dict:
+        if len(before) != len(now) or not all(map(operator.is_, before.values(), now.values())):
+            pairs: Iterable[Any] = [(key, before.get(key, MISSING), x) for key, x in now.items()]
+            yield from ((key, old) for key, old, new in pairs if _differs(old, new))
+    elif len(before) == len(now) and not all(map(operator.is_, before, now)):
+        yield from ((i, old) for i, (old, new) in enumerate(zip(before, now)) if _differs(old, new))
+
+
+def _differs(old: Any, new: Any) -> bool:
+    return old is not new and (type(new) not in ATOMS or not is_same(old, new))
+
+
+def _appended(scope: Scope, before: list[Any], now: list[Any]) -> list[Any]:
+    """Return what has been appended to a list or a deque, if that is all that has changed."""
+    is_full = type(scope.owner) is deque and len(now) == scope.owner.maxlen
+    for dropped in range(len(before) + 1 if is_full else 1):
+        kept = len(before) - dropped
+        if kept <= len(now) and all(map(operator.is_, before[dropped:], now)):
+            return now[kept:]
+    return []
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_rearrange(code: CodeType) -> bool:
+    if author_of(code.co_filename) is not Author.USER or is_installed(code.co_filename):
+        return False
+    deletes = dis.opmap["DELETE_SUBSCR"] in code.co_code[::2]
+    return deletes or not _REARRANGING.isdisjoint(code.co_names)
+
+
+def _restore(place: Place, old: Any) -> None:
+    if old is not MISSING:
+        place.put(old)
+    elif place.scope.readers is None and place.scope.kind is None:
+        place.scope.owner.pop(place.key, None)
+
+
+def _truncate(items: Any, count: int) -> None:
+    for _ in range(count):
+        items.pop()

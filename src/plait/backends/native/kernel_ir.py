@@ -90,3 +90,13 @@ class KernelIR(NamedTuple):
             else:
                 after *= self.lengths[axis]
         return before, after
+
+
+class RowScatter(NamedTuple):
+    """In place of a `KernelIR`: add each row of a matrix to a table of zeros, at an index.
+
+    Its inputs are the matrix, the indices and the table's number of rows. Its batch is the indices.
+    """
+
+    dtype: ElementType
+    columns: int

@@ -27,7 +27,7 @@ from plait.backends.native.kernel_ir import BYTES
 from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue
 from plait.backends.native.scalarize.accesses import buffer_and_access, dense_access
-from plait.backends.native.schedule.stages import Matmul
+from plait.backends.native.schedule.stages import Matmul, MatmulWeights
 
 # Larger weights are cache-blocked. A cache block stays in L2 while all rows are multiplied by
 # it, and the matching chunk of a row stays in L1.
@@ -39,25 +39,37 @@ _CHUNK_DEPTH_IF_CONTIGUOUS = 1024
 
 def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) -> None:
     """Write the stage that computes all the sums of `matmul`."""
-    weights, width = matmul.weights, buffers.width
-    dtype, lengths = weights.buffer.dtype, weights.buffer.builder.lengths
-    size, depth, columns = BYTES[dtype], lengths[weights.summed_axis], lengths[weights.column_axis]
-    sources, targets = [], []
+    weights, sources, targets = matmul.weights, [], []
     for result, row in matmul.rows.items():
         others = row.axes & ~(1 << weights.summed_axis)
         sources += scratch_offsets(buffers, *buffer_and_access(row), others)
         targets += scratch_offsets(buffers, result, dense_access(result), others)
-    source_table, target_table = code.module.table(sources), code.module.table(targets)
+    matrix = buffers.address(code, weights.buffer, weights.access.offset)
+    pointers = ["%scratch", matrix, code.module.table(sources), code.module.table(targets)]
+    with code.shared(pointers) as (body, pointers, _):
+        _write_products(body, buffers, weights, len(sources), *pointers)
+
+
+def _write_products(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    weights: MatmulWeights,
+    total: int,
+    *pointers: str,
+) -> None:
+    """Write the loops for `total` rows. The two tables have the offsets of rows and of results."""
+    (scratch, matrix, source_table, target_table), width = pointers, buffers.width
+    dtype, lengths = weights.buffer.dtype, weights.buffer.builder.lengths
+    size, depth, columns = BYTES[dtype], lengths[weights.summed_axis], lengths[weights.column_axis]
     strides = dict(weights.access.strides)
     depth_step = strides[weights.summed_axis] * size
     column_step = strides[weights.column_axis] * size
     source_step = weights.row_stride * width * size
     target_step = weights.result_stride * width * size
     registers_per_vector = max(1, width * size // buffers.target.vector_bytes)
-    matrix = buffers.address(code, weights.buffer, weights.access.offset)
 
     registers = buffers.target.registers
-    height, _ = tile_shape(len(sources), columns, registers, registers_per_vector)
+    height, _ = tile_shape(total, columns, registers, registers_per_vector)
     is_large, chunk = depth * columns * size > _MOST_WEIGHT_BYTES, depth
     if is_large:
         most = _CHUNK_DEPTH_IF_CONTIGUOUS if depth_step == size else _CHUNK_DEPTH
@@ -67,7 +79,7 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
         """Write `count` rows from `first` by `span` columns from `left`, for the chunk at `top`."""
         rows, results = (
             [
-                code.gep("%scratch", load_from_table(code, table, code.add(first, i)))
+                code.gep(scratch, load_from_table(code, table, code.add(first, i)))
                 for i in range(count)
             ]
             for table in (source_table, target_table)
@@ -88,9 +100,9 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
         vectors = Panel(starts, source_step, [width] * count)
         write_tile(code, dtype, vectors, scalars, addresses, remaining, accumulates)
 
-    whole = len(sources) - len(sources) % height
+    whole = total - total % height
     with code.for_range(depth, step=chunk) as top:
-        for start, stop, count in (0, whole, height), (whole, len(sources), len(sources) - whole):
+        for start, stop, count in (0, whole, height), (whole, total, total - whole):
             if start == stop:
                 continue
             breadth = min(

@@ -95,9 +95,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
                 code.assign(f"or i1 {is_full}, {code.compare('sle', remaining, width)}")
             ):
                 depth = code.mul(count, examples)
-                _multiply_rows(
-                    code, buffers, x, PitchedMatrix(buffered, pitch), depth, result, True
-                )
+                with code.shared([buffered, result], [depth]) as (body, (own, sums), (depth,)):
+                    _multiply_rows(body, buffers, x, PitchedMatrix(own, pitch), depth, sums, True)
         else:
             accumulates = chunk < terms and code.compare("ne", start, 0)
             tensor = code.gep(
@@ -108,8 +107,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
             )
             with code.for_range("%count") as lane:
                 result = code.gep(tensor, code.add("%first", lane), example_bytes)
-                own = PitchedMatrix(code.gep(rows, lane, code.mul(count, pitch)), pitch)
-                _multiply_rows(code, buffers, x, own, count, result, accumulates)
+                its = PitchedMatrix(code.gep(rows, lane, code.mul(count, pitch)), pitch)
+                _multiply_rows(code, buffers, x, its, count, result, accumulates)
 
 
 def _multiply_rows(

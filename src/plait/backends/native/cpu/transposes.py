@@ -52,35 +52,51 @@ def _copy_block(
     is_input: bool,
 ) -> None:
     """Copy `columns` elements of each example, from `tensor` if `is_input` and else to it."""
-    dtype, width, size = ref.dtype, buffers.width, BYTES[ref.dtype]
+    width, size = buffers.width, BYTES[ref.dtype]
     before, after = buffers.kernel_ir.around_lanes(ref)
     batch = load_entry(code, TableEntry.BATCH)
     with code.for_range(before) as plane:
-        first = code.add(code.mul(plane, batch), "%first")
-        rows = PitchedMatrix(code.gep(tensor, first, after * size), after * size)
-        lanes = PitchedMatrix(
-            code.gep(buffers.address(code, buffer), plane, columns * width * size), width * size
-        )
-        with code.if_then(code.compare("eq", "%count", width)):
-            if columns == after and (
-                columns == 1 or (size > 1 and columns * size < _SEGMENT_BYTES)
-            ):
-                _shuffle(code, dtype, width, columns, rows.pointer, lanes.pointer, is_input)
-            elif is_input:
-                write_transpose(code, buffers, dtype, rows, width, columns, lanes)
-            else:
-                write_transpose(code, buffers, dtype, lanes, columns, width, rows)
-        # In a partial block, spare lanes repeat the last example, so that they hold valid data.
-        with code.if_then(code.compare("ne", "%count", width)):
-            last = code.sub("%count", 1)
-            with (
-                code.for_range(columns) as column,
-                code.for_range(width if is_input else "%count") as lane,
-            ):
-                in_row = _element(code, rows, code.smin(lane, last), column, size)
-                in_lane = _element(code, lanes, column, lane, size)
-                source, target = (in_row, in_lane) if is_input else (in_lane, in_row)
-                code.store(code.load(source, storage_type(dtype)), target, storage_type(dtype))
+        rows = code.gep(tensor, code.add(code.mul(plane, batch), "%first"), after * size)
+        lanes = code.gep(buffers.address(code, buffer), plane, columns * width * size)
+        if after * size < _SEGMENT_BYTES:  # a call would take as long as the copy
+            _copy_plane(code, buffers, ref, rows, lanes, "%count", columns, is_input)
+        else:
+            with code.shared([rows, lanes], ["%count"]) as (body, (rows, lanes), (count,)):
+                _copy_plane(body, buffers, ref, rows, lanes, count, columns, is_input)
+
+
+def _copy_plane(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    ref: ValueRef,
+    in_rows: str,
+    in_lanes: str,
+    count: LlvmValue,
+    columns: int,
+    is_input: bool,
+) -> None:
+    """Copy `columns` elements of `count` examples, between their rows and their lanes."""
+    dtype, width, size = ref.dtype, buffers.width, BYTES[ref.dtype]
+    after = buffers.kernel_ir.around_lanes(ref)[1]
+    rows, lanes = PitchedMatrix(in_rows, after * size), PitchedMatrix(in_lanes, width * size)
+    with code.if_then(code.compare("eq", count, width)):
+        if columns == after and (columns == 1 or (size > 1 and columns * size < _SEGMENT_BYTES)):
+            _shuffle(code, dtype, width, columns, rows.pointer, lanes.pointer, is_input)
+        elif is_input:
+            _transpose(code, buffers, dtype, rows, width, columns, lanes)
+        else:
+            _transpose(code, buffers, dtype, lanes, columns, width, rows)
+    # In a partial block, spare lanes repeat the last example, so that they hold valid data.
+    with code.if_then(code.compare("ne", count, width)):
+        last = code.sub(count, 1)
+        with (
+            code.for_range(columns) as column,
+            code.for_range(width if is_input else count) as lane,
+        ):
+            in_row = _element(code, rows, code.smin(lane, last), column, size)
+            in_lane = _element(code, lanes, column, lane, size)
+            source, target = (in_row, in_lane) if is_input else (in_lane, in_row)
+            code.store(code.load(source, storage_type(dtype)), target, storage_type(dtype))
 
 
 def _element(
@@ -108,6 +124,22 @@ def _shuffle(
 
 
 def write_transpose(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    dtype: ElementType,
+    source: PitchedMatrix,
+    rows: int,
+    columns: int,
+    target: PitchedMatrix,
+) -> None:
+    """Copy a matrix of `rows` by `columns` to its transpose, in a function that is shared."""
+    pointers, pitches = [source.pointer, target.pointer], [source.pitch, target.pitch]
+    with code.shared(pointers, pitches) as (body, names, numbers):
+        source, target = map(PitchedMatrix, names, numbers)
+        _transpose(body, buffers, dtype, source, rows, columns, target)
+
+
+def _transpose(
     code: FunctionBody,
     buffers: BufferAssignment,
     dtype: ElementType,

@@ -214,6 +214,26 @@ class FunctionBody:
     # Control flow.
 
     @contextmanager
+    def shared(
+        self, pointers: Sequence[str], integers: Sequence[LlvmValue] = ()
+    ) -> Iterator[tuple["FunctionBody", list[str], list[LlvmValue]]]:
+        """Make the `with` block a function of its own, and call it with these arguments.
+
+        It yields that function's body and its names for the arguments. Known integers stay
+        constants. Equal functions are compiled once.
+        """
+        body = FunctionBody(self.module)
+        names = [f"%p{i}" for i in range(len(pointers))]
+        numbers = [n if isinstance(n, int) else f"%n{i}" for i, n in enumerate(integers)]
+        yield body, names, numbers
+        body.emit("ret void")
+        parameters, arguments = (
+            ", ".join([f"ptr {x}" for x in xs] + [f"i64 {n}" for n in ns if isinstance(n, str)])
+            for xs, ns in ((names, numbers), (pointers, integers))
+        )
+        self.emit(f"call void {self.module.define(body, parameters)}({arguments})")
+
+    @contextmanager
     def if_then(self, test: str) -> Iterator[None]:
         """Make the instructions of the `with` block conditional on `test`."""
         then, after = self.new_name(), self.new_name()

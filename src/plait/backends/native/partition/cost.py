@@ -2,7 +2,7 @@
 
 import math
 
-from plait.backends.native.partition.tasks import Task, size_of
+from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.lengths import GatherRows
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
@@ -61,6 +61,11 @@ def blocks(batch: int, width: int) -> float:
     return math.ceil(batch / width) if batch < 4 * width else batch / width
 
 
+def calls_libm(op: Primitive) -> bool:
+    """Return whether a kernel computes the op by a call for each lane."""
+    return op.name == "pow" or (isinstance(op, Power) and op.exponent % 0.5 != 0)
+
+
 def _instructions(task: Task) -> float:
     """Return the instructions for each point of the task's iteration space."""
     op = task.node.op
@@ -68,8 +73,8 @@ def _instructions(task: Task) -> float:
         return 0
     if task.is_a(*_FACTORISATIONS):
         return 3 * _order(task)
-    if op.name == "pow" or (task.is_a(Power) and op.exponent % 0.5):
-        return 300  # a call to libm for each lane
+    if calls_libm(op):
+        return 300
     if task.is_a(Scatter):
         return 2 * hint(scattered_positions(task.node))
     return INSTRUCTION_COUNTS.get(op.name, 1)
@@ -92,6 +97,8 @@ def on_aten(task: Task, target: Target) -> float:
     if task.is_a(*_FACTORISATIONS):
         order = _order(task)
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
+    if is_row_scatter(task.node):  # it has a kernel of its own
+        return moving + 2 * size_of(task.node.inputs[1])
     if task.is_a(Gather, GatherRows, Scatter, ScatterAdd):
         return 4 * ATEN_CALL + moving + 2 * task.volume
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION

@@ -113,6 +113,7 @@ class FusionPass:
         """Return fallback segments and kernels in turn, which together compute what is `needed`."""
         count = max([*self.kernel_of.values(), *self.fallback_of.values()]) + 1
         self._delay_growth(needed, count)
+        self._delay_copies()
         members: list[set[Task]] = [set() for _ in range(count)]
         fallbacks: list[list[Task]] = [[] for _ in range(count)]
         fusions = [Fusion(self.lanes) for _ in range(count)]
@@ -258,6 +259,13 @@ class FusionPass:
                 first_use[use[0]] = min(level, first_use.get(use[0], count))
                 if use not in self._inside:
                     as_tensor.add(use[0])
+
+    def _delay_copies(self) -> None:
+        """Move each private copy to its reader's fallback segment, so that both can fuse."""
+        for task in reversed(self.tasks):
+            for x in task.node.inputs if task in self.fallback_of else ():
+                if (producer := self.producers.get(x)) and producer.is_copy:
+                    self.fallback_of[producer] = self.fallback_of[task]
 
     def _grows(self, task: Task) -> bool:
         """Return whether the task can be delayed, and its results are as large as its operands."""

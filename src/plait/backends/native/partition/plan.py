@@ -8,14 +8,16 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from plait.backends.native.kernel_ir import KernelIR
+from plait.backends.native.kernel_ir import ELEMENT_TYPES, KernelIR, RowScatter
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
 from plait.backends.native.partition.outlining import Number, outline, subgraph
-from plait.backends.native.partition.tasks import Task
+from plait.backends.native.partition.tasks import Task, is_row_scatter
+from plait.backends.native.partition.updates import TailPiece, flattened, split_updates
 from plait.backends.native.target import Target
 from plait.ir import Graph, Source, Value
 from plait.ir.sizes import hint
@@ -37,7 +39,7 @@ class Kernel(NamedTuple):
     """A part of the graph that is one native call."""
 
     graph: Graph
-    kernel_ir: KernelIR
+    kernel_ir: KernelIR | RowScatter
     batch: Any  # an int or a symbolic size
     numbers: tuple[Number, ...]  # the inputs of `kernel_ir` after those of `graph`
     time: float = 0  # estimated, in nanoseconds
@@ -63,7 +65,17 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
 
     Their inputs and outputs are values of `graph`, or new values that one part passes to another.
     """
-    tasks = tasks_of(without_implied_checks(graph))
+    head, pieces = split_updates(without_implied_checks(graph))
+    flat_kernel = cache(partial(_flat_kernel, analyse=analyse))
+    return _plan_along_lanes(head, target, analyse) + [
+        _tail_part(piece, target, analyse, flat_kernel) for piece in pieces
+    ]
+
+
+def _plan_along_lanes(
+    graph: Graph, target: Target, analyse: CostAnalysis
+) -> list[Kernel | FallbackSegment]:
+    tasks = tasks_of(graph)
     tangents = tangent_axes(tasks)
     needed = set(graph.outputs)
     least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)
@@ -100,9 +112,77 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
     parts: list[Kernel | FallbackSegment] = []
     needed = set(graph.outputs)
     for part in decided:
-        parts.append(part if isinstance(part, Kernel) else _fallback_segment(part, needed, target))
-        needed.update(parts[-1].graph.inputs)
+        for each in (
+            [part] if isinstance(part, Kernel) else reversed(_around_scatters(part, target))
+        ):
+            parts.append(
+                each if isinstance(each, Kernel) else _fallback_segment(each, needed, target)
+            )
+            needed.update(parts[-1].graph.inputs)
     return parts[::-1]
+
+
+def _around_scatters(tasks: list[Task], target: Target) -> list[Kernel | list[Task]]:
+    """Split a fallback segment at each sum of rows into a table, which has a kernel of its own."""
+    parts: list[Any] = []
+    for task in tasks:
+        if kernel := _scatter_kernel(task, target):
+            parts.append(kernel)
+        elif parts and isinstance(parts[-1], list):
+            parts[-1].append(task)
+        else:
+            parts.append([task])
+    return parts
+
+
+def _scatter_kernel(task: Task, target: Target) -> Kernel | None:
+    node = task.node
+    if not is_row_scatter(node):
+        return None
+    (picked, index), (rows, *row) = node.inputs, node.op.shape
+    scatter = RowScatter(ELEMENT_TYPES[picked.dtype], math.prod(row))
+    time = _kernel_time([(x, ()) for x in node.inputs + node.outputs], 0, target)
+    graph = Graph(node.inputs, [node], node.outputs)
+    return Kernel(graph, scatter, index.type.size, ((rows, index.dtype),), time)
+
+
+def _tail_part(
+    piece: TailPiece,
+    target: Target,
+    analyse: CostAnalysis,
+    flat_kernel: Callable[[Graph], tuple[KernelIR, list[int], list[int], Any] | None],
+) -> Kernel | FallbackSegment:
+    """Return the kernel for an update or for shared scalars, or else their fallback segment."""
+    graph, size = piece
+    if size is None:
+        kernel = scalar_kernel(graph, target, analyse)
+    elif found := flat_kernel(flattened(graph)):
+        kernel_ir, inputs, outputs, numbers = found
+        graph = Graph(
+            [graph.inputs[i] for i in inputs], graph.nodes, [graph.outputs[i] for i in outputs]
+        )
+        time = sum(cost.transfer(x, (), target) for x in graph.inputs + graph.outputs)
+        kernel = Kernel(graph, kernel_ir, size, numbers, time)
+    else:
+        kernel = None
+    return kernel or _fallback_segment(tasks_of(graph), set(graph.outputs), target)
+
+
+def _flat_kernel(
+    update: Graph, analyse: CostAnalysis
+) -> tuple[KernelIR, list[int], list[int], Any] | None:
+    """Return a flattened update's kernel, the positions of its inputs and outputs, and numbers."""
+    tasks = tasks_of(update)
+    summed = {y for task in tasks for y in task.node.outputs if task.lengths and not y.ndim}
+    fusion = Fusion(
+        Lanes(frozenset(a for task in tasks for a in task.lengths)), tasks, set(), summed
+    )
+    inputs, outputs = fusion.boundary(set(update.outputs))
+    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, frozenset())
+    if isinstance(analyse(kernel_ir), str):
+        return None
+    reads = [update.inputs.index(x) for x, _ in inputs]
+    return kernel_ir, reads, [update.outputs.index(y) for y, _ in outputs], numbers
 
 
 def _own_and_views(fusion: Fusion) -> list[Task]:

@@ -16,6 +16,7 @@ from plait.ir.sizes import hint, is_symbolic
 from plait.ir.threads import cached_property
 from plait.ops.constants import Literal, Nullary, Size
 from plait.ops.contraction import Contract
+from plait.ops.indexing import ScatterAdd
 from plait.transforms.control.base import Control
 
 
@@ -93,6 +94,19 @@ class Task:
 def size_of(value: Value) -> int:
     """Return the number of elements of a value for the bound sizes, or 1 if it has none."""
     return max(1, math.prod(map(hint, value.shape)))
+
+
+def is_row_scatter(node: Node) -> bool:
+    """Return whether the node adds rows of a fixed length into a table, as `RowScatter` does."""
+    op = node.op
+    if (
+        not isinstance(op, ScatterAdd)
+        or op.batch_rank
+        or len(node.inputs) > 2
+        or _unsupported(node)
+    ):
+        return False
+    return node.inputs[0].dtype != torch.bool and not has_symbols(op.shape[1:])
 
 
 def _needs_fixed_size(node: Node) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from plait import _torch
 from plait.backends.calls import call_code, has_symbols
+from plait.backends.recordable import for_dispatch_modes
 from plait.ir import Graph, Node, Source, Value, located, prune
 from plait.ir.sizes import SCOPE, resolved
 from plait.ir.source import is_library_file
@@ -33,12 +34,7 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     is this back end by default. If the graph has symbolic sizes, the caller must have bound them.
     """
     graph = without_implied_checks(graph)
-
-    @functools.cache
-    def unfolded() -> Runner:
-        with _torch.pristine_dispatcher():
-            return _generate(graph, nested or build, None)
-
+    unfolded = for_dispatch_modes(graph, lambda flat: _generate(flat, nested or build, None))
     return _generate(graph, nested or build, unfolded)
 
 

@@ -117,7 +117,7 @@ def _is_near(graph: Graph) -> str:
 def _grouped(parts: Sequence[Kernel | FallbackSegment]) -> list[list[Any]]:
     """Return the parts in groups: one fallback segment, or the kernels of one native call."""
     groups: list[list[Any]] = []
-    room = 0
+    room = -1
     for part in parts:
         size = sum(size_of(y) * y.dtype.itemsize for y in part.graph.outputs)
         if not isinstance(part, Kernel) or size > room:

@@ -28,6 +28,7 @@ _ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close com
 # A kernel is compiled only if it saves this share of the time of the ops that have no kernel.
 _LEAST_SHARE = 0.002
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
+_SHORTEST_BATCH = 16  # with fewer examples, scalar code may be as good as lanes
 _SLOWER = "ATen is faster"
 _TWO_SIZES = "the lengths of several of its axes change, and only one can be the lanes"
 
@@ -240,9 +241,23 @@ def _best_split(
             gain += max(0, _saving(segment, inputs + outputs, work, target))
         # A later candidate must win clearly. The first is likely the batch, and with any other as
         # the lanes, the batch size becomes part of the code.
+        if best and not lanes.classes and hint(best[0].batch) >= _SHORTEST_BATCH:
+            gain -= _left_for_scalar_code(segments, best[1], target)
         if gain > 1.15 * most:
             best, most = (lanes, segments), gain
     return best
+
+
+def _left_for_scalar_code(
+    scalar: list[list[Task] | Fusion], batched: list[list[Task] | Fusion], target: Target
+) -> float:
+    """Return the part of the `scalar` kernels' saving that the `batched` split would also get.
+
+    It is the time on ATen of the tasks that it leaves, which can become scalar kernels later.
+    """
+    left = {task for segment in batched if not isinstance(segment, Fusion) for task in segment}
+    fused = [task for segment in scalar if isinstance(segment, Fusion) for task in segment.own]
+    return sum(cost.on_aten(task, target) for task in fused if task in left)
 
 
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:

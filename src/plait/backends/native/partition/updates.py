@@ -62,6 +62,10 @@ def split_updates(graph: Graph) -> tuple[Graph, list[TailPiece]]:
     return prune(graph, [x for x in dict.fromkeys(read) if x not in given]), pieces
 
 
+def _only_adds_axes(op: Broadcast) -> bool:
+    return not op.repeats and list(op.dims) == sorted(op.dims)
+
+
 def _share_an_axis(graph: Graph, values: Sequence[Value]) -> bool:
     """Return whether one class of axes, and so one kernel's lanes, runs through all the values."""
     axes = {y: x for task in tasks_of(graph) for y, x in zip(task.node.outputs, task.results)}
@@ -101,7 +105,7 @@ class _Tail:
             kind = None
         elif isinstance(op, Elementwise | Copy):
             kind = _Kind.SCALAR if not y.ndim else None if calls_libm(op) else _Kind.ELEMENTS
-        elif isinstance(op, Reshape):
+        elif isinstance(op, Reshape) or (isinstance(op, Broadcast) and _only_adds_axes(op)):
             kind = _Kind.ELEMENTS if y.ndim else _Kind.TOTAL
         elif isinstance(op, Sum) or (isinstance(op, Contract) and op.left == op.right):
             kind = None if y.ndim else _Kind.TOTAL
@@ -125,7 +129,7 @@ class _Tail:
             op, inputs = self.nodes[y][:2]
             if kind is _Kind.TOTAL or not stateful.isdisjoint(inputs):
                 stateful.add(y)
-            elif kind is _Kind.ELEMENTS and (op is add or op is sub or isinstance(op, Reshape)):
+            elif kind is _Kind.ELEMENTS and (op is add or op is sub or op.is_view):
                 dropped.update([y] * all(self.kinds.get(x) is not _Kind.FREE for x in inputs))
         for y, kind in list(self.kinds.items()):
             if y in dropped:
@@ -163,7 +167,8 @@ class _Tail:
 
         The rest of the tail, such as the mean of a loss, is better fused with its producers.
         """
-        kept = set(updates)
+        groups = {self.groups[y] for y in updates}
+        kept = {y for y, group in self.groups.items() if group in groups}
         for y in self.kinds:
             if y in kept:
                 kept.update(x for x in self.nodes[y].inputs if x in self.kinds)

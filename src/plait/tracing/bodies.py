@@ -4,6 +4,7 @@ A body's arguments are placeholders: its graph must be valid for any values of t
 needs a value, or that writes to an outer tensor, runs under Python's own control flow instead.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,9 +15,11 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Graph, Source, Type, located, user_source
 from plait.ir.errors import ConcretizationError
+from plait.ir.substitution import env_of
 from plait.tracing.capture import Traced, capture, varying_outputs
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import needs_real_tensors
+from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import ControlFlowBody, Trace, Traceable, tracing
 from plait.tracing.execute.program import Primal, Program
 from plait.tracing.rng.draws import Draw, outcome_of
@@ -47,8 +50,8 @@ def is_recording() -> bool:
 
 def placeholder(type: Type, requires_grad: bool) -> Tensor:
     """Return an uninitialised tensor to trace a body with. Its values are never read."""
-    with untraced():
-        blank = torch.empty(type.shape, dtype=type.dtype, device=type.device)
+    with untraced() if env_of(type) is None else contextlib.nullcontext():
+        blank = torch.empty([*map(for_torch, type.shape)], dtype=type.dtype, device=type.device)
         return blank.requires_grad_(requires_grad and type.is_differentiable)
 
 

@@ -1,7 +1,7 @@
 """Composable function transforms for PyTorch."""
 
 from plait import _versions, aot, compat, debug, distributed  # noqa: F401  (the first checks PyTorch)
-from plait.api import flex_attention, torch_control  # noqa: F401  (they register patches)
+from plait.api import flex_attention, recurrent, torch_control  # noqa: F401  (they register patches)
 from plait.api.branches import cond, switch
 from plait.api.compiling import compile, memory_efficient_fusion
 from plait.api.explaining import explain

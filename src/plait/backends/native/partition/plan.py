@@ -29,6 +29,7 @@ _ATEN_DISCOUNT = 0.92  # on ATen's estimated time, so that ATen wins a close com
 _LEAST_SHARE = 0.002
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
 _SHORTEST_BATCH = 16  # with fewer examples, scalar code may be as good as lanes
+_LONGEST_BRIDGED = 20_000  # ns of a fallback segment that becomes scalar code between two kernels
 _SLOWER = "ATen is faster"
 _TWO_SIZES = "the lengths of several of its axes change, and only one can be the lanes"
 
@@ -68,9 +69,16 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
     """
     head, pieces = split_updates(without_implied_checks(graph))
     flat_kernel = cache(partial(_flat_kernel, analyse=analyse))
-    return _plan_along_lanes(head, target, analyse) + [
-        _tail_part(piece, target, analyse, flat_kernel) for piece in pieces
-    ]
+    parts = _plan_along_lanes(head, target, analyse)
+    parts += [_tail_part(piece, target, analyse, flat_kernel) for piece in pieces]
+    # Adjacent kernels run in one native call, so even a tiny one saves a return to Python.
+    for i, part in enumerate(parts[1:-1], 1):
+        is_between = isinstance(parts[i - 1], Kernel) and isinstance(parts[i + 1], Kernel)
+        if is_between and isinstance(part, FallbackSegment):
+            time = part.time + sum(cost.transfer(y, (), target) for y in part.graph.outputs)
+            if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):
+                parts[i] = kernel._replace(time=part.time)
+    return parts
 
 
 def _plan_along_lanes(
@@ -356,7 +364,7 @@ def _kernel(
 
 
 def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel | None:
-    """Return the whole graph as one kernel with no lanes, for a native loop to call.
+    """Return the whole graph as one kernel with no lanes.
 
     Return None if that is impossible, or slower than returning to Python to run it on ATen.
     """

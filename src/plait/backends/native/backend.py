@@ -31,10 +31,10 @@ _MOST_PLANS = 5  # the last one serves all sizes that are left
 
 def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackSegment]:
     """Return the kernels and fallback segments that `build` runs for a flat graph, in order."""
-    return _planned(graph, target or host())[1]
+    return planned(graph, target or host())[1]
 
 
-def _planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
+def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
     graph = map_numbers(graph, resolved)
     graphs = filter(None, (graph, legalize(graph)))
@@ -66,7 +66,6 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
 
 def _build(original: Graph, target: Target, plans: int) -> Runner:
     """Generate Python that calls each part in turn, and drops each tensor after its last use."""
-    nested = partial(build, target=target)
     scope: dict[str, Any] = {}
     names: dict[Value, str] = {}
 
@@ -77,7 +76,7 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
         with _torch.pristine_dispatcher():
             return _build(original, target, plans - 1)
 
-    graph, found = _planned(original, target)
+    graph, found = planned(original, target)
     lines = [f"def run({listed(graph.inputs)}):"]
     if plans > 1 and (env := env_of(graph)):
         scope |= {"bound": env.bound, "replanned": cache(replanned)}
@@ -88,12 +87,7 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
     for i, group in enumerate(groups):
         inputs, made = _boundary(group)
         outputs = [y for y in made if y in kept or last_use.get(y, i) > i]
-        if isinstance(group[0], Kernel):
-            scope[f"part{i}"] = launcher(group, inputs, outputs, target)
-        else:
-            segment = Graph(inputs, group[0].graph.nodes, outputs)
-            segment = with_native_loops(segment, target, partial(_analyse, target))
-            scope[f"part{i}"] = aten.build(segment, nested)
+        scope[f"part{i}"] = runner_of(group, inputs, outputs, target)
         lines.append(f" [{listed(outputs)}] = part{i}({listed(inputs)})")
         if dead := [x for x in inputs if x not in kept and last_use[x] == i]:
             lines.append(f" del {listed(dead)}")
@@ -102,6 +96,17 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
     lines.append(f" return ({''.join(results)})")
     exec(compile("\n".join(lines), "<plait native>", "exec"), scope)
     return scope["run"]
+
+
+def runner_of(
+    group: Sequence[Any], inputs: Sequence[Value], outputs: Sequence[Value], target: Target
+) -> Runner:
+    """Return a function that runs one fallback segment, or some kernels as one native call."""
+    if isinstance(group[0], Kernel):
+        return launcher(group, inputs, outputs, target)
+    segment = Graph(inputs, group[0].graph.nodes, outputs)
+    segment = with_native_loops(segment, target, partial(_analyse, target))
+    return aten.build(segment, partial(build, target=target))
 
 
 def _is_near(graph: Graph) -> str:

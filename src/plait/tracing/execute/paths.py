@@ -61,8 +61,8 @@ class KnownPaths:
         """Return `body`, such that its `vmap`s trace these paths too, and add their own."""
 
         def with_paths(*tracers: Tensor) -> Any:
-            assert tracing.trace is not None
-            tracing.trace.findings.route = PathState(self)
+            if tracing.trace is not None:  # else this is the eager fallback
+                tracing.trace.findings.route = PathState(self)
             return body(*tracers)
 
         return with_paths

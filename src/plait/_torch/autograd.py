@@ -78,3 +78,13 @@ def is_cpp_function_node(node: Any) -> bool:
 def is_custom_op_function(function: type) -> bool:
     """Return whether PyTorch generated this Function for the derivative of a `custom_op`."""
     return function.__name__.startswith("GeneratedBackwardFor_")
+
+
+def accumulation_hooks(leaf: torch.Tensor) -> dict[Any, Any]:
+    """Return the table that `leaf.register_post_accumulate_grad_hook` fills."""
+    return leaf._post_accumulate_grad_hooks or {}
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Return whether `node` starts a backward pass of its own, which `autograd.grad` forbids."""
+    return node.name() == "CheckpointFunctionBackward"

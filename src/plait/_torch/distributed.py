@@ -17,3 +17,33 @@ def process_group(named: Any) -> Any:
     """Return the process group with this name. A group is returned as it is."""
     resolve = torch.distributed.distributed_c10d._resolve_process_group
     return resolve(named) if isinstance(named, str) else named  # type: ignore[arg-type]
+
+
+def ddp_begin_forward(wrapper: Any, is_grad_enabled: bool, is_synced: bool) -> None:
+    """Do the communication of a forward pass, without making the reducer expect a backward pass."""
+    was_synced, wrapper.require_backward_grad_sync = wrapper.require_backward_grad_sync, is_synced
+    try:
+        with torch.set_grad_enabled(is_grad_enabled):
+            wrapper._pre_forward()
+    finally:
+        wrapper.require_backward_grad_sync = was_synced
+    wrapper.require_forward_param_sync = is_grad_enabled and is_synced
+
+
+def ddp_broadcast_buffers(wrapper: Any) -> list[torch.Tensor]:
+    """Return the buffers that a forward pass of `wrapper` may overwrite with those of rank 0."""
+    return list(wrapper.module.buffers()) if wrapper.forward_sync_buffers else []
+
+
+def ddp_unusual_option(wrapper: Any) -> str | None:
+    """Return an option of `wrapper` that acts outside its usual exchanges, if it has one."""
+    hooks = [getattr(hook, "__module__", "") for hook, _ in wrapper._comm_hooks]
+    options = {
+        "static_graph": wrapper.static_graph,
+        "mixed_precision": wrapper.mixed_precision is not None,
+        "a hook for buffers": hasattr(wrapper, "buffer_hook"),
+        "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
+        "a Python reducer": wrapper._use_python_reducer,
+        "an optimizer in its hook": any(x.endswith(("overlap_hooks", "zero_hook")) for x in hooks),
+    }
+    return next((name for name, is_set in options.items() if is_set), None)

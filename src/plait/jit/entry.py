@@ -95,13 +95,17 @@ class CacheEntry:
         self._order = [places[i] for i in range(len(order))] if order != sorted(order) else None
         tensors = [traced.operands[i] for i in order if i not in traced.draws]
         self._grads = GradGuard(gradients, places, tensors, arguments) if gradients.slots else None
-        self._has_backward = any(slot.is_accumulated for slot in gradients.slots)
+        self._surroundings = traced.surroundings
+        # Under `vmap`, each example would have to accumulate or communicate.
+        self._is_outermost_only = traced.surroundings.is_exchanging or any(
+            slot.is_accumulated for slot in gradients.slots
+        )
         self._aliases = None
         if self.written:
             fixed = range(arguments, arguments + len(self.captured))
             self._aliases = AliasGuard(tensors, [places[i] for i in self.written], fixed)
         self._delivery = traced.delivery
-        self._has_effects = bool(
+        self._has_effects = self._is_outermost_only or bool(
             self.written or gradients.slots or history.changes_arguments or history.spent
         )
 
@@ -114,8 +118,8 @@ class CacheEntry:
         """Return whether the trace is valid for a call that has this entry's key."""
         if self.shapes is not None and not self.shapes.bind(arguments):
             return False
-        if self._has_backward and tracing.trace is not None:
-            return False  # under `vmap`, each example must accumulate
+        if self._is_outermost_only and tracing.trace is not None:
+            return False
         tensors = self._guarded_tensors(arguments)
         return (
             self._snapshot_holds()
@@ -192,6 +196,8 @@ class CacheEntry:
         """Return the results for these arguments, with new random draws, and make the writes."""
         if not (self.draws or self.strided or self._has_effects):
             return self.program(*arguments, *self.captured)
+        if self._surroundings.before:
+            self._surroundings.begin()
         tensors = self._tensors_of(arguments)
         for draw in self.draws.values():
             tensors.append(outcome_of(tracing.trace, draw))

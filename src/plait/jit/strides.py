@@ -55,7 +55,8 @@ class MemoryOrderProgram:
     operands: dict[int, tuple[int, ...]]  # the order of each, by position
     results: dict[int, list[int]]  # the permutation that restores each, by position
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def reordered(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the operands as `program` takes them."""
         given = list(tensors)
         for i, order in self.operands.items():
             x = given[i]
@@ -63,7 +64,10 @@ class MemoryOrderProgram:
                 given[i] = x.permute(order)
             else:
                 given[i] = x.as_strided([x.shape[d] for d in order], [x.stride(d) for d in order])
-        results = list(self.program(*given))
+        return given
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        results = list(self.program(*self.reordered(tensors)))
         for i, restoring in self.results.items():
             y = results[i].permute(restoring)
             # Autograd forbids some writes to a view.

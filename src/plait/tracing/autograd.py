@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import redispatch_function
 
 from plait import _torch
+from plait._torch import autograd
 from plait.ir import located
 from plait.ops.foreign import history
 from plait.tracing.core import gradients
@@ -21,6 +22,7 @@ from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.concretization import example_index
+from plait.tracing.interop import data_parallel
 from plait.tracing.interop.rule_state import check_rules
 from plait.tracing.mapping import map_examples
 
@@ -130,16 +132,18 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         inputs = [*inputs.values()] if isinstance(inputs, dict) else _as_list(inputs)
         named = [x for x in inputs if isinstance(x, Tensor)]
         options["inputs"] = [_as_input(x) for x in inputs]
+    targets = leaves if inputs is None else [*map(_as_input, named)]
     recorders = gradients.recorders_of(trace)
+    wrappers = data_parallel.wrappers_of(trace, leaves)
     retaining = [x.tensor for x in trace.bindings.operands if x.tensor.retains_grad]
     if not (
         recorders
         and gradients.open_leaves(recorders, leaves + retaining)
         and all(gradients.open_slots(trace, x, is_accumulated=True) for x in named)
     ):
-        _accumulate_by_writes(
-            trace, leaves if inputs is None else [*map(_as_input, named)], options
-        )
+        if wrappers:
+            raise NeedsRealTensors("A sparse gradient under DistributedDataParallel")
+        _accumulate_by_writes(trace, targets, options)
         return _call_traced(trace, func, tensors, **options)
     if not set(nodes).isdisjoint(x.tensor.grad_fn for x in recorders[-1].trace.bindings.operands):
         _use_outer_history(trace, options)
@@ -150,10 +154,50 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
     try:
         for recorder in recorders:
             recorder.is_in_backward = True
-        _call_traced(trace, func, tensors, **options)
+        if not wrappers:
+            return _call_traced(trace, func, tensors, **options)
+        if any(map(autograd.is_reentrant_checkpoint, nodes)):
+            raise NeedsRealTensors("A reentrant checkpoint under DistributedDataParallel")
+        reached = _accumulate_directly(trace, tensors, targets, options)
+        for wrapper in wrappers:
+            data_parallel.average_gradients(trace, wrapper, reached)
     finally:
         for recorder, flag in zip(recorders, were_in_backward):
             recorder.is_in_backward = flag
+
+
+def _accumulate_directly(
+    trace: Trace, tensors: Any, leaves: Sequence[Tensor], options: dict[str, Any]
+) -> list[Tensor]:
+    """Do what `backward` does without the leaves' nodes, on which a reducer has its C++ hooks.
+
+    Returns the leaves that got a gradient.
+    """
+    leaves, reached = list({id(x): x for x in leaves}.values()), []
+    seeds, is_tracked = options.get("grad_tensors"), bool(options.get("create_graph"))
+    with Recording(trace):
+        grads = torch.autograd.grad(
+            _as_list(tensors),
+            leaves,
+            seeds,
+            options.get("retain_graph"),
+            is_tracked,
+            allow_unused=True,
+        )
+        with torch.set_grad_enabled(is_tracked):
+            for leaf, grad in zip(leaves, grads):
+                if grad is None:
+                    continue
+                if grad.layout is not torch.strided:
+                    raise NeedsRealTensors("A sparse gradient under DistributedDataParallel")
+                if leaf.grad is None:
+                    leaf.grad = torch.empty_like(leaf).copy_(grad)
+                else:
+                    leaf.grad = leaf.grad + grad if is_tracked else leaf.grad.add_(grad)
+                reached.append(leaf)
+                for hook in list(autograd.accumulation_hooks(leaf).values()):
+                    hook(leaf)
+    return reached
 
 
 def _as_input(x: Any) -> Any:

@@ -32,7 +32,7 @@ from plait.tracing.core.trace import Batch, ControlFlowBody, Trace, Traceable, T
 from plait.tracing.core.tracer import Layout, Tracer, materialize
 from plait.tracing.delivery import Delivery, dense_order, in_order
 from plait.tracing.duals import without_tangents
-from plait.tracing.execute import concretization
+from plait.tracing.execute import concretization, exchanges
 from plait.tracing.execute.program import Primal, Program
 from plait.tracing.execute.staged import ResultRole, StagedProgram
 from plait.tracing.history import (
@@ -83,6 +83,7 @@ class Traced:
     rule_state: Any  # see `interop.rule_state`
     gradients: Gradients
     optimizer_states: list[optimizers.SavedState]  # as they were before the trace
+    surroundings: exchanges.Surroundings
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -166,7 +167,7 @@ class Traced:
         unusual = {i: x for i, x in orders.items() if x or i in self.history.roles}
         shapes = {i: self.graph.outputs[i].shape for i in orders}
         thin = [i for i, shape in shapes.items() if 1 in map(hint, shape)]
-        return Delivery(self.gradients, self.history, unusual, thin)
+        return Delivery(self.gradients, self.history, unusual, thin, self.surroundings.after)
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         """Write back the operands and materialize the escaped tracers, from the graph's outputs."""
@@ -352,6 +353,8 @@ def _record(
     )
     if recorder.has_unfrozen and is_recorded:
         raise NeedsRealTensors(gradients.UNFREEZING)
+    if is_recorded and exchanges.has_exchanges(trace):
+        exchanges.exchanges_of(trace).require_no_rerun()
     values = read_results(trace, tracers, results, since)
     if values != plain and history.roles:
         require_one_stage(trace, plain, history.roles)
@@ -458,6 +461,7 @@ def _finish(
         trace.findings.rule_state,
         slots,
         optimizers.take_saved_states(trace),
+        exchanges.surroundings_of(trace),
     )
 
 

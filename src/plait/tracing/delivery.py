@@ -1,6 +1,6 @@
 """Handing over the results of a call whose graph has run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,10 +22,11 @@ class Delivery(NamedTuple):
     # The `dense_order` of each new gradient that is not contiguous or requires grad, by position.
     orders: dict[int, list[int] | None]
     thin: list[int]  # the new gradients that have an axis of size 1
+    after: Sequence[Callable[[Sequence[Tensor]], None]]  # see `Surroundings`
 
     def deliver(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
         """Assign the gradients among `results`, and return the function's own results."""
-        gradients, history, orders, thin = self
+        gradients, history, orders, thin, after = self
         if history.counted:
             tensors.increment_versions([*map(operands.__getitem__, history.counted)])
         for i in thin:
@@ -38,6 +39,8 @@ class Delivery(NamedTuple):
                 y = in_order(results[i], order) if order else results[i]
                 # `zero_grad` cannot detach a view in place.
                 results[i] = y.clone() if y.requires_grad and _torch.is_view(y) else y
+        for action in after:
+            action(results)
         return gradients.assign(operands, history.with_spent(results))
 
 

@@ -1,5 +1,11 @@
-"""Calling a `DistributedDataParallel` module in a trace. Its bookkeeping needs real tensors."""
+"""Calling a `DistributedDataParallel` module in a trace. Its bookkeeping needs real tensors.
 
+Under `compile` the bookkeeping becomes exchanges, which each call repeats. A backward pass in the
+trace does not wake the reducer. It is followed by an exchange that averages the gradients.
+"""
+
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,10 +13,20 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from plait import _torch
-from plait.ir import Source, located, user_source, warn_once
-from plait.tracing.core.modes import before_first_trace, untraced
+from plait._torch import distributed
+from plait.ir import Type, located
+from plait.tracing.core.functionalization import write
+from plait.tracing.core.modes import Recording, before_first_trace, untraced
+from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute import exchanges
+from plait.tracing.execute.concretization import concretize
+from plait.tracing.execute.exchanges import exchanges_of
+from plait.tracing.interop.reducer import BeginForward, ExpectBackward, Reduce
+
+# For each outermost trace, the wrappers that it has called.
+_called: weakref.WeakKeyDictionary[Trace, dict[Any, None]] = weakref.WeakKeyDictionary()
 
 
 @before_first_trace
@@ -18,10 +34,18 @@ def _intercept_forward() -> None:
     original = DistributedDataParallel.forward
 
     def forward(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        trace = tracing.trace
-        return _forward(trace, self, args, kwargs) if trace else original(self, *args, **kwargs)
+        if trace := tracing.trace:
+            return _forward(trace, self, args, kwargs)
+        if exchanges.has_exchanged() and exchanges.take_back(0, _beginning(self)):
+            self.require_forward_param_sync = False  # a trace that gave up has sent the buffers
+        return original(self, *args, **kwargs)
 
     DistributedDataParallel.forward = forward  # type: ignore[method-assign]
+
+
+def _beginning(wrapper: DistributedDataParallel) -> BeginForward:
+    is_synced = wrapper.require_backward_grad_sync
+    return BeginForward(weakref.ref(wrapper), torch.is_grad_enabled(), is_synced)
 
 
 def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
@@ -29,12 +53,18 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
     state = [*wrapper.parameters(), *wrapper.buffers()]
     if any(isinstance(x, Tracer) for x in state):
         return wrapper.module(*args, **kwargs)  # substitutes, whose gradients reach no DDP hook
+    *inner, outermost = trace.lineage()
+    if outermost.options.is_reused and not torch.compiler.is_compiling():
+        if option := distributed.ddp_unusual_option(wrapper):
+            raise NeedsRealTensors(f"DistributedDataParallel with {option}")
+        _add_beginning(outermost, inner, wrapper)
+        if wrapper.device_ids:
+            args, kwargs = _moved((args, kwargs), wrapper.device)
+        return wrapper.module(*args, **kwargs)
     if wrapper.static_graph or wrapper.mixed_precision is not None:
         problem = "DistributedDataParallel with static_graph or mixed_precision is not supported"
         advice = "Put the transform inside the module that it wraps."
         raise NotImplementedError(located(f"{problem} inside a transform.", advice))
-    if any(level.options.is_reused for level in trace.lineage()):
-        _warn_of_tracing(user_source())
     trace.mark_single_use()  # if reused, gradients would silently not be averaged
     is_grad_enabled = torch.is_grad_enabled()
     with untraced(), torch.set_grad_enabled(is_grad_enabled):
@@ -48,7 +78,81 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
     return result
 
 
-def _warn_of_tracing(source: Source | None) -> None:
-    problem = "compile: DistributedDataParallel must run its Python on every call, which is slow."
-    advice = "Compile the module first: DistributedDataParallel(plait.compile(module))."
-    warn_once(problem, advice, source)
+def _moved(tree: Any, device: torch.device) -> Any:
+    leaves, structure = _torch.flatten_tree(tree)
+    return structure.unflatten([x.to(device) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def _add_beginning(trace: Trace, inner: Sequence[Trace], wrapper: DistributedDataParallel) -> None:
+    """Add the exchange that precedes a forward pass to `trace`, which is around the `inner` ones.
+
+    If it can, it comes before the graph, which a backward pass from outside may run again.
+    """
+    found, action = exchanges_of(trace), _beginning(wrapper)
+    called, buffers = _called.setdefault(trace, {}), distributed.ddp_broadcast_buffers(wrapper)
+    ids = set(map(id, buffers))
+    used = [
+        (level, x) for level in (*inner, trace) for x in level.bindings.operands if id(x.tensor) in ids
+    ]
+    writers = {level for level, x in used if x.is_written}
+    if not found.tokens and not writers and (not used or wrapper in called):
+        found.add_before(action)
+    elif writers - {trace} or any(level.options.control_flow for level in inner):
+        raise NeedsRealTensors("A second call of DistributedDataParallel inside a transform")
+    else:
+        with _torch.without_torch_function():
+            views = [trace.view_of(x) for x in buffers]
+        inputs = [view.read() for view in views]
+        for view, new in zip(views, found.emit(trace, action, inputs, [x.type for x in inputs])):
+            write(view, new, is_hidden=True)
+    called[wrapper] = None
+    if action.is_grad_enabled and action.is_synced:
+        found.after[action.wrapper] = ExpectBackward(action.wrapper)
+
+
+def wrappers_of(trace: Trace, leaves: Sequence[Tensor]) -> list[DistributedDataParallel]:
+    """Return the wrappers that the compiled function has called, and that own one of `leaves`."""
+    *inner, outermost = trace.lineage()
+    if not _called or outermost not in _called:
+        return []
+    ids = set(map(id, leaves))
+    found = [x for x in _called[outermost] if not ids.isdisjoint(map(id, x.module.parameters()))]
+    if found and inner:
+        raise NeedsRealTensors("backward() through DistributedDataParallel, in a nested transform,")
+    return found
+
+
+def average_gradients(trace: Trace, wrapper: Any, reached: Sequence[Tensor]) -> None:
+    """Trace what the reducer does at the end of a backward pass that has `reached` these leaves."""
+    found, ids = exchanges_of(trace), set(map(id, reached))
+    parameters = [x for x in wrapper.module.parameters() if x.requires_grad]
+    is_used = tuple(id(x) in ids for x in parameters)
+    if not any(is_used):
+        return
+    is_synced = found.after.pop(weakref.ref(wrapper), None) is not None
+    if not is_synced and not wrapper.find_unused_parameters:  # that must know what was used
+        return
+    with Recording(trace), torch.no_grad():
+        grads = [x.grad for x in parameters]
+        action = Reduce(
+            weakref.ref(wrapper),
+            tuple(map(weakref.ref, parameters)),
+            tuple(map(id, parameters)),
+            tuple(grad is not None for grad in grads),
+            is_used,
+            is_synced,
+        )
+        inputs = [trace.view_of(grad).read() for grad in grads if grad is not None]
+        types = [Type.of(x if grad is None else grad) for x, grad in zip(parameters, grads)]
+        types.append(Type((len(parameters),), torch.bool, torch.device("cpu")))
+        results = [*map(trace.wrap, found.emit(trace, action, inputs, types if is_synced else []))]
+        is_present = action.has_grad
+        if is_synced and wrapper.find_unused_parameters and not all(is_present):
+            mask = concretize(trace, results[-1])  # another rank may have used a parameter
+            with untraced():
+                is_present = tuple(mask.tolist())
+        for x, grad, new, flag in zip(parameters, grads, results, is_present):
+            if grad is not None:
+                grad.copy_(new)
+            elif flag:
+                x.grad = torch.empty_like(x).copy_(new)

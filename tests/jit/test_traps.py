@@ -1,5 +1,6 @@
 """A function that keeps being traced warns once, says why, and then runs uncompiled."""
 
+import collections
 import dataclasses
 import itertools
 import logging
@@ -42,6 +43,9 @@ class Record:
     name: str
 
 
+Pair = collections.namedtuple("Pair", "x name")
+
+
 class Labelled(nn.Module):
     def forward(self, x, *extra, tag=""):
         return x * len(tag) + len(extra)
@@ -58,7 +62,9 @@ def with_state(i):
 # A function, its arguments for each call, and what the warning must say.
 TRAPS = {
     "string": (lambda x, label: x + len(label), lambda i: (X, "a" * i), "`label` went from"),
-    "integer": (lambda x, n: x.repeat(n).sum(), lambda i: (X, i + 1), "`n` went from"),
+    "integer": (lambda x, n: x * sum(range(n)), lambda i: (X, i + 1), "`n` went from"),
+    "float": (lambda x, rate: x * len(str(rate)), lambda i: (X, i / 7), "`rate` went from"),
+    "in_a_named_tuple": (lambda p: p.x * len(p.name), lambda i: (Pair(X, "a" * i),), "`p.name`"),
     "lambda": (lambda x, f: f(x), lambda i: (X, lambda y: y + i), "`f` is another function"),
     "in_a_dict": (
         lambda batch: batch["x"] * len(batch["ids"][0]),
@@ -211,6 +217,13 @@ def test_printing_a_tensor_points_to_debug_print(caught, capsys):
         fast(X)
     (warning,) = caught
     assert "debug.print" in str(warning.message)
+
+
+def test_a_progress_bar_inside_warns(caught):
+    bar = pytest.importorskip("tqdm").tqdm(disable=True)
+    compiled(lambda x: bar.update() or x)(X)
+    (warning,) = caught
+    assert "tqdm.update" in str(warning.message)
 
 
 def test_the_log_has_each_trace_and_compilation(caplog):

@@ -29,15 +29,15 @@ from plait.jit.limits import (
 )
 from plait.jit.monitor import Monitor, RunUncompiled
 from plait.jit.reasons import Cause, Invocation, Reason
-from plait.jit.shapes import SizeHistory
+from plait.jit.shapes import ArgumentShapes, SizeHistory
 from plait.ops.checks import GuardMiss, guarding
 from plait.ops.printing import prints
-from plait.tracing.capture import capture
+from plait.tracing.capture import Traced, capture
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.paths import KnownPaths
 from plait.tracing.guards.code_watcher import Reads
-from plait.tracing.guards.snapshot import WatchedCall
+from plait.tracing.guards.snapshot import CallFindings, WatchedCall
 from plait.tracing.rng.draws import may_reseed, rewound_on
 
 _MAX_KEYS = 64
@@ -103,12 +103,12 @@ class TraceCache:
         if outer is not None and may_reuse and self._prints:
             raise RunUncompiled  # a print must know of every `vmap` around it
         for entry in slot.entries if slot and may_reuse else ():
+            assert slot is not None
             if entry.has_guards and not self.monitor.budget.allows_value_guards(key):
                 continue
             if not entry.holds(arguments):
                 continue
             if self.check:
-                assert slot is not None
                 return *self._trace(slot, body, arguments, roots, entry), None
             if outer is not None:
                 self.monitor.note_batches(_batch_sizes(outer))
@@ -116,17 +116,17 @@ class TraceCache:
                 is_quick = outer is None and entry.prepare_quick_match(arguments)
                 return entry.run(arguments), entry.static, entry if is_quick else None
             if outer is None:
-                paths = paths or (slot.paths.get(entry) if slot else None)
+                paths = paths or slot.paths.get(entry)
                 try:
                     with guarding(), rewound_on(Exception, entry.draws.values()):
                         results = entry.run(arguments)
                     self.monitor.budget.note_hit(key)
+                    slot.entries = [entry, *(x for x in slot.entries if x is not entry)]
                     return results, entry.static, None
                 except GuardMiss as miss:
-                    missed = reasons.value_read_at(miss.args[0])
-                    # One more trace serves a size that data decides, or a path through a `vmap`.
-                    if missed.source and not (paths and paths.reads_at(missed.source)):
-                        self.monitor.warn_of_value(missed.source)
+                    (source,) = miss.args
+                    is_path = bool(source and paths and paths.reads_at(source))
+                    missed = reasons.value_read_at(source, is_path)
                 except Exception:
                     # The error may come from a node before a guard that would have failed. If not,
                     # tracing raises it again.
@@ -155,7 +155,10 @@ class TraceCache:
             if all(failures):
                 return reasons.size_change(str(failures[0]), slot.facts, invocation.facts())
             fitting = next(x for x, failure in zip(slot.entries, failures) if not failure)
-            return reasons.state_change(fitting.mismatch_reason())
+            text = fitting.mismatch_reason()
+            if text.startswith("a number in the arguments"):  # the guards do not know its name
+                return reasons.number_change(slot.facts, invocation.facts())
+            return reasons.state_change(text)
         if not slots:
             return reasons.FIRST_CALL
         if any(other[:-1] == key[:-1] for other, _ in slots):
@@ -175,6 +178,21 @@ class TraceCache:
         slot.facts = facts
         return slot
 
+    def capture(
+        self,
+        body: Traceable,
+        arguments: Sequence[Tensor],
+        call: WatchedCall,
+        is_watched: bool = True,
+    ) -> tuple[Traced, CallFindings, ArgumentShapes | None]:
+        """Trace `body` with symbols for the sizes that have changed. Nothing is cached or run."""
+        shapes = self.sizes.shapes(arguments, metadata_of(arguments))
+        with call if is_watched else contextlib.nullcontext():
+            traced = capture(body, arguments, is_reused=True, shapes=shapes)
+        self.sizes.note(shapes)
+        found = call.finish(captured_by(traced, len(arguments)), traced.guarded_state)
+        return traced, found, shapes
+
     @undone_if_interrupted
     def _trace(
         self,
@@ -190,24 +208,22 @@ class TraceCache:
         With `check=True`, the new trace is compared with the `expected` entry instead of being
         cached. The new trace covers the `paths` too.
         """
+        is_attempt, paths = self.monitor.budget.is_spent, paths or KnownPaths()
+        # Watching doubles the time of a trace, and is of use only if the graph can be kept.
+        is_watched = is_attempt or self._single_uses < SETTLING_CALLS
         # The walk first sees an object while the function runs, when plait may have changed it for
         # the time being. With the reads of the last trace, it gets there before the call.
-        call, paths = WatchedCall(roots, slot.reads), paths or KnownPaths()
-        # Watching doubles the time of a trace, and is of use only if the graph can be kept.
-        is_attempt = self.monitor.budget.is_spent
-        is_watched = is_attempt or self._single_uses < SETTLING_CALLS
-        shapes = self.sizes.shapes(arguments, metadata_of(arguments))
+        call = WatchedCall(roots, slot.reads)
         with timed(f"plait: trace {self.name}") as timing:
-            with call if is_watched else contextlib.nullcontext():
-                traced = capture(paths.used_by(body), arguments, is_reused=True, shapes=shapes)
-            self.sizes.note(shapes)
-            self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
-            found = call.finish(captured_by(traced, len(arguments)), traced.guarded_state)
+            traced, found, shapes = self.capture(paths.used_by(body), arguments, call, is_watched)
+        self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
         self._prints |= prints(traced.graph)
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
         self.monitor.note_trace(traced, timing.seconds)
-        traced.is_single_use |= bool(traced.draws) and may_reseed(call.codes)
+        traced.is_single_use |= any(x.is_random for x in traced.draws.values()) and may_reseed(
+            call.codes
+        )
         slot.obstacle = obstacle = obstacle_to_reuse(traced, found)
         slot.obstacles = slot.obstacles + is_watched if obstacle else 0
         slot.reads = {} if found.is_repeatable else call.codes
@@ -228,7 +244,7 @@ class TraceCache:
                 most = _MAX_WITH_VALUE_GUARDS if entry.has_guards else most
                 slot.entries = [entry, *slot.entries][:most]
                 slot.paths = {x: slot.paths.get(x, paths) for x in slot.entries}
-                warn_of_limits(found, traced)
+                warn_of_limits(found, traced, call.reports)
         traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call
         with traced.undone_on_error():

@@ -1,5 +1,6 @@
 """What keeps a trace from being reused, or what its reuse will miss, and the warnings of both."""
 
+import re
 from collections import deque
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ _KEPT_TENSOR = (
     "compile: the function stores a tensor outside itself, which later calls will not do.",
     "That tensor will keep this call's value. If you read it, return it or use copy_() instead.",
 )
+_REPORTING = re.compile(r"tqdm\.(update|set_|write)|Progress\.(update|advance)")
 
 
 class Obstacle(NamedTuple):
@@ -85,8 +87,14 @@ def obstacle_in_operands(traced: Traced, entry: CacheEntry) -> Obstacle | None:
     return None
 
 
-def warn_of_limits(found: CallFindings, traced: Traced) -> None:
-    """Warn of what later calls that reuse this trace will miss, or will be slow to check."""
+def warn_of_limits(found: CallFindings, traced: Traced, reports: set[str]) -> None:
+    """Warn of what later calls that reuse this trace will miss, or will be slow to check.
+
+    `reports` has the functions of loggers and progress bars that ran.
+    """
+    if name := next(filter(_REPORTING.match, sorted(reports)), None):
+        problem = f"compile: the function calls {name}, which it does only when it is traced."
+        warn_once(problem, "Call it outside the function, or use plait.debug.print.", user_source())
     if found.stored(traced.escaped):
         warn_once(*_KEPT_TENSOR, user_source())
     for (problem, advice), names in (_UNGUARDED, found.unguarded), (_SLOW_GUARD, found.slow):

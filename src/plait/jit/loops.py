@@ -62,8 +62,8 @@ class CompilingLoop:
 _loops: dict[Hashable, CompilingLoop] = {}
 
 
-def loop_around(fn: Callable[..., Any]) -> CompilingLoop | None:
-    """Return the record of `fn`'s code in the user's loop that is running, if one is."""
+def running_loop() -> Hashable | None:
+    """Return a key for the user's loop that is running, or None if none is."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library_file(frame.f_code.co_filename):
         frame = frame.f_back
@@ -71,15 +71,18 @@ def loop_around(fn: Callable[..., Any]) -> CompilingLoop | None:
         if frame is None or frame.f_code.co_filename.startswith(_INSTALLED):
             break
         if any(frame.f_lasti in span for span in _loops_of(frame.f_code)):
-            inner = innermost(getattr(fn, "func", fn) if type(fn) is functools.partial else fn)
-            code: Any = getattr(inner, "__code__", None) or getattr(inner, "__name__", type(inner))
-            if len(_loops) >= _MOST_LOOPS:
-                _loops.clear()
-            return _loops.setdefault(
-                (code, frame.f_code, frame.f_lineno, id(frame)), CompilingLoop()
-            )
+            return frame.f_code, frame.f_lineno, id(frame)
         frame = frame.f_back
     return None
+
+
+def record_of(loop: Hashable, fn: Callable[..., Any]) -> CompilingLoop:
+    """Return the record of what `loop` has compiled from the code of `fn`."""
+    inner = innermost(fn.func if isinstance(fn, functools.partial) else fn)
+    code: Any = getattr(inner, "__code__", None) or getattr(inner, "__name__", type(inner))
+    if len(_loops) >= _MOST_LOOPS:
+        _loops.clear()
+    return _loops.setdefault((loop, code), CompilingLoop())
 
 
 @functools.lru_cache(maxsize=256)

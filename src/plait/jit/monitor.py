@@ -13,13 +13,14 @@ from plait.backends.events import duration, logger, timed, totals
 from plait.ir import Source, located, user_source, warn_once
 from plait.ir.threads import Local
 from plait.jit.budget import Budget
-from plait.jit.loops import CompilingLoop, loop_around
-from plait.jit.reasons import FIRST_CALL, NEW_OUTER_BATCH, Reason
+from plait.jit.loops import CompilingLoop, record_of, running_loop
+from plait.jit.reasons import FIRST_CALL, NEW_OUTER_BATCH, Cause, Reason
 from plait.tracing.capture import Traced
 from plait.tracing.core.formatting import TEXT_ADVICE, formats_text
 from plait.tracing.execute.concretization import warn_of_concretization
 
 _MOST_SUBJECTS = 32
+_VALUES_TO_WARN = 3  # new values that one line has read. A flag has fewer.
 
 
 class RunUncompiled(Exception):
@@ -56,13 +57,14 @@ class Tally:
     traces: Counter[Hashable] = field(default_factory=Counter)
     latest: dict[Hashable, tuple[Reason, Source | None]] = field(default_factory=dict)
 
-    def add(self, reason: Reason) -> None:
-        """Count a trace."""
+    def add(self, reason: Reason) -> int:
+        """Count a trace, and return how many there have been for its subject."""
         subject: Hashable = reason.cause, reason.subject or reason.text
         if subject not in self.traces and len(self.traces) >= _MOST_SUBJECTS:
             subject = None
         self.traces[subject] += 1
         self.latest[subject] = reason, reason.source or user_source()
+        return self.traces[subject]
 
 
 class Monitor:
@@ -77,7 +79,8 @@ class Monitor:
         self._is_disabled = os.environ.get("PLAIT_COMPILE") == "0"
         self._has_warned = False
         self._latest_miss = 0  # the number of that call
-        self._loop: CompilingLoop | None = None  # around the first call, while that is traced
+        self._made_in = running_loop() if may_give_up else None
+        self._loop: CompilingLoop | None = None  # its record, while the first call is traced
         self._batches: deque[tuple[int, ...]] = deque(maxlen=64)
         self._reason = FIRST_CALL  # for the latest trace
         self._warnings = 0  # how many had been given, by any code of plait's, when that began
@@ -136,13 +139,11 @@ class Monitor:
             file, line = source = source or user_source() or Source("<plait>", 0)
             warnings.warn_explicit(located(problem, advice, source), UserWarning, file, line)
 
-    def warn_of_value(self, source: Source | None) -> None:
-        """Warn that a value which Python read at `source` has changed."""
+    def _warn_of_value(self, source: Source) -> None:
+        """Warn that a value which Python reads at `source` keeps changing."""
         if formats_text(source):
-            problem = (
-                "compile: this line formats a value that changes, so each call needs its own trace."
-            )
-            self.warn(problem, TEXT_ADVICE, source)
+            problem = "this line formats a value that changes, so each call needs its own trace."
+            self.warn(f"compile: {problem}", TEXT_ADVICE, source)
         elif not (self._has_warned or _switches.is_excused):
             warn_of_concretization(source, "compile", "calls, so each needs its own trace")
         self._has_warned = True
@@ -161,12 +162,19 @@ class Monitor:
         `why()` gives the reason. `was_traced` says whether a call with this `key` has been traced.
         """
         self._reason = reason = self._admit(key, was_traced, why) if is_counted else why()
-        self._loop = loop_around(fn) if reason is FIRST_CALL and self.may_give_up else None
+        self._loop = (
+            record_of(self._made_in, fn) if reason is FIRST_CALL and self._made_in else None
+        )
         if self._loop is not None and self._loop.skips_next():
             self.budget.is_spent = self._has_warned = True
             raise RunUncompiled
         compile_seconds = totals.compile_seconds
-        self.tally.add(reason)
+        if (
+            self.tally.add(reason) == _VALUES_TO_WARN
+            and reason.cause is Cause.TENSOR_VALUE
+            and reason.source
+        ):
+            self._warn_of_value(reason.source)
         self._warnings = warn_once.cache_info().misses
         with timed(f"plait: first run of {self.name}") as timing:
             yield

@@ -23,7 +23,7 @@ class Cause(enum.Enum):
     VALUE = "Use the value outside the compiled function, or pass it as a tensor."
     TENSOR_TYPE = "Convert the tensor before the call, so that it is alike on every call."
     NUMBER = (
-        "Pass it as a tensor, and do not let Python read it, as int(), range() and math.exp() do."
+        "Pass it as a tensor, and do not let Python read it, as float(), range() and formatting do."
     )
     SHAPE = (
         "The code fixes this size, as a Python loop over it does, or dynamic=False. "
@@ -32,6 +32,7 @@ class Cause(enum.Enum):
     MODE = "Call the function in the same modes, or enter them inside it."
     STATE = "Keep what changes in a tensor and update that in place, or pass it as an argument."
     TENSOR_VALUE = "torch.where, plait.cond and plait.while_loop need no new trace."
+    PATH = "With torch.where, plait.cond and plait.while_loop, all examples take one path."
     SINGLE_USE = "Compile only the parts that do the same on every call, such as the loss."
     NESTING = "Sizes are symbolic only in an outermost compile, so put it around the transform."
 
@@ -55,8 +56,15 @@ _UNNAMED = Reason(
 )
 
 
-def value_read_at(source: Source | None) -> Reason:
-    """Return the reason for a call on which Python would read another value from a tensor."""
+def value_read_at(source: Source | None, is_path: bool) -> Reason:
+    """Return the reason for a call on which Python would read another value from a tensor.
+
+    With no `source`, the value is a size. `is_path` says that it is one of a `vmap`'s examples.
+    """
+    if source is None:
+        return Reason(Cause.SHAPE, "a size that the data decides has changed")
+    if is_path:
+        return Reason(Cause.PATH, "an example takes a new path through the Python", "", source)
     return Reason(Cause.TENSOR_VALUE, "Python reads a value that changes", str(source), source)
 
 
@@ -138,11 +146,12 @@ def _nodes(
             yield from _nodes(path + step, child, leaves)
 
 
-def _steps(kind: type, context: Any, children: tuple[Any, ...]) -> list[str]:
+def _steps(kind: Any, context: Any, children: tuple[Any, ...]) -> list[str]:
     """Return the Python that selects each child of a container, such as `.x` or `[0]`."""
-    if issubclass(kind, Tensor):
+    if isinstance(kind, type) and issubclass(kind, Tensor):
         return ["", *[f".<attribute {i}>" for i in range(1, len(children))]]
-    names = getattr(kind, "_fields", None) or getattr(context, "value", context)
+    names = getattr(context, "value", context)
+    names = getattr(names, "_fields", names)  # a named tuple's context is its class
     if not isinstance(names, tuple | list) or len(names) != len(children):
         return [f"[{i}]" for i in range(len(children))]
     if hasattr(kind, "keys"):
@@ -212,6 +221,13 @@ def difference(earlier: Iterable[Facts], facts: Facts) -> Reason:
     unsure = first.cause in (Cause.NUMBER, Cause.SHAPE)
     others = [x.text for x in rest if unsure or x.cause is first.cause][:2]
     return first._replace(text=", and ".join([first.text, *others]))
+
+
+def number_change(old: Facts, new: Facts) -> Reason:
+    """Return the reason for a call whose numbers fail a guard, though the key leaves them open."""
+    changes = [x for x in _changes(old, new) if x.cause is Cause.NUMBER]
+    text = ", and ".join(x.text for x in changes[:3]) or "a number among the arguments changed"
+    return Reason(Cause.NUMBER, f"{text}, and the code depends on that value", "a number")
 
 
 def size_change(failure: str, old: Facts, new: Facts) -> Reason:

@@ -21,3 +21,9 @@ def seeded_float64():
     torch.manual_seed(0)
     yield
     torch.set_default_dtype(previous)
+
+
+def pytest_configure(config):
+    # A test that fell back on the uncompiled function would compare eager code with itself.
+    for text in "was traced .* times in", "is compiled anew":
+        config.addinivalue_line("filterwarnings", f"error:compile.*{text}")

@@ -35,6 +35,7 @@ from plait.ops.printing import prints
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Trace, Traceable, tracing
+from plait.tracing.execute.exchanges import exchanging_once
 from plait.tracing.execute.paths import KnownPaths
 from plait.tracing.guards.code_watcher import Reads
 from plait.tracing.guards.snapshot import CallFindings, WatchedCall
@@ -76,6 +77,7 @@ class TraceCache:
         self._prints = False  # whether a trace has called `debug.print`
         self._single_uses = 0  # how many of the latest graphs in a row were valid for one call only
 
+    @exchanging_once
     def call(
         self,
         key: Hashable,

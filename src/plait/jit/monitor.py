@@ -18,6 +18,7 @@ from plait.jit.reasons import FIRST_CALL, NEW_OUTER_BATCH, Cause, Reason
 from plait.tracing.capture import Traced
 from plait.tracing.core.formatting import TEXT_ADVICE, formats_text
 from plait.tracing.execute.concretization import warn_of_concretization
+from plait.tracing.execute.exchanges import has_exchanged
 
 _MOST_SUBJECTS = 32
 _VALUES_TO_WARN = 3  # new values that one line has read. A flag has fewer.
@@ -161,7 +162,12 @@ class Monitor:
 
         `why()` gives the reason. `was_traced` says whether a call with this `key` has been traced.
         """
-        self._reason = reason = self._admit(key, was_traced, why) if is_counted else why()
+        try:
+            self._reason = reason = self._admit(key, was_traced, why) if is_counted else why()
+        except RunUncompiled:
+            if not has_exchanged():  # eager code would send the call's messages again
+                raise
+            self._reason = reason = why()
         self._loop = (
             record_of(self._made_in, fn) if reason is FIRST_CALL and self._made_in else None
         )

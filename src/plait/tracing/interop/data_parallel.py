@@ -92,7 +92,10 @@ def _add_beginning(trace: Trace, inner: Sequence[Trace], wrapper: DistributedDat
     called, buffers = _called.setdefault(trace, {}), distributed.ddp_broadcast_buffers(wrapper)
     ids = set(map(id, buffers))
     used = [
-        (level, x) for level in (*inner, trace) for x in level.bindings.operands if id(x.tensor) in ids
+        (level, x)
+        for level in (*inner, trace)
+        for x in level.bindings.operands
+        if id(x.tensor) in ids
     ]
     writers = {level for level, x in used if x.is_written}
     if not found.tokens and not writers and (not used or wrapper in called):

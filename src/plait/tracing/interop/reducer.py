@@ -48,7 +48,9 @@ class ExpectBackward:
 
     def __call__(self, results: Sequence[Tensor]) -> None:
         wrapper: Any = self.wrapper()
-        wrapper.reducer.prepare_for_backward(list(results) if wrapper.find_unused_parameters else [])
+        wrapper.reducer.prepare_for_backward(
+            list(results) if wrapper.find_unused_parameters else []
+        )
 
 
 @dataclass(frozen=True)

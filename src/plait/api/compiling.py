@@ -1,39 +1,32 @@
 """`compile` and `memory_efficient_fusion`."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, overload
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
+import numpy as np
 from torch import Tensor, nn
 
 from plait import _torch, backends
 from plait.api import patterns
-from plait.api.sparse_calls import with_dense_parts
+from plait.api.compiled_calls import Call, WithGradients
+from plait.api.fresh_objects import ObjectHistory
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import TraceCache
-from plait.jit.entry import CacheEntry
+from plait.jit.entry import CacheEntry, metadata_of
 from plait.jit.reasons import Invocation
-from plait.tracing.aten.sparse_tracers import is_sparse
-from plait.tracing.core import trees
-from plait.tracing.core.arguments import kinds_of
 from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
-from plait.tracing.numbers.calls import NumberCall, Refusal, is_recording
+from plait.tracing.numbers.calls import Refusal, is_recording
 from plait.tracing.numbers.history import NumberHistory
 
 BackendName = Literal["auto", "native", "inductor", "aten"]
-
-_CacheCall = tuple[Any, Traceable, list[Tensor], list[Any]]
 
 _MOST_SHORTCUTS = 4
 _INSIDE_TORCH = (
     "compile: inside one of PyTorch's own transforms, the function runs uncompiled.",
     "Use plait's transform of the same name.",
-)
-_CHANGED_ARGUMENT = (
-    "compile: the function changes a container in its arguments, but has only a copy of that.",
-    "The caller will not see the change. Return the new values, or update tensors in place.",
 )
 
 
@@ -120,7 +113,7 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check, self.dynamic = fn, backend, check, dynamic
         self.traces = TraceCache(backend, check, dynamic, vars(self)["__name__"])
         self.derived = {}
-        self._numbers = NumberHistory(dynamic)
+        self._numbers, self._objects = NumberHistory(dynamic), ObjectHistory()
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,
         # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()
@@ -133,7 +126,6 @@ class Compiled(Wrapper):
         return self.traces.monitor.run(self._call, self.fn, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        numbers: NumberCall | None
         try:
             tree = (args, kwargs) if kwargs else args
             for entry, has_kwargs, match, fill in self._shortcuts:
@@ -142,101 +134,47 @@ class Compiled(Wrapper):
                     return fill(entry.run(tensors))
             if is_recording() and isinstance(self.backend, str):
                 return self.fn(*args, **kwargs)  # a trace of its own would keep the stand-ins
-            call, numbers = self._prepare(args, kwargs)
-            results, skeleton, reused = self.traces.call(*call, Invocation(self.fn, args, kwargs))
+            return self._call_cache(args, kwargs)
         except RuntimeError as error:
             if not should_run_eagerly(error):
                 raise
             return self.fn(*args, **kwargs)
-        except Refusal:
-            numbers = None
-        if numbers is None:
-            return self._call_without_stand_ins(args, kwargs)
-        if type(result := (numbers.first_result or skeleton).fill(results)) is _WithGradients:
-            return result.deliver(_without_repeats(trees.take_tensors(tree)[0])[0])
-        if reused is not None:
-            self._add_shortcut(reused, tree, bool(kwargs), numbers)
-        return result
-
-    def _call_without_stand_ins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call again. If it succeeds, its numbers and those of later calls are constants."""
-        self._numbers.is_enabled = False
+        except Refusal as refusal:
+            is_general = not refusal.args
+        self._objects.refused.add(id(np.ndarray))
+        self._numbers.is_enabled = not is_general
         try:
             return self._call(args, kwargs)
         except BaseException:
-            self._numbers.is_enabled = True
+            self._numbers.is_enabled = True  # the stand-ins were not to blame
             raise
 
-    def _add_shortcut(
-        self, entry: CacheEntry, tree: Any, has_kwargs: bool, numbers: NumberCall
-    ) -> None:
-        tensors = trees.take_tensors(tree)[0]
-        if any(map(is_sparse, tensors)) or _without_repeats(tensors)[1]:
-            return  # the entry takes other tensors than the tree's
+    def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Call(self.fn, args, kwargs, self._numbers, self._objects)
+        invocation = Invocation(self.fn, args, kwargs)
+        results, skeleton, reused = self.traces.call(*call.for_cache(), invocation)
+        if (traced := call.numbers.first_result) and call.opened.candidates:
+            # If such objects turn out to be fresh, their sizes and numbers have a history already.
+            forced = Call(self.fn, args, kwargs, self._numbers, self._objects, is_forced=True)
+            self.traces.sizes.generalised(metadata_of(forced.for_cache()[2]))
+        if type(result := (traced or skeleton).fill(results)) is WithGradients:
+            return result.deliver(call.tensors)
+        if reused is not None:
+            self._add_shortcut(reused, call)
+        return result
+
+    def _add_shortcut(self, entry: CacheEntry, call: Call) -> None:
         if entry.patterns is None:
-            entry.patterns = patterns.matcher(tree, numbers), patterns.filler(entry.static)
-        others = [x for x in self._shortcuts if x[0] is not entry and not x[0].snapshot.is_outdated]
+            entry.patterns = call.matcher(), patterns.filler(entry.static)
         match, fill = entry.patterns
-        self._shortcuts = ((entry, has_kwargs, match, fill), *others[: _MOST_SHORTCUTS - 1])
+        if match is not None:
+            others = [x for x in self._shortcuts if x[0] is not entry]
+            others = [x for x in others if not x[0].snapshot.is_outdated][: _MOST_SHORTCUTS - 1]
+            self._shortcuts = ((entry, call.has_kwargs, match, fill), *others)
 
-    def prepare(self, args: Any, kwargs: Any) -> _CacheCall:
-        """Convert a call to the arguments of `TraceCache.call`.
-
-        They are the cache key, the body to trace, the tensor arguments, and the Python objects
-        that the guards watch.
-        """
-        return self._prepare(args, kwargs)[0]
-
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[_CacheCall, NumberCall]:
-        leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-        tensors, repeats = _without_repeats(tensors)
-        key: Any = (structure, bool(kwargs), kinds_of(tensors), repeats)
-        numbers = NumberCall(self._numbers, (structure, bool(kwargs)), leaves)
-        if others:
-            key = (key, *numbers.keys(leaves))
-
-        def body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
-            each = [tracers[i] for i in repeats] if repeats else tracers
-            filled = trees.Skeleton(numbers.given(leaves), structure).fill(each)
-            given = trees.flatten(filled)[0]
-            frozen = [(i, x) for i, x in enumerate(tracers) if not x.requires_grad]
-            result = self.fn(*filled[0], **filled[1]) if kwargs else self.fn(*filled)
-            if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
-                warn_once(*_CHANGED_ARGUMENT, user_source())
-            found = {i: x.grad for i, x in frozen if x.requires_grad and x.is_leaf}
-            left = {i: grad for i, grad in found.items() if grad is not None}
-            return trees.take_tensors(_WithGradients(result, left) if left else result)
-
-        key, dense_body, parts = with_dense_parts(key, body, tensors)
-        roots = [self.fn, structure, *others]
-        return (key, numbers.recorded(dense_body, roots), parts + numbers.carriers, roots), numbers
-
-
-class _WithGradients(NamedTuple):
-    """A result, and the `.grad` that the function left on arguments that it made require grad."""
-
-    result: Any
-    gradients: dict[int, Tensor]  # by position among the distinct tensor arguments
-
-    def deliver(self, tensors: Sequence[Tensor]) -> Any:
-        """Accumulate the gradients on the caller's `tensors`, and return the result."""
-        for i, new in self.gradients.items():
-            tensors[i].grad = new if (old := tensors[i].grad) is None else old + new
-        return self.result
-
-
-def _without_repeats(tensors: list[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
-    """Return the distinct tensors, and if there are repeats, the position of each among those.
-
-    A tensor that is passed twice gets one tracer, so that `a is b` holds as in eager code.
-    """
-    distinct = {id(x): x for x in tensors}
-    if len(distinct) == len(tensors):
-        return tensors, ()
-    positions = {key: i for i, key in enumerate(distinct)}
-    return list(distinct.values()), tuple([positions[id(x)] for x in tensors])
+    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Traceable, list[Tensor], list[Any]]:
+        """Convert a call to the arguments of `TraceCache.call`."""
+        return Call(self.fn, args, kwargs, self._numbers, self._objects).for_cache()
 
 
 class CompiledModule(nn.Module):

@@ -30,14 +30,15 @@ class _Scope(dict[str, Any]):
         return scope.pop("run")
 
 
-def matcher(tree: Any, numbers: NumberCall) -> Callable[[Any], tuple[Any, ...] | None]:
-    """Return a function that flattens a pytree like `tree`.
+def matcher(
+    leaves: Sequence[Any], structure: trees.Structure, numbers: NumberCall
+) -> Callable[[Any], tuple[Any, ...] | None]:
+    """Return a function that flattens a pytree like this one, or with no `structure` its leaves.
 
-    That function returns the leaves at the positions of the tensors in `tree`, without checking
+    That function returns the leaves at the positions of the tensors, without checking
     that they are tensors. It returns None if the structure or any other leaf differs. It treats
     the numbers as `numbers` does: it publishes those that are inputs, and appends any carriers.
     """
-    leaves, structure = trees.flatten(tree)
     scope = _Scope(flatten=trees.flatten, key_of=trees.key_of, carrier_of=carrier_of)
     lines: list[str] = []
     names: list[str] = []
@@ -67,7 +68,11 @@ def matcher(tree: Any, numbers: NumberCall) -> Callable[[Any], tuple[Any, ...] |
         for child, part in zip(children, parts):
             take_apart(child, part, items == "leaves")
 
-    take_apart("tree", structure)
+    if structure is None:
+        names += [f"x{i}" for i in range(len(leaves))]
+        lines.append(f"[{', '.join(names)}] = tree")
+    else:
+        take_apart("tree", structure)
     for i, (name, leaf) in enumerate(zip(names, leaves)):
         if (role := numbers.roles.get(i)) in (Role.SIZE, Role.STAND_IN):
             lines.append(f"if type({name}) is not {scope.name(type(leaf))}: return")

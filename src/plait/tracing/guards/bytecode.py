@@ -133,6 +133,14 @@ def parameter_use(code: CodeType, position: int) -> Use:
     return uses.pop() if len(uses) == 1 else Access.ANY
 
 
+@lru_cache(maxsize=8192)
+def is_only_called(code: CodeType, name: str) -> bool:
+    """Return whether `code` does nothing with a global but call it."""
+    analysis = _LineAnalysis(code)
+    loads = [i for i, step in enumerate(analysis.steps) if step[:2] == ("global", name)]
+    return all(analysis.is_called(*analysis.operands(i)) for i in loads)
+
+
 def last_use(use: Use) -> Use:
     """Return the use of the innermost item, after any subscripts."""
     return last_use(use.use) if isinstance(use, Subscript) else use

@@ -31,6 +31,14 @@ class Scope:
             return contents(self.owner)
         return {name: attempt(read, self.owner) for name, read in self.readers.items()}
 
+    def additions(self) -> list[Any]:
+        """Return the objects that it holds now, and did not hold when it was reached."""
+        old, new = (
+            [*x, *x.values()] if type(x) is dict else x for x in (self.before, self.contents())
+        )
+        known = set(map(id, old))
+        return [x for x in new if id(x) not in known]
+
 
 class Place(NamedTuple):
     """One variable, attribute or item."""

@@ -197,6 +197,19 @@ class StateWalk:
         self._listener, self._told = listener, 0
         self._advance()
 
+    def attribute_names(self, is_users: bool) -> list[str]:
+        """Return the attributes that the user's code reads, or if not `is_users` that any does."""
+        uses = self._attributes.uses.items()
+        return [name for name, each in uses if any(flag or not is_users for _, flag in each)]
+
+    def reads_all_of(self, item: Any) -> bool:
+        """Return whether code may read any attribute of `item`, as `vars` does."""
+        return self._reads_anything or id(item) in self._whole
+
+    def objects(self) -> list[Any]:
+        """Return the objects that the walk has reached."""
+        return list(self._seen.values())
+
     def codes(self) -> list[types.CodeType]:
         """Return the code objects that have run."""
         return [code for code, _ in self._codes.values()]
@@ -720,7 +733,7 @@ class StateWalk:
                 self._copy(table), route, table, None, Visibility(names=names), is_reporter
             )
             self._add_attributes(item, holder)
-        if slots := _slots_of(kind):
+        if slots := slots_of(kind):
             self._add_members(item, route, slots, names)
 
     def _visit_thread_local(self, item: Any, route: Route) -> None:
@@ -752,7 +765,7 @@ class StateWalk:
         if holder.readers is None:
             is_foreign = holder.is_installed or (not is_class and _has_invariants(type(item)))
             self._with_scope(holder, is_foreign, item if is_class else None)
-        elif not is_class and _slots_of(type(item)):
+        elif not is_class and slots_of(type(item)):
             self._with_scope(holder, _has_invariants(type(item)))
         self._read(self._attributes.add_holder(holder))
         self._read_if_reflected(item, holder)
@@ -788,7 +801,8 @@ def _holder_in(
     return Holder(before, route, table, None, visibility, is_installed(file))
 
 
-def _slots_of(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
+    """Return the names of the slots of a class and of its bases."""
     tables = [table for table in map(class_dict, mro_of(kind)) if "__slots__" in table]
     return [x for table in tables for x in table if type(table[x]) is types.MemberDescriptorType]
 

@@ -3,17 +3,15 @@
 import dis
 import functools
 import gc
-import itertools
+import re
 import types
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait._torch import subclasses
-from plait.ir import user_source
 from plait.ir.sizes import fixed, resolved, unwrap
 from plait.ir.threads import Local
 from plait.tracing.core import trees
@@ -22,14 +20,16 @@ from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.concretization import evaluate
+from plait.tracing.guards.bytecode import is_only_called
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
 from plait.tracing.guards.places import Contact, Place, Scope
 from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
 from plait.tracing.numbers import schedulers
+from plait.tracing.numbers.arrays import FromNumpy
 from plait.tracing.numbers.expressions import Expression, Recorder
 from plait.tracing.numbers.history import NumberHistory, Role
 from plait.tracing.numbers.replay import Argument, Replay, ReplayedSkeleton, late_expressions
-from plait.tracing.numbers.stand_ins import MATH, MathFunction, Type, stand_in
+from plait.tracing.numbers.stand_ins import MATH, Builtin, MathFunction, stand_in
 from plait.tracing.numbers.state import State
 
 _COUNTED = (torch.int64, torch.int32)
@@ -49,15 +49,27 @@ def is_recording() -> bool:
     return (attempt := _active.attempt) is not None and attempt.recorder.is_tracing()
 
 
+def expect_arrays() -> bool:
+    """Prepare the trace in progress for stand-ins for NumPy arrays. Return whether that worked."""
+    if (attempt := _active.attempt) is None or attempt.recorder.trace is not tracing.trace:
+        return False
+    attempt.has_arrays = True
+    attempt.substitute_functions()
+    return True
+
+
 class Refusal(Exception):
-    """The function has raised what C code does if it is given a stand-in for a number."""
+    """The call must start again without some stand-ins: those for the class `args[0]`, or else any.
+
+    For example, the function has raised what C code does if it is given one.
+    """
 
 
 setattr(Refusal, RAISED_FOR_REAL_SIZES, True)
 
 
 def _may_be_refusal(trace: Trace, error: Exception) -> bool:
-    if "SymbolicFloat" in (text := str(error)) or "SymbolicInt" in text:
+    if isinstance(error, Refusal) or re.search("Symbolic(Float|Int|Array)", str(error)):
         return True
     return isinstance(error, TypeError) and not (trace.shapes and trace.shapes.may_explain(error))
 
@@ -81,6 +93,7 @@ class NumberCall:
         self.roles = dict(zip(self.positions, roles))  # by position among the leaves
         self.carriers = [carrier_of(leaves[i]) for i in self.with_role(Role.SIZE)]
         self.first_result: trees.Skeleton | None = None  # if this call has run the Python
+        self.watched: WatchedCall | None = None  # while its Python runs, if that is watched
         self._given: dict[int, Any] = {}
 
     def with_role(self, *roles: Role) -> list[int]:
@@ -105,24 +118,24 @@ class NumberCall:
             trace, watched = tracing.trace, watching.call
             own = len(tracers) - len(self.carriers)
             is_watched = watched is not None and watched.roots is roots
-            if trace is not None and is_watched and self.history.is_enabled and not is_recording():
-                assert watched is not None
+            self.watched = watched = watched if is_watched else None
+            if trace and watched and self.history.is_enabled and not is_recording():
                 attempt = _Attempt(trace, self.history, watched)
                 with untraced():
                     generator = torch.get_rng_state()
                 try:
                     return self._record(attempt, body, tracers[:own], tracers[own:])
-                except (TypeError, RuntimeError) as error:
-                    if not attempt.recorder.stand_ins or not _may_be_refusal(trace, error):
+                except (TypeError, RuntimeError, Refusal) as error:
+                    if not attempt.has_stand_ins or not _may_be_refusal(trace, error):
                         raise
                     with untraced():
                         torch.set_rng_state(generator)
-                    raise Refusal from error
+                    raise error if isinstance(error, Refusal) else Refusal() from None
             results, self.first_result = body(*tracers[:own])
             if trace is not None and trace.parent is None:
                 leaves = self.first_result.leaves
                 leaves[:] = [fixed(unwrap(x)) if type(x) in SYMBOLIC_TYPES else x for x in leaves]
-            if trace is not None and self.with_role(Role.SIZE, Role.STAND_IN):
+            if trace is not None and is_watched and self.with_role(Role.SIZE, Role.STAND_IN):
                 trace.findings.is_single_use = True  # its key leaves out numbers that it has read
             return results, self.first_result
 
@@ -164,10 +177,15 @@ class _Attempt:
         self.state = State(self.recorder, history, watched.walk)
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: Replay | None = None
-        self.counts: dict[Any, Iterator[int]] = defaultdict(itertools.count)  # of `item`, by line
+        self.has_arrays = False
+        self._needs_float: set[Scope] = set()  # the globals of code that needs the class itself
         self._waiting: dict[
             Place, Any
         ] = {}  # substitutes that matter only once there are stand-ins
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.has_arrays or bool(self.recorder.stand_ins)
 
     def start(self) -> None:
         self.watched.walk.listen(self)
@@ -179,6 +197,8 @@ class _Attempt:
     def touch(self, place: Place, value: Any, contact: Contact) -> None:
         if type(value) is types.BuiltinFunctionType and value in MATH:
             self._waiting[place] = MathFunction(value)
+        elif value is FromNumpy.original:
+            self._waiting[place] = FromNumpy()
         elif schedulers.is_step(place, value):
             if self.history.defers_schedulers and place.get() is value:
                 self.state.hold(place, schedulers.DeferredStep(value, self.deferrals))
@@ -187,14 +207,22 @@ class _Attempt:
         self.substitute_functions()
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
-        if _tests_types(code) and "type" not in scope.before:
-            self._waiting[Place(scope, "type")] = Type
+        if _tests_types(code):
+            self._waiting[Place(scope, "type")] = Builtin(type)
             self.substitute_functions()
+        if "float" not in code.co_names or scope in self._needs_float:
+            return
+        place = Place(scope, "float")
+        if not is_only_called(code, "float"):  # as in `dtype=float`
+            self._needs_float.add(scope)
+            self.state.drop(place)
+        elif self.history.dynamic is not False and place.get() is MISSING:
+            self.state.hold(place, Builtin(float))
 
     def substitute_functions(self) -> None:
-        while self._waiting and self.recorder.stand_ins:
+        while self._waiting and self.has_stand_ins:
             place, substitute = self._waiting.popitem()
-            if place.get() is getattr(substitute, "original", MISSING):
+            if place.get() is substitute.original:
                 self.state.hold(place, substitute)
 
     def finish(self, plain: trees.Skeleton) -> tuple[list[Tensor], trees.Skeleton]:
@@ -268,7 +296,7 @@ def _tests_types(code: types.CodeType) -> bool:
 
 @overrides(Tensor.item)
 def _item(trace: Trace, func: Any, x: Tensor) -> Any:
-    """Return a stand-in for a float, or for an int that has changed, if the trace is reused."""
+    """Return a stand-in for the number, if the trace is reused."""
     attempt = _active.attempt
     if (
         attempt is None
@@ -276,12 +304,6 @@ def _item(trace: Trace, func: Any, x: Tensor) -> Any:
         or not _has_one_value(attempt, trace, x)
     ):
         return func(x)
-    # An int is often a size, of which a stand-in could only guard the value.
-    if not x.dtype.is_floating_point and (line := user_source()) not in attempt.history.changing:
-        with untraced():
-            number = evaluate(trace, x).tensor.item()
-        if not attempt.history.has_changed((line, next(attempt.counts[line])), line, number):
-            return func(x)
     made = stand_in(attempt.recorder.item(x, float if x.dtype.is_floating_point else int))
     attempt.substitute_functions()
     return made

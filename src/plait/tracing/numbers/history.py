@@ -62,7 +62,7 @@ class NumberHistory:
         self.defers_schedulers = dynamic is not False  # until the function reads what one changes
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self.stored: dict[int, set[Any]] = {}  # the keys that traces assigned, by the owner's `id`
-        self.changing: set[Hashable] = set()  # names of places, and lines that call `item`
+        self.changing: set[str] = set()  # the names of places
         self._forms: dict[Hashable, _Form] = {}
         self._values: dict[Hashable, Any] = {}
 
@@ -100,15 +100,11 @@ class NumberHistory:
         """
         if self.dynamic and type(value) not in INTEGERS:
             return True
-        return self.has_changed((id(place.scope.owner), place.key), place.name, value)
-
-    def has_changed(self, key: Hashable, name: Hashable, value: Any) -> bool:
-        """Record the value for `key`. Return whether any key of this `name` has had two values."""
         if len(self._values) >= _MOST_PLACES:
             self._values.clear()
-        if not is_same(self._values.setdefault(key, value), value):
-            self.changing.add(name)
-        return self.dynamic is not False and name in self.changing
+        if not is_same(self._values.setdefault((id(place.scope.owner), place.key), value), value):
+            self.changing.add(place.name)
+        return self.dynamic is not False and place.name in self.changing
 
     def note_store(self, place: Place) -> None:
         """Record that a trace has assigned another value to `place`.

@@ -21,6 +21,7 @@ from plait.tracing.aten.dispatch import redispatch
 from plait.tracing.aten.overrides import from_data, get_item, set_item
 from plait.tracing.core.modes import Recording, overrides
 from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.numbers.arrays import SymbolicArray, real_array, tracer_of
 from plait.tracing.numbers.expressions import Expression, StandIn, expression_of, pinned
 
 Rule = Callable[..., Any]
@@ -240,6 +241,18 @@ def _masked_fill(func: Any, input: Tensor, mask: Tensor, value: Any) -> Any:
     return func(input, mask, _tensor(value, input.dtype, input.device))
 
 
+@_rule("index_fill")
+def _index_fill(func: Any, input: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    return func(input, pinned(dim), index, _tensor(value, input.dtype, input.device))
+
+
+@_rule("broadcast_tensors")
+def _broadcast(func: Any, *operands: Any) -> Any:
+    """Convert the numbers as `torch.distributions` would, which takes a stand-in for a tensor."""
+    like = next((x for x in operands if isinstance(x, Tensor)), torch.zeros(()))
+    return func(*[_tensor(x, like.dtype, like.device) for x in operands])
+
+
 @_rule("full", "full_like", "new_full", "scalar_tensor")
 def _full(func: Any, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
     *first, value = (*args, kwargs.pop("fill_value")) if "fill_value" in kwargs else args
@@ -252,6 +265,8 @@ def _full(func: Any, *args: Any, requires_grad: bool = False, **kwargs: Any) -> 
 @overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def _from_numbers(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     at = int(func is Tensor.new_tensor)
+    if len(args) > at and type(args[at]) is SymbolicArray:
+        return _from_array(trace, func, args, kwargs)
     if len(args) <= at or not _holds_stand_in(data := args[at]):
         return from_data(trace, func, *args, **kwargs)
 
@@ -263,6 +278,17 @@ def _from_numbers(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     parts = _mapped(lambda x: _tensor(x, like.dtype), data)
     stacked = from_data(trace, torch.tensor, [parts], dtype=like.dtype, device=like.device)
     return stacked[0].clone().requires_grad_(bool(requires_grad))
+
+
+def _from_array(trace: Trace, func: Any, args: Any, kwargs: Any) -> Tensor:
+    at = int(func is Tensor.new_tensor)
+    if (tracer := tracer_of(args[at])) is None:
+        return from_data(trace, func, *map(real_array, args), **kwargs)
+    if func is torch.as_tensor or func is torch.asarray:
+        return func(tracer, *args[1:], **kwargs)
+    like = args[0] if at else tracer
+    device, dtype = kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype
+    return tracer.to(device, dtype, copy=True).requires_grad_(kwargs.get("requires_grad", False))
 
 
 def _index_from(index: Any) -> Any:
@@ -362,6 +388,19 @@ def _smooth_l1(x: Tensor, target: Tensor, reduction: int = 1, beta: Any = 1.0) -
     return _huber(x, target, reduction, beta) / beta if beta > 0 else NotImplemented
 
 
+@_formula("cross_entropy_loss")
+def _cross_entropy(x: Tensor, target: Tensor, weight: Any, *options: Any) -> Any:
+    reduction, ignored, smoothing = options
+    if weight is not None or target.is_floating_point() or not 0 <= smoothing <= 1:
+        return NotImplemented
+    logs, is_ignored = x.log_softmax(axis := min(x.ndim - 1, 1)), target == ignored
+    uniform = -logs.mean(axis).masked_fill(is_ignored, 0)
+    uniform = (uniform, uniform.sum() / (~is_ignored).sum(), uniform.sum())[reduction]
+    name = ("none", "mean", "sum")[reduction]
+    exact = torch.nn.functional.nll_loss(logs, target, ignore_index=ignored, reduction=name)
+    return (1 - smoothing) * exact + smoothing * uniform
+
+
 @_formula("softplus")
 def _softplus(x: Tensor, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     is_linear = (scaled := x * beta) > threshold
@@ -424,6 +463,8 @@ def _parameter(x: Any) -> Any:
 def _sample(func: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
     """Fill a tensor, with the same numbers as in eager code."""
     trace = tracing.trace
+    if func is torch.normal:
+        return _attempt(_normal, generator, args, kwargs)
     if trace is None or not _is_in_place(func) or "a" in kwargs or "b" in kwargs:
         return NotImplemented
     (x, *args), packet = args, getattr(torch.ops.aten, func.__name__)  # type: ignore[assignment]
@@ -433,6 +474,14 @@ def _sample(func: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
         noise = torch.empty_like(x)
         redispatch(trace, op, noise, *map(_parameter, args), **options)
     return x.copy_(noise)
+
+
+def _normal(generator: Any, mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Any:
+    if size is not None:
+        return torch.empty(_mapped(pinned, size), **options).normal_(mean, std, generator=generator)
+    if isinstance(std, Tensor) or not isinstance(mean, Tensor):
+        return NotImplemented
+    return mean.new_empty(mean.shape).normal_(0.0, std, generator=generator) + mean.detach()
 
 
 @_rule("dropout")

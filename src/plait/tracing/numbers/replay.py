@@ -59,6 +59,8 @@ class Replay:
         self._before = writer.function_before([x.scope for x in effects if x.scope])
         self.after = writer.function_after(effects, results)
         self._names = writer.names
+        # The `Argument` or `Place` of each number that may change, for `explain`.
+        self.free_inputs = [x.source for x in recorder.early if not (x.function or x.is_pinned)]
 
     def holds(self) -> bool:
         """Return whether the guards hold. If they do, the call's inputs are ready."""

@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.guards.authors import Author, author_of
-from plait.tracing.guards.conditions import INTEGERS, NUMBERS, Substitute
+from plait.tracing.guards.conditions import INTEGERS, MISSING, NUMBERS, Substitute
 from plait.tracing.numbers import operators
 from plait.tracing.numbers.expressions import DOMAINS, Expression, StandIn, expression_of, pinned
 
@@ -234,17 +235,30 @@ class MathFunction(Substitute):
         return self.original(*args)
 
 
-class _TypeOfNumbers(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        is_stand_in = len(args) == 1 and isinstance(args[0], StandIn)
-        return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+class Builtin(Substitute):
+    """A global that hides the class `float` or `type` from one module, to handle stand-ins."""
 
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, type)
+    original = MISSING
 
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return issubclass(subclass, type)
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if len(args) == 1 else None
+        if issubclass(type(x), StandIn):
+            return x.__class__ if self._kind is type else apply(float, x)
+        if self._kind is float and isinstance(x, Tensor) and x.numel() == 1:
+            return self(x.item()) if x.is_floating_point() else float(x)
+        return self._kind(*args, **kwargs)
 
-class Type(metaclass=_TypeOfNumbers):
-    """Takes the place of `type` for code that asks whether `type(x) is float`."""
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._kind)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(subclass, self._kind)
+
+    def __mro_entries__(self, bases: Any) -> tuple[type]:
+        return (self._kind,)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)

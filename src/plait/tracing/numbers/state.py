@@ -104,6 +104,11 @@ class State:
         self._held[place] = _Held(place.get(), substitute)
         place.put(substitute)
 
+    def drop(self, place: Place) -> None:
+        """Remove a substitute that has no real value."""
+        if self._held.pop(place, None) is not None:
+            del place.scope.owner[place.key]
+
     def release(self) -> dict[Place, _Held]:
         """Give the places their real values back, and return those that still held a substitute."""
         held, self._held = self._held, {}

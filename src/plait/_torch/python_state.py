@@ -34,6 +34,8 @@ def module_tables(attributes: dict[str, Any]) -> list[dict[str, Any]]:
 
 def implicit_attributes(kind: type) -> tuple[str, ...]:
     """Return the attributes that a module of this class reads, though no bytecode loads them."""
+    if issubclass(kind, torch.nn.parallel.DistributedDataParallel):  # plait replaces its `forward`
+        return (*_MODULE_TABLES, "module", "require_backward_grad_sync")
     return (*_MODULE_TABLES, "_c") if issubclass(kind, torch.jit.ScriptModule) else _MODULE_TABLES
 
 

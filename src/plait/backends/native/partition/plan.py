@@ -72,8 +72,8 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
     parts = _plan_along_lanes(head, target, analyse)
     parts += [_tail_part(piece, target, analyse, flat_kernel) for piece in pieces]
     # Adjacent kernels run in one native call, so even a tiny one saves a return to Python.
-    for i, part in enumerate(parts[1:-1], 1):
-        is_between = isinstance(parts[i - 1], Kernel) and isinstance(parts[i + 1], Kernel)
+    for i, part in enumerate(parts if len(parts) > 2 else ()):
+        is_between = all(isinstance(x, Kernel) for x in (*parts[i - 1 : i], *parts[i + 1 : i + 2]))
         if is_between and isinstance(part, FallbackSegment):
             time = part.time + sum(cost.transfer(y, (), target) for y in part.graph.outputs)
             if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):

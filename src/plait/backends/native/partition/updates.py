@@ -76,7 +76,7 @@ class _Tail:
     """The nodes of a graph's tail, each named by its one result."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.outputs = graph, set(graph.outputs)
         self.nodes = {node.outputs[0]: node for node in graph.nodes if len(node.outputs) == 1}
         self.kinds: dict[Value, _Kind] = {}  # in reverse order
         self.readers: dict[Value, list[Value]] = {}  # through `FREE` nodes
@@ -99,13 +99,14 @@ class _Tail:
     def _kind(self, node: Node, is_read_outside: bool) -> _Kind | None:
         op, y = node.op, node.outputs[0]
         has_tensors = any(x.ndim for x in node.inputs)
-        if isinstance(op, Nullary) or (isinstance(op, Broadcast | Reshape) and not has_tensors):
+        is_spread = isinstance(op, Broadcast | Reshape) and not has_tensors
+        if isinstance(op, Nullary) or (is_spread and y not in self.outputs):
             kind = _Kind.FREE if node.inputs or not y.ndim else None
         elif is_read_outside or op.has_effects:
             kind = None
         elif isinstance(op, Elementwise | Copy):
             kind = _Kind.SCALAR if not y.ndim else None if calls_libm(op) else _Kind.ELEMENTS
-        elif isinstance(op, Reshape) or (isinstance(op, Broadcast) and _only_adds_axes(op)):
+        elif isinstance(op, Reshape) or is_spread or (isinstance(op, Broadcast) and _only_adds_axes(op)):
             kind = _Kind.ELEMENTS if y.ndim else _Kind.TOTAL
         elif isinstance(op, Sum) or (isinstance(op, Contract) and op.left == op.right):
             kind = None if y.ndim else _Kind.TOTAL
@@ -118,7 +119,7 @@ class _Tail:
 
     def _is_lone_scalar(self, x: Value) -> bool:
         node = self.nodes.get(x)
-        is_view = node is not None and isinstance(node.op, Broadcast | Reshape)
+        is_view = node is not None and x not in self.outputs and isinstance(node.op, Broadcast | Reshape)
         return is_view and x.type.size == 1 and not self.nodes[x].inputs[0].ndim
 
     def _drop_accumulations(self) -> None:
@@ -188,11 +189,10 @@ class _Tail:
         members: dict[tuple[int, Value | None], list[Value]] = {}
         for y in values:
             members.setdefault((self.later[y], owners[y]), []).append(y)
-        outputs = set(self.graph.outputs)
         keys = sorted(members, key=lambda key: (-key[0], key[1] is not None))
-        return [self._piece(members[key], key[1], outputs) for key in keys]
+        return [self._piece(members[key], key[1]) for key in keys]
 
-    def _piece(self, members: list[Value], group: Value | None, outputs: set[Value]) -> TailPiece:
+    def _piece(self, members: list[Value], group: Value | None) -> TailPiece:
         own = set(members)
         nodes: dict[Value, Node] = {}
         inputs: dict[Value, None] = {}
@@ -207,8 +207,9 @@ class _Tail:
 
         for y in members:
             include(y)
-        results = [y for y in members if y in outputs or not own.issuperset(self.readers[y])]
-        size = None if group is None else self.nodes[group].inputs[0].type.size
+        results = [y for y in members if y in self.outputs or not own.issuperset(self.readers[y])]
+        tensors = [x for y in members for x in (y, *self.nodes[y].inputs) if x.ndim]
+        size = None if group is None else tensors[0].type.size
         return TailPiece(Graph(inputs, nodes.values(), results), size)
 
 

@@ -106,7 +106,11 @@ class _Tail:
             kind = None
         elif isinstance(op, Elementwise | Copy):
             kind = _Kind.SCALAR if not y.ndim else None if calls_libm(op) else _Kind.ELEMENTS
-        elif isinstance(op, Reshape) or is_spread or (isinstance(op, Broadcast) and _only_adds_axes(op)):
+        elif (
+            isinstance(op, Reshape)
+            or is_spread
+            or (isinstance(op, Broadcast) and _only_adds_axes(op))
+        ):
             kind = _Kind.ELEMENTS if y.ndim else _Kind.TOTAL
         elif isinstance(op, Sum) or (isinstance(op, Contract) and op.left == op.right):
             kind = None if y.ndim else _Kind.TOTAL
@@ -119,7 +123,9 @@ class _Tail:
 
     def _is_lone_scalar(self, x: Value) -> bool:
         node = self.nodes.get(x)
-        is_view = node is not None and x not in self.outputs and isinstance(node.op, Broadcast | Reshape)
+        is_view = (
+            node is not None and x not in self.outputs and isinstance(node.op, Broadcast | Reshape)
+        )
         return is_view and x.type.size == 1 and not self.nodes[x].inputs[0].ndim
 
     def _drop_accumulations(self) -> None:

@@ -16,6 +16,15 @@ fx_scan = torch.ops.higher_order.scan
 fx_map = torch.ops.higher_order.map_impl
 
 
+def record_scan(body: Any, carries: Any, stacks: Any, constants: Any) -> Any:
+    """Call `fx_scan` on fake tensors. It fails on a real one, so each of those is made fake."""
+    is_real = (torch.Tensor, torch.nn.Parameter)
+    stacks, constants = (
+        [x.view_as(x) if type(x) in is_real else x for x in given] for given in (stacks, constants)
+    )
+    return fx_scan(body, carries, stacks, constants)
+
+
 def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:
     """Patch the operators, so that while `applies()` they call `stand_in(name, *arguments)`."""
     utils: Any = importlib.import_module("torch._higher_order_ops.utils")

@@ -1,21 +1,22 @@
 """PyTorch's own graph tools: `make_fx`, `torch.export`, functionalization and Inductor."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from plait._torch.modes import dispatch_mode_count
+from plait._torch.modes import dispatch_mode_count, paused
+from plait._torch.symbols import active_shape_env
 
 _C: Any = torch._C
+_modes: Any = torch.utils._python_dispatch
 
 
 def is_making_fx() -> bool:
     """Return whether `make_fx` or `torch.export` is recording the operators that run."""
     has_proxies = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
-    return has_proxies or torch.compiler.is_exporting()
+    return has_proxies or paused.recorder is not None or torch.compiler.is_exporting()
 
 
 def are_values_hidden() -> bool:
@@ -25,32 +26,28 @@ def are_values_hidden() -> bool:
     return is_making_fx() or _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-class _Paused(threading.local):
-    recorder: Any = None  # the proxy mode that `switch_export_modes` has taken away
-
-
-_paused = _Paused()
-
-
 def switch_export_modes(on: bool) -> bool:
-    """Turn the pre-dispatch modes of `torch.export` on or off, and return the previous setting."""
-    was_on = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
-    if was_on == on:
-        return was_on
-    # Arithmetic on a symbolic size would turn the key on again, if the mode stayed on its stack.
-    if not on:
-        _paused.recorder = torch._ops.unset_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY)
-    elif _paused.recorder is not None:
-        torch.utils._python_dispatch._push_mode(_paused.recorder)
-        _paused.recorder = None
-    _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PreDispatch, on)
-    return was_on
+    """Turn the recorder of `torch.export` on or off, and return the previous setting.
+
+    That of `make_fx` is switched too if it has symbolic sizes, whose arithmetic it would record.
+    """
+    if on:
+        if paused.recorder is not None:
+            _modes._push_mode(paused.recorder)
+            paused.recorder = None
+        return False
+    is_exporting = _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    if not is_exporting and not (dispatch_mode_count() and active_shape_env()):
+        return False
+    recorder = _modes._unset_infra_mode(_C._TorchDispatchModeKey.PROXY)
+    paused.recorder = recorder or paused.recorder
+    return recorder is not None
 
 
 @contextlib.contextmanager
 def export_modes_resumed() -> Iterator[None]:
     """Run a block that `torch.export` records, if `switch_export_modes` has turned it off."""
-    if _paused.recorder is None:
+    if paused.recorder is None:
         yield
         return
     with _C._EnablePythonDispatcher():

@@ -97,6 +97,13 @@ class _Hidden(threading.local):
 _hidden = _Hidden()
 
 
+class _Paused(threading.local):
+    recorder: Any = None  # the mode of `make_fx` or `torch.export`, while tracing keeps it away
+
+
+paused = _Paused()
+
+
 @contextlib.contextmanager
 def user_function_modes_off() -> Iterator[None]:
     """Run a block without the user's function modes."""
@@ -188,12 +195,13 @@ def thread_state() -> tuple[Any, ...]:
     hooks_off = suspend_saved_tensor_hooks(False)
     suspend_saved_tensor_hooks(hooks_off)
     flags, is_paused = [read() for read in _THREAD_FLAGS], dynamo_pause.is_held()
-    return _dispatch_keys(), dispatch_modes(), function_modes(), hooks_off, flags, is_paused
+    modes = dispatch_modes(), function_modes(), paused.recorder
+    return _dispatch_keys(), modes, hooks_off, flags, is_paused
 
 
 def restore_thread_state(state: tuple[Any, ...]) -> None:
     """Put back the settings that `thread_state` returned."""
-    keys, dispatch, function, hooks_off, flags, is_paused = state
+    keys, (dispatch, function, paused.recorder), hooks_off, flags, is_paused = state
     while dispatch_mode_count():
         pop_dispatch_mode()
     while _C._len_torch_function_stack():

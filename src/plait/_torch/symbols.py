@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -75,7 +76,7 @@ def placeholder_size(env: Any) -> torch.SymInt:
     """Return a symbol for a size that the data decides, which no recorded operator will define."""
     with env.ignore_fresh_unbacked_symbols():
         size = env.create_unbacked_symint()
-    require(size >= 0)
+    env.constrain_symbol_range(size.node.expr, compiler_min=0, compiler_max=sys.maxsize - 1)
     return size
 
 

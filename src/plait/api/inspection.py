@@ -23,7 +23,7 @@ def make_fx(
     """Return a function that calls `f` and returns the ATen operators that ran, as a `GraphModule`.
 
     Transforms inside `f` appear as the operators that they compute with. The options are those
-    of PyTorch's `make_fx`, but transforms do not support symbolic sizes.
+    of PyTorch's `make_fx`. With `tracing_mode="symbolic"`, the module takes other sizes too.
 
     Example:
         >>> module = plait.make_fx(plait.grad(torch.sin))(torch.tensor(1.0))

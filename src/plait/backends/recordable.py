@@ -17,20 +17,23 @@ from torch import Tensor
 from plait import _torch
 from plait._torch import control_flow
 from plait.backends.calls import AnySize, has_symbols
-from plait.ir import Graph, Node, Type
-from plait.ir.exported_sizes import ExportedEnv
-from plait.ir.sizes import code_of, hint, is_symbolic, resolved, symbols_in
+from plait.ir import Graph, Node, Type, located
+from plait.ir.exported_sizes import ExportedEnv, active_env
+from plait.ir.sizes import SMALLEST, code_of, hint, is_symbolic, resolved, symbols_in
 from plait.ir.substitution import env_of, symbolic_numbers
 from plait.ops.base import Backend, Runner
 from plait.ops.checks import Require
 from plait.ops.contraction import Contract
 from plait.ops.indexing import ScatterAdd
+from plait.ops.opaque import Aten
 from plait.ops.pointwise import where
 from plait.ops.sizes import BindSize
+from plait.transforms.analysis import pick
+from plait.transforms.batching import Loop, batch_graph
 from plait.transforms.control.base import simplified_body
 from plait.transforms.control.scan import Scan, own_copies
 from plait.transforms.control.switch import Switch
-from plait.transforms.control.while_loop import While
+from plait.transforms.control.while_loop import Replay, While
 from plait.transforms.inputs_outputs import with_own_outputs
 
 _Function = Callable[..., Sequence[Tensor]]
@@ -70,7 +73,30 @@ def _recordable(graph: Graph, is_exported: bool) -> Graph:
         form = _form_of(node, is_exported)
         return node._replace(op=_Recorded(node.op, form)) if form else node
 
-    return Graph(graph.inputs, map(replaced, graph.nodes), graph.outputs)
+    return Graph(graph.inputs, map(replaced, _with_nonzero_sizes(graph.nodes)), graph.outputs)
+
+
+def _with_nonzero_sizes(nodes: Sequence[Node]) -> list[Node]:
+    """Merge each `BindSize` with the search for a mask's elements that follows it, if one does.
+
+    The recorded program then has one `nonzero`, and Python reads no value from a tensor.
+    """
+    merged = list(nodes)
+    for at, node in enumerate(nodes):
+        if not (isinstance(node.op, BindSize) and isinstance(env_of(node.op), ExportedEnv)):
+            continue
+        later = {y for other in nodes[at:] for y in other.outputs}
+        for i, search in enumerate(nodes[at:], at):
+            if _is_nonzero(search.op) and search.outputs[0].shape[0] == node.op.size:
+                if search.inputs[0] not in later:
+                    merged[at] = search._replace(op=_Recorded(search.op, _nonzero))
+                    merged[i] = node
+                break
+    return merged
+
+
+def _is_nonzero(op: Any) -> bool:
+    return isinstance(op, Aten) and op.operator is torch.ops.aten.nonzero_static.default
 
 
 def _form_of(node: Node, is_exported: bool) -> Callable[[Any, Backend], Any] | None:
@@ -81,11 +107,17 @@ def _form_of(node: Node, is_exported: bool) -> Callable[[Any, Backend], Any] | N
             return _while_loop
         case Scan(length=length) if length != 0 and (is_exported or is_symbolic(length)):
             return _scan
+        case Replay():
+            return _replay
+        case Loop(size=size) if is_symbolic(size):
+            return _chunked
+        case Aten() if is_exported and _is_nonzero(node.op):
+            return _nonzero
         case Contract() if has_symbols(node.input_types):
             return _einsum
         case BindSize(size=size) if isinstance(env_of(size), ExportedEnv):
             return _bind_count
-        case ScatterAdd() if is_exported:
+        case ScatterAdd() if is_exported or has_symbols((node.op, node.input_types)):
             return _scatter_add
     if is_exported and node.op is where and node.outputs[0].dtype == torch.bool:
         return _logical_select
@@ -117,8 +149,27 @@ def _einsum(op: Contract, backend: Backend) -> Callable[..., Tensor]:
 
 def _bind_count(op: BindSize, backend: Backend) -> Callable[..., tuple[()]]:
     def run(count: Tensor) -> tuple[()]:
-        op.size.env.bind_count(op.index, count)
+        if op.size.env.is_unbound(op.size):
+            op.size.env.bind_count(op.size, count.item())
         return ()
+
+    return run
+
+
+def _nonzero(op: Aten, backend: Backend) -> _Function:
+    """Find the nonzero elements with `nonzero`, since ONNX has no `nonzero_static`."""
+    settings: Any = op.settings
+    count, fill = op.results[0].shape[0], settings.in_schema_order([None])[-1]
+    env = env_of(count)
+
+    def run(x: Tensor) -> list[Tensor]:
+        found = x.nonzero()
+        if isinstance(env, ExportedEnv) and env.is_unbound(count):
+            env.bind_count(count, found.shape[0])
+            return [found]
+        size = hint(count)
+        padded = torch.cat([found, found.new_full((size, x.ndim), fill)])
+        return [padded.index_select(0, torch.arange(size, device=x.device))]
 
     return run
 
@@ -214,7 +265,69 @@ def _scan(op: Scan, backend: Backend) -> _Function:
             op, lambda *xs: own_copies(step(*xs[: count + op.slices], *xs[count + len(stacks) :]))
         )
         rest = (*prepare(*constants), *sizes)
-        results = control_flow.fx_scan(body, own_copies(carries), stacks, rest)
+        results = control_flow.record_scan(body, own_copies(carries), stacks, rest)
         return [*results[:count], *[y.flip(0) if op.reverse else y for y in results[count:]]]
+
+    return run
+
+
+def _replay(op: Replay, backend: Backend) -> _Function:
+    """Run the loop again as a scan, whose length is a size that the data decides."""
+
+    def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        if (env := active_env()) is None:
+            problem = "make_fx needs symbolic sizes to record reverse mode through a while_loop."
+            raise NotImplementedError(located(problem, "Pass tracing_mode='symbolic'."))
+        length = env.new_count()
+        with env.building(), _torch.pristine_dispatcher():
+            scan = backend(op.as_scan(length))
+        with env.recording():
+            env.bind_count(length, steps.max().clamp(min=SMALLEST).item(), SMALLEST)
+            return scan(steps, *inputs)
+
+    return run
+
+
+def _chunked(op: Loop, backend: Backend) -> _Function:
+    """Scan over the chunks. The last one is filled up with copies of the last example."""
+    step = backend(batch_graph(op.body, op.batched, op.chunk) if op.chunk != 1 else op.body)
+    sum_types = pick(op.body.output_types, op.summed)
+    is_stacked = [not flag for flag in op.summed]
+
+    def on_chunk(*arguments: Tensor) -> list[Tensor]:
+        sums, (start, *inputs) = arguments[: len(sum_types)], arguments[len(sum_types) :]
+        rows, last = start + torch.arange(hint(op.chunk)), hint(op.size) - 1
+        parts = [
+            x.index_select(0, rows.clamp(max=last).to(x.device)) if is_batched else x
+            for x, is_batched in zip(inputs, op.batched)
+        ]
+        results: Sequence[Tensor]
+        if op.chunk != 1:
+            results = step(*parts)
+        else:
+            results = [
+                y[None] for y in step(*[x[0] if b else x for x, b in zip(parts, op.batched)])
+            ]
+        masked = [
+            y.where((rows <= last).to(y.device).view(-1, *[1] * (y.ndim - 1)), 0)
+            for y in pick(results, op.summed)
+        ]
+        return own_copies(
+            [*[a + b.sum(0) for a, b in zip(sums, masked)], *pick(results, is_stacked)]
+        )
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        size, chunk, (body, sizes) = hint(op.size), hint(op.chunk), _closed(op, on_chunk)
+        zeros = [
+            torch.zeros([*map(hint, t.shape)], dtype=t.dtype, device=t.device) for t in sum_types
+        ]
+        # A spare chunk keeps PyTorch from guarding that there is more than one.
+        starts = chunk * torch.arange((size - 1) // chunk + 2)
+        found = control_flow.record_scan(body, zeros, [starts], (*inputs, *sizes))
+        sums, stacks, rows = iter(found), iter(found[len(zeros) :]), torch.arange(size)
+        return [
+            next(sums) if is_summed else next(stacks)[rows // chunk, rows % chunk]
+            for is_summed in op.summed
+        ]
 
     return run

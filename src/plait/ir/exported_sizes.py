@@ -52,12 +52,14 @@ class ExportedEnv(ShapeEnv):
         self._unbound.add(len(self.symbols))
         return self._symbol_for(symbols.placeholder_size(self._theirs))
 
-    def bind_count(self, index: int, count: torch.Tensor) -> None:
-        """Bind a symbol of `new_count` to the value of `count`, unless an earlier graph has."""
-        if index not in self._unbound:
-            return
-        size: Any = count.item()
-        symbols.require(size >= 0)
+    def is_unbound(self, count: Any) -> bool:
+        """Return whether `count` is a symbol of `new_count` that still needs `bind_count`."""
+        return isinstance(count, Dim) and any(count.code == f"s[{i}]" for i in self._unbound)
+
+    def bind_count(self, count: Dim, size: Any, least: int = 0) -> None:
+        """Bind a symbol of `new_count` to PyTorch's symbol for that size, which is >= `least`."""
+        (index,) = symbols_in(count.code)
+        symbols.require(size >= least)
         self._outer[index] = self.bound.values[index] = size
         if isinstance(size, torch.SymInt):
             self._indices[symbols.name_of(size)] = index

@@ -229,7 +229,7 @@ def scan(
         reason = NeedsPython("gets rows that are more than slices of tensors", user_source())
         return fall_back(title, reason, in_python)
     stacks = [x for batches, _ in parts.values() for x in batches]
-    slices = [placeholder(Type.of(x).with_shape(x.shape[1:]), x.requires_grad) for x in stacks]
+    slices = [placeholder(_row_type(Type.of(x)), x.requires_grad) for x in stacks]
     arguments = carry.placeholders() + slices
     traced = trace_body(title, body, arguments, partial(draw_in_scan, length))
     if isinstance(traced, NeedsPython):
@@ -240,6 +240,10 @@ def scan(
     structure, skeletons, dims = traced.static
     ys = rows.stack_all(skeletons, results[count:], length, dims)
     return carry.traced.fill(results[:count]), trees.unflatten(structure, ys)
+
+
+def _row_type(stack: Type) -> Type:
+    return stack.with_shape(stack.shape[1:])
 
 
 def _length_of(stacks: Sequence[Any], dim: int) -> int:

@@ -56,7 +56,7 @@ class ExportedEnv(ShapeEnv):
         """Return whether `count` is a symbol of `new_count` that still needs `bind_count`."""
         return isinstance(count, Dim) and any(count.code == f"s[{i}]" for i in self._unbound)
 
-    def bind_count(self, count: Dim, size: Any, least: int = 0) -> None:
+    def bind_count(self, count: Any, size: Any, least: int = 0) -> None:
         """Bind a symbol of `new_count` to PyTorch's symbol for that size, which is >= `least`."""
         (index,) = symbols_in(count.code)
         symbols.require(size >= least)

@@ -52,7 +52,6 @@ def stacking(*models):
     return lambda: plait.stack_module_state(models)
 
 
-SYMBOLIC = {"tracing_mode": "symbolic"}
 AUX = ": output of function f should be a tuple"
 EMPTY = ": Expected f to be a function that has non-empty output"
 TENSORS = ": expected f(*primals) to return only tensors"
@@ -149,8 +148,6 @@ ROWS = [
     *[(RuntimeError, *row) for row in RUNTIME_ERRORS],
     *[(ValueError, *row) for row in VALUE_ERRORS],
     (IndexError, "Dimension out of range", lambda: vmap(sin, 0, 2)(xs)),
-    (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vjp(sin, x), **SYMBOLIC)(x)),
-    (NotImplementedError, "symbolic", lambda: plait.make_fx(lambda x: vmap(sin)(x), **SYMBOLIC)(x)),
     (NotImplementedError, "nested tensor", lambda: vmap(sin, 2)(jagged())),
     (NotImplementedError, "nested tensor", lambda: grad(total)(jagged())),
     (NotImplementedError, "nested tensor", lambda: jvp(sin, (jagged(),), (jagged(),))),

@@ -40,7 +40,9 @@ def each(function, xs):
 
 def newton(x):
     a = x.square() + 1
-    return while_loop(lambda y: (y * y - a).abs().max() > 1e-5, lambda y: ((y + a / y) / 2,), (a,))[0]
+    return while_loop(lambda y: (y * y - a).abs().max() > 1e-5, lambda y: ((y + a / y) / 2,), (a,))[
+        0
+    ]
 
 
 def root(x):

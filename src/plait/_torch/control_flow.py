@@ -1,5 +1,6 @@
 """PyTorch's control-flow operators: `torch.cond`, `while_loop`, `scan` and `map`."""
 
+import contextvars
 import importlib
 import inspect
 from collections.abc import Callable
@@ -16,13 +17,52 @@ fx_scan = torch.ops.higher_order.scan
 fx_map = torch.ops.higher_order.map_impl
 
 
-def record_scan(body: Any, carries: Any, stacks: Any, constants: Any) -> Any:
-    """Call `fx_scan` on fake tensors. It fails on a real one, so each of those is made fake."""
-    is_real = (torch.Tensor, torch.nn.Parameter)
+def record_cond(pred: torch.Tensor, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    """Call `fx_cond`, for `make_fx` or `torch.export` to record."""
+    extra = _for_onnx()
+    bodies = [_as_body(branch, len(extra)) for branch in (true_fn, false_fn)]
+    return fx_cond(pred, *bodies, (*operands, *extra))
+
+
+def record_while_loop(test: Any, step: Any, carries: Any, constants: Any) -> Any:
+    """Call `fx_while_loop`, for `make_fx` or `torch.export` to record."""
+    return fx_while_loop(test, _as_body(step, 0), tuple(carries), tuple(constants))
+
+
+def record_scan(step: Any, carries: Any, stacks: Any, constants: Any) -> Any:
+    """Call `fx_scan`, for `make_fx` or `torch.export` to record."""
+    real, extra = (torch.Tensor, torch.nn.Parameter), _for_onnx()
+    # It fails on a real tensor among fake ones. A view of one is fake.
     stacks, constants = (
-        [x.view_as(x) if type(x) in is_real else x for x in given] for given in (stacks, constants)
+        [x.view_as(x) if type(x) in real else x for x in given] for given in (stacks, constants)
     )
-    return fx_scan(body, carries, stacks, constants)
+    return fx_scan(_as_body(step, len(extra)), carries, stacks, (*constants, *extra))
+
+
+_is_in_body = contextvars.ContextVar("is_in_body", default=False)
+
+
+def _as_body(function: Any, unused: int) -> Any:
+    def body(*operands: Any) -> Any:
+        token = _is_in_body.set(True)
+        try:
+            return tuple(function(*operands[: len(operands) - unused]))
+        finally:
+            _is_in_body.reset(token)
+
+    return body
+
+
+def _for_onnx() -> tuple[torch.Tensor, ...]:
+    """Return further operands for a `cond` or a `scan`, which its bodies ignore.
+
+    If a program has a `while_loop`, `torch.onnx.export` fails with "Opset mismatch" on any body
+    that has other control flow and no `while_loop` of its own. So such a body gets an empty one.
+    """
+    if not (_is_in_body.get() and torch.compiler.is_exporting()):
+        return ()
+    never = torch.zeros((), dtype=torch.bool)
+    return tuple(fx_while_loop(lambda x: x.clone(), lambda x: (~x,), (never,), ()))
 
 
 def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:

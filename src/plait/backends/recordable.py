@@ -209,7 +209,7 @@ def _closed(op: Any, body: _Function) -> tuple[_Function, list[Any]]:
     The body of one of PyTorch's operators is a graph of its own, which cannot close over them.
     """
     if (env := env_of(op)) is None:
-        return lambda *inputs: tuple(body(*inputs)), []
+        return body, []
     outer = env.bound.values
     used = {i for number in symbolic_numbers(op) for i in symbols_in(code_of(resolved(number)))}
     passed = [i for i in sorted(used) if isinstance(outer[i], torch.SymInt)]
@@ -219,7 +219,7 @@ def _closed(op: Any, body: _Function) -> tuple[_Function, list[Any]]:
         inner = dict(zip(passed, inputs[count:]))
         env.bound.values = [inner.get(i, n) for i, n in enumerate(outer)]
         try:
-            return tuple(body(*inputs[:count]))
+            return body(*inputs[:count])
         finally:
             env.bound.values = before
 
@@ -236,7 +236,7 @@ def _cond(op: Switch, backend: Backend) -> _Function:
         this, sizes = _closed(op, lambda _, *xs: own_copies(branches[first](*xs)))
         later, _ = _closed(op, lambda *xs: choose(first + 1, *xs))
         is_later = index if index.dtype == torch.bool else index > first
-        return control_flow.fx_cond(is_later, later, this, (index, *operands, *sizes))
+        return control_flow.record_cond(is_later, later, this, (index, *operands, *sizes))
 
     return lambda *inputs: choose(0, *inputs)
 
@@ -247,8 +247,8 @@ def _while_loop(op: While, backend: Backend) -> _Function:
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         carries, _, constants = op.grouped(inputs)
         body, sizes = _closed(op, lambda *xs: own_copies(step(*xs)))
-        first, rest = tuple(own_copies(carries)), (*prepare(*constants), *sizes)
-        return control_flow.fx_while_loop(lambda goes_on, *_: goes_on.any(), body, first, rest)
+        first, rest = own_copies(carries), (*prepare(*constants), *sizes)
+        return control_flow.record_while_loop(lambda goes_on, *_: goes_on.any(), body, first, rest)
 
     return run
 

@@ -40,12 +40,12 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def concretizing() -> Iterator[None]:
+def concretizing(flag: bool = True) -> Iterator[None]:
     """Mark the collectives that run during tracing, to concretize a value.
 
     They run again with the finished graph, and a rank must not pair one kind of run with the other.
     """
-    was_concretizing, _thread.is_concretizing = _thread.is_concretizing, True
+    was_concretizing, _thread.is_concretizing = _thread.is_concretizing, flag
     try:
         yield
     finally:

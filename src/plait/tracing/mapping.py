@@ -19,11 +19,10 @@ from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
-from plait.tracing.execute.concretization import bucket_size, padded
+from plait.tracing.execute.batch_sizes import any_size_graph
 from plait.tracing.execute.paths import PathState, route_for_vmap
 from plait.tracing.interop.eager_fallback import run_in_loop, should_run_eagerly
 from plait.tracing.splitting import Group, PathTracer, remaining
-from plait.transforms.custom import has_nonlinear_rules
 from plait.transforms.laplacian.hessian_traces import deferred_batch_graph
 from plait.transforms.sharding import sharded_graph
 
@@ -173,19 +172,16 @@ def _run(traced: Traced, batch: Batch) -> Sequence[Tensor]:
     if batch.active is not None:
         operands = [_take(x, batch.active) if m else x for x, m in zip(operands, traced.batched)]
     is_unstacked = tuple(a and not b for a, b in zip(unbatched, clashes))
-    summed, count = 0, size
-    if batch.is_split and batch.sharding is None and tracing.trace is None:
-        size = count if has_nonlinear_rules(traced.graph) else bucket_size(count)
-        operands = [padded(x, 0, size) if m else x for x, m in zip(operands, traced.batched)]
-    if batch.sharding and batch.sharding.ranks and size:
+    ranks, graph, summed = batch.sharding and batch.sharding.ranks, None, 0
+    is_outermost = tracing.trace is None and type(size) is int
+    if is_outermost and not (ranks or batch.chunk) and isinstance(traced.backend, str | None):
+        graph = any_size_graph(traced.graph, batched, size, is_unstacked)
+    if batch.sharding and ranks and size:
         summed = traced.num_results if batch.sharding.reduce else 0
-        ranks = batch.sharding.ranks
         graph = sharded_graph(traced.graph, batched, size, is_unstacked, batch.chunk, ranks, summed)
-    else:
+    elif graph is None:
         graph = deferred_batch_graph(traced.graph, batched, size, is_unstacked, batch.chunk)
     outputs = traced.program(graph)(*operands)
-    if size > count:
-        outputs = [y if flag else y[:count] for y, flag in zip(outputs, is_unstacked)]
     if summed:
         outputs = [y[None] if i < summed and not unbatched[i] else y for i, y in enumerate(outputs)]
 

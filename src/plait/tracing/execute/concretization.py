@@ -27,6 +27,7 @@ from plait.ops.printing import holding_output
 from plait.tracing.core.modes import handles, untraced
 from plait.tracing.core.trace import Batch, Trace
 from plait.tracing.core.tracer import Tracer
+from plait.tracing.execute.batch_sizes import any_size_graph
 from plait.tracing.execute.paths import Decision, LeftPath, PathState
 from plait.tracing.execute.program import Program
 from plait.transforms.analysis import outputs_depending_on
@@ -222,48 +223,19 @@ def _run_batched(trace: Trace, graph: Graph, given: Sequence[ConcreteValue]) -> 
     if trace.shapes is not None and trace.shapes.env.symbols:
         graph = map_numbers(graph, hint)
     found: list[tuple[Trace, ...]] = [()] * len(graph.outputs)
-    for level in trace.lineage():
-        if any(batched := tuple(level in rows.levels for rows in given)):
-            varying, batch = outputs_depending_on(graph, batched), _batch_of(level)
-            size = bucket_size(_active_count(batch)) if batch.is_split else _active_count(batch)
-            graph = batch_graph(
-                graph, batched, size, tuple(not v for v in varying), hint(batch.chunk)
-            )
-            found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
-            tensors = [
-                padded(x, rows.levels.index(level), size) if flag else x
-                for x, rows, flag in zip(tensors, given, batched)
-            ]
-    return [
-        ConcreteValue(
-            y[tuple([slice(_active_count(_batch_of(level))) for level in levels])], levels
-        )
-        for y, levels in zip(Program(graph, (), None)(*tensors), found)
-    ]
+    levels = [level for level in trace.lineage() if any(level in rows.levels for rows in given)]
+    for level in levels:
+        batched, batch = tuple(level in rows.levels for rows in given), _batch_of(level)
+        varying, size = outputs_depending_on(graph, batched), _active_count(batch)
+        found = [(level, *inner) if v else inner for inner, v in zip(found, varying)]
+        options = graph, batched, size, tuple(not v for v in varying)
+        symbolic = any_size_graph(*options) if level is levels[-1] and not batch.chunk else None
+        graph = symbolic or batch_graph(*options, hint(batch.chunk))
+    return [*map(ConcreteValue, Program(graph, (), None)(*tensors), found)]
 
 
 def _active_count(batch: Batch) -> int:
     return max(hint(unwrap(batch.size)), 1) if batch.active is None else len(batch.active)
-
-
-def bucket_size(count: int) -> int:
-    """Round `count` up by at most a quarter, to one of a few sizes.
-
-    The groups of a split batch change size from call to call. Padding them lets calls share graphs.
-    """
-    unit = 1 << max(count.bit_length() - 3, 0)
-    return -(-count // unit) * unit
-
-
-def padded(rows: Tensor, dim: int, size: int) -> Tensor:
-    """Pad `rows` to `size` along `dim` with detached copies of the first row.
-
-    The copies take the same branches as that row, and add nothing to its gradient.
-    """
-    if rows.shape[dim] == size:
-        return rows
-    shape = (*rows.shape[:dim], size - rows.shape[dim], *rows.shape[dim + 1 :])
-    return torch.cat([rows, rows.detach().narrow(dim, 0, 1).expand(shape)], dim)
 
 
 def _unknown_ancestors(trace: Trace, value: Value) -> tuple[list[int], set[Value]]:

@@ -39,3 +39,20 @@ def saved_tensors(node: Any) -> list[torch.Tensor]:
 @functools.lru_cache(maxsize=1024)
 def _saved_attributes(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def can_unpack_saved_tensors(node: Any) -> bool:
+    """Return whether nothing that `node` saved has been freed, or modified in place since."""
+    kind: Any = type(node)
+    try:
+        for name in _saved_attributes(kind):
+            # A Python Function has `saved_tensors`, and a built-in node `_saved_self` and the like.
+            getattr(node, name.removeprefix("_raw_" if name == "_raw_saved_tensors" else "_raw"))
+    except RuntimeError:
+        return False
+    return True
+
+
+def function_of(node_class: Any) -> type:
+    """Return the `autograd.Function` whose nodes have this class."""
+    return node_class._forward_cls

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.ir import Flags, located
+from plait.ir import Flags, Type, located
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import rows, subclasses, trees
 from plait.tracing.core.inference_mode import outside_inference_mode
+from plait.tracing.core.trace import Traceable
 from plait.tracing.core.tracer import require_static_shape
 
 Argnums = int | tuple[int, ...]
@@ -79,6 +80,10 @@ class Differentiated:
             attributes, self._classes = trees.take_tensors([*map(subclasses.class_of, outputs)])
             return [*map(subclasses.plain, outputs + extras + attributes)], None
 
+        self.output_types = self._capture(body, reverse, forbids_draws)[: self.output.count]
+
+    def _capture(self, body: Traceable, reverse: bool, forbids_draws: bool) -> list[Type]:
+        """Trace `body` on the inputs, and return the types of its results."""
         # Reverse mode differentiates under `no_grad` and in inference mode too.
         if reverse and torch.is_inference_mode_enabled():
             with outside_inference_mode():
@@ -94,7 +99,7 @@ class Differentiated:
                     is_forward=not reverse,
                     forbids_draws=forbids_draws,
                 )
-        self.output_types = self.traced.graph.output_types[: self.output.count]
+        return self.traced.graph.output_types
 
     @property
     def wrt(self) -> Flags:

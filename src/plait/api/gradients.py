@@ -1,6 +1,6 @@
 """`grad`, `grad_and_value`, `vjp`, `jvp` and `linearize`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.api.differentiated import Argnums, Differentiated, with_classes
+from plait.api.eager_gradients import NeedsTrace, TapedCall, history_of
 from plait.api.residuals import run_and_save_residuals
 from plait.api.sparse_derivatives import SparseCall, as_dense, differentiate
 from plait.api.wrapper import P, in_dynamo_graph, transform
@@ -41,11 +42,7 @@ def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) ->
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = differentiate(_GRAD, func, args, kwargs, argnums, has_aux)
-        if isinstance(call, SparseCall):
-            return call.gradient(with_value=False)
-        aux, gradient = _gradient(call, skip=1)
-        return call.with_aux(gradient, aux)
+        return _gradient(func, args, kwargs, argnums, has_aux, with_value=False)
 
     return transformed(func, apply)
 
@@ -62,21 +59,41 @@ def grad_and_value(
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = differentiate(_GRAD, func, args, kwargs, argnums, has_aux)
-        if isinstance(call, SparseCall):
-            return call.gradient(with_value=True)
-        results, gradient = _gradient(call, skip=0)
-        return gradient, call.with_aux(call.like_output(results, results), results[1:])
+        return _gradient(func, args, kwargs, argnums, has_aux, with_value=True)
 
     return transformed(func, apply)
 
 
-def _gradient(call: Differentiated, skip: int) -> tuple[Sequence[Tensor], Any]:
-    """Return the call's results without the first `skip`, and the gradient."""
-    require_real_scalar(call)
-    graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
-    results, gradients = call.traced.run(graph, skip=skip)
-    return results, call.like_inputs(gradients)
+def _gradient(
+    func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, with_value: bool
+) -> Any:
+    """Return the result of one call of `grad`, or of `grad_and_value`."""
+    skip = int(not with_value)
+    call: Any = None
+    history = history_of(func, (*args, *kwargs.values()))
+    if history and history.uses_autograd:
+        state = torch.get_rng_state()
+        try:
+            call = TapedCall(_GRAD, func, args, kwargs, argnums, has_aux)
+            require_real_scalar(call)
+            results, gradients = call.gradient(skip)
+        except NeedsTrace:
+            history.uses_autograd, call = False, None
+            torch.set_rng_state(state)
+    if call is None:
+        watched = history.watching(func) if history else func
+        call = differentiate(_GRAD, watched, args, kwargs, argnums, has_aux)
+        if isinstance(call, SparseCall):
+            return call.gradient(with_value=with_value)
+        require_real_scalar(call)
+        if history:
+            history.note(call.traced)
+        graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
+        results, gradients = call.traced.run(graph, skip=skip)
+    if not with_value:
+        return call.with_aux(call.like_inputs(gradients), results)
+    value = call.with_aux(call.like_output(results, results), results[1:])
+    return call.like_inputs(gradients), value
 
 
 def require_real_scalar(call: Differentiated) -> None:

@@ -1,11 +1,12 @@
 """The op that gives a symbolic size its value from a tensor's data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from plait.ir import Type
+from plait.ir import Type, Value, located
+from plait.ir.sizes import ShapeEnv
 from plait.ops.base import Primitive
 
 
@@ -18,7 +19,8 @@ class BindSize(Primitive):
     """
 
     index: int
-    size: Any  # the symbol, or an int once that has been substituted
+    size: Any  # the symbol, or what the guards say that it equals
+    env: ShapeEnv = field(repr=False)
 
     @property
     def has_effects(self) -> bool:
@@ -29,3 +31,8 @@ class BindSize(Primitive):
 
     def run(self, count: Tensor) -> tuple[()]:
         return ()
+
+    def batch(self, count: Value) -> Any:
+        # Only under `torch.export`, where tracing cannot compare the examples' values.
+        problem = "vmap: dynamic shape. The data decides a size, which may differ between examples."
+        raise RuntimeError(located(problem, "Keep the size fixed, with torch.where."))

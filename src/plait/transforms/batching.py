@@ -51,7 +51,9 @@ def batch_graph(
     unbatched_outputs = unbatched_outputs or (False,) * len(graph.outputs)
 
     def apply(*inputs: Value) -> list[Value]:
-        if chunk is None or chunk >= size:
+        # An exported program cannot be traced again for a size that fails a guard.
+        is_open = is_symbolic(size) and size.env.is_exported  # type: ignore[attr-defined]
+        if chunk is None or (not is_open and chunk >= size):
             return _emit_vectorized(graph, inputs, batched, size, unbatched_outputs)
         return emit_loop(
             graph,

@@ -6,6 +6,7 @@ from typing import Any
 
 from plait.ir import Builder, Flags, Graph, Node, Type, Value, current_builder, inline, interpret
 from plait.ir.memo import memoised
+from plait.ir.sizes import hint, is_known_less
 from plait.ops.base import Primitive, Tangent, VjpOp, as_sequence, is_linear
 from plait.ops.constants import or_zeros, zeros
 from plait.ops.duals import DualOp, no_tangent_error, with_tangents_read
@@ -233,8 +234,10 @@ class _Cotangent:
         """Remove some disjoint slices from `windows`, and emit them as one full-size tensor."""
         dim = next(iter(self.windows)).dim
         chosen: list[Slice] = []
-        for window in sorted((w for w in self.windows if w.dim == dim), key=lambda w: w.start):
-            if not chosen or chosen[-1].stop <= window.start:
+        for window in sorted(
+            (w for w in self.windows if w.dim == dim), key=lambda w: hint(w.start)
+        ):
+            if not chosen or is_known_less(chosen[-1].stop, window.start + 1):
                 chosen.append(window)
         if len(chosen) == 1:
             return chosen[0].transpose(self.windows.pop(chosen[0]), self.type)

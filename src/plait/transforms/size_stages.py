@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from plait.ir import Graph, Node, Value, prune
-from plait.ir.sizes import Symbolic
 from plait.ops.base import Backend, Runner
 from plait.ops.checks import Guard
 from plait.ops.sizes import BindSize
@@ -19,8 +18,7 @@ def binds_sizes(graph: Graph) -> bool:
 
 
 def _is_binding(node: Node) -> bool:
-    size = node.op.size if isinstance(node.op, BindSize) else None
-    return isinstance(size, Symbolic) and not size.env.is_exported
+    return isinstance(node.op, BindSize) and not node.op.env.is_exported
 
 
 def build_in_stages(graph: Graph, backend: Backend) -> Runner:
@@ -70,7 +68,7 @@ def _is_free(node: Node) -> bool:
 
 
 def _binder(op: BindSize) -> Callable[[Tensor], None]:
-    env, index = op.size.env, op.index
+    env, index = op.env, op.index
 
     def bind(count: Tensor) -> None:
         values = env.bound.values.copy()

@@ -4,6 +4,7 @@ Under `compile`, such a size is guarded like any value that Python reads. Once i
 change it gets a symbol, which the graph binds as it runs.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Node, Value, user_source
 from plait.ir.exported_sizes import ExportedEnv
-from plait.ir.sizes import SMALLEST
+from plait.ir.sizes import SMALLEST, is_symbolic
 from plait.ops import pointwise as p
 from plait.ops.checks import Guard
 from plait.ops.sizes import BindSize
@@ -27,9 +28,13 @@ _NODES_SEARCHED = 32  # for the operators that made a mask
 
 
 class DataSize:
-    """A size that is the value of `count`. It enters the graph only when it is `used`."""
+    """A size that is the value of `count`. It enters the graph only when it is `used`.
 
-    def __init__(self, trace: Trace, count: Tensor) -> None:
+    If it `must_vary`, it gets a symbol without waiting for a second value.
+    """
+
+    def __init__(self, trace: Trace, count: Tensor, *, must_vary: bool = False) -> None:
+        self.selections: weakref.WeakSet[Selection] = weakref.WeakSet()
         self._trace, self._count = trace, trace.view_of(count).read()
         self._index: int | None = None
         self._is_used = False
@@ -49,7 +54,7 @@ class DataSize:
             return
         with untraced():
             self.size = int(found.tensor)
-        if shapes.has_varied(user_source(), self.size) and self.size >= SMALLEST:
+        if (shapes.has_varied(user_source(), self.size) or must_vary) and self.size >= SMALLEST:
             self._index = len(shapes.env.symbols)
             self.size = shapes.env.symbol(self.size, is_from_data=True)
 
@@ -58,14 +63,30 @@ class DataSize:
         trace = self._trace
         if not self._is_used:
             self._is_used = True
+            self._settle_earlier_sizes()
             for level in trace.lineage():
                 level.findings.has_guards = True
             with trace:
                 if self._index is None:
                     Guard().emit(p.eq(self._count, self.size))
                 else:
-                    BindSize(self._index, self.size).emit(self._count)
+                    BindSize(self._index, self.size, self.size.env).emit(self._count)
         return for_torch(self.size)
+
+    def _settle_earlier_sizes(self) -> None:
+        """Use or forget each earlier size, since a graph must bind its symbols in their order."""
+        for level in reversed([*self._trace.lineage()]):
+            for mask, other in [*level.findings.mask_sizes.items()]:
+                if (
+                    other._is_used
+                    or None in (other._index, self._index)
+                    or other._index > self._index
+                ):
+                    continue
+                if other.selections:
+                    other.used()
+                else:
+                    del level.findings.mask_sizes[mask]
 
 
 def size_from(count: Tensor) -> Any:
@@ -79,7 +100,9 @@ def true_count(trace: Trace, mask: Tensor) -> DataSize:
     value, known = trace.view_of(mask).read(), trace.findings.mask_sizes
     if value not in known:
         with Recording(trace):
-            known[value] = DataSize(trace, (mask != 0).sum())
+            known[value] = DataSize(
+                trace, (mask != 0).sum(), must_vary=is_symbolic(value.type.size)
+            )
     return known[value]
 
 
@@ -131,7 +154,8 @@ def select(trace: Trace, x: Tensor, mask: Tensor) -> Tensor:
 
     type = operands[0][1].type
     layout = Layout.contiguous(type.with_shape((count.size, *type.shape[mask.ndim :])))
-    return Tracer.of(View.unread(Selection(trace, layout, x, mask, compute)))
+    count.selections.add(storage := Selection(trace, layout, x, mask, compute))
+    return Tracer.of(View.unread(storage))
 
 
 def selected_from(trace: Trace, selection: Any, mask: Any) -> Tensor | None:

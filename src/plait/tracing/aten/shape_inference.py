@@ -34,7 +34,7 @@ def symbolic_results(
     """
     op = signature.op
     is_view = any(result.alias_info for result in _torch.schema_of(op).returns)
-    if torch.Tag.pointwise in op.tags and not is_view:
+    if (torch.Tag.pointwise in op.tags and not is_view) or op is torch.ops.aten.copy.default:
         shapes = [broadcast_shape(*[x.type.shape for x in operands if x])] * len(probed)
         metas: list[Tensor] = []
     else:

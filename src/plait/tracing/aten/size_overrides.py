@@ -1,10 +1,12 @@
-"""Overrides of the methods that read a tensor's sizes, which may be symbolic."""
+"""Overrides of the methods that read a tensor's sizes, or that would fix symbolic ones."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plait.ir import Type
+from plait.ir.sizes import is_symbolic
 from plait.tracing.core.lengths import note_caller
 from plait.tracing.core.modes import overrides
 from plait.tracing.core.symints import for_python
@@ -29,3 +31,11 @@ def _read_sizes(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, tuple):
         return type(result)(map(for_python, result))
     return for_python(result)
+
+
+@overrides(Tensor.fill_diagonal_)
+def _fill_diagonal(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Fill by a mask. PyTorch's own form uses `as_strided`."""
+    if kwargs or len(args) != 1 or x.ndim != 2 or not is_symbolic(Type.of(x).size):
+        return func(x, *args, **kwargs)
+    return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), *args)

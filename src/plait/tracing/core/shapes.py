@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir.exported_sizes import active_env
-from plait.ir.sizes import ShapeEnv, fixed, hint, is_symbolic, unwrap
+from plait.ir.sizes import ShapeEnv, fixed, hint, unwrap
 from plait.ir.substitution import env_of, map_numbers
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.tracer import Layout, Tracer
@@ -33,6 +33,7 @@ class SymbolicShapes:
         self.counts = counts
         self._counts_vary = counts_vary  # whether they get one before they have changed
         self.len_callers: dict[int, dict[str, Any]] = {}  # see `lengths`
+        self._is_fixed = False
         self._visits: Counter[Hashable] = Counter()
 
     def layout_of(self, tensor: Tensor, position: int | None) -> Layout:
@@ -41,13 +42,13 @@ class SymbolicShapes:
 
     def may_explain(self, error: Exception) -> bool:
         """Return whether a trace that raised `error` might succeed with fixed sizes."""
-        if not any(map(is_symbolic, self.env.symbols)) or hasattr(error, RAISED_FOR_REAL_SIZES):
+        if self._is_fixed or not self.env.symbols or hasattr(error, RAISED_FOR_REAL_SIZES):
             return False
         return isinstance(error, TypeError | AssertionError) or not _torch.is_users_raise(error)
 
     def fix(self, error: Exception | None = None) -> None:
         """Make every size fixed, for another attempt at the trace that raised `error`."""
-        self.counts = None
+        self.counts, self._is_fixed = None, True
         for index in range(len(self.env.symbols)):
             self.env.fix(index)
 

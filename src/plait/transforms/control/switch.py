@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import _torch
 from plait.ir import Flags, Graph, Op, Type, Value, inline
 from plait.ir.memo import memoised
 from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
-from plait.ops.base import Backend, Runner, Tangent
+from plait.ops.base import Backend, Tangent
 from plait.ops.constants import zeros
 from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
@@ -60,13 +59,7 @@ class Switch(Control):
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         branches = [backend(with_own_outputs(simplified_body(branch))) for branch in self.branches]
-
-        def run(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-            if _torch.are_values_hidden():
-                return _as_fx_cond(branches, index, *operands)
-            return branches[int(index)](*operands)
-
-        return run
+        return lambda index, *operands: branches[int(index)](*operands)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         if batched[0]:
@@ -105,20 +98,6 @@ class Switch(Control):
         branches = [trim(branch, needed) for branch in self.branches]
         read = either(*map(inputs_read, branches))
         return Trimmed(Switch(tuple(with_inputs(b, read) for b in branches)), (True, *read), needed)
-
-
-def _as_fx_cond(branches: Sequence[Runner], index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-    """Run the switch as PyTorch's `cond` operator, so that `make_fx` records every branch."""
-
-    def first(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-        return tuple(y.contiguous() for y in branches[0](*operands))
-
-    def later(index: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-        return _as_fx_cond(branches[1:], index if len(branches) == 2 else index - 1, *operands)
-
-    if len(branches) == 1:
-        return first(index, *operands)
-    return _torch.fx_cond(index.bool(), later, first, (index, *operands))
 
 
 @dataclass(frozen=True)

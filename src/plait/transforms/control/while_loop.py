@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import _torch
-from plait.ir import Flags, Graph, Type, Value, located
+from plait.ir import Flags, Graph, Type, Value
 from plait.ir.memo import memoised
 from plait.ops import pointwise as p
 from plait.ops.base import Backend, Runner, Tangent
@@ -56,8 +55,6 @@ class While(Recurrence):
 
         def run(*inputs: Tensor) -> list[Tensor]:
             carries, _, constants = self.grouped(inputs)
-            if _torch.are_values_hidden():
-                return _as_fx_while_loop(step, carries, prepare(*constants))
             if should_continue(carries[0]):
                 constants = prepare(*constants)
                 while should_continue((carries := step(*carries, *constants))[0]):
@@ -91,18 +88,6 @@ class While(Recurrence):
 
     def trimmed(self, needed: Flags) -> Trimmed:
         return super().trimmed((True, *needed[1:]))
-
-
-def _as_fx_while_loop(
-    step: Runner, carries: Sequence[Tensor], constants: Sequence[Tensor]
-) -> list[Tensor]:
-    """Run the loop as PyTorch's `while_loop` operator, so that `make_fx` records it."""
-    return _torch.fx_while_loop(
-        lambda predicate, *_: predicate.any(),
-        lambda *inputs: tuple(own_copies(step(*inputs))),
-        tuple(own_copies(carries)),
-        tuple(constants),
-    )
 
 
 @dataclass(frozen=True)
@@ -141,18 +126,19 @@ class Replay(Control):
         sample = graph_pass(self.sample, *arguments)
         return replace(self, sample=sample, passes=(*self.passes, (graph_pass, *arguments)))
 
+    def as_scan(self, length: Any) -> Graph:
+        """Return the op as a graph for a back end, valid for trip counts of at most `length`."""
+        graph = _as_scan(self.loop, self.steps, length)
+        for graph_pass, *arguments in self.passes:
+            graph = graph_pass(graph, *arguments)
+        return with_own_outputs(simplified_body(graph))
+
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         @lru_cache(maxsize=16)
         def built(length: int) -> Runner:
-            graph = _as_scan(self.loop, self.steps, length)
-            for graph_pass, *arguments in self.passes:
-                graph = graph_pass(graph, *arguments)
-            return backend(with_own_outputs(simplified_body(graph)))
+            return backend(self.as_scan(length))
 
         def run(steps: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-            if _torch.are_values_hidden():
-                problem = "An fx graph cannot hold reverse mode through a while_loop."
-                raise NotImplementedError(located(problem, "Use forward mode, or plait.scan."))
             return built(_rounded_up(int(steps.max()) if steps.numel() else 0))(steps, *inputs)
 
         return run

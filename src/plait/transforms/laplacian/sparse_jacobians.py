@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from plait.ir import Shape, Value
+from plait.ir.sizes import hint
 from plait.ops.constants import positions, zeros
 from plait.ops.contraction import contract
 from plait.ops.layout import Diagonal, Embed, broadcast_in_dim, move_axis, permute, reduce_sum
@@ -119,7 +120,8 @@ def _axes_with_many_deltas(term: JacobianTerm, terms: list[JacobianTerm]) -> lis
     """
     columns = zip(*[other.deltas for other in terms if other.leaf == term.leaf])
     counts = [len(set(column) - {None}) for column in columns]
-    return [i for i, count in enumerate(counts) if count >= min(term.input_shape[i], _MAX_DELTAS)]
+    limits = [min(hint(length), _MAX_DELTAS) for length in term.input_shape]
+    return [i for i, count in enumerate(counts) if count >= limits[i]]
 
 
 def _axes_to_absorb(term: JacobianTerm, terms: list[JacobianTerm]) -> list[int]:

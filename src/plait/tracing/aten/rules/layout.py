@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait.ir import Type, Value
-from plait.ir.sizes import hint
+from plait.ir.sizes import hint, is_symbolic
 from plait.ops import pointwise as p
 from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather
@@ -176,6 +176,19 @@ def _diagonal(out: Type, x: Value, offset: int, first: int, second: int) -> Valu
     x = narrow(x, second, max(offset, 0), out.shape[-1])
     pair = axis(x, first), axis(x, second)
     return Diagonal()(permute(x, [*without(range(x.ndim), pair), *pair]))
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(out: Type, x: Value, new: Value, offset: int, first: int, second: int) -> Any:
+    """Lower it for symbolic sizes, which PyTorch's decomposition would fix."""
+    if not is_symbolic(out.size):
+        return NotImplemented
+    pair = axis(x, first), axis(x, second)
+    is_on = p.eq(positions(out, pair[1]) - positions(out, pair[0]), offset)
+    along = pair[0] if offset >= 0 else pair[1]  # the axis whose positions number the diagonal
+    line = Pad(new.ndim - 1, 0, new.shape[-1], 1, out.shape[along])(p.cast(new, out.dtype))
+    dims = [*without(range(x.ndim), pair), along]
+    return p.where(is_on, broadcast_in_dim(line, out.shape, dims), x)
 
 
 @lowers("trace")

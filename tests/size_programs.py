@@ -244,6 +244,21 @@ def recurrences():
 
 
 @program
+def recurrent_cells():
+    cells = nn.ModuleList([nn.GRUCell(2, 3), nn.LSTMCell(3, 2), nn.RNNCell(2, 2, bias=False)])
+    return with_gradients(cells, lambda x: cells[2](*cells[1](cells[0](x)))), None, rows(2)
+
+
+@program
+def diagonals():
+    def fn(x):
+        gram = (x @ x.T).sin()
+        return gram.diagonal(1).sum() * gram.clone().fill_diagonal_(2.0).sum() + gram.trace()
+
+    return by_autograd(fn), None, rows(3)
+
+
+@program
 def sequences():
     lstm, rnn = nn.LSTM(2, 3, bidirectional=True, proj_size=2), nn.RNN(4, 3, 2)
     run = with_gradients(nn.ModuleList([lstm, rnn]), lambda x: rnn(lstm(x)[0])[0])

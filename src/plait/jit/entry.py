@@ -14,7 +14,7 @@ from plait.jit.shapes import ArgumentShapes
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, clone_written, unfreeze, write_back
-from plait.tracing.core.aliases import has_alias
+from plait.tracing.core.aliases import has_alias, picker
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.program import Program
@@ -92,7 +92,8 @@ class CacheEntry:
         late = dict.fromkeys([*sorted(gradients.operands), *traced.draws])
         order = [*(i for i in range(len(traced.operands)) if i not in late), *late]
         self._places = places = {i: at for at, i in enumerate(order)}  # of each operand
-        self._order = [places[i] for i in range(len(order))] if order != sorted(order) else None
+        self._in_order = picker([places[i] for i in range(len(order))])
+        self._written_among = picker([*self.written])
         tensors = [traced.operands[i] for i in order if i not in traced.draws]
         self._grads = GradGuard(gradients, places, tensors, arguments) if gradients.slots else None
         self._surroundings = traced.surroundings
@@ -103,7 +104,8 @@ class CacheEntry:
         self._aliases = None
         if self.written:
             fixed = range(arguments, arguments + len(self.captured))
-            self._aliases = AliasGuard(tensors, [places[i] for i in self.written], fixed)
+            read = [places[i] for i in _operands_read(traced) if i not in traced.draws]
+            self._aliases = AliasGuard(tensors, [places[i] for i in self.written], read, fixed)
         self._delivery = traced.delivery
         self._has_effects = self._is_outermost_only or bool(
             self.written or gradients.slots or history.changes_arguments or history.spent
@@ -201,24 +203,33 @@ class CacheEntry:
         tensors = self._tensors_of(arguments)
         for draw in self.draws.values():
             tensors.append(outcome_of(tracing.trace, draw))
-        return self.run_on([*map(tensors.__getitem__, self._order)] if self._order else tensors)
+        return self.run_on(self._in_order(tensors))
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """Like `run`, but given all the operands."""
         if not self._has_effects:
             return self._runnable()(*operands)
-        count, operand = self.num_results, operands.__getitem__
+        count, history = self.num_results, self.history
         is_observed = tracing.trace or _torch.has_dual_level() or _torch.dispatch_mode_count()
-        if self.history.is_recorded or is_observed:
-            unfreeze(operands, self.history.unfrozen)
+        if history.is_recorded or is_observed:
+            unfreeze(operands, history.unfrozen)
             outputs = self._runnable()(*clone_written(operands, self.written))
             write_back(operands, self.written, outputs[count:])
         else:
-            outputs = _without_grad(self.strided or self.program, operands)
+            was_enabled = torch.is_grad_enabled()
+            try:  # `no_grad` takes longer
+                _tensors.set_grad_mode(False)
+                outputs = self._run_unrecorded(operands)
+            finally:
+                _tensors.set_grad_mode(was_enabled)
             if self.written:
-                _tensors.write_all([*map(operand, self.written)], outputs[count:])
-        self.history.apply_to_arguments(operands)
+                _tensors.write_all(self._written_among(operands), outputs[count:])
+        if history.detached or history.retained:
+            history.apply_to_arguments(operands)
         return self._delivery.deliver(operands, outputs[:count])
+
+    def _run_unrecorded(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.strided(*operands) if self.strided else self.program.run(operands)
 
     def _runnable(self) -> Callable[..., Sequence[Tensor]]:
         if self.strided is None or tracing.trace or _torch.has_dual_level():
@@ -226,16 +237,11 @@ class CacheEntry:
         return self.program if _torch.dispatch_mode_count() else self.strided
 
 
-def _without_grad(
-    function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """Call `function` as under `no_grad`, which takes longer to enter."""
-    was_enabled = torch.is_grad_enabled()
-    try:
-        _tensors.set_grad_mode(False)
-        return function(*operands)
-    finally:
-        _tensors.set_grad_mode(was_enabled)
+def _operands_read(traced: Traced) -> list[int]:
+    """Return the positions of the operands whose values the graph needs."""
+    graph = traced.graph
+    used = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
+    return [i for i, x in enumerate(graph.inputs[len(traced.floats) :]) if x in used]
 
 
 def memory_order_program(program: Program, traced: Traced) -> MemoryOrderProgram | None:

@@ -18,7 +18,7 @@ from plait import _torch
 from plait.backends import Choice
 from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
-from plait.ir.sizes import hint, resolved
+from plait.ir.sizes import resolved
 from plait.ir.substitution import map_numbers
 from plait.tracing import optimizers
 from plait.tracing.core import gradients
@@ -97,7 +97,7 @@ class Traced:
     @property
     def has_effects(self) -> bool:
         """Whether a call writes to a tensor, stores one or assigns a `.grad`."""
-        return bool(self.written or self.escaped) or self.gradients.are_assigned
+        return bool(self.written or self.escaped or self.gradients.assignments)
 
     def input_flags(self, operands: Sequence[bool]) -> Flags:
         """Return a flag for each input of the graph, given those for the first operands."""
@@ -162,12 +162,8 @@ class Traced:
     @property
     def delivery(self) -> Delivery:
         """What remains to be done with the results once the graph has run."""
-        new = [x.after - len(self.operands) for x in self.gradients.slots if x.after is not None]
-        orders = {i: dense_order(self.layouts[i]) for i in new if i >= 0}
-        unusual = {i: x for i, x in orders.items() if x or i in self.history.roles}
-        shapes = {i: self.graph.outputs[i].shape for i in orders}
-        thin = [i for i, shape in shapes.items() if 1 in map(hint, shape)]
-        return Delivery(self.gradients, self.history, unusual, thin, self.surroundings.after)
+        layouts, after = self.layouts, self.surroundings.after
+        return Delivery(self.gradients, self.history, len(self.operands), layouts, after)
 
     def apply_effects(self, values: Sequence[Tensor]) -> None:
         """Write back the operands and materialize the escaped tracers, from the graph's outputs."""

@@ -1,5 +1,6 @@
 """What autograd recorded while a compiled function was traced, which later calls must repeat."""
 
+import contextlib
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -50,15 +51,11 @@ class History(NamedTuple):
         for i in self.retained:
             arguments[i].retain_grad()
 
-    def with_spent(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return `results`, where each spent one requires grad and refuses a backward pass."""
-        if not self.spent:
-            return results
-        results = list(results)
-        with torch.enable_grad():
+    def mark_spent(self, results: list[Tensor]) -> None:
+        """Replace each spent result with one that requires grad and refuses a backward pass."""
+        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             for i in self.spent:
                 results[i] = autograd.error_node(_SPENT, 1)(results[i].requires_grad_())
-        return results
 
 
 def spent_results(results: Sequence[Tensor], released: Container[int]) -> tuple[int, ...]:

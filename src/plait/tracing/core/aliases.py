@@ -4,8 +4,9 @@ Most that do have the same storage. But a storage that borrows its memory, from 
 DLPack, can overlap any other, so those are compared by their addresses.
 """
 
+import operator
 from bisect import bisect
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,16 @@ from plait.tracing.core.tracer import Storage, Tracer
 T = TypeVar("T")
 # For each two tensors that overlap: their positions, and how many bytes later the second starts.
 Overlaps = frozenset[tuple[int, int, int]]
+
+_address = Tensor.data_ptr
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[T]], Sequence[T]]:
+    """Return a quick function that takes the items at these positions from a sequence."""
+    start = positions[0] if positions else 0
+    if list(positions) == list(range(start, start + len(positions))):
+        return operator.itemgetter(slice(start, start + len(positions)))
+    return operator.itemgetter(*positions)
 
 
 class _Block(NamedTuple):
@@ -122,17 +133,17 @@ class DisjointnessTest:
     """
 
     def __init__(
-        self, tensors: Sequence[Tensor], written: Collection[int], fixed: Collection[int]
+        self, tensors: Sequence[Tensor], written: Sequence[int], fixed: Sequence[int]
     ) -> None:
-        self.fixed = sorted(fixed)
-        self.addresses = [tensors[i].data_ptr() for i in self.fixed]
+        self.fixed, is_fixed = picker(fixed), set(fixed)
+        self.addresses = [*map(_address, self.fixed(tensors))]
         extents = {i: _extent(tensors[i]) for i in written}
-        self.pinned = [(i, extent) for i, extent in extents.items() if i not in fixed]
-        self.free = [i for i in range(len(tensors)) if i not in fixed and i not in extents]
+        self.pinned = [(i, extent) for i, extent in extents.items() if i not in is_fixed]
+        self.free = [i for i in range(len(tensors)) if i not in is_fixed and i not in extents]
         self.bounds = sorted(x for a, b in extents.values() if a < b for x in (a, b))
 
     def passes(self, tensors: Sequence[Tensor]) -> bool:
-        if [*map(Tensor.data_ptr, map(tensors.__getitem__, self.fixed))] != self.addresses:
+        if [*map(_address, self.fixed(tensors))] != self.addresses:
             return False
         for i, extent in self.pinned:
             if _extent(tensors[i]) != extent:

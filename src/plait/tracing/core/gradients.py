@@ -46,24 +46,14 @@ class Gradients(NamedTuple):
     num_results: int = 0  # how many of the last results are new gradients, and not the function's
 
     @property
-    def are_assigned(self) -> bool:
-        """Whether a call leaves another tensor, or None, in some `.grad`."""
-        return any(slot.after != slot.before for slot in self.slots)
-
-    @property
     def operands(self) -> dict[int, int]:
         """The position of each operand that is an old gradient, with that of its owner."""
         return {x.before: x.owners[0] for x in self.slots if x.before is not None}
 
-    def assign(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Make the assignments of one call, and return the function's own results."""
-        if not self.slots:
-            return results
-        tensors = [*operands, *results]
-        for owners, before, after, _ in self.slots:
-            if after != before:
-                tensors[owners[0]].grad = None if after is None else tensors[after]
-        return results[: len(results) - self.num_results]
+    @property
+    def assignments(self) -> list[tuple[int, int | None]]:
+        """For each `.grad` that a call assigns, the positions of its owner and of its new value."""
+        return [(x.owners[0], x.after) for x in self.slots if x.after != x.before]
 
 
 @dataclass

@@ -1,9 +1,6 @@
 """`debug.print` prints what a Python loop would, and `debug.eager` runs the Python."""
 
 import collections
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -249,8 +246,9 @@ def test_eager_runs_the_python_until_the_block_ends(printed):
     assert printed() == ["Tensor"] * 2
 
 
-def test_the_environment_can_switch_compiling_off():
-    program = "import plait, torch; f = plait.compile(print); f(torch.ones(1)); f(torch.ones(1))"
-    environment = {**os.environ, "PLAIT_COMPILE": "0"}
-    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert output == "tensor([1.])\n" * 2
+def test_the_environment_can_switch_compiling_off(monkeypatch, printed):
+    monkeypatch.setenv("PLAIT_COMPILE", "0")
+    loud = plait.compile(lambda x: print(type(x).__name__))
+    for _ in range(2):
+        loud(XS)
+    assert printed() == ["Tensor"] * 2

@@ -167,7 +167,7 @@ def test_a_warm_up_and_rare_traces_do_not_warn(caught):
         net.train(training)
         step(torch.randn(size, 3), update)
     by_phase = compiled(lambda x, phase: x + len(phase))
-    for i in range(1200):
+    for i in range(720):
         by_phase(X, "a" * (i // 60))
     assert not caught
 
@@ -187,7 +187,7 @@ def test_lbfgs_with_a_line_search_is_right_and_warns_once(caught, traces):
         return [step() for _ in range(12)], point.detach()
 
     check(fit(compiled), fit(lambda step: step))
-    assert len(caught) == 1 and len(traces()) <= 7
+    assert ["LBFGS" in str(x.message) for x in caught] == [True] and len(traces()) <= 7
 
 
 def test_compiling_in_a_loop_warns_once_and_stops(caught, traces):

@@ -60,10 +60,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     lines = [*_history(compiled.traces.monitor)]
     with rolled_back([compiled.fn, args, kwargs]), holding_output():
         _, body, tensors, roots = compiled.prepare(args, kwargs)
-        traced, found, shapes = compiled.traces.capture(body, tensors, WatchedCall(roots, {}))
+        call = WatchedCall(roots, {})
+        traced, found, shapes = compiled.traces.capture(body, tensors, call)
         leaves = [*Invocation(compiled.fn, args, kwargs).named_leaves()]
         lines += _symbols(leaves, tensors, shapes, found.snapshot.numbers)
-        if obstacle := obstacle_to_reuse(traced, found):
+        if obstacle := obstacle_to_reuse(traced, found, call.codes):
             lines.append(
                 f"This trace holds for one call only, and runs on ATen: {obstacle.problem}."
             )

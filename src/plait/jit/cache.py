@@ -8,7 +8,6 @@ unless its `Monitor` has found that tracing does not pay.
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +15,11 @@ from torch import Tensor
 from plait.backends import Choice
 from plait.backends.events import timed
 from plait.ir.exported_sizes import active_env
-from plait.ir.threads import new_lock
 from plait.jit import reasons
 from plait.jit.checking import check_unchanged
 from plait.jit.entry import CacheEntry, captured_by, current_modes, metadata_of
 from plait.jit.limits import (
     SETTLING_CALLS,
-    Obstacle,
     obstacle_in_operands,
     obstacle_to_reuse,
     warn_of_limits,
@@ -30,6 +27,7 @@ from plait.jit.limits import (
 from plait.jit.monitor import Monitor, RunUncompiled
 from plait.jit.reasons import Cause, Invocation, Reason
 from plait.jit.shapes import ArgumentShapes, SizeHistory
+from plait.jit.slots import Slot, SlotTable
 from plait.ops.checks import GuardMiss, guarding
 from plait.ops.printing import prints
 from plait.tracing.capture import Traced, capture
@@ -37,26 +35,8 @@ from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.exchanges import exchanging_once
 from plait.tracing.execute.paths import KnownPaths
-from plait.tracing.guards.code_watcher import Reads
 from plait.tracing.guards.snapshot import CallFindings, WatchedCall
-from plait.tracing.rng.draws import may_reseed, rewound_on
-
-_MAX_KEYS = 64
-_MAX_ENTRIES_PER_KEY = 8
-_MAX_WITH_VALUE_GUARDS = 4  # such an entry must run to find out whether it is valid
-
-
-@dataclass
-class _Slot:
-    """The entries for one key, and what its latest traces showed."""
-
-    facts: reasons.Facts  # of the latest call that was traced
-    entries: list[CacheEntry] = field(default_factory=list)
-    is_new: bool = True  # whether no trace has ended yet
-    obstacle: Obstacle | None = None  # if the latest trace was valid for one call only
-    obstacles: int = 0  # how many traces in a row had one
-    reads: Reads = field(default_factory=dict)  # of the latest trace, if it changed what it read
-    paths: dict[CacheEntry, KnownPaths] = field(default_factory=dict)  # through each one's `vmap`s
+from plait.tracing.rng.draws import rewound_on
 
 
 class TraceCache:
@@ -71,9 +51,8 @@ class TraceCache:
         self.backend, self.check, self.dynamic, self.name = backend, check, dynamic, name
         # A user's own compiler must get every graph.
         self.monitor = Monitor(name, may_give_up=isinstance(backend, str))
-        self._slots: dict[Hashable, _Slot] = {}
+        self._slots = SlotTable()
         self.sizes = SizeHistory(False if check else dynamic)
-        self._lock = new_lock()
         self._prints = False  # whether a trace has called `debug.print`
         self._single_uses = 0  # how many of the latest graphs in a row were valid for one call only
 
@@ -98,23 +77,22 @@ class TraceCache:
             traced.backend = self.backend
             return traced.run(traced.graph)[0], traced.static, None
         key = (key, self.sizes.generalised(metadata_of(arguments)), current_modes())
-        slot, missed, paths = self._slots.get(key), None, None
+        slot, outer = self._slots.get(key), tracing.trace
         # If an outer trace will be reused, the Python must run, so that its guards cover this code.
-        outer = tracing.trace
-        may_reuse = outer is None or not any(trace.options.is_reused for trace in outer.lineage())
-        if outer is not None and may_reuse and self._prints:
+        is_nested = outer is not None and any(x.options.is_reused for x in outer.lineage())
+        if outer is not None and not is_nested and self._prints:
             raise RunUncompiled  # a print must know of every `vmap` around it
-        for entry in slot.entries if slot and may_reuse else ():
+        missed = paths = None
+        for entry in slot.entries if slot and not is_nested else ():
             assert slot is not None
-            if entry.has_guards and not self.monitor.budget.allows_value_guards(key):
-                continue
-            if not entry.holds(arguments):
+            is_skipped = entry.has_guards and not self.monitor.budget.allows_value_guards(key)
+            if is_skipped or not entry.holds(arguments):
                 continue
             if self.check:
                 return *self._trace(slot, body, arguments, roots, entry), None
-            if outer is not None:
-                self.monitor.note_batches(_batch_sizes(outer))
             if not entry.has_guards:
+                if outer is not None:
+                    self.monitor.note_batches(_batch_sizes(outer))
                 is_quick = outer is None and entry.prepare_quick_match(arguments)
                 return entry.run(arguments), entry.static, entry if is_quick else None
             if outer is None:
@@ -122,9 +100,6 @@ class TraceCache:
                 try:
                     with guarding(), rewound_on(Exception, entry.draws.values()):
                         results = entry.run(arguments)
-                    self.monitor.budget.note_hit(key)
-                    slot.entries = [entry, *(x for x in slot.entries if x is not entry)]
-                    return results, entry.static, None
                 except GuardMiss as miss:
                     (source,) = miss.args
                     is_path = bool(source and paths and paths.reads_at(source))
@@ -133,52 +108,27 @@ class TraceCache:
                     # The error may come from a node before a guard that would have failed. If not,
                     # tracing raises it again.
                     continue
+                else:
+                    self.monitor.budget.note_hit(key)
+                    slot.promote(entry)
+                    return results, entry.static, None
 
         def why() -> Reason:
-            if not may_reuse:
-                return reasons.NESTED
-            reason = missed or self._why_trace(key, invocation, arguments)
-            is_nested = outer is not None and reason.cause is Cause.SHAPE
-            return reason._replace(cause=Cause.NESTING) if is_nested else reason
+            return reasons.NESTED if is_nested else missed or self._why(key, arguments, invocation)
 
-        with self.monitor.tracing(invocation.fn, key, slot is not None, why, may_reuse):
-            slot = self._slot_for(key, invocation)
+        with self.monitor.tracing(invocation.fn, key, slot is not None, why, not is_nested):
+            slot = self._slots.renewed(key, invocation.facts())
             return *self._trace(slot, body, arguments, roots, paths=paths), None
 
-    def _why_trace(self, key: Any, invocation: Invocation, arguments: Sequence[Tensor]) -> Reason:
-        with self._lock:
-            slots: list[tuple[Any, _Slot]] = [*reversed(self._slots.items())]
-        if (slot := self._slots.get(key)) is not None:
-            if slot.obstacle is not None:
-                return slot.obstacle.reason()
-            if not slot.entries:
-                return reasons.AFTER_SET_UP
-            failures = [x.shapes and x.shapes.mismatch(arguments) for x in slot.entries]
-            if all(failures):
-                return reasons.size_change(str(failures[0]), slot.facts, invocation.facts())
-            fitting = next(x for x, failure in zip(slot.entries, failures) if not failure)
-            text = fitting.mismatch_reason()
-            if text.startswith("a number in the arguments"):  # the guards do not know its name
-                return reasons.number_change(slot.facts, invocation.facts())
-            return reasons.state_change(text)
-        if not slots:
-            return reasons.FIRST_CALL
-        if any(other[:-1] == key[:-1] for other, _ in slots):
-            return reasons.NEW_MODE
-        reason = reasons.difference([slot.facts for _, slot in slots[:16]], invocation.facts())
+    def _why(self, key: Hashable, arguments: Sequence[Tensor], invocation: Invocation) -> Reason:
+        """Return why no entry is valid for a call."""
+        slot, facts = self._slots.get(key), invocation.facts()
+        reason = slot.why_missed(arguments, facts) if slot else self._slots.why_new(key, facts)
+        if reason.cause is Cause.SHAPE and tracing.trace is not None:
+            return reason._replace(cause=Cause.NESTING)
         if reason.cause is Cause.SHAPE and self.sizes.refusal:
             return reason._replace(text=f"{reason.text}, and {self.sizes.refusal}")
         return reason
-
-    def _slot_for(self, key: Hashable, invocation: Invocation) -> _Slot:
-        """Return the slot for `key` as the newest one, and evict the oldest if there are many."""
-        facts = invocation.facts()
-        with self._lock:
-            slot = self._slots[key] = self._slots.pop(key, _Slot(facts))
-            if len(self._slots) > _MAX_KEYS:
-                del self._slots[next(iter(self._slots))]
-        slot.facts = facts
-        return slot
 
     def capture(
         self,
@@ -198,7 +148,7 @@ class TraceCache:
     @undone_if_interrupted
     def _trace(
         self,
-        slot: _Slot,
+        slot: Slot,
         body: Traceable,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
@@ -223,10 +173,7 @@ class TraceCache:
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
         self.monitor.note_trace(traced, timing.seconds)
-        traced.is_single_use |= any(x.is_random for x in traced.draws.values()) and may_reseed(
-            call.codes
-        )
-        slot.obstacle = obstacle = obstacle_to_reuse(traced, found)
+        slot.obstacle = obstacle = obstacle_to_reuse(traced, found, call.codes)
         slot.obstacles = slot.obstacles + is_watched if obstacle else 0
         slot.reads = {} if found.is_repeatable else call.codes
         if obstacle and obstacle.cure and slot.obstacles >= obstacle.patience:
@@ -242,10 +189,7 @@ class TraceCache:
         if expected is None and is_steady and not obstacle:
             slot.obstacle = obstacle_in_operands(traced, entry)
             if slot.obstacle is None:
-                most = _MAX_KEYS if entry.shapes else _MAX_ENTRIES_PER_KEY
-                most = _MAX_WITH_VALUE_GUARDS if entry.has_guards else most
-                slot.entries = [entry, *slot.entries][:most]
-                slot.paths = {x: slot.paths.get(x, paths) for x in slot.entries}
+                slot.keep(entry, paths)
                 warn_of_limits(found, traced, call.reports)
         traced.link_escaped(found.stored(traced.escaped))
         del call, found  # they hold the state as it was before the call

@@ -13,7 +13,9 @@ from plait.jit.reasons import Cause, Reason
 from plait.tracing.capture import Traced
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
+from plait.tracing.guards.code_watcher import Reads
 from plait.tracing.guards.snapshot import CallFindings
+from plait.tracing.rng.draws import may_reseed
 
 _UNGUARDED = (
     "compile: the function reads {}. No guard can see that change, so later calls reuse what this "
@@ -51,8 +53,8 @@ class Obstacle(NamedTuple):
 SETTLING_CALLS = 3
 
 
-def obstacle_to_reuse(traced: Traced, found: CallFindings) -> Obstacle | None:
-    """Return why `traced` is valid for this call only, or None if it may serve later ones."""
+def obstacle_to_reuse(traced: Traced, found: CallFindings, codes: Reads) -> Obstacle | None:
+    """Return why `traced`, which ran `codes`, is valid for this call only. None if it is not."""
     # A later call could not put its results into an object that is not a known container.
     if traced.escaped and (holder := traced.static.opaque_leaf()) is not None:
         problem = f"the function returns tensors inside a {type(holder).__name__}"
@@ -63,6 +65,11 @@ def obstacle_to_reuse(traced: Traced, found: CallFindings) -> Obstacle | None:
     # A trace that changed what it read is wrong for the new state. For the old state, it would not
     # repeat the change.
     if (change := found.change) is not None:
+        if traced.has_guards and any(code.co_qualname == "LBFGS.step" for code in codes):
+            problem = "LBFGS branches on the values of tensors, and changes its state"
+            return Obstacle(
+                problem, "Compile only the loss that its closure calls.", SETTLING_CALLS
+            )
         if traced.escaped and isinstance(change.new, Tensor | list | deque):
             problem = "the function replaces a tensor that it reads, or adds to a list of them"
             cure = "Update the tensor in place, or pass it in and return it."
@@ -70,6 +77,8 @@ def obstacle_to_reuse(traced: Traced, found: CallFindings) -> Obstacle | None:
             problem = "the function changes Python state that it reads"
             cure = "Make the change outside the function, or keep it in a tensor."
         return Obstacle(f"{problem} (`{change.name}`)", cure, SETTLING_CALLS)
+    if any(x.is_random for x in traced.draws.values()) and may_reseed(codes):
+        return Obstacle("the function may seed a random generator")
     if traced.is_single_use or not found.is_repeatable:
         return Obstacle("each of its traces is valid for one call only")
     return None

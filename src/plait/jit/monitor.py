@@ -168,9 +168,8 @@ class Monitor:
             if not has_exchanged():  # eager code would send the call's messages again
                 raise
             self._reason = reason = why()
-        self._loop = (
-            record_of(self._made_in, fn) if reason is FIRST_CALL and self._made_in else None
-        )
+        loop, self._made_in = self._made_in, None
+        self._loop = None if loop is None else record_of(loop, fn)
         if self._loop is not None and self._loop.skips_next():
             self.budget.is_spent = self._has_warned = True
             raise RunUncompiled

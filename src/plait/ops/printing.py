@@ -43,7 +43,7 @@ def write(lines: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Template:
+class LineFormat:
     """A line of text with a gap for each of some tensors."""
 
     texts: tuple[str, ...]  # before, between and after the gaps
@@ -65,7 +65,7 @@ class Print(Primitive):
     rows with copies of another example's operands. Those repeat its positions, and are skipped.
     """
 
-    template: Template = field(repr=False)
+    template: LineFormat = field(repr=False)
     serial: tuple[int, ...] = field(repr=False)  # keeps equal statements from being merged
     is_awaited: bool = field(default=False, repr=False)  # whether it is in a derivative rule
     batch_axes: int = 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import user_source
-from plait.ops.printing import Print, Template, write
+from plait.ops.printing import LineFormat, Print, write
 from plait.tracing.core import trees
 from plait.tracing.core.modes import Recording, untraced
 from plait.tracing.core.trace import Trace, tracing
@@ -62,7 +62,7 @@ def _symbol_as_tensor(leaf: Any) -> Any:
 def print_line(format: str, values: Sequence[Any], named: Mapping[str, Any]) -> None:
     """Print the formatted line, or inside a trace make the graph print it."""
     formatter = _Formatter()
-    template = Template(
+    template = LineFormat(
         tuple(formatter.vformat(format, values, named).split(_GAP)), tuple(formatter.specs)
     )
     if (trace := tracing.trace) is None:

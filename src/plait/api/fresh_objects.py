@@ -244,7 +244,7 @@ def _tensor_of(array: Any) -> Tensor:
 
 
 def _asks_for_ids(watched: WatchedCall) -> bool:
-    codes = watched.codes.copy()  # it is still being filled
+    codes = watched.codes.copy()  # it may grow meanwhile
     own = [reads for code, reads in codes.items() if not is_installed(code.co_filename)]
     return any(read.kind == "global" and read.target == "id" for reads in own for read in reads)
 

@@ -1,9 +1,10 @@
 """Recording the names that Python code reads while it runs."""
 
+import contextlib
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple, Self
 
@@ -231,6 +232,17 @@ class CodeWatcher:
                 return author is Author.USER
             frame = caller
         return False
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Run a block whose reads no `CodeWatcher` sees."""
+    hook = sys.gettrace()
+    try:
+        sys.settrace(None)
+        yield
+    finally:
+        sys.settrace(hook)
 
 
 def _absolute(name: str, scope: dict[str, Any]) -> str:

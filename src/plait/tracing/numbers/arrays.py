@@ -77,7 +77,7 @@ class SymbolicArray(NDArrayOperatorsMixin, Substitute):
         setattr(self._real(), name, value)
 
     def __len__(self) -> int:
-        return len(self._tracer if self._is_traced else self.original)
+        return (self._tracer if self._is_traced else self.original).__len__()
 
     def __getitem__(self, index: Any) -> Any:
         get = operator.itemgetter(index)

@@ -5,6 +5,7 @@ import functools
 import gc
 import re
 import types
+from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.guards.bytecode import is_only_called
+from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
 from plait.tracing.guards.places import Contact, Place, Scope
 from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
@@ -156,9 +158,11 @@ class NumberCall:
             attempt.start()
             results, self.first_result = body(*tracers)
             self._given = {}
-            extra, skeleton = attempt.finish(self.first_result)
+            with unwatched():
+                extra, skeleton = attempt.finish(self.first_result)
         except BaseException:
-            attempt.abandon()
+            with unwatched():
+                attempt.abandon()
             raise
         finally:
             _active.attempt, self._given = outer, {}
@@ -278,8 +282,8 @@ def _without_survivors(recorder: Recorder) -> list[Expression]:
         if kind is types.CellType:
             holder.cell_contents = holder.cell_contents.original
         elif holder is not survivors and not issubclass(kind, type):
-            items: Any = holder if kind is dict or kind is list else instance_dict(holder) or {}
-            pairs: Any = enumerate(items) if kind is list else items.items()
+            items: Any = holder if issubclass(kind, dict | list | deque) else instance_dict(holder) or {}
+            pairs: Any = items.items() if isinstance(items, dict) else enumerate(items)
             for key, x in list(pairs):
                 if id(x) in survivors:
                     items[key] = x.original

@@ -49,6 +49,7 @@ DOMAINS: dict[Any, tuple[int, Any]] = {
     **dict.fromkeys([operator.pow, math.log], (0, operator.gt)),
     math.sqrt: (0, operator.ge),
 }
+_INVERTIBLE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, float)
 _LATE_KINDS = (float, int, np.float64, bool, np.bool_)
 _serial = itertools.count()
 
@@ -221,7 +222,12 @@ class Recorder:
                 real = concretize(trace, self.tensor_of(expression))
             with untraced():
                 expression.value = expression.kind(real.item())
-        expression.is_pinned = True
+        x, expression.is_pinned = expression, True
+        while not x.is_late and x.function in _INVERTIBLE:  # so that the history learns of it
+            free = [y for y in x.operands if isinstance(y, Expression) and not y.is_pinned]
+            if len(free) != 1:
+                break
+            (x := free[0]).is_pinned = True
         return expression.value
 
     def peek(self, expression: Expression) -> Any:

@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from plait.tracing.core.trace import tracing
+from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, Substitute
 from plait.tracing.guards.places import Place, Scope
 from plait.tracing.numbers.expressions import Expression
-from plait.tracing.numbers.replay import Effect
+from plait.tracing.numbers.replay import Effect, Template
 from plait.tracing.numbers.stand_ins import stand_in
 from plait.tracing.numbers.state import State
 
@@ -47,16 +48,18 @@ class Deferrals:
             args = stand_in(state.recorder.item(args[0], float)), *args[1:]
         if (given := state.template((args, kwargs))) is None:
             return method(scheduler, *args, **kwargs)
+        with unwatched():  # what it reads needs no guard
+            return self._deferred(functools.partial(_call, method, scheduler), scheduler, given)
+
+    def _deferred(self, call: Callable[[Any], Any], scheduler: Any, given: Template) -> Any:
+        state, trace = self.state, self.state.recorder.trace
         substitutes, tables = state.settle(), _tables_of(scheduler)
         state.undo += [functools.partial(_restore, x, x.copy()) for x in tables]
-        call = functools.partial(_call, method, scheduler)
-        real, hook, size = state.value_of(given), sys.gettrace(), _size_of(trace)
+        real, size = state.value_of(given), _size_of(trace)
         try:
             self._is_running = True
-            sys.settrace(None)  # what it reads needs no guard
             result = call(real)
         finally:
-            sys.settrace(hook)
             self._is_running = False
         self._has_failed |= result is not None or _size_of(trace) != size
         state.effects.append(Effect(call, None, given))

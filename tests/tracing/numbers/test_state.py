@@ -1,0 +1,144 @@
+"""What a compiled function does to numbers in Python state, later calls do too."""
+
+import copy
+import math
+
+import pytest
+import torch
+from counting import Counting
+from torch import nn
+from torch.optim import lr_scheduler as schedules
+from torch.testing import assert_close
+
+PRELUDE = """import collections, math, queue, torch, types
+class Box: pass
+class Slots: __slots__ = ("n",)
+b = Box()"""
+
+# Each is the set-up, the body of `f(x)`, a statement between calls, and the state to compare.
+REPEATED = {
+    "counter": ("b.n = 0", "b.n += 1; x = x * b.n", "", "b.n"),
+    "unread_counter": ("n = 0", "global n; n += 1", "", "n"),
+    "read_first": ("b.n = 0", "x = x * b.n\n b.n += 1", "", "b.n"),
+    "of_a_class": ("Box.n = 0", "b.n += 1", "", "b.n, Box.n"),
+    "slot": ("c = Slots(); c.n = 1.0", "c.n *= 0.9; x = x * c.n", "", "c.n"),
+    "new_key": ("d = collections.Counter()", "d['n'] += 1", "", "dict(d)"),
+    "wraps": ("b.n = 0", "b.n += 1\n if b.n % 3 == 0: x = -x", "", "b.n"),
+    "meter": ("b.total = 0", "b.total += x.sum().item() * 2", "if i == 5: b.total = 0", "b.total"),
+    "accuracy": ("v = [0, 0]", "v[0] += (x > 0).sum().item(); v[1] += x.size(0)", "", "v"),
+    "average": ("b.m = 0.0", "b.m = 0.9 * b.m + float(x.sum()); x = x - b.m", "", "b.m"),
+    "new_meters": ("d = {'a': 0.0}", "d['a'] += x[0].item()", "d = {'a': d['a'] / 2}", "d"),
+    "history": ("v = []", "v.append(x.sum().item())", "if i == 5: v = []", "v"),
+    "records": ("d = {'v': []}", "d['v'].append({'loss': x[0].item(), 'k': 1})", "", "d"),
+    "window": ("v = collections.deque(maxlen=3)", "v.append(x[0].item())", "", "list(v)"),
+    "latest": ("b.last = None", "b.last = {'loss': x.sum().item()}", "", "b.last"),
+    "size": ("", "b.n = x.shape[0]", "", "b.n"),
+    "flag": (
+        "b.t, b.warm = 0.0, False",
+        "b.warm = b.t > 0.5",
+        "b.t = i % 2 + i / 100",
+        "b.warm",
+    ),
+    "reset": (
+        "b.t, b.bad = 0.0, 0",
+        "if b.t > 0.5: b.bad += 1\n else: b.bad = 0",
+        "b.t = i % 3 + i / 100",
+        "b.bad",
+    ),
+}
+TRACED_AGAIN = {
+    "object": ("b.v = []", "b.v.append(types.SimpleNamespace(a=x[0].item()))", "", "b.v[-1].a"),
+    "cleared": ("v = []", "v.clear(); v.append(x[0].item())", "", "v"),
+    "text": ("v = []", "v.append(f'{x[0].item():.3f}')", "", "[*map(float, v)]"),
+    "queue": ("q = queue.Queue()", "q.put(x[0].item())", "", "q.unfinished_tasks, q.queue[-1]"),
+}
+
+
+def history_of(case, wrap):
+    setup, body, between, state = case
+    exec(f"{PRELUDE}\n{setup}\ndef f(x):\n {body}\n return x + 1", scope := {"__name__": "case"})
+    fn, history = wrap(scope["f"]), []
+    torch.manual_seed(0)
+    for scope["i"] in range(9):
+        result = fn(torch.randn(3 + scope["i"] % 4))
+        history.append((result, seen := copy.deepcopy(eval(state, scope))))
+        assert {type(x).__module__ for x in torch.utils._pytree.tree_leaves(seen)} <= {"builtins"}
+        exec(between, scope)
+    return history, fn
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+@pytest.mark.parametrize("case", REPEATED.values(), ids=REPEATED)
+def test_a_change_to_a_number_is_repeated(case):
+    got, compiled = history_of(case, Counting)
+    assert_close(got, history_of(case, lambda f: f)[0])
+    assert compiled.runs() <= 4
+
+
+@pytest.mark.filterwarnings("ignore:compile")
+@pytest.mark.parametrize("case", TRACED_AGAIN.values(), ids=TRACED_AGAIN)
+def test_a_change_that_cannot_be_repeated_is_not_frozen(case):
+    assert_close(history_of(case, Counting)[0], history_of(case, lambda f: f)[0])
+
+
+def test_a_trace_leaves_no_substitutes_behind_if_it_raises():
+    state = {"n": 0.5}
+
+    def fail(x):
+        state["n"] += math.cos(float(state["n"]))
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        Counting(fail)(torch.ones(2))
+    assert state == {"n": 0.5}
+    assert type(state["n"]) is float
+    assert type(math.cos) is type(math.fsum)
+    assert "float" not in globals()
+
+
+SCHEDULES = {
+    "multi_step": lambda o: schedules.MultiStepLR(o, [2, 5]),
+    "lambda": lambda o: schedules.LambdaLR(o, lambda n: {3: 0.5}.get(n, 1 / (1 + n))),
+    "one_cycle": lambda o: schedules.OneCycleLR(o, 0.1, 20),
+    "sequential": lambda o: schedules.SequentialLR(
+        o, [schedules.LinearLR(o, 0.1), schedules.CosineAnnealingLR(o, 9)], [3]
+    ),
+    "plateau": lambda o: schedules.ReduceLROnPlateau(o, "max", patience=1),
+}
+
+
+def train(make, wrap, reads_rate=False):
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.Adam([weight], lr=0.1)
+    schedule = make(optimizer)
+    is_plateau = isinstance(schedule, schedules.ReduceLROnPlateau)
+
+    def step():
+        optimizer.zero_grad()
+        loss = weight.square().sum()
+        loss.backward()
+        optimizer.step()
+        schedule.step(*[loss.detach()] * is_plateau)
+        return loss.item(), schedule.get_last_lr() if reads_rate else None
+
+    wrapped = wrap(step)
+    history = [(wrapped(), schedule.get_last_lr(), schedule.last_epoch) for _ in range(10)]
+    return (history, weight), wrapped
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+@pytest.mark.parametrize("make", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_scheduler_steps_on_every_call(make):
+    got, compiled = train(make, Counting)
+    assert_close(got, train(make, lambda f: f)[0])
+    assert compiled.runs() <= 3
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+def test_a_step_may_read_the_rate_that_its_scheduler_has_set():
+    def make(optimizer):
+        return schedules.CosineAnnealingLR(optimizer, 30)
+
+    got, compiled = train(make, Counting, reads_rate=True)
+    assert_close(got, train(make, lambda f: f, reads_rate=True)[0])
+    assert compiled.runs() <= 4

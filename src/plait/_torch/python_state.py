@@ -21,6 +21,10 @@ TENSOR_FLAGS = ("is_leaf", "retains_grad", "_version")
 OPERATOR_CACHES = ("_dispatch_cache",)
 
 _LAYERS = os.path.dirname(torch.nn.modules.module.__file__)
+_STATELESS = re.compile(
+    r"_(refs|prims|prims_common|decomp|meta_registrations)\b"
+    r"|fx.experimental.sym_node|autograd.profiler\.py"
+)
 _SETTING = re.compile(
     r"get_num_\w*threads|is_(anomaly|inference_mode)\w*_enabled|_get_\w*"
     r"(_enabled|_allow_tf32|_benchmark|deterministic\w*|_precision|qengine|warnAlways)"
@@ -42,6 +46,11 @@ def implicit_attributes(kind: type) -> tuple[str, ...]:
 def is_layer_code(code: CodeType) -> bool:
     """Return whether `code` belongs to one of PyTorch's layers."""
     return code.co_filename.startswith(_LAYERS)
+
+
+def is_stateless_file(path: str) -> bool:
+    """Return whether this file of PyTorch's only works out shapes, or marks profiler ranges."""
+    return bool(_STATELESS.match(path))
 
 
 def is_global_hook_table(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from plait._torch import python_state
 from plait.ir.source import is_library_file
 from plait.tracing.guards.conditions import class_dict, instance_dict
 
@@ -44,6 +45,8 @@ def author_of(file: str) -> Author:
     is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed
     inside = file.rpartition("-packages")[2].removeprefix(_STANDARD_LIBRARY[:-1])
     if (is_standard or is_installed) and _REPORTING.match(inside):
+        return Author.IGNORED
+    if file.startswith(_TORCH) and python_state.is_stateless_file(file.removeprefix(_TORCH)):
         return Author.IGNORED
     is_library = is_standard or file.startswith(_TORCH) or _DEPENDENCY.search(file)
     return Author.LIBRARY if is_library else Author.USER

@@ -87,10 +87,13 @@ def is_same(a: Any, b: Any) -> bool:
     """Return whether `a` and `b` are one object, or equal atoms, or tuples of such."""
     if a is b:
         return True
-    if issubclass(type(a), Substitute) or issubclass(type(b), Substitute):
-        return is_same(*[x.original if issubclass(type(x), Substitute) else x for x in (a, b)])
-    if (kind := type(a)) is not type(b):
-        return False
+    if (kind := type(a)) is float and type(b) is float and a and b:
+        return a == b or (a != a and b != b)
+    if kind is not type(b):
+        is_substituted = issubclass(kind, Substitute) or issubclass(type(b), Substitute)
+        return is_substituted and is_same(without_substitutes(a), without_substitutes(b))
+    if kind is int or kind is str:
+        return a == b
     if kind is tuple or kind is torch.Size:
         return len(a) == len(b) and all(map(is_same, a, b))
     return kind in ATOMS and (a == b if kind in _PLAIN else repr(a) == repr(b))

@@ -44,6 +44,7 @@ __all__ = ["CodeWatcher", "Snapshot", "WatchedCall", "counting_writes"]
 # A condition whose quick test has raised this many false alarms is checked in full from then on.
 _MOST_FALSE_ALARMS = 3
 _SEPARATOR = (MISSING,)
+_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 class Snapshot:
@@ -255,6 +256,8 @@ def _is_identical(condition: Any) -> bool:
 def _parts_for(condition: Condition) -> list[str]:
     """Return the parts of the quick test that cover `condition`."""
     owner, kind = condition.owner, type(condition.owner)
+    if isinstance(condition, SameItems) and condition.free:
+        return ["other"]
     if isinstance(condition, SameEntries | SameItems):
         if kind in (dict, OrderedDict, list, deque, set) and not owner:
             return ["empty"]  # most are a module's tables of hooks
@@ -264,7 +267,7 @@ def _parts_for(condition: Condition) -> list[str]:
             return ["dict", "container"] if issubclass(kind, OrderedDict) else ["dict"]
         return ["container"]
     if isinstance(condition, SameInstance):
-        has_plain_dict = type(class_attribute(kind, "__dict__")) is types.GetSetDescriptorType
+        has_plain_dict = type(class_attribute(kind, "__dict__")) in _DESCRIPTORS
         is_plain = type(class_attribute(kind, "__getattribute__")) is types.WrapperDescriptorType
         return ["instance"] if has_plain_dict and is_plain else ["other"]
     assert isinstance(condition, SameValue)

@@ -51,6 +51,7 @@ DOMAINS: dict[Any, tuple[int, Any]] = {
 }
 _INVERTIBLE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, float)
 _LATE_KINDS = (float, int, np.float64, bool, np.bool_)
+_from_numpy = torch.from_numpy
 _serial = itertools.count()
 
 
@@ -296,9 +297,12 @@ class Recorder:
         if expression.tensor is None:
             trace, read = self.trace, self.reader_of(expression)
             dtype = dtype_of(expression.kind)
+            numpy_type = np.int64 if dtype is torch.int64 else np.float64
             assert trace is not None
 
             def sample(leading: Any) -> Tensor:
+                if tracing.trace is None:  # this is the quickest way to make a tensor
+                    return _from_numpy(np.array(read(), numpy_type))
                 return torch.scalar_tensor(read(), dtype=dtype, device=_CPU)
 
             draw = Draw(("number", self._slots[expression]), sample, _CPU, None, is_random=False)

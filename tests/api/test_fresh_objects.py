@@ -114,3 +114,15 @@ def test_an_object_that_the_function_knows_keeps_its_identity():
     for batch in [Batch(4), Batch(4), held_out, Batch(4), held_out, Batch(4)]:
         assert_close(compiled(batch), fn(batch))
     assert compiled.runs() == 3
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+def test_an_outer_tensor_may_be_replaced_on_every_call():
+    data = SimpleNamespace()
+    compiled = Counting(fn := lambda x: (data.points * x).sum(0) + data.pair[0] * data.pair[1])
+    for n in range(2, 12):
+        data.points, data.pair = torch.randn(n, 3), (torch.randn(3), torch.randn(3))
+        points = data.points
+        assert_close(compiled(x := torch.randn(3)), fn(x))
+        assert data.points is points
+    assert compiled.runs() <= 4

@@ -13,7 +13,7 @@ from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.core import trees
 from plait.tracing.core.arguments import kinds_of
 from plait.tracing.core.trace import Traceable
-from plait.tracing.numbers.calls import NumberCall
+from plait.tracing.numbers.calls import NumberCall, replace_outer_tensors
 from plait.tracing.numbers.history import NumberHistory
 
 _CHANGED_ARGUMENT = (
@@ -35,9 +35,13 @@ class Call:
         is_forced: bool = False,
     ) -> None:
         self.fn, self.has_kwargs = fn, bool(kwargs)
-        given, self.structure = trees.flatten((args, kwargs) if kwargs else args)
+        tree, self.outer = (args, kwargs) if kwargs else args, numbers.outer_tensors.values()
+        given, self.structure = trees.flatten((tree, self.outer) if self.outer else tree)
         self.opened = Opened(objects, given, is_forced)
-        self.leaves, form = self.opened.leaves, (self.structure, self.has_kwargs, self.opened.form)
+        self.leaves, form = (
+            self.opened.leaves,
+            (self.structure, self.has_kwargs, self.opened.form, bool(self.outer)),
+        )
         tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.tensors, self.repeats = _without_repeats(tensors)
         self.numbers = NumberCall(numbers, form, self.leaves)
@@ -63,6 +67,9 @@ class Call:
 
     def _apply(self, leaves: list[Any]) -> Any:
         filled = trees.unflatten(self.structure, leaves)
+        if self.outer:
+            replace_outer_tensors(self.outer, filled[1])
+            filled = filled[0]
         given = trees.flatten(filled)[0]
         result = self.fn(*filled[0], **filled[1]) if self.has_kwargs else self.fn(*filled)
         if list(map(id, trees.flatten(filled)[0])) != list(map(id, given)):
@@ -76,6 +83,10 @@ class Call:
         """
         if self.repeats or any(map(is_sparse, self.tensors)):
             return None
+        match, outer = self._tree_matcher(), self.numbers.history.outer_tensors
+        return (lambda tree: match((tree, outer.values()))) if self.outer else match
+
+    def _tree_matcher(self) -> Callable[[Any], tuple[Any, ...] | None]:
         if self.opened.form is None:
             return patterns.matcher(self.leaves, self.structure, self.numbers)
         match = patterns.matcher(self.leaves, None, self.numbers)

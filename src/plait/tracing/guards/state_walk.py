@@ -90,7 +90,7 @@ _SLOW_LENGTH, _SLOW_BYTES = 50_000, 2**23
 
 _MOST_PLACES = 64  # of a container's items that are reported one by one
 _ASSIGNABLE = TypeSet({*DICTS, list, deque})
-_REPORTED = TypeSet({*NUMBERS, tuple, types.BuiltinFunctionType, types.FunctionType})
+_REPORTED = TypeSet({*NUMBERS, Tensor, tuple, types.BuiltinFunctionType, types.FunctionType})
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 # The C types whose references never change.
 _FROZEN: tuple[type, ...] = (

@@ -26,7 +26,7 @@ from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
 from plait.tracing.guards.places import Contact, Place, Scope
 from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
-from plait.tracing.numbers import schedulers
+from plait.tracing.numbers import outer_tensors, schedulers
 from plait.tracing.numbers.arrays import FromNumpy
 from plait.tracing.numbers.expressions import Expression, Recorder
 from plait.tracing.numbers.history import NumberHistory, Role
@@ -58,6 +58,13 @@ def expect_arrays() -> bool:
     attempt.has_arrays = True
     attempt.substitute_functions()
     return True
+
+
+def replace_outer_tensors(real: dict[Hashable, Any], tracers: dict[Hashable, Any]) -> None:
+    """Make the trace in progress use these tracers for the outer tensors that are arguments."""
+    if real and (attempt := _active.attempt) and attempt.recorder.trace is tracing.trace:
+        attempt.hidden = {key: (value, tracers[key]) for key, value in real.items()}
+        attempt.watched.walk.listen(attempt)  # it may have reached them already
 
 
 class Refusal(Exception):
@@ -182,6 +189,8 @@ class _Attempt:
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: Replay | None = None
         self.has_arrays = False
+        self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
+        self._tensors: dict[Place, Any] = {}  # the other outer tensors that the code may read
         self._needs_float: set[Scope] = set()  # the globals of code that needs the class itself
         self._waiting: dict[
             Place, Any
@@ -201,6 +210,8 @@ class _Attempt:
     def touch(self, place: Place, value: Any, contact: Contact) -> None:
         if type(value) is types.BuiltinFunctionType and value in MATH:
             self._waiting[place] = MathFunction(value)
+        elif outer_tensors.is_data(value):
+            self.touch_tensor(place, value)
         elif value is FromNumpy.original:
             self._waiting[place] = FromNumpy()
         elif schedulers.is_step(place, value):
@@ -209,6 +220,13 @@ class _Attempt:
         else:
             self.state.touch(place, value, contact)
         self.substitute_functions()
+
+    def touch_tensor(self, place: Place, value: Any) -> None:
+        given, tracers = self.hidden.get(outer_tensors.key_of(place), (None, None))
+        if given is value:
+            self.state.replace(place, value, tracers)
+        elif not place.scope.is_foreign:
+            self._tensors[place] = value
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
         if _tests_types(code):
@@ -233,6 +251,9 @@ class _Attempt:
         """Give `plain` and the state real values. Return extra results, and the skeleton."""
         self.watched.walk.listen(None)
         self.state.finish()
+        assert self.recorder.trace is not None
+        self.history.outer_tensors.note(self.recorder.trace, self._tensors)
+        self.hidden = {}
         positions = [i for i, leaf in enumerate(plain.leaves) if self.state.is_symbolic(leaf)]
         numbers, effects = (
             [self.state.leaf_of(plain.leaves[i]) for i in positions],
@@ -251,7 +272,7 @@ class _Attempt:
 
     def abandon(self) -> None:
         self.watched.walk.listen(None)
-        self.recorder.is_abandoned = True
+        self.recorder.is_abandoned, self.hidden = True, {}
         self.state.abandon()
         for survivor in self.recorder.survivors():
             self.recorder.peek(survivor._expression)
@@ -282,7 +303,9 @@ def _without_survivors(recorder: Recorder) -> list[Expression]:
         if kind is types.CellType:
             holder.cell_contents = holder.cell_contents.original
         elif holder is not survivors and not issubclass(kind, type):
-            items: Any = holder if issubclass(kind, dict | list | deque) else instance_dict(holder) or {}
+            items: Any = (
+                holder if issubclass(kind, dict | list | deque) else instance_dict(holder) or {}
+            )
             pairs: Any = items.items() if isinstance(items, dict) else enumerate(items)
             for key, x in list(pairs):
                 if id(x) in survivors:

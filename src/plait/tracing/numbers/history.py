@@ -11,6 +11,7 @@ from plait.ir.sizes import SMALLEST
 from plait.tracing.guards.conditions import INTEGERS, is_same
 from plait.tracing.guards.places import Place
 from plait.tracing.guards.snapshot import Snapshot
+from plait.tracing.numbers.outer_tensors import OuterTensors
 
 LARGEST_SIZE = 2**31
 _MOST_FORMS = 64
@@ -63,6 +64,7 @@ class NumberHistory:
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self.stored: dict[int, set[Any]] = {}  # the keys that traces assigned, by the owner's `id`
         self.changing: set[str] = set()  # the names of places
+        self.outer_tensors = OuterTensors()
         self._forms: dict[Hashable, _Form] = {}
         self._values: dict[Hashable, Any] = {}
 

@@ -6,7 +6,6 @@ what it changes. Otherwise the trace serves one call, and the next one records t
 """
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any

@@ -99,6 +99,12 @@ class State:
             self.hold(place, stand_in(whole))
         self._free.add(place)
 
+    def replace(self, place: Place, value: Any, substitute: Any) -> None:
+        """Give a place the substitute for `value`, which each call reads from there."""
+        if place not in self._held and place.get() is value:
+            self.hold(place, substitute)
+            self._free.add(place)
+
     def hold(self, place: Place, substitute: Any) -> None:
         """Put `substitute` in a place, until `release`."""
         self._held[place] = _Held(place.get(), substitute)

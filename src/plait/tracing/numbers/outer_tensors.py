@@ -1,0 +1,69 @@
+"""Tensors in Python state that the caller keeps replacing, as in `self.points = resample()`.
+
+A guard on such a tensor's identity would fail on every call. So once it has been replaced twice,
+each call reads it from its place, and passes it to the graph as a hidden argument.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from plait.tracing.core.trace import Trace
+from plait.tracing.guards.conditions import attempt
+from plait.tracing.guards.places import Place
+
+_MOST_PLACES = 16
+_MOST_RECORDS = 4096
+
+
+class _Source(NamedTuple):
+    owner: Any
+    read: Callable[[Any], Any]
+    seen: int  # the `id` of the value in the latest trace
+
+
+def is_data(value: Any) -> bool:
+    """Return whether `value` is a plain tensor that requires no grad, or a tuple of such."""
+    parts = value if type(value) is tuple else (value,)
+    is_plain = all(type(x) is Tensor and not x.requires_grad and not vars(x) for x in parts)
+    return is_plain and 0 < len(parts) <= _MOST_PLACES
+
+
+def key_of(place: Place) -> Hashable:
+    """Return what identifies a place across traces."""
+    return id(place.scope.owner), place.key
+
+
+class OuterTensors:
+    """The places in which one compiled function has found such tensors."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, int] = {}
+        self._replaced: dict[Hashable, _Source] = {}  # at least once
+        self._hidden: set[Hashable] = set()  # at least twice
+
+    def values(self) -> dict[Hashable, Any]:
+        """Return the hidden arguments for a call that starts now."""
+        found = {}
+        for key, (owner, read, seen) in self._replaced.items():
+            if is_data(value := attempt(read, owner)) and (
+                id(value) != seen or key in self._hidden
+            ):
+                self._hidden.add(key)
+                found[key] = value
+        return found
+
+    def note(self, trace: Trace, read: dict[Place, Any]) -> None:
+        """Record the values that a trace has read, if it has neither replaced nor written them."""
+        written = {id(x.tensor) for x in trace.bindings.operands if x.is_written}
+        replaced = dict(self._replaced)
+        if len(self._first) >= _MOST_RECORDS:
+            self._first.clear()
+        for place, value in read.items():
+            key, parts = key_of(place), value if type(value) is tuple else (value,)
+            is_used = any(map(trace.captures, parts)) and written.isdisjoint(map(id, parts))
+            is_new = self._first.setdefault(key, id(value)) != id(value)
+            if is_used and is_new and place.get() is value and len(replaced) < _MOST_PLACES:
+                replaced[key] = _Source(place.scope.owner, place.reader(), id(value))
+        self._replaced = replaced  # another thread may be reading the old one

@@ -18,6 +18,8 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 4, 1024
 # A call whose key has been traced in vain waits also until this many times that trace's duration.
 _IDLE_FACTOR = 30
 _HITS_TO_RECOVER = 200  # in a row
+# After each run of this many misses, one more call in a row skips the lookup, up to a limit.
+_MISSES_PER_SKIP, _MOST_SKIPS = 32, 12
 _MOST_KEYS = 1024
 
 
@@ -28,6 +30,7 @@ class Budget:
         self.is_spent = False
         self._debts: dict[Hashable, float] = {}  # by cause and subject
         self._single_uses = 0
+        self._streak = 0  # of misses, since the budget was spent or the latest hit
         self._patience = _LEAST_PATIENCE
         self._next_attempt = 0.0
         self._misses: dict[
@@ -38,7 +41,7 @@ class Budget:
         """Count the cache hits that came between the last miss and this one."""
         if not hits:
             return
-        self._single_uses, share = 0, hits / _HITS_PER_TRACE
+        self._single_uses, self._streak, share = 0, 0, hits / _HITS_PER_TRACE
         self._debts = {x: debt - share for x, debt in self._debts.items() if debt > share}
         if hits >= _HITS_TO_RECOVER:
             self.is_spent, self._patience, self._misses = False, _LEAST_PATIENCE, {}
@@ -62,13 +65,19 @@ class Budget:
 
         If the key `was_traced` already, only a trace can tell whether the calls have settled.
         """
+        self._streak += 1
         if len(self._misses) >= _MOST_KEYS:
             self._misses.clear()
         misses = self._misses[hash(key)] = self._misses.get(hash(key), 0) + 1
         if misses < self._patience or (was_traced and time.monotonic() < self._next_attempt):
             return False
+        self._streak = self._streak if was_traced else 0
         self._misses[hash(key)], self._patience = 0, min(2 * self._patience, _MOST_PATIENCE)
         return True
+
+    def lookups_to_skip(self) -> int:
+        """Return how many calls to run uncompiled at once. A lookup can cost more than they do."""
+        return min(self._streak // _MISSES_PER_SKIP, _MOST_SKIPS)
 
     def note_trace(self, seconds: float) -> None:
         """Record that a call which was traced has ended, and how long it took."""

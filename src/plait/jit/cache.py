@@ -172,8 +172,9 @@ class TraceCache:
         self._prints |= prints(traced.graph)
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
-        self.monitor.note_trace(traced, timing.seconds)
         slot.obstacle = obstacle = obstacle_to_reuse(traced, found, call.codes)
+        is_fallback = traced.is_single_use or bool(obstacle and not obstacle.cure)
+        self.monitor.note_trace(traced, timing.seconds, is_fallback)
         slot.obstacles = slot.obstacles + is_watched if obstacle else 0
         slot.reads = {} if found.is_repeatable else call.codes
         if obstacle and obstacle.cure and slot.obstacles >= obstacle.patience:

@@ -16,7 +16,7 @@ from plait.jit.budget import Budget
 from plait.jit.loops import CompilingLoop, record_of, running_loop
 from plait.jit.reasons import FIRST_CALL, NEW_OUTER_BATCH, Cause, Reason
 from plait.tracing.capture import Traced
-from plait.tracing.core.formatting import TEXT_ADVICE, formats_text
+from plait.tracing.core.formatting import TEXT_ADVICE, formats_text, outside_loggers
 from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.exchanges import has_exchanged
 
@@ -80,6 +80,7 @@ class Monitor:
         self._is_disabled = os.environ.get("PLAIT_COMPILE") == "0"
         self._has_warned = False
         self._latest_miss = 0  # the number of that call
+        self._skips = 0  # how many calls will run uncompiled without a look into the cache
         self._made_in = running_loop() if may_give_up else None
         self._loop: CompilingLoop | None = None  # its record, while the first call is traced
         self._batches: deque[tuple[int, ...]] = deque(maxlen=64)
@@ -94,6 +95,9 @@ class Monitor:
             return fn(*args, **kwargs)
         self.tally.calls += 1
         try:
+            if self._skips > 0:
+                self._skips, self._latest_miss = self._skips - 1, self.tally.calls
+                raise RunUncompiled
             if not is_profiling():
                 return compiled(args, kwargs)
             with profiler_event(f"plait: {self.name}"):
@@ -113,6 +117,7 @@ class Monitor:
         self.budget.repay(max(hits, 0))
         if self.budget.is_spent:
             if not self.budget.allows_attempt(key, was_traced):
+                self._skips = self.budget.lookups_to_skip()
                 raise RunUncompiled
             return why()
         reason = why()
@@ -144,7 +149,7 @@ class Monitor:
         """Warn that a value which Python reads at `source` keeps changing."""
         if formats_text(source):
             problem = "this line formats a value that changes, so each call needs its own trace."
-            self.warn(f"compile: {problem}", TEXT_ADVICE, source)
+            self.warn(f"compile: {problem}", TEXT_ADVICE, outside_loggers(source))
         elif not (self._has_warned or _switches.is_excused):
             warn_of_concretization(source, "compile", "calls, so each needs its own trace")
         self._has_warned = True
@@ -186,14 +191,17 @@ class Monitor:
         self.tally.compile_seconds += totals.compile_seconds - compile_seconds
         self.budget.note_trace(timing.seconds)
 
-    def note_trace(self, traced: Traced, seconds: float) -> None:
-        """Record that the function's Python has been traced."""
+    def note_trace(self, traced: Traced, seconds: float, is_fallback: bool) -> None:
+        """Record that the function's Python has been traced.
+
+        `is_fallback` says that something in it, other than Python state, forbids reuse.
+        """
         logger.info(
             "Traced `%s` in %s, because %s.", self.name, duration(seconds), self._reason.text
         )
         self.tally.trace_seconds += seconds
-        # A fallback that makes a trace single-use, as a batch that splits does, gives its own cure.
-        self._has_warned |= traced.is_single_use and warn_once.cache_info().misses > self._warnings
+        # Such a fallback, as for code that needs real tensors, may have given its own warning.
+        self._has_warned |= is_fallback and warn_once.cache_info().misses > self._warnings
         loop, self._loop, tally = self._loop, None, self.tally
         if loop is not None:
             loop.note(traced.graph, self, lambda: tally.calls)

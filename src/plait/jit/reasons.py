@@ -51,9 +51,7 @@ AFTER_SET_UP = Reason(Cause.SET_UP, "the call before it may have been setting up
 NESTED = Reason(Cause.SET_UP, "it is part of another compiled function")
 NEW_MODE = Reason(Cause.MODE, "the grad mode, autocast, the default dtype or another mode is new")
 NEW_OUTER_BATCH = Reason(Cause.NESTING, "the uncompiled vmap around it has a new batch size")
-_UNNAMED = Reason(
-    Cause.STRUCTURE, "an argument's .grad is new, or which arguments are the same tensor"
-)
+_UNNAMED = Reason(Cause.STRUCTURE, "the arguments have a new form, or share tensors in a new way")
 
 
 def value_read_at(source: Source | None, is_path: bool) -> Reason:
@@ -62,7 +60,7 @@ def value_read_at(source: Source | None, is_path: bool) -> Reason:
     With no `source`, the value is a size. `is_path` says that it is one of a `vmap`'s examples.
     """
     if source is None:
-        return Reason(Cause.SHAPE, "a size that the data decides has changed")
+        return Reason(Cause.SHAPE, "Python reads a size that the data decides, and it has changed")
     if is_path:
         return Reason(Cause.PATH, "an example takes a new path through the Python", "", source)
     return Reason(Cause.TENSOR_VALUE, "Python reads a value that changes", str(source), source)
@@ -79,6 +77,8 @@ class Invocation(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # For an object that the cache treats as a container, its parts, each with a step such as `.x`.
+    parts_of: Callable[[Any], list[tuple[str, Any]] | None] = lambda item: None
 
     def named_arguments(self) -> Iterator[tuple[str, Any]]:
         """Yield each argument with the name of its parameter."""
@@ -103,9 +103,18 @@ class Invocation(NamedTuple):
         return facts
 
     def _nodes(self) -> Iterator[tuple[str, trees.Structure, Any]]:
-        for name, value in self.named_arguments():
-            leaves, structure = trees.flatten(value)
-            yield from _nodes(name, structure, iter(leaves))
+        opened: set[int] = set()
+
+        def visit(name: str, value: Any) -> Iterator[tuple[str, trees.Structure, Any]]:
+            leaves, whole = trees.flatten(value)
+            for path, structure, leaf in _nodes(name, whole, iter(leaves)):
+                if (parts := None if structure else self.parts_of(leaf)) is None:
+                    yield path, structure, leaf
+                elif id(leaf) not in opened:
+                    opened.add(id(leaf))
+                    yield from (x for step, part in parts for x in visit(path + step, part))
+
+        return (node for argument in self.named_arguments() for node in visit(*argument))
 
 
 class _Fact(NamedTuple):
@@ -190,7 +199,7 @@ def _changes(old: Facts, new: Facts) -> list[Reason]:
     A size or a number that differs may be symbolic, so those come last.
     """
     found = [
-        Reason(Cause.STRUCTURE, f"{subject} is {'new' if subject in new else 'left out'}", subject)
+        Reason(Cause.STRUCTURE, f"{subject} has another form, or is left out", subject)
         for subject in {**old, **new}
         if subject[1:-1].isidentifier() and (subject in old) != (subject in new)
     ]

@@ -259,6 +259,16 @@ def diagonals():
 
 
 @program
+def grids_and_pairs():
+    def fn(x):
+        n = x.shape[0]
+        pairs = torch.cat([torch.triu_indices(n, n, 1), torch.tril_indices(n, n)], 1)
+        return pairs, torch.einsum("i,ij,ik->jk", torch.linspace(-1, 2.5, n), x, x)
+
+    return fn, None, rows(3)
+
+
+@program
 def sequences():
     lstm, rnn = nn.LSTM(2, 3, bidirectional=True, proj_size=2), nn.RNN(4, 3, 2)
     run = with_gradients(nn.ModuleList([lstm, rnn]), lambda x: rnn(lstm(x)[0])[0])

@@ -64,6 +64,24 @@ def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) ->
     return y.transpose(0, 1) if batch_first else y, *state
 
 
+_SINGLE_STEPS = {getattr(torch, f"{func.__name__}_cell"): cell for func, cell in _CELLS.items()}
+
+
+@overrides(*_SINGLE_STEPS)
+def _single_step(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Compute `nn.GRUCell` and its like on a symbolic batch."""
+    if kwargs or not is_symbolic(Type.of(x).shape[0]):
+        return func(x, *args, **kwargs)
+    state, weight, recurrent_weight = args[:3]
+    bias, recurrent_bias = (*args[3:], None, None)[:2]
+    parts = [state] if isinstance(state, Tensor) else state
+    if any(part.shape[0] != x.shape[0] for part in parts):
+        return func(x, *args)  # for PyTorch's error
+    given = F.linear(x, weight, bias)
+    new, hidden = _step(_SINGLE_STEPS[func], recurrent_weight, recurrent_bias, None, parts, given)
+    return hidden if isinstance(state, Tensor) else new
+
+
 def _layers(trace: Trace, cell: Cell, x: Tensor, state: Any, weights: Any, *settings: Any) -> Any:
     """Compute all layers on a sequence-first batch. Return the outputs, and the final state."""
     has_bias, layers, dropout, training, is_bidirectional = settings

@@ -1,43 +1,58 @@
 """Finding the symbolic sizes in ops and graphs, and giving them values."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+import torch
 
 from plait.ir.graph import Graph, Node, Type, Value
 from plait.ir.sizes import ShapeEnv, Symbolic, resolved
 
 T = TypeVar("T")
-_ATOMS = frozenset({int, float, bool, str, type(None)})
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+
+
+@functools.cache
+def _fields(kind: type) -> tuple[str, ...]:
+    """Return the names that a dataclass is made from. Any other class has none."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple([field.name for field in fields if field.init])
 
 
 def _parts(x: Any) -> Sequence[Any]:
     """Return what a tuple, a list or a dataclass holds. Anything else is opaque."""
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         return x
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        return [getattr(x, field.name) for field in dataclasses.fields(x) if field.init]
-    return ()
+    return [getattr(x, name) for name in _fields(type(x))]  # type: ignore[arg-type]
 
 
-def symbolic_numbers(x: Any) -> Iterator[Symbolic]:
-    """Yield the `Symbolic`s in a type, an op, a graph or a tuple of them, with repeats."""
-    if isinstance(x, Symbolic):
-        yield x
-    elif type(x) is Graph:
-        if "_symbolic_numbers" not in vars(x):
-            inside = [x.input_types, [node.op for node in x.nodes]]
-            vars(x)["_symbolic_numbers"] = [*{id(n): n for n in symbolic_numbers(inside)}.values()]
-        yield from vars(x)["_symbolic_numbers"]
-    else:
-        for part in x.shape if type(x) is Type else _parts(x):
-            if type(part) not in _ATOMS:
-                yield from symbolic_numbers(part)
+def symbolic_numbers(x: Any) -> list[Symbolic]:
+    """Return the `Symbolic`s in a type, an op, a graph or a tuple of them."""
+    found: dict[int, Symbolic] = {}
+    todo = [x]
+    for part in todo:
+        kind = type(part)
+        if kind in _ATOMS:
+            continue
+        if kind is Graph:
+            if "_symbolic_numbers" not in vars(part):
+                ops = {id(node.op): node.op for node in part.nodes}
+                inside = [*[value.type.shape for value in part.inputs], *ops.values()]
+                vars(part)["_symbolic_numbers"] = symbolic_numbers(inside)
+            todo += vars(part)["_symbolic_numbers"]
+        elif isinstance(part, Symbolic):
+            found[id(part)] = part
+        else:
+            todo += _parts(part)
+    return [*found.values()]
 
 
 def env_of(x: Any) -> ShapeEnv | None:
     """Return the owner of the symbolic sizes in a type, an op or a graph, if it has any."""
-    return next((number.env for number in symbolic_numbers(x)), None)
+    found = symbolic_numbers(x)
+    return found[0].env if found else None
 
 
 def substitute(x: T, values: Sequence[Any]) -> T:
@@ -70,8 +85,7 @@ def map_numbers(x: T, function: Callable[[Symbolic], Any]) -> T:
             return x
         if isinstance(x, tuple | list):
             return x._make(new) if hasattr(x, "_make") else type(x)(new)
-        names = [field.name for field in dataclasses.fields(x) if field.init]
-        return dataclasses.replace(x, **dict(zip(names, new)))
+        return dataclasses.replace(x, **dict(zip(_fields(type(x)), new)))  # type: ignore[arg-type]
 
     def rebuild_graph(graph: Graph) -> Graph:
         defined = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import opt_einsum
 
 from plait.ir import Type
-from plait.ir.sizes import is_symbolic
+from plait.ir.sizes import hint, is_symbolic, unwrap
 from plait.tracing.core.lengths import note_caller
 from plait.tracing.core.modes import overrides
 from plait.tracing.core.symints import for_python
@@ -39,3 +40,47 @@ def _fill_diagonal(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any
     if kwargs or len(args) != 1 or x.ndim != 2 or not is_symbolic(Type.of(x).size):
         return func(x, *args, **kwargs)
     return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), *args)
+
+
+@overrides(torch.einsum)
+def _einsum(trace: Trace, func: Any, equation: Any, *operands: Any) -> Tensor:
+    """Choose the order of contraction for the bound sizes. Any order is right for all sizes."""
+    is_planned = len(operands) > 2 and opt_einsum.enabled and opt_einsum.is_available()
+    if not is_planned or not any(is_symbolic(Type.of(x).size) for x in operands):
+        return func(equation, *operands)
+    shapes = [tuple(map(hint, Type.of(x).shape)) for x in operands]
+    path, _ = opt_einsum.get_opt_einsum().contract_path(
+        equation, *shapes, shapes=True, optimize=opt_einsum.strategy
+    )
+    return torch.ops.aten.einsum(equation, operands, path=[i for pair in path for i in pair])
+
+
+@overrides(torch.linspace)
+def _linspace(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    given = dict(zip(("start", "end", "steps"), args), **kwargs)
+    start, end, steps = (given.pop(name, None) for name in ("start", "end", "steps"))
+    dtype = given.pop("dtype", None) or torch.get_default_dtype()
+    is_plain = dtype.is_floating_point and given.keys() <= {"device"}
+    if not (is_plain and is_symbolic(unwrap(steps)) and steps > 1) or not all(
+        isinstance(x, int | float) for x in (start, end)
+    ):
+        return func(*args, **kwargs)
+    # As in PyTorch, each half is measured from its own end, so that both ends are exact.
+    places = torch.arange(steps, dtype=torch.float64, **given)
+    step = (end - start) / (steps - 1)
+    points = start + places * step, end - (steps - 1 - places) * step
+    return torch.where(places < steps // 2, *points).to(dtype)
+
+
+@overrides(torch.triu_indices, torch.tril_indices)
+def _triangle_indices(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """List the pairs among a symbolic number of items."""
+    given = dict(zip(("row", "col", "offset"), args), **kwargs)
+    n, m, offset = (given.pop(name, 0) for name in ("row", "col", "offset"))
+    gap = offset if func is torch.triu_indices else -offset
+    is_plain = is_symbolic(unwrap(n)) and given.keys() <= {"device"}
+    if not (is_plain and n == m and 0 <= gap <= n):
+        return func(*args, **kwargs)
+    keep = torch.triu if func is torch.triu_indices else torch.tril
+    mask = keep(torch.ones(n, n, dtype=torch.bool, **given), offset)
+    return torch.nonzero_static(mask, size=(n - gap) * (n - gap + 1) // 2).T.contiguous()

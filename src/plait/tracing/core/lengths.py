@@ -5,23 +5,23 @@ notes which modules call it on a tensor, and for the time of a later trace, they
 """
 
 import builtins
+import operator
 import sys
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
-from torch import Tensor
-
 from plait.ir.source import is_library_file
-from plait.tracing.core.tracer import Tracer
 
 Scopes = dict[int, dict[str, Any]]  # the globals of modules, by their `id`
 
 
 def symbolic_len(x: Any, /) -> Any:
     """Like `len`, but the result for a tracer may be symbolic."""
-    if isinstance(x, Tracer) and type(x).__len__ is Tensor.__len__:
-        return x.__len__()
-    return builtins.len(x)
+    method = getattr(type(x), "__len__", None)
+    if type(method) is not FunctionType:
+        return builtins.len(x)
+    size = method(x)  # that of a tensor, or of a batch that holds one
+    return size if isinstance(size, int) else operator.index(size)
 
 
 def note_caller(scopes: Scopes) -> None:

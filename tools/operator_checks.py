@@ -452,6 +452,8 @@ def resized(operands, new_size):
 
 def check_other_sizes(case, product=None):
     """Trace with symbolic sizes, and call with others. Each call must act as eager code does."""
+    if case.entry.name in (*WITH_OFFSETS, "resize_", "resize_as_"):  # other sizes are malformed
+        raise NotApplicable
 
     def function(product):
         if product is None:

@@ -36,7 +36,7 @@ from plait._torch.containers import (
     register_pytree_node,
     share_state,
 )
-from plait._torch.control_flow import fx_cond, fx_while_loop, intercept_control_flow
+from plait._torch.control_flow import intercept_control_flow
 from plait._torch.distributed import (
     ddp_post_forward,
     ddp_pre_forward,

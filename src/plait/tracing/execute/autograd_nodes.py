@@ -139,7 +139,8 @@ class _RecordedProgram:
             self.sizes = env, env.bound.values
         if any(map(_torch.is_view, results)):
             # Autograd refuses a later write to a result that is a view of an intermediate.
-            return [y.detach() for y in results], residuals
+            is_recorded = _torch.is_making_fx()  # an exported program must keep its gradients
+            return [y.clone() if is_recorded else y.detach() for y in results], residuals
         return list(results), residuals
 
     def backward(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Gradients:

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.lengths import GatherRows
@@ -17,8 +19,9 @@ from plait.ops.convolution import Convolve
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Sum
 from plait.ops.linalg import MatrixOp
-from plait.ops.pointwise import Power
+from plait.ops.pointwise import Power, where
 from plait.ops.reductions import Cumsum
+from plait.ops.slicing import Concat, Pad
 
 _FACTORISATIONS = (MatrixOp, Cofactors)
 # In a kernel with no batch, the loops of these are not vectorised.
@@ -34,6 +37,8 @@ _UNFUSABLE_BYTE = 0.25  # operators with no kernel often run scalar code, or cop
 _SPILLED_BYTE = 0.3
 _CACHE_BYTES = 2**20
 _LARGEST_SCALAR_TASK = 2**15  # a kernel with no lanes has one thread, and ATen uses all from here
+_MOST_THREADS = 4  # that ATen is assumed to gain from
+_STRIDED_ELEMENT = 0.7  # for ATen's loops that are not vectorised
 _MOST_CACHED_SCRATCH = 2**22
 _MOST_WEIGHT_BYTES = 2**23  # larger weights would come from memory for each block of examples
 
@@ -119,15 +124,31 @@ def unfusable(task: Task, target: Target) -> float:
     return time
 
 
+def unvectorised(task: Task) -> float:
+    """Return the time that `on_aten` misses for ops that legalization brings, and that are slow."""
+    is_slow = task.is_a(Pad, Concat) or task.node.op is where
+    return _STRIDED_ELEMENT * task.volume * is_slow
+
+
 def spilling(scratch_bytes: int) -> float:
     """Return the stall for scratch memory that misses the cache, in instructions per block."""
     return max(0, scratch_bytes - _MOST_CACHED_SCRATCH) * _SPILLED_BYTE / PRODUCT_INSTRUCTION
 
 
-def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
+def idle_factor(task: Task, batch: int, target: Target) -> float:
+    """Return how many more threads ATen would use for the task than a kernel has blocks for."""
+    grains = task.volume // (_LARGEST_SCALAR_TASK * (8 if task.is_a(Contract) else 1))
+    if grains < 1:
+        return 1
+    threads = min(torch.get_num_threads(), _MOST_THREADS, grains + 1)
+    return max(1, threads / math.ceil(batch / _width(task, target)))
+
+
+def in_kernel(task: Task, classes: frozenset[int], target: Target, idle: bool = True) -> float:
     """Return the task's time in a kernel with the axis `classes` along the lanes.
 
-    A task that has none of the classes is uniform, and runs once for each call.
+    A task that has none of the classes is uniform, and runs once for each call. With `idle`, the
+    time grows by the `idle_factor`.
     """
     if not classes >= task.symbolic.keys():
         return math.inf
@@ -141,6 +162,7 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target) -> float:
     if batch == 1:  # uniform code, whose long loops are vectorised
         fills_lanes = max(task.lengths.values(), default=0) >= 32 and not task.is_a(*_SERIAL)
         return count * INSTRUCTION * (0.5 if fills_lanes else 2)
+    count *= idle_factor(task, batch, target) if idle else 1
     largest = max(map(size_of, task.node.inputs + task.node.outputs))
     if largest / batch * target.vector_bytes > _CACHE_BYTES / 2:
         count *= 1.1 if task.is_a(Contract) else 2

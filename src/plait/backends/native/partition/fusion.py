@@ -43,6 +43,15 @@ class Lanes:
 
     classes: frozenset[int] = frozenset()
     batch: Any = 1  # the product of their lengths, which may be symbolic
+    order: Axes = ()  # of the classes, if some values have them otherwise or only in part
+
+    def suits(self, task: Task) -> bool:
+        """Return whether a kernel with these lanes can compute the task."""
+        if not task.allows(self.classes):
+            return False
+        sides = task.operands + task.results if self.order else ()
+        spans = [side[dims[0] : dims[-1] + 1] for side in sides if (dims := self.dims(side))]
+        return all(span == self.order for span in spans)
 
     def dims(self, axes: Axes) -> tuple[int, ...]:
         return tuple(dim for dim, axis in enumerate(axes) if axis in self.classes)
@@ -123,7 +132,7 @@ class FusionPass:
             fallbacks[level].append(task)
         order = {task: i for i, task in enumerate(self.tasks)}
         for level, (own, fusion) in enumerate(zip(members, fusions)):
-            fusion.duplicated = self._duplicates_for(own)
+            fusion.duplicated = self._duplicates_for(own, level)
             fusion.tasks = sorted(own | fusion.duplicated, key=order.__getitem__)
             fusion.summed = {value for value, at in self._summing.items() if at == level}
         return [segment for pair in zip(fallbacks, fusions) for segment in pair]
@@ -160,7 +169,7 @@ class FusionPass:
     def _should_fuse(self, task: Task) -> bool:
         """Return whether the task belongs to a kernel, and not to a fallback segment."""
         lanes = self.lanes
-        if not task.allows(self.lanes.classes) or task.is_copy or task.is_constant:
+        if not self.lanes.suits(task) or task.is_copy or task.is_constant:
             return False
         if lanes.classes and not lanes.is_varying(task):
             return task.is_a(Check) and task.volume <= _LARGEST_HOISTED_CHECK
@@ -178,7 +187,7 @@ class FusionPass:
     def _can_duplicate(self, task: Task) -> bool:
         """Return whether a task of a fallback segment is cheap enough for kernels to repeat."""
         # A scatter would be a select over its whole table for each index.
-        if not task.allows(self.lanes.classes) or task.node.op.has_effects or task.is_a(Scatter):
+        if not self.lanes.suits(task) or task.node.op.has_effects or task.is_a(Scatter):
             return False
         if task.is_view or task.is_constant:
             return True
@@ -229,14 +238,20 @@ class FusionPass:
         task = self.producers.get(value)
         return task.node.inputs[0] if task and task.is_a(Broadcast) else value
 
-    def _duplicates_for(self, own: Iterable[Task]) -> set[Task]:
-        """Return the producers that a kernel with these tasks computes again."""
+    def _duplicates_for(self, own: Iterable[Task], level: int) -> set[Task]:
+        """Return the producers that the kernel at `level`, with these tasks, computes again.
+
+        A result of an earlier kernel is worked on again only in the next one. Each step of a
+        recurrence would otherwise repeat all the steps before it.
+        """
         duplicated: set[Task] = set()
         stack = list(own)
         while stack:
             for use in self.lanes.reads(stack.pop()):
                 task = self.producers.get(use[0])
-                if task in self.duplicable and task not in duplicated and use in self._inside:
+                if task not in self.duplicable or task in duplicated or use not in self._inside:
+                    continue
+                if task.is_view or not 0 < self.fallback_of[task] < level:
                     duplicated.add(task)
                     stack.append(task)
         return duplicated

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from plait.backends.native.kernel_ir import ELEMENT_TYPES, KernelIR, RowScatter
+from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes, KernelIR, RowScatter
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
@@ -30,8 +30,10 @@ _LEAST_SHARE = 0.002
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
 _SHORTEST_BATCH = 16  # with fewer examples, scalar code may be as good as lanes
 _LONGEST_BRIDGED = 20_000  # ns of a fallback segment that becomes scalar code between two kernels
+_SHORTEST_ALONE = 64  # a shorter axis is also tried as the lanes together with the next one
+_LEAST_PAIRED_VOLUME = 2**13
 _SLOWER = "ATen is faster"
-_TWO_SIZES = "the lengths of several of its axes change, and only one can be the lanes"
+_TWO_SIZES = "the lengths of several of its axes change, and they cannot all be the lanes"
 
 # Returns a kernel's instructions for each example and for each call, or why it cannot be compiled.
 CostAnalysis = Callable[[KernelIR], tuple[float, float] | str]
@@ -314,8 +316,32 @@ def _candidates(
                 Lanes(classes, math.prod(lengths[member] for member in classes)),
                 covered[axis] + small,
             )
+    if ranks and (pair := _likeliest_pair(tasks, tried, tangents, target)):
+        order, time = pair
+        yield Lanes(frozenset(order), lengths[order[0]] * lengths[order[1]], order), time + small
     if frozenset() not in tried:
         yield Lanes(), small
+
+
+def _likeliest_pair(
+    tasks: list[Task], tried: frozenset[frozenset[int]], tangents: frozenset[int], target: Target
+) -> tuple[Axes, float] | None:
+    """Return the two adjacent axes that cover the most time, such as sentences and their tokens.
+
+    They are worth trying as the lanes if the first alone is too short to be shared among threads,
+    or if the second is symbolic.
+    """
+    times: dict[Axes, float] = {}
+    for task in tasks:
+        pairs = {side[:2] for side in task.operands + task.results if len(side) > 1}
+        for pair in pairs:
+            is_needed = task.lengths[pair[0]] < _SHORTEST_ALONE or pair[1] in task.symbolic
+            lanes = Lanes(frozenset(pair), order=pair)
+            is_long = min(task.lengths[a] for a in pair) > 1 and task.volume >= _LEAST_PAIRED_VOLUME
+            if is_needed and (is_long or len(task.symbolic) > 1) and lanes.suits(task):
+                times[pair] = times.get(pair, 0) + cost.on_aten(task, target)
+    fresh = [x for x in times.items() if frozenset(x[0]) not in tried and tangents.isdisjoint(x[0])]
+    return max(fresh, key=lambda item: item[1], default=None)
 
 
 def _with_adjacent(axis: int, tasks: list[Task], tangents: frozenset[int]) -> frozenset[int]:
@@ -357,6 +383,10 @@ def _kernel(
     batch, (each, once) = fusion.lanes.batch, analysis
     width = target.vector_bytes // 4
     work = (each * cost.blocks(hint(batch), width) * width + once) * cost.PRODUCT_INSTRUCTION
+    if fusion.lanes.classes:
+        times = [(x, cost.in_kernel(x, fusion.lanes.classes, target, False)) for x in fusion.own]
+        idle = sum(time * cost.idle_factor(x, hint(batch), target) for x, time in times)
+        work *= max(1, idle / (sum(time for _, time in times) + 1))
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
     graph = subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
@@ -403,5 +433,5 @@ def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> 
         for task in tasks
         if not task.is_view and (task.node.inputs or task.node.op.has_effects)
     ]
-    time = sum(cost.on_aten(task, target) + cost.unfusable(task, target) for task in tasks)
+    time = sum(cost.on_aten(task, target) + cost.unfusable(task, target) + cost.unvectorised(task) for task in tasks)
     return FallbackSegment(graph, reasons, time)

@@ -37,6 +37,7 @@ ROWS = [
     "plait.backends.native",
     "plait.backends.aten",  # every other back end falls back on it
     "plait.backends.recordable",
+    "plait.backends.specialization",
     "plait.backends.calls",
     "plait.transforms.sparsity",
     "plait.transforms.laplacian",

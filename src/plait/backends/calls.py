@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _torch
-from plait.ir.sizes import Symbolic, code_of, is_symbolic, resolved
+from plait.ir.sizes import Symbolic, code_of, is_symbolic, resolved, symbols_in
 from plait.ir.substitution import env_of, map_numbers, substitute, symbolic_numbers
 from plait.ops.base import Backend, Primitive
 from plait.ops.layout import Broadcast, Reshape
@@ -30,6 +30,11 @@ class AnySize(Primitive):
 def has_symbols(x: Any) -> bool:
     """Return whether a type, an op or a graph holds a size that can differ between calls."""
     return any(map(is_symbolic, symbolic_numbers(x)))
+
+
+def symbols_of(x: Any) -> list[int]:
+    """Return the positions of the symbols that a type, an op or a graph depends on."""
+    return sorted(symbols_in(" ".join({code_of(resolved(n)) for n in symbolic_numbers(x)})))
 
 
 def call_code(

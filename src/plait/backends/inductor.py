@@ -13,7 +13,10 @@ from torch import Tensor
 from plait import _torch
 from plait.backends import aten
 from plait.backends.export import example_inputs, to_fx
+from plait.backends.specialization import with_frequent_sizes
 from plait.ir import Graph, Node, Type, located
+from plait.ir.sizes import resolved
+from plait.ir.substitution import env_of, map_numbers
 from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
 from plait.ops.checks import Check
@@ -28,7 +31,13 @@ _LAUNCH_BOUND_ELEMENTS = 1 << 20
 
 
 def build(graph: Graph) -> Runner:
-    """Return a function that runs `graph` with Inductor, and its unsupported nodes on ATen."""
+    """Return a function that runs `graph` with Inductor, and its unsupported nodes on ATen.
+
+    With symbolic sizes, it compiles for the first few that recur, and runs the others on ATen.
+    """
+    graph = map_numbers(graph, resolved)
+    if env_of(graph):
+        return with_frequent_sizes(graph, aten.build(graph), build, calls=2)
     return aten.build(_with_segments(graph), build)
 
 

@@ -11,6 +11,7 @@ There are `batch_rank` batch axes, and one indexed axis for each index tensor. T
 int64, and negative ones count from the end.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from plait._torch import dispatch_mode_count
 from plait.ir import Shape, Type, Value
 from plait.ops.axes import AxisLabels, Labels
 from plait.ops.base import Groups, Primitive, Tangent, type_of
@@ -34,6 +36,11 @@ def _full_index(batch_rank: int, indices: Sequence[Tensor]) -> tuple[Tensor, ...
         for d in range(batch_rank)
     ]
     return (*ranges, *indices)
+
+
+def _can_retry(index: Tensor) -> bool:
+    """Return whether a bad index raises at once, so that a slower call can be tried after it."""
+    return index.is_cpu and not dispatch_mode_count()
 
 
 def _picked_type(batch_rank: int, table: Type, indices: Sequence[Type]) -> Type:
@@ -80,6 +87,10 @@ class Gather(Primitive):
         return 0
 
     def run(self, table: Tensor, *indices: Tensor) -> Tensor:
+        index = indices[0]
+        if len(indices) == index.ndim == 1 and not self.batch_rank and _can_retry(index):
+            with contextlib.suppress(IndexError, RuntimeError):  # it refuses a negative index
+                return table.index_select(0, index)
         # Add a leading axis, or PyTorch would treat a 0-d index as a Python integer.
         return table[tuple(index[None] for index in _full_index(self.batch_rank, indices))][0]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from plait import _torch
 from plait.backends import aten
+from plait.backends.calls import has_symbols, symbols_of
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.launch import launcher
 from plait.backends.native.cpu.loops import with_native_loops
@@ -16,9 +17,10 @@ from plait.backends.native.partition.plan import FallbackSegment, Kernel, plan
 from plait.backends.native.partition.tasks import size_of
 from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.target import Target, host
+from plait.backends.specialization import with_frequent_sizes
 from plait.ir import Graph, Value
-from plait.ir.sizes import resolved, symbols_in
-from plait.ir.substitution import env_of, map_numbers, symbolic_numbers
+from plait.ir.sizes import resolved
+from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Runner
 
 _MOST_WORKER_BYTES = 64 * 2**20
@@ -26,6 +28,9 @@ _MOST_WORKER_BYTES = 64 * 2**20
 # and would hold memory that is not needed all at once.
 _MOST_SEQUENCE_BYTES = 16 * 2**20
 _FARTHEST = 8  # a plan serves symbolic sizes up to this many times larger or smaller than its own
+# Symbolic sizes can keep work on ATen. Sizes of which there are this many calls in a window then
+# get a plan of their own, if that takes at most this share of the time.
+_FREQUENT_CALLS, _WORTHWHILE_SHARE = 12, 0.75
 _MOST_PLANS = 5  # the last one serves all sizes that are left
 
 
@@ -39,7 +44,11 @@ def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Fallback
     graph = map_numbers(graph, resolved)
     graphs = filter(None, (graph, legalize(graph)))
     plans = [(each, plan(each, target, partial(_analyse, target))) for each in graphs]
-    return min(plans, key=lambda pair: sum(part.time for part in pair[1]))
+    return min(plans, key=lambda pair: _time(pair[1]))
+
+
+def _time(parts: Sequence[Kernel | FallbackSegment]) -> float:
+    return sum(part.time for part in parts)
 
 
 def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
@@ -81,7 +90,8 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
     if plans > 1 and (env := env_of(graph)):
         scope |= {"bound": env.bound, "replanned": cache(replanned)}
         lines.append(" s = bound.values")
-        lines.append(f" if not ({_is_near(graph)}): return replanned()({listed(graph.inputs)})")
+        is_near = _is_near(graph, env.bound.values)
+        lines.append(f" if not ({is_near}): return replanned()({listed(graph.inputs)})")
     groups, kept = _grouped(found), set(graph.outputs)
     last_use = {x: i for i, group in enumerate(groups) for part in group for x in part.graph.inputs}
     for i, group in enumerate(groups):
@@ -95,7 +105,15 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
     results = [names[y] + ("," if y in dense else ".contiguous(),") for y in graph.outputs]
     lines.append(f" return ({''.join(results)})")
     exec(compile("\n".join(lines), "<plait native>", "exec"), scope)
-    return scope["run"]
+    held_back = [x for x in found if isinstance(x, FallbackSegment) and has_symbols(x.graph)]
+    if plans < _MOST_PLANS or _time(held_back) <= (1 - _WORTHWHILE_SHARE) * _time(found):
+        return scope["run"]
+
+    def if_faster(fixed: Graph) -> Runner | None:
+        times = [_time(planned(each, target)[1]) for each in (fixed, original)]
+        return build(fixed, target) if times[0] < _WORTHWHILE_SHARE * times[1] else None
+
+    return with_frequent_sizes(original, scope["run"], if_faster, _FREQUENT_CALLS)
 
 
 def runner_of(
@@ -109,14 +127,12 @@ def runner_of(
     return aten.build(segment, partial(build, target=target))
 
 
-def _is_near(graph: Graph) -> str:
-    """Return a Python condition that the symbols' values `s` are near those that are bound."""
-    numbers = list(symbolic_numbers(graph))
-    tests = []
-    for index in sorted(symbols_in(" ".join({number.code for number in numbers}))):
-        value = numbers[0].env.bound.values[index]
-        tests.append(f"{value // _FARTHEST} <= s[{index}] <= {max(value, 8) * _FARTHEST}")
-    return " and ".join(tests)
+def _is_near(graph: Graph, values: Sequence[int]) -> str:
+    """Return a Python condition that the symbols' values `s` are near these."""
+    return " and ".join(
+        f"{values[i] // _FARTHEST} <= s[{i}] <= {max(values[i], 8) * _FARTHEST}"
+        for i in symbols_of(graph)
+    )
 
 
 def _grouped(parts: Sequence[Kernel | FallbackSegment]) -> list[list[Any]]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from plait.backends.calls import symbols_of
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.cpu.compiled import compiled
@@ -26,7 +27,7 @@ from plait.backends.native.llvm.buffer_assignment import rounded_up
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value
-from plait.ir.sizes import code_of, hint, is_symbolic, symbols_in
+from plait.ir.sizes import hint, is_symbolic
 from plait.ir.substitution import env_of, symbolic_numbers
 
 _ZERO = 1  # the argument that is 0
@@ -139,8 +140,7 @@ class KernelSequence:
         self._symbolic_slots = [size for size in sizes if is_symbolic(size)]
         types = [x.type for k in kernels for x in (*k.graph.inputs, *k.graph.outputs)]
         numbers = [*symbolic_numbers([types, [k.batch for k in kernels], self._numbers])]
-        self.env = env_of(numbers)
-        self.symbols = sorted(symbols_in(" ".join({code_of(n) for n in numbers})))
+        self.env, self.symbols = env_of(numbers), symbols_of(numbers)
         self._lengths = [*{n.code: n for n in symbolic_numbers(types)}.values()]
         self._program = self._assemble(kernels, [*inputs, *outputs], slots, sizes)
         self.prepared = lru_cache(_PREPARED_CALLS)(self._prepare)

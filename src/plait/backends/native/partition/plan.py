@@ -433,5 +433,8 @@ def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> 
         for task in tasks
         if not task.is_view and (task.node.inputs or task.node.op.has_effects)
     ]
-    time = sum(cost.on_aten(task, target) + cost.unfusable(task, target) + cost.unvectorised(task) for task in tasks)
+    time = sum(
+        cost.on_aten(task, target) + cost.unfusable(task, target) + cost.unvectorised(task)
+        for task in tasks
+    )
     return FallbackSegment(graph, reasons, time)

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait.backends import Choice
@@ -74,7 +75,9 @@ class TraceCache:
         """
         if active_env() is not None:  # fake tensors and their symbols serve one export only
             traced = capture(body, arguments)
-            traced.backend = self.backend
+            # A back end's passes keep values only, and the exported program may yet be trained.
+            may_train = torch.is_grad_enabled() and any(x.requires_grad for x in traced.operands)
+            traced.backend = None if may_train else self.backend
             return traced.run(traced.graph)[0], traced.static, None
         key = (key, self.sizes.generalised(metadata_of(arguments)), current_modes())
         slot, outer = self._slots.get(key), tracing.trace

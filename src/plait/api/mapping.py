@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from plait.api.wrapper import F, transform
 from plait.api.wrapping import check_chunk_size, name_of, transformed
 from plait.ir import located, user_source, warn_once
+from plait.ir.sizes import unwrap
 from plait.tracing.core import rows, trees
 from plait.tracing.core.trace import Sharding
 from plait.tracing.core.tracer import require_static_shape
@@ -134,7 +135,7 @@ def make_vmap(
                 return _stacked(func, out_dims, outputs, reduce)
             try:
                 tensors, results = map_examples(
-                    one_example, inputs.batches, randomness, chunk_for(size), sharding
+                    one_example, inputs.batches, randomness, unwrap(chunk_for(size)), sharding
                 )
             except DifferingResults as error:
                 # Tensors of different classes, or with different attributes, can be stacked.

@@ -194,6 +194,13 @@ def test_sizes_that_are_equal_in_the_example_may_differ():
     assert "index_put" not in program.graph_module.code
 
 
+def test_a_compiled_module_exports_by_its_own_names_and_can_be_trained():
+    net, x = nn.Linear(3, 2), torch.randn(7, 3)
+    module = exported(plait.compile(net), {"input": {0: Dim("rows")}}).module()
+    (got,) = torch.autograd.grad(module(x).sin().sum(), module.weight)
+    assert_close(got, net(x).cos().T @ x)
+
+
 def test_a_branch_on_a_size_limits_the_program():
     def energy(x):
         return x.sin().sum() if x.shape[0] > 3 else x.sum()

@@ -72,6 +72,12 @@ TRAPS = {
         '`batch["ids"][0]`',
     ),
     "in_a_dataclass": (lambda r: r.x * len(r.name), lambda i: (Record(X, "a" * i),), "`r.name`"),
+    "in_an_object": (
+        lambda b: b.x * len(b.name),
+        lambda i: (SimpleNamespace(x=X, name="a" * i),),
+        "`b.name`",
+    ),
+    "seed": (lambda x: x + torch.rand(3, generator=torch.manual_seed(0)), lambda i: (X,), "seed"),
     "list": (lambda xs: sum(xs), lambda i: ([X] * (i + 1),), "`xs` went from ["),
     "with_a_float": (
         lambda x, rate, label: x * rate + len(label),
@@ -217,6 +223,15 @@ def test_printing_a_tensor_points_to_debug_print(caught, capsys):
         fast(X)
     (warning,) = caught
     assert "debug.print" in str(warning.message)
+
+
+def test_logging_a_number_points_to_debug_print(caught, caplog):
+    fast = compiled(lambda x: logging.getLogger("user").warning("%.1f", x.sum().item()))
+    for i in range(20):
+        fast(X + i)
+    (warning,) = caught
+    assert "debug.print" in str(warning.message) and warning.filename == __file__
+    assert caplog.messages == [f"{3 + 3 * i:.1f}" for i in range(20)]
 
 
 def test_a_progress_bar_inside_warns(caught):

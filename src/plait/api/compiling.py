@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from plait import _torch, backends
 from plait.api import patterns
@@ -16,7 +16,6 @@ from plait.ir import located, user_source, warn_once
 from plait.jit.cache import TraceCache
 from plait.jit.entry import CacheEntry, metadata_of
 from plait.jit.reasons import Invocation
-from plait.tracing.core.trace import Traceable
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 from plait.tracing.numbers.calls import Refusal, is_recording
 from plait.tracing.numbers.history import NumberHistory
@@ -151,7 +150,7 @@ class Compiled(Wrapper):
 
     def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = Call(self.fn, args, kwargs, self._numbers, self._objects)
-        invocation = Invocation(self.fn, args, kwargs)
+        invocation = Invocation(self.fn, args, kwargs, call.opened.parts_of)
         results, skeleton, reused = self.traces.call(*call.for_cache(), invocation)
         if (traced := call.numbers.first_result) and call.opened.candidates:
             # If such objects turn out to be fresh, their sizes and numbers have a history already.
@@ -172,9 +171,24 @@ class Compiled(Wrapper):
             others = [x for x in others if not x[0].snapshot.is_outdated][: _MOST_SHORTCUTS - 1]
             self._shortcuts = ((entry, call.has_kwargs, match, fill), *others)
 
-    def prepare(self, args: Any, kwargs: Any) -> tuple[Any, Traceable, list[Tensor], list[Any]]:
-        """Convert a call to the arguments of `TraceCache.call`."""
-        return Call(self.fn, args, kwargs, self._numbers, self._objects).for_cache()
+    def prepare(self, args: Any, kwargs: Any) -> Call:
+        """Return a call as the cache sees it, for `explain`."""
+        return Call(self.fn, args, kwargs, self._numbers, self._objects)
+
+
+class _Forward:
+    """`CompiledModule.forward`, with the original's signature, by which export names the inputs."""
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None:
+            return lambda module, /, *args, **kwargs: module.compiled(*args, **kwargs)
+        compiled = module.compiled
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return compiled(*args, **kwargs)
+
+        forward.__wrapped__ = compiled.fn.forward  # type: ignore[attr-defined]
+        return forward
 
 
 class CompiledModule(nn.Module):
@@ -186,8 +200,7 @@ class CompiledModule(nn.Module):
         self.training = module.training
         self.compiled = compiled
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.compiled(*args, **kwargs)
+    forward = _Forward()
 
     def train(self, mode: bool = True) -> "CompiledModule":
         self.compiled.fn.train(mode)  # type: ignore[attr-defined]

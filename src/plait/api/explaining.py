@@ -59,10 +59,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     compiled = fn if isinstance(fn, Compiled) else Compiled(fn, "auto", check=False)
     lines = [*_history(compiled.traces.monitor)]
     with rolled_back([compiled.fn, args, kwargs]), holding_output():
-        _, body, tensors, roots = compiled.prepare(args, kwargs)
+        prepared = compiled.prepare(args, kwargs)
+        _, body, tensors, roots = prepared.for_cache()
+        leaves = [*Invocation(compiled.fn, args, kwargs, prepared.opened.parts_of).named_leaves()]
         call = WatchedCall(roots, {})
         traced, found, shapes = compiled.traces.capture(body, tensors, call)
-        leaves = [*Invocation(compiled.fn, args, kwargs).named_leaves()]
         lines += _symbols(leaves, tensors, shapes, found.snapshot.numbers)
         if obstacle := obstacle_to_reuse(traced, found, call.codes):
             lines.append(
@@ -97,9 +98,11 @@ def _history(monitor: Monitor) -> Iterator[str]:
         f"{_counted(tally.calls, 'call')}. Tracing took {duration(tally.trace_seconds)}, and "
         f"compiling {duration(tally.compile_seconds)}."
     )
+    shown = None
     for subject, count in tally.traces.items():
         reason, source = tally.latest[subject]
-        yield f"  {_counted(count, 'time')}, because {reason.text}{_at(source)}"
+        yield f"  {_counted(count, 'time')}, because {reason.text}{_at(source) * (source != shown)}"
+        shown = source
     if tally.uncompiled:
         yield f"{_counted(tally.uncompiled, 'call')} ran uncompiled, since tracing did not pay."
 
@@ -111,14 +114,14 @@ def _symbols(
     replay: Replay | None,
 ) -> Iterator[str]:
     """Yield the report's lines on what can change without a new trace, given the named `leaves`."""
-    names = {id(leaf): path for path, leaf in leaves}
+    names = [*{id(leaf): path for path, leaf in leaves if isinstance(leaf, Tensor)}.values()]
     given = [(path, leaf) for path, leaf in leaves if type(leaf) in NUMBERS]
     sizes, numbers = [], []
     for i, layout in shapes.layouts.items() if shapes else ():
         if not any(map(is_symbolic, shape := layout.type.shape)):
             continue
-        if id(tensors[i]) in names:
-            sizes.append(f"`{names[id(tensors[i])]}` {list(map(resolved, shape))}")
+        if i < len(names):
+            sizes.append(f"`{names[i]}` {list(map(resolved, shape))}")
         else:  # it carries an int
             numbers += [path for path, x in given if type(x) is int and x == len(tensors[i])]
     for source in replay.free_inputs if replay else ():
@@ -218,11 +221,11 @@ def _part(number: int, part: Part) -> Iterator[str]:
         return
     if hasattr(part.native, "batch"):
         lanes = f"with {part.native.batch} along the lanes"
-        yield f"{number}. Native kernel: {len(nodes)} ops, {lanes}.{time}"
+        yield f"{number}. Native kernel: {_counted(len(nodes), 'op')}, {lanes}.{time}"
         yield from (f"      {x}" for x in dict.fromkeys(node.source for node in nodes) if x)
         return
     products = sum(isinstance(node.op, Contract) for node in nodes)
-    yield f"{number}. ATen: {len(nodes)} ops, of which {products} are BLAS calls.{time}"
+    yield f"{number}. ATen: {_counted(len(nodes), 'op')}, of which {products} are BLAS calls.{time}"
     for (name, reason, source), count in Counter(part.native.reasons).items():
         yield f"    {name}{f' ({count} times)' if count > 1 else ''}: {reason}{_at(source)}"
     yield from _loops(nodes)

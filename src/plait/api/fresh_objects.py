@@ -180,6 +180,15 @@ class Opened:
             form.append((entry.key, structure, *map(self._open, leaves)))
         return kind, tuple(form)
 
+    def parts_of(self, item: Any) -> list[tuple[str, Any]] | None:
+        """Return the parts of an opened object, each with the Python that selects it."""
+        if id(item) not in self.objects:
+            return None
+        if type(item) is np.ndarray:
+            return [("", _tensor_of(item))]
+        form = "[{!r}]" if isinstance(item, dict) else ".{}"
+        return [(form.format(entry.key), entry.value) for entry, _, _ in self._parts[id(item)]]
+
     @property
     def roots(self) -> list[Any]:
         """What the guards must watch in place of the opened objects."""

@@ -233,13 +233,13 @@ def counted(fn):
 
 def test_python_runs_again_only_for_a_new_key():
     fn, calls = counted(lambda x, power, *, shift: x**power + shift)
-    compiled, x = plait.compile(fn, "aten"), torch.randn(3)
+    compiled, x = plait.compile(fn, "aten", dynamic=False), torch.randn(3)
     kinds = [(x, 2, 0.5), (x, 3, 0.5), (x, 2, 0.25), (x[:2], 2, 0.5), (x.float(), 2, 0.5)]
     kinds += [(x.clone().requires_grad_(), 2, 0.5), (x, 2.0, 0.5)]
     for _ in range(3):
         for x, power, shift in kinds:
             check(compiled(x, power, shift=shift), x**power + shift)
-    assert len(calls) <= len(kinds)
+    assert len(calls) == len(kinds)
 
 
 def test_transforming_a_compiled_function_afresh_keeps_its_traces():

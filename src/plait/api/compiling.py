@@ -112,7 +112,7 @@ class Compiled(Wrapper):
         self.fn, self.backend, self.check, self.dynamic = fn, backend, check, dynamic
         self.traces = TraceCache(backend, check, dynamic, vars(self)["__name__"])
         self.derived = {}
-        self._numbers, self._objects = NumberHistory(dynamic), ObjectHistory()
+        self._numbers, self._objects = NumberHistory(dynamic, check), ObjectHistory()
         # The fast path: the latest cache hits, each with whether its call had keyword arguments,
         # and generated code that flattens the arguments and unflattens the results.
         self._shortcuts: tuple[tuple[CacheEntry, bool, Any, Any], ...] = ()

@@ -527,10 +527,10 @@ def test_a_change_at_the_end_of_any_path_is_followed(path, leaf, root, is_one_li
 
 @pytest.mark.filterwarnings("ignore")
 def test_traces_that_cannot_be_kept_are_not_watched_until_one_can(scope):
-    source = """w = nn.Parameter(torch.ones(()).double()); watched, trains = [], True
+    source = """watched, trains = [], True
 def f(x):
  watched.append(sys.gettrace())
- if trains: w.grad = x.sum()
+ if trains: torch.poisson(x)
  return x * b.k"""
     compiled = Counting(f := define(scope, source))
     for _ in range(5):

@@ -27,10 +27,18 @@ def undone_if_interrupted(function: F) -> F:
         if tracing.trace is not None:
             return function(*args, **kwargs)
         torch_state, plait_state = _torch.thread_state(), threads.Local.states()
-        hook = sys.gettrace()
+        hook, handled = sys.gettrace(), sys.exception()
         try:
             return function(*args, **kwargs)
-        except KeyboardInterrupt as interrupt:
+        except BaseException as error:
+            # The state that an interrupt leaves can make an outer `__exit__` raise in turn.
+            interrupt: BaseException | None = error
+            while interrupt is not None and interrupt is not handled:
+                if isinstance(interrupt, KeyboardInterrupt):
+                    break
+                interrupt = interrupt.__context__
+            else:
+                raise
             # A half-open context manager would otherwise exit when it is collected, at some later
             # time. Clearing its frame makes that happen before the state is restored.
             for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
@@ -39,6 +47,6 @@ def undone_if_interrupted(function: F) -> F:
             sys.settrace(hook)
             threads.Local.restore(plait_state)
             _torch.restore_thread_state(torch_state)
-            raise
+            raise interrupt from None
 
     return guarded  # type: ignore[return-value]

@@ -50,6 +50,10 @@ class Place(NamedTuple):
     def name(self) -> str:
         return self.key if type(self.key) is str else self.scope.name
 
+    def bare(self) -> "Place":
+        """Return a place with the same name, that keeps no object alive."""
+        return Place(Scope(None, self.scope.name, {}), self.key)
+
     def reader(self) -> Callable[[Any], Any]:
         """Return a function that reads this key from an owner like the scope's."""
         if self.scope.readers is not None:

@@ -15,8 +15,9 @@ from torch import Tensor
 from plait._torch import subclasses
 from plait.ir.sizes import fixed, resolved, unwrap
 from plait.ir.threads import Local
+from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.core import trees
-from plait.tracing.core.modes import overrides, untraced
+from plait.tracing.core.modes import overrides
 from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.trace import Trace, Traceable, tracing
@@ -31,7 +32,13 @@ from plait.tracing.numbers.arrays import FromNumpy
 from plait.tracing.numbers.expressions import Expression, Recorder
 from plait.tracing.numbers.history import NumberHistory, Role
 from plait.tracing.numbers.replay import Argument, Replay, ReplayedSkeleton, late_expressions
-from plait.tracing.numbers.stand_ins import MATH, Builtin, MathFunction, stand_in
+from plait.tracing.numbers.stand_ins import (
+    MATH,
+    Builtin,
+    MathFunction,
+    is_called_by_library,
+    stand_in,
+)
 from plait.tracing.numbers.state import State
 
 _COUNTED = (torch.int64, torch.int32)
@@ -130,15 +137,13 @@ class NumberCall:
             self.watched = watched = watched if is_watched else None
             if trace and watched and self.history.is_enabled and not is_recording():
                 attempt = _Attempt(trace, self.history, watched)
-                with untraced():
-                    generator = torch.get_rng_state()
+                generator = torch.get_rng_state()
                 try:
                     return self._record(attempt, body, tracers[:own], tracers[own:])
                 except (TypeError, RuntimeError, Refusal) as error:
                     if not attempt.has_stand_ins or not _may_be_refusal(trace, error):
                         raise
-                    with untraced():
-                        torch.set_rng_state(generator)
+                    torch.set_rng_state(generator)
                     raise error if isinstance(error, Refusal) else Refusal() from None
             results, self.first_result = body(*tracers[:own])
             if trace is not None and trace.parent is None:
@@ -276,6 +281,7 @@ class _Attempt:
         self.state.abandon()
         for survivor in self.recorder.survivors():
             self.recorder.peek(survivor._expression)
+        self.recorder.forget()
 
     def conclude(self, snapshot: Snapshot) -> Difference | None:
         """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat."""
@@ -291,7 +297,8 @@ class _Attempt:
         self.replay.build(self.history.call)
         if self.recorder.early or has_effects:
             snapshot.numbers = self.replay
-        self.history.snapshots.add(snapshot)
+        self.history.add(snapshot)
+        self.recorder.forget()
         return change
 
 
@@ -331,7 +338,13 @@ def _item(trace: Trace, func: Any, x: Tensor) -> Any:
         or not _has_one_value(attempt, trace, x)
     ):
         return func(x)
-    made = stand_in(attempt.recorder.item(x, float if x.dtype.is_floating_point else int))
+    expression = attempt.recorder.item(x, float if x.dtype.is_floating_point else int)
+    if not is_called_by_library() and may_be_caught(trace):
+        # The code may catch an error in computing it. A graph with guards is traced again on one.
+        attempt.recorder.peek(expression)
+        for level in trace.lineage():
+            level.findings.has_guards = True
+    made = stand_in(expression)
     attempt.substitute_functions()
     return made
 

@@ -144,7 +144,7 @@ class Recorder:
         self.stand_ins: list[weakref.ref[StandIn]] = []
         # Its `values` are those of the `early` expressions, in the call that the thread is making.
         self.call = threading.local()
-        self.call.values = []
+        self.call.values = self._values = list[Any]()
         self._slots: dict[Expression, int] = {}
         self._known: dict[Any, Expression] = {}
         self._with_tensors: weakref.WeakSet[Expression] = weakref.WeakSet()
@@ -170,8 +170,7 @@ class Recorder:
     def _add(self, expression: Expression) -> Expression:
         self._slots[expression] = len(self.early)
         self.early.append(expression)
-        with contextlib.suppress(AttributeError):  # another thread has come across a stand-in
-            self.call.values.append(expression.value)
+        self._values.append(expression.value)
         return expression
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -327,3 +326,9 @@ class Recorder:
         for x in self._with_tensors:
             x.tensor, x.source = None, None if x.is_late else x.source
         self.trace, self._known = None, {}
+
+    def forget(self) -> None:
+        """Drop the expressions. They are in a cycle with this, and refer to copies of the state."""
+        for x in self.early:
+            x.source = None
+        self.early, self._slots = [], {}

@@ -55,13 +55,14 @@ class _Form:
 class NumberHistory:
     """What the traces of one compiled function have shown of its numbers."""
 
-    def __init__(self, dynamic: bool | None) -> None:
-        self.dynamic = dynamic
+    def __init__(self, dynamic: bool | None, is_checked: bool = False) -> None:
+        self.dynamic, self.is_checked = dynamic, is_checked
+        self._choices: tuple[Any, ...] = ()
         self.call = threading.local()  # its `arguments` are the numbers among those of the call
         self.is_enabled = True  # until some code refuses a stand-in
         self.follows_items = dynamic is not False  # until one is left where no replay can put it
         self.defers_schedulers = dynamic is not False  # until the function reads what one changes
-        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self.stored: dict[int, set[Any]] = {}  # the keys that traces assigned, by the owner's `id`
         self.changing: set[str] = set()  # the names of places
         self.outer_tensors = OuterTensors()
@@ -108,6 +109,17 @@ class NumberHistory:
             self.changing.add(place.name)
         return self.dynamic is not False and place.name in self.changing
 
+    def add(self, snapshot: Snapshot) -> None:
+        """Record the guards of a new trace."""
+        choices = len(self.changing), self.follows_items, self.defers_schedulers, self.is_enabled
+        # `check=True` compares each call's trace with an earlier one, so both need the same inputs.
+        for earlier in (
+            list(self._snapshots) if self.is_checked and choices != self._choices else ()
+        ):
+            earlier.expire("which numbers are inputs")
+        self._choices = choices
+        self._snapshots.add(snapshot)
+
     def note_store(self, place: Place) -> None:
         """Record that a trace has assigned another value to `place`.
 
@@ -117,5 +129,5 @@ class NumberHistory:
             self.stored.clear()
         if place.key not in (keys := self.stored.setdefault(id(place.scope.owner), set())):
             keys.add(place.key)
-            for snapshot in list(self.snapshots):
+            for snapshot in list(self._snapshots):
                 snapshot.expire(place.name)

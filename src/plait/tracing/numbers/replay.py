@@ -60,7 +60,8 @@ class Replay:
         self.after = writer.function_after(effects, results)
         self._names = writer.names
         # The `Argument` or `Place` of each number that may change, for `explain`.
-        self.free_inputs = [x.source for x in recorder.early if not (x.function or x.is_pinned)]
+        free = [x.source for x in recorder.early if not (x.function or x.is_pinned)]
+        self.free_inputs = [x if isinstance(x, Argument) else x.bare() for x in free]
 
     def holds(self) -> bool:
         """Return whether the guards hold. If they do, the call's inputs are ready."""

@@ -5,7 +5,6 @@ They do not derive from those types, because C code reads a subclass's value wit
 """
 
 import builtins
-import dis
 import math
 import operator
 import sys
@@ -15,13 +14,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.trace import tracing
 from plait.tracing.guards.authors import Author, author_of
 from plait.tracing.guards.conditions import INTEGERS, MISSING, NUMBERS, Substitute
 from plait.tracing.numbers import operators
 from plait.tracing.numbers.expressions import DOMAINS, Expression, StandIn, expression_of, pinned
 
-_EXCEPT = dis.opmap["CHECK_EXC_MATCH"]
 # The pure functions of `math` that take floats.
 MATH = frozenset(
     getattr(math, name)
@@ -60,16 +60,21 @@ def _check_domain(result: Expression, operands: Sequence[Any]) -> None:
 
     PyTorch's own formulas, such as an optimizer's bias correction, stay in their domains.
     """
-    frame: Any = sys._getframe()
-    while (author := author_of(frame.f_code.co_filename)) is Author.PLAIT and frame.f_back:
-        frame = frame.f_back
     (position, test), last = DOMAINS[result.function], operands[-1]
     is_total = result.function is operator.pow and type(last) is int and last >= 0
     is_late = isinstance(x := operands[position], StandIn) and x._expression.is_late
-    if author is not Author.LIBRARY and not is_total and (is_late or not test(x, 0)):
+    if not is_total and not is_called_by_library() and (is_late or not test(x, 0)):
         result.needs_check = True
-        if not is_late or _EXCEPT in frame.f_code.co_code[::2]:
+        if not is_late or (tracing.trace is not None and may_be_caught(tracing.trace)):
             result.recorder.check_domain(result)
+
+
+def is_called_by_library() -> bool:
+    """Return whether the code that has called plait is PyTorch's, and not the user's."""
+    frame: Any = sys._getframe()
+    while (author := author_of(frame.f_code.co_filename)) is Author.PLAIT and frame.f_back:
+        frame = frame.f_back
+    return author is Author.LIBRARY
 
 
 def _is_number(x: Any) -> bool:

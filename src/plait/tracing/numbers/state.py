@@ -31,6 +31,7 @@ from plait.tracing.guards.places import Contact, Place, Scope
 from plait.tracing.guards.state_walk import StateWalk
 from plait.tracing.numbers.expressions import Expression, Recorder, StandIn, expression_of
 from plait.tracing.numbers.history import NumberHistory
+from plait.tracing.numbers.outer_tensors import is_data
 from plait.tracing.numbers.replay import Effect, Template
 from plait.tracing.numbers.stand_ins import stand_in
 
@@ -161,6 +162,8 @@ class State:
         is_symbolic = found is not None and any(type(x) is Expression for x in found.leaves)
         is_plain = type(new) in ATOMS or (is_input and type(new) is tuple)
         if found is None or not (is_symbolic or is_plain):
+            if is_input and is_data(old):  # the next call would read the new tensor
+                self.change = Difference(place.name, old, new)
             self._free.discard(place)
             return MISSING
         if not is_input and (place.key in self.walk.updated or place.scope.is_updated):

@@ -348,7 +348,10 @@ def splits_on_one_rank(x):
 
 MISTAKES = {
     "sizes": (lambda r: vmap(torch.sin)(torch.ones(3 + r)), "out of step"),
-    "read": (lambda r: plait.compile(reads_on_one_rank)(torch.ones(2)), "Python reads"),
+    "read": (
+        lambda r: plait.vjp(lambda x: reads_on_one_rank(2 * x), torch.ones(2)),
+        "Python reads",
+    ),
     "split": (lambda r: plait.vmap(splits_on_one_rank)(torch.tensor([1.0, 1 - 2 * r])), "split"),
     "nested": (lambda r: vmap(vmap(torch.sin))(torch.ones(2, 2)), "cannot stand inside"),
     "collective": (lambda r: vmap(listed)(torch.ones(2, 2)), "cannot stand inside"),

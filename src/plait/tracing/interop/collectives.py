@@ -6,6 +6,7 @@ batching and derivative rules.
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type, build_graph, located
-from plait.ops.collectives import AllGather, AllSum, Collective, Ranks
+from plait.ops.collectives import AllGather, AllSum, Collective, Ranks, concretizing
 from plait.tracing.core.modes import Handler, chooses_handler, overrides, untraced
 from plait.tracing.core.trace import Trace, tracing
+from plait.tracing.execute.exchanges import exchanges_of
 from plait.tracing.execute.program import Program
 from plait.tracing.interop.custom_ops import stand_ins
 
@@ -35,7 +37,9 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
     trace = tracing.trace
     assert trace is not None
     check_not_sharded(trace, "A collective")
-    for level in trace.lineage():
+    is_plain = trace.parent is None and trace.options.is_reused and not x.requires_grad
+    is_plain = is_plain and not (_torch.has_dual_level() or torch.compiler.is_compiling())
+    for level in () if is_plain else trace.lineage():
         level.findings.has_collectives = True
         if level.options.batch and (
             level.options.batch.active is not None or level.options.batch.indices is not None
@@ -50,7 +54,22 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
         f"collective {trace.findings.collective_count}"
         + " of a backward" * (trace.options.order < 0),
     )
+    if is_plain:  # no transform can reach it, so a rank may read its result while it traces
+        value = trace.view_of(x).read()
+        (result,) = exchanges_of(trace).emit(trace, _Run(op), [value], op.result_types([value]))
+        return trace.wrap(result)
     return Program(build_graph(op.emit, [Type.of(x)]), (), None)(x)[0]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A collective as the action of an exchange."""
+
+    op: Collective
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        with concretizing(False):  # it runs once, so it pairs with either kind of run
+            return [self.op.run(x)]
 
 
 def _tied_to_arguments(x: Tensor) -> Tensor:

@@ -203,7 +203,7 @@ class Monitor:
         # Such a fallback, as for code that needs real tensors, may have given its own warning.
         self._has_warned |= is_fallback and warn_once.cache_info().misses > self._warnings
         loop, self._loop, tally = self._loop, None, self.tally
-        if loop is not None:
+        if loop is not None and not is_fallback:  # the graphs of eager runs are all alike
             loop.note(traced.graph, self, lambda: tally.calls)
             if loop.is_wasteful and not loop.has_warned:
                 loop.has_warned = True

@@ -51,7 +51,7 @@ AFTER_SET_UP = Reason(Cause.SET_UP, "the call before it may have been setting up
 NESTED = Reason(Cause.SET_UP, "it is part of another compiled function")
 NEW_MODE = Reason(Cause.MODE, "the grad mode, autocast, the default dtype or another mode is new")
 NEW_OUTER_BATCH = Reason(Cause.NESTING, "the uncompiled vmap around it has a new batch size")
-_UNNAMED = Reason(Cause.STRUCTURE, "the arguments have a new form, or share tensors in a new way")
+_UNNAMED = Reason(Cause.STRUCTURE, "its inputs have a new form, or share tensors in a new way")
 
 
 def value_read_at(source: Source | None, is_path: bool) -> Reason:

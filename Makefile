@@ -22,6 +22,7 @@ lint: $(VENV)/tools
 benchmark: $(VENV)/installed
 	$(INSTALL) ".[benchmarks]"
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/training.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

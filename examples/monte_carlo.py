@@ -4,8 +4,8 @@
     torchrun --nproc-per-node 2 examples/monte_carlo.py lithium
 
 The physics is written for one walker, which is one sample of the positions of all particles. plait
-takes the Laplacian and the parameter gradient, batches them over the walkers, and compiles the
-result. Everything is in atomic units.
+takes the Laplacian and the parameter gradient, batches them over the walkers, and compiles each
+step of training as a whole. Everything is in atomic units.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 from tqdm import trange
 
 import plait
@@ -167,25 +167,33 @@ def solve(system, steps, walkers, measurements, quiet):
     net = Wavefunction(system).requires_grad_(False)
     walk, scores = over_walkers(metropolis, net), over_walkers(score, net)
     energies = over_walkers(local_energy, system, net)
+    params = list(net.parameters())
 
-    def chain(length, title):
-        """Yield `(step, walkers)` for `length` steps of a new Markov chain, after a burn-in."""
+    def equilibrated():
+        """Return the walkers of a new Markov chain, after a burn-in."""
         x = torch.randn(walkers, len(system.spins), system.dimensions)
         for _ in range(100):
             x = walk(x)
-        for step in trange(length, desc=title, disable=quiet):
-            x = walk(x)
-            yield step, x
+        return x
 
-    training, change = [], torch.zeros_like(parameters_to_vector(net.parameters()))
-    for step, x in chain(steps, "training"):
+    @plait.compile
+    def train(x, change, rate):
+        x = walk(x)
         local = energies(x)
         change = reconfiguration(scores(x), local, change)
-        rate = 0.15 / (1 + 4 * step / steps)
-        update = min(rate, 0.2 / change.norm()) * change  # its norm is at most 0.2
-        vector_to_parameters(parameters_to_vector(net.parameters()) + update, net.parameters())
-        training.append(local.mean())
-    measured = [energies(x).double().mean() for _, x in chain(measurements, "measuring")]
+        update = (0.2 / change.norm()).clamp(max=rate) * change  # its norm is at most 0.2
+        for param, own in zip(params, update.split([param.numel() for param in params])):
+            param.add_(own.view_as(param))
+        return x, change, local.mean()
+
+    x, change, training = equilibrated(), torch.zeros_like(parameters_to_vector(params)), []
+    for step in trange(steps, desc="training", disable=quiet):
+        x, change, energy = train(x, change, 0.15 / (1 + 4 * step / steps))
+        training.append(energy)
+    x, measured = equilibrated(), []
+    for _ in trange(measurements, desc="measuring", disable=quiet):
+        x = walk(x)
+        measured.append(energies(x).double().mean())
     return torch.stack(training), torch.stack(measured)
 
 

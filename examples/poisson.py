@@ -11,7 +11,6 @@ from math import pi
 import matplotlib.pyplot as plt
 import torch
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm import trange
 
 import plait
@@ -29,7 +28,7 @@ def source(points):
 
 
 def make_residuals(net, inside, edge):
-    """Return a compiled function from parameters to all the residuals and their Jacobian."""
+    """Return a function from parameters to all the residuals and their Jacobian."""
 
     def u(params, point):
         return plait.functional_call(net, params, 2 * point - 1)[0]
@@ -48,7 +47,7 @@ def make_residuals(net, inside, edge):
         blocks = rows(equation, params, inside), rows(boundary, params, edge)
         return tuple(torch.cat(parts) for parts in zip(*blocks))
 
-    return plait.compile(residuals)
+    return residuals
 
 
 def train(net, steps):
@@ -58,19 +57,25 @@ def train(net, steps):
     sides = [(t, 0 * t), (1 + 0 * t, t), (1 - t, 1 + 0 * t), (0 * t, 1 - t)]
     residuals = make_residuals(net, inside, torch.cat([torch.stack(side, 1) for side in sides]))
 
-    params, damping, losses = dict(net.named_parameters()), 1e3, []
-    values, jacobian = residuals(params)
-    for _ in (bar := trange(steps, desc="training")):
-        before = parameters_to_vector(params.values())
-        curvature = jacobian.T @ jacobian + damping * torch.eye(len(before))
+    params = dict(net.named_parameters())
+
+    @plait.compile
+    def step(values, jacobian, damping):
+        """Try a damped Gauss-Newton step, and keep it if it lowers the residual."""
+        curvature = jacobian.T @ jacobian + damping * torch.eye(jacobian.shape[1])
         change = torch.linalg.solve(curvature, values @ jacobian)
-        vector_to_parameters(before - change, params.values())
-        trial = residuals(params)
-        if trial[0].norm() < values.norm():
-            (values, jacobian), damping = trial, damping / 3
-        else:
-            vector_to_parameters(before, params.values())
-            damping *= 4
+        changes = change.split([param.numel() for param in params.values()])
+        trial = {name: p - own.view_as(p) for (name, p), own in zip(params.items(), changes)}
+        new_values, new_jacobian = residuals(trial)
+        is_better = new_values.norm() < values.norm()
+        for name, param in params.items():
+            param.copy_(torch.where(is_better, trial[name], param))
+        kept, undone = (new_values, new_jacobian, damping / 3), (values, jacobian, damping * 4)
+        return [torch.where(is_better, a, b) for a, b in zip(kept, undone)]
+
+    (values, jacobian), damping, losses = residuals(params), torch.tensor(1e3), []
+    for _ in (bar := trange(steps, desc="training")):
+        values, jacobian, damping = step(values, jacobian, damping)
         losses.append(values.square().mean().item())
         bar.set_postfix(loss=f"{losses[-1]:.1e}", refresh=False)
     return losses

@@ -17,7 +17,7 @@ from opacus.grad_sample import wrap_model
 from opacus.optimizers import DPOptimizer
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from tqdm import trange
 
 import plait
@@ -40,26 +40,23 @@ def make_network():
 def plait_step(net, noise, generator):
     """Return a function that trains `net` on one batch and returns its summed clipped gradients."""
     params = {name: param.detach() for name, param in net.named_parameters()}
+    optimizer = torch.optim.SGD(net.parameters(), RATE)
 
     def loss(params, image, label):
         return cross_entropy(plait.functional_call(net, params, image[None])[0], label)
 
-    def clipped(image, label, weight):
+    def clipped(image, label):
         grads = plait.grad(loss)(params, image, label).values()
         norm = sum(grad.square().sum() for grad in grads).sqrt()
-        return [grad * (weight * (CLIP / (norm + 1e-6)).clamp(max=1)) for grad in grads]
+        return [grad * (CLIP / (norm + 1e-6)).clamp(max=1) for grad in grads]
 
     @plait.compile
-    def clipped_sums(images, labels, weights):
-        return [grads.sum(0) for grads in plait.vmap(clipped)(images, labels, weights)]
-
     def step(images, labels):
-        # Batch sizes vary. Pad with examples of weight 0, so that only a few shapes are traced.
-        batch, extra = (images, labels, torch.ones(len(labels))), -len(labels) % 96
-        sums = clipped_sums(*(pad(x, (0, 0) * (x.ndim - 1) + (0, extra)) for x in batch))
-        for param, total in zip(params.values(), sums):
-            noisy = torch.normal(total, noise * CLIP, generator=generator)
-            param.sub_(noisy, alpha=RATE / BATCH)
+        sums = [grads.sum(0) for grads in plait.vmap(clipped)(images, labels)]
+        for param, total in zip(net.parameters(), sums):
+            jitter = torch.normal(0, noise * CLIP, total.shape, generator=generator)
+            param.grad = (total + jitter) / BATCH
+        optimizer.step()
         return sums
 
     return step

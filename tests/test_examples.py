@@ -85,3 +85,14 @@ def test_private_training_matches_opacus():
     assert accuracy["plait"] == pytest.approx(accuracy["Opacus"], abs=0.003)
     assert accuracy["plait"] > 0.5
     assert is_plot("private_training.png")
+
+
+@pytest.mark.filterwarnings("error:.*compile")
+def test_compiled_training_on_forces_follows_eager_training(caplog):
+    example = load("interatomic_potential")
+    with caplog.at_level("INFO", "plait"):
+        error, losses = example.main(["--steps=60"])
+    assert sum(message.startswith("Traced") for message in caplog.messages) <= 4
+    assert error < 0.3
+    assert is_plot("interatomic_potential.png")
+    assert losses == pytest.approx(example.main(["--steps=60", "--eager"])[1], rel=0.01)

@@ -16,7 +16,7 @@ def loop(function, *batches):
 def slope(function):
     def gradient(x):
         x = x if x.requires_grad else x.detach().requires_grad_()
-        return torch.autograd.grad(function(x) + 0 * x * x, x, create_graph=True)[0]
+        return torch.autograd.grad(function(x) + 0 * (x * x).sum(), x, create_graph=True)[0]
 
     return gradient
 
@@ -263,3 +263,35 @@ def test_values_that_do_not_repeat_warn_and_stay_right(function):
     with pytest.warns(UserWarning, match="the batch is split"):
         for start in 0.5, 1.5:
             assert_close(compiled(xs := torch.arange(start, start + 34)), loop(function, xs))
+
+
+def test_each_result_is_linked_only_to_its_own_weights():
+    weights = [floats(2.0).requires_grad_(), floats(3.0).requires_grad_()]
+
+    def function(x):
+        sign = 1 if x * weights[1] > 0 else -1
+        return sign * weights[0] * x, weights[1] * x, sign * x
+
+    first, _, third = plait.compile(plait.vmap(function), backend="aten")(floats([1, -2]))
+    assert torch.autograd.grad(first.sum(), weights, allow_unused=True) == (3, None)
+    assert not third.requires_grad
+
+
+def test_large_branches_with_sizes_that_change(capsys):
+    experts = torch.randn(3, 200, 200) / 10
+
+    def routed(tokens):
+        return (tokens @ experts[tokens[0, :3].argmax().item()]).tanh().sum(0)
+
+    def expected(xs):
+        return loop(slope(lambda x: routed(x).square().sum()), xs)
+
+    function = plait.grad(lambda x: announced(routed)(x).square().sum())
+    compiled = plait.compile(plait.vmap(function), backend="aten", dynamic=True)
+    choices = [[0, 1, 2] * 7, [1] * 9, [0, 0, 0, 0, 2], [2, 1] * 15]
+    for length, chosen in enumerate(choices, 10):
+        capsys.readouterr()
+        xs = torch.randn(len(chosen), length, 200)
+        xs[torch.arange(len(chosen)), 0, chosen] = 10.0
+        assert_close(compiled(xs), expected(xs))
+        assert length == 10 or not capsys.readouterr().out

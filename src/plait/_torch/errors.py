@@ -155,4 +155,5 @@ def is_users_raise(error: BaseException) -> bool:
     if (origin := _innermost(error.__traceback__)) is None:
         return False
     code, at = origin.tb_frame.f_code, origin.tb_lasti
-    return code.co_code[at] in _RAISING and not code.co_filename.startswith((_TORCH, _PLAIT))
+    is_users = not code.co_filename.startswith((_TORCH, _PLAIT))
+    return (is_users and code.co_code[at] in _RAISING) or _quotes_users_raise(error)

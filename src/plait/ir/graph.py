@@ -134,6 +134,9 @@ class Op:
     # the others. This holds for a collective, since other processes wait for it, and for a check
     # that belongs to a backward formula.
     is_awaited = False
+
+    # Whether its results are those of one of its subgraphs, on the operands after the first.
+    is_conditional = False
     # Whether the user would see a second run of the op, as of a print. When only the results of a
     # loop or a branch are wanted, `prune` removes such ops from its subgraphs.
     is_visible = False

@@ -119,6 +119,7 @@ class ShapeEnv:
     def eliminate(self, zero: Dim) -> None:
         """Rewrite the symbols, given a guard that `zero` is 0, so that `==` knows it too."""
         while isinstance(zero := zero.resolved(), Dim):
+            zero //= math.gcd(*zero.terms.values())
             found = sorted(symbols_in(zero.code), reverse=True)
             # No size may be expressed in one that is bound later.
             for index in [i for i in found if i in self.from_data][:1] or found:

@@ -136,8 +136,10 @@ class ArgumentShapes(SymbolicShapes):
 
         Nothing is bound if they do not.
         """
-        if not self.layouts:
-            return True
+        with _torch.without_torch_function():  # a subclass may refuse to give its strides
+            return self._bind(arguments)
+
+    def _bind(self, arguments: Sequence[Tensor]) -> bool:
         values, found = self._read(arguments)
         env = self.env
         if found != self._expected(values) or not env.holds(values):
@@ -148,11 +150,12 @@ class ArgumentShapes(SymbolicShapes):
     def test(self, tensors: list[Tensor]) -> Callable[..., bool] | None:
         """Like `_torch.likeness_test`, for the arguments and any further tensors. It binds, too."""
         is_like = _torch.likeness_test(tensors, self.layouts)
-        return is_like and (lambda *given: is_like(*given) and self.bind(given))
+        return is_like and (lambda *given: is_like(*given) and self._bind(given))
 
     def mismatch(self, arguments: Sequence[Tensor]) -> str | None:
         """Return why `bind` fails for these arguments, or None if it does not."""
-        values, found = self._read(arguments)
+        with _torch.without_torch_function():
+            values, found = self._read(arguments)
         if found != self._expected(values):
             return "two sizes that were equal differ, or the strides have another form"
         return self.env.failure(values)

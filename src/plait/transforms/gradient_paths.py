@@ -118,7 +118,11 @@ def _propagate(graph: Graph, rule: Callable[[Node, list[int]], Sequence[int]]) -
     masks = {x: x.type.is_differentiable << i for i, x in enumerate(graph.inputs)}
     for node in graph.nodes:
         incoming = [masks.get(x, 0) for x in node.inputs]
-        if any(incoming):
+        if any(incoming) and node.op.is_conditional:
+            by_branch = zip(*[_propagate(branch, rule) for branch in node.op.subgraphs])
+            linked = [union(incoming[1 + i] for i in members(union(x))) for x in by_branch]
+            masks.update(zip(node.outputs, linked))
+        elif any(incoming):
             masks.update(zip(node.outputs, rule(node, incoming)))
     return tuple(masks.get(y, 0) for y in graph.outputs)
 

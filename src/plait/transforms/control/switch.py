@@ -11,7 +11,7 @@ from plait.ir import Flags, Graph, Op, Type, Value, inline
 from plait.ir.memo import memoised
 from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
-from plait.ops.base import Backend, Tangent
+from plait.ops.base import Backend, Runner, Tangent
 from plait.ops.constants import zeros
 from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
@@ -32,6 +32,7 @@ from plait.transforms.control.base import (
     trim,
     with_inputs,
 )
+from plait.transforms.control.dispatch import dispatch, pays_to_dispatch
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.simplify import build_flat, drop_markers
@@ -45,6 +46,8 @@ class Switch(Control):
     """
 
     branches: tuple[Graph, ...]
+
+    is_conditional = True
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -111,12 +114,14 @@ class MappedSwitch(Control):
     All branches run on all examples, and a mask selects the results. That alone would be wrong for
     a branch that can raise, and in reverse mode, where a zero cotangent times an infinite
     derivative gives NaN. In those cases `_emit_guarded` replaces the inputs of the examples that do
-    not take the branch.
+    not take the branch. Large branches run on their own examples only: see `dispatch`.
     """
 
     switch: Switch
     levels: tuple[tuple[Flags, int], ...]
     index: Type  # the type of one example's index
+
+    is_conditional = True
 
     @property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -133,10 +138,19 @@ class MappedSwitch(Control):
         return [y.with_shape((*sizes, *y.shape)) for y in self.switch.branches[0].output_types]
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
-        return backend(with_own_outputs(simplified_body(self.decomposition())))
+        def masked() -> Runner:
+            return backend(with_own_outputs(simplified_body(_as_select(self, False))))
 
-    def decomposition(self) -> Graph:
-        return _as_select(self, False)
+        if not self._is_dispatched():
+            return masked()
+        return dispatch(self.switch.branches, self.levels[0][0][1:], backend, masked)
+
+    def decomposition(self) -> Graph | None:
+        return None if self._is_dispatched() else _as_select(self, False)
+
+    def _is_dispatched(self) -> bool:
+        (batched, size), *outer = self.levels
+        return not outer and pays_to_dispatch(self.switch.branches, batched[1:], size)
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
         return replace(self, levels=(*self.levels, (tuple(batched), size))).emit(*inputs)

@@ -103,10 +103,11 @@ def test_prints_keep_their_order_between_kernels_and_for_new_sizes(printed):
         return y + 1
 
     compiled = plait.compile(vmap(fn))
-    for size in 40, 41, 43, 1, 0:
+    for size in 40, 41, 43, 47, 1, 0:
         xs = torch.randn(size)
         check(compiled(xs), xs.exp() + 1)
         assert printed() == ["start"] * 2 * size + [f"{x:.2f}" for x in xs]
+    assert compiled.traces.monitor.tally.traces.total() == 4
 
 
 def test_nested_maps_print_in_the_order_of_nested_loops(printed):

@@ -93,3 +93,11 @@ def test_the_summary_names_the_symbolic_numbers():
         fn(torch.ones(3), i / 3, i + 5)
     line = re.search("Symbolic numbers: .*", plait.explain(fn, torch.ones(3), 0.7, 20))[0]
     assert sorted(re.findall("`(.*?)`", line)) == ["beta", "count", "scale"]
+
+
+def test_a_function_that_needs_real_tensors_is_not_run_on_them():
+    count, lazy = torch.zeros(()), nn.LazyLinear(2)
+    text = plait.explain(lambda x: x * count.add_(1) + x.data_ptr(), torch.ones(3))
+    assert "runs as eager code" in text and "data_ptr" in text and count == 0
+    assert "runs as eager code" in plait.explain(lazy, torch.ones(4, 3))
+    assert lazy(torch.ones(4, 5)).shape == (4, 2)

@@ -26,7 +26,10 @@ from plait.ops.contraction import Contract
 from plait.ops.printing import holding_output
 from plait.tracing.capture import Traced
 from plait.tracing.core.modes import untraced
+from plait.tracing.core.real_tensors import needs_real_tensors
+from plait.tracing.core.scalar_index import require_traceable
 from plait.tracing.core.subclasses import real_operands
+from plait.tracing.core.trace import Traceable, tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.executables import Executable
 from plait.tracing.execute.program import Program
@@ -63,7 +66,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         _, body, tensors, roots = prepared.for_cache()
         leaves = [*Invocation(compiled.fn, args, kwargs, prepared.opened.parts_of).named_leaves()]
         call = WatchedCall(roots, {})
-        traced, found, shapes = compiled.traces.capture(body, tensors, call)
+        try:
+            traced, found, shapes = compiled.traces.capture(_never_eager(body), tensors, call)
+        except _Untraceable as error:
+            return "\n".join([*lines, f"It runs as eager code, so there is no graph. {error}"])
         lines += _symbols(leaves, tensors, shapes, found.snapshot.numbers)
         if obstacle := obstacle_to_reuse(traced, found, call.codes):
             lines.append(
@@ -75,8 +81,30 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             )
         _materialize_escaped(traced)
         with untraced():
-            lines += _program(traced, compiled.backend)
+            lines += _program(traced, "aten" if obstacle else compiled.backend)
     return "\n".join(lines)
+
+
+class _Untraceable(Exception):
+    """The function needs real tensors."""
+
+
+def _never_eager(body: Traceable) -> Traceable:
+    """Return a body that raises where `capture` would run it on real tensors, and write to them."""
+
+    def traced_only(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:
+        trace = tracing.trace
+        assert trace is not None
+        try:
+            results = body(*tracers)
+            require_traceable(trace)
+        except Exception as error:
+            if needs_real_tensors(error):
+                raise _Untraceable(str(error).partition("\n")[0]) from None
+            raise
+        return results
+
+    return traced_only
 
 
 def _at(source: Source | None) -> str:

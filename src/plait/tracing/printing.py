@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from plait.ir import user_source
+from plait.ir.sizes import hint
+from plait.ops.constants import Iota
 from plait.ops.printing import LineFormat, Print, write
 from plait.tracing.core import trees
-from plait.tracing.core.modes import Recording, untraced
+from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer
 
@@ -83,6 +85,10 @@ def print_line(format: str, values: Sequence[Any], named: Mapping[str, Any]) -> 
 def _position_in(level: Trace) -> Tensor:
     """Return a tracer for the example's position in the batch of `level`."""
     assert level.options.batch is not None
-    with untraced() if level.parent is None else Recording(level.parent):
-        positions = torch.arange(level.options.batch.size, device="cpu")
+    size, parent = level.options.batch.size, level.parent
+    if parent is None:
+        with untraced():
+            positions = torch.arange(hint(size), device="cpu")
+    else:
+        positions = parent.wrap(parent.emit(Iota(size, torch.device("cpu")), ())[0])
     return Tracer.of(level.add_operand(positions, is_batched=True))

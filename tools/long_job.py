@@ -1,6 +1,6 @@
 """Check memory, scaling and interrupts over runs that are too long for the test suite.
 
-    python tools/long_job.py [calls] [shapes] [graph] [interrupts]
+    python tools/long_job.py [calls] [shapes] [training] [graph] [interrupts]
 
 With no arguments it runs every check. The exit status is 1 if any fails. It needs Linux.
 """
@@ -12,6 +12,7 @@ import random
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -68,6 +69,32 @@ def shapes():
         yield stays_flat(f"shapes, {name}", job, *((3000, 1500) if name == "eager" else (400, 300)))
 
 
+def training():
+    """Check that memory stays level over compiled steps that train on forces, on random graphs."""
+    network = torch.nn.Sequential(torch.nn.Linear(3, 16), torch.nn.SiLU(), torch.nn.Linear(16, 1))
+    optimizer = torch.optim.Adam(network.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+
+    def energy(positions, edges):
+        return network(positions[edges[0]] - positions[edges[1]]).sum()
+
+    @plait.compile
+    def step(positions, edges):
+        optimizer.zero_grad()
+        error = (plait.grad(energy)(positions, edges) - positions).square().mean()
+        error.backward()
+        optimizer.step()
+        return error.detach()
+
+    def job(i):
+        atoms = random.randint(5, 300)
+        step(torch.randn(atoms, 3), torch.randint(atoms, (2, random.randint(10, 5000))))
+        schedule.step()
+
+    with warnings.catch_warnings(action="error"):  # such as that the step runs uncompiled
+        yield stays_flat("training, compiled", job, 500, 10_000)
+
+
 def chain(x, operations):
     for _ in range(operations // 4):
         x = x + 1e-5 * torch.sin(x * x)
@@ -117,7 +144,7 @@ def interrupts():
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (calls, shapes, graph, interrupts)}
+    checks = {check.__name__: check for check in (calls, shapes, training, graph, interrupts)}
     sys.stdout.reconfigure(line_buffering=True)
     random.seed(0)
     torch.manual_seed(0)

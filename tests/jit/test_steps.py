@@ -63,6 +63,27 @@ def test_an_optimizer_with_groups_a_closure_and_clipping(kind, options):
     compare(train, 2)
 
 
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD])
+def test_a_rate_that_is_a_tensor_and_an_equal_average(kind):
+    def train(wrap):
+        net, average = nn.Linear(2, 1), torch.zeros(1, 2)
+        optimizer, count = kind(net.parameters(), torch.tensor(0.1)), torch.zeros(())
+        schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+        @wrap
+        def step(x):
+            net(x).square().mean().backward()
+            optimizer.step()
+            torch._foreach_lerp_([average], [net.weight.detach()], 1 / count.add_(1))
+
+        for _ in range(6):
+            step(torch.randn(4, 2))
+            schedule.step()
+        return state_of(net, optimizer), average
+
+    compare(train, 2)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_gradient_scaler_skips_an_overflow(fused):
     def train(wrap):

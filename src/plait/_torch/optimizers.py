@@ -1,4 +1,4 @@
-"""Finding out that one of PyTorch's optimizers starts a step."""
+"""What PyTorch's optimizers call, and finding out that one starts a step."""
 
 import sys
 from typing import Any
@@ -8,6 +8,11 @@ import torch
 # The operator that opens a range of the profiler. Each optimizer's `step` calls it first.
 enter_profiler_range: Any = torch.ops.profiler._record_function_enter_new
 _WRAPPER: Any = torch.optim.Optimizer.profile_hook_step(lambda: None)
+
+
+def foreach_in_place(name: str) -> Any:
+    """Return the function that applies the in-place method `name` to each tensor of a list."""
+    return getattr(torch, f"_foreach_{name}")
 
 
 def stepping_optimizer(name: str) -> torch.optim.Optimizer | None:

@@ -118,6 +118,17 @@ class CacheEntry:
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether the trace is valid for a call that has this entry's key."""
+        # A trace with guards in its graph has no shortcut, so every call of it comes here.
+        is_quick = self.has_guards and self._has_effects and tracing.trace is None
+        if is_quick and self.matches_quickly(arguments):
+            return True
+        if not self._holds_in_full(arguments):
+            return False
+        if is_quick:
+            self.prepare_quick_match(arguments)
+        return True
+
+    def _holds_in_full(self, arguments: Sequence[Tensor]) -> bool:
         if self.shapes is not None and not self.shapes.bind(arguments):
             return False
         if self._is_outermost_only and tracing.trace is not None:

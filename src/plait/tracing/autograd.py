@@ -215,6 +215,8 @@ def _accumulate_by_writes(trace: Trace, leaves: Sequence[Tensor], options: dict[
         if any(level.options.order < 0 for level in trace.lineage()):
             raise NeedsRealTensors("A rule that accumulates into .grad")
         _use_outer_history(trace, options)
+        if home:
+            gradients.open_slots(trace, leaf)
         if leaf.grad is None:
             with Recording(home) if home else untraced():
                 leaf.grad = torch.zeros_like(leaf)

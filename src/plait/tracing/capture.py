@@ -9,6 +9,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -327,7 +328,7 @@ def _record(
     """
     since, trace.bindings.num_arguments = _torch.next_node_number(), len(arguments)
     tracers = [_argument_tracer(trace, x, trace.options.arguments_require_grad) for x in arguments]
-    with gradients.recording(trace, lambda x: _argument_tracer(trace, x, False)) as recorder:
+    with gradients.recording(trace, tracers, partial(_argument_tracer, trace)) as recorder:
         results, static = body(*tracers)
         require_traceable(trace)
         new = recorder.new_gradients([*tracers, *results])
@@ -357,14 +358,18 @@ def _record(
     return values, layouts, history, static, slots
 
 
-def _argument_tracer(trace: Trace, argument: Tensor, differentiated: bool) -> Tensor:
-    """Add `argument` as an operand, and return its tracer."""
+def _argument_tracer(
+    trace: Trace, argument: Tensor, differentiated: bool = False, shape: Any = None
+) -> Tensor:
+    """Add `argument` as an operand, and return its tracer. `shape` gives it symbolic sizes."""
     with _torch.without_torch_function():
-        view = trace.add_operand(argument, is_batched=trace.options.batch is not None)
+        view = trace.add_operand(argument, is_batched=trace.options.batch is not None, shape=shape)
         if not argument.requires_grad:
             tracer = Tracer.of(view)
             tracer.requires_grad = differentiated and view.layout.type.is_differentiable
             return tracer
+        if shape is None and gradients.needs_own_leaf(view, argument):
+            return Tracer.of(view).requires_grad_()
         with torch.enable_grad():
             return _link_history(view, argument)
 

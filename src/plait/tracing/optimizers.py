@@ -1,4 +1,4 @@
-"""Restoring the state of optimizers after a call that failed.
+"""Tracing optimizers: a rate that is a tensor, and restoring their state after a failed call.
 
 A call that raises writes to no tensor, since the writes follow the graph. But an optimizer's first
 step also stores new tensors, which would then never get their values.
@@ -6,12 +6,13 @@ step also stores new tensors, which would then never get their values.
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from plait._torch import optimizers
-from plait.tracing.core.modes import overrides, untraced
+from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.guards.conditions import without_substitutes
 
@@ -56,3 +57,30 @@ def _enter_range(trace: Trace, op: Any, name: str, *args: Any) -> Any:
                 if id(optimizer) not in (states := _saved.setdefault(level, {})):
                     states[id(optimizer)] = SavedState(optimizer)
         return op(name, *args)
+
+
+_UPDATES = ("add_", "sub_", "addcmul_", "addcdiv_")
+
+
+@overrides(*(getattr(Tensor, name) for name in _UPDATES))
+@overrides(*map(optimizers.foreach_in_place, _UPDATES))
+def _update(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Read a factor that is a tensor with `item`. PyTorch's own read would need a guard."""
+    for name in ("alpha", "value") if kwargs else ():
+        if _is_number(factor := kwargs.get(name)):
+            with Recording(trace):
+                kwargs[name] = factor.item()
+    return func(*args, **kwargs)
+
+
+@overrides(optimizers.foreach_in_place("lerp_"))
+def _average(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 3 and _is_number(args[2]):
+        with Recording(trace):
+            args = (*args[:2], args[2].item())
+    return func(*args, **kwargs)
+
+
+def _is_number(x: Any) -> TypeGuard[Tensor]:
+    """Return whether PyTorch would take the tensor `x` as a float."""
+    return isinstance(x, Tensor) and not x.ndim and not x.requires_grad and x.is_floating_point()

@@ -80,6 +80,15 @@ def an_argument_that_gains_a_history(wrap):
     return [x.grad for x in batches], scale.grad, grads_of(net)
 
 
+def points_of_changing_sizes(wrap):
+    net = network()
+    step = wrap(lambda x: net(x).square().sum().backward())
+    batches = [torch.randn(size, 2, requires_grad=True) for size in range(3, 10)]
+    for x in *batches, *batches:
+        step(x)
+    return [x.grad for x in batches], grads_of(net)
+
+
 def chosen_inputs(wrap):
     net, w = network(), torch.randn(1, requires_grad=True)
     step = wrap(lambda w, x: (w * net(x)).sum().backward(inputs=[w, net[0].bias]))
@@ -191,6 +200,7 @@ MOST_RUNS = {
     parameters_as_arguments: 4,
     an_argument_that_is_also_captured: 3,
     an_argument_that_gains_a_history: 3,
+    points_of_changing_sizes: 4,
     chosen_inputs: 2,
     gradients_with_a_graph: 2,
     a_retained_graph: 2,

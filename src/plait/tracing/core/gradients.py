@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait.ir.sizes import is_symbolic
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.shared_memory import check_at_end
 from plait.tracing.core.trace import Trace
-from plait.tracing.core.tracer import Tracer, View, argument_of
+from plait.tracing.core.tracer import Layout, Tracer, View, argument_of
 
 _Tensor: Any = Tensor  # for its descriptors
 UNFREEZING = "Unfreezing a tensor that the function has used"
@@ -66,10 +67,21 @@ class _OpenSlot:
 
 
 class GradRecorder:
-    """The slots of a trace in progress. `tracer_for` adds an operand, and returns its tracer."""
+    """The slots of a trace in progress, which has given the function the tracers `arguments`.
 
-    def __init__(self, trace: Trace, tracer_for: Callable[[Tensor], Tensor]) -> None:
+    `tracer_for(tensor, shape=None)` adds an operand, and returns its tracer.
+    """
+
+    def __init__(
+        self, trace: Trace, arguments: Sequence[Tensor], tracer_for: Callable[..., Tensor]
+    ) -> None:
         self.trace, self.tracer_for = trace, tracer_for
+        # By the `id` of each tracer for which `needs_own_leaf`, the caller's tensor.
+        self.own_leaves = {
+            id(x): operand.tensor
+            for x, operand in zip(arguments, trace.bindings.operands)
+            if trace.shapes is not None and x.is_leaf and operand.had_history
+        }
         self.slots: dict[int, _OpenSlot] = {}  # by the `id` of the holder
         self.is_in_backward = False
         # The real tensors whose `requires_grad` the function has changed, with the first values.
@@ -82,10 +94,12 @@ class GradRecorder:
     def open(self, holder: Tensor) -> _OpenSlot:
         """Return the slot of `holder`, for which one of the trace's operands must stand."""
         if (slot := self.slots.get(id(holder))) is None:
-            slot = self.slots[id(holder)] = _OpenSlot(holder, _raw_grad(holder), None, None)
+            owner = self.own_leaves.get(id(holder), holder)
+            slot = self.slots[id(holder)] = _OpenSlot(holder, _raw_grad(owner), None, None)
             if slot.old is not None:
                 slot.position = len(self.trace.bindings.operands)
-                holder.grad = slot.tracer = self.tracer_for(slot.old)
+                shape = None if owner is holder else Layout.of(holder).type.shape
+                holder.grad = slot.tracer = self.tracer_for(slot.old, shape=shape)
         return slot
 
     def detached(self) -> list[int]:
@@ -121,6 +135,11 @@ class GradRecorder:
         """Return the slots, given the trace's tracers. The last results are `new` gradients."""
         if any(x.requires_grad != flag for x, flag in self.flags.values()):
             self.trace.mark_single_use()
+        if any(map(self.trace.captures, self.own_leaves.values())):
+            # The function is then traced again, with fixed sizes.
+            raise RuntimeError(
+                "An argument with symbolic sizes is also captured, and requires grad"
+            )
         if not self.slots:
             return Gradients()
         operands, old = self.trace.bindings.operands, self.tracers()
@@ -136,6 +155,7 @@ class GradRecorder:
         slots = []
         for key, slot in self.slots.items():
             after = None if (grad := _raw_grad(slot.holder)) is None else positions[id(grad)]
+            key = id(self.own_leaves[key]) if key in self.own_leaves else key
             slots.append(GradSlot(tuple(owners[key]), slot.position, after, slot.is_accumulated))
         return Gradients(tuple(slots), new)
 
@@ -144,16 +164,18 @@ class GradRecorder:
         with _torch.without_torch_function():
             while self.slots:
                 slot = self.slots.popitem()[1]
-                slot.holder.grad = slot.old
+                slot.holder.grad = None if id(slot.holder) in self.own_leaves else slot.old
 
 
 _recorders: dict[int, GradRecorder] = {}  # by the `id` of the trace
 
 
 @contextlib.contextmanager
-def recording(trace: Trace, tracer_for: Callable[[Tensor], Tensor]) -> Iterator[GradRecorder]:
+def recording(
+    trace: Trace, arguments: Sequence[Tensor], tracer_for: Callable[..., Tensor]
+) -> Iterator[GradRecorder]:
     """Record what a block does with `.grad`, if `trace` is reused, and undo it at the end."""
-    recorder = GradRecorder(trace, tracer_for)
+    recorder = GradRecorder(trace, arguments, tracer_for)
     try:
         if trace.options.is_reused:
             _recorders[id(trace)] = recorder
@@ -167,6 +189,19 @@ def recorders_of(trace: Trace) -> list[GradRecorder]:
     """Return the recorders of `trace` and the traces around it, or none if one has no recorder."""
     found = [_recorders.get(id(level)) for level in trace.lineage()]
     return [] if None in found else [x for x in found if x]
+
+
+def needs_own_leaf(view: View, argument: Tensor) -> bool:
+    """Return whether the tracer for a leaf must itself be a leaf, and hold the `.grad` meanwhile.
+
+    That is so if it has symbolic sizes, which autograd would compare with those of `argument`.
+    """
+    trace = view.storage.trace
+    if trace.shapes is None or trace.parent is not None or not trace.options.is_reused:
+        return False
+    is_plain = argument.is_leaf and not _torch.has_gradient_hooks(argument)
+    has_dense_grad = is_plain and (argument.grad is None or _is_dense(argument.grad))
+    return has_dense_grad and any(map(is_symbolic, view.layout.type.shape))
 
 
 def holder_of(x: Tensor) -> Tensor:
@@ -184,6 +219,8 @@ def open_slots(trace: Trace, x: Tensor, *, is_accumulated: bool = False) -> bool
         chain = _chain(x)
         holder, levels = chain[-1], list(trace.lineage())
         if isinstance(holder, Tracer) and _home(holder) in levels:
+            if (home := _recorders.get(id(_home(holder)))) and id(holder) in home.own_leaves:
+                home.open(holder).is_accumulated |= is_accumulated
             del levels[levels.index(_home(holder)) :]
         if not any(id(level) in _recorders for level in levels):
             return True
@@ -212,8 +249,9 @@ def open_leaves(recorders: Sequence[GradRecorder], leaves: Sequence[Tensor]) -> 
             outer = list(trace.lineage())[1:]
             known = {id(_chain(x.tensor)[-1]) for x in trace.bindings.operands}
             for leaf in leaves:
-                if not isinstance(leaf, Tracer) or _home(leaf) in outer:
-                    if id(leaf) not in known:
+                is_own = id(leaf) in recorder.own_leaves
+                if is_own or not isinstance(leaf, Tracer) or _home(leaf) in outer:
+                    if not is_own and id(leaf) not in known:
                         trace.view_of(leaf)
                     recorder.open(leaf).is_accumulated = True
     return True
@@ -284,6 +322,13 @@ def _set_grad(trace: Trace, func: Any, x: Tensor, *new: Any) -> None:
         check_at_end(trace, _OuterGrad(trace, holder))
     with _torch.without_torch_function():
         func(holder, *new)
+
+
+@overrides(Tensor.retain_grad)
+def _retain_grad(trace: Trace, func: Any, x: Tensor) -> None:
+    if isinstance(x, Tracer) and x.is_leaf:  # it does nothing, so guard that this is a leaf
+        open_slots(trace, x, is_accumulated=True)
+    func(x)
 
 
 class _OuterGrad:

@@ -59,6 +59,7 @@ class ShapeEnv:
         self.bound = _Binding(self._first)
         # What each symbol equals, given the guards: itself, a constant, or a `Dim` in the others.
         self.symbols: list[Any] = []
+        self.results: dict[Any, Any] = {}  # of arithmetic that needs no guard
         self.version = 0  # how often `symbols` has been rewritten
         # Python expressions in `s`, each with the user's line that it came from.
         self.guards: dict[str, Source | None] = {}
@@ -407,6 +408,15 @@ def _apply(sign: str, a: Any, b: Any) -> Any:
     env = owner.env
     if isinstance(b, Symbolic) and b.env is not env:
         return _OPERATORS[sign](a, fixed(b))
+    if sign not in ("+", "-", "*") or Formula in (type(a), type(b)) or float in (type(a), type(b)):
+        return _compute(env, sign, a, b)
+    key = env.version, sign, code_of(a), code_of(b)  # PyTorch repeats a few products very often
+    if key not in env.results:
+        env.results[key] = _compute(env, sign, a, b)
+    return env.results[key]
+
+
+def _compute(env: ShapeEnv, sign: str, a: Any, b: Any) -> Any:
     if sign in ("/", "//", "%") and not b:
         raise ZeroDivisionError("division by zero")
     if sign == "/" or isinstance(a, Formula | float) or isinstance(b, Formula | float):

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from plait.jit import loops
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,6 +21,7 @@ def seeded_float64():
     previous = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
+    loops._loops.clear()  # a new test's frame may have the address of the last one's
     yield
     torch.set_default_dtype(previous)
 

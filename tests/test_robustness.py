@@ -287,7 +287,8 @@ def branching(x):
         ("native", lambda frame: True, 997),
     ],
 )
-def test_ctrl_c_at_any_moment_leaves_pytorch_usable(backend, is_counted, step):
+def test_ctrl_c_at_any_moment_leaves_pytorch_usable(backend, is_counted, step, monkeypatch):
+    monkeypatch.setattr("plait.jit.loops._MOST_DROPPED", 10**9)  # each job must really compile
     before, sizes = settings(), itertools.count(17)
 
     def job():

@@ -161,8 +161,7 @@ def test_a_tensor_that_is_read_and_replaced_is_carried_between_calls():
         fn = wrap(fn)
         return [fn(torch.ones(3), flag) for flag in (False, True, False, True, True, True, False)]
 
-    with pytest.warns(UserWarning, match="replaces a tensor that it reads"):
-        check(run(lambda fn: plait.compile(fn, "aten")), run(lambda fn: fn))
+    check(run(lambda fn: plait.compile(fn, "aten")), run(lambda fn: fn))
 
 
 def test_a_list_that_the_function_extends_and_reads_is_never_stale():

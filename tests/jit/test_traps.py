@@ -160,7 +160,7 @@ def test_state_that_settles_is_traced_again(caught, monkeypatch):
 
 def test_a_warm_up_and_rare_traces_do_not_warn(caught):
     net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.RAdam(net.parameters())
 
     @compiled
     def step(x, update):

@@ -12,7 +12,7 @@ from plait.jit.reasons import Cause, Reason
 _HITS_PER_TRACE = 50  # that repay it
 _MOST_DEBT_PER_SUBJECT = 8
 _MOST_DEBT = 16
-_MOST_SINGLE_USES = 5  # on consecutive calls
+_MOST_SINGLE_USES = 5  # on consecutive calls, for a known reason
 # How often a call must have run uncompiled to be traced. It doubles with each such trace.
 _LEAST_PATIENCE, _MOST_PATIENCE = 4, 1024
 # A call whose key has been traced in vain waits also until this many times that trace's duration.

@@ -79,15 +79,16 @@ class TraceCache:
             may_train = torch.is_grad_enabled() and any(x.requires_grad for x in traced.operands)
             traced.backend = None if may_train else self.backend
             return traced.run(traced.graph)[0], traced.static, None
-        key = (key, self.sizes.generalised(metadata_of(arguments)), current_modes())
-        slot, outer = self._slots.get(key), tracing.trace
+        metadata, modes, outer = metadata_of(arguments), current_modes(), tracing.trace
+        exact, key = (key, metadata, modes), (key, self.sizes.generalised(metadata), modes)
+        # A trace from before some size became symbolic is still valid, and is the faster one.
+        keys = [exact, key] if outer is None and metadata != key[1] else [key]
         # If an outer trace will be reused, the Python must run, so that its guards cover this code.
         is_nested = outer is not None and any(x.options.is_reused for x in outer.lineage())
         if outer is not None and not is_nested and self._prints:
             raise RunUncompiled  # a print must know of every `vmap` around it
         missed = paths = None
-        for entry in slot.entries if slot and not is_nested else ():
-            assert slot is not None
+        for slot, entry in () if is_nested else self._slots.entries(keys):
             is_skipped = entry.has_guards and not self.monitor.budget.allows_value_guards(key)
             if is_skipped or not entry.holds(arguments):
                 continue
@@ -119,7 +120,8 @@ class TraceCache:
         def why() -> Reason:
             return reasons.NESTED if is_nested else missed or self._why(key, arguments, invocation)
 
-        with self.monitor.tracing(invocation.fn, key, slot is not None, why, not is_nested):
+        was_traced = self._slots.get(key) is not None
+        with self.monitor.tracing(invocation.fn, key, was_traced, why, not is_nested):
             slot = self._slots.renewed(key, invocation.facts())
             return *self._trace(slot, body, arguments, roots, paths=paths), None
 

@@ -42,7 +42,7 @@ class Obstacle(NamedTuple):
 
     def reason(self) -> Reason:
         """Return the reason for the next call's trace."""
-        return Reason(Cause.SINGLE_USE, self.problem, self.problem)
+        return Reason(Cause.SINGLE_USE if self.cure else Cause.FALLBACK, self.problem, self.problem)
 
     def warning(self) -> tuple[str, str]:
         problem = f"compile: {self.problem}, so each call needs its own trace."

@@ -21,7 +21,6 @@ from plait.tracing.execute.concretization import warn_of_concretization
 from plait.tracing.execute.exchanges import has_exchanged
 
 _MOST_SUBJECTS = 32
-_VALUES_TO_WARN = 3  # new values that one line has read. A flag has fewer.
 
 
 class RunUncompiled(Exception):
@@ -80,6 +79,7 @@ class Monitor:
         self._is_disabled = os.environ.get("PLAIT_COMPILE") == "0"
         self._has_warned = False
         self._latest_miss = 0  # the number of that call
+        self._values_to_warn = 1  # how many new values one line must read for a warning
         self._skips = 0  # how many calls will run uncompiled without a look into the cache
         self._made_in = running_loop() if may_give_up else None
         self._loop: CompilingLoop | None = None  # its record, while the first call is traced
@@ -179,11 +179,8 @@ class Monitor:
             self.budget.is_spent = self._has_warned = True
             raise RunUncompiled
         compile_seconds = totals.compile_seconds
-        if (
-            self.tally.add(reason) == _VALUES_TO_WARN
-            and reason.cause is Cause.TENSOR_VALUE
-            and reason.source
-        ):
+        count = self.tally.add(reason)
+        if reason.cause is Cause.TENSOR_VALUE and reason.source and count >= self._values_to_warn:
             self._warn_of_value(reason.source)
         self._warnings = warn_once.cache_info().misses
         with timed(f"plait: first run of {self.name}") as timing:
@@ -200,6 +197,8 @@ class Monitor:
             "Traced `%s` in %s, because %s.", self.name, duration(seconds), self._reason.text
         )
         self.tally.trace_seconds += seconds
+        if traced.optimizer_states:  # a formula may switch after a few steps, as RAdam's does
+            self._values_to_warn = 3
         # Such a fallback, as for code that needs real tensors, may have given its own warning.
         self._has_warned |= is_fallback and warn_once.cache_info().misses > self._warnings
         loop, self._loop, tally = self._loop, None, self.tally

@@ -34,6 +34,7 @@ class Cause(enum.Enum):
     TENSOR_VALUE = "torch.where, plait.cond and plait.while_loop need no new trace."
     PATH = "With torch.where, plait.cond and plait.while_loop, all examples take one path."
     SINGLE_USE = "Compile only the parts that do the same on every call, such as the loss."
+    FALLBACK = "plait.explain shows the trace. Compile only the parts that can be reused."
     NESTING = "Sizes are symbolic only in an outermost compile, so put it around the transform."
 
 
@@ -104,17 +105,19 @@ class Invocation(NamedTuple):
 
     def _nodes(self) -> Iterator[tuple[str, trees.Structure, Any]]:
         opened: set[int] = set()
+        return (node for each in self.named_arguments() for node in self._visit(*each, opened))
 
-        def visit(name: str, value: Any) -> Iterator[tuple[str, trees.Structure, Any]]:
-            leaves, whole = trees.flatten(value)
-            for path, structure, leaf in _nodes(name, whole, iter(leaves)):
-                if (parts := None if structure else self.parts_of(leaf)) is None:
-                    yield path, structure, leaf
-                elif id(leaf) not in opened:
-                    opened.add(id(leaf))
-                    yield from (x for step, part in parts for x in visit(path + step, part))
-
-        return (node for argument in self.named_arguments() for node in visit(*argument))
+    def _visit(
+        self, name: str, value: Any, opened: set[int]
+    ) -> Iterator[tuple[str, trees.Structure, Any]]:
+        leaves, whole = trees.flatten(value)
+        for path, structure, leaf in _nodes(name, whole, iter(leaves)):
+            if (parts := None if structure else self.parts_of(leaf)) is None:
+                yield path, structure, leaf
+            elif id(leaf) not in opened:
+                opened.add(id(leaf))
+                for step, part in parts:
+                    yield from self._visit(path + step, part, opened)
 
 
 class _Fact(NamedTuple):

@@ -65,6 +65,10 @@ class SlotTable:
         self._lock = new_lock()
         self.get = self._slots.get
 
+    def entries(self, keys: Sequence[Hashable]) -> list[tuple[Slot, CacheEntry]]:
+        """Return the entries for these keys in order, each with its slot."""
+        return [(slot, x) for slot in filter(None, map(self.get, keys)) for x in slot.entries]
+
     def renewed(self, key: Hashable, facts: Facts) -> Slot:
         """Return the slot for `key` as the newest one, and evict the oldest if there are many."""
         with self._lock:

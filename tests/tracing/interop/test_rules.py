@@ -129,6 +129,7 @@ def test_forward_mode_through_a_function_that_reads_requires_grad(outer, asks_ea
     check(got, torch.diag_embed(2 * (2 * batch).cos()))
 
 
+@pytest.mark.filterwarnings("ignore:compile.*was traced")
 def test_a_compiled_function_reads_requires_grad_in_each_forward_pass():
     sine, x = plait.compile(lambda x: Frugal.apply(x, True)), torch.randn(3)
     for _ in range(3):

@@ -256,7 +256,8 @@ class StateWalk:
 
     def guarded_copies(self) -> dict[int, Any]:
         """Return the first contents of each dict or list that has a condition, by its `id`."""
-        owners = {id(x.owner) for x in self.conditions if type(x.owner) in (dict, list)}
+        kinds = dict, defaultdict, list
+        owners = {id(x.owner) for x in self.conditions if type(x.owner) in kinds}
         return {key: self._copies[key][1] for key in owners & self._copies.keys()}
 
     def holders(self) -> list[Any]:

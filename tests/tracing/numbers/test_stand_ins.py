@@ -17,6 +17,20 @@ pytestmark = pytest.mark.filterwarnings("error:compile")
 X = torch.linspace(-1, 1.2, 12, dtype=torch.float64).view(4, 3)
 SCOPE = {"torch": torch, "F": F, "math": math, "np": np, "plait": plait, "json": json}
 SCOPE |= {"y": X.cos(), "mask": X > 0, "whole": torch.arange(12).view(4, 3), "single": X.float()}
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return -ctx.scale * cotangent, None
+
+
+SCOPE["Reverse"] = Reverse
 FLOATS = 0.3, 0.4, 0.55, 0.25
 
 # Each is a group of uses of the float `s`, in one function.
@@ -44,6 +58,7 @@ SYMBOLIC = {
     "transforms": "plait.vmap(lambda row: row * s * (y * s).sum().item())(x), "
     "plait.grad(lambda a: (a.sin() * s * (y * s).sum().item()).sum())(x), "
     "plait.compile(lambda a, t: a * t)(x, s)",
+    "function": "Reverse.apply(x, s).sin()",
     "control_flow": "plait.cond(x[3, 0] > s, lambda: x * s, lambda: x - s), "
     "plait.scan(lambda total, row: (total * s + row, total), x[0], x)[0]",
 }

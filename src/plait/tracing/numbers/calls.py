@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from plait._torch import subclasses
 from plait.ir.sizes import fixed, resolved, unwrap
@@ -27,6 +28,7 @@ from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
 from plait.tracing.guards.places import Contact, Place, Scope
 from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
+from plait.tracing.interop.rule_state import RuleState
 from plait.tracing.numbers import outer_tensors, schedulers
 from plait.tracing.numbers.arrays import FromNumpy
 from plait.tracing.numbers.expressions import Expression, Recorder
@@ -194,8 +196,9 @@ class _Attempt:
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: Replay | None = None
         self.has_arrays = False
+        self._rule_state: RuleState | None = None
         self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
-        self._tensors: dict[Place, Any] = {}  # the other outer tensors that the code may read
+        self._tensors: dict[Place, Any] = {}  # the outer tensors that the code may read
         self._needs_float: set[Scope] = set()  # the globals of code that needs the class itself
         self._waiting: dict[
             Place, Any
@@ -230,7 +233,7 @@ class _Attempt:
         given, tracers = self.hidden.get(outer_tensors.key_of(place), (None, None))
         if given is value:
             self.state.replace(place, value, tracers)
-        elif not place.scope.is_foreign:
+        if not place.scope.is_foreign:
             self._tensors[place] = value
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
@@ -257,6 +260,7 @@ class _Attempt:
         self.watched.walk.listen(None)
         self.state.finish()
         assert self.recorder.trace is not None
+        self._rule_state = self.recorder.trace.findings.rule_state
         self.history.outer_tensors.note(self.recorder.trace, self._tensors)
         self.hidden = {}
         positions = [i for i, leaf in enumerate(plain.leaves) if self.state.is_symbolic(leaf)]
@@ -287,6 +291,11 @@ class _Attempt:
         """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat."""
         assert self.replay is not None
         change, has_effects = self.state.change, bool(self.state.effects)
+        if self._rule_state is not None and self.recorder.stand_ins:
+            # It watches each `ctx` for changes, which no code can make once the trace has ended.
+            variables = self._rule_state.variables
+            for key in [key for key, x in variables.items() if isinstance(x.holder, FunctionCtx)]:
+                del variables[key]
         if self.recorder.survivors():
             gc.collect()
         for x in _without_survivors(self.recorder):

@@ -42,6 +42,7 @@ class OuterTensors:
         self._first: dict[Hashable, int] = {}
         self._replaced: dict[Hashable, _Source] = {}  # at least once
         self._hidden: set[Hashable] = set()  # at least twice
+        self._assigned: set[Hashable] = set()  # by the function itself
 
     def values(self) -> dict[Hashable, Any]:
         """Return the hidden arguments for a call that starts now."""
@@ -59,11 +60,14 @@ class OuterTensors:
         written = {id(x.tensor) for x in trace.bindings.operands if x.is_written}
         replaced = dict(self._replaced)
         if len(self._first) >= _MOST_RECORDS:
-            self._first.clear()
+            self._first, self._assigned = {}, set()
         for place, value in read.items():
             key, parts = key_of(place), value if type(value) is tuple else (value,)
             is_used = any(map(trace.captures, parts)) and written.isdisjoint(map(id, parts))
             is_new = self._first.setdefault(key, id(value)) != id(value)
-            if is_used and is_new and place.get() is value and len(replaced) < _MOST_PLACES:
+            if place.get() is not value:
+                self._assigned.add(key)
+                replaced.pop(key, None)
+            elif is_used and is_new and key not in self._assigned and len(replaced) < _MOST_PLACES:
                 replaced[key] = _Source(place.scope.owner, place.reader(), id(value))
         self._replaced = replaced  # another thread may be reading the old one

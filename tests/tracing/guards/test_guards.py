@@ -533,11 +533,11 @@ def f(x):
  if trains: torch.poisson(x)
  return x * b.k"""
     compiled = Counting(f := define(scope, source))
-    for _ in range(4):
+    for _ in range(3):
         compiled(X)
-    assert scope["watched"][0] is not sys.gettrace()
-    assert scope["watched"][-1] is sys.gettrace()
     scope["trains"] = False
     for scope["b"].k in 1.0, 2.0, 2.0, 2.0, 3.0, 3.0, 3.0:
         assert_close(compiled(X), f(X))
-    assert len(compiled.traces) <= 4 + 4
+    is_watched = [hook is not sys.gettrace() for hook in scope["watched"]]
+    assert is_watched[:4] == [True, True, True, False]
+    assert len(compiled.traces) == 3 + 3

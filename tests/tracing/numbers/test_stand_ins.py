@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from counting import Counting
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import plait
@@ -30,7 +31,18 @@ class Reverse(torch.autograd.Function):
         return -ctx.scale * cotangent, None
 
 
-SCOPE["Reverse"] = Reverse
+class Pair(torch.autograd.Function):
+    """Has a rule for each mode, so plait keeps its arguments to call it again."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    backward = staticmethod(lambda ctx, cotangent: (cotangent * ctx.scale, None))
+    jvp = staticmethod(lambda ctx, tangent, _: tangent * ctx.scale)
+
+
 FLOATS = 0.3, 0.4, 0.55, 0.25
 
 # Each is a group of uses of the float `s`, in one function.
@@ -58,7 +70,6 @@ SYMBOLIC = {
     "transforms": "plait.vmap(lambda row: row * s * (y * s).sum().item())(x), "
     "plait.grad(lambda a: (a.sin() * s * (y * s).sum().item()).sum())(x), "
     "plait.compile(lambda a, t: a * t)(x, s)",
-    "function": "Reverse.apply(x, s).sin()",
     "control_flow": "plait.cond(x[3, 0] > s, lambda: x * s, lambda: x - s), "
     "plait.scan(lambda total, row: (total * s + row, total), x[0], x)[0]",
 }
@@ -107,6 +118,18 @@ def test_dynamic_says_when_floats_become_inputs(dynamic, runs):
         settings.table["rate"] = np.float64(2 * s)
         assert_close(compiled(X, s), X * s + 2 * s)
     assert compiled.runs() == runs
+
+
+@pytest.mark.parametrize(("function", "runs"), [(Reverse, 3), (Pair, 6)])
+def test_a_function_may_keep_a_float_for_its_rules(function, runs):
+    compiled = Counting(fn := lambda x, s: function.apply(x * s, s).sin())
+    for s in FLOATS:
+        assert_close(results_and_slope(compiled, s), results_and_slope(fn, s))
+    with forward_ad.dual_level():
+        for s in FLOATS[:2] if function is Pair else ():
+            x = forward_ad.make_dual(X, X.cos())
+            assert_close(*[forward_ad.unpack_dual(f(x, s)).tangent for f in (compiled, fn)])
+    assert compiled.runs() <= runs
 
 
 def test_a_comparison_guards_its_outcome():

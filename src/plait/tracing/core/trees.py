@@ -30,6 +30,7 @@ Structure = Any
 _Node = tuple[Any, Any, Iterable[Any]] | None
 
 _NOTHING = (type(None), None, ())
+_NUMBERS = (int, float, np.number, torch.SymInt, torch.SymFloat)
 _COMPARED_BY_VALUE = (int, str, bytes, enum.Enum, range, torch.Size, torch.dtype, torch.device)
 
 
@@ -254,6 +255,8 @@ def key_of(leaf: Any) -> Any:
     """
     if isinstance(leaf, Tensor):
         return None
+    if isinstance(leaf, _NUMBERS) and not issubclass(type(leaf), _NUMBERS):
+        return object()  # a stand-in, which must not be asked for its value
     if isinstance(leaf, _COMPARED_BY_VALUE):
         return type(leaf), leaf
     if isinstance(leaf, float | complex | slice | np.number):

@@ -41,6 +41,8 @@ class ExternalState:
             is_lasting = not isinstance(x.tensor, Tracer) and id(x.tensor) not in lent
             if is_lasting and (i >= self._operands or trace.captures(x.tensor)):
                 free.discard(x.value)
+            if _is_python_number(trace, i):
+                free.discard(x.value)
         owners = [getattr(item, "__self__", item) for item in others]
         weights = (x for m in owners if isinstance(m, nn.Module) for x in m.parameters())
         is_handed_twice = self._takes_parameters and any(map(callable, others))
@@ -74,3 +76,14 @@ class ExternalState:
             with untraced():
                 for tracer, value in zip(kept, Program(graph, tuple(floats.values()), None)()):
                     materialize(tracer, value)
+
+
+def _is_python_number(trace: Trace, position: int | None) -> bool:
+    """Return whether an operand stands for a number, which another call finds in its own place."""
+    while position is not None and isinstance(
+        x := trace.bindings.operands[position].tensor, Tracer
+    ):
+        trace = x.traced_view.storage.trace
+        position = trace.bindings.positions.get(x.traced_view.storage.value)
+    draw = None if position is None else trace.bindings.draws.get(position)
+    return draw is not None and not draw.is_random

@@ -266,3 +266,18 @@ def test_the_profiler_has_each_call_and_trace():
             wave(X)
     names = [event.name for event in profile.events()]
     assert (names.count("plait: wave"), names.count("plait: trace wave")) == (3, 1)
+
+
+def test_a_step_whose_sizes_and_numbers_change_sets_up_only_once(traces):
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+
+    @compiled
+    def step(x, scale):
+        optimizer.zero_grad()
+        (scale * (x @ weight).square().mean()).backward()
+        optimizer.step()
+
+    for i in range(6):
+        step(torch.randn(5 + i, 3), 0.9**i)
+    assert len(traces()) == 2

@@ -121,8 +121,9 @@ class TraceCache:
             return reasons.NESTED if is_nested else missed or self._why(key, arguments, invocation)
 
         was_traced = self._slots.get(key) is not None
-        with self.monitor.tracing(invocation.fn, key, was_traced, why, not is_nested):
+        with self.monitor.tracing(invocation.fn, key, was_traced, why, not is_nested) as reason:
             slot = self._slots.renewed(key, invocation.facts())
+            slot.is_variant = reason.cause in (Cause.SHAPE, Cause.NUMBER)
             return *self._trace(slot, body, arguments, roots, paths=paths), None
 
     def _why(self, key: Hashable, arguments: Sequence[Tensor], invocation: Invocation) -> Reason:
@@ -186,8 +187,9 @@ class TraceCache:
             self.monitor.warn(*obstacle.warning())
         traced.is_single_use = obstacle is not None
         # A first call that stores or writes tensors may be initialising something, so is not
-        # cached.
-        is_steady = is_attempt or not slot.is_new or not traced.has_effects
+        # cached. One with other sizes or numbers has done that already, unless it fills a cache.
+        may_set_up = bool(traced.escaped) if slot.is_variant else traced.has_effects
+        is_steady = is_attempt or not (slot.is_new and may_set_up)
         # Compiling a graph that runs only once would cost more than it saves.
         traced.backend = self.backend if is_steady and not obstacle else None
         entry, slot.is_new = CacheEntry(traced, arguments, found.snapshot), False

@@ -162,7 +162,7 @@ class Monitor:
         was_traced: bool,
         why: Callable[[], Reason],
         is_counted: bool,
-    ) -> Iterator[None]:
+    ) -> Iterator[Reason]:
         """Enclose a call that missed the cache and is traced, or raise `RunUncompiled`.
 
         `why()` gives the reason. `was_traced` says whether a call with this `key` has been traced.
@@ -184,7 +184,7 @@ class Monitor:
             self._warn_of_value(reason.source)
         self._warnings = warn_once.cache_info().misses
         with timed(f"plait: first run of {self.name}") as timing:
-            yield
+            yield reason
         self.tally.compile_seconds += totals.compile_seconds - compile_seconds
         self.budget.note_trace(timing.seconds)
 

@@ -27,6 +27,7 @@ class Slot:
     facts: Facts  # of the latest call that was traced
     entries: list[CacheEntry] = field(default_factory=list)
     is_new: bool = True  # whether no trace has ended yet
+    is_variant: bool = False  # whether only sizes or numbers set its call apart from an earlier one
     obstacle: Obstacle | None = None  # if the latest trace was valid for one call only
     obstacles: int = 0  # how many traces in a row had one
     reads: Reads = field(default_factory=dict)  # of the latest trace, if it changed what it read

@@ -53,6 +53,11 @@ def is_stateless_file(path: str) -> bool:
     return bool(_STATELESS.match(path))
 
 
+def is_argument_error(error: Exception) -> bool:
+    """Return whether PyTorch accepted an object with `__index__` as an int, and then failed on it."""
+    return "python_arg_parser" in str(error)
+
+
 def is_global_hook_table(name: str) -> bool:
     """Return whether PyTorch's global of this name holds hooks that run for every module."""
     return name.startswith("_global_") and "hooks" in name

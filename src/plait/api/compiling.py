@@ -139,13 +139,21 @@ class Compiled(Wrapper):
                 raise
             return self.fn(*args, **kwargs)
         except Refusal as refusal:
-            is_general = not refusal.args
-        self._objects.refused.add(id(np.ndarray))
-        self._numbers.is_enabled = not is_general
+            (kind,) = refusal.args
+        return self._call_without(kind, args, kwargs)
+
+    def _call_without(self, kind: type | None, args: Any, kwargs: Any) -> Any:
+        """Make a call again, without the stand-ins for this class, or with None without any."""
+        numbers = self._numbers
+        before = numbers.is_enabled, numbers.follows_ints
+        if kind is not int:
+            self._objects.refused.add(id(np.ndarray))
+        if kind is not np.ndarray:
+            numbers.refuse(kind)
         try:
             return self._call(args, kwargs)
         except BaseException:
-            self._numbers.is_enabled = True  # the stand-ins were not to blame
+            numbers.is_enabled, numbers.follows_ints = before  # the stand-ins were not to blame
             raise
 
     def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

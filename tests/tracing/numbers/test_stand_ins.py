@@ -154,6 +154,17 @@ def test_an_int_needs_few_traces(fn, runs):
     assert compiled.runs() <= runs
 
 
+@pytest.mark.parametrize(
+    "source", ["torch.zeros(n, 2) + n", "x.sum(n % 2)", "F.max_pool1d(x, n)", "x * pow(n, 2, 3)"]
+)
+def test_an_int_from_a_tensor_is_taken_where_an_int_is_and_floats_stay_symbolic(source):
+    body = eval(f"lambda x, n: {source}", {**SCOPE})
+    compiled = Counting(fn := lambda x, n: body(x, n.item()) * x.sum().item())
+    for s in FLOATS * 2:
+        assert_close(compiled(X + s, torch.tensor(3)), fn(X + s, torch.tensor(3)))
+    assert compiled.runs() <= 2
+
+
 def test_ints_that_python_loops_over_keep_a_trace_each():
     compiled = Counting(fn := lambda x, n: sum(x * i for i in range(n)))
     for n in [*range(1, 7)] * 2:

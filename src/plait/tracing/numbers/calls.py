@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from plait._torch import subclasses
+from plait._torch import python_state, subclasses
 from plait.ir.sizes import fixed, resolved, unwrap
 from plait.ir.threads import Local
 from plait.tracing.aten.linalg_errors import may_be_caught
@@ -77,7 +77,7 @@ def replace_outer_tensors(real: dict[Hashable, Any], tracers: dict[Hashable, Any
 
 
 class Refusal(Exception):
-    """The call must start again without some stand-ins: those for the class `args[0]`, or else any.
+    """The call must start again without some stand-ins: those for the class `args[0]`, or with None any.
 
     For example, the function has raised what C code does if it is given one.
     """
@@ -88,6 +88,8 @@ setattr(Refusal, RAISED_FOR_REAL_SIZES, True)
 
 def _may_be_refusal(trace: Trace, error: Exception) -> bool:
     if isinstance(error, Refusal) or re.search("Symbolic(Float|Int|Array)", str(error)):
+        return True
+    if python_state.is_argument_error(error):
         return True
     return isinstance(error, TypeError) and not (trace.shapes and trace.shapes.may_explain(error))
 
@@ -146,7 +148,9 @@ class NumberCall:
                     if not attempt.has_stand_ins or not _may_be_refusal(trace, error):
                         raise
                     torch.set_rng_state(generator)
-                    raise error if isinstance(error, Refusal) else Refusal() from None
+                    if isinstance(error, Refusal):
+                        raise
+                    raise Refusal(int if attempt.may_blame_ints(error) else None) from None
             results, self.first_result = body(*tracers[:own])
             if trace is not None and trace.parent is None:
                 leaves = self.first_result.leaves
@@ -207,6 +211,14 @@ class _Attempt:
     @property
     def has_stand_ins(self) -> bool:
         return self.has_arrays or bool(self.recorder.stand_ins)
+
+    def may_blame_ints(self, error: Exception) -> bool:
+        """Return whether another attempt, with real ints, might not raise `error`."""
+        return (
+            self.history.follows_ints
+            and self.recorder.has_ints
+            and "float" not in str(error).lower()
+        )
 
     def start(self) -> None:
         self.watched.walk.listen(self)
@@ -346,6 +358,8 @@ def _item(trace: Trace, func: Any, x: Tensor) -> Any:
         or not attempt.history.follows_items
         or not _has_one_value(attempt, trace, x)
     ):
+        return func(x)
+    if not x.dtype.is_floating_point and not attempt.history.follows_ints:
         return func(x)
     expression = attempt.recorder.item(x, float if x.dtype.is_floating_point else int)
     if not is_called_by_library() and may_be_caught(trace):

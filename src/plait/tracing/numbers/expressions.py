@@ -96,6 +96,7 @@ class StandIn(Substitute):
     def __init__(self, expression: Expression) -> None:
         self._expression = expression
         expression.recorder.stand_ins.append(weakref.ref(self))
+        expression.recorder.has_ints |= expression.kind in INTEGERS
 
     @property
     def original(self) -> Any:
@@ -139,6 +140,7 @@ class Recorder:
 
     def __init__(self, trace: Trace) -> None:
         self.trace: Trace | None = trace  # until `close`
+        self.has_ints = False  # whether an int has had a stand-in
         self.is_abandoned = False  # whether the function has raised, so that no graph will run
         self.early: list[Expression] = []
         self.stand_ins: list[weakref.ref[StandIn]] = []

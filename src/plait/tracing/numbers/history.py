@@ -60,6 +60,7 @@ class NumberHistory:
         self._choices: tuple[Any, ...] = ()
         self.call = threading.local()  # its `arguments` are the numbers among those of the call
         self.is_enabled = True  # until some code refuses a stand-in
+        self.follows_ints = dynamic is not False  # the same, for an int that is only read
         self.follows_items = dynamic is not False  # until one is left where no replay can put it
         self.defers_schedulers = dynamic is not False  # until the function reads what one changes
         self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
@@ -82,7 +83,19 @@ class NumberHistory:
         for i, (old, new) in enumerate(zip(known.first, numbers)):
             if not is_same(old, new) or (self.dynamic and type(new) not in INTEGERS):
                 known.changing.add(i)
-        return tuple([known.role(i, number) for i, number in enumerate(numbers)])
+        roles = tuple([known.role(i, number) for i, number in enumerate(numbers)])
+        return tuple(
+            [role if self.follows(x) else Role.CONSTANT for role, x in zip(roles, numbers)]
+        )
+
+    def follows(self, number: Any) -> bool:
+        """Return whether a number of this type may get a stand-in."""
+        return self.follows_ints if type(number) in INTEGERS else self.dynamic is not False
+
+    def refuse(self, kind: type | None) -> None:
+        """Give no more stand-ins to ints, or with no `kind` to any numbers."""
+        self.follows_ints, self._forms = False, {}
+        self.is_enabled &= kind is int
 
     def note_trace(
         self, form: Hashable, numbers: Sequence[Any], roles: Sequence[Role], pinned: dict[int, bool]
@@ -107,11 +120,11 @@ class NumberHistory:
             self._values.clear()
         if not is_same(self._values.setdefault((id(place.scope.owner), place.key), value), value):
             self.changing.add(place.name)
-        return self.dynamic is not False and place.name in self.changing
+        return self.follows(value) and place.name in self.changing
 
     def add(self, snapshot: Snapshot) -> None:
         """Record the guards of a new trace."""
-        choices = len(self.changing), self.follows_items, self.defers_schedulers, self.is_enabled
+        choices = len(self.changing), self.follows_items, self.defers_schedulers, self.follows_ints
         # `check=True` compares each call's trace with an earlier one, so both need the same inputs.
         for earlier in (
             list(self._snapshots) if self.is_checked and choices != self._choices else ()

@@ -208,16 +208,44 @@ class SymbolicFloat(_Number, metaclass=_PassesForBuiltin):
     builtin = float
 
 
+def _instruction() -> tuple[int, int]:
+    """Return what identifies the instruction that has led to the caller of this function."""
+    frame = sys._getframe(2)
+    return id(frame), frame.f_lasti
+
+
+class _UnlessParsedAsInt:
+    """Hides `__torch_function__` from PyTorch's parser, if that has just called `__index__`.
+
+    In `torch.zeros(n, 3)`, it would otherwise take `n` for the whole shape.
+    """
+
+    def __get__(self, number: Any, owner: Any = None) -> Any:
+        if number is not None:
+            indexed_at, number._indexed_at = number._indexed_at, None
+            if indexed_at == _instruction():
+                raise AttributeError
+        return _Number.__torch_function__
+
+
 class SymbolicInt(_Number, metaclass=_PassesForBuiltin):
     """Stands for an int."""
 
-    __slots__ = ()
+    __slots__ = ("_indexed_at",)
     builtin = int
+    __torch_function__ = _UnlessParsedAsInt()  # type: ignore[assignment]
+
+    def __init__(self, expression: Expression) -> None:
+        super().__init__(expression)
+        self._indexed_at: tuple[int, int] | None = None
 
     def __index__(self) -> int:
+        self._indexed_at = _instruction()
         return operator.index(pinned(self))
 
-    __int__ = __index__
+    def __int__(self) -> int:
+        return int(pinned(self))
+
     __invert__ = _unary(operator.invert)
 
 

@@ -66,7 +66,8 @@ def shapes():
         def job(i, function=function):
             function(torch.randn(2 + i % 50, 1 + i // 50), torch.randn(16 + i % 97, 1 + i // 50))
 
-        yield stays_flat(f"shapes, {name}", job, *((3000, 1500) if name == "eager" else (400, 300)))
+        # Each call lowers one new operator, and the cache of those has 8192 entries.
+        yield stays_flat(f"shapes, {name}", job, 9000 if name == "eager" else 400, 1500)
 
 
 def training():

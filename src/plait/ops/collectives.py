@@ -87,10 +87,6 @@ class Ranks:
         count = len(summed)
         return [x.sum(0, dtype=x.dtype) for x in stacks[:count]], stacks[count:]
 
-    def agree(self, description: str) -> None:
-        """Raise on every rank, unless all pass the same description of their next collective."""
-        self.combine(description, (), ())
-
     @staticmethod
     def _require_same(texts: list[str]) -> None:
         if len(set(texts)) == 1:

@@ -2,5 +2,6 @@
 
 `plan` is the entry. `axes` finds which dimensions of the graph's values are the same axis. `plan`
 tries the likeliest axes as the lanes, `fusion` groups the nodes for each choice, and `cost` decides
-between them. `legalization` offers a second graph to try, made of ops that have kernels.
+between them. `updates` first takes an optimizer's updates off the end of the graph. `legalization`
+offers a second graph to try, made of ops that have kernels.
 """

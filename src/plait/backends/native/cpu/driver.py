@@ -18,7 +18,7 @@ quicker. Teams are started by `GOMP_parallel`, whose address is in the table.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plait.backends.native.kernel_ir import BYTES, I64
+from plait.backends.native.kernel_ir import BYTES, I64, ValueRef
 from plait.backends.native.llvm.abi import (
     PARAMETERS,
     TableEntry,
@@ -147,10 +147,8 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
         if buffers.partial_offsets:
             code.clear(partial, buffers.partial_bytes)
         for (allocation,) in (output.args for output in buffers.summed_outputs):
-            code.clear(
-                buffers.address(code, allocation),
-                allocation.data.size * buffers.element_bytes(allocation),
-            )
+            with code.shared([buffers.address(code, allocation)]) as (body, (sums,), _):
+                body.clear(sums, allocation.data.size * buffers.element_bytes(allocation))
         with code.for_range(stop, start, width) as first:
             count = code.smin(code.sub(batch, first), width)
             for functions, trip_count in groups:
@@ -169,8 +167,8 @@ def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, part
     result = code.gep(
         partial, buffers.partial_offsets[output.data.number] + output.data.start * BYTES[dtype]
     )
-    source = buffers.address(code, allocation)
-    with code.for_range(allocation.data.size) as i:
+    shared = code.shared([buffers.address(code, allocation), result])
+    with shared as (code, (source, result), _), code.for_range(allocation.data.size) as i:
         lanes = code.load(code.gep(source, i, buffers.element_bytes(allocation)), dtype, width)
         while width > 2:
             halves = (range(width // 2), range(width // 2, width))
@@ -189,27 +187,42 @@ def _define_adder(module: Module, buffers: BufferAssignment) -> str:
     partials = _partials(code, buffers)
     parts, slices = load_entry(code, TableEntry.THREADS), load_entry(code, TableEntry.SLICES)
 
-    def add_up(number: int, i: LlvmValue, width: int) -> None:
-        dtype = buffers.kernel_ir.outputs[number].dtype
-        source = code.gep(code.gep(partials, buffers.partial_offsets[number]), i, BYTES[dtype])
+    with _claiming(code, buffers, parts) as part:
+        for number, offset in buffers.partial_offsets.items():
+            pointers = [
+                code.gep(partials, offset),
+                load_entry(code, buffers.output_entry(number), "ptr"),
+            ]
+            with code.shared(pointers, [part, parts, slices]) as (body, pointers, numbers):
+                _add_slices(body, buffers, buffers.kernel_ir.outputs[number], pointers, numbers)
+    code.emit("ret void")
+    return module.define(code, _TEAM_PARAMETERS)
+
+
+def _add_slices(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    output: ValueRef,
+    pointers: list[str],
+    numbers: list[LlvmValue],
+) -> None:
+    """Add up the slices' partial sums of one part of an output."""
+    (partials, tensor), (part, parts, slices), dtype = pointers, numbers, output.dtype
+
+    def add_up(i: LlvmValue, width: int) -> None:
+        source = code.gep(partials, i, BYTES[dtype])
         with code.loop(slices, carried=[(vector_type(dtype, width), "zeroinitializer")]) as loop:
             term = code.load(code.gep(source, loop.index, buffers.partial_bytes), dtype, width)
             loop.values = [code.add_elements(loop.values[0], term, dtype, width)]
-        tensor = load_entry(code, buffers.output_entry(number), "ptr")
         code.store(loop.values[0], code.gep(tensor, i, BYTES[dtype]), dtype, width)
 
-    with _claiming(code, buffers, parts) as part:
-        for number in buffers.partial_offsets:
-            ref = buffers.kernel_ir.outputs[number]
-            length = buffers.kernel_ir.around_lanes(ref)[1]
-            wide = 2 * buffers.target.vector_bytes // BYTES[ref.dtype]
-            start, stop = _share_of(code, part, parts, length // wide, wide)
-            with code.for_range(stop, start, wide) as i:
-                add_up(number, i, wide)
-            with (
-                code.if_then(code.compare("eq", part, 0)),
-                code.for_range(length, length - length % wide) as i,
-            ):
-                add_up(number, i, 1)
-    code.emit("ret void")
-    return module.define(code, _TEAM_PARAMETERS)
+    length = buffers.kernel_ir.around_lanes(output)[1]
+    wide = 2 * buffers.target.vector_bytes // BYTES[dtype]
+    start, stop = _share_of(code, part, parts, length // wide, wide)
+    with code.for_range(stop, start, wide) as i:
+        add_up(i, wide)
+    with (
+        code.if_then(code.compare("eq", part, 0)),
+        code.for_range(length, length - length % wide) as i,
+    ):
+        add_up(i, 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from plait.backends.native.kernel_ir import Instruction
 from plait.backends.native.scalarize.accesses import AffineAccess, load
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.opcodes import INPUT
 from plait.backends.native.scalarize.registry import scalarizes
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
 from plait.ir import Graph, Node, Type, Value
@@ -88,6 +89,7 @@ def scalarize_gather_rows(
     length: ScalarizedTensor,
 ) -> np.ndarray:
     (row, *rest), buffer = space.dense_strides(table.axes), table.array.flat[0].args[0]
+    assert buffer.op is INPUT, buffer  # any other buffer would hold only the first row
 
     def element(access: AffineAccess, position: Expr) -> Expr:
         return load(buffer, access, position * row)

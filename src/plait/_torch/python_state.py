@@ -54,7 +54,7 @@ def is_stateless_file(path: str) -> bool:
 
 
 def is_argument_error(error: Exception) -> bool:
-    """Return whether PyTorch accepted an object with `__index__` as an int, and then failed on it."""
+    """Return whether PyTorch took an object with `__index__` for an int, and then failed."""
     return "python_arg_parser" in str(error)
 
 

@@ -77,7 +77,7 @@ def replace_outer_tensors(real: dict[Hashable, Any], tracers: dict[Hashable, Any
 
 
 class Refusal(Exception):
-    """The call must start again without some stand-ins: those for the class `args[0]`, or with None any.
+    """The call must start again without the stand-ins for the class `args[0]`, or without any.
 
     For example, the function has raised what C code does if it is given one.
     """

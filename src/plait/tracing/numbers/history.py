@@ -42,14 +42,14 @@ class _Form:
         default_factory=dict
     )  # in the calls that were traced
 
-    def role(self, i: int, number: Any) -> Role:
+    def role(self, i: int, number: Any, may_stand_in: bool) -> Role:
         if i not in self.changing:
             return Role.CONSTANT
         is_size = type(number) is int and SMALLEST <= number < LARGEST_SIZE
-        roles = [Role.SIZE] * is_size + [Role.STAND_IN]
+        roles = [Role.SIZE] * is_size + [Role.STAND_IN] * may_stand_in
         proven = [role for role in roles if self.is_free.get((i, role))]
         untried = [role for role in roles if (i, role) not in self.is_free]
-        return [*proven, *untried, Role.ON_TRIAL][0]
+        return [*proven, *untried, Role.ON_TRIAL if may_stand_in else Role.CONSTANT][0]
 
 
 class NumberHistory:
@@ -83,10 +83,7 @@ class NumberHistory:
         for i, (old, new) in enumerate(zip(known.first, numbers)):
             if not is_same(old, new) or (self.dynamic and type(new) not in INTEGERS):
                 known.changing.add(i)
-        roles = tuple([known.role(i, number) for i, number in enumerate(numbers)])
-        return tuple(
-            [role if self.follows(x) else Role.CONSTANT for role, x in zip(roles, numbers)]
-        )
+        return tuple([known.role(i, x, self.follows(x)) for i, x in enumerate(numbers)])
 
     def follows(self, number: Any) -> bool:
         """Return whether a number of this type may get a stand-in."""
@@ -94,7 +91,9 @@ class NumberHistory:
 
     def refuse(self, kind: type | None) -> None:
         """Give no more stand-ins to ints, or with no `kind` to any numbers."""
-        self.follows_ints, self._forms = False, {}
+        self.follows_ints = False
+        for form in list(self._forms.values()):
+            form.roles.clear()
         self.is_enabled &= kind is int
 
     def note_trace(

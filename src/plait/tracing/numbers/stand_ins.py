@@ -233,7 +233,7 @@ class SymbolicInt(_Number, metaclass=_PassesForBuiltin):
 
     __slots__ = ("_indexed_at",)
     builtin = int
-    __torch_function__ = _UnlessParsedAsInt()  # type: ignore[assignment]
+    __torch_function__ = _UnlessParsedAsInt()
 
     def __init__(self, expression: Expression) -> None:
         super().__init__(expression)

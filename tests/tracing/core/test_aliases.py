@@ -47,6 +47,7 @@ def update(a, b):
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 @pytest.mark.parametrize("make", PAIRS.values(), ids=PAIRS)
+@pytest.mark.filterwarnings("ignore:.*compiled anew")  # one case compiles for each call
 def test_writes_to_overlapping_memory_match_eager_code(make, transform):
     transformed = transform(update)
     for _ in range(3):  # a compiled function has a trace for separate tensors by then

@@ -15,6 +15,7 @@ from plait.jit.strides import MemoryOrderProgram, in_memory_order
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, clone_written, unfreeze, write_back
 from plait.tracing.core.aliases import has_alias, picker
+from plait.tracing.core.gradients import is_apart
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.program import Program
@@ -81,6 +82,7 @@ class CacheEntry:
         self.captured_metadata = metadata_of(self.captured)
         # Where the tensors lie in their storages, if the function depends on that.
         self.offsets = _offsets(tensors) if traced.depends_on_offsets else None
+        self._has_rare_guards = bool(self.offsets or self.read_versions or self._continued)
         self._modes: tuple[Any, ...] = ()
         self._tensor_guard: Callable[..., bool] | None = None
         self.shapes: ArgumentShapes | None = None  # if the key leaves some sizes open
@@ -96,10 +98,13 @@ class CacheEntry:
         self._written_among = picker([*self.written])
         tensors = [traced.operands[i] for i in order if i not in traced.draws]
         self._grads = GradGuard(gradients, places, tensors, arguments) if gradients.slots else None
+        self._continued = {i for each in gradients.continuations for i in each.arguments}
         self._surroundings = traced.surroundings
         # Under `vmap`, each example would have to accumulate or communicate.
-        self._is_outermost_only = traced.surroundings.is_exchanging or any(
-            slot.is_accumulated for slot in gradients.slots
+        self._is_outermost_only = (
+            bool(self._continued)
+            or traced.surroundings.is_exchanging
+            or any(slot.is_accumulated for slot in gradients.slots)
         )
         self._aliases = None
         if self.written:
@@ -139,7 +144,7 @@ class CacheEntry:
             and tensors is not None
             and metadata_of(self.captured) == self.captured_metadata
             and (self._grads is None or self._grads.has_layouts(tensors))
-            and self._memory_holds(tensors)
+            and self._rare_guards_hold(tensors)
             and (self._aliases is None or self._aliases.holds(tensors))
         )
 
@@ -166,7 +171,7 @@ class CacheEntry:
             and tensor_guard(*tensors)
             and current_modes() == self._modes
             and self._snapshot_holds()
-            and (not (self.offsets or self.read_versions) or self._memory_holds(tensors))
+            and (not self._has_rare_guards or self._rare_guards_hold(tensors))
             and (self._aliases is None or self._aliases.holds_for_plain(tensors))
         )
 
@@ -183,8 +188,10 @@ class CacheEntry:
         self.is_stale = is_stale = not self.snapshot.holds()
         return not is_stale
 
-    def _memory_holds(self, tensors: Sequence[Tensor]) -> bool:
+    def _rare_guards_hold(self, tensors: Sequence[Tensor]) -> bool:
         if self.offsets and self.offsets != _offsets(tensors):
+            return False
+        if self._continued and not is_apart(tensors, self._continued):
             return False
         return all(_torch.version_of(x) == seen for x, seen in self.read_versions)
 
@@ -225,6 +232,7 @@ class CacheEntry:
         if history.is_recorded or is_observed:
             unfreeze(operands, history.unfrozen)
             outputs = self._runnable()(*clone_written(operands, self.written))
+            self._delivery.continue_backward(operands, outputs)
             write_back(operands, self.written, outputs[count:])
         else:
             was_enabled = torch.is_grad_enabled()
@@ -233,6 +241,8 @@ class CacheEntry:
                 outputs = self._run_unrecorded(operands)
             finally:
                 _tensors.set_grad_mode(was_enabled)
+            if self._continued:
+                self._delivery.continue_backward(operands, outputs)
             if self.written:
                 _tensors.write_all(self._written_among(operands), outputs[count:])
         if history.detached or history.retained:

@@ -16,6 +16,7 @@ from plait import _torch
 from plait._torch import autograd
 from plait.ir import located
 from plait.ops.foreign import history
+from plait.tracing.accumulation import accumulate_directly, arguments_to_stop_at
 from plait.tracing.core import gradients
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
@@ -132,8 +133,14 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         inputs = [*inputs.values()] if isinstance(inputs, dict) else _as_list(inputs)
         named = [x for x in inputs if isinstance(x, Tensor)]
         options["inputs"] = [_as_input(x) for x in inputs]
-    targets = leaves if inputs is None else [*map(_as_input, named)]
     recorders = gradients.recorders_of(trace)
+    is_direct = not any(map(autograd.is_reentrant_checkpoint, nodes))
+    stops = []
+    if len(recorders) == 1 and is_direct and inputs is None and not options.get("create_graph"):
+        stops = arguments_to_stop_at(recorders[0], nodes)
+        beyond = {*map(id, gradients.leaves_of([trace.bindings.operands[i].tensor for i in stops]))}
+        leaves = [x for x in leaves if id(x) not in beyond]
+    targets = leaves if inputs is None else [*map(_as_input, named)]
     wrappers = data_parallel.wrappers_of(trace, leaves)
     retaining = [x.tensor for x in trace.bindings.operands if x.tensor.retains_grad]
     if not (
@@ -141,11 +148,12 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
         and gradients.open_leaves(recorders, leaves + retaining)
         and all(gradients.open_slots(trace, x, is_accumulated=True) for x in named)
     ):
-        if wrappers:
-            raise NeedsRealTensors("A sparse gradient under DistributedDataParallel")
+        if wrappers or stops:
+            raise NeedsRealTensors("A sparse gradient")
         _accumulate_by_writes(trace, targets, options)
         return _call_traced(trace, func, tensors, **options)
-    if not set(nodes).isdisjoint(x.tensor.grad_fn for x in recorders[-1].trace.bindings.operands):
+    outermost = recorders[-1].trace.bindings.operands
+    if not stops and not set(nodes).isdisjoint(x.tensor.grad_fn for x in outermost):
         _use_outer_history(trace, options)
     is_retained = options.get("retain_graph")
     if not (options.get("create_graph") if is_retained is None else is_retained):
@@ -154,50 +162,16 @@ def _backward(trace: Trace, func: Any, tensors: Any, **options: Any) -> None:
     try:
         for recorder in recorders:
             recorder.is_in_backward = True
-        if not wrappers:
+        if not wrappers and not stops:
             return _call_traced(trace, func, tensors, **options)
-        if any(map(autograd.is_reentrant_checkpoint, nodes)):
+        if not is_direct:
             raise NeedsRealTensors("A reentrant checkpoint under DistributedDataParallel")
-        reached = _accumulate_directly(trace, tensors, targets, options)
+        reached = accumulate_directly(recorders[0], _as_list(tensors), targets, stops, options)
         for wrapper in wrappers:
             data_parallel.average_gradients(trace, wrapper, reached)
     finally:
         for recorder, flag in zip(recorders, were_in_backward):
             recorder.is_in_backward = flag
-
-
-def _accumulate_directly(
-    trace: Trace, tensors: Any, leaves: Sequence[Tensor], options: dict[str, Any]
-) -> list[Tensor]:
-    """Do what `backward` does without the leaves' nodes, on which a reducer has its C++ hooks.
-
-    Returns the leaves that got a gradient.
-    """
-    leaves, reached = list({id(x): x for x in leaves}.values()), []
-    seeds, is_tracked = options.get("grad_tensors"), bool(options.get("create_graph"))
-    with Recording(trace):
-        grads = torch.autograd.grad(
-            _as_list(tensors),
-            leaves,
-            seeds,
-            options.get("retain_graph"),
-            is_tracked,
-            allow_unused=True,
-        )
-        with torch.set_grad_enabled(is_tracked):
-            for leaf, grad in zip(leaves, grads):
-                if grad is None:
-                    continue
-                if grad.layout is not torch.strided:
-                    raise NeedsRealTensors("A sparse gradient under DistributedDataParallel")
-                if leaf.grad is None:
-                    leaf.grad = torch.empty_like(leaf).copy_(grad)
-                else:
-                    leaf.grad = leaf.grad + grad if is_tracked else leaf.grad.add_(grad)
-                reached.append(leaf)
-                for hook in list(autograd.accumulation_hooks(leaf).values()):
-                    hook(leaf)
-    return reached
 
 
 def _as_input(x: Any) -> Any:

@@ -155,6 +155,8 @@ class Traced:
         with contextlib.nullcontext() if is_recorded or tracing.trace else torch.no_grad():
             outputs = self.program(graph, skip)(*clone_written(self.operands, self.written), *extra)
         results, own = self.num_results - skip, len(self.graph.outputs) - skip
+        if self.gradients.continuations and not skip:
+            self.delivery.continue_backward(self.operands, outputs)
         self.apply_effects(outputs[results:own])
         if skip:
             return outputs[:results], outputs[own:]

@@ -32,11 +32,18 @@ class Delivery:
         self.history, self.after = history, after
         self.counted = picker(history.counted) if history.counted else None
         self.assignments, self.num_gradients = gradients.assignments, gradients.num_results
+        self.continuations = gradients.continuations
         positions = [i - operands for _, i in self.assignments if i is not None and i >= operands]
         new = {i: layout for i in positions if (layout := layouts[i]) is not None}
         self.thin = [i for i, layout in new.items() if 1 in map(hint, layout.type.shape)]
         orders = {i: dense_order(layout) for i, layout in new.items()}
         self.unusual = {i: order for i, order in orders.items() if order or i in history.roles}
+
+    def continue_backward(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Run the backward passes through the arguments' histories, before anything is written."""
+        for arguments, cotangents, retains_graph in self.continuations:
+            starts, seeds = [operands[i] for i in arguments], [outputs[i] for i in cotangents]
+            torch.autograd.backward(starts, seeds, retains_graph)
 
     def deliver(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Assign the gradients among the results `outputs`, and return the function's own."""
@@ -58,7 +65,7 @@ class Delivery:
             known = [*operands, *results]
             for owner, new in self.assignments:
                 known[owner].grad = None if new is None else known[new]
-            del results[len(results) - self.num_gradients :]
+        del results[len(results) - self.num_gradients :]
         return results
 
 

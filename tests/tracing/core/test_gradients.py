@@ -89,6 +89,15 @@ def points_of_changing_sizes(wrap):
     return [x.grad for x in batches], grads_of(net)
 
 
+def points_with_a_history(wrap):
+    net, points = network(), torch.randn(12, 2, requires_grad=True)
+    step = wrap(lambda x, t: (net.zero_grad(), (net(x) * t).square().sum().backward()))
+    for size in range(3, 10):
+        batch = points[:size].sin()
+        step(batch * net[2].bias if size == 8 else batch, batch[:, :1])
+    return points.grad, grads_of(net)
+
+
 def chosen_inputs(wrap):
     net, w = network(), torch.randn(1, requires_grad=True)
     step = wrap(lambda w, x: (w * net(x)).sum().backward(inputs=[w, net[0].bias]))
@@ -201,6 +210,7 @@ MOST_RUNS = {
     an_argument_that_is_also_captured: 3,
     an_argument_that_gains_a_history: 3,
     points_of_changing_sizes: 4,
+    points_with_a_history: 4,
     chosen_inputs: 2,
     gradients_with_a_graph: 2,
     a_retained_graph: 2,

@@ -8,7 +8,7 @@ old gradient back, and what was left there becomes a result, which each call ass
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir.sizes import is_symbolic
+from plait.ops.callbacks import history
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors
@@ -40,11 +41,32 @@ class GradSlot(NamedTuple):
     is_accumulated: bool  # whether a backward pass may have reached it
 
 
+class Continuation(NamedTuple):
+    """The part of a backward pass that lies in the histories of arguments. Each call runs it."""
+
+    arguments: tuple[int, ...]  # by position
+    cotangents: tuple[Any, ...]  # tracers, and once the trace has ended, positions among results
+    retains_graph: bool
+
+
+def is_apart(tensors: Sequence[Tensor], positions: Collection[int]) -> bool:
+    """Return whether a backward pass from the `tensors` at `positions` reaches none of the rest."""
+    starts = [tensors[i] for i in positions]
+    others = {id(x) for i, x in enumerate(tensors) if i not in positions}
+    return others.isdisjoint(map(id, [*starts, *leaves_of(starts)]))
+
+
+def leaves_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return the leaves in the histories of `tensors`."""
+    return [node.variable for node in history(tensors) if hasattr(node, "variable")]
+
+
 class Gradients(NamedTuple):
     """The `.grad` attributes that a trace has read or assigned."""
 
     slots: tuple[GradSlot, ...] = ()
     num_results: int = 0  # how many of the last results are new gradients, and not the function's
+    continuations: tuple[Continuation, ...] = ()
 
     @property
     def operands(self) -> dict[int, int]:
@@ -75,7 +97,8 @@ class GradRecorder:
     def __init__(
         self, trace: Trace, arguments: Sequence[Tensor], tracer_for: Callable[..., Tensor]
     ) -> None:
-        self.trace, self.tracer_for = trace, tracer_for
+        self.trace, self.arguments, self.tracer_for = trace, list(arguments), tracer_for
+        self.continuations: list[Continuation] = []
         # By the `id` of each tracer for which `needs_own_leaf`, the caller's tensor.
         self.own_leaves = {
             id(x): operand.tensor
@@ -129,7 +152,8 @@ class GradRecorder:
                 new[id(grad)] = grad
             else:
                 self.trace.view_of(grad)
-        return list(new.values())
+        cotangents = {id(x): x for each in self.continuations for x in each.cotangents}
+        return [*new.values(), *cotangents.values()]
 
     def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor], new: int) -> Gradients:
         """Return the slots, given the trace's tracers. The last results are `new` gradients."""
@@ -140,7 +164,7 @@ class GradRecorder:
             raise RuntimeError(
                 "An argument with symbolic sizes is also captured, and requires grad"
             )
-        if not self.slots:
+        if not self.slots and not self.continuations:
             return Gradients()
         operands, old = self.trace.bindings.operands, self.tracers()
         given = [old.get(i, x.tensor) for i, x in enumerate(operands)]
@@ -157,10 +181,21 @@ class GradRecorder:
             after = None if (grad := _raw_grad(slot.holder)) is None else positions[id(grad)]
             key = id(self.own_leaves[key]) if key in self.own_leaves else key
             slots.append(GradSlot(tuple(owners[key]), slot.position, after, slot.is_accumulated))
-        return Gradients(tuple(slots), new)
+        continuations = tuple(
+            x._replace(cotangents=tuple(positions[id(y)] - len(operands) for y in x.cotangents))
+            for x in self.continuations
+        )
+        starts, tensors = (
+            {i for x in continuations for i in x.arguments},
+            [x.tensor for x in operands],
+        )
+        if starts and (not is_apart(tensors, starts) or any(x.owners[0] in starts for x in slots)):
+            raise NeedsRealTensors("Using the .grad of a tensor that an argument was computed from")
+        return Gradients(tuple(slots), new, continuations)
 
     def restore(self) -> None:
-        """Give each owner its old gradient back."""
+        """Give each owner its old gradient back, and drop the tracers."""
+        self.arguments, self.continuations = [], []
         with _torch.without_torch_function():
             while self.slots:
                 slot = self.slots.popitem()[1]

@@ -105,7 +105,8 @@ def _plan_along_lanes(
                 task.reason = kernel
             before = stack.pop()
             assert isinstance(before, _Pending)
-            stack.append(_Pending(_joined(before.tasks, _own_and_views(segment)), before.tried))
+            rejected = _own_and_views(segment, set(before.tasks))
+            stack.append(_Pending(_joined(before.tasks, rejected), before.tried))
             continue
         live = _live(segment.tasks, needed)
         if best := _best_split(live, segment.tried, needed, tangents, target):
@@ -196,15 +197,18 @@ def _flat_kernel(
     return kernel_ir, reads, [update.outputs.index(y) for y, _ in outputs], numbers
 
 
-def _own_and_views(fusion: Fusion) -> list[Task]:
+def _own_and_views(fusion: Fusion, earlier: set[Task]) -> list[Task]:
     """Return the tasks that go to ATen when a kernel is rejected.
 
     They include the duplicated views of its values, which otherwise run only in a later segment.
+    So does a duplicated task that must follow one of its checks, or a private copy that such a
+    task reads, unless it is among the `earlier`.
     """
     made: set[Value] = set()
     tasks = []
     for task in fusion.tasks:
-        if task not in fusion.duplicated or not made.isdisjoint(task.node.inputs):
+        is_later = (task.may_raise or task.is_copy) and task not in earlier
+        if task not in fusion.duplicated or is_later or not made.isdisjoint(task.node.inputs):
             made.update(task.node.outputs)
             tasks.append(task)
     return tasks

@@ -217,6 +217,18 @@ def test_an_exported_draw_is_new_on_every_call():
     assert len(torch.cat([module(torch.ones(7, 3)) for _ in range(2)]).unique()) == 42
 
 
+def test_the_counts_of_two_masks_must_agree():
+    def energy(x):
+        return (x[x[:, 0] > 0] * x[x[:, 1] > 0]).sum()
+
+    module = exported(Model(lambda f, x: grad(energy)(x))).module()
+    x = torch.tensor([[1.0, -1, 2], [-3, 4, 5], [-1, -1, 0]])
+    assert_close(module(x), jacobian(energy, x))
+    assert_close(module(-x.abs()), torch.zeros(3, 3))
+    with pytest.raises(RuntimeError):
+        module(x.index_fill(1, torch.tensor([0]), 1.0))
+
+
 def test_a_mask_of_each_example_is_refused():
     with pytest.raises(RuntimeError, match="dynamic shape"):
         exported(Model(lambda f, x: vmap(lambda row: row[row > 0].sum())(x)))

@@ -83,7 +83,7 @@ def _with_nonzero_sizes(nodes: Sequence[Node]) -> list[Node]:
     """
     merged = list(nodes)
     for at, node in enumerate(nodes):
-        if not (isinstance(node.op, BindSize) and isinstance(env_of(node.op), ExportedEnv)):
+        if not (isinstance(node.op, BindSize) and node.op.env.is_exported):
             continue
         later = {y for other in nodes[at:] for y in other.outputs}
         for i, search in enumerate(nodes[at:], at):
@@ -115,7 +115,7 @@ def _form_of(node: Node, is_exported: bool) -> Callable[[Any, Backend], Any] | N
             return _nonzero
         case Contract() if has_symbols(node.input_types):
             return _einsum
-        case BindSize(size=size) if isinstance(env_of(size), ExportedEnv):
+        case BindSize(env=ExportedEnv()):
             return _bind_count
         case ScatterAdd() if is_exported or has_symbols((node.op, node.input_types)):
             return _scatter_add
@@ -147,10 +147,10 @@ def _einsum(op: Contract, backend: Backend) -> Callable[..., Tensor]:
     return lambda a, b: torch.einsum(equation, a, b)
 
 
-def _bind_count(op: BindSize, backend: Backend) -> Callable[..., tuple[()]]:
+def _bind_count(op: Any, backend: Backend) -> Callable[..., tuple[()]]:
     def run(count: Tensor) -> tuple[()]:
-        if op.size.env.is_unbound(op.size):
-            op.size.env.bind_count(op.size, count.item())
+        if op.index in op.env.unbound:
+            op.env.bind_count(op.index, count.item())
         return ()
 
     return run
@@ -164,8 +164,8 @@ def _nonzero(op: Aten, backend: Backend) -> _Function:
 
     def run(x: Tensor) -> list[Tensor]:
         found = x.nonzero()
-        if isinstance(env, ExportedEnv) and env.is_unbound(count):
-            env.bind_count(count, found.shape[0])
+        if isinstance(env, ExportedEnv) and (index := env.unbound_index(count)) is not None:
+            env.bind_count(index, found.shape[0])
             return [found]
         size = hint(count)
         padded = torch.cat([found, found.new_full((size, x.ndim), fill)])
@@ -278,11 +278,11 @@ def _replay(op: Replay, backend: Backend) -> _Function:
         if (env := active_env()) is None:
             problem = "make_fx needs symbolic sizes to record reverse mode through a while_loop."
             raise NotImplementedError(located(problem, "Pass tracing_mode='symbolic'."))
-        length = env.new_count()
+        index, length = len(env.symbols), env.new_count()
         with env.building(), _torch.pristine_dispatcher():
             scan = backend(op.as_scan(length))
         with env.recording():
-            env.bind_count(length, steps.max().clamp(min=SMALLEST).item(), SMALLEST)
+            env.bind_count(index, steps.max().clamp(min=SMALLEST).item(), SMALLEST)
             return scan(steps, *inputs)
 
     return run

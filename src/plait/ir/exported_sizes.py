@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from plait._torch import symbols
-from plait.ir.sizes import SMALLEST, Dim, ShapeEnv, compiled, resolved, symbols_in
+from plait.ir.sizes import SMALLEST, Dim, ShapeEnv, code_of, compiled, resolved, symbols_in
 from plait.ir.source import located
 
 # The value that tracing assumes for a size that the data decides. They all get the same, so that an
@@ -31,7 +31,7 @@ class ExportedEnv(ShapeEnv):
         self._theirs = theirs
         self._outer: list[Any] = []  # PyTorch's symbol for each of ours
         self._indices: dict[Hashable, int] = {}  # by the name of PyTorch's symbol
-        self._unbound: set[int] = set()  # the counts that no graph has computed yet
+        self.unbound: set[int] = set()  # the counts that no graph has computed yet
 
     def number_for(self, theirs: Any) -> Any:
         """Return a `torch.SymInt` or `torch.SymFloat` in our symbols."""
@@ -49,21 +49,20 @@ class ExportedEnv(ShapeEnv):
 
     def new_count(self) -> Dim:
         """Return a symbol for a size that a graph will compute, and give to `bind_count`."""
-        self._unbound.add(len(self.symbols))
+        self.unbound.add(len(self.symbols))
         return self._symbol_for(symbols.placeholder_size(self._theirs))
 
-    def is_unbound(self, count: Any) -> bool:
-        """Return whether `count` is a symbol of `new_count` that still needs `bind_count`."""
-        return isinstance(count, Dim) and any(count.code == f"s[{i}]" for i in self._unbound)
+    def unbound_index(self, size: Any) -> int | None:
+        """Return the index of `size`, if it is a symbol that still needs `bind_count`."""
+        return next((i for i in self.unbound if code_of(size) == f"s[{i}]"), None)
 
-    def bind_count(self, count: Any, size: Any, least: int = 0) -> None:
+    def bind_count(self, index: int, size: Any, least: int = 0) -> None:
         """Bind a symbol of `new_count` to PyTorch's symbol for that size, which is >= `least`."""
-        (index,) = symbols_in(count.code)
         symbols.require(size >= least)
         self._outer[index] = self.bound.values[index] = size
         if isinstance(size, torch.SymInt):
             self._indices[symbols.name_of(size)] = index
-        self._unbound.remove(index)
+        self.unbound.remove(index)
         for guard in [*self.guards]:
             if index in symbols_in(guard):
                 self._hand_over(guard)
@@ -92,7 +91,7 @@ class ExportedEnv(ShapeEnv):
         """
         used = symbols_in(guard)
         is_trivial = guard.startswith("not eq(") or guard == f"s[{min(used)}] >= {SMALLEST}"
-        if not is_trivial and self._unbound.isdisjoint(used):
+        if not is_trivial and self.unbound.isdisjoint(used):
             holds = compiled(guard.removeprefix("not "))(self._outer)
             symbols.require(torch.sym_not(holds) if guard.startswith("not ") else holds)
 

@@ -158,7 +158,7 @@ def _are_known(nodes: Iterable[Any], names: frozenset[str]) -> bool:
 def _name_of(kind: type) -> str:
     """Return the operator of a class of autograd nodes. plait's own count as an alias."""
     if issubclass(kind, torch.autograd.function.BackwardCFunction):
-        is_own = function_of(kind).__module__.startswith("plait.tracing.")
+        is_own = any(x.__module__.startswith("plait.tracing.") for x in function_of(kind).__mro__)
         return "Alias" if is_own else ""
     return kind.__name__.partition("Backward")[0]
 

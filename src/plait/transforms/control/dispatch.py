@@ -52,7 +52,7 @@ def dispatch(
 
     `masked` builds one that reads no value, for when `make_fx` records the call.
     """
-    runners = [_AnySize(simplified_body(branch), batched, backend) for branch in branches]
+    runners = [_BranchRunner(simplified_body(branch), batched, backend) for branch in branches]
 
     @functools.cache
     def on_all_examples() -> Runner:
@@ -80,7 +80,7 @@ def dispatch(
     return run
 
 
-class _AnySize:
+class _BranchRunner:
     """One branch for any number of examples, which is built when an example first takes it.
 
     That number is a symbol. It gets a `ShapeEnv` of its own, with copies of the graph's symbols.

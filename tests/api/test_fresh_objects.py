@@ -92,7 +92,14 @@ def overwrite(a):
     return before + torch.from_numpy(a)
 
 
+def cyclic(n):
+    (batch := Batch(n)).file = []
+    batch.file.append(batch.file)
+    return batch
+
+
 NEEDED = {
+    "cyclic": (cyclic, lambda batch: batch.x * len(batch.file), lambda batch: batch.x),
     "assigned": (Batch, assign, lambda batch: batch.x),
     "assigned_inside": (Data, assign, lambda data: data.x),
     "returned": (array, lambda a: (torch.as_tensor(a) + 1, a), lambda a: a),

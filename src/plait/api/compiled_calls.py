@@ -22,7 +22,7 @@ _CHANGED_ARGUMENT = (
 )
 
 
-class Call:
+class CompiledCall:
     """One call of `fn`. With `is_forced`, it treats every object that it can as a fresh one."""
 
     def __init__(

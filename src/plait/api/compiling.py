@@ -9,7 +9,7 @@ from torch import nn
 
 from plait import _torch, backends
 from plait.api import patterns
-from plait.api.compiled_calls import Call, WithGradients
+from plait.api.compiled_calls import CompiledCall, WithGradients
 from plait.api.fresh_objects import ObjectHistory
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
@@ -157,12 +157,14 @@ class Compiled(Wrapper):
             raise
 
     def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(self.fn, args, kwargs, self._numbers, self._objects)
+        call = CompiledCall(self.fn, args, kwargs, self._numbers, self._objects)
         invocation = Invocation(self.fn, args, kwargs, call.opened.parts_of)
         results, skeleton, reused = self.traces.call(*call.for_cache(), invocation)
         if (traced := call.numbers.first_result) and call.opened.candidates:
             # If such objects turn out to be fresh, their sizes and numbers have a history already.
-            forced = Call(self.fn, args, kwargs, self._numbers, self._objects, is_forced=True)
+            forced = CompiledCall(
+                self.fn, args, kwargs, self._numbers, self._objects, is_forced=True
+            )
             self.traces.sizes.generalised(metadata_of(forced.for_cache()[2]))
         if type(result := (traced or skeleton).fill(results)) is WithGradients:
             return result.deliver(call.tensors)
@@ -170,7 +172,7 @@ class Compiled(Wrapper):
             self._add_shortcut(reused, call)
         return result
 
-    def _add_shortcut(self, entry: CacheEntry, call: Call) -> None:
+    def _add_shortcut(self, entry: CacheEntry, call: CompiledCall) -> None:
         if entry.patterns is None:
             entry.patterns = call.matcher(), patterns.filler(entry.static)
         match, fill = entry.patterns
@@ -179,9 +181,9 @@ class Compiled(Wrapper):
             others = [x for x in others if not x[0].snapshot.is_outdated][: _MOST_SHORTCUTS - 1]
             self._shortcuts = ((entry, call.has_kwargs, match, fill), *others)
 
-    def prepare(self, args: Any, kwargs: Any) -> Call:
+    def prepare(self, args: Any, kwargs: Any) -> CompiledCall:
         """Return a call as the cache sees it, for `explain`."""
-        return Call(self.fn, args, kwargs, self._numbers, self._objects)
+        return CompiledCall(self.fn, args, kwargs, self._numbers, self._objects)
 
 
 class _Forward:

@@ -36,7 +36,7 @@ from plait.tracing.execute.program import Program
 from plait.tracing.guards.conditions import NUMBERS
 from plait.tracing.guards.rollback import rolled_back
 from plait.tracing.guards.snapshot import WatchedCall
-from plait.tracing.numbers.replay import Argument, Replay
+from plait.tracing.numbers.replay import NumberArgument, NumberReplay
 from plait.transforms.analysis import outputs_with_gradient
 from plait.transforms.batching import Loop
 from plait.transforms.inputs_outputs import with_outputs
@@ -139,7 +139,7 @@ def _symbols(
     leaves: list[tuple[str, Any]],
     tensors: Sequence[Tensor],
     shapes: ArgumentShapes | None,
-    replay: Replay | None,
+    replay: NumberReplay | None,
 ) -> Iterator[str]:
     """Yield the report's lines on what can change without a new trace, given the named `leaves`."""
     names = [*{id(leaf): path for path, leaf in leaves if isinstance(leaf, Tensor)}.values()]
@@ -153,7 +153,9 @@ def _symbols(
         else:  # it carries an int
             numbers += [path for path, x in given if type(x) is int and x == len(tensors[i])]
     for source in replay.free_inputs if replay else ():
-        numbers.append(given[source.position][0] if isinstance(source, Argument) else source.name)
+        numbers.append(
+            given[source.position][0] if isinstance(source, NumberArgument) else source.name
+        )
     yield f"Symbolic sizes: {', '.join(sizes) or 'none'}."
     yield f"Symbolic numbers: {', '.join(f'`{x}`' for x in dict.fromkeys(numbers)) or 'none'}."
     for source in dict.fromkeys(shapes.env.guards.values()) if shapes else ():

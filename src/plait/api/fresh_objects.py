@@ -84,8 +84,8 @@ class ObjectHistory:
 
 @functools.lru_cache(maxsize=1024)
 def _is_record_class(kind: type) -> bool:
-    if kind in _RECORDS:
-        return True
+    if kind in _RECORDS or kind in _BASES:
+        return kind in _RECORDS
     is_users = author_of(file_of_class(kind)) is Author.USER and not is_plaits(kind)
     return is_users and native_base(kind) in _BASES and not issubclass(kind, _STATEFUL)
 
@@ -171,7 +171,10 @@ class Opened:
             return _ARRAY
         form, self._parts[id(item)] = [], []
         for entry in history.entries(item):
-            leaves, structure = trees.flatten(entry.value)
+            try:
+                leaves, structure = trees.flatten(entry.value)
+            except RecursionError:  # a container holds itself
+                raise _Refused(kind) from None
             if len(self.leaves) + len(leaves) > _MOST_LEAVES or any(
                 issubclass(type(x), _STATEFUL) for x in leaves
             ):

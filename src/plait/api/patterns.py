@@ -11,13 +11,13 @@ from torch import Tensor
 from plait.ir.sizes import SMALLEST
 from plait.tracing.core import trees
 from plait.tracing.numbers.calls import NumberCall, carrier_of
-from plait.tracing.numbers.history import LARGEST_SIZE, Role
+from plait.tracing.numbers.history import LARGEST_SIZE, NumberRole
 from plait.tracing.numbers.replay import ReplayedSkeleton
 
 _DEEPEST_LITERAL = 20  # Python's parser limits how brackets nest
 
 
-class _Scope(dict[str, Any]):
+class _Globals(dict[str, Any]):
     """The globals of a generated function."""
 
     def name(self, value: Any) -> str:
@@ -39,7 +39,7 @@ def matcher(
     that they are tensors. It returns None if the structure or any other leaf differs. It treats
     the numbers as `numbers` does: it publishes those that are inputs, and appends any carriers.
     """
-    scope = _Scope(flatten=trees.flatten, key_of=trees.key_of, carrier_of=carrier_of)
+    scope = _Globals(flatten=trees.flatten, key_of=trees.key_of, carrier_of=carrier_of)
     lines: list[str] = []
     names: list[str] = []
     is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
@@ -74,9 +74,11 @@ def matcher(
     else:
         take_apart("tree", structure)
     for i, (name, leaf) in enumerate(zip(names, leaves)):
-        if (role := numbers.roles.get(i)) in (Role.SIZE, Role.STAND_IN):
+        if (role := numbers.roles.get(i)) in (NumberRole.SIZE, NumberRole.STAND_IN):
             lines.append(f"if type({name}) is not {scope.name(type(leaf))}: return")
-            lines += [f"if not {SMALLEST} <= {name} < {LARGEST_SIZE}: return"] * (role is Role.SIZE)
+            lines += [f"if not {SMALLEST} <= {name} < {LARGEST_SIZE}: return"] * (
+                role is NumberRole.SIZE
+            )
         elif not isinstance(leaf, Tensor):
             test = f"key_of({name}) != {scope.name(trees.key_of(leaf))}"
             is_other = "" if isinstance(leaf, slice) else f"{name} is not {scope.name(leaf)} and "
@@ -84,7 +86,7 @@ def matcher(
     if plain:
         lines += ["try:", f" if {' or '.join(plain)}: return", "except AttributeError: return"]
     tensors = "".join(f"{name}, " for name, x in zip(names, leaves) if isinstance(x, Tensor))
-    tensors += "".join(f"carrier_of({names[i]}), " for i in numbers.with_role(Role.SIZE))
+    tensors += "".join(f"carrier_of({names[i]}), " for i in numbers.with_role(NumberRole.SIZE))
     if numbers.positions:
         given = ", ".join(names[i] for i in numbers.positions)
         lines.append(f"{scope.name(numbers.history.call)}.arguments = [{given}]")
@@ -93,7 +95,7 @@ def matcher(
 
 def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
     """Return a faster equivalent of `skeleton.fill`."""
-    scope, positions = _Scope(unflatten=trees.unflatten), iter(range(skeleton.count))
+    scope, positions = _Globals(unflatten=trees.unflatten), iter(range(skeleton.count))
     terms = [
         f"tensors[{next(positions)}]" if is_tensor else scope.name(leaf)
         for leaf, is_tensor in zip(skeleton.leaves, skeleton.is_tensor)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_a_comparison_guards_its_outcome():
 
 
 INTEGERS = {
-    "size": (lambda n: torch.ones(n + 1).cumsum(0) * n, 3),
+    "size": (lambda n: torch.ones(n + 1).cumsum(0) * n, 4),
     "index": (lambda n: torch.arange(20.0)[n] * 0.9**n * math.cos(n) + (n % 2 == 0), 4),
     "timestep": (lambda n: (torch.full((2,), n), torch.tensor(n) + 1, X / (n + 1), n + 1), 2),
 }
@@ -181,13 +182,12 @@ def test_numbers_come_back_real():
     assert compiled.runs() == 2
 
 
-@pytest.mark.filterwarnings("ignore:compile")
 @pytest.mark.parametrize("source", ["x / (1 / s)", "x * (1 / (x[0, 0] * s).item())"])
 def test_python_raises_as_in_eager_code(source):
     compiled = Counting(fn := eval(f"lambda x, s: {source}"))
     for s in FLOATS:
         assert_close(compiled(X, s), fn(X, s))
-    with pytest.raises(ZeroDivisionError):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ZeroDivisionError):
         compiled(X, 0.0)
 
 

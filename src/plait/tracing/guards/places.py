@@ -23,7 +23,9 @@ class Scope:
     is_foreign: bool = False  # whether it is a library's own state
     is_read: bool = False  # whether a condition guards this very object
     is_updated: bool = False  # whether code does `owner[key] += ...` with a computed key
-    parents: list["Place"] = field(default_factory=list)  # where code finds it, only to write to it
+    parents: list["StatePlace"] = field(
+        default_factory=list
+    )  # where code finds it, only to write to it
 
     def contents(self) -> Any:
         """Return what it holds now, in the form of `before`."""
@@ -40,7 +42,7 @@ class Scope:
         return [x for x in new if id(x) not in known]
 
 
-class Place(NamedTuple):
+class StatePlace(NamedTuple):
     """One variable, attribute or item."""
 
     scope: Scope
@@ -50,9 +52,9 @@ class Place(NamedTuple):
     def name(self) -> str:
         return self.key if type(self.key) is str else self.scope.name
 
-    def bare(self) -> "Place":
+    def bare(self) -> "StatePlace":
         """Return a place with the same name, that keeps no object alive."""
-        return Place(Scope(None, self.scope.name, {}), self.key)
+        return StatePlace(Scope(None, self.scope.name, {}), self.key)
 
     def reader(self) -> Callable[[Any], Any]:
         """Return a function that reads this key from an owner like the scope's."""
@@ -86,7 +88,7 @@ class Listener(Protocol):
     def reach(self, scope: Scope) -> None:
         """The code may assign to this scope."""
 
-    def touch(self, place: Place, value: Any, contact: "Contact") -> None:
+    def touch(self, place: StatePlace, value: Any, contact: "Contact") -> None:
         """The code may use this place, which held `value` when it was reached."""
 
     def run(self, code: CodeType, scope: Scope) -> None:

@@ -78,7 +78,7 @@ from plait.tracing.guards.namespaces import (
     is_only_written,
     members_read,
 )
-from plait.tracing.guards.places import Contact, Listener, Place, Scope
+from plait.tracing.guards.places import Contact, Listener, Scope, StatePlace
 
 # A container that is longer than this holds data. The walk visits only so many objects inside all
 # such containers together, and warns of the rest.
@@ -279,13 +279,13 @@ class StateWalk:
                 is_private = holder.visibility.is_library and not is_users
                 if not is_private and is_only_written(value, use):
                     is_seen = holder.visibility.names is None or name in holder.visibility.names
-                    place = Place(holder.scope, name) if holder.scope and is_seen else None
+                    place = StatePlace(holder.scope, name) if holder.scope and is_seen else None
                     self._copy_written(value, use, place)
                 continue
             if name not in holder.read and holder.readers is not None:
                 self._guard_place(SameObject(name, holder.owner, value, holder.readers[name]), name)
             if name not in holder.read and holder.scope is not None:
-                self._touch(Place(holder.scope, name), value)
+                self._touch(StatePlace(holder.scope, name), value)
             holder.read[name] = value
             route = Route(name, holder.route.data) if type(name) is str else holder.route
             self._follow([value], route, Access.ANY if use is Access.RELOAD else use)
@@ -298,7 +298,7 @@ class StateWalk:
         self.conditions.append(condition)
         self._keys[condition] = key
 
-    def _touch(self, place: Place, value: Any, contact: Contact = Contact.READ) -> None:
+    def _touch(self, place: StatePlace, value: Any, contact: Contact = Contact.READ) -> None:
         if type(value) in _REPORTED:
             self._events.append(("touch", place, value, contact))
 
@@ -415,7 +415,7 @@ class StateWalk:
             self._copies[id(item)] = item, contents(item)
         return self._copies[id(item)][1]
 
-    def _copy_written(self, item: Any, use: Use, place: Place | None = None) -> None:
+    def _copy_written(self, item: Any, use: Use, place: StatePlace | None = None) -> None:
         """Copy what the code is about to write to, in case a later line reads it."""
         if place is not None and use is Access.WRITE:
             self._touch(place, item, Contact.UPDATE)
@@ -437,7 +437,7 @@ class StateWalk:
                 is_any or key == use.key or (type(key) is int and key - len(before) == use.key)
             )
             if (is_named or type(each) not in ATOMS) and is_only_written(each, use.use):
-                self._copy_written(each, use.use, Place(scope, key) if is_named else None)
+                self._copy_written(each, use.use, StatePlace(scope, key) if is_named else None)
 
     def _visit_part(self, item: Any, use: Use, route: Route) -> bool:
         """Guard only the part of a built-in container or array that `use` reads, if possible."""
@@ -468,7 +468,7 @@ class StateWalk:
             self._guard_place(SameObject(route.name, item, value, read), use.key)
             (scope := self._container_scope(item, route.name)).is_read = True
             if use.key >= 0:
-                self._touch(Place(scope, use.key), value)
+                self._touch(StatePlace(scope, use.key), value)
             self._follow([value], route, use.use)
         else:
             return False
@@ -531,7 +531,7 @@ class StateWalk:
                 is_dict = type(before) is dict
                 for key, value in before.items() if is_dict else enumerate(before):
                     if is_dict or type(value) is not int:  # a list of ints is a shape or an index
-                        self._touch(Place(scope, key), value)
+                        self._touch(StatePlace(scope, key), value)
         if type(before) is dict:
             # An `OrderedDict` keeps an order of its own, which the copy does not have.
             is_intact = is_new or all(map(operator.is_, [*before, *before.values()], _pairs(item)))

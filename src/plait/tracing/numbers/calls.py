@@ -26,14 +26,19 @@ from plait.tracing.execute.concretization import evaluate
 from plait.tracing.guards.bytecode import is_only_called
 from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, instance_dict
-from plait.tracing.guards.places import Contact, Place, Scope
+from plait.tracing.guards.places import Contact, Scope, StatePlace
 from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
 from plait.tracing.interop.rule_state import RuleState
 from plait.tracing.numbers import outer_tensors, schedulers
 from plait.tracing.numbers.arrays import FromNumpy
 from plait.tracing.numbers.expressions import Expression, Recorder
-from plait.tracing.numbers.history import NumberHistory, Role
-from plait.tracing.numbers.replay import Argument, Replay, ReplayedSkeleton, late_expressions
+from plait.tracing.numbers.history import NumberHistory, NumberRole
+from plait.tracing.numbers.replay import (
+    NumberArgument,
+    NumberReplay,
+    ReplayedSkeleton,
+    late_expressions,
+)
 from plait.tracing.numbers.stand_ins import (
     MATH,
     Builtin,
@@ -109,21 +114,23 @@ class NumberCall:
         self.form = form, tuple(self.positions)
         roles = history.roles(self.form, self.numbers) if self.numbers else ()
         if tracing.trace is not None:  # only an outermost trace has symbols of its own
-            roles = tuple([Role.STAND_IN if role is Role.SIZE else role for role in roles])
+            roles = tuple(
+                [NumberRole.STAND_IN if role is NumberRole.SIZE else role for role in roles]
+            )
         self.roles = dict(zip(self.positions, roles))  # by position among the leaves
-        self.carriers = [carrier_of(leaves[i]) for i in self.with_role(Role.SIZE)]
+        self.carriers = [carrier_of(leaves[i]) for i in self.with_role(NumberRole.SIZE)]
         self.first_result: trees.Skeleton | None = None  # if this call has run the Python
         self.watched: WatchedCall | None = None  # while its Python runs, if that is watched
         self._given: dict[int, Any] = {}
 
-    def with_role(self, *roles: Role) -> list[int]:
+    def with_role(self, *roles: NumberRole) -> list[int]:
         """Return the positions of the leaves that have one of these roles."""
         return [i for i, role in self.roles.items() if role in roles]
 
     def keys(self, leaves: Sequence[Any]) -> list[Any]:
         """Return a cache key for each leaf."""
         keys = [*map(trees.key_of, leaves)]
-        for i in self.with_role(Role.SIZE, Role.STAND_IN):
+        for i in self.with_role(NumberRole.SIZE, NumberRole.STAND_IN):
             keys[i] = type(leaves[i]), self.roles[i]
         return keys
 
@@ -155,7 +162,11 @@ class NumberCall:
             if trace is not None and trace.parent is None:
                 leaves = self.first_result.leaves
                 leaves[:] = [fixed(unwrap(x)) if type(x) in SYMBOLIC_TYPES else x for x in leaves]
-            if trace is not None and is_watched and self.with_role(Role.SIZE, Role.STAND_IN):
+            if (
+                trace is not None
+                and is_watched
+                and self.with_role(NumberRole.SIZE, NumberRole.STAND_IN)
+            ):
                 trace.findings.is_single_use = True  # its key leaves out numbers that it has read
             return results, self.first_result
 
@@ -166,10 +177,10 @@ class NumberCall:
     ) -> tuple[Sequence[Tensor], trees.Skeleton]:
         order = {position: i for i, position in enumerate(self.positions)}
         inputs = {
-            i: attempt.recorder.input(self.numbers[order[i]], Argument(order[i]))
-            for i in self.with_role(Role.STAND_IN, Role.ON_TRIAL)
+            i: attempt.recorder.input(self.numbers[order[i]], NumberArgument(order[i]))
+            for i in self.with_role(NumberRole.STAND_IN, NumberRole.ON_TRIAL)
         }
-        sizes = {i: x.shape[0] for i, x in zip(self.with_role(Role.SIZE), carriers)}
+        sizes = {i: x.shape[0] for i, x in zip(self.with_role(NumberRole.SIZE), carriers)}
         self._given = {i: stand_in(x) for i, x in inputs.items()} | sizes
         outer, _active.attempt = _active.attempt, attempt
         try:
@@ -198,14 +209,14 @@ class _Attempt:
         self.history, self.watched, self.recorder = history, watched, Recorder(trace)
         self.state = State(self.recorder, history, watched.walk)
         self.deferrals = schedulers.Deferrals(self.state)
-        self.replay: Replay | None = None
+        self.replay: NumberReplay | None = None
         self.has_arrays = False
         self._rule_state: RuleState | None = None
         self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
-        self._tensors: dict[Place, Any] = {}  # the outer tensors that the code may read
+        self._tensors: dict[StatePlace, Any] = {}  # the outer tensors that the code may read
         self._needs_float: set[Scope] = set()  # the globals of code that needs the class itself
         self._waiting: dict[
-            Place, Any
+            StatePlace, Any
         ] = {}  # substitutes that matter only once there are stand-ins
 
     @property
@@ -227,7 +238,7 @@ class _Attempt:
         self.state.reach(scope)
         self.substitute_functions()
 
-    def touch(self, place: Place, value: Any, contact: Contact) -> None:
+    def touch(self, place: StatePlace, value: Any, contact: Contact) -> None:
         if type(value) is types.BuiltinFunctionType and value in MATH:
             self._waiting[place] = MathFunction(value)
         elif outer_tensors.is_data(value):
@@ -241,7 +252,7 @@ class _Attempt:
             self.state.touch(place, value, contact)
         self.substitute_functions()
 
-    def touch_tensor(self, place: Place, value: Any) -> None:
+    def touch_tensor(self, place: StatePlace, value: Any) -> None:
         given, tracers = self.hidden.get(outer_tensors.key_of(place), (None, None))
         if given is value:
             self.state.replace(place, value, tracers)
@@ -250,11 +261,11 @@ class _Attempt:
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
         if _tests_types(code):
-            self._waiting[Place(scope, "type")] = Builtin(type)
+            self._waiting[StatePlace(scope, "type")] = Builtin(type)
             self.substitute_functions()
         if "float" not in code.co_names or scope in self._needs_float:
             return
-        place = Place(scope, "float")
+        place = StatePlace(scope, "float")
         if not is_only_called(code, "float"):  # as in `dtype=float`
             self._needs_float.add(scope)
             self.state.drop(place)
@@ -285,7 +296,7 @@ class _Attempt:
         self.deferrals.finish()
         for survivor in self.recorder.survivors():
             self.recorder.peek(survivor._expression)
-        self.watched.numbers, self.replay = self, Replay(self.recorder, effects, numbers)
+        self.watched.numbers, self.replay = self, NumberReplay(self.recorder, effects, numbers)
         if not numbers and not effects:
             return [], plain
         items = [x.source for x in late_expressions(effects, numbers) if x.function is None]

@@ -9,7 +9,7 @@ from typing import Any
 
 from plait.ir.sizes import SMALLEST
 from plait.tracing.guards.conditions import INTEGERS, is_same
-from plait.tracing.guards.places import Place
+from plait.tracing.guards.places import StatePlace
 from plait.tracing.guards.snapshot import Snapshot
 from plait.tracing.numbers.outer_tensors import OuterTensors
 
@@ -19,7 +19,7 @@ _MOST_CALLS = 64
 _MOST_PLACES = 20_000
 
 
-class Role(Enum):
+class NumberRole(Enum):
     """How a call treats one of the numbers among its arguments."""
 
     CONSTANT = auto()  # its value is in the cache key
@@ -37,19 +37,19 @@ class _Form:
     first: Sequence[Any]
     changing: set[int] = field(default_factory=set)
     # For each role that has been tried, whether some trace had no guard on the number's value.
-    is_free: dict[tuple[int, Role], bool] = field(default_factory=dict)
-    roles: dict[str, tuple[Role, ...]] = field(
+    is_free: dict[tuple[int, NumberRole], bool] = field(default_factory=dict)
+    roles: dict[str, tuple[NumberRole, ...]] = field(
         default_factory=dict
     )  # in the calls that were traced
 
-    def role(self, i: int, number: Any, may_stand_in: bool) -> Role:
+    def role(self, i: int, number: Any, may_stand_in: bool) -> NumberRole:
         if i not in self.changing:
-            return Role.CONSTANT
+            return NumberRole.CONSTANT
         is_size = type(number) is int and SMALLEST <= number < LARGEST_SIZE
-        roles = [Role.SIZE] * is_size + [Role.STAND_IN] * may_stand_in
+        roles = [NumberRole.SIZE] * is_size + [NumberRole.STAND_IN] * may_stand_in
         proven = [role for role in roles if self.is_free.get((i, role))]
         untried = [role for role in roles if (i, role) not in self.is_free]
-        return [*proven, *untried, Role.ON_TRIAL if may_stand_in else Role.CONSTANT][0]
+        return [*proven, *untried, NumberRole.ON_TRIAL if may_stand_in else NumberRole.CONSTANT][0]
 
 
 class NumberHistory:
@@ -70,10 +70,10 @@ class NumberHistory:
         self._forms: dict[Hashable, _Form] = {}
         self._values: dict[Hashable, Any] = {}
 
-    def roles(self, form: Hashable, numbers: Sequence[Any]) -> tuple[Role, ...]:
+    def roles(self, form: Hashable, numbers: Sequence[Any]) -> tuple[NumberRole, ...]:
         """Record the numbers among a call's arguments, and return their roles."""
         if self.dynamic is False or not self.is_enabled:
-            return (Role.CONSTANT,) * len(numbers)
+            return (NumberRole.CONSTANT,) * len(numbers)
         if (known := self._forms.get(form)) is None:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
@@ -97,7 +97,11 @@ class NumberHistory:
         self.is_enabled &= kind is int
 
     def note_trace(
-        self, form: Hashable, numbers: Sequence[Any], roles: Sequence[Role], pinned: dict[int, bool]
+        self,
+        form: Hashable,
+        numbers: Sequence[Any],
+        roles: Sequence[NumberRole],
+        pinned: dict[int, bool],
     ) -> None:
         """Record a trace, and for each symbolic argument whether the trace guards its value."""
         if (known := self._forms.get(form)) is not None:
@@ -105,10 +109,10 @@ class NumberHistory:
                 known.roles.clear()
             known.roles[repr(numbers)] = tuple(roles)
             for i, is_pinned in pinned.items():
-                key = i, Role.STAND_IN if roles[i] is Role.ON_TRIAL else roles[i]
+                key = i, NumberRole.STAND_IN if roles[i] is NumberRole.ON_TRIAL else roles[i]
                 known.is_free[key] = known.is_free.get(key, False) or not is_pinned
 
-    def is_changing(self, place: Place, value: Any) -> bool:
+    def is_changing(self, place: StatePlace, value: Any) -> bool:
         """Record a number that a trace reads from Python state. Return whether it needs a stand-in.
 
         That goes by its name, so that it stays so when a checkpoint replaces the object around it.
@@ -132,7 +136,7 @@ class NumberHistory:
         self._choices = choices
         self._snapshots.add(snapshot)
 
-    def note_store(self, place: Place) -> None:
+    def note_store(self, place: StatePlace) -> None:
         """Record that a trace has assigned another value to `place`.
 
         Earlier traces may have assigned the value that it had, which leaves no mark. So they end.

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from plait.tracing.core.trace import Trace
 from plait.tracing.guards.conditions import attempt
-from plait.tracing.guards.places import Place
+from plait.tracing.guards.places import StatePlace
 
 _MOST_PLACES = 16
 _MOST_RECORDS = 4096
 
 
-class _Source(NamedTuple):
+class _Origin(NamedTuple):
     owner: Any
     read: Callable[[Any], Any]
     seen: int  # the `id` of the value in the latest trace
@@ -30,7 +30,7 @@ def is_data(value: Any) -> bool:
     return is_plain and 0 < len(parts) <= _MOST_PLACES
 
 
-def key_of(place: Place) -> Hashable:
+def key_of(place: StatePlace) -> Hashable:
     """Return what identifies a place across traces."""
     return id(place.scope.owner), place.key
 
@@ -40,7 +40,7 @@ class OuterTensors:
 
     def __init__(self) -> None:
         self._first: dict[Hashable, int] = {}
-        self._replaced: dict[Hashable, _Source] = {}  # at least once
+        self._replaced: dict[Hashable, _Origin] = {}  # at least once
         self._hidden: set[Hashable] = set()  # at least twice
         self._assigned: set[Hashable] = set()  # by the function itself
 
@@ -55,7 +55,7 @@ class OuterTensors:
                 found[key] = value
         return found
 
-    def note(self, trace: Trace, read: dict[Place, Any]) -> None:
+    def note(self, trace: Trace, read: dict[StatePlace, Any]) -> None:
         """Record the values that a trace has read, if it has neither replaced nor written them."""
         written = {id(x.tensor) for x in trace.bindings.operands if x.is_written}
         replaced = dict(self._replaced)
@@ -69,5 +69,5 @@ class OuterTensors:
                 self._assigned.add(key)
                 replaced.pop(key, None)
             elif is_used and is_new and key not in self._assigned and len(replaced) < _MOST_PLACES:
-                replaced[key] = _Source(place.scope.owner, place.reader(), id(value))
+                replaced[key] = _Origin(place.scope.owner, place.reader(), id(value))
         self._replaced = replaced  # another thread may be reading the old one

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plait.tracing.core import trees
 from plait.tracing.guards.conditions import MISSING, Difference, is_same
-from plait.tracing.guards.places import Place, Scope
+from plait.tracing.guards.places import Scope, StatePlace
 from plait.tracing.numbers.expressions import Expression, Recorder, late_ancestors
 
 
@@ -31,7 +31,7 @@ class Effect(NamedTuple):
     value: Template
 
 
-class Argument(NamedTuple):
+class NumberArgument(NamedTuple):
     """The source of an input: its position among the numbers in the arguments."""
 
     position: int
@@ -43,7 +43,7 @@ def late_expressions(effects: Iterable[Effect], results: Iterable[Any]) -> list[
     return late_ancestors([*leaves, *results], lambda x: False)
 
 
-class Replay:
+class NumberReplay:
     """The Python side of a cache entry. `build` generates its code, once all guards are known."""
 
     def __init__(self, recorder: Recorder, effects: list[Effect], results: list[Any]) -> None:
@@ -59,9 +59,9 @@ class Replay:
         self._before = writer.function_before([x.scope for x in effects if x.scope])
         self.after = writer.function_after(effects, results)
         self._names = writer.names
-        # The `Argument` or `Place` of each number that may change, for `explain`.
+        # The `NumberArgument` or `StatePlace` of each number that may change, for `explain`.
         free = [x.source for x in recorder.early if not (x.function or x.is_pinned)]
-        self.free_inputs = [x if isinstance(x, Argument) else x.bare() for x in free]
+        self.free_inputs = [x if isinstance(x, NumberArgument) else x.bare() for x in free]
 
     def holds(self) -> bool:
         """Return whether the guards hold. If they do, the call's inputs are ready."""
@@ -115,7 +115,7 @@ class _Writer:
                 self.guard(f"{each} is not {own}", scope.name, scope.owner, each)
         return self.variables[scope]
 
-    def read(self, place: Place) -> str:
+    def read(self, place: StatePlace) -> str:
         return f"{self.term(place.reader())}({self.owner(place.scope)})"
 
     def compute_early(self, x: Expression) -> None:
@@ -123,14 +123,14 @@ class _Writer:
             code = self.call(x)
             self.inputs[x] = self.inputs[next(y for y in x.operands if type(y) is Expression)]
         else:
-            is_argument = isinstance(x.source, Argument)
+            is_argument = isinstance(x.source, NumberArgument)
             code = f"caller.arguments[{x.source.position}]" if is_argument else self.read(x.source)
             self.inputs[x] = x
         own = self.variables[x] = f"v{len(self.early)}"
         self.early.append(own)
         self.lines.append(f"{own} = {code}")
         origin = self.inputs[x]
-        name = origin.source.name if isinstance(origin.source, Place) else ""
+        name = origin.source.name if isinstance(origin.source, StatePlace) else ""
         test = f"type({own}) is not {self.term(x.kind)}"
         if x.is_pinned:
             value = self.term(x.value)
@@ -168,7 +168,9 @@ class _Writer:
 class ReplayedSkeleton(trees.Skeleton):
     """A result with numbers at `positions` among its leaves. Filling it finishes the call."""
 
-    def __init__(self, plain: trees.Skeleton, positions: Sequence[int], replay: Replay) -> None:
+    def __init__(
+        self, plain: trees.Skeleton, positions: Sequence[int], replay: NumberReplay
+    ) -> None:
         vars(self).update(vars(plain))
         self.positions, self.replay = positions, replay
 

@@ -16,14 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from plait.tracing.core.trace import tracing
 from plait.tracing.guards.code_watcher import unwatched
 from plait.tracing.guards.conditions import MISSING, NUMBERS, Difference, Substitute
-from plait.tracing.guards.places import Place, Scope
+from plait.tracing.guards.places import Scope, StatePlace
 from plait.tracing.numbers.expressions import Expression
 from plait.tracing.numbers.replay import Effect, Template
 from plait.tracing.numbers.stand_ins import stand_in
 from plait.tracing.numbers.state import State
 
 
-def is_step(place: Place, value: Any) -> bool:
+def is_step(place: StatePlace, value: Any) -> bool:
     """Return whether `place` holds the `step` method of a class of schedulers."""
     kind = place.scope.kind
     is_method = type(value) is types.FunctionType and place.key == "step"
@@ -66,7 +66,7 @@ class Deferrals:
             scope = state.walk.scopes.get(id(table)) or Scope(table, "", table.copy())
             for key, value in table.items():
                 if (stale := self._stand_in_for(value)) is not MISSING:
-                    substitutes[Place(scope, key)] = stale
+                    substitutes[StatePlace(scope, key)] = stale
         state.resume(substitutes)
         return result
 

@@ -27,7 +27,7 @@ from plait.tracing.guards.conditions import (
     TypeSet,
     is_same,
 )
-from plait.tracing.guards.places import Contact, Place, Scope
+from plait.tracing.guards.places import Contact, Scope, StatePlace
 from plait.tracing.guards.state_walk import StateWalk
 from plait.tracing.numbers.expressions import Expression, Recorder, StandIn, expression_of
 from plait.tracing.numbers.history import NumberHistory
@@ -65,21 +65,23 @@ class State:
         self.effects: list[Effect] = []
         self.change: Difference | None = None  # one that later calls could not repeat
         self.undo: list[Callable[[], Any]] = []  # for a function that raises
-        self._held: dict[Place, _Held] = {}
-        self._free: set[Place] = set()  # the places whose numbers are inputs
-        self._constants: set[Place] = set()  # those that the code may have read without a stand-in
-        self._flags: set[Place] = set()  # those that other traces have assigned other atoms to
+        self._held: dict[StatePlace, _Held] = {}
+        self._free: set[StatePlace] = set()  # the places whose numbers are inputs
+        self._constants: set[StatePlace] = (
+            set()
+        )  # those that the code may have read without a stand-in
+        self._flags: set[StatePlace] = set()  # those that other traces have assigned other atoms to
         self._settled: dict[Scope, Any] = {}  # the contents at the latest `settle`
 
     def reach(self, scope: Scope) -> None:
         """Prepare a scope that the walk has just reached, so that each assignment will show."""
         for key in () if scope.is_foreign else self.history.stored.get(id(scope.owner), ()):
-            if is_numeric(value := (place := Place(scope, key)).get()):
+            if is_numeric(value := (place := StatePlace(scope, key)).get()):
                 self._make_input(place, value)
             elif type(value) in ATOMS:
                 self._flags.add(place)
 
-    def touch(self, place: Place, value: Any, contact: Contact) -> None:
+    def touch(self, place: StatePlace, value: Any, contact: Contact) -> None:
         """Give a place a stand-in if it needs one. It held `value` when the call began."""
         if not is_numeric(value) or place.scope.is_foreign or place in self._held:
             return
@@ -88,7 +90,7 @@ class State:
         elif place not in self._constants:
             self._make_input(place, value)
 
-    def _make_input(self, place: Place, value: Any) -> None:
+    def _make_input(self, place: StatePlace, value: Any) -> None:
         if place in self._held or place.get() is not value:
             return
         whole = self.recorder.input(value, place)
@@ -100,23 +102,23 @@ class State:
             self.hold(place, stand_in(whole))
         self._free.add(place)
 
-    def replace(self, place: Place, value: Any, substitute: Any) -> None:
+    def replace(self, place: StatePlace, value: Any, substitute: Any) -> None:
         """Give a place the substitute for `value`, which each call reads from there."""
         if place not in self._held and place.get() is value:
             self.hold(place, substitute)
             self._free.add(place)
 
-    def hold(self, place: Place, substitute: Any) -> None:
+    def hold(self, place: StatePlace, substitute: Any) -> None:
         """Put `substitute` in a place, until `release`."""
         self._held[place] = _Held(place.get(), substitute)
         place.put(substitute)
 
-    def drop(self, place: Place) -> None:
+    def drop(self, place: StatePlace) -> None:
         """Remove a substitute that has no real value."""
         if self._held.pop(place, None) is not None:
             del place.scope.owner[place.key]
 
-    def release(self) -> dict[Place, _Held]:
+    def release(self) -> dict[StatePlace, _Held]:
         """Give the places their real values back, and return those that still held a substitute."""
         held, self._held = self._held, {}
         intact = {place: x for place, x in held.items() if place.get() is x.substitute}
@@ -127,7 +129,7 @@ class State:
                 place.put(real)
         return intact
 
-    def settle(self) -> dict[Place, Any]:
+    def settle(self) -> dict[StatePlace, Any]:
         """Record the changes so far as effects, and leave only real values in the state.
 
         Returns the substitutes that the state held, for `resume`.
@@ -140,7 +142,7 @@ class State:
             if type(before) is list and (tail := _appended(scope, before, now)):
                 self._append(scope, tail, assigned)
             for key, old in _changed(before, now):
-                assigned.setdefault(Place(scope, key), old)
+                assigned.setdefault(StatePlace(scope, key), old)
         for place, old in assigned.items():
             if (new := self._store(place, old, held)) is not MISSING:
                 substitutes[place], real[place] = place.get(), new
@@ -148,13 +150,13 @@ class State:
             place.put(new)
         return substitutes
 
-    def resume(self, substitutes: dict[Place, Any]) -> None:
+    def resume(self, substitutes: dict[StatePlace, Any]) -> None:
         """Go on after `settle`, with the state as it is now, and with these substitutes."""
         self._settled = {x: x.contents() for x in self.walk.scopes.values() if not x.is_foreign}
         for place, substitute in substitutes.items():
             self.hold(place, substitute)
 
-    def _store(self, place: Place, old: Any, held: dict[Place, _Held]) -> Any:
+    def _store(self, place: StatePlace, old: Any, held: dict[StatePlace, _Held]) -> Any:
         """Record an assignment and return its real value, or `MISSING` if it has no replay."""
         self._flags.discard(place)
         new, is_input = place.get(), place in self._free
@@ -180,17 +182,21 @@ class State:
         self.effects.append(Effect(place.writer(), place.scope, found))
         return self.value_of(found)
 
-    def _free_if_unread(self, place: Place, old: list[Any], held: dict[Place, _Held]) -> None:
+    def _free_if_unread(
+        self, place: StatePlace, old: list[Any], held: dict[StatePlace, _Held]
+    ) -> None:
         """Let a list of numbers be replaced, as a scheduler's is, if only the new one is read."""
         if (scope := self.walk.scopes.get(id(old))) is None or not scope.is_read:
             return
         self.history.changing.add(scope.name)  # a stand-in can tell whether it is read
-        items = [held.get(Place(scope, i), _Held(None, None)).substitute for i in range(len(old))]
+        items = [
+            held.get(StatePlace(scope, i), _Held(None, None)).substitute for i in range(len(old))
+        ]
         if all(isinstance(x, StandIn) and not x._expression.is_used for x in items):
             self.recorder.pin(self.recorder.apply(len, [self.recorder.input(old, place)]))
             self._free.add(place)
 
-    def _append(self, scope: Scope, tail: list[Any], assigned: dict[Place, Any]) -> None:
+    def _append(self, scope: Scope, tail: list[Any], assigned: dict[StatePlace, Any]) -> None:
         found = self.template(tail)
         if found is None or not any(type(x) is Expression for x in found.leaves):
             return
@@ -281,7 +287,7 @@ def _may_rearrange(code: CodeType) -> bool:
     return deletes or not _REARRANGING.isdisjoint(code.co_names)
 
 
-def _restore(place: Place, old: Any) -> None:
+def _restore(place: StatePlace, old: Any) -> None:
     if old is not MISSING:
         place.put(old)
     elif place.scope.readers is None and place.scope.kind is None:

@@ -53,8 +53,8 @@ def compile(
     """Compile a function or a module. It may be applied inside or outside any other transform.
 
     The first call traces `fn` to a graph, and later calls run the compiled graph. `fn` is traced
-    again only when something that it depends on has changed: the arguments' structure, shapes or
-    dtypes, or a tensor, number or flag that it can reach.
+    again only when something that it depends on has changed: the arguments' structure or dtypes,
+    or an object or a flag that it can reach. A size or a number that changes becomes an input.
 
     For a module, the result is a wrapper module that shares its parameters and forwards attribute
     access to it. Type checkers see it as the original's class, but `isinstance` does not.

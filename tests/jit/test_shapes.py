@@ -3,6 +3,7 @@
 import builtins
 import copy
 import math
+import queue
 import threading
 import warnings
 
@@ -120,6 +121,52 @@ def test_a_loop_over_a_size_that_keeps_changing_warns_with_its_line():
         for n in range(3, 20):
             assert_close(compiled(x := torch.randn(n)), x.sum())
     assert len(caught) == 1
+
+
+class _ScaledSine(torch.autograd.Function):
+    """It runs on real tensors, since it calls NumPy."""
+
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.save_for_backward(x)
+        ctx.count = count
+        return torch.from_numpy(np.sin(x.detach().numpy()))[1:] / count
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.saved_tensors[0].cos() * torch.cat([g[:1] * 0, g]) / ctx.count, None
+
+
+class _ScaledSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.save_for_backward(x)
+        ctx.count = count
+        return x * x / count
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0] / ctx.count, None
+
+
+@pytest.mark.parametrize("function", [_ScaledSine, _ScaledSquare])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_function_may_be_given_a_size(function):
+    def fn(x):
+        return function.apply(x, x.shape[0]).cos()
+
+    compiled = plait.compile(fn, "aten")
+    for n in 4, 6, 5:
+        x = torch.randn(n, requires_grad=True)
+        assert_close(*[(y := f(x), slope(y, x)) for f in (compiled, fn)])
+
+
+def test_a_size_that_outlives_its_trace_is_a_number_to_real_tensors():
+    sizes = queue.SimpleQueue()  # no guard can look inside it
+    compiled = plait.compile(lambda x: (sizes.put(x.shape[0]), x.sum())[1], dynamic=True)
+    with warnings.catch_warnings(action="ignore"):
+        compiled(torch.ones(5))
+    assert_close(torch.ones(2) / sizes.get(), torch.full((2,), 0.2))
 
 
 def test_len_is_the_builtin_again_after_a_trace_that_raises():

@@ -31,7 +31,9 @@ def rearrange(tensor: Tensor | Sequence[Tensor], pattern: str, **axes_lengths: i
         if not isinstance(length, int):
             raise TypeError(located(f"rearrange: lengths must be integers, got {name}={length!r}."))
     try:
-        split, order, joined = _plan(pattern, tuple(tensor.shape), tuple(axes_lengths.items()))
+        is_fixed = all(type(n) is int for n in (*tensor.shape, *axes_lengths.values()))
+        plan = _plan if is_fixed else _plan.__wrapped__  # hashing a symbolic size would fix it
+        split, order, joined = plan(pattern, tuple(tensor.shape), tuple(axes_lengths.items()))
     except ValueError as error:
         call = f"rearrange(a tensor of shape {tuple(tensor.shape)}, {pattern!r})"
         raise ValueError(located(f"{call}: {error}.")) from None

@@ -1,10 +1,15 @@
 """Memoising graph passes, with a bound on the memory of all their caches together."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from plait.ir.graph import Graph
+from plait.ir.sizes import fixed, is_symbolic
+from plait.ir.substitution import map_numbers, symbolic_numbers
+
+_log = logging.getLogger(__name__)
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
 
@@ -41,7 +46,14 @@ def memoised(graph_pass: Pass) -> Pass:
     @functools.lru_cache(maxsize=256)
     @functools.wraps(graph_pass, updated=())
     def cached_pass(*args: Any, **kwargs: Any) -> Any:
-        result = graph_pass(*args, **kwargs)
+        try:
+            result = graph_pass(*args, **kwargs)
+        except (AssertionError, TypeError, ValueError):
+            # A pass may need plain ints, as for NumPy. Any other error will be raised again.
+            if not any(map(is_symbolic, symbolic_numbers(args))):
+                raise
+            _log.debug("%s fixes its graph's sizes", graph_pass, exc_info=True)
+            result = graph_pass(*map_numbers(args, fixed), **kwargs)
         _caches.add_nodes(max(len(x.nodes) if type(x) is Graph else 0 for x in (args[0], result)))
         return result
 

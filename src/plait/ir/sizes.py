@@ -145,7 +145,6 @@ class Symbolic:
     """A number that depends on the symbols of `env`. `code` computes it from their values, `s`."""
 
     __slots__ = ("_resolved", "_version", "code", "env")
-    __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
     def __init__(self, env: ShapeEnv, code: str) -> None:
         self.env, self.code = env, code
@@ -182,6 +181,9 @@ class Symbolic:
 
     def __int__(self) -> int:
         return int(fixed(self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(fixed(self), dtype)
 
     def __lt__(self, other: Any) -> bool:
         return _is_less(self, other)

@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plait import _torch
-from plait._torch import subclasses
+from plait._torch import python_state, subclasses
 from plait._torch.fx import export_modes_resumed
 from plait.ir import user_source
 from plait.ir.exported_sizes import active_env
 from plait.ir.threads import new_lock
 from plait.tracing.core.lengths import restore_len, shadow_len
 from plait.tracing.core.shapes import with_fixed_sizes
+from plait.tracing.core.symints import USER_TYPES
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, refuse_wrapper_class
 
@@ -131,9 +132,12 @@ class _FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         except (RuntimeError, TypeError) as error:
             trace = tracing.trace
-            if trace is None or trace.shapes is None or not _torch.needs_fixed_sizes(error):
+            is_for_sizes = trace and trace.shapes is not None and _torch.needs_fixed_sizes(error)
+            if not is_for_sizes and not python_state.is_argument_error(error):
                 raise
         leaves, structure = _torch.flatten_tree((args, kwargs or {}))
+        # A stand-in for an int passes for one, as a symbolic size does.
+        leaves = [int(x) if x.__class__ is int else x for x in leaves]
         args, kwargs = structure.unflatten(map(with_fixed_sizes, leaves))
         return func(*args, **kwargs)
 
@@ -153,7 +157,7 @@ def _without_classes(trace: Trace, operand: Any) -> Any:
 
 def _has_overrides(types: Any) -> bool:
     """Return whether one of `types` has a `__torch_function__` that has yet to see the call."""
-    is_plain = all(map(subclasses.is_plain_class, types))
+    is_plain = all(subclasses.is_plain_class(x) or x in USER_TYPES for x in types)
     return not is_plain and subclasses.are_subclass_functions_enabled()
 
 

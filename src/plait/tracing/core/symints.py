@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from plait import _torch
 from plait.ir import sizes
 from plait.ir.sizes import Formula, Symbolic, fixed, hint, resolved, unwrap
 
-__all__ = ["SYMBOLIC_TYPES", "for_python", "for_torch", "unwrap"]
+__all__ = ["SYMBOLIC_TYPES", "USER_TYPES", "for_python", "for_torch", "unwrap"]
 
 
 class _SizeNode:
@@ -213,6 +214,15 @@ class _PythonNumber:
     def __class__(self) -> type:
         return float if self.node.is_float() else int
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Give a real kernel the size's value. PyTorch would pass it a dummy number in silence."""
+        convert = for_torch if _torch.dispatch_mode_count() else fixed
+        leaves, structure = _torch.flatten_tree((args, kwargs or {}))
+        leaves = [convert(x.node.number) if type(x) in USER_TYPES else x for x in leaves]
+        args, kwargs = structure.unflatten(leaves)
+        return func(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         if not hasattr(self.__class__, name):
             raise AttributeError(f"'{self.__class__.__name__}' object has no attribute '{name}'")
@@ -290,7 +300,8 @@ class SizeFloat(_PythonNumber, torch.SymFloat):
     """A float that the user's code has computed from symbolic sizes."""
 
 
-SYMBOLIC_TYPES = frozenset({torch.SymInt, torch.SymFloat, SizeInt, SizeFloat})
+USER_TYPES = frozenset({SizeInt, SizeFloat})
+SYMBOLIC_TYPES = USER_TYPES | {torch.SymInt, torch.SymFloat}
 
 
 def for_torch(x: Any) -> Any:

@@ -14,6 +14,7 @@ from plait.ir.sizes import Symbolic, code_of, is_symbolic, resolved, symbols_in
 from plait.ir.substitution import env_of, map_numbers, substitute, symbolic_numbers
 from plait.ops.base import Backend, Primitive
 from plait.ops.layout import Broadcast, Reshape
+from plait.ops.markers import Marker
 from plait.ops.opaque import Aten
 from plait.ops.slicing import Slice
 from plait.transforms.batching import Loop
@@ -45,7 +46,7 @@ def call_code(
     `may_vary` says whether the graph has symbolic sizes. If not, `op` is not searched for any.
     """
     arguments = ", ".join(operands)
-    if not may_vary or isinstance(op, Control | Loop | AnySize) or env_of(op) is None:
+    if not may_vary or isinstance(op, Control | Loop | AnySize | Marker) or env_of(op) is None:
         return _view_code(op, arguments) or f"{name(op.bind(nested))}({arguments})"
     op = map_numbers(op, resolved)
     if not has_symbols(op.settings if isinstance(op, Aten) else op):

@@ -1,10 +1,14 @@
+import random
+
 import pytest
 import torch
 from backends.native.harness import assert_matches_aten, graph_of, is_one_kernel, kernels_of
 
 import plait
+from plait.backends import aten
 from plait.backends.native import backend
 from plait.backends.native import backend as native
+from plait.backends.native.target import host
 from plait.ops import checks, indexing
 from plait.ops import pointwise as p
 from plait.ops.contraction import matmul
@@ -143,3 +147,25 @@ def test_a_running_sum_of_batch_sums_keeps_the_small_ones():
     x[:, 0] = torch.tensor([1e4, -1e4]).repeat(1000)
     got = plait.compile(lambda x: (x * x.abs()).sum(0).cumsum(0))(x)
     torch.testing.assert_close(got, got.new_tensor([0, 20, 40]), rtol=1e-4, atol=1e-4)
+
+
+def test_a_plan_defines_each_value_before_its_use_whichever_kernels_are_refused(monkeypatch):
+    words, places = torch.nn.Embedding(50, 16), torch.nn.Embedding(20, 16)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+    weights = {name: weight.detach() for name, weight in layer.named_parameters()}
+    positions, choices, graphs = torch.arange(12), random.Random(0), []
+
+    def loss(weights, x):
+        return plait.functional_call(layer, weights, (words(x) + places(positions))[None]).std()
+
+    monkeypatch.setattr(backend, "_analyse", lambda *_: choices.choice(["refused", (1, 1)]))
+    monkeypatch.setattr(backend, "build", lambda graph: graphs.append(graph) or aten.build(graph))
+    with torch.no_grad():
+        plait.compile(plait.vmap(plait.grad(loss), (None, 0)))(weights, torch.randint(50, (16, 12)))
+    for _ in range(6):
+        graph, parts = backend.planned(graphs[0], host())
+        known = set(graph.inputs)
+        for part in parts:
+            assert known.issuperset(part.graph.inputs)
+            known.update(part.graph.outputs)
+        assert known.issuperset(graph.outputs)

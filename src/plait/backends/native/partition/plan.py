@@ -87,7 +87,7 @@ def _plan_along_lanes(
     graph: Graph, target: Target, analyse: CostAnalysis
 ) -> list[Kernel | FallbackSegment]:
     tasks = tasks_of(graph)
-    tangents = tangent_axes(tasks)
+    tangents, positions = tangent_axes(tasks), {task: i for i, task in enumerate(tasks)}
     needed = set(graph.outputs)
     least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)
     # Parts are decided from last to first, so that the values needed from each are known.
@@ -106,7 +106,8 @@ def _plan_along_lanes(
             before = stack.pop()
             assert isinstance(before, _Pending)
             rejected = _own_and_views(segment, set(before.tasks))
-            stack.append(_Pending(_joined(before.tasks, rejected), before.tried))
+            joined = sorted({*before.tasks, *rejected}, key=positions.__getitem__)
+            stack.append(_Pending(joined, before.tried))
             continue
         live = _live(segment.tasks, needed)
         if best := _best_split(live, segment.tried, needed, tangents, target):
@@ -119,7 +120,7 @@ def _plan_along_lanes(
             # since its operand may not exist yet in the earlier one.
             needed.difference_update(y for task in live for y in task.node.outputs)
             later = decided.pop() if decided and not isinstance(decided[-1], Kernel) else []
-            decided.append(list(dict.fromkeys([*live, *later])))
+            decided.append(sorted({*live, *later}, key=positions.__getitem__))
 
     parts: list[Kernel | FallbackSegment] = []
     needed = set(graph.outputs)
@@ -212,12 +213,6 @@ def _own_and_views(fusion: Fusion, earlier: set[Task]) -> list[Task]:
             made.update(task.node.outputs)
             tasks.append(task)
     return tasks
-
-
-def _joined(earlier: list[Task], later: list[Task]) -> list[Task]:
-    """Concatenate two segments. A view that is in both stays in `later`, which has its operand."""
-    repeated = set(later)
-    return [task for task in earlier if task not in repeated] + later
 
 
 def _live(tasks: list[Task], needed: set[Value]) -> list[Task]:

@@ -22,7 +22,6 @@ from plait.ir.exported_sizes import active_env
 from plait.ir.threads import new_lock
 from plait.tracing.core.lengths import restore_len, shadow_len
 from plait.tracing.core.shapes import with_fixed_sizes
-from plait.tracing.core.symints import USER_TYPES
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.core.tracer import Tracer, refuse_wrapper_class
 
@@ -157,7 +156,7 @@ def _without_classes(trace: Trace, operand: Any) -> Any:
 
 def _has_overrides(types: Any) -> bool:
     """Return whether one of `types` has a `__torch_function__` that has yet to see the call."""
-    is_plain = all(subclasses.is_plain_class(x) or x in USER_TYPES for x in types)
+    is_plain = all(map(subclasses.is_plain_class, types))
     return not is_plain and subclasses.are_subclass_functions_enabled()
 
 

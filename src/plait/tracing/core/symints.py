@@ -18,7 +18,7 @@ from plait import _torch
 from plait.ir import sizes
 from plait.ir.sizes import Formula, Symbolic, fixed, hint, resolved, unwrap
 
-__all__ = ["SYMBOLIC_TYPES", "USER_TYPES", "for_python", "for_torch", "unwrap"]
+__all__ = ["SYMBOLIC_TYPES", "for_python", "for_torch", "unwrap"]
 
 
 class _SizeNode:
@@ -205,6 +205,25 @@ class _ConditionNode:
         return if_true if self.guard_bool() else if_false
 
 
+def _with_values(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    leaves, structure = _torch.flatten_tree((args, kwargs or {}))
+    leaves = [fixed(x.node.number) if isinstance(x, _PythonNumber) else x for x in leaves]
+    args, kwargs = structure.unflatten(leaves)
+    return func(*args, **kwargs)
+
+
+class _OutsideTraces:
+    """A `__torch_function__` that gives real kernels a size's value, and is absent in a trace.
+
+    In `x / n` on a real tensor, PyTorch would silently use a dummy number for a symbolic `n`.
+    """
+
+    def __get__(self, number: Any, owner: Any = None) -> Any:
+        if number is None or _torch.dispatch_mode_count():
+            raise AttributeError("__torch_function__")
+        return _with_values
+
+
 class _PythonNumber:
     """What makes a symbolic size act as a Python number. What has no symbolic form fixes it."""
 
@@ -214,14 +233,7 @@ class _PythonNumber:
     def __class__(self) -> type:
         return float if self.node.is_float() else int
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Give a real kernel the size's value. PyTorch would pass it a dummy number in silence."""
-        convert = for_torch if _torch.dispatch_mode_count() else fixed
-        leaves, structure = _torch.flatten_tree((args, kwargs or {}))
-        leaves = [convert(x.node.number) if type(x) in USER_TYPES else x for x in leaves]
-        args, kwargs = structure.unflatten(leaves)
-        return func(*args, **kwargs)
+    __torch_function__ = _OutsideTraces()
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(self.__class__, name):
@@ -300,8 +312,7 @@ class SizeFloat(_PythonNumber, torch.SymFloat):
     """A float that the user's code has computed from symbolic sizes."""
 
 
-USER_TYPES = frozenset({SizeInt, SizeFloat})
-SYMBOLIC_TYPES = USER_TYPES | {torch.SymInt, torch.SymFloat}
+SYMBOLIC_TYPES = frozenset({torch.SymInt, torch.SymFloat, SizeInt, SizeFloat})
 
 
 def for_torch(x: Any) -> Any:

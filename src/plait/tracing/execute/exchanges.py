@@ -27,13 +27,13 @@ Action = Callable[..., Sequence[Tensor]]
 _TOKEN = Type((), torch.bool, torch.device("cpu"))
 
 
-class _Call(Local):
+class _ExchangeLog(Local):
     """The results of the exchanges so far, if this thread is in a call that may repeat some."""
 
     log: dict[Hashable, Sequence[Tensor]] | None = None
 
 
-_call = _Call()
+_call = _ExchangeLog()
 
 
 def exchanging_once(function: F) -> F:

@@ -56,13 +56,15 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
     )
     if is_plain:  # no transform can reach it, so a rank may read its result while it traces
         value = trace.view_of(x).read()
-        (result,) = exchanges_of(trace).emit(trace, _Run(op), [value], op.result_types([value]))
+        (result,) = exchanges_of(trace).emit(
+            trace, _RunCollective(op), [value], op.result_types([value])
+        )
         return trace.wrap(result)
     return Program(build_graph(op.emit, [Type.of(x)]), (), None)(x)[0]
 
 
 @dataclass(frozen=True)
-class _Run:
+class _RunCollective:
     """A collective as the action of an exchange."""
 
     op: Collective

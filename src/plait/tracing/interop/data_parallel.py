@@ -23,7 +23,7 @@ from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute import exchanges
 from plait.tracing.execute.concretization import concretize
 from plait.tracing.execute.exchanges import exchanges_of
-from plait.tracing.interop.reducer import BeginForward, ExpectBackward, Reduce
+from plait.tracing.interop.reducer import BeginForward, ExpectBackward, ReduceGradients
 
 # For each outermost trace, the wrappers that it has called.
 _called: weakref.WeakKeyDictionary[Trace, dict[Any, None]] = weakref.WeakKeyDictionary()
@@ -137,7 +137,7 @@ def average_gradients(trace: Trace, wrapper: Any, reached: Sequence[Tensor]) -> 
         return
     with Recording(trace), torch.no_grad():
         grads = [x.grad for x in parameters]
-        action = Reduce(
+        action = ReduceGradients(
             weakref.ref(wrapper),
             tuple(map(weakref.ref, parameters)),
             tuple(map(id, parameters)),

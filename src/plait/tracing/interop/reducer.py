@@ -54,7 +54,7 @@ class ExpectBackward:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class ReduceGradients:
     """Shows the reducer the gradients of a backward pass, by one that only accumulates them.
 
     It takes those of the `parameters` that have one. If it `is_synced`, it returns the new gradient

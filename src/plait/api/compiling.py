@@ -15,7 +15,7 @@ from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import TraceCache
 from plait.jit.entry import CacheEntry, metadata_of
-from plait.jit.reasons import Invocation
+from plait.jit.reasons import UserCall
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 from plait.tracing.numbers.calls import Refusal, is_recording
 from plait.tracing.numbers.history import NumberHistory
@@ -158,7 +158,7 @@ class Compiled(Wrapper):
 
     def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = CompiledCall(self.fn, args, kwargs, self._numbers, self._objects)
-        invocation = Invocation(self.fn, args, kwargs, call.opened.parts_of)
+        invocation = UserCall(self.fn, args, kwargs, call.opened.parts_of)
         results, skeleton, reused = self.traces.call(*call.for_cache(), invocation)
         if (traced := call.numbers.first_result) and call.opened.candidates:
             # If such objects turn out to be fresh, their sizes and numbers have a history already.

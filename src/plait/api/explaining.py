@@ -19,7 +19,7 @@ from plait.ir.substitution import map_numbers
 from plait.jit.entry import memory_order_program
 from plait.jit.limits import obstacle_to_reuse
 from plait.jit.monitor import Monitor
-from plait.jit.reasons import Invocation
+from plait.jit.reasons import UserCall
 from plait.jit.shapes import ArgumentShapes
 from plait.ops.base import Primitive, Runner
 from plait.ops.contraction import Contract
@@ -64,7 +64,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     with rolled_back([compiled.fn, args, kwargs]), holding_output():
         prepared = compiled.prepare(args, kwargs)
         _, body, tensors, roots = prepared.for_cache()
-        leaves = [*Invocation(compiled.fn, args, kwargs, prepared.opened.parts_of).named_leaves()]
+        leaves = [*UserCall(compiled.fn, args, kwargs, prepared.opened.parts_of).named_leaves()]
         call = WatchedCall(roots, {})
         try:
             traced, found, shapes = compiled.traces.capture(_never_eager(body), tensors, call)

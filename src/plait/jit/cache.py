@@ -26,7 +26,7 @@ from plait.jit.limits import (
     warn_of_limits,
 )
 from plait.jit.monitor import Monitor, RunUncompiled
-from plait.jit.reasons import Cause, Invocation, Reason
+from plait.jit.reasons import Cause, Reason, UserCall
 from plait.jit.shapes import ArgumentShapes, SizeHistory
 from plait.jit.slots import Slot, SlotTable
 from plait.ops.checks import GuardMiss, guarding
@@ -64,7 +64,7 @@ class TraceCache:
         body: Traceable,
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
-        invocation: Invocation,
+        invocation: UserCall,
     ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
         """Run `body` on `arguments`, with a cached trace if one is valid.
 
@@ -126,7 +126,7 @@ class TraceCache:
             slot.is_variant = reason.cause in (Cause.SHAPE, Cause.NUMBER)
             return *self._trace(slot, body, arguments, roots, paths=paths), None
 
-    def _why(self, key: Hashable, arguments: Sequence[Tensor], invocation: Invocation) -> Reason:
+    def _why(self, key: Hashable, arguments: Sequence[Tensor], invocation: UserCall) -> Reason:
         """Return why no entry is valid for a call."""
         slot, facts = self._slots.get(key), invocation.facts()
         reason = slot.why_missed(arguments, facts) if slot else self._slots.why_new(key, facts)
@@ -211,5 +211,5 @@ class TraceCache:
 
 def _batch_sizes(trace: Trace) -> tuple[int, ...]:
     """Return the size of each `vmap` around `trace`, if that is not symbolic."""
-    sizes = [x.options.batch.full_size for x in trace.lineage() if x.options.batch is not None]
+    sizes = [x.options.batch.size for x in trace.lineage() if x.options.batch is not None]
     return tuple([size for size in sizes if type(size) is int])

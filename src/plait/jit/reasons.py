@@ -72,7 +72,7 @@ def state_change(text: str) -> Reason:
     return Reason(Cause.STATE, text, text.partition(" went from ")[0])
 
 
-class Invocation(NamedTuple):
+class UserCall(NamedTuple):
     """A call as the user made it."""
 
     fn: Callable[..., Any]

@@ -57,7 +57,7 @@ def map_examples(
     outcomes: dict[Any, list[Any]] = {}
 
     def trace_group(examples: Tensor | None, route: PathState | None) -> Group:
-        batch = Batch(size, randomness, examples, full_size=size, outcomes=outcomes, chunk=chunk)
+        batch = Batch(size, randomness, examples, outcomes=outcomes, chunk=chunk)
         batch.sharding, batch.route = sharding, route
         return capture(body, batches, batch=batch), batch
 

@@ -131,7 +131,7 @@ def _lower(
         try:
             results, offsets = symbolic_results(signature, layouts, probed.layouts)
             signature, layouts = map_numbers((signature, layouts), resolved)
-            return _from_results(signature, layouts, _Results(results, offsets, probed.pack))
+            return _from_results(signature, layouts, _ResultLayouts(results, offsets, probed.pack))
         # Much of PyTorch takes no symbolic sizes, and says so in many ways. A real error will be
         # raised again.
         except Exception:
@@ -139,7 +139,7 @@ def _lower(
     return _lower(*map_numbers((signature, layouts), fixed), default_dtype)
 
 
-class _Results(NamedTuple):
+class _ResultLayouts(NamedTuple):
     """The fields of `Lowered` that describe the results."""
 
     layouts: list[Layout]
@@ -147,14 +147,14 @@ class _Results(NamedTuple):
     pack: Callable[[Sequence[Tensor]], Any]
 
 
-def _probed(signature: Signature, layouts: Sequence[Layout | None]) -> _Results:
+def _probed(signature: Signature, layouts: Sequence[Layout | None]) -> _ResultLayouts:
     result = signature.wanted(probe(signature, [layout or 1.0 for layout in layouts]))
     tensors = tensors_in(result)
     results = [_on_real_device(Layout.of(tensor), signature, layouts) for tensor in tensors]
-    return _Results(results, [int(x.storage_offset()) for x in tensors], packer(result))
+    return _ResultLayouts(results, [int(x.storage_offset()) for x in tensors], packer(result))
 
 
-def _from_results(signature: Signature, layouts: Sequence[Any], results: _Results) -> Lowered:
+def _from_results(signature: Signature, layouts: Sequence[Any], results: _ResultLayouts) -> Lowered:
     types = [layout.type for layout in results.layouts]
     graph = (
         _by_definition(signature, layouts, types)

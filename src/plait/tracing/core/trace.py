@@ -60,13 +60,10 @@ class Batch:
     Concretizing a batched value narrows them. The other rows get a new trace, with a new `Batch`.
     """
 
-    size: int  # how many rows the trace started with
+    size: int
     randomness: str
-    # The positions, among those rows, that agree on every concretized value. None means all.
+    # The positions of the rows that agree on every concretized value. None means all.
     active: Tensor | None = None
-    # The size of the user's whole batch, and the positions of these rows in it. None means all.
-    full_size: int = 0
-    indices: Tensor | None = None
     # How many random draws this trace has made, and the outcomes, which all traces of a call share.
     draw_count: int = 0
     outcomes: dict[Any, list[Any]] = field(default_factory=dict)
@@ -79,7 +76,7 @@ class Batch:
     @property
     def is_split(self) -> bool:
         """Whether the trace is valid for only a part of the user's batch."""
-        return self.active is not None or self.indices is not None
+        return self.active is not None
 
 
 @dataclass

@@ -41,9 +41,7 @@ def _apply(kind: type[Collective], ranks: Ranks, x: Tensor) -> Tensor:
     is_plain = is_plain and not (_torch.has_dual_level() or torch.compiler.is_compiling())
     for level in () if is_plain else trace.lineage():
         level.findings.has_collectives = True
-        if level.options.batch and (
-            level.options.batch.active is not None or level.options.batch.indices is not None
-        ):
+        if level.options.batch and (level.options.batch.is_split):
             problem = "vmap: a collective needs the whole batch, but a value has split it."
             error = RuntimeError(located(problem, "Use torch.where for the choice."))
             ranks.announce(error)

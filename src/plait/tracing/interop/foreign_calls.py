@@ -17,6 +17,7 @@ from plait.ops.foreign import Callback, Foreign
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
+from plait.tracing.core.shapes import with_fixed_sizes
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import EscapedTracerError
 from plait.tracing.core.trees import Skeleton, key_of, take_call_tensors
@@ -49,6 +50,7 @@ class Invocation(Callback):
     ) -> None:
         self.function, self.name, self.arguments, self.has_jvp = function, name, arguments, has_jvp
         self.written, self.is_random, self.source = written, is_random, user_source()
+        arguments.leaves = [*map(with_fixed_sizes, arguments.leaves)]  # it runs on real tensors
         leaves = tuple(zip(arguments.is_tensor, map(_argument_key, arguments.leaves)))
         self._key = (function, leaves, written, is_random)
 

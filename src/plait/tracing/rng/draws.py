@@ -19,7 +19,7 @@ from plait.ir.errors import ConcretizationError
 from plait.ir.sizes import fixed, hint, symbols_in
 from plait.ir.source import is_library_file
 from plait.ir.substitution import map_numbers
-from plait.tracing.core.modes import Recording, untraced, untraced_with_other_modes
+from plait.tracing.core.modes import untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Batch, Trace
 
 _RESEEDING = frozenset({"manual_seed", "set_rng_state", "set_state", "fork_rng", "Generator"})
@@ -101,9 +101,8 @@ def _for_batch(outer: Trace | None, batch: Batch, draw: Draw) -> Tensor:
     With new numbers in each trace, an example would be sampled again until it agreed with the first
     of its group, which would bias the result.
     """
-    is_different = batch.randomness == "different"
-    if is_different:
-        draw = replace(draw, leading=(batch.full_size, *draw.leading))
+    if batch.randomness == "different":
+        draw = replace(draw, leading=(batch.size, *draw.leading))
     batch.draw_count += 1
     earlier = batch.outcomes.setdefault((batch.draw_count, draw), [])
     with untraced():
@@ -112,16 +111,12 @@ def _for_batch(outer: Trace | None, batch: Batch, draw: Draw) -> Tensor:
     outcome = found[0] if found else outcome_of(outer, draw)
     if not found:
         earlier.append((served, outcome))
-    if not is_different or batch.indices is None:
-        return outcome
-    with Recording(outer) if outer else untraced():
-        return outcome[batch.indices]
+    return outcome
 
 
 def active_examples(batch: Batch) -> Tensor:
     """Return the positions of the active examples in the user's whole batch."""
-    examples = torch.arange(batch.size) if batch.indices is None else batch.indices
-    return examples if batch.active is None else examples[batch.active]
+    return torch.arange(batch.size) if batch.active is None else batch.active
 
 
 @contextlib.contextmanager

@@ -26,8 +26,9 @@ from plait.tracing.numbers.state import State
 def is_step(place: StatePlace, value: Any) -> bool:
     """Return whether `place` holds the `step` method of a class of schedulers."""
     kind = place.scope.kind
-    is_method = type(value) is types.FunctionType and place.key == "step"
-    return is_method and kind is not None and issubclass(kind, LRScheduler)
+    is_scheduler = kind is not None and issubclass(kind, LRScheduler)
+    # The key comes last, since some keys of other places raise when compared with a string.
+    return is_scheduler and type(value) is types.FunctionType and place.key == "step"
 
 
 class Deferrals:

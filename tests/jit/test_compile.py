@@ -174,7 +174,7 @@ def test_a_list_that_the_function_extends_and_reads_is_never_stale():
 
 def test_a_stored_tensor_that_will_go_stale_warns():
     net, features = nn.Linear(3, 3), {}
-    net.register_forward_hook(lambda module, args, y: features.update(y=y))
+    net.register_forward_hook(lambda module, args, y: features.update({module: y}))
     compiled = plait.compile(net)
     with pytest.warns(UserWarning, match="stores a tensor outside itself"):
         for x in torch.randn(2, 3):

@@ -14,8 +14,9 @@ from plait.api.fresh_objects import ObjectHistory
 from plait.api.wrapper import F, Wrapper
 from plait.ir import located, user_source, warn_once
 from plait.jit.cache import TraceCache
-from plait.jit.entry import CacheEntry, metadata_of
+from plait.jit.entry import CacheEntry, Miss, metadata_of
 from plait.jit.reasons import UserCall
+from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.interop.eager_fallback import should_run_eagerly
 from plait.tracing.numbers.calls import Refusal, is_recording
 from plait.tracing.numbers.history import NumberHistory
@@ -126,14 +127,21 @@ class Compiled(Wrapper):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            tree = (args, kwargs) if kwargs else args
+            tree, tried = (args, kwargs) if kwargs else args, None
             for entry, has_kwargs, match, fill in self._shortcuts:
                 tensors = match(tree) if has_kwargs is bool(kwargs) else None
                 if tensors is not None and entry.matches_quickly(tensors):
-                    return fill(entry.run(tensors))
+                    if not entry.has_guards:
+                        return fill(entry.run(tensors))
+                    if not self.traces.monitor.budget.is_spent:
+                        outcome = entry.run_guarded(tensors)
+                        if not isinstance(outcome, Miss):
+                            return fill(outcome)
+                        tried = outcome
+                    break  # the cache puts the entry that is valid first
             if is_recording() and isinstance(self.backend, str):
                 return self.fn(*args, **kwargs)  # a trace of its own would keep the stand-ins
-            return self._call_cache(args, kwargs)
+            return self._call_cache(args, kwargs, tried)
         except RuntimeError as error:
             if not should_run_eagerly(error):
                 raise
@@ -156,10 +164,14 @@ class Compiled(Wrapper):
             numbers.is_enabled, numbers.follows_ints = before  # the stand-ins were not to blame
             raise
 
-    def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: Miss | None) -> Any:
         call = CompiledCall(self.fn, args, kwargs, self._numbers, self._objects)
         invocation = UserCall(self.fn, args, kwargs, call.opened.parts_of)
-        results, skeleton, reused = self.traces.call(*call.for_cache(), invocation)
+        try:
+            results, skeleton, reused = self.traces.call(*call.for_cache(), invocation, tried)
+        except BaseException as error:
+            call.numbers.rewind(isinstance(error, RuntimeError) and needs_real_tensors(error))
+            raise
         if (traced := call.numbers.first_result) and call.opened.candidates:
             # If such objects turn out to be fresh, their sizes and numbers have a history already.
             forced = CompiledCall(

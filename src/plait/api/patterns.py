@@ -102,7 +102,7 @@ def filler(skeleton: trees.Skeleton) -> Callable[[Sequence[Tensor]], Any]:
     ]
     lines = []
     if isinstance(skeleton, ReplayedSkeleton):
-        lines = [f"numbers = {scope.name(skeleton.replay.after)}(tensors[{skeleton.count}:])"]
+        lines = [f"numbers = {scope.name(skeleton.replay.after)}(tensors)"]
         for i, position in enumerate(skeleton.positions):
             terms[position] = f"numbers[{i}]"
     leaves = iter(terms)

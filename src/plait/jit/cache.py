@@ -18,7 +18,7 @@ from plait.backends.events import timed
 from plait.ir.exported_sizes import active_env
 from plait.jit import reasons
 from plait.jit.checking import check_unchanged
-from plait.jit.entry import CacheEntry, captured_by, current_modes, metadata_of
+from plait.jit.entry import CacheEntry, Miss, captured_by, current_modes, metadata_of
 from plait.jit.limits import (
     SETTLING_CALLS,
     obstacle_in_operands,
@@ -29,7 +29,6 @@ from plait.jit.monitor import Monitor, RunUncompiled
 from plait.jit.reasons import Cause, Reason, UserCall
 from plait.jit.shapes import ArgumentShapes, SizeHistory
 from plait.jit.slots import Slot, SlotTable
-from plait.ops.checks import GuardMiss, guarding
 from plait.ops.printing import prints
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core.interrupts import undone_if_interrupted
@@ -37,7 +36,6 @@ from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.exchanges import exchanging_once
 from plait.tracing.execute.paths import KnownPaths
 from plait.tracing.guards.snapshot import CallFindings, WatchedCall
-from plait.tracing.rng.draws import rewound_on
 
 
 class TraceCache:
@@ -65,13 +63,15 @@ class TraceCache:
         arguments: Sequence[Tensor],
         roots: Sequence[Any],
         invocation: UserCall,
+        tried: Miss | None = None,
     ) -> tuple[Sequence[Tensor], Any, CacheEntry | None]:
         """Run `body` on `arguments`, with a cached trace if one is valid.
 
         `key` stands for the call's other arguments. All Python state that `body` can read must be
         reachable from `roots` or be global. Returns the two results of `body`, and the entry if
-        later calls may use its `matches_quickly` and `run` directly. This must be called inside
-        `monitor.run`, since it may raise `RunUncompiled`.
+        later calls may use its `matches_quickly` and `run` or `run_guarded` directly. If the caller
+        has `tried` one in vain, that does not run again. This must be called inside `monitor.run`,
+        since it may raise `RunUncompiled`.
         """
         if active_env() is not None:  # fake tensors and their symbols serve one export only
             traced = capture(body, arguments)
@@ -101,21 +101,14 @@ class TraceCache:
                 return entry.run(arguments), entry.static, entry if is_quick else None
             if outer is None:
                 paths = paths or slot.paths.get(entry)
-                try:
-                    with guarding(), rewound_on(Exception, entry.draws.values()):
-                        results = entry.run(arguments)
-                except GuardMiss as miss:
-                    (source,) = miss.args
-                    is_path = bool(source and paths and paths.reads_at(source))
-                    missed = reasons.value_read_at(source, is_path)
-                except Exception:
-                    # The error may come from a node before a guard that would have failed. If not,
-                    # tracing raises it again.
-                    continue
-                else:
+                outcome = tried if tried and tried.entry is entry else entry.run_guarded(arguments)
+                if not isinstance(outcome, Miss):
                     self.monitor.budget.note_hit(key)
                     slot.promote(entry)
-                    return results, entry.static, None
+                    return outcome, entry.static, entry if entry.may_miss_quickly else None
+                if outcome.is_guard:
+                    is_path = bool(outcome.source and paths and paths.reads_at(outcome.source))
+                    missed = reasons.value_read_at(outcome.source, is_path)
 
         def why() -> Reason:
             return reasons.NESTED if is_nested else missed or self._why(key, arguments, invocation)
@@ -174,7 +167,10 @@ class TraceCache:
         call = WatchedCall(roots, slot.reads)
         with timed(f"plait: trace {self.name}") as timing:
             traced, found, shapes = self.capture(paths.used_by(body), arguments, call, is_watched)
-        self._single_uses = self._single_uses + 1 if traced.is_single_use else 0
+        # What a run that fails has done to Python state can be undone only if it was watched.
+        self._single_uses = (
+            self._single_uses + 1 if traced.is_single_use and not traced.is_replay else 0
+        )
         self._prints |= prints(traced.graph)
         if expected is not None:
             check_unchanged(expected, traced, len(arguments))
@@ -188,7 +184,9 @@ class TraceCache:
         traced.is_single_use = obstacle is not None
         # A first call that stores or writes tensors may be initialising something, so is not
         # cached. One with other sizes or numbers has done that already, unless it fills a cache.
-        may_set_up = bool(traced.escaped) if slot.is_variant else traced.has_effects
+        may_set_up = (
+            bool(found.unrepeated(traced.escaped)) if slot.is_variant else traced.has_effects
+        )
         is_steady = is_attempt or not (slot.is_new and may_set_up)
         # Compiling a graph that runs only once would cost more than it saves.
         traced.backend = self.backend if is_steady and not obstacle else None

@@ -1,7 +1,7 @@
 """An entry of the trace cache: checking that a trace is valid for a call, and running it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from torch import Tensor
 from plait import _torch
 from plait._torch import tensors as _tensors
 from plait.backends import NAMES
+from plait.ir import Source
 from plait.jit.effects import AliasGuard, GradGuard
 from plait.jit.shapes import ArgumentShapes
 from plait.jit.strides import MemoryOrderProgram, in_memory_order
+from plait.ops.checks import GuardMiss, guarding
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.capture import Traced, clone_written, unfreeze, write_back
 from plait.tracing.core.aliases import has_alias, picker
@@ -20,7 +22,7 @@ from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.program import Program
 from plait.tracing.guards.snapshot import Snapshot
-from plait.tracing.rng.draws import outcome_of
+from plait.tracing.rng.draws import outcome_of, rewound_on
 from plait.transforms.inputs_outputs import with_outputs
 
 
@@ -123,8 +125,8 @@ class CacheEntry:
 
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether the trace is valid for a call that has this entry's key."""
-        # A trace with guards in its graph has no shortcut, so every call of it comes here.
-        is_quick = self.has_guards and self._has_effects and tracing.trace is None
+        # Calls that alternate between traces with guards in their graphs all come here.
+        is_quick = self.has_guards and tracing.trace is None
         if is_quick and self.matches_quickly(arguments):
             return True
         if not self._holds_in_full(arguments):
@@ -206,6 +208,8 @@ class CacheEntry:
             return self.snapshot.change()
         if self._grads and (reason := self._grads.mismatch):
             return reason
+        if any(x.requires_grad != was[3] for x, was in zip(self.captured, self.captured_metadata)):
+            return "a tensor that it captures was frozen or unfrozen"
         if self.offsets:
             return "the function depends on storage offsets, which may have changed"
         if self.has_guards:
@@ -222,6 +226,26 @@ class CacheEntry:
         for draw in self.draws.values():
             tensors.append(outcome_of(tracing.trace, draw))
         return self.run_on(self._in_order(tensors))
+
+    def run_guarded(self, arguments: Sequence[Tensor]) -> "Sequence[Tensor] | Miss":
+        """Like `run`, but check the guards in the graph. A `Miss` leaves everything as it was."""
+        try:
+            with guarding():
+                if not self.draws:
+                    return self.run(arguments)
+                with rewound_on(Exception, self.draws.values()):
+                    return self.run(arguments)
+        except GuardMiss as miss:
+            return Miss(self, True, *miss.args)
+        except Exception:
+            # The error may come from a node before a guard that would have failed. If not, tracing
+            # raises it again.
+            return Miss(self, False)
+
+    @property
+    def may_miss_quickly(self) -> bool:
+        """Whether a caller may use `matches_quickly` and `run_guarded`, outside the cache."""
+        return self._tensor_guard is not None and not self._surroundings.is_exchanging
 
     def run_on(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """Like `run`, but given all the operands."""
@@ -245,7 +269,7 @@ class CacheEntry:
                 self._delivery.continue_backward(operands, outputs)
             if self.written:
                 _tensors.write_all(self._written_among(operands), outputs[count:])
-        if history.detached or history.retained:
+        if history.changes_arguments:
             history.apply_to_arguments(operands)
         return self._delivery.deliver(operands, outputs[:count])
 
@@ -256,6 +280,14 @@ class CacheEntry:
         if self.strided is None or tracing.trace or _torch.has_dual_level():
             return self.program
         return self.program if _torch.dispatch_mode_count() else self.strided
+
+
+class Miss(NamedTuple):
+    """A run of an entry that was abandoned, at the guard for the line `source` or at an error."""
+
+    entry: CacheEntry
+    is_guard: bool
+    source: Source | None = None
 
 
 def _operands_read(traced: Traced) -> list[int]:

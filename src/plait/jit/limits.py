@@ -104,7 +104,7 @@ def warn_of_limits(found: CallFindings, traced: Traced, reports: set[str]) -> No
     if name := next(filter(_REPORTING.match, sorted(reports)), None):
         problem = f"compile: the function calls {name}, which it does only when it is traced."
         warn_once(problem, "Call it outside the function, or use plait.debug.print.", user_source())
-    if found.stored(traced.escaped):
+    if found.stored(found.unrepeated(traced.escaped)):
         warn_once(*_KEPT_TENSOR, user_source())
     for (problem, advice), names in (_UNGUARDED, found.unguarded), (_SLOW_GUARD, found.slow):
         for name in names:

@@ -76,6 +76,7 @@ class Traced:
     has_guards: bool
     depends_on_offsets: bool
     is_single_use: bool
+    is_replay: bool  # whether the function needed real tensors, and has run on them
     draws: dict[int, Any]  # the `Draw` of each random operand, by position
     read_versions: list[tuple[Tensor, int]]
     guarded_state: list[Any]
@@ -348,6 +349,7 @@ def _record(
         detached=(*history.detached, *detached),
         spent=spent,
         counted=counted,
+        flags=recorder.deferred_flags(is_recorded),
         is_recorded=is_recorded,
     )
     if recorder.has_unfrozen and is_recorded:
@@ -456,6 +458,7 @@ def _finish(
         # A guard may fail on one rank alone, which would then repeat the collectives before it.
         trace.findings.is_single_use
         or (trace.findings.has_guards and trace.findings.has_collectives),
+        trace.options.is_replay,
         trace.bindings.draws,
         trace.findings.read_versions,
         trace.findings.guarded_state,

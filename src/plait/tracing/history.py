@@ -34,12 +34,13 @@ class History(NamedTuple):
     retained: tuple[int, ...] = ()  # those on which it called `retain_grad`
     spent: tuple[int, ...] = ()  # the results whose graph the function's own `backward` has freed
     counted: tuple[int, ...] = ()  # the written operands whose version counters it incremented
+    flags: tuple[tuple[Tensor, bool], ...] = ()  # outer tensors, and their new `requires_grad`
     is_recorded: bool = True  # whether autograd may need to record a call
 
     @property
     def changes_arguments(self) -> bool:
-        """Whether the function changed how autograd treats an argument."""
-        return bool(self.unfrozen or self.detached or self.retained)
+        """Whether the function changed how autograd treats an argument, or an outer tensor."""
+        return bool(self.unfrozen or self.detached or self.retained or self.flags)
 
     def apply_to_arguments(self, arguments: Sequence[Tensor]) -> None:
         """Leave the caller's tensors as the function left their tracers, after the graph ran."""
@@ -50,6 +51,8 @@ class History(NamedTuple):
                 arguments[i].detach_()
         for i in self.retained:
             arguments[i].retain_grad()
+        for x, flag in self.flags:
+            x.requires_grad_(flag)
 
     def mark_spent(self, results: list[Tensor]) -> None:
         """Replace each spent result with one that requires grad and refuses a backward pass."""

@@ -94,7 +94,7 @@ calls = []
 
 @torch.jit.ignore
 def refuse(x: torch.Tensor) -> torch.Tensor:
-    calls.append(x)
+    calls.append(None)
     raise RuntimeError("Cannot access data pointer of Tensor that doesn't have storage")
 
 
@@ -125,7 +125,7 @@ def test_a_users_error_crosses_torchscript_as_in_eager_code(function, count, tra
         script(x)
     calls.clear()
     with pytest.raises(eager.type, match=r"data pointer|read-only"):
-        transform(lambda x: calls.append(x) or script(x))(x)
+        transform(lambda x: calls.append(None) or script(x))(x)
     assert len(calls) == count
 
 

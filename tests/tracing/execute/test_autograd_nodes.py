@@ -213,7 +213,7 @@ def test_a_hook_beside_a_returned_intermediate_runs_eagerly():
     assert_close(torch.autograd.grad(total, hidden)[0], 4 * hidden)
 
 
-def test_gradients_by_stored_tensors_until_a_warning_says_that_they_are_not_stored():
+def test_gradients_by_stored_tensors():
     net, stored = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), {}
     net[1].register_forward_hook(lambda module, inputs, output: stored.update(hidden=output))
 
@@ -227,7 +227,7 @@ def test_gradients_by_stored_tensors_until_a_warning_says_that_they_are_not_stor
 
     compiled, x = plait.compile(model), torch.randn(4, 3)
     assert_close(saliency(compiled, x), saliency(model, x))
-    with pytest.warns(UserWarning, match="stores a tensor"):
+    for _ in range(3):
         assert_close(saliency(compiled, x), saliency(model, x))
 
 

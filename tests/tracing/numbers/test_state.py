@@ -1,7 +1,9 @@
-"""What a compiled function does to numbers in Python state, later calls do too."""
+"""What a compiled function does to Python state, later calls do too."""
 
 import copy
 import math
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from torch.testing import assert_close
 PRELUDE = """import collections, math, queue, torch, types
 class Box: pass
 class Slots: __slots__ = ("n",)
-b = Box()"""
+b = Box()
+def enter(): b.on = True
+def last(): return b.y"""
 
 # Each is the set-up, the body of `f(x)`, a statement between calls, and the state to compare.
 REPEATED = {
@@ -45,9 +49,32 @@ REPEATED = {
         "b.t = i % 3 + i / 100",
         "b.bad",
     ),
+    "reset_to_same": ("b.n = 0", "b.n = 0", "if i > 2: b.n = i", "b.n"),
+    "item_reset_first": (
+        "b.t, d = 0.0, {'bad': 0}",
+        "if b.t > 0.5: d['bad'] += 1\n else: d['bad'] = 0",
+        "b.t = (i > 1 and i % 3) + i / 100",
+        "d",
+    ),
+    "constant": ("v = []", "v.append(0.5); v.append(7)", "", "v"),
+    "mode": ("b.on = True", "enter(); x = x * b.on", "b.on = i % 3 > 0", "b.on"),
+    "best": ("b.best = 9.0", "b.best = min(b.best, x[0].item()); x = x * b.best", "", "b.best"),
+    "tensors": ("v = []", "v.append(x.sum())", "", "v"),
+    "last_tensor": ("", "b.y = x.sin(); b.d = {'y': x.cos(), 'k': x[0].item()}", "", "b.y, b.d"),
+    "read_back": ("b.y = torch.ones(1)", "b.y = x.sin()\n x = x + last()", "", "b.y"),
+    "one_tensor": ("v = []", "b.y = x * 2; v.append(b.y)", "b.y.add_(1)", "v"),
+    "recurrent": ("b.h = torch.ones(())", "b.h = (b.h + x[0]).tanh(); x = x * b.h", "", "b.h"),
+    "pair": ("b.h = torch.ones(()), torch.ones(())", "b.h = b.h[1] + x[0], b.h[0] * 2", "", "b.h"),
+    "old_value": ("b.h = torch.ones(())", "x = x * b.h.item(); b.h = x[0].sin()", "", "b.h"),
+    "previous": ("b.y = torch.ones(())", "b.z = b.y; b.y = x[0] * 2", "", "b.y, b.z"),
+    "emptied": ("b.v = []", "b.v = []", "b.v.append(i)", "b.v"),
+    "by_name": ("d = collections.defaultdict(list)", "d['v'].append(x * 2)", "", "dict(d)"),
+    "tensor_sum": ("b.total = 0.0", "b.total += x.sum()", "", "b.total"),
 }
 TRACED_AGAIN = {
     "object": ("b.v = []", "b.v.append(types.SimpleNamespace(a=x[0].item()))", "", "b.v[-1].a"),
+    "bounded": ("v = []", "v.append(x.sum())\n if len(v) > 2: v.pop(0)", "", "v"),
+    "archived": ("v, b.y = [], torch.ones(())", "v.append([b.y]); b.y = x[0] * 2", "", "v"),
     "cleared": ("v = []", "v.clear(); v.append(x[0].item())", "", "v"),
     "text": ("v = []", "v.append(f'{x[0].item():.3f}')", "", "[*map(float, v)]"),
     "queue": ("q = queue.Queue()", "q.put(x[0].item())", "", "q.unfinished_tasks, q.queue[-1]"),
@@ -62,14 +89,15 @@ def history_of(case, wrap):
     for scope["i"] in range(9):
         result = fn(torch.randn(3 + scope["i"] % 4))
         history.append((result, seen := copy.deepcopy(eval(state, scope))))
-        assert {type(x).__module__ for x in torch.utils._pytree.tree_leaves(seen)} <= {"builtins"}
+        kinds = {type(x) for x in torch.utils._pytree.tree_leaves(seen)} - {torch.Tensor}
+        assert {kind.__module__ for kind in kinds} <= {"builtins"}
         exec(between, scope)
     return history, fn
 
 
 @pytest.mark.filterwarnings("error:compile. (?!.*anew)")
 @pytest.mark.parametrize("case", REPEATED.values(), ids=REPEATED)
-def test_a_change_to_a_number_is_repeated(case):
+def test_a_change_to_the_state_is_repeated(case):
     got, compiled = history_of(case, Counting)
     assert_close(got, history_of(case, lambda f: f)[0])
     assert compiled.runs() <= 4
@@ -94,6 +122,69 @@ def test_a_trace_leaves_no_substitutes_behind_if_it_raises():
     assert type(state["n"]) is float
     assert type(math.cos) is type(math.fsum)
     assert "float" not in globals()
+
+
+def test_a_graph_that_raises_leaves_the_state_as_it_was():
+    state = SimpleNamespace(n=0, h=torch.ones(2), log=[])
+
+    def step(x):
+        state.n, state.h = state.n + 1, state.h + 1
+        state.log.append(x * 2)
+        return torch.linalg.cholesky(x)
+
+    compiled = Counting(step)
+    for _ in range(3):
+        with pytest.raises(torch.linalg.LinAlgError):
+            compiled(-torch.eye(2))
+        compiled(torch.eye(2))
+    assert_close(vars(state), {"n": 3, "h": torch.full((2,), 4.0), "log": [2 * torch.eye(2)] * 3})
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors", "ignore:compile")
+@pytest.mark.parametrize("draws", [False, True])
+def test_the_eager_fallback_changes_the_state_once(draws):
+    def history(wrap):
+        table = nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=True)
+        state, generator = SimpleNamespace(n=0, log=[]), random.Random(0)
+
+        def step(rows):
+            state.n += 1
+            state.log.append(generator.random() if draws else 0.5)
+            (table(rows).sum() * state.n).backward()
+
+        wrapped = wrap(step)
+        for _ in range(8):
+            wrapped(torch.tensor([1]))
+        return vars(state), table.weight.grad.to_dense()
+
+    assert_close(history(Counting), history(lambda f: f))
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+@pytest.mark.parametrize("kind", ["adafactor", "cumulative_average", "freezing"])
+def test_a_step_settles(kind):
+    def history(wrap):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(3, momentum=None if kind == "cumulative_average" else 0.1)
+        net = nn.Sequential(nn.Linear(3, 3, bias=False), norm).double()
+        make = torch.optim.Adafactor if kind == "adafactor" else torch.optim.SGD
+        optimizer = make(net.parameters(), lr=0.5)
+
+        def step(x, is_frozen):
+            norm.requires_grad_(not is_frozen)
+            optimizer.zero_grad()
+            net(x).sin().sum().backward()
+            optimizer.step()
+
+        wrapped, flags = wrap(step), []
+        for i in range(14):
+            wrapped(torch.randn(4, 3, dtype=torch.float64), kind == "freezing" and i % 2 == 1)
+            flags.append(norm.weight.requires_grad)
+        return (net.state_dict(), flags), wrapped
+
+    got, compiled = history(Counting)
+    assert_close(got, history(lambda f: f)[0])
+    assert compiled.runs() <= 5
 
 
 SCHEDULES = {

@@ -110,9 +110,7 @@ class GradRecorder:
         # The real tensors whose `requires_grad` the function has changed, with the first values.
         self.flags: dict[int, tuple[Tensor, bool]] = {}
         self.has_unfrozen = False  # whether it has used one of them before it set the flag
-        self.released: set[int] = (
-            set()
-        )  # the numbers of autograd's nodes that a pass did not retain
+        self.released: set[int] = set()  # the numbers of the nodes that a pass did not retain
 
     def open(self, holder: Tensor) -> _OpenSlot:
         """Return the slot of `holder`, for which one of the trace's operands must stand."""
@@ -157,8 +155,6 @@ class GradRecorder:
 
     def finish(self, arguments: Sequence[Tensor], results: Sequence[Tensor], new: int) -> Gradients:
         """Return the slots, given the trace's tracers. The last results are `new` gradients."""
-        if any(x.requires_grad != flag for x, flag in self.flags.values()):
-            self.trace.mark_single_use()
         if any(map(self.trace.captures, self.own_leaves.values())):
             # The function is then traced again, with fixed sizes.
             raise RuntimeError(
@@ -192,6 +188,20 @@ class GradRecorder:
         if starts and (not is_apart(tensors, starts) or any(x.owners[0] in starts for x in slots)):
             raise NeedsRealTensors("Using the .grad of a tensor that an argument was computed from")
         return Gradients(tuple(slots), new, continuations)
+
+    def deferred_flags(self, is_recorded: bool) -> tuple[tuple[Tensor, bool], ...]:
+        """Undo the changes to `requires_grad`, and return them, for each call to make at its end.
+
+        If autograd may record the call, which needs the new flags, the trace is not reused instead.
+        """
+        changed = [(x, not flag) for x, flag in self.flags.values() if x.requires_grad != flag]
+        if changed and (is_recorded or self.trace.parent or not all(x.is_leaf for x, _ in changed)):
+            self.trace.mark_single_use()
+            return ()
+        with _torch.without_torch_function():
+            for x, flag in changed:
+                x.requires_grad_(not flag)
+        return tuple(changed)
 
     def restore(self) -> None:
         """Give each owner its old gradient back, and drop the tracers."""

@@ -23,9 +23,9 @@ class Scope:
     is_foreign: bool = False  # whether it is a library's own state
     is_read: bool = False  # whether a condition guards this very object
     is_updated: bool = False  # whether code does `owner[key] += ...` with a computed key
-    parents: list["StatePlace"] = field(
-        default_factory=list
-    )  # where code finds it, only to write to it
+    has_attributes: bool = False  # whether it holds an object's attributes, and not items
+    # Where code finds it, only to write to it.
+    parents: list["StatePlace"] = field(default_factory=list)
 
     def contents(self) -> Any:
         """Return what it holds now, in the form of `before`."""
@@ -92,7 +92,7 @@ class Listener(Protocol):
         """The code may use this place, which held `value` when it was reached."""
 
     def run(self, code: CodeType, scope: Scope) -> None:
-        """This code of the user's starts, with these globals."""
+        """This code, which may compute with numbers, starts, with these globals."""
 
 
 class Contact(Enum):

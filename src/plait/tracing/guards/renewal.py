@@ -53,7 +53,7 @@ class Renewal:
         self._made = [x for x in used if id(x) not in walk.tensors and _is_plain(x)]
         self._inspected, self._copies = inspected, walk.guarded_copies()
         self._free = walk.free
-        self._names: set[str] | None = None  # under which the call itself replaced something
+        self.names: set[str] | None = None  # under which the call itself replaced something
         self._renewed: set[int] = set()  # the `id`s of the containers in the new values
 
     def follow(self, conditions: Sequence[Condition]) -> tuple[Change | None, StateWalk | None]:
@@ -62,9 +62,9 @@ class Renewal:
         The first use comes right after the call. Later ones allow changes only where it made them.
         """
         changes = [(x, y) for x in conditions for y in x.differences()]
-        if self._names is None:
-            self._names = {difference.name for _, difference in changes}
-        if foreign := [change for change in changes if change[1].name not in self._names]:
+        if self.names is None:
+            self.names = {difference.name for _, difference in changes}
+        if foreign := [change for change in changes if change[1].name not in self.names]:
             return foreign[0], None
         lasting, replaced = [], set[int]()
         matched: Pairs = set()

@@ -80,7 +80,7 @@ def _save(item: Any, undo: list[Callable[[], Any]]) -> list[Any]:
         return [] if is_installed(file_of_module(item)) else [vars(item)]
     elif issubclass(kind, type):
         return [] if is_installed(file_of_class(item)) else _save_class(item, undo)
-    elif (restore := _restorer_of_contents(item)) is not None:
+    elif (restore := restorer_of(item)) is not None:
         undo.append(restore)
     if hasattr(kind, "__slots__") and not is_installed(file_of_class(kind)):
         slots = [x for x in vars(kind).values() if type(x) is types.MemberDescriptorType]
@@ -117,7 +117,7 @@ def _save_class(kind: type, undo: list[Callable[[], Any]]) -> list[Any]:
     return [*before.values(), *kind.__bases__]
 
 
-def _restorer_of_contents(item: Any) -> Callable[[], Any] | None:
+def restorer_of(item: Any) -> Callable[[], Any] | None:
     """Return what restores a random generator or a small array, or None for anything else."""
     kind = type(item)
     if kind is random.Random:

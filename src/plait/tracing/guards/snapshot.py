@@ -296,6 +296,8 @@ class WatchedCall:
         self.roots, self.walk = roots, walk_of(roots, expected)
         self._watcher = CodeWatcher(self.walk.add, self.walk.has_reached)
         self.codes, self.reports = self._watcher.codes, self._watcher.reports
+        self.inspected = self._watcher.inspected
+        self.repeated: set[int] = set()  # the `id`s of the tracers that later calls store too
         self.numbers: Any = None  # what has given the call stand-ins. See `numbers.calls`.
 
     def __enter__(self) -> Self:
@@ -311,28 +313,38 @@ class WatchedCall:
         """Return the findings, given the tensors whose values the call has `used`."""
         walk, ids = self.walk, set(map(id, used))
         walk.finish()
-        renewal = Renewal(self.roots, self.codes, [*used, *watched], self._watcher.inspected, walk)
+        renewal = Renewal(self.roots, self.codes, [*used, *watched], self.inspected, walk)
         lasting, after = renewal.follow(walk.during_call + walk.conditions)
         walk, change = after or walk, None if lasting is None else lasting[1]
         snapshot = Snapshot.of_walk(self.roots, walk, watched, ids, renewal if after else None)
         if (numbers := self.numbers) is not None:
-            self.numbers, unrepeatable = None, numbers.conclude(snapshot)
+            renewed = renewal.names if after else set()
+            self.numbers, unrepeatable = None, numbers.conclude(snapshot, renewed)
             change = change or unrepeatable
-        return CallFindings(snapshot, change, self._watcher.is_complete, walk)
+        return CallFindings(snapshot, change, self._watcher.is_complete, walk, self.repeated)
 
 
 class CallFindings:
     """What a `WatchedCall` has found."""
 
     def __init__(
-        self, snapshot: Snapshot, change: Difference | None, is_complete: bool, walk: StateWalk
+        self,
+        snapshot: Snapshot,
+        change: Difference | None,
+        is_complete: bool,
+        walk: StateWalk,
+        repeated: set[int],
     ) -> None:
         self.snapshot = snapshot
         self.change = change  # one that the call made to the state that it read
         # Whether a call that finds the snapshot intact would do what this one did.
         self.is_repeatable = is_complete and change is None
         self.unguarded, self.slow = list(walk.unguarded), list(walk.slow)
-        self._walk = walk
+        self._walk, self._repeated = walk, repeated
+
+    def unrepeated(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return those `tensors` that later calls will not store where this one did."""
+        return [x for x in tensors if id(x) not in self._repeated]
 
     def stored(self, tensors: Sequence[Tensor]) -> list[int]:
         """Return the positions of those `tensors` that a variable or container outside holds."""

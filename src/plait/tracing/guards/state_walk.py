@@ -16,7 +16,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ from plait.tracing.guards.namespaces import (
     members_read,
 )
 from plait.tracing.guards.places import Contact, Listener, Scope, StatePlace
+from plait.tracing.guards.rollback import restorer_of
 
 # A container that is longer than this holds data. The walk visits only so many objects inside all
 # such containers together, and warns of the rest.
@@ -104,6 +105,8 @@ _PLAIN_BASES = TypeSet({
     *(types.TracebackType, types.GetSetDescriptorType, types.MemberDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
 })  # fmt: skip
+# The modules of PyTorch's that compute in Python with the values of tensors.
+_READS_NUMBERS = ("torch.optim.", "torch.nn.modules.batchnorm")
 _CACHED_FUNCTION = type(functools.cache(len))
 # The attributes that Python, NumPy, PyTorch or plait read, though no watched code names them.
 _IMPLICIT = {
@@ -131,6 +134,8 @@ class StateWalk:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.conditions: list[Condition] = []
         self.scopes: dict[int, Scope] = {}  # by the `id` of the owner
+        self.read: set[StatePlace] = set()  # apart from the items of long containers
+        self.generators: list[Callable[[], Any]] = []  # each restores one, as it was when reached
         self.updated: set[Any] = set()  # the names and keys in statements like `x.count += 1`
         # The keys of the places that need no condition, by the `id` of the owner.
         self.free: dict[int, set[Any]] = {}
@@ -180,6 +185,9 @@ class StateWalk:
             self._codes[id(target)] = target, scope
             if scope is not None and author_of_code(target, scope) is Author.USER:
                 self._events.append(("run", target, self._container_scope(scope, "a global")))
+            elif scope is not None and str(scope.get("__name__")).startswith(_READS_NUMBERS):
+                table = self._container_scope(scope, "a global", is_foreign=True)
+                self._events.append(("run", target, table))
             if hidden_state.starts_a_task(target):
                 self.unguarded["state on another thread"] = None
             for function, route in self._functions.get(id(target), ()):
@@ -299,6 +307,8 @@ class StateWalk:
         self._keys[condition] = key
 
     def _touch(self, place: StatePlace, value: Any, contact: Contact = Contact.READ) -> None:
+        if contact is Contact.READ:
+            self.read.add(place)
         if type(value) in _REPORTED:
             self._events.append(("touch", place, value, contact))
 
@@ -566,6 +576,7 @@ class StateWalk:
             self.during_call.append(
                 SameValue(f"{name} (a random generator)", item, read(item), read)
             )
+            self.generators += filter(None, [restorer_of(item)])
         elif not issubclass(kind, types.ModuleType | threading.local):
             if source := hidden_state.outside_source(item):
                 self._sources.append((route, *source))
@@ -768,6 +779,8 @@ class StateWalk:
             self._with_scope(holder, is_foreign, item if is_class else None)
         elif not is_class and slots_of(type(item)):
             self._with_scope(holder, _has_invariants(type(item)))
+        if holder.scope is not None:
+            holder.scope.has_attributes = True
         self._read(self._attributes.add_holder(holder))
         self._read_if_reflected(item, holder)
 

@@ -6,7 +6,7 @@ import gc
 import re
 import types
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ from plait.tracing.numbers.replay import (
     late_expressions,
 )
 from plait.tracing.numbers.stand_ins import (
+    BUILTINS,
     MATH,
     Builtin,
     MathFunction,
@@ -122,6 +123,8 @@ class NumberCall:
         self.first_result: trees.Skeleton | None = None  # if this call has run the Python
         self.watched: WatchedCall | None = None  # while its Python runs, if that is watched
         self._given: dict[int, Any] = {}
+        self._undo: list[Callable[[], Any]] = []  # for the latest run of the Python
+        self._generators: list[Callable[[], Any]] = []  # each restores one that the run reached
 
     def with_role(self, *roles: NumberRole) -> list[int]:
         """Return the positions of the leaves that have one of these roles."""
@@ -143,9 +146,11 @@ class NumberCall:
 
         def recorded_body(*tracers: Tensor) -> tuple[Sequence[Tensor], trees.Skeleton]:
             trace, watched = tracing.trace, watching.call
+            self.rewind()  # plait may have to run the Python again, as the eager fallback does
             own = len(tracers) - len(self.carriers)
             is_watched = watched is not None and watched.roots is roots
             self.watched = watched = watched if is_watched else None
+            self._generators = watched.walk.generators if watched else []
             if trace and watched and self.history.is_enabled and not is_recording():
                 attempt = _Attempt(trace, self.history, watched)
                 generator = torch.get_rng_state()
@@ -155,6 +160,7 @@ class NumberCall:
                     if not attempt.has_stand_ins or not _may_be_refusal(trace, error):
                         raise
                     torch.set_rng_state(generator)
+                    self.rewind()
                     if isinstance(error, Refusal):
                         raise
                     raise Refusal(int if attempt.may_blame_ints(error) else None) from None
@@ -172,6 +178,13 @@ class NumberCall:
 
         return recorded_body
 
+    def rewind(self, with_generators: bool = True) -> None:
+        """Undo what the latest run of the Python did to its state, as the call has not ended."""
+        undo, self._undo = self._undo, []
+        with unwatched():
+            for restore in reversed(undo + self._generators if with_generators else undo):
+                restore()
+
     def _record(
         self, attempt: "_Attempt", body: Traceable, tracers: Any, carriers: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], trees.Skeleton]:
@@ -188,7 +201,8 @@ class NumberCall:
             results, self.first_result = body(*tracers)
             self._given = {}
             with unwatched():
-                extra, skeleton = attempt.finish(self.first_result)
+                extra, skeleton = attempt.finish(results, self.first_result)
+            self._undo = attempt.state.undo
         except BaseException:
             with unwatched():
                 attempt.abandon()
@@ -207,17 +221,15 @@ class _Attempt:
 
     def __init__(self, trace: Trace, history: NumberHistory, watched: WatchedCall) -> None:
         self.history, self.watched, self.recorder = history, watched, Recorder(trace)
-        self.state = State(self.recorder, history, watched.walk)
+        self.state = State(self.recorder, history, watched)
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: NumberReplay | None = None
         self.has_arrays = False
         self._rule_state: RuleState | None = None
         self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
         self._tensors: dict[StatePlace, Any] = {}  # the outer tensors that the code may read
-        self._needs_float: set[Scope] = set()  # the globals of code that needs the class itself
-        self._waiting: dict[
-            StatePlace, Any
-        ] = {}  # substitutes that matter only once there are stand-ins
+        self._needs_builtin: set[StatePlace] = set()  # the globals that must not be hidden
+        self._waiting: dict[StatePlace, Any] = {}  # substitutes that only stand-ins need
 
     @property
     def has_stand_ins(self) -> bool:
@@ -260,17 +272,17 @@ class _Attempt:
             self._tensors[place] = value
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
+        self.state.run(code)
         if _tests_types(code):
             self._waiting[StatePlace(scope, "type")] = Builtin(type)
-            self.substitute_functions()
-        if "float" not in code.co_names or scope in self._needs_float:
-            return
-        place = StatePlace(scope, "float")
-        if not is_only_called(code, "float"):  # as in `dtype=float`
-            self._needs_float.add(scope)
-            self.state.drop(place)
-        elif self.history.dynamic is not False and place.get() is MISSING:
-            self.state.hold(place, Builtin(float))
+        for name in BUILTINS.keys() & code.co_names if self.history.dynamic is not False else ():
+            place = StatePlace(scope, name)
+            if not is_only_called(code, name):  # as in `dtype=float`
+                self._needs_builtin.add(place)
+                self.state.drop(place)
+            elif place not in self._needs_builtin and place.get() is MISSING:
+                self.state.hold(place, BUILTINS[name])
+        self.substitute_functions()
 
     def substitute_functions(self) -> None:
         while self._waiting and self.has_stand_ins:
@@ -278,13 +290,17 @@ class _Attempt:
             if place.get() is substitute.original:
                 self.state.hold(place, substitute)
 
-    def finish(self, plain: trees.Skeleton) -> tuple[list[Tensor], trees.Skeleton]:
+    def finish(
+        self, results: Sequence[Tensor], plain: trees.Skeleton
+    ) -> tuple[list[Tensor], trees.Skeleton]:
         """Give `plain` and the state real values. Return extra results, and the skeleton."""
         self.watched.walk.listen(None)
         self.state.finish()
         assert self.recorder.trace is not None
         self._rule_state = self.recorder.trace.findings.rule_state
-        self.history.outer_tensors.note(self.recorder.trace, self._tensors)
+        stored, self.state.tensors = self.state.tensors, {}
+        self.watched.repeated = repeated = set(stored)
+        self.history.outer_tensors.note(self.recorder.trace, self._tensors, repeated)
         self.hidden = {}
         positions = [i for i, leaf in enumerate(plain.leaves) if self.state.is_symbolic(leaf)]
         numbers, effects = (
@@ -296,11 +312,20 @@ class _Attempt:
         self.deferrals.finish()
         for survivor in self.recorder.survivors():
             self.recorder.peek(survivor._expression)
-        self.watched.numbers, self.replay = self, NumberReplay(self.recorder, effects, numbers)
+        # The graph's results, by the `id` of a tracer or of a late input.
+        outputs = [(id(y), y) for y in results]
+        late = late_expressions(effects, numbers)
+        outputs += [(id(x), x.source) for x in late if x.function is None]
+        outputs += [
+            (key, stored[key]) for key in stored if not any(stored[key] is y for y in results)
+        ]
+        order = {key: i for i, (key, _) in enumerate(outputs)}
+        self.watched.numbers = self
+        self.replay = NumberReplay(self.recorder, effects, numbers, order)
         if not numbers and not effects:
             return [], plain
-        items = [x.source for x in late_expressions(effects, numbers) if x.function is None]
-        return items, ReplayedSkeleton(plain, positions, self.replay)
+        extra = [y for _, y in outputs[len(results) :]]
+        return extra, ReplayedSkeleton(plain, positions, self.replay)
 
     def abandon(self) -> None:
         self.watched.walk.listen(None)
@@ -310,10 +335,16 @@ class _Attempt:
             self.recorder.peek(survivor._expression)
         self.recorder.forget()
 
-    def conclude(self, snapshot: Snapshot) -> Difference | None:
-        """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat."""
+    def conclude(self, snapshot: Snapshot, renewed: set[str]) -> Difference | None:
+        """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat.
+
+        The snapshot is taken again whenever a place with one of the `renewed` names is assigned.
+        """
         assert self.replay is not None
         change, has_effects = self.state.change, bool(self.state.effects)
+        if renewed & self.state.guarded_stores and self.history.has_traces:
+            self.history.stores_tensors = False
+            change = change or Difference("a stored tensor", MISSING, MISSING)
         if self._rule_state is not None and self.recorder.stand_ins:
             # It watches each `ctx` for changes, which no code can make once the trace has ended.
             variables = self._rule_state.variables
@@ -329,7 +360,7 @@ class _Attempt:
         self.replay.build(self.history.call)
         if self.recorder.early or has_effects:
             snapshot.numbers = self.replay
-        self.history.add(snapshot)
+        self.history.add(snapshot, self.state.free)
         self.recorder.forget()
         return change
 

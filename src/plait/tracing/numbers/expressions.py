@@ -42,6 +42,9 @@ IN_GRAPH: dict[Any, Callable[..., Tensor]] = {
     },
     bool: lambda x: x != 0,
     float: lambda x: x,
+    # Python keeps the first operand unless the second wins, which matters for NaN.
+    min: lambda x, y: torch.where(y < x, y, x),
+    max: lambda x, y: torch.where(y > x, y, x),
 }
 # Where Python raises and a graph would not: the operand to compare with 0, and the comparison.
 DOMAINS: dict[Any, tuple[int, Any]] = {

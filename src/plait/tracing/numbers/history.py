@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +11,7 @@ from plait.ir.sizes import SMALLEST
 from plait.tracing.guards.conditions import INTEGERS, is_same
 from plait.tracing.guards.places import StatePlace
 from plait.tracing.guards.snapshot import Snapshot
-from plait.tracing.numbers.outer_tensors import OuterTensors
+from plait.tracing.numbers.outer_tensors import OuterTensors, key_of
 
 LARGEST_SIZE = 2**31
 _MOST_FORMS = 64
@@ -38,9 +38,8 @@ class _Form:
     changing: set[int] = field(default_factory=set)
     # For each role that has been tried, whether some trace had no guard on the number's value.
     is_free: dict[tuple[int, NumberRole], bool] = field(default_factory=dict)
-    roles: dict[str, tuple[NumberRole, ...]] = field(
-        default_factory=dict
-    )  # in the calls that were traced
+    # The roles in the calls that were traced, by the `repr` of their numbers.
+    roles: dict[str, tuple[NumberRole, ...]] = field(default_factory=dict)
 
     def role(self, i: int, number: Any, may_stand_in: bool) -> NumberRole:
         if i not in self.changing:
@@ -63,7 +62,11 @@ class NumberHistory:
         self.follows_ints = dynamic is not False  # the same, for an int that is only read
         self.follows_items = dynamic is not False  # until one is left where no replay can put it
         self.defers_schedulers = dynamic is not False  # until the function reads what one changes
-        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self.stores_tensors = True  # until replacing one would make the guards start afresh
+        self.has_traces = False
+        # The guards of each trace, and the keys of the places that held its inputs.
+        self._snapshots: weakref.WeakKeyDictionary[Snapshot, set[Hashable]]
+        self._snapshots = weakref.WeakKeyDictionary()
         self.stored: dict[int, set[Any]] = {}  # the keys that traces assigned, by the owner's `id`
         self.changing: set[str] = set()  # the names of places
         self.outer_tensors = OuterTensors()
@@ -125,25 +128,27 @@ class NumberHistory:
             self.changing.add(place.name)
         return self.follows(value) and place.name in self.changing
 
-    def add(self, snapshot: Snapshot) -> None:
-        """Record the guards of a new trace."""
+    def add(self, snapshot: Snapshot, inputs: Iterable[StatePlace]) -> None:
+        """Record the guards of a new trace, and the places from which it reads inputs."""
         choices = len(self.changing), self.follows_items, self.defers_schedulers, self.follows_ints
         # `check=True` compares each call's trace with an earlier one, so both need the same inputs.
         for earlier in (
             list(self._snapshots) if self.is_checked and choices != self._choices else ()
         ):
             earlier.expire("which numbers are inputs")
-        self._choices = choices
-        self._snapshots.add(snapshot)
+        self._choices, self.has_traces = choices, True
+        self._snapshots[snapshot] = set(map(key_of, inputs))
 
     def note_store(self, place: StatePlace) -> None:
         """Record that a trace has assigned another value to `place`.
 
-        Earlier traces may have assigned the value that it had, which leaves no mark. So they end.
+        Earlier traces may have assigned the value that it had, which leaves no mark. So they end,
+        unless they had a stand-in there.
         """
         if len(self.stored) >= _MOST_PLACES:
             self.stored.clear()
         if place.key not in (keys := self.stored.setdefault(id(place.scope.owner), set())):
             keys.add(place.key)
-            for snapshot in list(self._snapshots):
-                snapshot.expire(place.name)
+            for snapshot, inputs in list(self._snapshots.items()):
+                if key_of(place) not in inputs:
+                    snapshot.expire(place.name)

@@ -427,6 +427,18 @@ def _attention(query: Tensor, *args: Any, scale: Any, **kwargs: Any) -> Any:
     return attend(query * scale, *_mapped(pinned, args), scale=1.0, **_mapped(pinned, kwargs))
 
 
+@_formula("batch_norm")
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    (is_training, momentum, eps, uses_cudnn), running = options, [mean, variance]
+    is_updating = is_training and x.numel() and mean is not None and variance is not None
+    # With a momentum of 1, these become the statistics of the batch.
+    first, second = [*map(torch.zeros_like, running)] if is_updating else running
+    y = torch.batch_norm(x, weight, bias, first, second, is_training, 1.0, pinned(eps), uses_cudnn)
+    for old, new in zip(running, (first, second)) if is_updating else ():
+        old.data.mul_(1 - momentum).add_(new, alpha=momentum)  # the kernel changes no version
+    return y
+
+
 @_rule("pad")
 def _pad(func: Any, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     if not isinstance(value, StandIn) or mode != "constant":

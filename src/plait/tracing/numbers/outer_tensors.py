@@ -1,7 +1,8 @@
 """Tensors in Python state that the caller keeps replacing, as in `self.points = resample()`.
 
 A guard on such a tensor's identity would fail on every call. So once it has been replaced twice,
-each call reads it from its place, and passes it to the graph as a hidden argument.
+each call reads it from its place, and passes it to the graph as a hidden argument. A tensor that
+the function itself reads and then replaces, such as a recurrent state, is one from the next call.
 """
 
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from plait.tracing.core.trace import Trace
+from plait.tracing.core.tracer import Tracer
 from plait.tracing.guards.conditions import attempt
 from plait.tracing.guards.places import StatePlace
 
@@ -23,10 +25,14 @@ class _Origin(NamedTuple):
     seen: int  # the `id` of the value in the latest trace
 
 
-def is_data(value: Any) -> bool:
+def _parts_of(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def is_data(value: Any, kind: type[Tensor] = Tensor) -> bool:
     """Return whether `value` is a plain tensor that requires no grad, or a tuple of such."""
-    parts = value if type(value) is tuple else (value,)
-    is_plain = all(type(x) is Tensor and not x.requires_grad and not vars(x) for x in parts)
+    parts = _parts_of(value)
+    is_plain = all(type(x) is kind and not x.requires_grad and not vars(x) for x in parts)
     return is_plain and 0 < len(parts) <= _MOST_PLACES
 
 
@@ -55,17 +61,18 @@ class OuterTensors:
                 found[key] = value
         return found
 
-    def note(self, trace: Trace, read: dict[StatePlace, Any]) -> None:
-        """Record the values that a trace has read, if it has neither replaced nor written them."""
-        written = {id(x.tensor) for x in trace.bindings.operands if x.is_written}
+    def note(self, trace: Trace, read: dict[StatePlace, Any], stored: set[int]) -> None:
+        """Record the values that a trace has read. `stored` has the `id`s of repeated stores."""
         replaced = dict(self._replaced)
         if len(self._first) >= _MOST_RECORDS:
             self._first, self._assigned = {}, set()
         for place, value in read.items():
-            key, parts = key_of(place), value if type(value) is tuple else (value,)
-            is_used = any(map(trace.captures, parts)) and written.isdisjoint(map(id, parts))
+            key, is_used = key_of(place), any(map(trace.captures, _parts_of(value)))
             is_new = self._first.setdefault(key, id(value)) != id(value)
-            if place.get() is not value:
+            if stored.issuperset(map(id, _parts_of(new := place.get()))) and is_data(new, Tracer):
+                if is_used and len(replaced) < _MOST_RECORDS:
+                    replaced[key] = _Origin(place.scope.owner, place.reader(), 0)
+            elif new is not value:
                 self._assigned.add(key)
                 replaced.pop(key, None)
             elif is_used and is_new and key not in self._assigned and len(replaced) < _MOST_PLACES:

@@ -17,10 +17,25 @@ from plait.tracing.numbers.expressions import Expression, Recorder, late_ancesto
 
 
 class Template(NamedTuple):
-    """A tree whose leaves are expressions and constants."""
+    """A tree whose leaves are expressions, stored tensors and constants."""
 
     structure: trees.Structure
     leaves: list[Any]
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether it may differ from call to call."""
+        return self.has_tensors or any(type(x) is Expression for x in self.leaves)
+
+    @property
+    def has_tensors(self) -> bool:
+        return any(type(x) is StoredTensor for x in self.leaves)
+
+
+class StoredTensor(NamedTuple):
+    """A tensor that the function leaves in Python state."""
+
+    identity: int  # the `id` of its tracer
 
 
 class Effect(NamedTuple):
@@ -44,16 +59,25 @@ def late_expressions(effects: Iterable[Effect], results: Iterable[Any]) -> list[
 
 
 class NumberReplay:
-    """The Python side of a cache entry. `build` generates its code, once all guards are known."""
+    """The Python side of a cache entry. `build` generates its code, once all guards are known.
 
-    def __init__(self, recorder: Recorder, effects: list[Effect], results: list[Any]) -> None:
-        self._parts: Any = recorder, effects, results
+    `positions` says which of the graph's results is each late input or stored tracer, by its `id`.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        effects: list[Effect],
+        results: list[Any],
+        positions: dict[int, int],
+    ) -> None:
+        self._parts: Any = recorder, effects, results, positions
         self._call = recorder.call
 
     def build(self, caller: Any) -> None:
         """Generate the code. The numbers among a call's arguments will be in `caller.arguments`."""
-        (recorder, effects, results), self._parts = self._parts, None
-        writer = _Writer(caller, self._call)
+        (recorder, effects, results, positions), self._parts = self._parts, None
+        writer = _Writer(caller, self._call, positions)
         for x in recorder.early:
             writer.compute_early(x)
         self._before = writer.function_before([x.scope for x in effects if x.scope])
@@ -83,7 +107,8 @@ class NumberReplay:
 
 
 class _Writer:
-    def __init__(self, caller: Any, call: Any) -> None:
+    def __init__(self, caller: Any, call: Any, positions: dict[int, int]) -> None:
+        self.positions = positions
         self.scope = {"caller": caller, "call": call, "same": is_same, "unflatten": trees.unflatten}
         self.lines: list[str] = []
         self.variables: dict[Any, str] = {}  # of the expressions, and the scopes that are looked up
@@ -94,6 +119,8 @@ class _Writer:
     def term(self, x: Any) -> str:
         if isinstance(x, Expression):
             return self.variables.get(x) or self.term(x.value)
+        if type(x) is StoredTensor:
+            return f"tensors[{self.positions[x.identity]}]"
         self.scope[name := f"c{len(self.scope)}"] = x
         return name
 
@@ -145,10 +172,11 @@ class _Writer:
         return self.function("", [*self.lines, f"call.values = [{', '.join(self.early)}]"])
 
     def function_after(self, effects: Sequence[Effect], results: Sequence[Any]) -> Any:
-        lines, count = [f"[{', '.join(self.early)}] = call.values"], 0
+        lines = [f"[{', '.join(self.early)}] = call.values"]
         for x in late_expressions(effects, results):
-            code = f"tensors[{count}].item()" if x.function is None else self.call(x)
-            count += x.function is None
+            code = (
+                f"tensors[{self.positions[id(x)]}].item()" if x.function is None else self.call(x)
+            )
             self.variables[x] = f"w{len(lines)}"
             lines.append(f"{self.variables[x]} = {code}")
         for function, scope, (structure, leaves) in effects:
@@ -175,7 +203,7 @@ class ReplayedSkeleton(trees.Skeleton):
         self.positions, self.replay = positions, replay
 
     def fill(self, tensors: Any) -> Any:
-        numbers = self.replay.after(tensors[self.count :])
+        numbers = self.replay.after(tensors)
         rest: Iterator[Tensor] = iter(tensors)
         leaves = [next(rest) if flag else leaf for leaf, flag in zip(self.leaves, self.is_tensor)]
         for i, number in zip(self.positions, numbers):

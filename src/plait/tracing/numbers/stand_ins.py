@@ -281,7 +281,7 @@ class Builtin(Substitute):
         if issubclass(type(x), StandIn):
             return x.__class__ if self._kind is type else apply(float, x)
         if self._kind is float and isinstance(x, Tensor) and x.numel() == 1:
-            return self(x.item()) if x.is_floating_point() else float(x)
+            return float(x) if x.is_complex() else self(x.item())
         return self._kind(*args, **kwargs)
 
     def __instancecheck__(self, instance: Any) -> bool:
@@ -295,3 +295,21 @@ class Builtin(Substitute):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kind, name)
+
+
+class Extremum(Substitute):
+    """A global that hides `min` or `max` from one module. Those would guard which float wins."""
+
+    original = MISSING
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kinds = [x.__class__ if issubclass(type(x), StandIn) else type(x) for x in args]
+        if kinds == [float, float] and not kwargs and any(isinstance(x, StandIn) for x in args):
+            return apply(self._function, *args)
+        return self._function(*args, **kwargs)
+
+
+BUILTINS = {"float": Builtin(float), "min": Extremum(min), "max": Extremum(max)}

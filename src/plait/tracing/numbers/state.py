@@ -7,16 +7,21 @@ appended by then becomes a list of effects, for later calls to repeat.
 
 import dis
 import functools
+import gc
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from plait.tracing.core import trees
+from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.tracer import Storage, Tracer
 from plait.tracing.guards.authors import Author, author_of, is_installed
 from plait.tracing.guards.conditions import (
     ATOMS,
@@ -28,17 +33,19 @@ from plait.tracing.guards.conditions import (
     is_same,
 )
 from plait.tracing.guards.places import Contact, Scope, StatePlace
-from plait.tracing.guards.state_walk import StateWalk
+from plait.tracing.guards.readers import layout_of
+from plait.tracing.guards.snapshot import WatchedCall
 from plait.tracing.numbers.expressions import Expression, Recorder, StandIn, expression_of
 from plait.tracing.numbers.history import NumberHistory
 from plait.tracing.numbers.outer_tensors import is_data
-from plait.tracing.numbers.replay import Effect, Template
+from plait.tracing.numbers.replay import Effect, StoredTensor, Template
 from plait.tracing.numbers.stand_ins import stand_in
 
 _PLAIN_CONTAINERS = TypeSet([list, tuple, dict, torch.Size])
 _SIZES = TypeSet(SYMBOLIC_TYPES)
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _LONGEST_TUPLE = 8
-_MOST_LEAVES = 1000
+_MOST_LEAVES, _DEEPEST = 1000, 3
 # With one of these, a list that has grown may not have been simply appended to.
 _REARRANGING = frozenset({"clear", "insert", "appendleft", "extendleft"})
 
@@ -60,26 +67,43 @@ def is_numeric(value: Any) -> bool:
 class State:
     """The Python state of one trace."""
 
-    def __init__(self, recorder: Recorder, history: NumberHistory, walk: StateWalk) -> None:
-        self.recorder, self.history, self.walk = recorder, history, walk
+    def __init__(self, recorder: Recorder, history: NumberHistory, call: WatchedCall) -> None:
+        self.recorder, self.history, self.walk = recorder, history, call.walk
         self.effects: list[Effect] = []
+        self.tensors: dict[int, Tensor] = {}  # the tracers that the effects store, by `id`
+        self.guarded_stores: set[str] = set()  # the names of those places that may have conditions
+        self._inspected, self._outer_storages = call.inspected, set[Storage]()
+        self._assigned: set[str] = set()  # the names that the user's code has statements to assign
         self.change: Difference | None = None  # one that later calls could not repeat
         self.undo: list[Callable[[], Any]] = []  # for a function that raises
         self._held: dict[StatePlace, _Held] = {}
-        self._free: set[StatePlace] = set()  # the places whose numbers are inputs
-        self._constants: set[StatePlace] = (
-            set()
-        )  # those that the code may have read without a stand-in
-        self._flags: set[StatePlace] = set()  # those that other traces have assigned other atoms to
+        self.free: set[StatePlace] = set()  # the places whose numbers are inputs
+        self._constants: set[StatePlace] = set()  # those that may have been read with no stand-in
+        self._flags: set[StatePlace] = set()  # those with other atoms, that the code may assign
+        self._replaced: set[Scope] = set()
         self._settled: dict[Scope, Any] = {}  # the contents at the latest `settle`
 
     def reach(self, scope: Scope) -> None:
         """Prepare a scope that the walk has just reached, so that each assignment will show."""
-        for key in () if scope.is_foreign else self.history.stored.get(id(scope.owner), ()):
-            if is_numeric(value := (place := StatePlace(scope, key)).get()):
+        self._expect_stores(scope, self.history.stored.get(id(scope.owner), ()))
+        self._expect_stores(scope, self._assigned if type(scope.before) is dict else ())
+
+    def run(self, code: CodeType) -> None:
+        """Prepare for the assignments in `code`, which starts to run."""
+        if names := _assigned_names(code) - self._assigned:
+            self._assigned |= names
+            for scope in [x for x in self.walk.scopes.values() if type(x.before) is dict]:
+                self._expect_stores(scope, names)
+
+    def _expect_stores(self, scope: Scope, keys: Iterable[Any]) -> None:
+        """Assigning the value that is there leaves no mark, unless that has a stand-in."""
+        present = [key for key in keys if type(scope.before) is not dict or key in scope.before]
+        for place in () if scope.is_foreign else [StatePlace(scope, key) for key in present]:
+            if not is_numeric(value := place.get()):
+                if type(value) in ATOMS:
+                    self._flags.add(place)
+            elif place not in self._constants:
                 self._make_input(place, value)
-            elif type(value) in ATOMS:
-                self._flags.add(place)
 
     def touch(self, place: StatePlace, value: Any, contact: Contact) -> None:
         """Give a place a stand-in if it needs one. It held `value` when the call began."""
@@ -100,13 +124,13 @@ class State:
             self.hold(place, tuple(map(stand_in, parts)))
         else:
             self.hold(place, stand_in(whole))
-        self._free.add(place)
+        self.free.add(place)
 
     def replace(self, place: StatePlace, value: Any, substitute: Any) -> None:
         """Give a place the substitute for `value`, which each call reads from there."""
         if place not in self._held and place.get() is value:
             self.hold(place, substitute)
-            self._free.add(place)
+            self.free.add(place)
 
     def hold(self, place: StatePlace, substitute: Any) -> None:
         """Put `substitute` in a place, until `release`."""
@@ -115,7 +139,8 @@ class State:
 
     def drop(self, place: StatePlace) -> None:
         """Remove a substitute that has no real value."""
-        if self._held.pop(place, None) is not None:
+        if place in self._held and self._held[place].real is MISSING:
+            del self._held[place]
             del place.scope.owner[place.key]
 
     def release(self) -> dict[StatePlace, _Held]:
@@ -135,14 +160,27 @@ class State:
         Returns the substitutes that the state held, for `resume`.
         """
         held, real = dict(self._held), {}
+        if (trace := self.recorder.trace) is not None:
+            outer = [x for x in trace.bindings.operands if trace.captures(x.tensor)]
+            self._outer_storages = {x.view.storage for x in outer}
         substitutes = {place: x.substitute for place, x in self.release().items()}
         assigned = {place: x.real for place, x in held.items() if place not in substitutes}
-        for scope in [x for x in self.walk.scopes.values() if not x.is_foreign]:
+        scopes = [x for x in self.walk.scopes.values() if not x.is_foreign]
+        tails = {}
+        for scope in scopes:
             before, now = self._settled.get(scope, scope.before), scope.contents()
             if type(before) is list and (tail := _appended(scope, before, now)):
-                self._append(scope, tail, assigned)
+                tails[scope] = tail
             for key, old in _changed(before, now):
                 assigned.setdefault(StatePlace(scope, key), old)
+        # A container that has been replaced is out of the next call's reach.
+        replaced = set(map(id, assigned.values()))
+        self._replaced |= {x for x in scopes if x.is_read and id(x.owner) in replaced}
+        for scope in [x for x in tails if x not in self._replaced]:
+            self._append(scope, tails[scope], assigned)
+        if trace is not None and not self.recorder.is_abandoned:
+            for x in _moved(assigned, scopes):
+                trace.view_of(x)  # the call depends on it, although no operator may have read it
         for place, old in assigned.items():
             if (new := self._store(place, old, held)) is not MISSING:
                 substitutes[place], real[place] = place.get(), new
@@ -159,28 +197,67 @@ class State:
     def _store(self, place: StatePlace, old: Any, held: dict[StatePlace, _Held]) -> Any:
         """Record an assignment and return its real value, or `MISSING` if it has no replay."""
         self._flags.discard(place)
-        new, is_input = place.get(), place in self._free
-        found = self.template(new) if type(place.key) in ATOMS else None
-        is_symbolic = found is not None and any(type(x) is Expression for x in found.leaves)
-        is_plain = type(new) in ATOMS or (is_input and type(new) is tuple)
+        new, is_input = place.get(), place in self.free
+        # A library keeps differentiable attributes for its own use, as `weight_norm` does.
+        is_users = place.key in self._assigned or not place.scope.has_attributes
+
+        def accepts(x: Any) -> bool:
+            is_new = place.scope not in self._replaced and self._is_new(x)
+            return is_new and (is_users or not x.requires_grad)
+
+        found = self.template(new, accepts) if type(place.key) in ATOMS else None
+        is_symbolic = found is not None and found.is_symbolic
+        is_reset = type(old) in (list, dict) and place not in self.walk.read  # `self.log = []`
+        is_plain = type(new) in ATOMS or is_reset or (is_input and type(new) is tuple)
         if found is None or not (is_symbolic or is_plain):
             if is_input and is_data(old):  # the next call would read the new tensor
                 self.change = Difference(place.name, old, new)
-            self._free.discard(place)
+            self.free.discard(place)
             return MISSING
-        if not is_input and (place.key in self.walk.updated or place.scope.is_updated):
+        is_updated = place.key in self.walk.updated or place.scope.is_updated
+        if not is_input and is_updated and type(old) not in (Tensor, list, dict):
             if not is_symbolic and type(new) not in NUMBERS:
                 return MISSING
             # The new value may depend on an old one that had no stand-in.
             self.change = Difference(place.name, old, MISSING)
-        if is_symbolic or is_input:
+        # A cache that the function filled before it raised must stay, with what else it set.
+        is_cache = self.recorder.is_abandoned and found.has_tensors and type(old) is not Tensor
+        if is_input or (is_symbolic and not is_cache):
             self.undo.append(functools.partial(_restore, place, old))
-        if old is not MISSING and not is_input:
+        if old is not MISSING and not found.has_tensors and not is_reset:
             self.history.note_store(place)
+        if not is_input and place in self.walk.read:
+            self._free_if_alike(place, old, found)
         if is_symbolic and type(new) is list and type(old) is list and len(new) == len(old):
             self._free_if_unread(place, old, held)
+        if found.has_tensors and place not in self.free:
+            self.guarded_stores |= {place.name, place.scope.name}
         self.effects.append(Effect(place.writer(), place.scope, found))
         return self.value_of(found)
+
+    def _free_if_alike(self, place: StatePlace, old: Any, new: Template) -> None:
+        """Let the function replace a flag or unused tensors in a place that it reads.
+
+        A guard takes the place of the condition there, which the assignment would break.
+        """
+        leaves = trees.flatten(old)[0] if _is_plain(old, self._is_unused) else [MISSING]
+        tensors = [x for x in leaves if type(x) is Tensor]
+        if any(x is MISSING or type(x) in NUMBERS for x in leaves):
+            return
+        # The first trace may be setting up, which is not worth compiling.
+        if new.has_tensors if tensors else self.history.has_traces:
+            is_inspected = not self._inspected.isdisjoint(map(id, tensors))
+            form = functools.partial(_form_of, is_inspected)
+            self.recorder.apply(form, [self.recorder.input(old, place)])
+            self.free.add(place)
+
+    def _is_unused(self, x: Any) -> bool:
+        """Return whether `x` is a tensor whose values the trace has not read."""
+        trace = self.recorder.trace
+        if trace is None or type(x) is not Tensor or trace.captures(x):
+            return False
+        operands = [y.tensor for y in trace.bindings.operands[trace.bindings.num_arguments :]]
+        return not any(id(y) not in self.walk.tensors and shares_memory(x, y) for y in operands)
 
     def _free_if_unread(
         self, place: StatePlace, old: list[Any], held: dict[StatePlace, _Held]
@@ -194,13 +271,14 @@ class State:
         ]
         if all(isinstance(x, StandIn) and not x._expression.is_used for x in items):
             self.recorder.pin(self.recorder.apply(len, [self.recorder.input(old, place)]))
-            self._free.add(place)
+            self.free.add(place)
 
     def _append(self, scope: Scope, tail: list[Any], assigned: dict[StatePlace, Any]) -> None:
-        found = self.template(tail)
-        if found is None or not any(type(x) is Expression for x in found.leaves):
-            return
+        if all(x is None or (type(x) is int and x in (0, 1)) for x in tail):
+            return  # that is how users count traces
         if any(map(_may_rearrange, self.walk.codes())) or any(x.scope is scope for x in assigned):
+            return
+        if (found := self.template(tail, self._is_new)) is None:
             return
         owner = scope.owner
         for _ in tail:
@@ -209,19 +287,31 @@ class State:
         self.effects.append(Effect(type(owner).extend, scope, found))
         owner.extend(self.value_of(found))
 
-    def template(self, value: Any) -> Template | None:
-        """Return `value` as a template, if it is atoms and stand-ins in new plain containers."""
-        pending, count = [value], 0
-        while pending:
-            kind, count = type(x := pending.pop()), count + 1
-            if kind in _PLAIN_CONTAINERS and id(x) not in self.walk.scopes:
-                pending += [*x, *x.values()] if kind is dict else x
-            elif kind not in ATOMS and not self.is_symbolic(x):
-                return None
-            if count + len(pending) > _MOST_LEAVES:
-                return None
+    def template(
+        self, value: Any, accepts: Callable[[Any], bool] = lambda x: False
+    ) -> Template | None:
+        """Return `value` as a template, or None.
+
+        It must consist of atoms, stand-ins and tracers that `accepts`, in new plain containers.
+        """
+        if not _is_plain(value, lambda x: self.is_symbolic(x) or accepts(x), self.walk.scopes):
+            return None
         leaves, structure = trees.flatten(value)
         return Template(structure, [*map(self.leaf_of, leaves)])
+
+    def _is_new(self, x: Any) -> bool:
+        """Return whether `x` is a tracer that a result of the graph can take the place of."""
+        trace = self.recorder.trace
+        if (
+            type(x) is not Tracer
+            or trace is None
+            or trace.parent
+            or not self.history.stores_tensors
+        ):
+            return False
+        storage, is_plain = x.traced_view.storage, not (isinstance(x, Parameter) or vars(x))
+        # A view of an outer tensor would follow that tensor's later updates.
+        return is_plain and storage.trace is trace and storage not in self._outer_storages
 
     def is_symbolic(self, x: Any) -> bool:
         """Return whether `x` is a stand-in, or a size that only this trace has a symbol for."""
@@ -231,6 +321,9 @@ class State:
 
     def leaf_of(self, x: Any) -> Any:
         """Return the expression of a symbolic number, or anything else as it is."""
+        if type(x) is Tracer:
+            self.tensors[id(x)] = x
+            return StoredTensor(id(x))
         if not self.is_symbolic(x):
             return x
         return expression_of(x) if isinstance(x, StandIn) else self.recorder.size(x)
@@ -238,6 +331,7 @@ class State:
     def value_of(self, template: Template) -> Any:
         """Return the tree that `template` gives in this call."""
         leaves = [x.recorder.peek(x) if type(x) is Expression else x for x in template.leaves]
+        leaves = [self.tensors[x.identity] if type(x) is StoredTensor else x for x in leaves]
         return trees.unflatten(template.structure, leaves)
 
     def finish(self) -> None:
@@ -245,7 +339,7 @@ class State:
         self.settle()
         for place in self._flags:  # the function may have assigned the value that was there
             self.recorder.pin(self.recorder.input(place.get(), place))
-        for scope, key in self._free:
+        for scope, key in self.free:
             self.walk.free.setdefault(id(scope.owner), set()).add(key)
 
     def abandon(self) -> None:
@@ -253,6 +347,48 @@ class State:
         self.settle()
         while self.undo:
             self.undo.pop()()
+
+
+def _moved(assigned: dict[StatePlace, Any], scopes: list[Scope]) -> list[Tensor]:
+    """Return the real tensors that were in the `assigned` places, and have been put elsewhere."""
+    if not (old := _tensors_near([*assigned.values()])):
+        return []
+    new = [place.get() for place in assigned] + [x for scope in scopes for x in scope.additions()]
+    return [x for key, x in _tensors_near(new).items() if key in old]
+
+
+def _tensors_near(items: list[Any]) -> dict[int, Tensor]:
+    """Return the dense real tensors among `items`, or a few references away, by their `id`s."""
+    found: dict[int, Tensor] = {}
+    for _ in range(_DEEPEST):
+        found |= {id(x): x for x in items if type(x) is Tensor and x.layout is torch.strided}
+        items = [x for x in items if not callable(x) and not issubclass(type(x), Tensor | StandIn)]
+        items = gc.get_referents(*items[:_MOST_LEAVES])
+    return found
+
+
+def _is_plain(value: Any, accepts: Callable[[Any], bool], known: Container[int] = ()) -> bool:
+    """Return whether `value` is a small tree of atoms and of leaves that `accepts`.
+
+    Its containers must be built-in ones, whose `id`s are not `known`.
+    """
+    pending, count = [value], 0
+    while pending:
+        kind, count = type(x := pending.pop()), count + 1
+        if kind in _PLAIN_CONTAINERS and id(x) not in known:
+            pending += [*x, *x.values()] if kind is dict else x
+        elif kind not in ATOMS and not accepts(x):
+            return False
+        if count + len(pending) > _MOST_LEAVES:
+            return False
+    return True
+
+
+def _form_of(with_types: bool, value: Any) -> Any:
+    """Return what a function can learn of `value`, if it reads no tensor's elements."""
+    leaves, structure = trees.flatten(value)
+    end = 4 if with_types else 1
+    return structure, *[layout_of(x)[:end] if type(x) is Tensor else x for x in leaves]
 
 
 def _changed(before: Any, now: Any) -> Iterator[tuple[Any, Any]]:
@@ -277,6 +413,15 @@ def _appended(scope: Scope, before: list[Any], now: list[Any]) -> list[Any]:
         if kept <= len(now) and all(map(operator.is_, before[dropped:], now)):
             return now[kept:]
     return []
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned_names(code: CodeType) -> frozenset[str]:
+    """Return the attributes and outer variables that `code` assigns, unless it builds an object."""
+    if is_installed(code.co_filename) or code.co_name in ("__init__", "__post_init__"):
+        return frozenset()
+    stores = [x for x in dis.get_instructions(code) if x.opname in _STORES]
+    return frozenset(x.argval for x in stores) - frozenset(code.co_cellvars)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,7 +24,11 @@ set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 
 # The packages whose subclasses stand in for plain tensors: fake, functional, sharded and so on.
 _STAND_INS = ("torch._subclasses.", "torch.distributed.", "torch.nested.")
-_DYNAMO_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+# The attributes that PyTorch leaves on tensors: Dynamo's, and C++'s copies of symbolic sizes.
+_MARKS = (
+    *("_dynamo_", "_has_dynamo_", "_specialize_on"),
+    *(f"_{sym}{kind}_capsule" for sym in ("", "sym_") for kind in ("sizes", "strides")),
+)
 _cached: Callable[[Callable[[Any], bool]], Callable[[Any], bool]] = functools.lru_cache(256)
 
 
@@ -64,12 +68,18 @@ def _slots_of(kind: type) -> list[str]:
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
-    """Return a tensor's instance attributes and slots, without Dynamo's marks."""
-    found = {name: x for name, x in vars(tensor).items() if not name.startswith(_DYNAMO_MARKS)}
+    """Return a tensor's instance attributes and slots, without PyTorch's marks."""
+    found = {name: x for name, x in vars(tensor).items() if not name.startswith(_MARKS)}
     if type(tensor) not in PLAIN_CLASSES:
         slots = _slots_of(type(tensor))
         found |= {name: getattr(tensor, name) for name in slots if hasattr(tensor, name)}
     return found
+
+
+def remove_marks(tensor: Tensor) -> None:
+    """Delete the attributes that PyTorch has left on a tensor. Some cannot be pickled."""
+    for name in [name for name in vars(tensor) if name.startswith(_MARKS)]:
+        del vars(tensor)[name]
 
 
 def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:

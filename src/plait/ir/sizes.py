@@ -325,6 +325,17 @@ def fixed(x: Any) -> Any:
     return value
 
 
+def guarded(x: Any) -> Any:
+    """Like `fixed`, but a quotient such as `n // 8` leaves `n` free.
+
+    The result may then differ from `x` under `==`, so it suits Python's loops, and not a type.
+    """
+    if isinstance(x := resolved(x), Dim) and "(" in x.code:
+        x.env.decide(f"eq({code_of(x - hint(x))}, 0)")
+        return hint(x)
+    return fixed(x)
+
+
 def equal(a: Any, b: Any) -> Any:
     """Return whether two numbers are equal for the bound sizes, and guard that answer."""
     if not (isinstance(a, Symbolic) or isinstance(b, Symbolic)):
@@ -338,6 +349,13 @@ def equal(a: Any, b: Any) -> Any:
     if holds and isinstance(gap, Dim):
         gap.env.eliminate(gap)
     return holds
+
+
+def of_positive(name: str, x: Any) -> Any:
+    """Return a function of `math` that is defined for all positive numbers, such as `sqrt`."""
+    if isinstance(x := resolved(x), Symbolic) and x > 0:
+        return Formula(x.env, f"of_positive({name!r}, {x.code})")
+    return getattr(math, name)(x)
 
 
 def is_known_less(a: Any, b: Any) -> bool:
@@ -363,6 +381,7 @@ def compiled(code: str) -> Callable[[Sequence[Any]], Any]:
 
 # The names that the code of a number or of a guard may use.
 SCOPE = {"eq": equal, "floor": math.floor, "ceil": math.ceil, "inf": math.inf, "nan": math.nan}
+SCOPE["of_positive"] = of_positive
 
 
 def _least(x: Any) -> float:

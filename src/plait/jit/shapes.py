@@ -10,7 +10,7 @@ from plait import _torch
 from plait.ir import Type
 from plait.ir.sizes import SMALLEST, code_of, compiled, resolved, unwrap
 from plait.ir.substitution import map_numbers
-from plait.tracing.core.shapes import SymbolicShapes, symbolic_strides
+from plait.tracing.core.shapes import IntegerHistory, SymbolicShapes, symbolic_strides
 from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Layout
 
@@ -28,6 +28,7 @@ class SizeHistory:
         # By the arguments' ranks and dtypes: the first metadata, and each tensor's changing axes.
         self._seen: dict[Hashable, tuple[Metadata, list[set[int]]]] = {}
         self.counts: dict[Hashable, int | None] = {}  # see `SymbolicShapes.counts`
+        self.integers: dict[Hashable, IntegerHistory] = {}
         self.len_callers: dict[int, dict[str, Any]] = {}  # see `core.lengths`
         self.refusal: str | None = None  # why the function cannot be traced with symbolic sizes
 
@@ -91,7 +92,7 @@ class ArgumentShapes(SymbolicShapes):
         self, arguments: Sequence[Tensor], metadata: Metadata, history: SizeHistory
     ) -> None:
         super().__init__(counts=history.counts, counts_vary=bool(history.dynamic))
-        self.len_callers = history.len_callers
+        self.integers, self.len_callers = history.integers, history.len_callers
         self.error: str | None = None  # what a first attempt at the trace raised
         self._symbols: dict[Hashable, Any] = {}
         self._sources: list[str] = []  # for each symbol, its value in terms of the arguments `s`

@@ -15,10 +15,12 @@ from plait.tracing.aten import (
     dynamic_shapes,
     encoder,
     fused_optimizers,
+    integers,
     layers,
     linalg_errors,
     metadata,
     overrides,
+    resampling,
     size_overrides,
     sparse_rules,
 )
@@ -37,6 +39,5 @@ from plait.tracing.aten.rules import (
     reductions,
     scattering,
 )
-from plait.tracing.execute import concretization
 from plait.tracing.interop import collectives, custom_ops, data_parallel
 from plait.tracing.rng import sampling

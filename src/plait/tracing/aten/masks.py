@@ -27,6 +27,21 @@ from plait.tracing.execute.concretization import evaluate
 _NODES_SEARCHED = 32  # for the operators that made a mask
 
 
+def _runs_once(trace: Trace) -> bool:
+    """Return False in the body of a branch or a loop, which may not run, or may run many times."""
+    return not any(level.options.control_flow for level in trace.lineage())
+
+
+def value_to_bind(trace: Trace, count: Tensor) -> int | None:
+    """Return the value of an integer in this call, or None if no symbol can stand for it here."""
+    shapes = trace.shapes
+    if shapes is None or shapes.counts is None or not _runs_once(trace) or _torch.is_making_fx():
+        return None
+    found = evaluate(trace, count)
+    with untraced():
+        return None if found.levels else int(found.tensor)  # it may differ between examples
+
+
 class DataSize:
     """A size that is the value of `count`. It enters the graph only when it is `used`.
 
@@ -40,21 +55,13 @@ class DataSize:
         self._is_used = False
         self.size: Any
         shapes = trace.shapes
-        # The body of a branch or a loop may not run, or may run many times.
-        is_plain = not any(level.options.control_flow for level in trace.lineage())
-        if shapes and isinstance(shapes.env, ExportedEnv) and is_plain:
+        if shapes and isinstance(shapes.env, ExportedEnv) and _runs_once(trace):
             self._index, self.size = len(shapes.env.symbols), shapes.env.new_count()
             return
-        if shapes is None or shapes.counts is None or not is_plain or _torch.is_making_fx():
+        self.size = value_to_bind(trace, count)
+        if shapes is None or self.size is None:
             self.size, self._is_used = int(count), True
-            return
-        found = evaluate(trace, count)
-        if found.levels:  # it differs between examples
-            self.size, self._is_used = int(count), True
-            return
-        with untraced():
-            self.size = int(found.tensor)
-        if (shapes.has_varied(user_source(), self.size) or must_vary) and self.size >= SMALLEST:
+        elif (must_vary or shapes.has_varied(user_source(), self.size)) and self.size >= SMALLEST:
             self._index = len(shapes.env.symbols)
             self.size = shapes.env.symbol(self.size, is_from_data=True)
 

@@ -17,6 +17,7 @@ from plait import _torch
 from plait.ir import user_source, warn_once
 from plait.tracing.aten import masks
 from plait.tracing.aten.dispatch import assign_data
+from plait.tracing.aten.integers import read_number
 from plait.tracing.core import gradients, shared_memory, subclasses
 from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.formatting import note_formatting
@@ -24,7 +25,7 @@ from plait.tracing.core.functionalization import DETACH
 from plait.tracing.core.modes import Recording, overrides, untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, has_local_fallback
 from plait.tracing.core.scalar_index import IndexedCopy, note_stored_back
-from plait.tracing.core.symints import for_python
+from plait.tracing.core.symints import SYMBOLIC_TYPES, for_python
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer, View, argument_of, change_class
 from plait.tracing.execute.concretization import concretize, evaluate
@@ -222,8 +223,47 @@ def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tupl
     return view.movedim(axes, list(range(len(axes)))), positions
 
 
+def _with_bounds_read(trace: Trace, index: Any) -> Any:
+    """Replace the tensors that bound a slice with numbers. Python's own conversion fixes them."""
+    if type(index) is tuple:
+        return tuple([_with_bounds_read(trace, item) for item in index])
+    if type(index) is not slice:
+        return index
+    bounds = index.start, index.stop
+    start, stop = (read_number(trace, n) if _is_scalar_index(n) else n for n in bounds)
+    return slice(start, stop, index.step)
+
+
+def _without_sizes(x: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """Apply the symbolic ints in an index, which PyTorch would fix. Return a view, and the rest."""
+    items = index if type(index) is tuple else (index,)
+    sizes = [i for i, item in enumerate(items) if isinstance(item, torch.SymInt)]
+    widths = [*map(_axes_indexed, items)] if sizes else []
+    if not sizes or None in widths or sum(widths) > x.ndim or subclasses.class_of(x):
+        return x, index
+    ellipses = [i for i, item in enumerate(items) if item is ...]
+    if len(ellipses) > 1 or any(map(_is_scalar_index, items)):
+        return x, index
+    for i in ellipses:
+        widths[i] = x.ndim - sum(widths)
+    for i in reversed(sizes):
+        x = x.select(sum(widths[:i]), items[i])
+    return x, tuple([item for i, item in enumerate(items) if i not in sizes])
+
+
+def _axes_indexed(item: Any) -> Any:
+    """Return how many axes an item of an index takes, with 0 for `...`, or None if unusual."""
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
+    if item is None or item is ...:
+        return 0
+    return 1 if type(item) in (int, slice) or isinstance(item, torch.SymInt) else None
+
+
 @overrides(Tensor.__getitem__)
 def get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
+    if trace.shapes is not None:
+        x, index = _without_sizes(x, _with_bounds_read(trace, index))
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index))
     items = index if isinstance(index, tuple) else (index,)
@@ -240,6 +280,8 @@ def set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     if (source := masks.selected_from(trace, new, index)) is not None and _is_like(source, x):
         mask = index.reshape(*index.shape, *[1] * (x.ndim - index.ndim))
         return func(x, ..., torch.where(mask, source, x))
+    if trace.shapes is not None:
+        x, index = _without_sizes(x, _with_bounds_read(trace, index))
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index), new)
     items = index if isinstance(index, tuple) else (index,)
@@ -255,9 +297,10 @@ def _is_like(a: Tensor, b: Tensor) -> bool:
 
 
 def _holds_tensor(data: Any) -> bool:
+    """Return whether `data` is or holds a tensor, or a symbolic size, which may become one."""
     if isinstance(data, list | tuple):
         return any(map(_holds_tensor, data))
-    return isinstance(data, Tensor)
+    return isinstance(data, Tensor) or type(data) in SYMBOLIC_TYPES
 
 
 def _as_tensors(index: Any) -> Any:
@@ -271,6 +314,10 @@ def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Return `torch.tensor(data)` for nested lists that hold tensors, without reading values."""
     if isinstance(data, Tensor):
         return subclasses.plain(data).detach()
+    if type(data) in SYMBOLIC_TYPES:
+        is_int = isinstance(data, torch.SymInt)
+        exact = torch.scalar_tensor(data, dtype=torch.int64 if is_int else torch.float64)
+        return exact.to(dtype or (exact.dtype if is_int else torch.get_default_dtype()))
     if not _holds_tensor(data):
         return torch.tensor(data, dtype=dtype)
     # PyTorch reads each tensor in a list as one number.
@@ -285,7 +332,7 @@ def from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     at = int(func is Tensor.new_tensor)
     if len(args) > at and isinstance(args[at], np.ndarray):
         trace.guard_state(args[at])
-    if len(args) > at and isinstance(args[at], list | tuple) and _holds_tensor(args[at]):
+    if len(args) > at and not isinstance(args[at], Tensor) and _holds_tensor(args[at]):
         dtype = kwargs.get("dtype", args[0].dtype if at else None)
         device = kwargs.get("device", args[0].device if at else None)
         result = _stacked(args[at], dtype).to(device, dtype)

@@ -37,6 +37,8 @@ def symbolic_results(
     if (torch.Tag.pointwise in op.tags and not is_view) or op is torch.ops.aten.copy.default:
         shapes = [broadcast_shape(*[x.type.shape for x in operands if x])] * len(probed)
         metas: list[Tensor] = []
+    elif op.name().startswith(("aten::upsample_", "aten::_upsample_")):
+        shapes, metas = [_resampled_shape(signature, operands)], []
     else:
         metas = _meta_results(signature, operands, is_view)
         shapes = [_numbers(y.shape) for y in metas]
@@ -51,10 +53,27 @@ def symbolic_results(
     for i, (shape, real) in enumerate(zip(shapes, probed)):
         strides = _numbers(metas[i].stride()) if is_view else symbolic_strides(shape, real.strides)
         if None in strides:
-            raise NoSymbolicShape
+            strides = _preserved_strides(operands[0], real)
         layouts.append(real._replace(type=real.type.with_shape(shape), strides=tuple(strides)))
     offsets = _numbers([y.storage_offset() for y in metas]) if is_view else [0] * len(layouts)
     return layouts, list(offsets)
+
+
+def _preserved_strides(first: Layout | None, real: Layout) -> tuple[Any, ...]:
+    """Return the strides of a result with gaps, as `copy` gives for a slice: the operand's own."""
+    if first is None or tuple(map(hint, first.strides)) != real.strides:
+        raise NoSymbolicShape
+    return first.strides
+
+
+def _resampled_shape(signature: Signature, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the shape of an interpolation or its gradient. Their meta functions fix the sizes."""
+    x, size, *rest = signature.in_schema_order([x.type for x in operands])
+    if "_backward" in signature.op.name():
+        return tuple(rest[0])
+    if not all(n > 0 for n in (*size, *x.shape[1:])):
+        raise NoSymbolicShape
+    return *x.shape[:2], *size
 
 
 def _numbers(sizes: Sequence[Any]) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import opt_einsum
 
@@ -15,6 +16,10 @@ from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
 
 _Tensor: Any = Tensor  # for its descriptors
+
+
+def _has_symbols(x: Any) -> bool:
+    return isinstance(x, Tensor) and is_symbolic(Type.of(x).size)
 
 
 @overrides(_Tensor.shape.__get__, Tensor.size, Tensor.stride, Tensor.__len__)
@@ -37,16 +42,51 @@ def _read_sizes(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
 @overrides(Tensor.fill_diagonal_)
 def _fill_diagonal(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Fill by a mask. PyTorch's own form uses `as_strided`."""
-    if kwargs or len(args) != 1 or x.ndim != 2 or not is_symbolic(Type.of(x).size):
+    if kwargs or len(args) != 1 or x.ndim != 2 or not _has_symbols(x):
         return func(x, *args, **kwargs)
     return x.masked_fill_(torch.eye(*x.shape, dtype=torch.bool, device=x.device), *args)
+
+
+@overrides(torch.masked_select, Tensor.masked_select)
+def _masked_select(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Select by indexing. PyTorch's backward formula takes only fixed sizes."""
+    given = dict(zip(("input", "mask"), args), **kwargs)
+    is_plain = given.keys() == {"input", "mask"} and given["mask"].dtype == torch.bool
+    if trace.shapes is None or not is_plain:
+        return func(*args, **kwargs)
+    x, mask = torch.broadcast_tensors(given["input"], given["mask"])
+    return x.flatten()[mask.flatten()]
+
+
+@overrides(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    given = dict(zip(("input", "indices", "dim"), args), **kwargs)
+    x, indices, dim = given["input"], given["indices"], given.get("dim")
+    if len(given) != 3 or dim is None or not _has_symbols(x) or x.ndim != indices.ndim:
+        return func(*args, **kwargs)
+    others = torch.broadcast_shapes(*[_resized(y.shape, dim, 1) for y in (x, indices)])
+    x, indices = (y.expand(_resized(others, dim, y.shape[dim])) for y in (x, indices))
+    return x.gather(dim, indices % x.shape[dim])
+
+
+def _resized(shape: Any, dim: int, length: Any) -> list[Any]:
+    (sizes := list(shape))[dim] = length
+    return sizes
+
+
+@overrides(F.max_pool1d)
+def _max_pool1d(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Take the path that computes indices too. The other reads fixed sizes."""
+    if not _has_symbols(x):
+        return func(x, *args, **kwargs)
+    return F.max_pool1d_with_indices(x, *args, **kwargs)[0]
 
 
 @overrides(torch.einsum)
 def _einsum(trace: Trace, func: Any, equation: Any, *operands: Any) -> Tensor:
     """Choose the order of contraction for the bound sizes. Any order is right for all sizes."""
     is_planned = len(operands) > 2 and opt_einsum.enabled and opt_einsum.is_available()
-    if not is_planned or not any(is_symbolic(Type.of(x).size) for x in operands):
+    if not is_planned or not any(map(_has_symbols, operands)):
         return func(equation, *operands)
     shapes = [tuple(map(hint, Type.of(x).shape)) for x in operands]
     path, _ = opt_einsum.get_opt_einsum().contract_path(

@@ -18,7 +18,7 @@ from plait import _torch
 from plait.ir import sizes
 from plait.ir.sizes import Formula, Symbolic, fixed, hint, resolved, unwrap
 
-__all__ = ["SYMBOLIC_TYPES", "for_python", "for_torch", "unwrap"]
+__all__ = ["SYMBOLIC_TYPES", "call_on_size", "for_python", "for_torch", "unwrap"]
 
 
 class _SizeNode:
@@ -63,7 +63,7 @@ class _SizeNode:
         return number if type(number := resolved(self.number)) is int else None
 
     def guard_int(self, *place: Any) -> Any:
-        return fixed(self.number)
+        return sizes.guarded(self.number)
 
     int_ = guard_float = guard_int
 
@@ -313,6 +313,16 @@ class SizeFloat(_PythonNumber, torch.SymFloat):
 
 
 SYMBOLIC_TYPES = frozenset({torch.SymInt, torch.SymFloat, SizeInt, SizeFloat})
+
+
+def call_on_size(function: Callable[[Any], Any], size: Any) -> Any:
+    """Return `function(size)`, for `int`, `float` or a function of `math`. Those would fix it."""
+    number = unwrap(size)
+    if function is int or function is float:
+        return for_python(math.trunc(number) if function is int else number * 1.0)
+    if function.__name__ in ("sqrt", "log", "log2", "log10"):
+        return for_python(sizes.of_positive(function.__name__, number))
+    return function(size)
 
 
 def for_torch(x: Any) -> Any:

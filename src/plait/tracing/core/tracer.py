@@ -334,6 +334,7 @@ def materialize(escaped: Tensor, value: Tensor) -> None:
     _torch.swap_implementations(escaped, value)
     subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)
     subclasses.set_class(value, Tracer)
+    subclasses.remove_marks(escaped)
     vars(escaped).update(vars(value))
     _register(value, ours.view, is_watched=False)
     if theirs is not None:

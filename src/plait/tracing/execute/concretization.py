@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from plait.ops.checks import Guard
 from plait.ops.collectives import concretizing
 from plait.ops.decisions import Decided
 from plait.ops.printing import holding_output
-from plait.tracing.core.modes import handles, untraced
+from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Trace
 from plait.tracing.core.tracer import Tracer
 from plait.tracing.execute.batch_sizes import any_size_graph
@@ -302,10 +302,3 @@ def _active_rows(batch: Batch, tensor: Tensor, dim: int) -> Tensor:
     # Python must take some branch even then. Ones are valid in most formulas, and 0 as an index.
     shape = (*tensor.shape[:dim], 1, *tensor.shape[dim + 1 :])
     return tensor.new_full(shape, int(Type.of(tensor).is_differentiable))
-
-
-@handles("_local_scalar_dense.default")
-def _item(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
-    value = concretize(trace, args[0])
-    with untraced():
-        return value.item()

@@ -13,11 +13,14 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Type, build_graph, located, user_source, warn_once
 from plait.ir.errors import ConcretizationError, stems_from
+from plait.ir.sizes import fixed, hint, unwrap
+from plait.ir.substitution import env_of, map_numbers
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
 from plait.tracing.core.shapes import with_fixed_sizes
+from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import EscapedTracerError
 from plait.tracing.core.trees import Skeleton, key_of, take_call_tensors
@@ -184,6 +187,8 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
         written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
         found, tree = take_call_tensors(result)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
+    if env_of([*map(Type.of, tensors)]) is not None:
+        types = _symbolic_types(callback, [*map(Type.of, tensors)], types, written)
     serves_other_values = not are_real or any(
         x.options.batch or x.options.is_reused for x in trace.lineage()
     )
@@ -212,6 +217,30 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
     return tree.fill(outputs)
 
 
+def _symbolic_types(
+    callback: Invocation, operands: list[Type], real: tuple[Type, ...], written: Sequence[int]
+) -> tuple[Type, ...]:
+    """Return the types of a call's results for all sizes, or else fix the sizes of its operands.
+
+    `real` has the types in the trial call. A custom operator's fake implementation gives the rest.
+    """
+    shapes: list[Any] = [()] * (len(real) - len(written))  # a scalar stays one
+    if isinstance(callback.function, _torch.OpOverload | _torch.OpOverloadPacket):
+        with contextlib.suppress(Exception), untraced(), _torch.symbolic_meta_functions():
+            blanks = [
+                torch.empty([*map(for_torch, x.shape)], dtype=x.dtype, device="meta")
+                for x in operands
+            ]
+            args, kwargs = callback.arguments.fill(blanks)
+            results, _ = take_call_tensors(callback.function(*args, **kwargs))
+            shapes = [tuple(map(unwrap, y.shape)) for y in results]
+    shapes += [operands[i].shape for i in written]
+    if map_numbers(shapes, hint) != [type.shape for type in real]:
+        map_numbers(operands, fixed)
+        return real
+    return tuple(map(Type.with_shape, real, shapes))
+
+
 def _is_changed(sample: Tensor, copy: Tensor) -> bool:
     if _torch.version_of(copy) > 0:
         return True
@@ -230,5 +259,5 @@ def _trial_inputs(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor]
     types = list(map(Type.of, tensors))
     with untraced():
         generator = torch.Generator().manual_seed(0)
-        made_up = [torch.rand(type.shape, generator=generator) for type in types]
+        made_up = [torch.rand([*map(hint, type.shape)], generator=generator) for type in types]
         return [x.to(type.device, type.dtype) for x, type in zip(made_up, types)], False

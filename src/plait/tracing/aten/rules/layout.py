@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait.ir import Type, Value
-from plait.ir.sizes import hint, is_symbolic
+from plait.ir.sizes import guarded, hint, is_symbolic
 from plait.ops import pointwise as p
 from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather
@@ -98,9 +98,8 @@ def _split_with_sizes(out: Type, x: Value, lengths: Sequence[int], dim: int) -> 
 @lowers("split.Tensor", "unsafe_split.Tensor")
 def _split(out: Type, x: Value, length: int, dim: int) -> list[Value]:
     total = x.shape[dim]
-    return split(
-        x, dim, [min(length, total - i) for i in range(0, total, length)] if total else [0]
-    )
+    whole = guarded((total - 1) // length) if total else 0
+    return split(x, dim, [*[length] * whole, total - whole * length])
 
 
 @lowers("cat")

@@ -22,7 +22,7 @@ def halves(x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return x.chunk(2, dim)
 
 
-@partial(plait.compile, backend="aten")
+@plait.compile(backend="aten")
 def doubled(x: Tensor) -> Tensor:
     return 2 * x
 
@@ -83,9 +83,9 @@ def rejected(x: Tensor) -> None:
     doubled("x")  # type: ignore[arg-type]
     plait.vmap(torch.where)(x, x)  # type: ignore[call-overload]
     plait.compile(energy)(x, size=2.0)  # type: ignore[call-arg]
-    plait.compile(energy, backend="fast")  # type: ignore[arg-type]
-    plait.compile(backend="aten")  # type: ignore[call-arg]
-    plait.compile(3)  # type: ignore[type-var]
+    plait.compile(energy, backend="fast")  # type: ignore[call-overload]
+    plait.compile(dynamic="yes")  # type: ignore[call-overload]
+    plait.compile(3)  # type: ignore[call-overload]
     plait.vmap(energy, randomness="random")  # type: ignore[call-overload]
     plait.chunk_vmap(energy, randomness="random")  # type: ignore[call-overload]
     plait.distributed.vmap(energy, randomness="random")  # type: ignore[call-overload]

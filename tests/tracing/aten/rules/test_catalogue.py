@@ -64,7 +64,7 @@ def test_each_check_notices_a_wrong_answer(key, monkeypatch):
 
         return run
 
-    for name in "vmap", "vjp", "jvp":
+    for name in ["compile"] if key.endswith(":sizes") else ["vmap", "vjp", "jvp"]:
         monkeypatch.setattr(plait, name, spoiled(getattr(plait, name)))
     assert verdicts("mul", checks=[key])[key][0] == "wrong"
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from plait.ir import Shape, Type, Value
 from plait.ir.errors import ConcretizationError
+from plait.ir.sizes import hint
 from plait.ir.threads import new_lock
 from plait.ops.base import Primitive
 from plait.tracing.core.modes import untraced
@@ -28,10 +29,14 @@ def draw_in_while_loop(trace: Trace, draw: Draw) -> Tensor:
     """Return the outcome of `draw` in a loop body whose first argument is the step's number."""
     if draw.is_data_dependent:
         raise ConcretizationError
-    keys = replace(draw, key=("keys", draw.key), sample=partial(_keys, draw), leading=())
+    keys = replace(
+        draw, key=("keys", draw.key), sample=partial(_keys, draw), leading=(), shape=(3,)
+    )
     key = trace.view_of(outcome_of(trace.parent, keys)).read()
     with untraced():
         outcome = Type.of(_table(draw, seed=0, rows=1)[0])
+    if draw.shape is not None:
+        outcome = outcome.with_shape((*draw.leading, *draw.shape))
     return trace.wrap(
         trace.emit(_DrawAtStep(draw, outcome), (key, trace.bindings.operands[0].value))[0]
     )
@@ -51,7 +56,7 @@ def _table(draw: Draw, seed: int, rows: int) -> Tensor:
         state = generator.get_state()
         try:
             generator.manual_seed(seed)
-            return draw.sample((rows, *draw.leading))
+            return draw.sample((rows, *map(hint, draw.leading)))
         finally:
             generator.set_state(state)
 

@@ -110,6 +110,13 @@ def test_prints_keep_their_order_between_kernels_and_for_new_sizes(printed):
     assert compiled.traces.monitor.tally.traces.total() == 4
 
 
+def test_a_symbolic_shape_prints_as_a_real_one_does(printed):
+    compiled = plait.compile(lambda x: debug.print("{} {}", len(x), x.shape), "aten")
+    for n in 4, 5, 6:
+        compiled(torch.zeros(n, 3))
+        assert printed() == [f"{n} torch.Size([{n}, 3])"]
+
+
 def test_nested_maps_print_in_the_order_of_nested_loops(printed):
     def cell(a, b):
         debug.print("{:g} {:g}", a, b)

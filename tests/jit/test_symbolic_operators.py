@@ -79,6 +79,15 @@ def test_one_symbolic_trace_serves_every_size(name):
     assert counted.runs() == 2
 
 
+def test_a_mapped_gradient_of_interpolate_serves_every_size():
+    counted = Counted(lambda x: FUNCTIONS["linear"](x).sin().sum())
+    compiled = plait.compile(plait.vmap(plait.grad(counted)), "aten")
+    for count, n in (4, 9), (5, 11), (7, 14), (6, 10):
+        xs = torch.randn(count, n, 3)
+        assert_close(compiled(xs), torch.stack([with_slope(FUNCTIONS["linear"])(x)[1] for x in xs]))
+    assert counted.runs() == 2
+
+
 def test_interpolate_raises_pytorchs_errors():
     compiled = plait.compile(lambda x: F.interpolate(x, 4, mode="bilinear"), dynamic=True)
     with pytest.raises(NotImplementedError, match="Got 3D input"):

@@ -46,7 +46,7 @@ def _attend(
     if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
         query, key, value = (x.to(dtype) for x in (query, key, value))
-    if len(key) not in (1, len(query)):
+    if key.shape[0] not in (1, query.shape[0]):
         problem = f"Bq and Bkv must broadcast. Got Bq={len(query)} and Bkv={len(key)}"
         raise RuntimeError(located(problem))
     if (group := query.shape[1] // key.shape[1]) > 1:

@@ -49,7 +49,8 @@ class _Formatter(string.Formatter):
             return _GAP
         self.specs += ["{!r}"] * len(tensors)
         gaps = [_Gap() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return spec.format(trees.unflatten(structure, gaps))
+        filled = trees.unflatten(structure, gaps)
+        return spec.format(f"torch.Size({[*filled]})" if type(value) is torch.Size else filled)
 
 
 def _symbol_as_tensor(leaf: Any) -> Any:

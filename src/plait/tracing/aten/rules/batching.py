@@ -76,7 +76,8 @@ def _merge_into_images(op: Any, arguments: Arguments) -> Any:
     """Batch an operator on a stack of images or channels, by merging the batch into that axis."""
     arguments = _map_tensors(arguments, lambda x: x.flatten(0, 1))
     if "input_size" in arguments:
-        arguments["input_size"] = [len(_first_tensor(arguments)), *arguments["input_size"][1:]]
+        count = _first_tensor(arguments).shape[0]
+        arguments["input_size"] = [count, *arguments["input_size"][1:]]
     return op(**arguments)
 
 

@@ -69,12 +69,22 @@ REPEATED = {
     "previous": ("b.y = torch.ones(())", "b.z = b.y; b.y = x[0] * 2", "", "b.y, b.z"),
     "emptied": ("b.v = []", "b.v = []", "b.v.append(i)", "b.v"),
     "by_name": ("d = collections.defaultdict(list)", "d['v'].append(x * 2)", "", "dict(d)"),
+    "rounded": ("v = []", "v.append(round(math.log10(x[0].item() ** 2), 3))", "", "v"),
+    "named": ("v, R = [], collections.namedtuple('R', 'y')", "v.append(R(x * 2))", "", "v"),
+    "ordered": ("", "b.d = collections.OrderedDict(y=x * 2)", "", "b.d"),
+    "many_averages": (
+        "d = {k: torch.zeros(()) for k in range(70)}",
+        "for k in d: d[k] = 0.5 * d[k] + x[0]",
+        "",
+        "d",
+    ),
     "tensor_sum": ("b.total = 0.0", "b.total += x.sum()", "", "b.total"),
 }
 TRACED_AGAIN = {
     "object": ("b.v = []", "b.v.append(types.SimpleNamespace(a=x[0].item()))", "", "b.v[-1].a"),
     "bounded": ("v = []", "v.append(x.sum())\n if len(v) > 2: v.pop(0)", "", "v"),
     "archived": ("v, b.y = [], torch.ones(())", "v.append([b.y]); b.y = x[0] * 2", "", "v"),
+    "rounded_factor": ("b.n = 0", "x = x * round(x[0].item(), 1)", "", "b.n"),
     "cleared": ("v = []", "v.clear(); v.append(x[0].item())", "", "v"),
     "text": ("v = []", "v.append(f'{x[0].item():.3f}')", "", "[*map(float, v)]"),
     "queue": ("q = queue.Queue()", "q.put(x[0].item())", "", "q.unfinished_tasks, q.queue[-1]"),
@@ -122,6 +132,14 @@ def test_a_trace_leaves_no_substitutes_behind_if_it_raises():
     assert type(state["n"]) is float
     assert type(math.cos) is type(math.fsum)
     assert "float" not in globals()
+
+
+def test_a_tensor_that_is_stored_in_a_new_object_warns():
+    log = []
+    compiled = Counting(lambda x: log.append(SimpleNamespace(losses=[x.sum()])))
+    with pytest.warns(UserWarning, match="stores a tensor outside itself"):
+        for x in torch.ones(2, 3):
+            compiled(x)
 
 
 def test_a_graph_that_raises_leaves_the_state_as_it_was():

@@ -4,6 +4,7 @@ Most that do have the same storage. But a storage that borrows its memory, from 
 DLPack, can overlap any other, so those are compared by their addresses.
 """
 
+import math
 import operator
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -161,7 +162,7 @@ class AliasIndex(Generic[T]):
     """Items that each have a tensor, indexed by its memory."""
 
     def __init__(self) -> None:
-        self._items: dict[Hashable, list[T]] = {}
+        self._items: dict[Hashable, list[tuple[float, float, T]]] = {}  # with their addresses
         self._blocks: list[_Block] = []
         self._borrowed: list[_Block] = []
 
@@ -173,11 +174,17 @@ class AliasIndex(Generic[T]):
         if block.key not in self._items:
             self._blocks.append(block)
             self._borrowed += [block] * block.is_borrowed
-        self._items.setdefault(block.key, []).append(item)
+        self._items.setdefault(block.key, []).append((*_bounds(tensor), item))
 
     def sharing(self, tensor: Tensor) -> list[T]:
-        """Return the items whose tensors share memory with `tensor`."""
-        block = _block_of(tensor)
+        """Return the items whose tensors may overlap `tensor`."""
+        block, (start, stop) = _block_of(tensor), _bounds(tensor)
         others = self._blocks if block.is_borrowed else self._borrowed
         keys = {block.key: None} | {x.key: None for x in others if block.overlaps(x)}
-        return [item for key in keys for item in self._items.get(key, ())]
+        return [x for key in keys for a, b, x in self._items.get(key, ()) if a < stop and start < b]
+
+
+def _bounds(x: Tensor) -> tuple[float, float]:
+    """Like `_extent`, but all of memory for a tensor that has no address."""
+    with _torch.without_torch_function(), _torch.no_dispatch():
+        return _extent(x) if has_address(x) and x.numel() else (-math.inf, math.inf)

@@ -9,13 +9,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from operator import is_
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 MISSING: Any = object()  # stands for a name, a key or an item that does not exist
+_DEEPEST, _WIDEST = 5, 5000  # the limits of a search through references
 
 
 class TypeSet:
@@ -54,6 +55,17 @@ def without_substitutes(value: Any) -> Any:
     if type(value) is tuple and value and issubclass(type(value[0]), Substitute):
         return tuple(map(without_substitutes, value))
     return value.original if issubclass(type(value), Substitute) else value
+
+
+def tensors_near(items: list[Any]) -> dict[int, torch.Tensor]:
+    """Return the tensors among `items`, or in data a few references away, by their `id`s."""
+    found: dict[int, torch.Tensor] = {}
+    code = type | FunctionType | ModuleType
+    for _ in range(_DEEPEST):
+        found |= {id(x): x for x in items if issubclass(type(x), torch.Tensor)}
+        items = [x for x in items if not issubclass(type(x), code | torch.Tensor | Substitute)]
+        items = gc.get_referents(*items[:_WIDEST])
+    return found
 
 
 mro_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__

@@ -34,6 +34,7 @@ from plait.tracing.guards.conditions import (
     attempt,
     class_attribute,
     memory_of,
+    tensors_near,
 )
 from plait.tracing.guards.readers import definition_of, layout_of, read_cell
 from plait.tracing.guards.renewal import Renewal
@@ -347,6 +348,14 @@ class CallFindings:
         return [x for x in tensors if id(x) not in self._repeated]
 
     def stored(self, tensors: Sequence[Tensor]) -> list[int]:
-        """Return the positions of those `tensors` that a variable or container outside holds."""
-        held = set(map(id, gc.get_referents(*self._walk.holders()))) if tensors else ()
+        """Return the positions of those `tensors` that the state holds, also in new objects."""
+        if not tensors:
+            return []
+        new = [
+            x
+            for scope in self._walk.scopes.values()
+            if not scope.is_foreign
+            for x in scope.additions()
+        ]
+        held = {*map(id, gc.get_referents(*self._walk.holders())), *tensors_near(new)}
         return [i for i, x in enumerate(tensors) if id(x) in held]

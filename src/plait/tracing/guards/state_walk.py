@@ -90,6 +90,7 @@ _MOST_BYTES = 2**28  # of an array, which is copied in order to be compared
 _SLOW_LENGTH, _SLOW_BYTES = 50_000, 2**23
 
 _MOST_PLACES = 64  # of a container's items that are reported one by one
+_MOST_TENSOR_PLACES = 2048  # the same for tensors, such as an average for each parameter
 _ASSIGNABLE = TypeSet({*DICTS, list, deque})
 _REPORTED = TypeSet({*NUMBERS, Tensor, tuple, types.BuiltinFunctionType, types.FunctionType})
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -537,10 +538,11 @@ class StateWalk:
         is_new, before = id(item) not in self._copies, self._copy(item)
         if type(item) in _ASSIGNABLE:
             (scope := self._container_scope(item, route.name)).is_read = True
-            if route.data is None and len(before) <= _MOST_PLACES:
-                is_dict = type(before) is dict
+            if route.data is None and len(before) <= _MOST_TENSOR_PLACES:
+                is_dict, is_short = type(before) is dict, len(before) <= _MOST_PLACES
                 for key, value in before.items() if is_dict else enumerate(before):
-                    if is_dict or type(value) is not int:  # a list of ints is a shape or an index
+                    # A list of ints is a shape or an index.
+                    if type(value) is Tensor or (is_short and (is_dict or type(value) is not int)):
                         self._touch(StatePlace(scope, key), value)
         if type(before) is dict:
             # An `OrderedDict` keeps an order of its own, which the copy does not have.

@@ -224,7 +224,7 @@ class _Attempt:
         self.state = State(self.recorder, history, watched)
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: NumberReplay | None = None
-        self.has_arrays = False
+        self.has_arrays = self._expects_items = False
         self._rule_state: RuleState | None = None
         self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
         self._tensors: dict[StatePlace, Any] = {}  # the outer tensors that the code may read
@@ -273,6 +273,8 @@ class _Attempt:
 
     def run(self, code: types.CodeType, scope: Scope) -> None:
         self.state.run(code)
+        # `math.exp(loss.item())` looks up the function before there is a stand-in.
+        self._expects_items |= "item" in code.co_names or "float" in code.co_names
         if _tests_types(code):
             self._waiting[StatePlace(scope, "type")] = Builtin(type)
         for name in BUILTINS.keys() & code.co_names if self.history.dynamic is not False else ():
@@ -285,7 +287,7 @@ class _Attempt:
         self.substitute_functions()
 
     def substitute_functions(self) -> None:
-        while self._waiting and self.has_stand_ins:
+        while self._waiting and (self._expects_items or self.has_stand_ins):
             place, substitute = self._waiting.popitem()
             if place.get() is substitute.original:
                 self.state.hold(place, substitute)

@@ -38,7 +38,19 @@ IN_GRAPH: dict[Any, Callable[..., Tensor]] = {
     **{
         getattr(module, name): getattr(torch, name)
         for module in (math, np)
-        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "isnan", "isinf", "isfinite")
+        for name in (
+            "sqrt",
+            "exp",
+            "log",
+            "log2",
+            "log10",
+            "sin",
+            "cos",
+            "tanh",
+            "isnan",
+            "isinf",
+            "isfinite",
+        )
     },
     bool: lambda x: x != 0,
     float: lambda x: x,
@@ -49,7 +61,7 @@ IN_GRAPH: dict[Any, Callable[..., Tensor]] = {
 # Where Python raises and a graph would not: the operand to compare with 0, and the comparison.
 DOMAINS: dict[Any, tuple[int, Any]] = {
     **dict.fromkeys([operator.truediv, operator.floordiv, operator.mod], (1, operator.ne)),
-    **dict.fromkeys([operator.pow, math.log], (0, operator.gt)),
+    **dict.fromkeys([operator.pow, math.log, math.log2, math.log10], (0, operator.gt)),
     math.sqrt: (0, operator.ge),
 }
 _INVERTIBLE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, float)
@@ -208,7 +220,8 @@ class Recorder:
         is_integer_power = function is operator.pow and all(kind in INTEGERS for kind in kinds)
         kind = None
         has_base = function is math.log and len(operands) > 1
-        if function in IN_GRAPH and not is_integer_power and not has_base:
+        is_rounded = function is round and kinds == [float, int]  # for a log, as a rule
+        if is_rounded or (function in IN_GRAPH and not is_integer_power and not has_base):
             with contextlib.suppress(TypeError):
                 kind = type(function(*[each(1) for each in kinds]))
         if kind not in _LATE_KINDS or not all(each in NUMBERS or each is bool for each in kinds):
@@ -280,8 +293,13 @@ class Recorder:
                 dtype = torch.int64 if is_exact else torch.float64
                 if x.needs_check:
                     self.check_domain(x)
-                inputs = [operand(y, dtype) for y in x.operands]
-                made[x] = x.source if x.function is None else IN_GRAPH[x.function](*inputs)
+                if x.function is None:
+                    made[x] = x.source
+                elif x.function in IN_GRAPH:
+                    made[x] = IN_GRAPH[x.function](*[operand(y, dtype) for y in x.operands])
+                else:  # only Python can compute it
+                    values = [self.pin(y) if isinstance(y, Expression) else y for y in x.operands]
+                    made[x] = torch.scalar_tensor(x.function(*values), dtype=dtype, device=_CPU)
                 if trace is self.trace:  # a tracer of an inner trace must not outlive that
                     x.tensor = made[x]
                     self._with_tensors.add(x)

@@ -5,11 +5,11 @@ a stand-in takes that number's place until the function returns. What the functi
 appended by then becomes a list of effects, for later calls to repeat.
 """
 
+import dataclasses
 import dis
 import functools
-import gc
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
@@ -30,7 +30,9 @@ from plait.tracing.guards.conditions import (
     NUMBERS,
     Difference,
     TypeSet,
+    instance_dict,
     is_same,
+    tensors_near,
 )
 from plait.tracing.guards.places import Contact, Scope, StatePlace
 from plait.tracing.guards.readers import layout_of
@@ -41,11 +43,11 @@ from plait.tracing.numbers.outer_tensors import is_data
 from plait.tracing.numbers.replay import Effect, StoredTensor, Template
 from plait.tracing.numbers.stand_ins import stand_in
 
-_PLAIN_CONTAINERS = TypeSet([list, tuple, dict, torch.Size])
+_SEQUENCES = TypeSet([list, tuple, torch.Size])
 _SIZES = TypeSet(SYMBOLIC_TYPES)
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _LONGEST_TUPLE = 8
-_MOST_LEAVES, _DEEPEST = 1000, 3
+_MOST_LEAVES = 1000
 # With one of these, a list that has grown may not have been simply appended to.
 _REARRANGING = frozenset({"clear", "insert", "appendleft", "extendleft"})
 
@@ -351,37 +353,42 @@ class State:
 
 def _moved(assigned: dict[StatePlace, Any], scopes: list[Scope]) -> list[Tensor]:
     """Return the real tensors that were in the `assigned` places, and have been put elsewhere."""
-    if not (old := _tensors_near([*assigned.values()])):
+    if not (old := tensors_near([*assigned.values()])):
         return []
     new = [place.get() for place in assigned] + [x for scope in scopes for x in scope.additions()]
-    return [x for key, x in _tensors_near(new).items() if key in old]
-
-
-def _tensors_near(items: list[Any]) -> dict[int, Tensor]:
-    """Return the dense real tensors among `items`, or a few references away, by their `id`s."""
-    found: dict[int, Tensor] = {}
-    for _ in range(_DEEPEST):
-        found |= {id(x): x for x in items if type(x) is Tensor and x.layout is torch.strided}
-        items = [x for x in items if not callable(x) and not issubclass(type(x), Tensor | StandIn)]
-        items = gc.get_referents(*items[:_MOST_LEAVES])
-    return found
+    moved = [x for key, x in tensors_near(new).items() if key in old]
+    return [x for x in moved if type(x) is Tensor and x.layout is torch.strided]
 
 
 def _is_plain(value: Any, accepts: Callable[[Any], bool], known: Container[int] = ()) -> bool:
     """Return whether `value` is a small tree of atoms and of leaves that `accepts`.
 
-    Its containers must be built-in ones, whose `id`s are not `known`.
+    The `id`s of its containers must not be `known`.
     """
     pending, count = [value], 0
     while pending:
         kind, count = type(x := pending.pop()), count + 1
-        if kind in _PLAIN_CONTAINERS and id(x) not in known:
-            pending += [*x, *x.values()] if kind is dict else x
+        if id(x) not in known and (parts := _parts_of(x)) is not None:
+            pending += parts
         elif kind not in ATOMS and not accepts(x):
             return False
         if count + len(pending) > _MOST_LEAVES:
             return False
     return True
+
+
+def _parts_of(x: Any) -> list[Any] | None:
+    """Return what a container holds, if it can be built again from that alone. Else None."""
+    kind, attributes = type(x), instance_dict(x) or {}
+    if kind is dict or (kind is OrderedDict and not attributes):
+        return [*x, *x.values()]
+    is_named = issubclass(kind, tuple) and hasattr(kind, "_fields") and not attributes
+    if kind in _SEQUENCES or is_named:
+        return list(x)
+    is_record = attributes and dataclasses.is_dataclass(kind) and not callable(x)
+    if is_record and attributes.keys() == {field.name for field in dataclasses.fields(kind)}:
+        return [*attributes.values()]
+    return None
 
 
 def _form_of(with_types: bool, value: Any) -> Any:

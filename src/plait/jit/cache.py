@@ -176,6 +176,7 @@ class TraceCache:
             check_unchanged(expected, traced, len(arguments))
         slot.obstacle = obstacle = obstacle_to_reuse(traced, found, call.codes)
         is_fallback = traced.is_single_use or bool(obstacle and not obstacle.cure)
+        self.monitor.note_sizes(shapes is not None and shapes.has_integer_sizes)
         self.monitor.note_trace(traced, timing.seconds, is_fallback)
         slot.obstacles = slot.obstacles + is_watched if obstacle else 0
         slot.reads = {} if found.is_repeatable else call.codes

@@ -80,6 +80,7 @@ class Monitor:
         self._has_warned = False
         self._latest_miss = 0  # the number of that call
         self._values_to_warn = 1  # how many new values one line must read for a warning
+        self._changing_read: Source | None = None  # the line to warn of, after the trace
         self._skips = 0  # how many calls will run uncompiled without a look into the cache
         self._made_in = running_loop() if may_give_up else None
         self._loop: CompilingLoop | None = None  # its record, while the first call is traced
@@ -180,13 +181,19 @@ class Monitor:
             raise RunUncompiled
         compile_seconds = totals.compile_seconds
         count = self.tally.add(reason)
-        if reason.cause is Cause.TENSOR_VALUE and reason.source and count >= self._values_to_warn:
-            self._warn_of_value(reason.source)
+        is_due = reason.cause is Cause.TENSOR_VALUE and count >= self._values_to_warn
+        self._changing_read = reason.source if is_due else None
         self._warnings = warn_once.cache_info().misses
         with timed(f"plait: first run of {self.name}") as timing:
             yield reason
         self.tally.compile_seconds += totals.compile_seconds - compile_seconds
         self.budget.note_trace(timing.seconds)
+
+    def note_sizes(self, has_integer_sizes: bool) -> None:
+        """Warn of the value that caused this trace, unless the trace may have made a size of it."""
+        source, self._changing_read = self._changing_read, None
+        if source and not has_integer_sizes:
+            self._warn_of_value(source)
 
     def note_trace(self, traced: Traced, seconds: float, is_fallback: bool) -> None:
         """Record that the function's Python has been traced.

@@ -16,11 +16,12 @@ from torch.autograd.function import FunctionCtx
 from plait._torch import python_state, subclasses
 from plait.ir.sizes import fixed, resolved, unwrap
 from plait.ir.threads import Local
+from plait.tracing.aten.integers import IntegerRead
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.core import trees
 from plait.tracing.core.modes import overrides
 from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES
-from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.symints import SYMBOLIC_TYPES, for_python
 from plait.tracing.core.trace import Trace, Traceable, tracing
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.guards.bytecode import is_only_called
@@ -31,7 +32,7 @@ from plait.tracing.guards.snapshot import Snapshot, WatchedCall, watching
 from plait.tracing.interop.rule_state import RuleState
 from plait.tracing.numbers import outer_tensors, schedulers
 from plait.tracing.numbers.arrays import FromNumpy
-from plait.tracing.numbers.expressions import Expression, Recorder
+from plait.tracing.numbers.expressions import Expression, Recorder, late_ancestors
 from plait.tracing.numbers.history import NumberHistory, NumberRole
 from plait.tracing.numbers.replay import (
     NumberArgument,
@@ -222,9 +223,11 @@ class _Attempt:
     def __init__(self, trace: Trace, history: NumberHistory, watched: WatchedCall) -> None:
         self.history, self.watched, self.recorder = history, watched, Recorder(trace)
         self.state = State(self.recorder, history, watched)
+        self.may_have_sizes = trace.shapes is not None and trace.shapes.may_have_symbols
         self.deferrals = schedulers.Deferrals(self.state)
         self.replay: NumberReplay | None = None
         self.has_arrays = self._expects_items = False
+        self.reads: dict[Expression, IntegerRead] = {}  # for the stand-ins that `item` has made
         self._rule_state: RuleState | None = None
         self.hidden: dict[Hashable, tuple[Any, Any]] = {}  # each outer tensor, and its tracer
         self._tensors: dict[StatePlace, Any] = {}  # the outer tensors that the code may read
@@ -282,12 +285,14 @@ class _Attempt:
             if not is_only_called(code, name):  # as in `dtype=float`
                 self._needs_builtin.add(place)
                 self.state.drop(place)
+            elif name == "int" and not self.may_have_sizes:
+                continue
             elif place not in self._needs_builtin and place.get() is MISSING:
                 self.state.hold(place, BUILTINS[name])
         self.substitute_functions()
 
     def substitute_functions(self) -> None:
-        while self._waiting and (self._expects_items or self.has_stand_ins):
+        while self._waiting and (self._expects_items or self.may_have_sizes or self.has_stand_ins):
             place, substitute = self._waiting.popitem()
             if place.get() is substitute.original:
                 self.state.hold(place, substitute)
@@ -312,6 +317,9 @@ class _Attempt:
         for i, x in zip(positions, numbers):
             plain.leaves[i] = x.recorder.peek(x)
         self.deferrals.finish()
+        for x in self.reads.keys() & late_ancestors(self.recorder.guarded_ints, lambda _: False):
+            self.reads[x].note(self.recorder.peek(x))
+        self.reads = {}
         for survivor in self.recorder.survivors():
             self.recorder.peek(survivor._expression)
         # The graph's results, by the `id` of a tracer or of a late input.
@@ -402,10 +410,13 @@ def _item(trace: Trace, func: Any, x: Tensor) -> Any:
         or not attempt.history.follows_items
         or not _has_one_value(attempt, trace, x)
     ):
-        return func(x)
+        return for_python(func(x))
     if not x.dtype.is_floating_point and not attempt.history.follows_ints:
-        return func(x)
+        return for_python(func(x))
+    if (size := (read := IntegerRead(trace, x)).as_size()) is not None:
+        return for_python(size)
     expression = attempt.recorder.item(x, float if x.dtype.is_floating_point else int)
+    attempt.reads[expression] = read
     if not is_called_by_library() and may_be_caught(trace):
         # The code may catch an error in computing it. A graph with guards is traced again on one.
         attempt.recorder.peek(expression)

@@ -158,6 +158,7 @@ class Recorder:
         self.has_ints = False  # whether an int has had a stand-in
         self.is_abandoned = False  # whether the function has raised, so that no graph will run
         self.early: list[Expression] = []
+        self.guarded_ints: list[Expression] = []  # the late ones that have been pinned
         self.stand_ins: list[weakref.ref[StandIn]] = []
         # Its `values` are those of the `early` expressions, in the call that the thread is making.
         self.call = threading.local()
@@ -240,6 +241,7 @@ class Recorder:
                 real = concretize(trace, self.tensor_of(expression))
             with untraced():
                 expression.value = expression.kind(real.item())
+            self.guarded_ints += [expression] * (expression.kind is int)
         x, expression.is_pinned = expression, True
         while not x.is_late and x.function in _INVERTIBLE:  # so that the history learns of it
             free = [y for y in x.operands if isinstance(y, Expression) and not y.is_pinned]
@@ -348,7 +350,7 @@ class Recorder:
         """Drop the tracers. Any stand-in that is left then acts as a plain number."""
         for x in self._with_tensors:
             x.tensor, x.source = None, None if x.is_late else x.source
-        self.trace, self._known = None, {}
+        self.trace, self._known, self.guarded_ints = None, {}, []
 
     def forget(self) -> None:
         """Drop the expressions. They are in a cycle with this, and refer to copies of the state."""

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from plait.tracing.aten.integers import read_int
 from plait.tracing.aten.linalg_errors import may_be_caught
-from plait.tracing.core.symints import SYMBOLIC_TYPES
+from plait.tracing.core.symints import SYMBOLIC_TYPES, call_on_size
 from plait.tracing.core.trace import tracing
 from plait.tracing.guards.authors import Author, author_of
 from plait.tracing.guards.conditions import INTEGERS, MISSING, NUMBERS, Substitute
@@ -265,11 +266,13 @@ class MathFunction(Substitute):
     def __call__(self, *args: Any) -> Any:
         if any(isinstance(x, StandIn) for x in args) and all(map(_is_number, args)):
             return apply(self.original, *args)
+        if len(args) == 1 and type(args[0]) in SYMBOLIC_TYPES:
+            return call_on_size(self.original, *args)
         return self.original(*args)
 
 
 class Builtin(Substitute):
-    """A global that hides the class `float` or `type` from one module, to handle stand-ins."""
+    """A global that hides the class `float`, `int` or `type` from one module, for stand-ins."""
 
     original = MISSING
 
@@ -278,6 +281,10 @@ class Builtin(Substitute):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 else None
+        if type(x) in SYMBOLIC_TYPES and self._kind is not type and not kwargs:
+            return call_on_size(self._kind, x)
+        if self._kind is int:
+            return read_int(x) if isinstance(x, Tensor) and not kwargs else int(*args, **kwargs)
         if issubclass(type(x), StandIn):
             return x.__class__ if self._kind is type else apply(float, x)
         if self._kind is float and isinstance(x, Tensor) and x.numel() == 1:
@@ -313,3 +320,4 @@ class Extremum(Substitute):
 
 
 BUILTINS = {"float": Builtin(float), "min": Extremum(min), "max": Extremum(max)}
+BUILTINS["int"] = Builtin(int)

@@ -55,6 +55,7 @@ FUNCTIONS = {
     "chunk": lambda x: torch.cat(x.chunk(2)[::-1]),
     "split": lambda x: torch.cat(x.split(8)[::-1]),
     "index": lambda x: x[len(x) // 2] + x.T[None, ..., len(x) - 1] + x.T[x[0] < 9, -len(x)],
+    "round": lambda x: x[: round(len(x) / 2)] * round(len(x)),
     "columns": _into_columns,
     "circular": lambda x: F.pad(x[:, None], (1, 1), "circular"),
     "custom_op": doubled_rows,

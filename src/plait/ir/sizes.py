@@ -268,7 +268,7 @@ class Dim(Symbolic):
     def __floor__(self) -> Any:
         return self
 
-    __ceil__ = __trunc__ = __floor__
+    __ceil__ = __round__ = __trunc__ = __floor__
 
 
 class Formula(Symbolic):
@@ -281,6 +281,9 @@ class Formula(Symbolic):
 
     def __ceil__(self) -> Any:
         return Dim(self.env, {(f"ceil({self.code})",): 1}).resolved()
+
+    def __round__(self) -> Any:
+        return Dim(self.env, {(f"round({self.code})",): 1}).resolved()
 
     def __trunc__(self) -> Any:
         return math.ceil(self) if self < 0 else math.floor(self)

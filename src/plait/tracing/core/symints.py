@@ -255,6 +255,10 @@ class _PythonNumber:
     def __bool__(self) -> bool:
         return bool(self.node.number)
 
+    def __round__(self, digits: Any = None) -> Any:
+        number = self.node.number
+        return for_python(round(number)) if digits is None else round(fixed(number), digits)
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(fixed(self.node.number), dtype)
 
@@ -299,7 +303,7 @@ for _name in "lt", "le", "gt", "ge", "neg", "pos", "abs":
 for _name in "floor", "ceil", "trunc", "sym_min", "sym_max", "sym_float", "sym_sqrt":
     _define(_name, lambda *xs, name=_name: getattr(_SizeNode, name)(*map(_SizeNode, xs)).number)
 _define("divmod", lambda a, b: (for_python(a // b), for_python(a % b)), is_reflected=True)
-for _name in "int", "float", "complex", "round", "repr", "str", "format":
+for _name in "int", "float", "complex", "repr", "str", "format":
     setattr(_PythonNumber, f"__{_name}__", _on_fixed(getattr(builtins, _name)))
 _define("invert", lambda x: -1 - x)
 

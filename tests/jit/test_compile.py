@@ -172,6 +172,22 @@ def test_a_list_that_the_function_extends_and_reads_is_never_stale():
         check(torch.stack([compiled(x) for x in xs]), xs.sin().cumsum(0))
 
 
+@pytest.mark.filterwarnings("ignore:.*Python reads a value")
+def test_a_call_that_takes_the_latest_branch_needs_no_lookup(monkeypatch):
+    def branch(x):
+        return x * torch.rand(()) if x.sum() > 0 else x + torch.rand(())
+
+    def results(fn):
+        torch.manual_seed(0)
+        return [fn(torch.full((2,), x)) for x in (1.0, -1.0, 2.0, 3.0, 4.0, -2.0, -3.0, 5.0)]
+
+    compiled, lookups = plait.compile(branch, "aten"), []
+    call = compiled.traces.call
+    monkeypatch.setattr(compiled.traces, "call", lambda *args: lookups.append(None) or call(*args))
+    check(results(compiled), results(branch))
+    assert len(lookups) == 5
+
+
 def test_a_stored_tensor_that_will_go_stale_warns():
     net, features = nn.Linear(3, 3), {}
     net.register_forward_hook(lambda module, args, y: features.update({module: y}))

@@ -12,6 +12,8 @@ from torch import nn
 from torch.optim import lr_scheduler as schedules
 from torch.testing import assert_close
 
+import plait
+
 PRELUDE = """import collections, math, queue, torch, types
 class Box: pass
 class Slots: __slots__ = ("n",)
@@ -78,6 +80,7 @@ REPEATED = {
         "",
         "d",
     ),
+    "returned": ("b.y = torch.ones(())", "y, b.y = b.y, x[0] * 2\n return y", "", "b.y"),
     "tensor_sum": ("b.total = 0.0", "b.total += x.sum()", "", "b.total"),
 }
 TRACED_AGAIN = {
@@ -85,6 +88,18 @@ TRACED_AGAIN = {
     "bounded": ("v = []", "v.append(x.sum())\n if len(v) > 2: v.pop(0)", "", "v"),
     "archived": ("v, b.y = [], torch.ones(())", "v.append([b.y]); b.y = x[0] * 2", "", "v"),
     "rounded_factor": ("b.n = 0", "x = x * round(x[0].item(), 1)", "", "b.n"),
+    "views": (
+        "b.a = torch.ones(4); b.v = b.a[:2]",
+        "b.v.add_(1); b.a = b.a * 2; b.v = b.a[:2]",
+        "",
+        "b.a",
+    ),
+    "as_gradient": (
+        "b.p, b.y = torch.ones(()), torch.ones(())",
+        "b.p.grad, b.y = b.y, x[0] * 2",
+        "",
+        "b.p.grad",
+    ),
     "cleared": ("v = []", "v.clear(); v.append(x[0].item())", "", "v"),
     "text": ("v = []", "v.append(f'{x[0].item():.3f}')", "", "[*map(float, v)]"),
     "queue": ("q = queue.Queue()", "q.put(x[0].item())", "", "q.unfinished_tasks, q.queue[-1]"),
@@ -113,7 +128,7 @@ def test_a_change_to_the_state_is_repeated(case):
     assert compiled.runs() <= 4
 
 
-@pytest.mark.filterwarnings("ignore:compile")
+@pytest.mark.filterwarnings("ignore:compile", "ignore:This needs real tensors")
 @pytest.mark.parametrize("case", TRACED_AGAIN.values(), ids=TRACED_AGAIN)
 def test_a_change_that_cannot_be_repeated_is_not_frozen(case):
     assert_close(history_of(case, Counting)[0], history_of(case, lambda f: f)[0])
@@ -203,6 +218,28 @@ def test_a_step_settles(kind):
     got, compiled = history(Counting)
     assert_close(got, history(lambda f: f)[0])
     assert compiled.runs() <= 5
+
+
+@pytest.mark.filterwarnings("error:compile. (?!.*anew)")
+def test_an_optimizers_count_needs_no_trace_where_nothing_is_dynamic():
+    def history(wrap):
+        weight, runs = nn.Parameter(torch.ones(3)), []
+        optimizer = torch.optim.Adam([weight], lr=0.1)
+
+        def step():
+            runs.append(None)
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+
+        wrapped = wrap(step)
+        for _ in range(6):
+            wrapped()
+        return weight, len(runs)
+
+    weight, runs = history(lambda f: plait.compile(f, "aten", dynamic=False))
+    assert_close(weight, history(lambda f: f)[0])
+    assert runs == 2
 
 
 SCHEDULES = {

@@ -320,7 +320,7 @@ class WatchedCall:
         snapshot = Snapshot.of_walk(self.roots, walk, watched, ids, renewal if after else None)
         if (numbers := self.numbers) is not None:
             renewed = renewal.names if after else set()
-            self.numbers, unrepeatable = None, numbers.conclude(snapshot, renewed)
+            self.numbers, unrepeatable = None, numbers.conclude(snapshot, renewed, ids)
             change = change or unrepeatable
         return CallFindings(snapshot, change, self._watcher.is_complete, walk, self.repeated)
 

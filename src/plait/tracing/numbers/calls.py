@@ -280,7 +280,7 @@ class _Attempt:
         self._expects_items |= "item" in code.co_names or "float" in code.co_names
         if _tests_types(code):
             self._waiting[StatePlace(scope, "type")] = Builtin(type)
-        for name in BUILTINS.keys() & code.co_names if self.history.dynamic is not False else ():
+        for name in BUILTINS.keys() & code.co_names:
             place = StatePlace(scope, name)
             if not is_only_called(code, name):  # as in `dtype=float`
                 self._needs_builtin.add(place)
@@ -302,8 +302,10 @@ class _Attempt:
     ) -> tuple[list[Tensor], trees.Skeleton]:
         """Give `plain` and the state real values. Return extra results, and the skeleton."""
         self.watched.walk.listen(None)
-        self.state.finish()
         assert self.recorder.trace is not None
+        for y in results:
+            self.recorder.trace.view_of(y)  # it may be an outer tensor that has been replaced
+        self.state.finish()
         self._rule_state = self.recorder.trace.findings.rule_state
         stored, self.state.tensors = self.state.tensors, {}
         self.watched.repeated = repeated = set(stored)
@@ -345,13 +347,16 @@ class _Attempt:
             self.recorder.peek(survivor._expression)
         self.recorder.forget()
 
-    def conclude(self, snapshot: Snapshot, renewed: set[str]) -> Difference | None:
+    def conclude(self, snapshot: Snapshot, renewed: set[str], used: set[int]) -> Difference | None:
         """Add the guards on numbers to `snapshot`. Return a change that no replay can repeat.
 
         The snapshot is taken again whenever a place with one of the `renewed` names is assigned.
+        `used` has the `id`s of the tensors that the graph captures.
         """
         assert self.replay is not None
         change, has_effects = self.state.change, bool(self.state.effects)
+        for found in used & self.state.unused.keys():  # as one is that becomes a `.grad`
+            change = Difference(self.state.unused[found], MISSING, MISSING)
         if renewed & self.state.guarded_stores and self.history.has_traces:
             self.history.stores_tensors = False
             change = change or Difference("a stored tensor", MISSING, MISSING)

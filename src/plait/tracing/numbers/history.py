@@ -60,7 +60,7 @@ class NumberHistory:
         self.call = threading.local()  # its `arguments` are the numbers among those of the call
         self.is_enabled = True  # until some code refuses a stand-in
         self.follows_ints = dynamic is not False  # the same, for an int that is only read
-        self.follows_items = dynamic is not False  # until one is left where no replay can put it
+        self.follows_items = True  # until one is left where no replay can put it
         self.defers_schedulers = dynamic is not False  # until the function reads what one changes
         self.stores_tensors = True  # until replacing one would make the guards start afresh
         self.has_traces = False

@@ -5,16 +5,13 @@ a stand-in takes that number's place until the function returns. What the functi
 appended by then becomes a list of effects, for later calls to repeat.
 """
 
-import dataclasses
-import dis
 import functools
 import operator
-from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -22,7 +19,6 @@ from plait.tracing.core import trees
 from plait.tracing.core.aliases import shares_memory
 from plait.tracing.core.symints import SYMBOLIC_TYPES
 from plait.tracing.core.tracer import Storage, Tracer
-from plait.tracing.guards.authors import Author, author_of, is_installed
 from plait.tracing.guards.conditions import (
     ATOMS,
     INTEGERS,
@@ -30,26 +26,18 @@ from plait.tracing.guards.conditions import (
     NUMBERS,
     Difference,
     TypeSet,
-    instance_dict,
-    is_same,
-    tensors_near,
 )
 from plait.tracing.guards.places import Contact, Scope, StatePlace
-from plait.tracing.guards.readers import layout_of
 from plait.tracing.guards.snapshot import WatchedCall
+from plait.tracing.numbers import changes
 from plait.tracing.numbers.expressions import Expression, Recorder, StandIn, expression_of
 from plait.tracing.numbers.history import NumberHistory
 from plait.tracing.numbers.outer_tensors import is_data
 from plait.tracing.numbers.replay import Effect, StoredTensor, Template
 from plait.tracing.numbers.stand_ins import stand_in
 
-_SEQUENCES = TypeSet([list, tuple, torch.Size])
 _SIZES = TypeSet(SYMBOLIC_TYPES)
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 _LONGEST_TUPLE = 8
-_MOST_LEAVES = 1000
-# With one of these, a list that has grown may not have been simply appended to.
-_REARRANGING = frozenset({"clear", "insert", "appendleft", "extendleft"})
 
 
 class _Held(NamedTuple):
@@ -73,6 +61,10 @@ class State:
         self.recorder, self.history, self.walk = recorder, history, call.walk
         self.effects: list[Effect] = []
         self.tensors: dict[int, Tensor] = {}  # the tracers that the effects store, by `id`
+        self.unused: dict[int, str] = {}  # by `id`, the names of tensors that need no guard
+        self._stores: list[
+            tuple[Any, Tensor]
+        ] = []  # each old value, with a tracer that replaces it
         self.guarded_stores: set[str] = set()  # the names of those places that may have conditions
         self._inspected, self._outer_storages = call.inspected, set[Storage]()
         self._assigned: set[str] = set()  # the names that the user's code has statements to assign
@@ -92,7 +84,7 @@ class State:
 
     def run(self, code: CodeType) -> None:
         """Prepare for the assignments in `code`, which starts to run."""
-        if names := _assigned_names(code) - self._assigned:
+        if names := changes.assigned_names(code) - self._assigned:
             self._assigned |= names
             for scope in [x for x in self.walk.scopes.values() if type(x.before) is dict]:
                 self._expect_stores(scope, names)
@@ -171,9 +163,9 @@ class State:
         tails = {}
         for scope in scopes:
             before, now = self._settled.get(scope, scope.before), scope.contents()
-            if type(before) is list and (tail := _appended(scope, before, now)):
+            if type(before) is list and (tail := changes.appended_items(scope, before, now)):
                 tails[scope] = tail
-            for key, old in _changed(before, now):
+            for key, old in changes.assigned_items(before, now):
                 assigned.setdefault(StatePlace(scope, key), old)
         # A container that has been replaced is out of the next call's reach.
         replaced = set(map(id, assigned.values()))
@@ -181,7 +173,7 @@ class State:
         for scope in [x for x in tails if x not in self._replaced]:
             self._append(scope, tails[scope], assigned)
         if trace is not None and not self.recorder.is_abandoned:
-            for x in _moved(assigned, scopes):
+            for x in changes.moved_tensors(assigned, scopes):
                 trace.view_of(x)  # the call depends on it, although no operator may have read it
         for place, old in assigned.items():
             if (new := self._store(place, old, held)) is not MISSING:
@@ -232,6 +224,8 @@ class State:
             self._free_if_alike(place, old, found)
         if is_symbolic and type(new) is list and type(old) is list and len(new) == len(old):
             self._free_if_unread(place, old, held)
+        if type(new) is Tracer and found.has_tensors:
+            self._stores.append((held[place].substitute if place in held else old, new))
         if found.has_tensors and place not in self.free:
             self.guarded_stores |= {place.name, place.scope.name}
         self.effects.append(Effect(place.writer(), place.scope, found))
@@ -242,15 +236,16 @@ class State:
 
         A guard takes the place of the condition there, which the assignment would break.
         """
-        leaves = trees.flatten(old)[0] if _is_plain(old, self._is_unused) else [MISSING]
+        leaves = trees.flatten(old)[0] if changes.is_plain_tree(old, self._is_unused) else [MISSING]
         tensors = [x for x in leaves if type(x) is Tensor]
         if any(x is MISSING or type(x) in NUMBERS for x in leaves):
             return
         # The first trace may be setting up, which is not worth compiling.
         if new.has_tensors if tensors else self.history.has_traces:
             is_inspected = not self._inspected.isdisjoint(map(id, tensors))
-            form = functools.partial(_form_of, is_inspected)
+            form = functools.partial(changes.form_of, is_inspected)
             self.recorder.apply(form, [self.recorder.input(old, place)])
+            self.unused |= dict.fromkeys(map(id, tensors), place.name)
             self.free.add(place)
 
     def _is_unused(self, x: Any) -> bool:
@@ -278,7 +273,9 @@ class State:
     def _append(self, scope: Scope, tail: list[Any], assigned: dict[StatePlace, Any]) -> None:
         if all(x is None or (type(x) is int and x in (0, 1)) for x in tail):
             return  # that is how users count traces
-        if any(map(_may_rearrange, self.walk.codes())) or any(x.scope is scope for x in assigned):
+        if any(map(changes.may_rearrange, self.walk.codes())) or any(
+            x.scope is scope for x in assigned
+        ):
             return
         if (found := self.template(tail, self._is_new)) is None:
             return
@@ -296,7 +293,9 @@ class State:
 
         It must consist of atoms, stand-ins and tracers that `accepts`, in new plain containers.
         """
-        if not _is_plain(value, lambda x: self.is_symbolic(x) or accepts(x), self.walk.scopes):
+        if not changes.is_plain_tree(
+            value, lambda x: self.is_symbolic(x) or accepts(x), self.walk.scopes
+        ):
             return None
         leaves, structure = trees.flatten(value)
         return Template(structure, [*map(self.leaf_of, leaves)])
@@ -339,104 +338,32 @@ class State:
     def finish(self) -> None:
         """Settle the state for good, and tell the walk which places need no condition."""
         self.settle()
+        self._check_views()
         for place in self._flags:  # the function may have assigned the value that was there
             self.recorder.pin(self.recorder.input(place.get(), place))
         for scope, key in self.free:
             self.walk.free.setdefault(id(scope.owner), set()).add(key)
 
+    def _check_views(self) -> None:
+        """Stored tensors get memory of their own, which shows if the next call writes to one."""
+        trace, stores, self._stores = self.recorder.trace, self._stores, []
+        assert trace is not None
+        sharing = Counter(trace.view_of(x).storage for x in self.tensors.values())
+        for old, new in stores:
+            is_operand = type(old) is Tracer or (type(old) is Tensor and trace.captures(old))
+            if is_operand and sharing[trace.view_of(new).storage] > 1:
+                storage = trace.view_of(old).storage
+                if any(x.is_written and x.view.storage is storage for x in trace.bindings.operands):
+                    trace.findings.untraceable_reason = (
+                        "Updating and replacing two views of a tensor"
+                    )
+
     def abandon(self) -> None:
         """Undo the changes to numbers, as the function has raised or will be run again."""
         self.settle()
+        self._stores = []
         while self.undo:
             self.undo.pop()()
-
-
-def _moved(assigned: dict[StatePlace, Any], scopes: list[Scope]) -> list[Tensor]:
-    """Return the real tensors that were in the `assigned` places, and have been put elsewhere."""
-    if not (old := tensors_near([*assigned.values()])):
-        return []
-    new = [place.get() for place in assigned] + [x for scope in scopes for x in scope.additions()]
-    moved = [x for key, x in tensors_near(new).items() if key in old]
-    return [x for x in moved if type(x) is Tensor and x.layout is torch.strided]
-
-
-def _is_plain(value: Any, accepts: Callable[[Any], bool], known: Container[int] = ()) -> bool:
-    """Return whether `value` is a small tree of atoms and of leaves that `accepts`.
-
-    The `id`s of its containers must not be `known`.
-    """
-    pending, count = [value], 0
-    while pending:
-        kind, count = type(x := pending.pop()), count + 1
-        if id(x) not in known and (parts := _parts_of(x)) is not None:
-            pending += parts
-        elif kind not in ATOMS and not accepts(x):
-            return False
-        if count + len(pending) > _MOST_LEAVES:
-            return False
-    return True
-
-
-def _parts_of(x: Any) -> list[Any] | None:
-    """Return what a container holds, if it can be built again from that alone. Else None."""
-    kind, attributes = type(x), instance_dict(x) or {}
-    if kind is dict or (kind is OrderedDict and not attributes):
-        return [*x, *x.values()]
-    is_named = issubclass(kind, tuple) and hasattr(kind, "_fields") and not attributes
-    if kind in _SEQUENCES or is_named:
-        return list(x)
-    is_record = attributes and dataclasses.is_dataclass(kind) and not callable(x)
-    if is_record and attributes.keys() == {field.name for field in dataclasses.fields(kind)}:
-        return [*attributes.values()]
-    return None
-
-
-def _form_of(with_types: bool, value: Any) -> Any:
-    """Return what a function can learn of `value`, if it reads no tensor's elements."""
-    leaves, structure = trees.flatten(value)
-    end = 4 if with_types else 1
-    return structure, *[layout_of(x)[:end] if type(x) is Tensor else x for x in leaves]
-
-
-def _changed(before: Any, now: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield the key and the old value of each item that has been assigned."""
-    if type(before) is dict:
-        if len(before) != len(now) or not all(map(operator.is_, before.values(), now.values())):
-            pairs: Iterable[Any] = [(key, before.get(key, MISSING), x) for key, x in now.items()]
-            yield from ((key, old) for key, old, new in pairs if _differs(old, new))
-    elif len(before) == len(now) and not all(map(operator.is_, before, now)):
-        yield from ((i, old) for i, (old, new) in enumerate(zip(before, now)) if _differs(old, new))
-
-
-def _differs(old: Any, new: Any) -> bool:
-    return old is not new and (type(new) not in ATOMS or not is_same(old, new))
-
-
-def _appended(scope: Scope, before: list[Any], now: list[Any]) -> list[Any]:
-    """Return what has been appended to a list or a deque, if that is all that has changed."""
-    is_full = type(scope.owner) is deque and len(now) == scope.owner.maxlen
-    for dropped in range(len(before) + 1 if is_full else 1):
-        kept = len(before) - dropped
-        if kept <= len(now) and all(map(operator.is_, before[dropped:], now)):
-            return now[kept:]
-    return []
-
-
-@functools.lru_cache(maxsize=1024)
-def _assigned_names(code: CodeType) -> frozenset[str]:
-    """Return the attributes and outer variables that `code` assigns, unless it builds an object."""
-    if is_installed(code.co_filename) or code.co_name in ("__init__", "__post_init__"):
-        return frozenset()
-    stores = [x for x in dis.get_instructions(code) if x.opname in _STORES]
-    return frozenset(x.argval for x in stores) - frozenset(code.co_cellvars)
-
-
-@functools.lru_cache(maxsize=1024)
-def _may_rearrange(code: CodeType) -> bool:
-    if author_of(code.co_filename) is not Author.USER or is_installed(code.co_filename):
-        return False
-    deletes = dis.opmap["DELETE_SUBSCR"] in code.co_code[::2]
-    return deletes or not _REARRANGING.isdisjoint(code.co_names)
 
 
 def _restore(place: StatePlace, old: Any) -> None:

@@ -304,7 +304,7 @@ class Builtin(Substitute):
         return getattr(self._kind, name)
 
 
-class Extremum(Substitute):
+class MinOrMax(Substitute):
     """A global that hides `min` or `max` from one module. Those would guard which float wins."""
 
     original = MISSING
@@ -319,5 +319,5 @@ class Extremum(Substitute):
         return self._function(*args, **kwargs)
 
 
-BUILTINS = {"float": Builtin(float), "min": Extremum(min), "max": Extremum(max)}
+BUILTINS = {"float": Builtin(float), "min": MinOrMax(min), "max": MinOrMax(max)}
 BUILTINS["int"] = Builtin(int)

@@ -435,7 +435,9 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
     first, second = [*map(torch.zeros_like, running)] if is_updating else running
     y = torch.batch_norm(x, weight, bias, first, second, is_training, 1.0, pinned(eps), uses_cudnn)
     for old, new in zip(running, (first, second)) if is_updating else ():
-        old.data.mul_(1 - momentum).add_(new, alpha=momentum)  # the kernel changes no version
+        assert tracing.trace is not None
+        with Recording(tracing.trace):  # for `.data`, since the kernel increments no version
+            old.data.copy_(old * (1 - momentum) + new * momentum)
     return y
 
 

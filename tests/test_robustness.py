@@ -382,6 +382,32 @@ def test_a_chain_deeper_than_pythons_stack(finish, step):
     assert_close(got, want)
 
 
+LONG_TAPES = """
+import threading, torch, plait
+
+def chain(x, steps=1500):
+    for _ in range(steps):
+        x = x + 1e-5 * torch.sin(x * x)
+    return x.sum()
+
+def main():
+    x = torch.rand(2, requires_grad=True)
+    plait.compile(chain, "aten")(x)
+    plait.compile(lambda: chain(x).backward(), "aten")()
+    for steps in 1, 2, 1500:
+        plait.grad(chain)(x.detach(), steps)
+    print("done")
+
+threading.stack_size(256 * 1024)
+threading.Thread(target=main).start()
+"""
+
+
+def test_freeing_a_long_tape_does_not_overflow_the_stack():
+    done = subprocess.run([sys.executable, "-c", LONG_TAPES], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+
+
 def writes_to_its_argument(x, steps):
     for _ in range(steps):
         x.add_(torch.tensor(0.5))

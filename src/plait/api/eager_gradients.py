@@ -28,6 +28,8 @@ from plait.transforms.simplify import Composite, simplify
 _MOST_GRAPHS = 3  # after this many different ones, autograd takes over
 _MOST_FUNCTIONS = 256
 _CLOSURE_DEPTH = 3
+# PyTorch frees a tape that Python has walked recursively, which a long one cannot afford.
+_LONGEST_TAPE = 5000
 
 # The autograd nodes, without their endings, whose derivatives of every order exist and are right.
 _ANY_ORDER = frozenset(
@@ -189,6 +191,8 @@ class TapedCall(Differentiated):
         with torch.enable_grad():
             self._leaves = [*map(tracked, self.inputs)]
             self._results = body(*self._leaves)[0]
+        if _torch.next_node_number() - self._since > _LONGEST_TAPE:
+            raise NeedsTrace
         return [Type.of(y) for y in self._results]
 
     def gradient(self, skip: int) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

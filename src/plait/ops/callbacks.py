@@ -1,5 +1,6 @@
 """Functions of real tensors that a `Foreign` op calls, and the loop that batches one."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.autograd.graph import GradientEdge
 from plait import _torch
 from plait.ir import Flags, Source, located, warn_once
 from plait.ir.errors import UntraceableError
+from plait.ir.threads import Local
 
 
 class Callback:
@@ -79,9 +81,36 @@ def changing_shape_error(callback: Callback) -> UntraceableError:
     return UntraceableError(located(problem, "Pad its results to a fixed size.", callback.source))
 
 
+class _Walks(Local):
+    nodes: list[set[Any]] | None = None  # that `history` has met, while they are being kept
+
+
+_walks = _Walks()
+
+
+@contextlib.contextmanager
+def keeping_walked_nodes() -> Iterator[None]:
+    """Keep the nodes that `history` yields in a block, and then drop them from the newest on.
+
+    PyTorch frees nodes that Python has seen recursively, so a long tape would overflow the stack.
+    """
+    outer, walks = _walks.nodes, list[set[Any]]()
+    try:
+        _walks.nodes = walks if outer is None else outer
+        yield
+    finally:
+        _walks.nodes = outer
+        nodes = sorted(set().union(*walks), key=_torch.node_number)
+        walks.clear()
+        while nodes:
+            nodes.pop()
+
+
 def history(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
     """Yield the autograd nodes that lead to `tensors`, from node number `since` on."""
-    todo, seen = [x.grad_fn for x in tensors], set()
+    todo, seen = [x.grad_fn for x in tensors], set[Any]()
+    if _walks.nodes is not None:
+        _walks.nodes.append(seen)
     while todo:
         node = todo.pop()
         if node is not None and node not in seen and _torch.node_number(node) >= since:

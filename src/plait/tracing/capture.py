@@ -21,6 +21,7 @@ from plait.ir import Flags, Graph, Value, located
 from plait.ir.memo import memoised
 from plait.ir.sizes import resolved
 from plait.ir.substitution import map_numbers
+from plait.ops.callbacks import keeping_walked_nodes
 from plait.tracing import optimizers
 from plait.tracing.core import gradients
 from plait.tracing.core.gradients import Gradients
@@ -293,7 +294,7 @@ def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced
     try:
         trace.frame = sys._getframe()
         try:
-            with Recording(trace):
+            with keeping_walked_nodes(), Recording(trace):
                 recorded = _record(trace, body, arguments)
         finally:
             _forget_traced_history(trace)

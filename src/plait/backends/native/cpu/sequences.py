@@ -9,6 +9,7 @@ is the sum of two arguments and a constant. The memory holds the values that pas
 and after them the scratch of the kernel that is running.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -27,7 +28,8 @@ from plait.backends.native.llvm.buffer_assignment import rounded_up
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value
-from plait.ir.sizes import hint, is_symbolic
+from plait.ir.sizes import code_of, is_symbolic
+from plait.ir.sizes import compiled as function_of
 from plait.ir.substitution import env_of, symbolic_numbers
 
 _ZERO = 1  # the argument that is 0
@@ -141,7 +143,15 @@ class KernelSequence:
         types = [x.type for k in kernels for x in (*k.graph.inputs, *k.graph.outputs)]
         numbers = [*symbolic_numbers([types, [k.batch for k in kernels], self._numbers])]
         self.env, self.symbols = env_of(numbers), symbols_of(numbers)
-        self._lengths = [*{n.code: n for n in symbolic_numbers(types)}.values()]
+        # One function gives all that depends on the sizes, since each new size asks for it.
+        lengths = {n.code for n in symbolic_numbers(types)}
+        groups = (
+            [code_of(batch) for _, batch in self._works],
+            [f"min(1, 1, {', '.join(sorted(lengths))})"],
+            [code_of(size) for size in self._symbolic_slots],
+            [code_of(number) for number, _ in self._numbers],
+        )
+        self._evaluate = function_of("[[" + "], [".join(map(", ".join, groups)) + "]]")
         self._program = self._assemble(kernels, [*inputs, *outputs], slots, sizes)
         self.prepared = lru_cache(_PREPARED_CALLS)(self._prepare)
 
@@ -183,22 +193,20 @@ class KernelSequence:
         return np.array([longest, *program, 0, 0], np.int64)
 
     def _prepare(self, available: int, *values: int) -> PreparedCall | None:
-        if any(hint(n) < 1 for n in self._lengths):
+        bound = self.env.bound.values if self.env else ()
+        batches, [shortest], slot_bytes, scalars = self._evaluate(bound)
+        if min(shortest, *batches) < 1:
             return None
         words: list[int] = []
         scratch, instructions = 0, 0.0
-        for (info, batch), count in self._works.items():
-            if (batch := hint(batch)) < 1:
-                return None
+        for ((info, _), count), batch in zip(self._works.items(), batches):
             slices, threads, size = divide_work(info, batch, available)
             words += batch, slices, threads
             scratch = max(scratch, size)
             per_block = info.block_instructions / info.width
             instructions += count * (info.uniform_instructions + batch * per_block)
-        offsets = [self._fixed_bytes]
-        for size in self._symbolic_slots:
-            offsets.append(offsets[-1] + rounded_up(hint(size)))
-        numbers = b"".join([packed_number(hint(x), dtype) for x, dtype in self._numbers])
+        offsets = [*itertools.accumulate(map(rounded_up, slot_bytes), initial=self._fixed_bytes)]
+        numbers = b"".join(map(packed_number, scalars, [dtype for _, dtype in self._numbers]))
         pack = struct.Struct(f"{2 + len(words) + len(offsets)}q").pack
         program = self._program.ctypes.data
         head, serial_head = pack(program, 0, *words, *offsets) + numbers, None

@@ -246,22 +246,28 @@ def _best_split(
         # A later candidate must win clearly. The first is likely the batch, and with any other as
         # the lanes, the batch size becomes part of the code.
         if best and not lanes.classes and hint(best[0].batch) >= _SHORTEST_BATCH:
-            gain -= _left_for_scalar_code(segments, best[1], target)
+            gain -= _left_for_scalar_code(segments, *best, target)
         if gain > 1.15 * most:
             best, most = (lanes, segments), gain
     return best
 
 
 def _left_for_scalar_code(
-    scalar: list[list[Task] | Fusion], batched: list[list[Task] | Fusion], target: Target
+    scalar: list[list[Task] | Fusion],
+    lanes: Lanes,
+    batched: list[list[Task] | Fusion],
+    target: Target,
 ) -> float:
     """Return the part of the `scalar` kernels' saving that the `batched` split would also get.
 
     It is the time on ATen of the tasks that it leaves, which can become scalar kernels later.
+    Those that mix the `lanes` do not count, since they cut its kernels apart.
     """
     left = {task for segment in batched if not isinstance(segment, Fusion) for task in segment}
     fused = [task for segment in scalar if isinstance(segment, Fusion) for task in segment.own]
-    return sum(cost.on_aten(task, target) for task in fused if task in left)
+    return sum(
+        cost.on_aten(task, target) for task in fused if task in left and not lanes.is_varying(task)
+    )
 
 
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:

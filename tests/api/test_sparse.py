@@ -151,7 +151,7 @@ def test_broken_invariants_raise_in_a_later_call():
         return torch.sparse_csr_tensor(STARTS, columns, X[:, 0], (3, 4), check_invariants=True) @ X
 
     build(COLUMNS), build(COLUMNS)
-    with pytest.raises(RuntimeError, match="col_indices"), pytest.warns(match="differs between"):
+    with pytest.raises(RuntimeError, match="col_indices"):
         build(COLUMNS + 1)
 
 

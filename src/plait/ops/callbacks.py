@@ -96,7 +96,7 @@ def keeping_walked_nodes() -> Iterator[None]:
     """
     outer, walks = _walks.nodes, list[set[Any]]()
     try:
-        _walks.nodes = walks if outer is None else outer
+        _walks.nodes = walks
         yield
     finally:
         _walks.nodes = outer

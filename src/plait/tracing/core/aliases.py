@@ -186,5 +186,7 @@ class AliasIndex(Generic[T]):
 
 def _bounds(x: Tensor) -> tuple[float, float]:
     """Like `_extent`, but all of memory for a tensor that has no address."""
+    if _torch.is_making_fx():  # the function may then resize a real tensor, which moves it
+        return -math.inf, math.inf
     with _torch.without_torch_function(), _torch.no_dispatch():
         return _extent(x) if has_address(x) and x.numel() else (-math.inf, math.inf)

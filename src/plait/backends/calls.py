@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _torch
-from plait.ir.sizes import Symbolic, code_of, is_symbolic, resolved, symbols_in
+from plait.ir.sizes import Symbolic, code_of, is_symbolic, resolved, symbols_in, tuple_code
 from plait.ir.substitution import env_of, map_numbers, substitute, symbolic_numbers
 from plait.ops.base import Backend, Primitive
 from plait.ops.layout import Broadcast, Reshape
@@ -60,20 +60,16 @@ def _view_code(op: Primitive, x: str) -> str | None:
     """Return the method calls of a common view, which cost less than a call of its `run`."""
     match op:
         case Reshape(shape):
-            return f"{x}.reshape({_tuple_code(shape)})"
+            return f"{x}.reshape({tuple_code(shape)})"
         case Slice(dim, start, stop, step):
             return f"{x}[{':, ' * dim}{code_of(start)}:{code_of(stop)}:{code_of(step)}]"
         case Broadcast(shape, dims):
             if list(dims) != sorted(dims):
                 x += f".permute({sorted(range(len(dims)), key=dims.__getitem__)})"
             if op.new_dims != tuple(range(len(op.new_dims))):
-                x += f".view({_tuple_code([n if d in dims else 1 for d, n in enumerate(shape)])})"
-            return f"{x}.expand({_tuple_code(shape)})" if op.new_dims else x
+                x += f".view({tuple_code([n if d in dims else 1 for d, n in enumerate(shape)])})"
+            return f"{x}.expand({tuple_code(shape)})" if op.new_dims else x
     return None
-
-
-def _tuple_code(numbers: Sequence[Any]) -> str:
-    return f"({''.join(code_of(n) + ', ' for n in numbers)})"
 
 
 def _constructor(x: Any, name: Namer) -> str:

@@ -371,6 +371,11 @@ def code_of(x: Any) -> str:
     return x.code if isinstance(x, Symbolic) else repr(x)
 
 
+def tuple_code(numbers: Sequence[Any]) -> str:
+    """Like `code_of`, for a tuple of numbers."""
+    return f"({''.join(code_of(n) + ', ' for n in numbers)})"
+
+
 def symbols_in(code: str) -> set[int]:
     """Return the positions of the symbols that an expression reads."""
     return set(map(int, _SYMBOL.findall(code)))

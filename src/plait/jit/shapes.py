@@ -8,7 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.ir import Type
-from plait.ir.sizes import SMALLEST, code_of, compiled, resolved, unwrap
+from plait.ir.sizes import SMALLEST, compiled, resolved, tuple_code, unwrap
 from plait.ir.substitution import map_numbers
 from plait.tracing.core.shapes import IntegerHistory, SymbolicShapes, symbolic_strides
 from plait.tracing.core.trace import tracing
@@ -103,7 +103,7 @@ class ArgumentShapes(SymbolicShapes):
         found = [f"(*s[{i}].shape, *s[{i}].stride())" for i in self.layouts]
         wanted = [(*x.type.shape, *x.strides) for x in self.layouts.values()]
         self._read = compiled(f"([{', '.join(self._sources)}], [{', '.join(found)}])")
-        rows = [f"({''.join(code_of(n) + ', ' for n in row)})" for row in wanted]
+        rows = map(tuple_code, wanted)
         self._expected = compiled(f"[{', '.join(rows)}]")
 
     def _symbolic(self, position: int, layout: Layout, pattern: Sequence[int | None]) -> Layout:

@@ -10,6 +10,7 @@ from plait.ir import Graph, Node, Value, prune
 from plait.ops.base import Backend, Runner
 from plait.ops.checks import Guard
 from plait.ops.sizes import BindSize
+from plait.transforms.analysis import is_free
 
 
 def binds_sizes(graph: Graph) -> bool:
@@ -51,7 +52,7 @@ def _cut(graph: Graph, at: int) -> tuple[Graph, Graph]:
     """
     (count,) = graph.nodes[at].inputs
     early = prune(Graph(graph.inputs, graph.nodes[:at], [count])).nodes
-    done = {id(node) for node in early if node.op.has_effects or not _is_free(node)}
+    done = {id(node) for node in early if not is_free(node)}
     rest = [n for i, n in enumerate(graph.nodes) if i != at and id(n) not in done]
     late = prune(Graph((), rest, graph.outputs)).nodes
     read = {*graph.outputs, *(x for node in late for x in node.inputs)}
@@ -60,11 +61,6 @@ def _cut(graph: Graph, at: int) -> tuple[Graph, Graph]:
         Graph(graph.inputs, early, [count, *passed]),
         Graph([*graph.inputs, *passed], late, graph.outputs),
     )
-
-
-def _is_free(node: Node) -> bool:
-    """Return whether the later stage should repeat a node, rather than get a copy of its result."""
-    return not node.inputs or (node.op.is_view and node.op.moves_data)
 
 
 def _binder(op: BindSize) -> Callable[[Tensor], None]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from plait import _torch
 from plait.backends.native.kernel_ir import ELEMENT_TYPES
 from plait.ir import Type
-from plait.ir.sizes import code_of, hint, is_symbolic
+from plait.ir.sizes import code_of, hint, is_symbolic, tuple_code
 
 SMALLEST_POOLED = 128 * 1024
 MOST_POOLED_BYTES = 512 * 2**20
@@ -108,10 +108,7 @@ def allocation_code(type: Type, scope: dict[str, Any]) -> str:
     name = str(type.dtype).removeprefix("torch.")
     scope.update({"empty": _torch.empty_on_cpu, "pooled": _pooled})
     scope.update({name + "_": type.dtype, f"numpy_{name}": _ELEMENTS[type.dtype]})
-    shape, strides = (
-        f"({''.join(code_of(n) + ', ' for n in numbers)})"
-        for numbers in (type.shape, _strides(type.shape))
-    )
+    shape, strides = (tuple_code(numbers) for numbers in (type.shape, _strides(type.shape)))
     size = type.size * type.dtype.itemsize
     small = f"empty({shape}, {strides}, {name}_)"
     large = f"pooled({shape}, numpy_{name}, {code_of(size)})"

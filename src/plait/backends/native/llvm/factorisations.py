@@ -2,8 +2,10 @@
 
 from plait.backends.native.llvm.arithmetic import compare
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
+from plait.backends.native.llvm.iteration import write_iteration
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, constant, vector_type
 from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.iteration import IterationData
 from plait.backends.native.scalarize.opcodes import EQ, LT, Opcode, Routine
 
 
@@ -154,4 +156,7 @@ _WRITERS = {
 
 def write_routine(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
     """Write the stage that computes `x`, a `ROUTINE`."""
-    _WRITERS[x.data.routine](_RoutineWriter(code, buffers, x))
+    if isinstance(x.data, IterationData):
+        write_iteration(code, buffers, x)
+    else:
+        _WRITERS[x.data.routine](_RoutineWriter(code, buffers, x))

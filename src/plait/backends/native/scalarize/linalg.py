@@ -166,7 +166,7 @@ def _solve(a: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix, Expr]:
     return x, _first_failure([pivot.apply(EQ, 0) for pivot in _diagonal(lu)])
 
 
-def _for_each_matrix(
+def for_each_matrix(
     space: IndexSpace,
     instruction: Instruction,
     operands: tuple[ScalarizedTensor, ...],
@@ -198,7 +198,7 @@ def scalarize_slogdet(
         logs = [elementary.log(abs(pivot)) for pivot in _diagonal(lu)]
         return functools.reduce(operator.mul, signs, sign), functools.reduce(operator.add, logs)
 
-    return _for_each_matrix(space, instruction, (a,), function)
+    return for_each_matrix(space, instruction, (a,), function)
 
 
 @_matrix_rule(linalg.Det)
@@ -209,7 +209,7 @@ def scalarize_det(
         lu, sign, *_ = _factorise(a)
         return (functools.reduce(operator.mul, _diagonal(lu), sign),)
 
-    return _for_each_matrix(space, instruction, (a,), function)
+    return for_each_matrix(space, instruction, (a,), function)
 
 
 @_matrix_rule(Cofactors, LARGEST_UNROLLED)
@@ -248,7 +248,7 @@ def scalarize_cofactors(
         ]
         return (_swapped(swaps[::-1], _substitute(_transposed(lu), upper, True, True)),)
 
-    return _for_each_matrix(space, instruction, operands, function)
+    return for_each_matrix(space, instruction, operands, function)
 
 
 def _without(numbers: tuple[int, ...], position: int) -> tuple[int, ...]:
@@ -262,21 +262,21 @@ def scalarize_inverse(
     identity = map_elements(
         lambda x: space.builder.const(x, a.dtype), np.eye(space.extent(a.axes[-1]))
     )
-    return _for_each_matrix(space, instruction, (a,), lambda a: _solve(a, identity.tolist()))
+    return for_each_matrix(space, instruction, (a,), lambda a: _solve(a, identity.tolist()))
 
 
 @_matrix_rule(linalg.Solve)
 def scalarize_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
-    return _for_each_matrix(space, instruction, (a, b), _solve)
+    return for_each_matrix(space, instruction, (a, b), _solve)
 
 
 @_matrix_rule(linalg.TriangularSolve)
 def scalarize_triangular_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
-    return _for_each_matrix(
+    return for_each_matrix(
         space, instruction, (a, b), lambda a, b: (_substitute(a, b, *instruction.attributes),)
     )
 
@@ -299,7 +299,7 @@ def scalarize_cholesky(
         lower = [[x if j <= i else x.like(0) for j, x in enumerate(row)] for i, row in enumerate(a)]
         return lower, _first_failure([~(root > 0) for root in _diagonal(a)])
 
-    return _for_each_matrix(space, instruction, (a,), function)
+    return for_each_matrix(space, instruction, (a,), function)
 
 
 @_matrix_rule(linalg.CholeskySolve)
@@ -309,4 +309,4 @@ def scalarize_cholesky_solve(
     def function(lower: ExprMatrix, b: ExprMatrix) -> tuple[ExprMatrix]:
         return (_substitute(_transposed(lower), _substitute(lower, b, False, False), True, False),)
 
-    return _for_each_matrix(space, instruction, (factor, b), function)
+    return for_each_matrix(space, instruction, (factor, b), function)

@@ -21,7 +21,7 @@ lint: $(VENV)/tools
 
 benchmark: $(VENV)/installed
 	$(INSTALL) ".[benchmarks]"
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py --save
 	$(BIN)/python benchmarks/training.py
 
 $(VENV)/installed: pyproject.toml

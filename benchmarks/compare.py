@@ -1,7 +1,8 @@
 """Time plait beside torch.func, torch.compile, JAX and folx, and check every answer.
 
-    python benchmarks/compare.py                     # everything; rewrites docs/performance.md
+    python benchmarks/compare.py --save              # everything; rewrites docs/performance.md
     python benchmarks/compare.py Poisson --only plait.compile,JAX --float64
+    python benchmarks/compare.py mesh spline --save  # replaces two rows of the saved results
 
 Each measurement runs in its own process, with a memory limit and an empty kernel cache. The script
 needs Linux.
@@ -22,11 +23,12 @@ from pathlib import Path
 
 import numpy as np
 import report
-from workloads import JOBS, Random, kinetic_gradients
+import structured
+import workloads
 
-CONTENDERS = ["torch.func", "torch.compile", "JAX", "folx", "plait", "plait.compile"]
+GROUPS = {"dense": workloads.JOBS, "structured": structured.JOBS}
 GROWTH = {"batch": [256, 1024, 4096, 16384], "width": [16, 64, 256, 1024]}
-GROWING = partial(kinetic_gradients, particles=2)
+GROWING = partial(workloads.kinetic_gradients, particles=2)
 MEMORY_LIMIT = 8 << 30
 TIME_LIMIT = 150  # seconds
 TOLERANCE = 2e-3
@@ -40,6 +42,17 @@ def with_dense_operators(library, hessian):
     return fx
 
 
+def scan_in_python(step, carry, xs):
+    """PyTorch's own `scan` does not compose with `torch.func`, so its users write this loop."""
+    import torch
+
+    ys = []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys)
+
+
 def jax_library(contender, dtype):
     # With XLA's library fusions on, JAX 0.10 gets the cluster Hessians wrong, and takes all the
     # machine's memory on the kinetic gradients of 6 particles.
@@ -50,6 +63,7 @@ def jax_library(contender, dtype):
 
     jax.config.update("jax_enable_x64", dtype == "float64")
     fx = with_dense_operators(jax, jax.hessian)
+    fx.scan = jax.lax.scan
     if contender == "folx":
         import folx
 
@@ -70,6 +84,7 @@ def torch_library(contender):
     else:  # torch.func's forward mode is wrong through determinants, and does not compile
         fx = with_dense_operators(torch.func, lambda f: torch.func.jacrev(torch.func.jacrev(f)))
         fx.jacfwd = fx.jacrev if contender == "torch.compile" else fx.jacfwd
+        fx.scan = scan_in_python
     if contender == "torch.compile":  # fullgraph, so that no eager fallback is timed
         return fx, torch, partial(torch.compile, fullgraph=True)
     return fx, torch, fx.compile if contender == "plait.compile" else lambda fn: fn
@@ -83,6 +98,20 @@ def map_leaves(fn, tree):
     )
 
 
+def arguments_for(shapes, xp, dtype):
+    """Return the arrays that a workload describes. Every library and dtype gets the same numbers."""
+    generator = np.random.default_rng(0)
+
+    def draw(leaf):
+        if isinstance(leaf, workloads.Random):
+            leaf = leaf.scale * generator.standard_normal(leaf.shape, dtype=np.float32)
+        elif isinstance(leaf, structured.Indices):
+            leaf = generator.integers(leaf.bound, size=leaf.shape)
+        return xp.asarray(leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf)
+
+    return map_leaves(draw, shapes)
+
+
 def peak_megabytes():
     """Return this process's peak resident memory. `getrusage` would include the parent's."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -94,13 +123,7 @@ def measure(job, contender, dtype, seconds):
     is_jax = contender in ("JAX", "folx")
     fx, xp, finish = jax_library(contender, dtype) if is_jax else torch_library(contender)
     fn, shapes = job(fx, xp)
-    generator = np.random.default_rng(0)
-
-    def draw(random: Random):
-        numbers = random.scale * generator.standard_normal(random.shape, dtype=np.float32)
-        return xp.asarray(numbers.astype(dtype))
-
-    fn, args = finish(fn), map_leaves(draw, shapes)
+    fn, args = finish(fn), arguments_for(shapes, xp, dtype)
     start = time.perf_counter()
     result = fn(*args)
     first, leaves, times = time.perf_counter() - start, [], []
@@ -142,25 +165,53 @@ def run(name, job, contenders, options, is_checked=True):
     return row
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", help="run only the jobs whose names have one of these")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=CONTENDERS)
+def job_parser(description):
+    """Return a parser of the options that choose the workloads and say how to time them."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument(
+        "words",
+        nargs="*",
+        help=f"run only the workloads with one of these in their names, or a group: {list(GROUPS)}",
+    )
     parser.add_argument(
         "--float64", dest="dtype", action="store_const", const="float64", default="float32"
     )
     parser.add_argument("--seconds", type=float, default=1.0, help="time spent timing each")
-    options = parser.parse_args()
-    names = [name for name in JOBS if any(word in name for word in options.words or [""])]
-    table = {name: run(name, JOBS[name], options.only, options) for name in names}
-    if options.words or options.only != CONTENDERS or options.dtype != "float32":
-        return
-    growth = {
-        (what, n): run(f"{what} {n}", partial(GROWING, **{what: n}), report.GROWING, options, False)
-        for what, sizes in GROWTH.items()
-        for n in sizes
+    return parser
+
+
+def chosen_jobs(options):
+    return {
+        name: job
+        for group, jobs in GROUPS.items()
+        for name, job in jobs.items()
+        if any(word == group or word in name for word in options.words or [""])
     }
-    report.write(table, growth)
+
+
+def main():
+    parser = job_parser(__doc__)
+    parser.add_argument("--only", type=lambda text: text.split(","), default=report.CONTENDERS)
+    parser.add_argument("--save", action="store_true", help="update the results in the manual")
+    options = parser.parse_args()
+    if options.save and options.dtype != "float32":
+        parser.error("the saved results are in float32")
+    for name, job in chosen_jobs(options).items():
+        row = run(name, job, options.only, options)
+        if options.save:
+            report.save(name, row)
+    if options.save and not options.words and set(report.GROWING) <= set(options.only):
+        report.plot_growth(
+            {
+                (what, n): run(
+                    f"{what} {n}", partial(GROWING, **{what: n}), report.GROWING, options, False
+                )
+                for what, sizes in GROWTH.items()
+                for n in sizes
+            }
+        )
+    if options.save:
+        report.write()
 
 
 if __name__ == "__main__":

@@ -62,10 +62,10 @@ def kinetic_gradients(fx, xp, particles, batch=4096, width=64):
     return fx.vmap(fx.grad(energy), (None, 0)), shapes
 
 
-def scores(fx, xp):
+def scores(fx, xp, batch=4096):
     """Each walker's parameter gradient of log|ψ|."""
     score = fx.grad(partial(log_amplitude, xp))
-    return fx.vmap(score, (None, 0)), (layers(2, 32, 4), Random((4096, 4, 1)))
+    return fx.vmap(score, (None, 0)), (layers(2, 32, 4), Random((batch, 4, 1)))
 
 
 def poisson_step(fx, xp, batch=4096, width=64):
@@ -81,17 +81,17 @@ def poisson_step(fx, xp, batch=4096, width=64):
     return fx.grad(loss), (layers(2, width, width, width, 1), Random((batch, 2)))
 
 
-def cluster_hessians(fx, xp):
+def cluster_hessians(fx, xp, batch=2048):
     """Hessians of a softened Lennard-Jones energy of five atoms."""
 
     def energy(atoms):
         attraction = (1 + xp.square(atoms[None] - atoms[:, None]).sum(2)) ** -3
         return (attraction * attraction - attraction).sum()
 
-    return fx.vmap(fx.hessian(energy)), (Random((2048, 5, 3)),)
+    return fx.vmap(fx.hessian(energy)), (Random((batch, 5, 3)),)
 
 
-def lorenz_jacobians(fx, xp):
+def lorenz_jacobians(fx, xp, batch=8192):
     """Jacobians of 30 Euler steps of the Lorenz system with respect to the initial state."""
 
     def velocity(x, y, z):
@@ -102,10 +102,10 @@ def lorenz_jacobians(fx, xp):
             state = state + velocity(*state) / 200
         return state
 
-    return fx.vmap(fx.jacfwd(trajectory)), (Random((8192, 3)),)
+    return fx.vmap(fx.jacfwd(trajectory)), (Random((batch, 3)),)
 
 
-def private_step(fx, xp):
+def private_step(fx, xp, batch=128):
     """The sum of clipped per-example gradients."""
 
     def clipped(params, x, y):
@@ -117,16 +117,16 @@ def private_step(fx, xp):
     def step(*args):
         return [rows.sum(0) for rows in fx.vmap(clipped, (None, 0, 0))(*args)]
 
-    return step, (layers(784, 256, 256, 10), Random((128, 784)), Random((128, 10)))
+    return step, (layers(784, 256, 256, 10), Random((batch, 784)), Random((batch, 10)))
 
 
-def wide_jacobians(fx, xp):
+def wide_jacobians(fx, xp, batch=128):
     """Input Jacobians of a network wide enough that matrix products dominate."""
     jacobian = fx.jacrev(partial(network, xp), 1)
-    return fx.vmap(jacobian, (None, 0)), (layers(256, 1024, 1024, 10), Random((128, 256)))
+    return fx.vmap(jacobian, (None, 0)), (layers(256, 1024, 1024, 10), Random((batch, 256)))
 
 
-def stencil_diagonals(fx, xp, points=500):
+def stencil_diagonals(fx, xp, points=500, batch=16):
     """The diagonal of the Jacobian of two five-point convolutions."""
 
     def neighbours(u):
@@ -140,11 +140,11 @@ def stencil_diagonals(fx, xp, points=500):
     def diagonal(inner, outer, u):
         return fx.jacdiag(lambda at: field(inner, outer, at))(u)
 
-    shapes = Random((5, 4), 0.5), Random((5, 4), 0.5), Random((16, points))
+    shapes = Random((5, 4), 0.5), Random((5, 4), 0.5), Random((batch, points))
     return fx.vmap(diagonal, (None, None, 0)), shapes
 
 
-def ferminet_laplacians(fx, xp, electrons=8):
+def ferminet_laplacians(fx, xp, electrons=8, batch=256):
     """The Laplacian of a wavefunction with a one-electron and a pair stream."""
 
     def with_length(vectors):
@@ -165,10 +165,10 @@ def ferminet_laplacians(fx, xp, electrons=8):
         "pairs": layers(4, 16, 16, 16),
         "singles": [layer(fan_in, 64) for fan_in in (12, 144, 144)],
     }
-    return fx.vmap(laplacian, (None, 0)), (shapes, Random((256, electrons, 3)))
+    return fx.vmap(laplacian, (None, 0)), (shapes, Random((batch, electrons, 3)))
 
 
-def complex_curvatures(fx, xp):
+def complex_curvatures(fx, xp, batch=2048):
     """The Laplacian of log|ψ|, for four particles in complex orbitals."""
 
     def log_psi(params, walker):
@@ -178,7 +178,7 @@ def complex_curvatures(fx, xp):
     def laplacian(params, walker):
         return fx.laplacian(lambda at: log_psi(params, at))(walker)
 
-    return fx.vmap(laplacian, (None, 0)), (layers(2, 32, 8), Random((2048, 4, 2)))
+    return fx.vmap(laplacian, (None, 0)), (layers(2, 32, 8), Random((batch, 4, 2)))
 
 
 def tangent_kernel(fx, xp, batch=256):

@@ -14,6 +14,7 @@ from plait.backends.native.kernel_ir import BOOL, BYTES, FLOATS, I32, I64, Eleme
 from plait.backends.native.scalarize import opcodes as o
 from plait.backends.native.scalarize.accesses import AffineAccess, buffer_size
 from plait.backends.native.scalarize.expr import Expr, axes_in, reachable
+from plait.backends.native.scalarize.iteration import IterationData
 
 _ANY = tuple(ElementType)
 _INTEGERS = (I32, I64)
@@ -86,12 +87,18 @@ def _require(holds: object, x: Expr, problem: str) -> None:
         raise TypeError(f"ill-formed expression: e{x.id} {problem}{lines}")
 
 
+def _is_iteration(x: Expr) -> bool:
+    return x.op is o.ROUTINE and isinstance(x.data, IterationData)
+
+
 def _check_signature(x: Expr) -> None:
     arities, dtypes, data = _SPECS[x.op]
     if x.op in o.CONSTANTS:
         data = float if x.dtype in FLOATS else bool if x.dtype is BOOL else int
     elif x.op is o.ADD and x.data is o.UNFUSED:
         dtypes, data = FLOATS, str
+    elif _is_iteration(x):
+        arities, data = [1], IterationData
     _require(len(x.args) in arities, x, "has the wrong number of arguments")
     _require(isinstance(x.dtype, ElementType) and x.dtype in dtypes, x, "has the wrong result type")
     _require(type(x.data) is data, x, f"should have data of type {data.__name__}")
@@ -137,6 +144,9 @@ def _check_data(x: Expr) -> None:
     elif x.op is o.LIBM_IF_LARGE:
         count = 2 if x.data.function in (o.LibmFunction.POW, o.LibmFunction.FMOD) else 1
         _require(len(x.args) == 2 + count, x, "has the wrong number of arguments")
+    elif _is_iteration(x):
+        is_typed = {y.dtype for y in x.data.following} == {x.dtype}
+        _require(is_typed and x.data.is_active.dtype is BOOL, x, "has a body of the wrong type")
     elif x.op is o.ROUTINE:
         count = 2 if x.data.routine in (o.Routine.PERMUTE, o.Routine.SUBSTITUTE) else 1
         _require(len(x.args) == count, x, "has the wrong number of arguments")
@@ -180,7 +190,7 @@ def _check_varying(x: Expr, is_in_fused_loop: bool) -> None:
     found = [arg.varying for arg in x.args]
     if x.op in (o.BATCH_INDEX, o.COPY, o.ACCUMULATE) or is_in_fused_loop:
         is_right = x.varying
-    elif x.op is o.ROUTINE or x.op is o.OUTER_OUTPUT:
+    elif (x.op is o.ROUTINE and not _is_iteration(x)) or x.op is o.OUTER_OUTPUT:
         is_right = x.varying and all(found)
     elif x.op is o.ALLOCATION:
         is_right = all(varying == x.varying for varying in found)
@@ -198,6 +208,9 @@ def _check_bounds(x: Expr) -> None:
     elif x.op is o.ALLOCATION:
         for store in x.args:
             _require(_is_within(store.data, x), store, "writes outside its allocation")
+    elif _is_iteration(x):
+        states = x.data.copies * len(x.data.following)
+        _require(buffer_size(x.args[0]) >= states, x, "reads outside its buffer")
     elif x.op is o.ROUTINE:
         routine, size, n, columns, *_ = x.data
         matrix = n * (columns or n)

@@ -68,7 +68,7 @@ class Opcode(Enum):
     # Buffers.
     INPUT = auto()  # (; InputData) an input of the kernel
     ALLOCATION = auto()  # (*stores; AllocationData) memory that its STOREs or ACCUMULATEs fill
-    ROUTINE = auto()  # (*buffers; RoutineData) the result of a looped matrix routine
+    ROUTINE = auto()  # (*buffers; RoutineData or IterationData) the result of a looped algorithm
 
     # Reads and writes. The optional offset is an int64 value that is added to the address.
     LOAD = auto()  # (buffer[, offset]; AffineAccess) an element of the buffer

@@ -99,7 +99,7 @@ def map_leaves(fn, tree):
 
 
 def arguments_for(shapes, xp, dtype):
-    """Return the arrays that a workload describes. Every library and dtype gets the same numbers."""
+    """Return the arrays that a workload describes. They are the same for every library."""
     generator = np.random.default_rng(0)
 
     def draw(leaf):

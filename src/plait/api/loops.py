@@ -26,13 +26,12 @@ from plait.tracing.bodies import (
     NeedsPython,
     VariesBetweenSteps,
     call_bodies,
-    draw_in_scan,
     is_recording,
     placeholder,
     trace_body,
 )
 from plait.tracing.core import rows, trees
-from plait.tracing.rng.while_loops import draw_in_while_loop
+from plait.tracing.rng.loops import draw_in_scan, draw_in_while_loop
 from plait.transforms.analysis import pick
 from plait.transforms.control.closure_conversion import STEPS, scan_graph, while_graph
 

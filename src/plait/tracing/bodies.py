@@ -22,7 +22,7 @@ from plait.tracing.core.real_tensors import needs_real_tensors
 from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import ControlFlowBody, Trace, Traceable, tracing
 from plait.tracing.execute.program import Primal, Program
-from plait.tracing.rng.draws import Draw, outcome_of
+from plait.tracing.rng.draws import Draw
 from plait.transforms.analysis import pick
 from plait.transforms.control.base import with_inputs
 from plait.transforms.control.closure_conversion import ClosedBody
@@ -167,11 +167,3 @@ def _captured(body: Traced, arguments: int) -> list[Tensor]:
         for x, is_slice in zip(body.operands[arguments:], body.batched[arguments:])
         if not is_slice
     ]
-
-
-def draw_in_scan(length: int, trace: Trace, draw: Draw) -> Tensor:
-    """Draw for all steps of a scan at once, and return this step's slice as a new input."""
-    if draw.is_data_dependent:
-        raise ConcretizationError
-    outcome = outcome_of(trace.parent, replace(draw, leading=(length, *draw.leading)))
-    return trace.wrap(trace.add_operand(outcome, is_batched=True).read())

@@ -21,6 +21,7 @@ from plait.ir.source import is_library_file
 from plait.ir.substitution import map_numbers
 from plait.tracing.core.modes import untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Batch, Trace
+from plait.tracing.rng.distributions import Distribution
 
 _RESEEDING = frozenset({"manual_seed", "set_rng_state", "set_state", "fork_rng", "Generator"})
 
@@ -40,6 +41,8 @@ class Draw:
     is_data_dependent: bool = False
     shape: Shape | None = None  # of one sample, if that may have symbolic sizes
     is_random: bool = True  # False for a Python number of the call, which is an operand too
+    # How a loop body makes the sample from random bits, if it can.
+    distribution: Distribution | None = field(default=None, compare=False)
 
 
 def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:

@@ -23,6 +23,7 @@ from plait.tracing.core.modes import Handler, Recording, chooses_handler, untrac
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Layout
 from plait.tracing.execute.concretization import ConcreteValue, evaluate
+from plait.tracing.rng.distributions import distribution_of
 from plait.tracing.rng.draws import Draw, active_examples, draws_per_example, outcome_of
 from plait.transforms.simplify import simplify
 
@@ -73,7 +74,9 @@ def _draw(
     like = given.get("self")
     device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
     key, generator = (op, repr(settings)), given.get("generator")
-    return outcome_of(trace, Draw(key, sample, device, generator, shape=tuple(shape)))
+    distribution = distribution_of(op.overloadpacket.__name__, given)
+    draw = Draw(key, sample, device, generator, shape=tuple(shape), distribution=distribution)
+    return outcome_of(trace, draw)
 
 
 def _with_dims(given: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ A tensor holds each example as a row (array of structures). Scratch holds each e
 with one example in each lane (structure of arrays).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import BYTES, ElementType, ValueRef
@@ -14,7 +14,7 @@ from plait.backends.native.llvm.text import FunctionBody, LlvmValue, storage_typ
 from plait.backends.native.scalarize.expr import Expr
 
 # Shuffles are cheap only within 128-bit segments of a register, so loads do the larger moves.
-_SEGMENT_BYTES = 16
+SEGMENT_BYTES = 16
 
 
 class PitchedMatrix(NamedTuple):
@@ -58,7 +58,7 @@ def _copy_block(
     with code.for_range(before) as plane:
         rows = code.gep(tensor, code.add(code.mul(plane, batch), "%first"), after * size)
         lanes = code.gep(buffers.address(code, buffer), plane, columns * width * size)
-        if after * size < _SEGMENT_BYTES:  # a call would take as long as the copy
+        if after * size < SEGMENT_BYTES:  # a call would take as long as the copy
             _copy_plane(code, buffers, ref, rows, lanes, "%count", columns, is_input)
         else:
             with code.shared([rows, lanes], ["%count"]) as (body, (rows, lanes), (count,)):
@@ -80,7 +80,7 @@ def _copy_plane(
     after = buffers.kernel_ir.around_lanes(ref)[1]
     rows, lanes = PitchedMatrix(in_rows, after * size), PitchedMatrix(in_lanes, width * size)
     with code.if_then(code.compare("eq", count, width)):
-        if columns == after and (columns == 1 or (size > 1 and columns * size < _SEGMENT_BYTES)):
+        if columns == after and (columns == 1 or (size > 1 and columns * size < SEGMENT_BYTES)):
             _shuffle(code, dtype, width, columns, rows.pointer, lanes.pointer, is_input)
         elif is_input:
             _transpose(code, buffers, dtype, rows, width, columns, lanes)
@@ -150,7 +150,7 @@ def _transpose(
 ) -> None:
     """Copy a matrix of `rows` by `columns` to its transpose. Tiles at the edges overlap."""
     size = BYTES[dtype]
-    segment = _SEGMENT_BYTES // size
+    segment = SEGMENT_BYTES // size
     if size == 1 or min(rows, columns) < segment:
         with code.for_range(rows) as row, code.for_range(columns) as column:
             element = code.load(_element(code, source, row, column, size), storage_type(dtype))
@@ -162,18 +162,45 @@ def _transpose(
     with code.for_range(rows, step=height) as top, code.for_range(columns, step=across) as left:
         row = code.smin(top, rows - height) if rows % height else top
         start = code.smin(left, columns - across) if columns % across else left
-        source_tile = PitchedMatrix(_element(code, source, row, start, size), source.pitch)
+        corner = _element(code, source, row, start, size)
         target_tile = PitchedMatrix(_element(code, target, start, row, size), target.pitch)
-        for column in {min(at, across - segment): None for at in range(0, across, segment)}:
-            segments = [
-                code.load(_element(code, source_tile, i, column, size), dtype, segment)
-                for i in range(height)
-            ]
-            joined = [
-                _concatenated(code, dtype, segments[i::segment], segment) for i in range(segment)
-            ]
-            for i, line in enumerate(_transposed_segments(code, dtype, joined, height)):
-                code.store(line, _element(code, target_tile, column + i, 0, size), dtype, height)
+        transpose_tile(
+            code, dtype, lambda i: code.gep(corner, i, source.pitch), height, across, target_tile
+        )
+
+
+def transpose_tile(
+    code: FunctionBody,
+    dtype: ElementType,
+    row_address: Callable[[int], str],
+    height: int,
+    columns: int,
+    target: PitchedMatrix,
+) -> None:
+    """Copy `height` rows, which may lie anywhere, to the columns of `target`, in straight code.
+
+    `height` is a power of two, of at least a segment's elements.
+    """
+    size = BYTES[dtype]
+    segment = SEGMENT_BYTES // size
+    read = min(columns, segment)
+    for column in {min(at, columns - read): None for at in range(0, columns, read)}:
+        segments = [
+            _load_segment(code, code.gep(row_address(i), column, size), dtype, read)
+            for i in range(height)
+        ]
+        joined = [_concatenated(code, dtype, segments[i::segment], segment) for i in range(segment)]
+        for i, line in enumerate(_transposed_segments(code, dtype, joined, height)[:read]):
+            code.store(line, _element(code, target, column + i, 0, size), dtype, height)
+
+
+def _load_segment(code: FunctionBody, pointer: str, dtype: ElementType, count: int) -> str:
+    """Return a segment that starts with `count` elements. Nothing after those is read."""
+    segment = SEGMENT_BYTES // BYTES[dtype]
+    if count == segment:
+        return code.load(pointer, dtype, segment)
+    indices = [min(i, count) for i in range(segment)]
+    return code.shuffle(code.load(pointer, dtype, count), "poison", dtype, count, indices)
 
 
 def _concatenated(code: FunctionBody, dtype: ElementType, parts: Sequence[str], width: int) -> str:

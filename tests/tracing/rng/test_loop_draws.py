@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions as D
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import plait
 from plait.ops.random import INCREMENT, RandomBits
@@ -127,3 +128,24 @@ def test_a_generator_of_the_users_own_is_the_only_one_that_advances():
     fn = sampling(lambda x: torch.rand((), generator=generator))
     first, second = fn(torch.zeros(2)), fn(torch.zeros(2))
     assert torch.equal(torch.get_rng_state(), state) and not (first == second).any()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_drawing_in_blocks_of_steps_changes_no_result_or_gradient(reverse):
+    def path(x, drifts):
+        def step(x, drift):
+            x = x.sin() + drift * torch.randn_like(x)
+            return x, x.sum() * torch.rand(())
+
+        last, sums = plait.scan(step, x, drifts, reverse=reverse)
+        return last.sum() + sums.cumsum(0).square().sum()
+
+    args = torch.randn(1500, 3, dtype=torch.float64), torch.randn(17, dtype=torch.float64)
+    fn = plait.vmap(plait.grad_and_value(path, (0, 1)), (0, None), randomness="different")
+    torch.testing.assert_close(seeded(fn, *args), seeded(plait.compile(fn), *args))
+
+
+def test_a_loop_that_draws_is_recorded_with_a_symbolic_batch():
+    mapped = plait.vmap(walk, randomness="different")
+    recorded, x = make_fx(mapped, tracing_mode="symbolic")(torch.zeros(3, 2)), torch.zeros(5, 2)
+    torch.testing.assert_close(seeded(recorded, x), seeded(mapped, x))

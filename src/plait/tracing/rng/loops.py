@@ -77,10 +77,9 @@ def _from_counters(trace: Trace, draw: Draw, outcome: Type, step: Value) -> Tens
     """Emit a sample from the step's own part of a key's stream, in row-major order."""
 
     def sample_keys(leading: Shape) -> Tensor:
-        limits = torch.iinfo(torch.int64)
-        return torch.randint(
-            limits.min, limits.max, leading, generator=draw.generator, device=draw.device
-        )
+        # The overload that takes a generator does not work with PyTorch's symbolic sizes.
+        own = {} if draw.generator is None else {"generator": draw.generator}
+        return torch.ops.aten.randint(-(2**63), 2**63 - 1, leading, device=draw.device, **own)
 
     keys = Draw(("key", draw.key), sample_keys, draw.device, draw.generator, shape=())
     keys = replace(keys, distribution=lambda bits, _: bits.key())  # in an enclosing loop

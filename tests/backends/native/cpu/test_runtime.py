@@ -85,18 +85,39 @@ def test_threads_share_a_kernel_and_sums_repeat_exactly():
         assert torch.equal(results[i][1], results[i + 4][1])
 
 
-@pytest.mark.parametrize(("team_seconds", "fewest", "most"), [(0.005, 99, 100), (0.2, 1, 8)])
-def test_a_team_is_used_only_while_it_is_quicker(team_seconds, fewest, most, monkeypatch):
-    teams = []
-    monkeypatch.setattr(
-        oversubscription,
-        "perf_counter",
-        lambda: sum(team_seconds if n > 1 else 0.01 for n in teams),
-    )
-    timer = oversubscription.OversubscriptionMonitor(seconds_alone=0.001)
-    for _ in range(100):
-        timer.call(teams.append, 2, 1, work=1)
-    assert fewest <= teams.count(2) <= most
+def test_threads_are_used_only_while_they_do_not_stall(monkeypatch):
+    clock = [1000.0]
+    monkeypatch.setattr(oversubscription, "perf_counter", lambda: clock[0])
+    monitor = oversubscription.OversubscriptionMonitor()
+
+    def calls_with_threads(stall):
+        count = 0
+        for _ in range(1000):
+            clock[0] += 0.001
+            if not monitor.is_oversubscribed():
+                clock[0] += stall
+                monitor.record(stall)
+                count += 1
+        return count
+
+    assert calls_with_threads(1e-4) == 1000
+    assert 1 <= calls_with_threads(0.004) <= 8
+    assert calls_with_threads(0) >= 750
+    assert calls_with_threads(0) == 1000
+
+
+def test_results_are_the_same_when_the_cores_are_oversubscribed(monkeypatch):
+    x, before = torch.randn(20_001, 6), torch.get_num_threads()
+    run, results = build(x), []
+    torch.set_num_threads(3)
+    try:
+        for answer in (False, True):
+            monkeypatch.setattr(oversubscription.monitor, "is_oversubscribed", lambda a=answer: a)
+            results.append(run(x))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[0], expected(x))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ The batch is cut into blocks of one example per lane, and the blocks into contig
         return the bailout flag
 
 Partial sums belong to a slice and not to a thread, so a result does not depend on which thread was
-quicker. Teams are started by `GOMP_parallel`, whose address is in the table.
+quicker. The threads are those of the whole native call (`team.py`).
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from plait.backends.native.kernel_ir import BYTES, I64, ValueRef
 from plait.backends.native.llvm.abi import (
@@ -35,7 +35,7 @@ ENTRY = "run"
 CallGroups = list[tuple[list[str], int]]  # functions to call in order, and the trip count
 
 _LEAST_PARALLEL_SUM_BYTES = 64 * 1024  # smaller partial sums are added by one thread
-_TEAM_PARAMETERS = "ptr %table, i64 %worker"  # of a function that each thread of a team runs
+TEAM_PARAMETERS = "ptr %table, i64 %worker"  # of a function that each thread of a team runs
 
 
 def write_driver(
@@ -82,28 +82,38 @@ def _partials(code: FunctionBody, buffers: BufferAssignment) -> str:
 def _run_team(
     code: FunctionBody, buffers: BufferAssignment, function: str, size: LlvmValue
 ) -> None:
-    """Reset the claim counters, and call `function` on `size` threads, directly if that is 1."""
+    run_team(code, lambda worker: _scratch_of(code, buffers, worker), function, size)
+
+
+def run_team(
+    code: FunctionBody, scratch_of: Callable[[LlvmValue], str], function: str, size: LlvmValue
+) -> None:
+    """Reset the claim counters, and call `function` on at most `size` threads.
+
+    `scratch_of(worker)` emits the address that a worker's variables precede. Only this thread is
+    sure to run the function, so it must take all of its work from `claiming`.
+    """
     with code.for_range(load_entry(code, TableEntry.THREADS)) as worker:
-        scratch = _scratch_of(code, buffers, worker)
-        code.store(0, worker_variable(code, WorkerVariable.CLAIMED, scratch), I64)
-    with code.if_then(code.compare("eq", size, 1)):
+        code.store(0, worker_variable(code, WorkerVariable.CLAIMED, scratch_of(worker)), I64)
+    team = load_entry(code, TableEntry.TEAM, "ptr")
+    has_team = code.assign(f"icmp ne ptr {team}, null")
+    is_shared = code.assign(f"and i1 {has_team}, {code.compare('ne', size, 1)}")
+    with code.if_then(is_shared):
+        post = code.assign(f"load ptr, ptr {team}")
+        code.emit(f"call void {post}(ptr {team}, ptr {function}, ptr %table, i64 {size})")
+    with code.if_then(code.assign(f"xor i1 {is_shared}, true")):
         code.emit(f"call void {function}(ptr %table, i64 0)")
-    member = FunctionBody(code.module)
-    number = member.assign(f"call i32 {load_entry(member, TableEntry.THREAD_NUMBER, 'ptr')}()")
-    member.emit(
-        f"call void {function}(ptr %table, i64 {member.assign(f'zext i32 {number} to i64')})"
-    )
-    member.emit("ret void")
-    name = code.module.define(member, "ptr %table")
-    with code.if_then(code.compare("ne", size, 1)):
-        parallel = load_entry(code, TableEntry.PARALLEL, "ptr")
-        team = code.assign(f"trunc i64 {size} to i32")
-        code.emit(f"call void {parallel}(ptr {name}, ptr %table, i32 {team}, i32 0)")
+
+
+def _claiming(
+    code: FunctionBody, buffers: BufferAssignment, count: LlvmValue
+) -> AbstractContextManager[LlvmValue]:
+    return claiming(code, lambda worker: _scratch_of(code, buffers, worker), count)
 
 
 @contextmanager
-def _claiming(
-    code: FunctionBody, buffers: BufferAssignment, count: LlvmValue
+def claiming(
+    code: FunctionBody, scratch_of: Callable[[LlvmValue], str], count: LlvmValue
 ) -> Iterator[LlvmValue]:
     """Make the `with` block a loop over those of `count` jobs that this worker claims first.
 
@@ -113,8 +123,8 @@ def _claiming(
     threads = load_entry(code, TableEntry.THREADS)
     with code.for_range(threads) as visit:
         owner = code.assign(f"urem i64 {code.add('%worker', visit)}, {threads}")
-        start, stop = _share_of(code, owner, threads, count, 1)
-        claimed = worker_variable(code, WorkerVariable.CLAIMED, _scratch_of(code, buffers, owner))
+        start, stop = share_of(code, owner, threads, count, 1)
+        claimed = worker_variable(code, WorkerVariable.CLAIMED, scratch_of(owner))
         code.emit("br label %claim")
         code.start_block("claim")
         number = code.add(start, code.assign(f"atomicrmw add ptr {claimed}, i64 1 monotonic"))
@@ -124,7 +134,7 @@ def _claiming(
             code.start_block(code.new_name())
 
 
-def _share_of(
+def share_of(
     code: FunctionBody, part: LlvmValue, parts: LlvmValue, count: LlvmValue, size: int
 ) -> list[LlvmValue]:
     """Return the start and end of share `part` of `parts`, among `count` items of a `size`."""
@@ -140,7 +150,7 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
     code.emit(f"%scratch = getelementptr i8, ptr {_scratch_of(code, buffers, '%worker')}, i64 0")
     blocks = code.assign(f"udiv i64 {code.add(batch, width - 1)}, {width}")
     with _claiming(code, buffers, slices) as number:
-        start, stop = _share_of(code, number, slices, blocks, width)
+        start, stop = share_of(code, number, slices, blocks, width)
         code.store(start, worker_variable(code, WorkerVariable.SLICE_START), I64)
         code.store(stop, worker_variable(code, WorkerVariable.SLICE_STOP), I64)
         partial = code.gep(partials, number, buffers.partial_bytes)
@@ -158,7 +168,7 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
         for output in buffers.summed_outputs:
             _sum_lanes(code, buffers, output, partial)
     code.emit("ret void")
-    return module.define(code, _TEAM_PARAMETERS)
+    return module.define(code, TEAM_PARAMETERS)
 
 
 def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, partial: str) -> None:
@@ -196,7 +206,7 @@ def _define_adder(module: Module, buffers: BufferAssignment) -> str:
             with code.shared(pointers, [part, parts, slices]) as (body, pointers, numbers):
                 _add_slices(body, buffers, buffers.kernel_ir.outputs[number], pointers, numbers)
     code.emit("ret void")
-    return module.define(code, _TEAM_PARAMETERS)
+    return module.define(code, TEAM_PARAMETERS)
 
 
 def _add_slices(
@@ -218,7 +228,7 @@ def _add_slices(
 
     length = buffers.kernel_ir.around_lanes(output)[1]
     wide = 2 * buffers.target.vector_bytes // BYTES[dtype]
-    start, stop = _share_of(code, part, parts, length // wide, wide)
+    start, stop = share_of(code, part, parts, length // wide, wide)
     with code.for_range(stop, start, wide) as i:
         add_up(i, wide)
     with (

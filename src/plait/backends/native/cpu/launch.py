@@ -40,11 +40,10 @@ def launcher(
         "bound": sequence.env and sequence.env.bound,
         "layout": layout,
         "prepared": sequence.prepared,
-        "driver": sequence.driver,
+        "run": sequence.team.run,
         "pack": struct.Struct(f"{1 + len(inputs) + len(outputs)}Q").pack,
         "scratch": memory.scratch,
         "available_threads": available_threads,
-        "monitor": OversubscriptionMonitor(INSTRUCTION * 1e-9),
         "profiler": private.profiler_state,
         # ATen runs for tensors that are not plain memory, and after a bailout, to raise its error.
         "fallback": cache(lambda: in_turn(_on_aten)),
@@ -64,11 +63,9 @@ def launcher(
         f"addresses = ({''.join(name + '.data_ptr(), ' for name in xs + ys)})",
         f"call = prepared(available_threads(), {', '.join(f's[{i}]' for i in sequence.symbols)})",
         f"if call is None or 0 in addresses: return fallback()({given})",
-        "head, serial_head, size, instructions = call",
+        "head, threads, size = call",
         "memory, holder = scratch(size)",
-        "tail = pack(memory, *addresses)",
-        "if serial_head is None: bailout = driver(head + tail)",
-        "else: bailout = monitor.call(driver, head + tail, serial_head + tail, instructions)",
+        "bailout = run(head + pack(memory, *addresses), threads)",
         f"return fallback()({given}) if bailout else ({results})",
     ]
     is_profiled = f"if profiler.{private.IS_PROFILING} and watched: return profiled()({given})"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait.backends.calls import AnySize
@@ -13,12 +14,14 @@ from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, plan, scalar_kernel
 from plait.backends.native.target import Target
-from plait.ir import Graph, Type
+from plait.ir import Graph, Type, Value
 from plait.ir.sizes import hint
 from plait.ops.base import Backend
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import without_small_branches
 from plait.transforms.inputs_outputs import with_own_outputs
+
+_SMALLEST_SHARED_ROW = 4096  # bytes. Copying a shorter row in each step costs next to nothing.
 
 
 def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:
@@ -52,8 +55,8 @@ class _NativeLoop(AnySize):
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         once, step = self.loop.hoist_invariants()
-        step = with_own_outputs(without_small_branches(step))
-        kernels = self._kernels(step)
+        layout = _CarryLayout(self.loop, without_small_branches(step))
+        kernels = self._kernels(layout.step)
         if not kernels:
             return self.loop.bind(backend)
         prepare, driver = backend(once), LoopDriver(kernels, self.target)
@@ -65,7 +68,7 @@ class _NativeLoop(AnySize):
             if not isinstance(self.loop, Scan) and not carries[0].any():
                 return own_copies(carries)
             operands = [*carries, *slices, *prepare(*constants)]
-            return _run_loop(self.loop, step, driver, operands) or in_python()(*inputs)
+            return _run_loop(self.loop, layout, driver, operands) or in_python()(*inputs)
 
         return run
 
@@ -87,18 +90,51 @@ class _NativeLoop(AnySize):
         return kernels
 
 
+class _CarryLayout:
+    """Which outputs of a step need no copy, since a buffer can change its role between steps.
+
+    A carry that is the last step's value of another takes over that one's buffer. A carry whose
+    history is stacked is computed in the stack's next row. `step` returns only the other outputs,
+    and `written` maps their positions among all outputs to its own.
+    """
+
+    def __init__(self, loop: Recurrence, step: Graph) -> None:
+        count = loop.carries
+        positions = {x: i for i, x in enumerate(step.inputs[:count])}
+        self.heirs: dict[int, int] = {}  # for a carry, the one that has its value in the next step
+        for i, y in enumerate(step.outputs[:count]):
+            if y in positions:
+                self.heirs.setdefault(positions[y], i)
+        self.histories: dict[int, int] = {}  # for a carry, its position among the outputs
+        for i, y in enumerate(step.outputs[count:], count):
+            is_large = hint(y.type.size) * y.dtype.itemsize >= _SMALLEST_SHARED_ROW
+            if is_large and y in positions and positions[y] not in self.heirs.values():
+                self.histories.setdefault(positions[y], i)
+        spared = {*self.heirs.values(), *self.histories.values()}
+        kept = [i for i in range(len(step.outputs)) if i not in spared]
+        self.step = with_own_outputs(Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept]))
+        self.written = dict(zip(kept, self.step.outputs))
+
+    def last_heir(self, carry: int) -> int:
+        """Return the last carry to hold a value that is computed as `carry`."""
+        while carry in self.heirs:
+            carry = self.heirs[carry]
+        return carry
+
+
 def _run_loop(
-    loop: Recurrence, step: Graph, driver: LoopDriver, operands: Sequence[Tensor]
+    loop: Recurrence, layout: _CarryLayout, driver: LoopDriver, operands: Sequence[Tensor]
 ) -> list[Tensor] | None:
-    """Allocate every value of `step`, run the loop, and return the carries and the stacks.
+    """Allocate every value of the step, run the loop, and return the carries and the stacks.
 
     Return None if an operand is not plain memory, if a tensor is empty, or if a kernel bails out.
     """
-    count, is_scan = loop.carries, isinstance(loop, Scan)
+    count, is_scan, step = loop.carries, isinstance(loop, Scan), layout.step
     length, is_reversed = (
         (hint(loop.length), loop.reverse) if isinstance(loop, Scan) else (0, False)
     )
-    first, slices, constants = loop.grouped([x.resolve_neg().contiguous() for x in operands])
+    first, slices, constants = loop.grouped(operands)
+    slices, constants = ([x.resolve_neg().contiguous() for x in xs] for xs in (slices, constants))
     types = [(x.dtype, x.device) for x in operands]
     if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
         return None
@@ -106,25 +142,47 @@ def _run_loop(
     if (is_scan and not length) or not all(hint(x.type.size) for x in (*step.inputs, *made)):
         return None
 
-    def row_by_row(stack: Tensor) -> MovingAddress:
-        row = stack.nbytes // length
+    def row_by_row(x: Value, stack: Tensor, skipped: int = 0) -> MovingAddress:
+        row = stack.nbytes // len(stack)
         if is_reversed:
-            return MovingAddress(stack.data_ptr() + stack.nbytes - row, stride=-row)
-        return MovingAddress(stack.data_ptr(), stride=row)
+            return MovingAddress(stack.data_ptr() + stack.nbytes - (1 + skipped) * row, x, -row)
+        return MovingAddress(stack.data_ptr() + skipped * row, x, row)
 
-    def double_buffered(now: Tensor, then: Tensor) -> MovingAddress:
-        return MovingAddress(now.data_ptr(), flip=now.data_ptr() ^ then.data_ptr())
+    def stack_of(type: Type, rows: int) -> Tensor:
+        return memory.empty(type.with_shape((rows, *type.shape)))
 
-    old, new = own_copies(first), [memory.empty(y.type) for y in step.outputs[:count]]
-    stacks = [memory.empty(y.type.with_shape((length, *y.shape))) for y in step.outputs[count:]]
-    fixed = {y: memory.empty(y.type) for y in made if y not in step.outputs}
-    fixed.update(zip(loop.grouped(step.inputs)[2], constants))
-    addresses = {x: MovingAddress(tensor.data_ptr()) for x, tensor in fixed.items()}
-    addresses.update(zip(step.inputs, [*map(double_buffered, old, new), *map(row_by_row, slices)]))
-    addresses.update(zip(step.outputs, [*map(double_buffered, new, old), *map(row_by_row, stacks)]))
+    carries, rows, shared = loop.grouped(step.inputs)
+    buffers = [memory.empty(x.type).copy_(tensor) for x, tensor in zip(carries, first)]
+    sources = {i: carries[j] for j, i in layout.heirs.items()} | layout.written
+    moving = {x: MovingAddress(buffers[i].data_ptr(), sources[i]) for i, x in enumerate(carries)}
+    moving.update((x, row_by_row(x, stack)) for x, stack in zip(rows, slices))
+    stacks: dict[int, Tensor] = {}
+    histories = []
+    for i, y in layout.written.items():
+        if i >= count:
+            stacks[i] = stack_of(y.type, length)
+            moving[y] = row_by_row(y, stacks[i])
+        elif i in layout.histories:
+            histories.append(history := stack_of(y.type, length + 1))
+            history[-is_reversed] = buffers[i]
+            own = history.numpy()[is_reversed:][:length]  # a tensor from this is not a view
+            stacks[layout.histories[i]] = torch.from_numpy(own)
+            moving[y] = row_by_row(y, history, 1)
+        else:
+            buffers.append(memory.empty(y.type))
+            moving[y] = MovingAddress(buffers[-1].data_ptr(), carries[layout.last_heir(i)])
+    fixed = {y: memory.empty(y.type) for y in made if y not in moving}
+    fixed.update(zip(shared, constants))
 
-    steps, flags = (length, 0) if is_scan else (math.inf, old[0].numel())
-    found = driver.run(addresses, step.inputs[:count], steps, flags)
+    steps, flags = (length, 0) if is_scan else (math.inf, buffers[0].numel())
+    found = driver.run({x: tensor.data_ptr() for x, tensor in fixed.items()}, moving, steps, flags)
     if found is None:
         return None
-    return [a if a.data_ptr() == at else b for a, b, at in zip(old, new, found)] + stacks
+
+    def last_value(x: Value) -> Tensor:
+        for history in histories:
+            if 0 <= (offset := found[x] - history.data_ptr()) < history.nbytes:
+                return memory.empty(x.type).copy_(history[offset * (length + 1) // history.nbytes])
+        return next(buffer for buffer in buffers if buffer.data_ptr() == found[x])
+
+    return [*map(last_value, carries), *[stacks[i] for i in sorted(stacks)]]

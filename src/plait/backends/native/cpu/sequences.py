@@ -19,7 +19,8 @@ import numpy as np
 import torch
 
 from plait.backends.calls import symbols_of
-from plait.backends.native.cpu import jit
+from plait.backends.native.cpu.team import Team
+from plait.backends.native.llvm.abi import TableEntry
 from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
@@ -39,7 +40,7 @@ _PREPARED_CALLS = 1024
 # The program is the longest table's length, and then (function, entries, entry...) for each kernel,
 # up to a null function. Returns nonzero as soon as a kernel bails out.
 _DRIVER = f"""
-define i64 @{ENTRY}(ptr %arguments) nounwind {{
+define i64 @{ENTRY}(ptr %arguments, ptr %team) nounwind {{
 entry:
   %program = load ptr, ptr %arguments, align 1
   %longest = load i64, ptr %program
@@ -78,6 +79,8 @@ fill:
   %is.full = icmp eq i64 %i.next, %count
   br i1 %is.full, label %call, label %fill
 call:
+  %team.at = getelementptr i64, ptr %table, i64 {int(TableEntry.TEAM)}
+  store ptr %team, ptr %team.at
   %fault = call i64 %function(ptr %table)
   %is.sound = icmp eq i64 %fault, 0
   br i1 %is.sound, label %kernel, label %failed
@@ -90,8 +93,8 @@ failed:
 
 
 @cache
-def _driver(target: Target) -> Callable[[bytes], int]:
-    return jit.link(jit.assemble(_DRIVER, target), target)
+def _team(target: Target) -> Team:
+    return Team(_DRIVER, target)
 
 
 def packed_number(number: Any, dtype: torch.dtype) -> bytes:
@@ -109,9 +112,8 @@ class PreparedCall(NamedTuple):
     """The arguments before the memory's address, for given sizes and a number of threads."""
 
     head: bytes
-    serial_head: bytes | None  # the same for one thread, if `head` uses more
+    threads: int  # the most that a kernel uses
     memory_bytes: int
-    instructions: float
 
 
 class KernelSequence:
@@ -128,14 +130,12 @@ class KernelSequence:
         outputs: Sequence[Value],
         target: Target,
     ) -> None:
-        self.driver = _driver(target)
+        self.team = _team(target)
         self._codes = [
             compiled(kernel.kernel_ir, target) for kernel in kernels
         ]  # keeps them loaded
-        # The distinct divisions of work, each with the number of kernels that have it.
-        self._works: dict[tuple[KernelInfo, Any], int] = {}
-        for kernel, code in zip(kernels, self._codes):
-            self._works[code.info, kernel.batch] = self._works.get((code.info, kernel.batch), 0) + 1
+        # The distinct divisions of work.
+        self._works = [*dict.fromkeys((c.info, k.batch) for k, c in zip(kernels, self._codes))]
         self._numbers = [*{repr(x): x for kernel in kernels for x in kernel.numbers}.values()]
         slots, sizes = _assign_slots(kernels, set(outputs))
         self._fixed_bytes = sum(size for size in sizes if not is_symbolic(size))
@@ -183,7 +183,7 @@ class KernelSequence:
             table = [
                 *[(works[code.info, kernel.batch] + i, _ZERO, 0) for i in range(3)],
                 (memory, scratch, 0),
-                *[(_ZERO, _ZERO, constant) for constant in (0, *library_functions())],
+                *[(_ZERO, _ZERO, constant) for constant in (0, 0, *library_functions())],
                 *[addresses[x] for x in kernel.graph.inputs],
                 *[(_ARGUMENTS, _ZERO, 8 * numbers[repr(x)]) for x in kernel.numbers],
                 *[addresses[y] for y in kernel.graph.outputs],
@@ -198,22 +198,17 @@ class KernelSequence:
         if min(shortest, *batches) < 1:
             return None
         words: list[int] = []
-        scratch, instructions = 0, 0.0
-        for ((info, _), count), batch in zip(self._works.items(), batches):
+        scratch = 0
+        for (info, _), batch in zip(self._works, batches):
             slices, threads, size = divide_work(info, batch, available)
             words += batch, slices, threads
             scratch = max(scratch, size)
-            per_block = info.block_instructions / info.width
-            instructions += count * (info.uniform_instructions + batch * per_block)
         offsets = [*itertools.accumulate(map(rounded_up, slot_bytes), initial=self._fixed_bytes)]
         numbers = b"".join(map(packed_number, scalars, [dtype for _, dtype in self._numbers]))
         pack = struct.Struct(f"{2 + len(words) + len(offsets)}q").pack
         program = self._program.ctypes.data
-        head, serial_head = pack(program, 0, *words, *offsets) + numbers, None
-        if max(words[2::3]) > 1:
-            words[2::3] = [1] * len(self._works)
-            serial_head = pack(program, 0, *words, *offsets) + numbers
-        return PreparedCall(head, serial_head, offsets[-1] + scratch, instructions)
+        head = pack(program, 0, *words, *offsets) + numbers
+        return PreparedCall(head, max(words[2::3]), offsets[-1] + scratch)
 
 
 def _assign_slots(

@@ -12,6 +12,7 @@ from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.llvm.abi import TableEntry
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
+_INSTRUCTIONS_PER_AWAKE_THREAD = 6_000  # and below this, so does passing it cache lines
 _SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums would be costly
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
@@ -28,30 +29,42 @@ def address_of(function: Any) -> int:
 
 
 @cache
-def _openmp() -> tuple[int, int]:
-    """Return the addresses of two functions in PyTorch's OpenMP runtime, or zeros without one."""
+def team_functions() -> tuple[int, ...]:
+    """Return the addresses of the functions that a team needs, or zeros if one is missing."""
     try:
-        library = ctypes.CDLL(_torch.extension_file)
-        return address_of(library.GOMP_parallel), address_of(library.omp_get_thread_num)
+        openmp, libc = ctypes.CDLL(_torch.extension_file), _c_library()
+        give_way = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else libc.sched_yield
+        functions = openmp.GOMP_parallel, openmp.omp_get_thread_num, openmp.omp_get_wtime, give_way
+        return tuple(map(address_of, functions))
     except (OSError, AttributeError):
-        return 0, 0
+        return 0, 0, 0, 0
+
+
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
 
 
 @cache
 def library_functions() -> tuple[int, ...]:
-    """Return the table's entries from `TableEntry.PARALLEL` on."""
-    library = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    """Return the table's entries from `TableEntry.SIN` on."""
     names = [entry.name.lower() for entry in TableEntry if entry >= TableEntry.SIN]
-    return *_openmp(), *[address_of(library[name]) for name in names]
+    return tuple(address_of(_c_library()[name]) for name in names)
 
 
 @lru_cache(maxsize=1024)
-def divide_work(info: KernelInfo, batch: int, available: int) -> tuple[int, int, int]:
-    """Return how many slices and threads to use, and how many bytes of memory that takes."""
+def divide_work(
+    info: KernelInfo, batch: int, available: int, is_awake: bool = False
+) -> tuple[int, int, int]:
+    """Return how many slices and threads to use, and how many bytes of memory that takes.
+
+    `is_awake` says that the threads are polling for work already, as between a loop's steps.
+    """
     blocks = -(-batch // info.width)
-    worthwhile = blocks * info.block_instructions // _INSTRUCTIONS_PER_THREAD
-    threads = max(1, min(available, blocks, worthwhile)) if all(_openmp()) else 1
-    affordable = blocks * info.block_instructions // threads // (4 * info.partial_bytes + 1)
+    least = _INSTRUCTIONS_PER_AWAKE_THREAD if is_awake else _INSTRUCTIONS_PER_THREAD
+    worthwhile = blocks * info.block_instructions // least
+    threads = max(1, min(available, blocks, worthwhile)) if all(team_functions()) else 1
+    affordable = blocks * info.block_instructions // threads
+    affordable //= max(4 * info.partial_bytes, _INSTRUCTIONS_PER_AWAKE_THREAD)
     slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
     if info.partial_bytes:
         for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // info.partial_bytes)

@@ -26,13 +26,12 @@ class TableEntry(enum.IntEnum):
     THREADS = 2
     MEMORY = 3  # the address of the shared memory, each worker's scratch, and the partial sums
     BAILOUT = 4  # starts as 0, and is set if ATen must compute the results instead
-    # The addresses of functions in OpenMP and libm, so that object code has no external symbols.
-    PARALLEL = 5
-    THREAD_NUMBER = 6
-    SIN = 7
-    COS = 8
-    POW = 9
-    FMOD = 10
+    TEAM = 5  # the address of the threads' shared state (`cpu/team.py`), or 0 for one thread
+    # The addresses of functions in libm, so that object code has no external symbols.
+    SIN = 6
+    COS = 7
+    POW = 8
+    FMOD = 9
 
 
 class WorkerVariable(enum.IntEnum):

@@ -19,7 +19,8 @@ from plait.backends.native.scalarize.iteration import IterationData
 _ANY = tuple(ElementType)
 _INTEGERS = (I32, I64)
 _NUMBERS = _INTEGERS + FLOATS
-_ROOTS = frozenset({o.OUTPUT, o.OUTER_OUTPUT, o.BAIL_OUT})
+_ROOTS = frozenset({o.OUTPUT, o.OUTER_OUTPUT, o.SCATTER_OUTPUT, o.BAIL_OUT})
+_ROW_COPIES = frozenset({o.GATHER, o.SCATTER_OUTPUT})
 _EFFECTS = _ROOTS | o.STORES
 _MANY = 2**31
 
@@ -57,6 +58,8 @@ _SPECS = {
     o.ACCUMULATE: _OpcodeSpec([1], _NUMBERS, AffineAccess),
     o.OUTPUT: _OpcodeSpec([1], _ANY, o.OutputData),
     o.OUTER_OUTPUT: _OpcodeSpec(range(2, _MANY, 2), FLOATS, o.OuterOutputData),
+    o.GATHER: _OpcodeSpec([2], _NUMBERS, o.GatherData),
+    o.SCATTER_OUTPUT: _OpcodeSpec([2], _NUMBERS, o.ScatterData),
     o.BAIL_OUT: _OpcodeSpec([1], [BOOL]),
 }
 
@@ -112,7 +115,7 @@ def _check_argument_kinds(x: Expr) -> None:
             _require(arg.op in o.STORES, x, "should take stores")
         elif x.op is o.OUTPUT:
             _require(arg.op is o.ALLOCATION, x, "should take an allocation")
-        elif x.op is o.ROUTINE or (x.op is o.LOAD and position == 0):
+        elif x.op is o.ROUTINE or x.op in _ROW_COPIES or (x.op is o.LOAD and position == 0):
             _require(arg.op not in _EFFECTS, x, "should take a buffer")
         else:
             _require(arg.op not in _EFFECTS and arg.op not in o.BUFFERS, x, "should take a value")
@@ -128,7 +131,7 @@ def _check_argument_types(x: Expr) -> None:
         is_right = found[0] is not x.dtype
     elif x.op is o.BITCAST:
         is_right = found[0] is not x.dtype and BYTES[found[0]] == BYTES[x.dtype]
-    elif x.op is o.LOAD or x.op is o.STORE:
+    elif x.op is o.LOAD or x.op is o.STORE or x.op in _ROW_COPIES:
         is_right = found in ([x.dtype], [x.dtype, I64])
     else:
         is_right = all(dtype is x.dtype for dtype in found)
@@ -192,6 +195,8 @@ def _check_varying(x: Expr, is_in_fused_loop: bool) -> None:
         is_right = x.varying
     elif (x.op is o.ROUTINE and not _is_iteration(x)) or x.op is o.OUTER_OUTPUT:
         is_right = x.varying and all(found)
+    elif x.op in _ROW_COPIES:
+        is_right = x.varying and found == [x.op is o.SCATTER_OUTPUT, True]
     elif x.op is o.ALLOCATION:
         is_right = all(varying == x.varying for varying in found)
     elif x.op is o.INPUT or x.op is o.STORE:  # a uniform value may be stored to every lane
@@ -208,6 +213,10 @@ def _check_bounds(x: Expr) -> None:
     elif x.op is o.ALLOCATION:
         for store in x.args:
             _require(_is_within(store.data, x), store, "writes outside its allocation")
+    elif x.op in _ROW_COPIES:
+        rows, offsets = x if x.op is o.GATHER else x.args[0], x.args[1]
+        most = min(buffer_size(rows), buffer_size(offsets) * x.data.columns)
+        _require(x.data.size <= most, x, "reads outside its buffer")
     elif _is_iteration(x):
         states = x.data.copies * len(x.data.following)
         _require(buffer_size(x.args[0]) >= states, x, "reads outside its buffer")

@@ -69,6 +69,7 @@ class Opcode(Enum):
     INPUT = auto()  # (; InputData) an input of the kernel
     ALLOCATION = auto()  # (*stores; AllocationData) memory that its STOREs or ACCUMULATEs fill
     ROUTINE = auto()  # (*buffers; RoutineData or IterationData) the result of a looped algorithm
+    GATHER = auto()  # (table, offsets; GatherData) the rows of a uniform buffer at int64 offsets
 
     # Reads and writes. The optional offset is an int64 value that is added to the address.
     LOAD = auto()  # (buffer[, offset]; AffineAccess) an element of the buffer
@@ -78,6 +79,7 @@ class Opcode(Enum):
     # The roots of a kernel.
     OUTPUT = auto()  # (allocation; OutputData) copy the allocation to a range of an output
     OUTER_OUTPUT = auto()  # (u, v, u, v, ...; OuterOutputData) write the sum of u ⊗ v to an output
+    SCATTER_OUTPUT = auto()  # (rows, offsets; ScatterData) add rows to an output at int64 offsets
     BAIL_OUT = auto()  # (test) if the bool is true anywhere, have ATen run the kernel's graph
 
 
@@ -95,15 +97,17 @@ REDUCE_SUM, REDUCE_MAX, REDUCE_MIN = Opcode.REDUCE_SUM, Opcode.REDUCE_MAX, Opcod
 INPUT, ALLOCATION, ROUTINE = Opcode.INPUT, Opcode.ALLOCATION, Opcode.ROUTINE
 LOAD, STORE, ACCUMULATE = Opcode.LOAD, Opcode.STORE, Opcode.ACCUMULATE
 OUTPUT, OUTER_OUTPUT, BAIL_OUT = Opcode.OUTPUT, Opcode.OUTER_OUTPUT, Opcode.BAIL_OUT
+GATHER, SCATTER_OUTPUT = Opcode.GATHER, Opcode.SCATTER_OUTPUT
 
 CONSTANTS = frozenset({CONST, STRUCTURAL_CONST})
 UNFUSED = "unfused"  # the `data` of an ADD that must not become an FMA
 COMPARISONS = frozenset({EQ, NE, LT, LE})
 REDUCTIONS = frozenset({REDUCE_SUM, REDUCE_MAX, REDUCE_MIN})
-BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE})
+BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE, GATHER})
 STORES = frozenset({STORE, ACCUMULATE})
 WRITES = STORES | {BAIL_OUT}  # the effects that run inside a loop nest
-STANDALONE = frozenset({ROUTINE, OUTPUT, OUTER_OUTPUT})  # each is a stage, with loops of its own
+# Each of these is a stage, with loops of its own.
+STANDALONE = frozenset({ROUTINE, GATHER, OUTPUT, OUTER_OUTPUT, SCATTER_OUTPUT})
 
 
 class LibmFunction(Enum):
@@ -134,6 +138,21 @@ class AllocationData(NamedTuple):
 
     size: int
     is_zeroed: bool
+
+
+class GatherData(NamedTuple):
+    """The elements that one example gathers: `columns` adjacent ones from each offset."""
+
+    size: int
+    columns: int
+
+
+class ScatterData(NamedTuple):
+    """The `size` elements that one example adds to output `number`: `columns` at each offset."""
+
+    number: int
+    size: int
+    columns: int
 
 
 class Routine(Enum):

@@ -82,7 +82,8 @@ def add_row(
 ) -> None:
     """Add the `columns` elements at `terms` to those at `row`."""
     for column, width in _vectors(code, columns, target.vector_bytes // BYTES[dtype]):
-        _add_to(code, *[code.gep(x, column, BYTES[dtype]) for x in (row, terms)], dtype, width)
+        sums, new = (code.gep(x, column, BYTES[dtype]) for x in (row, terms))
+        _add_to(code, sums, new, dtype, width)
 
 
 def _vectors(code: FunctionBody, length: int, native: int) -> Iterator[tuple[LlvmValue, int]]:

@@ -1,41 +1,38 @@
 """Falling back to one thread for a while when other programs occupy the cores.
 
-OpenMP waits for every thread of a team. If one is descheduled, a call of a tenth of a millisecond
-takes a scheduler's time slice, or several. After a call that was slower than one thread would be,
-the kernel runs on one thread for some calls, with exponential backoff. The slices of the batch stay
-the same, and so do the results.
+OpenMP ends a region only when every thread of its team has arrived. If one is descheduled, a call
+of a tenth of a millisecond takes a scheduler's time slice, or several. After such a stall all
+kernels run on one thread for a while, with exponential backoff. The slices of a batch stay the
+same, and so do the results.
 """
 
-from collections.abc import Callable
 from time import perf_counter
-from typing import TypeVar
 
-T = TypeVar("T")
-
-_LONGEST_BACKOFF = 256  # calls
-_SLACK = 1e-4  # seconds
+_SHORTEST_STALL = 4e-4  # seconds. Waking a thread on an idle core takes less.
+_TOLERATED_SHARE = 0.05  # of the time since the last pause, that a stall may take
+_LARGEST_BACKOFF = 64  # a pause is at most this many times as long as its stall
+_LONGEST_PAUSE = 0.25  # seconds
 
 
 class OversubscriptionMonitor:
-    """Times one kernel's calls. Callers may race on it, which affects only the speed."""
+    """Decides whether calls use other threads. Callers may race on it, which affects only speed."""
 
-    def __init__(self, seconds_alone: float) -> None:
-        self._seconds_alone = seconds_alone  # for a unit of work. A guess, until it is measured.
-        self._serial_calls_left = 0
-        self._next_backoff = 1
+    def __init__(self) -> None:
+        self._pause_ends = 0.0
+        self._backoff = 1
 
-    def call(self, run: Callable[[T], int], team: T, alone: T, work: float) -> int:
-        """Return `run(team)`, or `run(alone)` if the team has lately been slower than that."""
-        start = perf_counter()
-        if self._serial_calls_left > 0:
-            self._serial_calls_left -= 1
-            result = run(alone)
-            self._seconds_alone = (perf_counter() - start) / work
-            return result
-        result = run(team)
-        if perf_counter() - start > 1.5 * work * self._seconds_alone + _SLACK:
-            self._serial_calls_left = self._next_backoff
-            self._next_backoff = min(2 * self._next_backoff, _LONGEST_BACKOFF)
-        else:
-            self._next_backoff = max(self._next_backoff // 2, 1)
-        return result
+    def is_oversubscribed(self) -> bool:
+        """Return whether the next call should use one thread."""
+        return perf_counter() < self._pause_ends
+
+    def record(self, stall: float) -> None:
+        """Note that a call has just waited `stall` seconds for threads that were not running."""
+        if stall < _SHORTEST_STALL:
+            return
+        now = perf_counter()
+        is_rare = stall < _TOLERATED_SHARE * (now - self._pause_ends)
+        self._backoff = 1 if is_rare else min(4 * self._backoff, _LARGEST_BACKOFF)
+        self._pause_ends = now + min(self._backoff * stall, _LONGEST_PAUSE)
+
+
+monitor = OversubscriptionMonitor()

@@ -14,6 +14,7 @@ from plait.backends.native.scalarize.scalarizer import rule_for
 from plait.ir import Node, Value
 from plait.ir.sizes import hint, is_symbolic
 from plait.ir.threads import cached_property
+from plait.ops.axes import AxisLabels
 from plait.ops.constants import Literal, Nullary, Size
 from plait.ops.contraction import Contract
 from plait.ops.indexing import ScatterAdd
@@ -50,6 +51,16 @@ class Task:
     def is_a(self, *classes: type) -> bool:
         """Return whether a kernel can compute the node, and its op is of one of these classes."""
         return self.rule is not None and isinstance(self.node.op, classes)
+
+    def labels(self) -> AxisLabels | None:
+        """Return the op's `axes` trait, as it holds in a kernel."""
+        return self.node.op.axes(*self.node.input_types)
+
+    def hide_table_lengths(self) -> None:
+        """Give the length 1 to those axes of a table whose lengths the kernel takes at run time."""
+        if self.is_a(GatherRows):
+            self.lengths[self.operands[0][0]] = 1
+            del self.symbolic[self.operands[0][0]]
 
     def allows(self, lanes: frozenset[int]) -> bool:
         """Return whether a kernel can compute it with these classes along the lanes.

@@ -6,7 +6,6 @@ import torch
 
 from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
-from plait.backends.native.scalarize.lengths import GatherRows
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.scalarize.rules import scattered_positions
 from plait.backends.native.target import Target
@@ -25,7 +24,7 @@ from plait.ops.slicing import Concat, Pad
 
 _FACTORISATIONS = (MatrixOp, Cofactors)
 # In a kernel with no batch, the loops of these are not vectorised.
-_SERIAL = (*_FACTORISATIONS, Gather, GatherRows, ScatterAdd, Cumsum, Sum, Contract, Power)
+_SERIAL = (*_FACTORISATIONS, Gather, ScatterAdd, Cumsum, Sum, Contract, Power)
 
 KERNEL_CALL = 4000.0
 INSTRUCTION = 0.25
@@ -104,7 +103,7 @@ def on_aten(task: Task, target: Target) -> float:
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)
     if is_row_scatter(task.node):  # it has a kernel of its own
         return moving + 2 * size_of(task.node.inputs[1])
-    if task.is_a(Gather, GatherRows, Scatter, ScatterAdd):
+    if task.is_a(Gather, Scatter, ScatterAdd):
         return 4 * ATEN_CALL + moving + 2 * task.volume
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
 

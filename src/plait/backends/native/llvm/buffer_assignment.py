@@ -14,7 +14,7 @@ example, so strides counted in elements are the same in every region.
 from collections.abc import Iterable
 
 from plait.backends.native.kernel_ir import BYTES, KernelIR
-from plait.backends.native.llvm.abi import TableEntry, load_entry
+from plait.backends.native.llvm.abi import TableEntry, WorkerVariable, load_entry, worker_variable
 from plait.backends.native.llvm.text import FunctionBody
 from plait.backends.native.scalarize.accesses import buffer_size
 from plait.backends.native.scalarize.expr import Expr
@@ -41,8 +41,11 @@ class BufferAssignment:
     def __init__(self, kernel_ir: KernelIR, schedule: Schedule, target: Target, width: int) -> None:
         self.kernel_ir, self.target, self.width = kernel_ir, target, width
         self.allocations = schedule.allocations
+        # The stores that overwrite what their own nest may read, so no iteration may run twice.
+        self.in_place: set[Expr] = set()
         self.offsets: dict[Expr, int] = {}
-        self.shared_bytes = self.scratch_bytes = self.partial_bytes = self.temporary_bytes = 0
+        self.scratch_bytes = self.partial_bytes = self.temporary_bytes = 0
+        self.shared_bytes = 8  # the index of the uniform loop that is running
         self.persistent_bytes = LINE  # the first line holds the worker variables
 
         self.partial_offsets: dict[int, int] = {}  # by the number of the output
@@ -87,6 +90,10 @@ class BufferAssignment:
         base, offset = self.base_and_offset(x)
         pointer = base if isinstance(base, str) else load_entry(code, base, "ptr")
         return code.gep(pointer, offset + elements * self.element_bytes(x))
+
+    def loop_index(self, code: FunctionBody, varying: bool) -> str:
+        """Emit the address of the index of the innermost fused loop or `LOOP` that is running."""
+        return worker_variable(code, WorkerVariable.FUSED_INDEX) if varying else "%shared"
 
     def output_entry(self, number: int) -> int:
         """Return the table entry that holds the address of output `number`."""

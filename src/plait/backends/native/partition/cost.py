@@ -1,9 +1,11 @@
 """The cost model: rough running times on one core, in nanoseconds. They are only compared."""
 
 import math
+from functools import partial
 
 import torch
 
+from plait.backends.native.partition.loops import LoopTask
 from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
@@ -88,6 +90,8 @@ def on_aten(task: Task, target: Target) -> float:
     """Return the time on ATen of a task that a kernel could compute, and 0 for any other."""
     if not task.rule or task.is_constant:
         return 0
+    if isinstance(task, LoopTask):
+        return task.time_by_steps(partial(_least_time, target=target), ATEN_CALL)
     if task.is_view:
         return 0 if task.is_copy else ATEN_CALL / 2
     values = task.node.inputs + task.node.outputs
@@ -106,6 +110,13 @@ def on_aten(task: Task, target: Target) -> float:
     if task.is_a(Gather, Scatter, ScatterAdd):
         return 4 * ATEN_CALL + moving + 2 * task.volume
     return ATEN_CALL + moving + vectors * _instructions(task) * 2 * INSTRUCTION
+
+
+def _least_time(task: Task, target: Target) -> float:
+    """Return the task's time on ATen, or in a kernel with the best lanes if that is less."""
+    choices = [frozenset(), *[frozenset([axis]) for axis in task.lengths]]
+    times = [in_kernel(task, lanes, target) for lanes in choices if task.allows(lanes)]
+    return min([on_aten(task, target), *times])
 
 
 def unfusable(task: Task, target: Target) -> float:
@@ -151,6 +162,8 @@ def in_kernel(task: Task, classes: frozenset[int], target: Target, idle: bool = 
     """
     if not classes >= task.symbolic.keys():
         return math.inf
+    if isinstance(task, LoopTask):
+        return task.time_in_kernel(partial(in_kernel, classes=classes, target=target, idle=idle))
     batch = math.prod(task.lengths.get(axis, 1) for axis in classes)
     width = _width(task, target)
     count = blocks(batch, width) * task.volume / batch * _instructions(task)

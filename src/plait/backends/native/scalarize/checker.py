@@ -19,7 +19,7 @@ from plait.backends.native.scalarize.iteration import IterationData
 _ANY = tuple(ElementType)
 _INTEGERS = (I32, I64)
 _NUMBERS = _INTEGERS + FLOATS
-_ROOTS = frozenset({o.OUTPUT, o.OUTER_OUTPUT, o.SCATTER_OUTPUT, o.BAIL_OUT})
+_ROOTS = frozenset({o.OUTPUT, o.OUTER_OUTPUT, o.SCATTER_OUTPUT, o.BAIL_OUT, o.LOOP})
 _ROW_COPIES = frozenset({o.GATHER, o.SCATTER_OUTPUT})
 _EFFECTS = _ROOTS | o.STORES
 _MANY = 2**31
@@ -60,6 +60,8 @@ _SPECS = {
     o.OUTER_OUTPUT: _OpcodeSpec(range(2, _MANY, 2), FLOATS, o.OuterOutputData),
     o.GATHER: _OpcodeSpec([2], _NUMBERS, o.GatherData),
     o.SCATTER_OUTPUT: _OpcodeSpec([2], _NUMBERS, o.ScatterData),
+    o.LOOP: _OpcodeSpec(range(_MANY), [BOOL], o.LoopData),
+    o.LOOP_BUFFER: _OpcodeSpec([0, 1], _ANY, o.LoopBufferData),
     o.BAIL_OUT: _OpcodeSpec([1], [BOOL]),
 }
 
@@ -74,14 +76,33 @@ def check_expressions(
     """
     for x in roots:
         _require(x.op in _ROOTS, x, "cannot be a root")
-    for x in reachable(roots):
+    _check_all(reachable(roots), in_fused_loop, trip_count)
+
+
+def _check_all(
+    nodes: Iterable[Expr], in_fused_loop: Container[Expr], trip_count: int | None
+) -> None:
+    for x in nodes:
         _check_signature(x)
+        if x.op is o.LOOP:
+            _check_loop(x)
+        if x.op is o.LOOP or x.op is o.LOOP_BUFFER:
+            continue
         _check_argument_kinds(x)
         _check_argument_types(x)
         _check_data(x)
         _check_axes(x, trip_count if x in in_fused_loop else None)
         _check_varying(x, x in in_fused_loop)
         _check_bounds(x)
+
+
+def _check_loop(x: Expr) -> None:
+    """Check the body, whose accesses may move along one more axis, as those of a fused loop do."""
+    known = {*x.args, *x.data.body}
+    for y in x.data.body:
+        _require(all(arg in known or arg.is_constant for arg in y.args), y, "is not passed in")
+        _require(y.varying == x.varying, y, "should be as varying as its loop")
+    _check_all(x.data.body, known, x.data.length)
 
 
 def _require(holds: object, x: Expr, problem: str) -> None:
@@ -191,7 +212,9 @@ def _check_axes(x: Expr, trip_count: int | None) -> None:
 
 def _check_varying(x: Expr, is_in_fused_loop: bool) -> None:
     found = [arg.varying for arg in x.args]
-    if x.op in (o.BATCH_INDEX, o.COPY, o.ACCUMULATE) or is_in_fused_loop:
+    if is_in_fused_loop:
+        is_right = x.varying or not any(found)
+    elif x.op in (o.BATCH_INDEX, o.COPY, o.ACCUMULATE):
         is_right = x.varying
     elif (x.op is o.ROUTINE and not _is_iteration(x)) or x.op is o.OUTER_OUTPUT:
         is_right = x.varying and all(found)

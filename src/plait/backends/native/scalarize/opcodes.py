@@ -6,7 +6,7 @@ read), or an effect. A value can also be loaded from, as a buffer laid out over 
 """
 
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Opcode(Enum):
@@ -70,6 +70,10 @@ class Opcode(Enum):
     ALLOCATION = auto()  # (*stores; AllocationData) memory that its STOREs or ACCUMULATEs fill
     ROUTINE = auto()  # (*buffers; RoutineData or IterationData) the result of a looped algorithm
     GATHER = auto()  # (table, offsets; GatherData) the rows of a uniform buffer at int64 offsets
+    LOOP_BUFFER = auto()  # ([loop]; LoopBufferData) a carry in a step, or any result after the loop
+
+    # A scan or a while loop. Its arguments are all that its body reads from outside.
+    LOOP = auto()  # (*values and buffers; LoopData) run the body for each step
 
     # Reads and writes. The optional offset is an int64 value that is added to the address.
     LOAD = auto()  # (buffer[, offset]; AffineAccess) an element of the buffer
@@ -95,6 +99,7 @@ AND, OR, XOR, SHL, LSHR = Opcode.AND, Opcode.OR, Opcode.XOR, Opcode.SHL, Opcode.
 SELECT, CAST, BITCAST, COPY = Opcode.SELECT, Opcode.CAST, Opcode.BITCAST, Opcode.COPY
 REDUCE_SUM, REDUCE_MAX, REDUCE_MIN = Opcode.REDUCE_SUM, Opcode.REDUCE_MAX, Opcode.REDUCE_MIN
 INPUT, ALLOCATION, ROUTINE = Opcode.INPUT, Opcode.ALLOCATION, Opcode.ROUTINE
+LOOP, LOOP_BUFFER = Opcode.LOOP, Opcode.LOOP_BUFFER
 LOAD, STORE, ACCUMULATE = Opcode.LOAD, Opcode.STORE, Opcode.ACCUMULATE
 OUTPUT, OUTER_OUTPUT, BAIL_OUT = Opcode.OUTPUT, Opcode.OUTER_OUTPUT, Opcode.BAIL_OUT
 GATHER, SCATTER_OUTPUT = Opcode.GATHER, Opcode.SCATTER_OUTPUT
@@ -103,11 +108,11 @@ CONSTANTS = frozenset({CONST, STRUCTURAL_CONST})
 UNFUSED = "unfused"  # the `data` of an ADD that must not become an FMA
 COMPARISONS = frozenset({EQ, NE, LT, LE})
 REDUCTIONS = frozenset({REDUCE_SUM, REDUCE_MAX, REDUCE_MIN})
-BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE, GATHER})
+BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE, GATHER, LOOP_BUFFER})
 STORES = frozenset({STORE, ACCUMULATE})
 WRITES = STORES | {BAIL_OUT}  # the effects that run inside a loop nest
 # Each of these is a stage, with loops of its own.
-STANDALONE = frozenset({ROUTINE, GATHER, OUTPUT, OUTER_OUTPUT, SCATTER_OUTPUT})
+STANDALONE = frozenset({ROUTINE, GATHER, LOOP, OUTPUT, OUTER_OUTPUT, SCATTER_OUTPUT})
 
 
 class LibmFunction(Enum):
@@ -173,6 +178,24 @@ class RoutineData(NamedTuple):
     columns: int = 0  # or 0 for a square matrix
     upper: bool = False  # this and the next apply to SUBSTITUTE
     unit_diagonal: bool = False
+
+
+class LoopData(NamedTuple):
+    """A loop's steps, and the allocations that they write. `loops.py` explains them."""
+
+    length: int | None  # or None, to run while the first carry is true in any lane
+    reverse: bool
+    body: tuple[Any, ...]  # the expressions of a step, with arguments before their users
+    carries: tuple[Any, ...]  # allocations among the loop's arguments, which it overwrites
+    updates: dict[Any, Any]  # for each carry that changes, the body's allocation of its next value
+    stacks: tuple[Any, ...]  # the body's allocations of which each step fills a part
+
+
+class LoopBufferData(NamedTuple):
+    """The elements for one example, and the allocation whose memory this buffer is."""
+
+    size: int
+    storage: Any
 
 
 class OutputData(NamedTuple):

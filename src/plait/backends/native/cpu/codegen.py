@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from plait.backends.native.cpu import driver, matmuls, outer_products, prefetching, transposes
+from plait.backends.native.cpu import driver, matmuls, outer_products, prefetching, rows, transposes
 from plait.backends.native.cpu.estimates import (
     block_work,
     instruction_count,
@@ -15,7 +15,15 @@ from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.factorisations import write_routine
 from plait.backends.native.llvm.nests import PrefetchRange, write_nest
 from plait.backends.native.llvm.text import FunctionBody, Module
-from plait.backends.native.scalarize.opcodes import ALLOCATION, INPUT, OUTER_OUTPUT, OUTPUT, ROUTINE
+from plait.backends.native.scalarize.opcodes import (
+    ALLOCATION,
+    GATHER,
+    INPUT,
+    OUTER_OUTPUT,
+    OUTPUT,
+    ROUTINE,
+    SCATTER_OUTPUT,
+)
 from plait.backends.native.scalarize.scalarizer import scalarize
 from plait.backends.native.schedule.loop_fusion import fuse_loops
 from plait.backends.native.schedule.scheduler import schedule
@@ -83,6 +91,10 @@ def _define(
         matmuls.write_matmul(code, buffers, stage)
     elif stage.op is OUTER_OUTPUT:
         outer_products.write_outer_output(code, buffers, stage)
+    elif stage.op is GATHER:
+        rows.write_gather(code, buffers, stage)
+    elif stage.op is SCATTER_OUTPUT:
+        rows.write_scatter(code, buffers, stage)
     elif stage.op is ROUTINE:
         write_routine(code, buffers, stage)
     elif stage.op is ALLOCATION and stage.data.is_zeroed:

@@ -9,7 +9,6 @@ from collections.abc import Hashable
 
 from plait.backends.native.partition.tables import with_index_tables
 from plait.backends.native.partition.tasks import Task
-from plait.backends.native.scalarize.lengths import GatherRows, with_length_operands
 from plait.ir import Graph, Value
 from plait.ir.sizes import hint, is_symbolic
 from plait.ops.axes import AxisLabels
@@ -45,7 +44,7 @@ class _Classes:
 def tasks_of(graph: Graph) -> list[Task]:
     """Return a task for each node, in order, with its axis classes filled in."""
     classes = _Classes()
-    tasks = _with_private_copies(with_length_operands(with_index_tables(graph)))
+    tasks = _with_private_copies(with_index_tables(graph))
     axes = {x: tuple(classes.new(x) for _ in x.shape) for x in graph.inputs}
     for task in tasks:
         if task.rule:
@@ -87,7 +86,7 @@ def tangent_axes(tasks: list[Task]) -> frozenset[int]:
 
 def _label(task: Task, classes: _Classes) -> None:
     """Give the task a new class for each label of its op's `axes` trait."""
-    found = task.node.op.axes(*task.node.input_types) or _all_mixed(task)
+    found = task.labels() or _all_mixed(task)
     numbers: dict[Hashable, int] = {}
     sides = (*found.operands, *found.results)
     for value, labels in zip(task.node.inputs + task.node.outputs, sides, strict=True):
@@ -97,13 +96,10 @@ def _label(task: Task, classes: _Classes) -> None:
                 task.lengths[numbers[label]] = max(1, hint(length))
                 if is_symbolic(length):
                     task.symbolic[numbers[label]] = length
-    if task.is_a(GatherRows):  # the kernel reads the table's length from an operand
-        rows = numbers[found.operands[0][0]]
-        task.lengths[rows] = 1
-        del task.symbolic[rows]
     task.operands = [tuple(numbers[label] for label in labels) for labels in found.operands]
     task.results = [tuple(numbers[label] for label in labels) for labels in found.results]
     task.mixed = frozenset(numbers[label] for label in found.mixed if label in numbers)
+    task.hide_table_lengths()
 
 
 def _all_mixed(task: Task) -> AxisLabels:

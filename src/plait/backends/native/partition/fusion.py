@@ -13,7 +13,7 @@ from typing import Any
 
 from plait.backends.native.kernel_ir import Axes
 from plait.backends.native.partition import cost
-from plait.backends.native.partition.tasks import Task, size_of
+from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.target import Target
 from plait.ir import Value
 from plait.ir.sizes import hint, is_known_less
@@ -114,6 +114,7 @@ class FusionPass:
         self._inside: dict[Use, int] = {}
         self._outside: dict[Value, int] = {}  # the first level at which it is a tensor in memory
         self._summing: dict[Value, int] = {}  # the kernel that sums it over the batch
+        self._scattered: set[Value] = set()  # those sums that a scatter makes
         self._last_effect = (0, 0)  # the first kernel and fallback segment after the last effect
         for task in tasks:
             self._place(task)
@@ -160,6 +161,8 @@ class FusionPass:
                 self._summing[value] = level
             else:
                 self._inside[value, dims] = level
+        if task.scatters_across(lanes.classes):
+            self._scattered.update(node.outputs)
         if node.op.has_effects:
             self._last_effect = (level, level + 1)
 
@@ -175,6 +178,8 @@ class FusionPass:
             return task.is_a(Check) and task.volume <= _LARGEST_HOISTED_CHECK
         if task.is_view:
             return self._is_from_kernel(task.node.inputs[0])
+        if task.scatters_across(lanes.classes):  # rows that are in memory need no transposes
+            return not is_row_scatter(task.node) or self._is_from_kernel(task.node.inputs[0])
         return cost.in_kernel(task, lanes.classes, self.target) < 1.1 * cost.on_aten(
             task, self.target
         )
@@ -212,6 +217,8 @@ class FusionPass:
             return None
         node = task.node
         levels = [self._summing.get(x) for x in node.inputs]
+        if not self._scattered.isdisjoint(node.inputs):  # their terms never form a whole table
+            return None
         if task.is_a(*_APPLIED_TO_TERMS) and is_linear_in(node, range(len(levels))):
             repeats = task.is_a(Broadcast) and node.op.repeats
             return levels[0] if len(set(levels)) == 1 and not repeats else None

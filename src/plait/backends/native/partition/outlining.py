@@ -15,13 +15,16 @@ from plait.backends.native.kernel_ir import (
 )
 from plait.backends.native.partition.fusion import Fusion, Use
 from plait.backends.native.partition.tasks import Task
-from plait.ir import Graph, Node, Value
+from plait.backends.native.scalarize.lengths import run_time_lengths
+from plait.ir import Graph, Node, Type, Value
 from plait.ir.sizes import is_symbolic
 from plait.ops.constants import Literal, Size
 from plait.ops.contraction import Contract
 
 # A Python number or a symbolic one, and the dtype in which a kernel reads it.
 Number = tuple[Any, torch.dtype]
+
+_LENGTH = Type((), torch.int64, torch.device("cpu"))
 
 
 def outline(
@@ -47,6 +50,7 @@ def outline(
     numbers = {axis: number for number, axis in enumerate(order)}
     lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
     refs: dict[Use, ValueRef] = {}
+    passed: dict[str, tuple[Number, ValueRef]] = {}
 
     def ref(use: Use, axes: Axes) -> ValueRef:
         number = refs[use].value if use in refs else len(refs)
@@ -54,24 +58,30 @@ def outline(
         refs.setdefault(use, found)
         return found
 
+    def passed_as(number: Number, value: Value) -> ValueRef:
+        """Return the input of the kernel that holds a number, which `value` stands for."""
+        if repr(number) not in passed:
+            passed[repr(number)] = number, ref((value, ()), ())
+        return passed[repr(number)][1]
+
     def instruction(task: Task) -> Instruction:
         assert task.rule is not None
+        given = [
+            passed_as((length, torch.int64), Value(_LENGTH)) for length in run_time_lengths(task.node)
+        ]
         return Instruction(
             type(task.node.op),
             task.rule.attributes(task.node.op),
-            tuple(map(ref, lanes.reads(task), task.operands)),
+            (*map(ref, lanes.reads(task), task.operands), *given),
             tuple(map(ref, lanes.writes(task), task.results)),
         )
 
-    passed: dict[str, tuple[Number, ValueRef]] = {}
     instructions = []
     for task in tasks:
         if (number := _passed_number(task, lanes.batch)) is None:
             instructions.append(instruction(task))
-        elif repr(number) in passed:
-            refs[lanes.writes(task)[0]] = passed[repr(number)][1]
         else:
-            passed[repr(number)] = number, ref(lanes.writes(task)[0], ())
+            refs[task.node.outputs[0], ()] = passed_as(number, task.node.outputs[0])
     inputs = sorted(inputs, key=lambda use: refs[use].value)
     kernel_ir = KernelIR(
         tuple(LANES if axis in lanes.classes else lengths[axis] for axis in order),

@@ -1,6 +1,7 @@
 """`Task`: a node of the graph, with what partitioning needs to know about it."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 
 from plait.backends.calls import has_symbols
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes
-from plait.backends.native.scalarize.lengths import GatherRows
+from plait.backends.native.scalarize import indexing  # noqa: F401 (it registers rules)
+from plait.backends.native.scalarize.lengths import run_time_lengths
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
 from plait.backends.native.scalarize.scalarizer import rule_for
 from plait.ir import Node, Value
@@ -17,8 +19,14 @@ from plait.ir.threads import cached_property
 from plait.ops.axes import AxisLabels
 from plait.ops.constants import Literal, Nullary, Size
 from plait.ops.contraction import Contract
-from plait.ops.indexing import ScatterAdd
+from plait.ops.indexing import Gather, ScatterAdd
 from plait.transforms.control.base import Control
+
+_FEWEST_PICKS = 32  # of a scatter whose indices may lie along the lanes
+# Each thread that scatters from the lanes clears a table of its own, and these are then added up.
+# That pays for a table of up to this many times the elements that are added to it. The limit is
+# higher where the alternative is ATen, and not a `RowScatter`.
+_LARGEST_TABLE_RATIO, _LARGEST_TABLE_RATIO_OVER_ATEN = 2, 32
 
 
 @dataclass(eq=False)
@@ -54,22 +62,31 @@ class Task:
 
     def labels(self) -> AxisLabels | None:
         """Return the op's `axes` trait, as it holds in a kernel."""
-        return self.node.op.axes(*self.node.input_types)
+        return _labels(self.node)
 
     def hide_table_lengths(self) -> None:
         """Give the length 1 to those axes of a table whose lengths the kernel takes at run time."""
-        if self.is_a(GatherRows):
-            self.lengths[self.operands[0][0]] = 1
-            del self.symbolic[self.operands[0][0]]
+        if self.is_a(Gather, ScatterAdd):
+            table = self.operands[0] if self.is_a(Gather) else self.results[0]
+            for axis in table[: len(run_time_lengths(self.node))]:
+                self.lengths[axis] = 1
+                self.symbolic.pop(axis, None)
+
+    def scatters_across(self, lanes: frozenset[int]) -> bool:
+        """Return whether it adds to one table from all examples, with these classes as lanes."""
+        is_scatter = self.is_a(ScatterAdd) and lanes.isdisjoint(self.results[0])
+        return is_scatter and not lanes.isdisjoint(self.operands[0])
 
     def allows(self, lanes: frozenset[int]) -> bool:
         """Return whether a kernel can compute it with these classes along the lanes.
 
         The length of every other axis is part of the kernel's code, so it must not be symbolic.
         """
-        return (
-            self.rule is not None and lanes.isdisjoint(self.mixed) and lanes >= self.symbolic.keys()
-        )
+        if self.rule is None or not lanes.isdisjoint(self.mixed) or self.symbolic.keys() - lanes:
+            return False
+        # A table of symbolic length can be an output, but cannot be held in scratch.
+        is_symbolic_table = self.is_a(ScatterAdd) and run_time_lengths(self.node)
+        return not is_symbolic_table or self.scatters_across(lanes)
 
     @property
     def is_copy(self) -> bool:
@@ -120,6 +137,32 @@ def is_row_scatter(node: Node) -> bool:
     return node.inputs[0].dtype != torch.bool and not has_symbols(op.shape[1:])
 
 
+def _labels(node: Node) -> AxisLabels | None:
+    op = node.op
+    labels = op.axes(*node.input_types)
+    if labels is None or not isinstance(op, Gather | ScatterAdd):
+        return labels
+    mixed = set(labels.mixed)
+    if isinstance(op, ScatterAdd) and _may_scatter_from_lanes(node):
+        mixed -= set(labels.operands[1])
+    if run_time_lengths(node):
+        mixed |= set(_table_labels(node, labels))
+    return labels._replace(mixed=mixed)
+
+
+def _table_labels(node: Node, labels: AxisLabels) -> list[Hashable]:
+    return list(labels.operands[0] if isinstance(node.op, Gather) else labels.results[0])
+
+
+def _may_scatter_from_lanes(node: Node) -> bool:
+    """Return whether a `ScatterAdd` has enough indices for the size of its table."""
+    picked, index = node.inputs[:2]
+    picks = math.prod(index.shape[node.op.batch_rank :])
+    ratio = _LARGEST_TABLE_RATIO if is_row_scatter(node) else _LARGEST_TABLE_RATIO_OVER_ATEN
+    is_long = is_symbolic(picks) or picks >= _FEWEST_PICKS
+    return is_long and size_of(node.outputs[0]) <= ratio * size_of(picked)
+
+
 def _needs_fixed_size(node: Node) -> str:
     """Return why the node's symbolic sizes keep it out of any kernel, or an empty string."""
     if (rule := SCALARIZATION_RULES.get(type(node.op))) is None:
@@ -127,9 +170,12 @@ def _needs_fixed_size(node: Node) -> str:
     shapes = [value.shape for value in node.inputs + node.outputs]
     if not any(is_symbolic(n) for shape in shapes for n in shape):
         return ""
-    if labels := node.op.axes(*node.input_types):
-        axes = [*zip(sum(map(tuple, (*labels.operands, *labels.results)), ()), sum(shapes, ()))]
-        mixed = [n for label, n in axes[isinstance(node.op, GatherRows) :] if label in labels.mixed]
+    if labels := _labels(node):
+        axes = dict(zip(sum(map(tuple, (*labels.operands, *labels.results)), ()), sum(shapes, ())))
+        if isinstance(node.op, Gather):
+            for label in _table_labels(node, labels)[: len(run_time_lengths(node))]:
+                del axes[label]
+        mixed = [n for label, n in axes.items() if label in labels.mixed]
         if not has_symbols([mixed, rule.attributes(node.op)]):
             return ""
     return "it mixes positions along an axis whose length changes"

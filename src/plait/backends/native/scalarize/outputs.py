@@ -17,6 +17,7 @@ from plait.backends.native.scalarize.opcodes import (
     OUTER_OUTPUT,
     OUTPUT,
     SCALE,
+    SCATTER_OUTPUT,
     STORE,
     AllocationData,
     OuterOutputData,
@@ -35,6 +36,10 @@ def output_expressions(
     `is_contiguous`, which says that the elements of one example, or of the sum, are adjacent.
     """
     builder, dtype = contents.builder, contents.dtype
+    if contents.pieces and (scatter := contents.pieces[0].value).op is SCATTER_OUTPUT:
+        data = scatter.data._replace(number=number)
+        yield builder.create(SCATTER_OUTPUT, scatter.args, data, dtype, 0, True)
+        return
     stored, matrices = [], []
     for piece in split_nested_pieces(contents.pieces):
         outer = _as_outer(piece, number, is_summed) if varying and is_contiguous else None

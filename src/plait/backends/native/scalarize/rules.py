@@ -1,4 +1,4 @@
-"""The scalarization rule for each primitive. Those for matrices are in `linalg`.
+"""The scalarization rule for each primitive. Others are in `indexing` and `linalg`.
 
 `registry.scalarizes` says what a rule takes and returns.
 """
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, ElementType, Instruction
 from plait.backends.native.scalarize import elementary
@@ -35,10 +34,9 @@ from plait.backends.native.scalarize.tensors import (
     map_elements,
 )
 from plait.ir import Node
-from plait.ops.checks import CheckBounds, CheckIndex, CheckInfo, Guard, Require
+from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
-from plait.ops.indexing import Gather, Scatter, ScatterAdd
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
 from plait.ops.opaque import ElementwiseAten
 from plait.ops.pointwise import Cast, Pointwise, Power
@@ -57,6 +55,11 @@ def is_float(node: Node) -> bool:
     return node.inputs[0].dtype.is_floating_point
 
 
+def scattered_positions(node: Node) -> int:
+    """Return at how many positions a `Scatter` writes in each table."""
+    return math.prod(node.inputs[-1].shape[node.op.batch_rank :])
+
+
 def _texts(*numbers: Any) -> tuple[str, ...]:
     """Return numbers as text. As numbers, 0.0 would equal -0.0, and NaN would not equal itself."""
     return tuple(repr(x if isinstance(x, float) else int(x)) for x in numbers)
@@ -64,10 +67,6 @@ def _texts(*numbers: Any) -> tuple[str, ...]:
 
 def _window(op: Slice | Pad | Update) -> tuple[int, int, int]:
     return op.dim, op.start, op.step
-
-
-def _batch_rank(op: Gather | Scatter | ScatterAdd) -> tuple[int]:
-    return (op.batch_rank,)
 
 
 def _number(space: IndexSpace, text: str, dtype: ElementType) -> Expr:
@@ -397,144 +396,8 @@ def scalarize_cumsum(
     return x._replace(array=np.flip(np.flip(x.array, flipped).cumsum(dim), flipped))
 
 
-def _indexing(
-    space: IndexSpace,
-    table: Axes,
-    picked: Axes,
-    batch_rank: int,
-    indices: tuple[ScalarizedTensor, ...],
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return, for each picked expression, its access in the dense table and its dynamic offset.
-
-    The first `batch_rank` dimensions are common to the table and the indices. Negative indices
-    count from the end. One that is out of range causes a bailout, and is replaced by 0 to keep the
-    access safe.
-    """
-    dense, index_rank = space.dense_strides(table), len(indices[0].axes)
-    strides = [
-        *dense[:batch_rank],
-        *[0] * (index_rank - batch_rank),
-        *dense[batch_rank + len(indices) :],
-    ]
-
-    def dynamic_offset(*exprs: Expr) -> Expr:
-        total = space.builder.const(0, I64)
-        for dim, index in enumerate(exprs, batch_rank):
-            length = space.extent(table[dim])
-            index = (index < 0).where(index + length, index)
-            is_outside = (index < 0) | (index > length - 1)
-            space.builder.bailouts.append(is_outside)
-            total += is_outside.where(0, index) * dense[dim]
-        return total
-
-    offsets = map_elements(dynamic_offset, *[index.array for index in indices])
-    return space.accesses(picked, strides), offsets[(..., *[None] * (len(picked) - index_rank))]
-
-
-def _with_offset_folded(
-    access: AffineAccess, dynamic_offset: Expr
-) -> tuple[AffineAccess, Expr | None]:
-    """Move a constant dynamic offset into the access."""
-    if dynamic_offset.is_constant:
-        return access._replace(offset=access.offset + dynamic_offset.data), None
-    return access, dynamic_offset
-
-
-@scalarizes(Gather, attributes=_batch_rank)
-def scalarize_gather(
-    space: IndexSpace, instruction: Instruction, table: ScalarizedTensor, *indices: ScalarizedTensor
-) -> np.ndarray:
-    contents = space.contents(table)
-    accesses, offsets = _indexing(
-        space, table.axes, instruction.results[0].axes, instruction.attributes[0], indices
-    )
-    return map_elements(
-        lambda access, offset: contents.read(*_with_offset_folded(access, offset)),
-        accesses,
-        offsets,
-    )
-
-
-@scalarizes(
-    ScatterAdd, attributes=_batch_rank, applies=lambda node: node.outputs[0].dtype != torch.bool
-)
-def scalarize_scatter_add(
-    space: IndexSpace,
-    instruction: Instruction,
-    picked: ScalarizedTensor,
-    *indices: ScalarizedTensor,
-) -> ScalarizedTensor:
-    (batch_rank,), axes = instruction.attributes, instruction.results[0].axes
-    accesses, offsets = _indexing(space, axes, picked.axes, batch_rank, indices)
-    index_axes = space.loops_among(indices[0].axes[batch_rank:])
-    exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, offsets)])
-    if index_axes or not all(offset.is_constant for offset in offsets.flat):
-        # A store loops over the axes of its access, so the indices' axes go there, with stride 0.
-        index_strides = tuple((axis, 0) for axis in picked.axes if index_axes >> axis & 1)
-        pieces = [
-            Piece(x, AffineAccess(at.offset, at.strides + index_strides), offset)
-            for x, at, offset in exprs
-        ]
-    else:
-        by_access: dict[AffineAccess, list[Expr]] = {}
-        for x, access, offset in exprs:
-            by_access.setdefault(_with_offset_folded(access, offset)[0], []).append(x)
-        pieces = [
-            Piece(space.builder.add_all(xs, picked.dtype), at) for at, xs in by_access.items()
-        ]
-    contents = BufferContents(space.builder, picked.dtype, space.size(axes), pieces)
-    return space.read(contents.read, axes, picked.dtype)
-
-
-def scattered_positions(node: Node) -> int:
-    """Return at how many positions a `Scatter` writes in each table."""
-    return math.prod(node.inputs[-1].shape[node.op.batch_rank :])
-
-
-@scalarizes(
-    Scatter,
-    attributes=_batch_rank,
-    limit=SizeLimit(scattered_positions, 16, "it writes at too many positions"),
-)
-def scalarize_scatter(
-    space: IndexSpace,
-    instruction: Instruction,
-    table: ScalarizedTensor,
-    picked: ScalarizedTensor,
-    *indices: ScalarizedTensor,
-) -> np.ndarray:
-    """Overwrite by one select over the whole table per index, so partitioning allows only a few."""
-    (batch_rank,) = instruction.attributes
-    index_dims = range(batch_rank, len(indices[0].axes))
-    _indexing(space, table.axes, picked.axes, batch_rank, indices)  # for its bounds checks
-    values = space.unrolled(picked, index_dims).array
-    wanted = [space.unrolled(index, index_dims).array for index in indices]
-    result, front = table.array, (slice(None),) * batch_rank
-    for position in np.ndindex(*wanted[0].shape[batch_rank:]):
-        hit = boxed(space.builder.const(True, BOOL), 0)
-        for axis, index in zip(table.axes[batch_rank:], wanted):
-            at = index[(*front, *position, ..., *[None] * (len(table.axes) - batch_rank))]
-            hit = map_elements(
-                _also_hits, hit, at, space.positions(axis, table.axes), space.extent(axis)
-            )
-        new = values[(*front, *position, *[None] * len(indices), ...)]
-        result = map_elements(Expr.where, hit, new, result)
-    return result
-
-
-def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
-    return so_far & (index < 0).where(index + length, index).apply(EQ, position)
-
-
 @scalarizes(*_FAILING)
 def scalarize_check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
     """Bail out if any element fails the check. ATen then runs the graph, and raises."""
     space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
-    return ()
-
-
-@scalarizes(CheckBounds, attributes=lambda op: (op.length,))
-def scalarize_bounds(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
-    (length,) = instruction.attributes
-    space.builder.bailouts += [(index < -length) | (index > length - 1) for index in x.array.flat]
     return ()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import BOOL, BYTES, I32, I64, ElementType
 from plait.backends.native.llvm import arithmetic
-from plait.backends.native.llvm.abi import TableEntry, WorkerVariable, load_entry, worker_variable
+from plait.backends.native.llvm.abi import TableEntry, load_entry
 from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import (
     FunctionBody,
@@ -85,10 +85,8 @@ class _NestWriter:
         self.values: dict[tuple[Expr, TilePoint], str] = {}
         self.loaded: dict[tuple[Expr, TilePoint], str] = {}  # the most recently used last
         self.pointers: dict[object, str] = {}
-        # An access with an axis that this nest does not loop over moves with the fused loop.
-        self.fused_index = ""
-        if nest.nodes[0].varying:
-            self.fused_index = code.load(worker_variable(code, WorkerVariable.FUSED_INDEX), I64)
+        # An access with an axis that this nest does not loop over moves with the enclosing loop.
+        self.fused_index = code.load(buffers.loop_index(code, nest.nodes[0].varying), I64)
         self.valid_lanes = ""  # the mask of lanes that hold an example
 
     def write(self, prefetched: list[PrefetchRange]) -> None:
@@ -156,6 +154,7 @@ class _NestWriter:
             vectors = min(max_points, 4, self.lengths[self.vector_axis] // self.width)
             return {self.vector_axis: vectors * self.width}
         adds = any(x.op is ACCUMULATE or (x.op is STORE and len(x.args) > 1) for x in nest.nodes)
+        adds |= not buffers.in_place.isdisjoint(nest.nodes)
         if adds or not outer:  # overlapping tiles would add some terms twice
             last = (nest.inner or nest.outer).bit_length() - 1
             divisors = [n for n in range(1, min(max_points, 4) + 1) if self.lengths[last] % n == 0]

@@ -14,6 +14,7 @@ from plait.backends.native.kernel_ir import (
     ValueRef,
 )
 from plait.backends.native.partition.fusion import Fusion, Use
+from plait.backends.native.partition.loops import inlined
 from plait.backends.native.partition.tasks import Task
 from plait.backends.native.scalarize.lengths import run_time_lengths
 from plait.ir import Graph, Node, Type, Value
@@ -35,7 +36,7 @@ def outline(
     After those it takes some numbers, which are returned too: sizes, and literals made from one.
     Values and axes are numbered by structure alone, so that equal kernels share a cache entry.
     """
-    lanes, tasks = fusion.lanes, fusion.tasks
+    lanes, tasks = fusion.lanes, list(inlined(fusion.tasks))
     depths: dict[int, list[int]] = {}
     for side in (side for task in tasks for side in task.operands + task.results):
         for dim, axis in enumerate(side):

@@ -73,6 +73,9 @@ class KernelIR(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[ValueRef, ...]
     summed: tuple[int, ...]  # the output values that are sums over the batch
+    # The outputs that the examples scatter to, by position. With each are the positions of the
+    # inputs that hold its symbolic lengths.
+    scattered: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     def has_lanes(self, ref: ValueRef) -> bool:
         """Return whether the value has a batch dimension."""

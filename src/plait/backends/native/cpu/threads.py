@@ -14,6 +14,7 @@ from plait.backends.native.llvm.abi import TableEntry
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
 _INSTRUCTIONS_PER_AWAKE_THREAD = 6_000  # and below this, so does passing it cache lines
 _SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums would be costly
+_TABLE_BYTES_PER_INSTRUCTION = 4  # that a thread may clear and add, for each of its own work
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
 
@@ -53,25 +54,30 @@ def library_functions() -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def divide_work(
-    info: KernelInfo, batch: int, available: int, is_awake: bool = False
+    info: KernelInfo, batch: int, available: int, is_awake: bool = False, table_bytes: int = 0
 ) -> tuple[int, int, int]:
     """Return how many slices and threads to use, and how many bytes of memory that takes.
 
     `is_awake` says that the threads are polling for work already, as between a loop's steps.
+    `table_bytes` are those of the outputs that it scatters to, which each further slice copies.
     """
     blocks = -(-batch // info.width)
     least = _INSTRUCTIONS_PER_AWAKE_THREAD if is_awake else _INSTRUCTIONS_PER_THREAD
-    worthwhile = blocks * info.block_instructions // least
+    worthwhile = (
+        blocks * info.block_instructions // max(least, table_bytes // _TABLE_BYTES_PER_INSTRUCTION)
+    )
     threads = max(1, min(available, blocks, worthwhile)) if all(team_functions()) else 1
     affordable = blocks * info.block_instructions // threads
-    affordable //= max(4 * info.partial_bytes, _INSTRUCTIONS_PER_AWAKE_THREAD)
+    affordable //= max(4 * (info.partial_bytes + table_bytes), _INSTRUCTIONS_PER_AWAKE_THREAD)
     slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
     if info.partial_bytes:
         for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // info.partial_bytes)
+        if table_bytes:
+            for_accuracy = min(for_accuracy, blocks * info.block_instructions // table_bytes)
         slices = max(slices, for_accuracy // threads * threads)
     slices = min(slices, blocks)
     size = info.shared_bytes + threads * info.worker_bytes + slices * info.partial_bytes
-    return slices, threads, size
+    return slices, threads, size + (slices - 1) * table_bytes
 
 
 def available_threads() -> int:

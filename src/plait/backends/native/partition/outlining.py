@@ -68,7 +68,8 @@ def outline(
     def instruction(task: Task) -> Instruction:
         assert task.rule is not None
         given = [
-            passed_as((length, torch.int64), Value(_LENGTH)) for length in run_time_lengths(task.node)
+            passed_as((length, torch.int64), Value(_LENGTH))
+            for length in run_time_lengths(task.node)
         ]
         return Instruction(
             type(task.node.op),

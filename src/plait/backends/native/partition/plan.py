@@ -43,6 +43,13 @@ class Kernel(NamedTuple):
     numbers: tuple[Number, ...]  # the inputs of `kernel_ir` after those of `graph`
     time: float = 0  # estimated, in nanoseconds
 
+    @property
+    def table_bytes(self) -> Any:
+        """The bytes of the outputs that it scatters to, with a cache line to spare for each."""
+        scattered = self.kernel_ir.scattered if isinstance(self.kernel_ir, KernelIR) else ()
+        tables = [self.graph.outputs[number] for number, _ in scattered]
+        return sum(y.type.size * y.dtype.itemsize + 64 for y in tables)
+
 
 class FallbackSegment(NamedTuple):
     """A part of the graph that runs on ATen, with the reason for each node that does work."""

@@ -91,7 +91,9 @@ class _Indexing:
     def row_starts(self) -> Expr:
         """Return a varying buffer with the offset of each picked row in the whole table."""
         space, starts = self.space, self.offsets
-        for axis, stride in zip(self.index_axes[: self.batch_rank], space.dense_strides(self.table)):
+        for axis, stride in zip(
+            self.index_axes[: self.batch_rank], space.dense_strides(self.table)
+        ):
             positions = space.positions(axis, self.index_axes)
             starts = map_elements(lambda at, i, step: at + i * step, starts, positions, stride)
         return space.contents(ScalarizedTensor(starts, self.index_axes, I64)).buffer(varying=True)
@@ -224,6 +226,6 @@ def _also_hits(so_far: Expr, index: Expr, position: Expr, length: int) -> Expr:
 def scalarize_bounds(
     space: IndexSpace, instruction: Instruction, index: ScalarizedTensor, *given: ScalarizedTensor
 ) -> tuple[()]:
-    length = given[0].array if given else space.builder.const(*instruction.attributes, I64)
+    length = given[0].array if given else space.builder.const(instruction.attributes[0], I64)
     map_elements(_checked, index.array, length)
     return ()

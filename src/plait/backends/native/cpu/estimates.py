@@ -6,12 +6,14 @@ from plait.backends.native.kernel_ir import BYTES, FLOATS
 from plait.backends.native.scalarize.opcodes import (
     ALLOCATION,
     BITCAST,
+    GATHER,
     INPUT,
     OUTER_OUTPUT,
     POW,
     REDUCE_SUM,
     ROUTINE,
     SCALE,
+    SCATTER_OUTPUT,
 )
 from plait.backends.native.schedule.scheduler import Schedule
 from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
@@ -32,6 +34,8 @@ def instruction_count(stage: Stage) -> int:
     if stage.op is OUTER_OUTPUT:
         pairs = zip(stage.args[::2], stage.args[1::2])
         return sum(stage.builder.volume(a.axes | b.axes) for a, b in pairs)
+    if stage.op in (GATHER, SCATTER_OUTPUT):
+        return 4 * stage.data.size + 16 * stage.data.size // stage.data.columns
     if stage.op is ROUTINE:
         return stage.data.size * stage.data.rows
     return 2 * stage.data.size if stage.op in (INPUT, ALLOCATION) and stage.varying else 0

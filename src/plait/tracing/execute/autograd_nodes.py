@@ -6,7 +6,8 @@ of results gets two nodes. The first collects the group's cotangents, and the se
 to its inputs. Autograd runs later nodes first, so one backward pass usually serves all groups.
 
 A call always saves its inputs. Saved intermediates are used only without `create_graph`: they have
-no history, so a second derivative through them would be silently wrong.
+no history, so a second derivative through them would be silently wrong. The vectors of `eigh` and
+`svd` are saved and used in any case, since computing them again might change their signs.
 """
 
 import functools
@@ -89,6 +90,7 @@ class _RecordedProgram:
     runner: Any = None
     watcher: GradientWatcher | None = None
     is_compiled = False  # whether the forward pass runs compiled code
+    factors = 0  # how many of the residuals are results of `eigh` or `svd`
     sizes: tuple[ShapeEnv, list[int]] | None = None  # if the program has symbols, their values
     passes: dict[int, _BackwardState]  # by their numbers, if the call has groups
 
@@ -124,17 +126,20 @@ class _RecordedProgram:
         program, wrt = self.program, self.links.wrt
         if (trace := tracing.trace) is not None:
             return program.emit(trace, inputs, is_grad_enabled, self.links.paths), ()
-        residuals = ()
+        count = len(program.graph.outputs)
+        if saving := program.saving_factors:
+            program = saving[0]
+            self.factors = len(program.graph.outputs) - count
         if not self.is_compiled:
-            results = program.run(inputs)
+            outputs = program.run(inputs)
         else:
             executable, floats = program.bound()
             if (of := executable.cotangents_expected(wrt)) is None:
-                results = executable.run([*floats, *inputs])
+                outputs = executable.run([*floats, *inputs])
             else:
                 self.expected, (forward, self.runner) = of, executable.pair(wrt, of)
                 outputs = executable.run([*floats, *inputs], forward)
-                results, residuals = outputs[: len(of)], outputs[len(of) :]
+        results, residuals = outputs[:count], outputs[count:]
         if (env := program.bound()[0].env) is not None:
             self.sizes = env, env.bound.values
         if any(map(_torch.is_view, results)):
@@ -166,24 +171,26 @@ class _RecordedProgram:
 
     def _pull_back(self, saved: Sequence[Tensor], seeds: list[Any], of: Flags) -> Sequence[Tensor]:
         program, wrt, reused = self.program, self.links.wrt, self.links.reused
+        inputs, rest, factors = saved[: len(wrt)], saved[len(wrt) + len(reused) :], self.factors
+        returning, taking = program.saving_factors if factors else (program, program)
+        operands, flags = [*inputs, *rest[:factors]], wrt + (False,) * factors
         if self.watcher is not None and self.watcher.saw_this_pass():
-            vjp = program.derivative(vjp_graph, wrt, of)
-            require_linear(functools.partial(vjp, *saved[: len(wrt)]), seeds)
+            vjp = taking.derivative(vjp_graph, flags, of)
+            require_linear(functools.partial(vjp, *operands), seeds)
         if _runs_compiled(program) and not torch.is_grad_enabled():
-            executable, floats = program.bound()
-            residuals = saved[len(wrt) + len(reused) :]
-            inputs, backward = [*floats, *saved[: len(wrt)], *residuals], self.runner
-            if self.expected != of:
+            (executable, floats), expected = returning.bound(), of + (False,) * factors
+            if self.expected == expected:
+                return executable.run([*floats, *inputs, *rest[factors:], *seeds], self.runner)
+            executable.expected_backward[wrt] = expected
+            if not factors:
                 # The forward pass did not save what is needed. Run the pair that later calls will
                 # use, so that no third graph is compiled.
-                executable.expected_backward[wrt] = of
                 forward, backward = executable.pair(wrt, of)
-                inputs = [*floats, *saved[: len(wrt)]]
-                inputs += executable.run(inputs, forward)[len(of) :]
-            return executable.run([*inputs, *seeds], backward)
+                residuals = executable.run([*floats, *inputs], forward)[len(of) :]
+                return executable.run([*floats, *inputs, *residuals, *seeds], backward)
         given = {i: y for i, y in zip(reused, saved[len(wrt) :]) if of[i]}
-        vjp = program.derivative(vjp_graph, wrt, of, tuple(given))
-        gradients = vjp(*saved[: len(wrt)], *seeds, *given.values())
+        vjp = taking.derivative(vjp_graph, flags, of, tuple(given))
+        gradients = vjp(*operands, *seeds, *given.values())
         if torch.is_grad_enabled() and tracing.trace is None and has_hooks(program.graph):
             self.watcher = self.watcher or GradientWatcher()
             self.watcher.watch(gradients)

@@ -33,6 +33,7 @@ from plait.tracing.execute.program import Program
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.batching import batch_graph
 from plait.transforms.simplify import Composite
+from plait.transforms.spectra import with_lapack_vectors
 
 
 class ConcreteValue(NamedTuple):
@@ -203,6 +204,9 @@ def _compute(trace: Trace, value: Value) -> None:
     """Run the ancestors of `value` that have not been computed, and store the results."""
     node_positions, inputs = _unknown_ancestors(trace, value)
     _fetch_inputs(trace, inputs)
+    # Python may act on the signs of the eigenvectors that it reads, so the graph must get the same.
+    for i in node_positions:
+        trace.nodes[i] = with_lapack_vectors(trace.nodes[i])
     nodes = [trace.nodes[i] for i in node_positions]
     if not nodes:
         return

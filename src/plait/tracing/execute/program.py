@@ -13,6 +13,7 @@ from plait import _torch, backends
 from plait.ir import Flags, Graph, user_source
 from plait.ir.memo import memoised
 from plait.ir.substitution import env_of, substitute
+from plait.ir.threads import cached_property
 from plait.ops.markers import NoGrad
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.autograd_nodes import record
@@ -20,6 +21,7 @@ from plait.tracing.execute.executables import Executable, bind
 from plait.tracing.execute.links import Links, by_operator, links_of
 from plait.transforms.gradient_paths import Paths, ProgramCall, gradient_paths
 from plait.transforms.inputs_outputs import with_outputs
+from plait.transforms.spectra import with_saved_factors
 from plait.transforms.stages import reading_prefix, with_outputs_given
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -91,6 +93,15 @@ class Program:
                 halves.append(Program(graph, self.floats, self.backend, half))
         self._plans[wrt] = links, halves
         return links, halves
+
+    @cached_property
+    def saving_factors(self) -> list[Program]:
+        """Programs that also return, and that also take, the results of `eigh` and `svd`.
+
+        There are none if the derivatives cannot depend on the signs that a kernel chose.
+        """
+        graphs = with_saved_factors(self.graph) if self.backend in ("auto", "native") else ()
+        return [Program(graph, self.floats, self.backend, self.primal) for graph in graphs]
 
     def with_sizes(self, values: Sequence[int]) -> Program:
         """Return this program for fixed sizes, given the values of its symbols."""

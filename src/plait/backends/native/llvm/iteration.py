@@ -17,7 +17,7 @@ from plait.backends.native.scalarize.opcodes import INPUT, LOAD
 from plait.backends.native.target import Target
 
 
-class _State:
+class _VectorArray:
     """An array of vectors in memory. Indexing it emits a load or a store."""
 
     def __init__(self, code: FunctionBody, pointer: str, dtype: ElementType, width: int) -> None:
@@ -44,12 +44,16 @@ def write_iteration(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> N
     with code.for_range(data.copies) as copy:
         pointers = [code.gep(start, copy, count * buffers.element_bytes(x)) for start in starts]
         with code.shared([*pointers, spare]) as (body, names, _):
-            first, state, saved = (_State(body, name, x.dtype, width) for name in names)
+            first, state, saved = (_VectorArray(body, name, x.dtype, width) for name in names)
             _write_loop(data, first, state, saved, buffers.target)
 
 
 def _write_loop(
-    data: IterationData, first: _State, state: _State, saved: _State, target: Target
+    data: IterationData,
+    first: _VectorArray,
+    state: _VectorArray,
+    saved: _VectorArray,
+    target: Target,
 ) -> None:
     code, count, width = state.code, len(data.following), state.width
     with code.for_range(count) as i:
@@ -72,7 +76,7 @@ def _write_loop(
 
 
 def _write_expressions(
-    state: _State, results: Sequence[Expr], target: Target, is_stored: bool
+    state: _VectorArray, results: Sequence[Expr], target: Target, is_stored: bool
 ) -> list[str]:
     """Emit `results`, and return their values or, with `is_stored`, make them the next state."""
     nodes = [x for x in reachable(results) if x.op is not INPUT]

@@ -10,6 +10,7 @@ from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.scalarize.rules import scattered_positions
+from plait.backends.native.scalarize.spectra import Jacobi
 from plait.backends.native.target import Target
 from plait.ir import Value
 from plait.ir.sizes import hint
@@ -79,6 +80,8 @@ def _instructions(task: Task) -> float:
         return 0
     if task.is_a(*_FACTORISATIONS):
         return 3 * _order(task)
+    if isinstance(op, Jacobi):
+        return op.instructions(*task.node.input_types)
     if calls_libm(op):
         return 300
     if task.is_a(Scatter):
@@ -102,6 +105,9 @@ def on_aten(task: Task, target: Target) -> float:
         stack = [axis for axis in task.results[0] if axis in left and axis in right]
         matrices = math.prod(task.lengths[axis] for axis in stack)
         return 3 * ATEN_CALL + 10 * matrices + moving + vectors * _ATEN_PRODUCT
+    if task.is_a(Jacobi):  # it has a kernel of its own, of at least one block
+        vectors = max(vectors, math.prod(task.node.inputs[0].shape[-2:]))
+        return 6 * ATEN_CALL + 2 * moving + vectors * _instructions(task) * 2 * INSTRUCTION
     if task.is_a(*_FACTORISATIONS):
         order = _order(task)
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)

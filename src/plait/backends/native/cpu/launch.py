@@ -14,10 +14,8 @@ from plait._torch import kernels as private
 from plait._torch.profiler import profiler_event
 from plait.backends import aten
 from plait.backends.native.cpu import memory
-from plait.backends.native.cpu.oversubscription import OversubscriptionMonitor
 from plait.backends.native.cpu.sequences import KernelSequence
 from plait.backends.native.cpu.threads import available_threads
-from plait.backends.native.partition.cost import INSTRUCTION
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type, Value

@@ -157,7 +157,7 @@ class LoopDriver:
             held.append((holder, numbers))
             graph, team = kernel.graph, max(team, threads)
             arguments: list[Any] = [*graph.inputs, *[x.ctypes.data for x in numbers]]
-            for x in (*arguments, *graph.outputs):
+            for x in arguments + list(graph.outputs):
                 if x in moving:
                     moves.append((len(words), slots[x], 0))
                 words.append(moving[x].address if x in moving else fixed.get(x, x))

@@ -112,7 +112,9 @@ class _CarryLayout:
                 self.histories.setdefault(positions[y], i)
         spared = {*self.heirs.values(), *self.histories.values()}
         kept = [i for i in range(len(step.outputs)) if i not in spared]
-        self.step = with_own_outputs(Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept]))
+        self.step = with_own_outputs(
+            Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept])
+        )
         self.written = dict(zip(kept, self.step.outputs))
 
     def last_heir(self, carry: int) -> int:

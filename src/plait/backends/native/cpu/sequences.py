@@ -11,7 +11,7 @@ and after them the scratch of the kernel that is running.
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -19,12 +19,11 @@ import numpy as np
 import torch
 
 from plait.backends.calls import symbols_of
-from plait.backends.native.cpu.team import Team
-from plait.backends.native.llvm.abi import TableEntry
-from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
+from plait.backends.native.cpu.team import Team
 from plait.backends.native.cpu.threads import address_of, divide_work, library_functions
+from plait.backends.native.llvm.abi import TableEntry
 from plait.backends.native.llvm.buffer_assignment import rounded_up
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target

@@ -1,0 +1,305 @@
+"""The LLVM module for a `StencilIR`. It has the calling convention of any kernel.
+
+Threads claim slices of the grid's rows. Vectors lie along a row, and a shifted operand is an
+unaligned load. What depends only on the other axes, such as the address of a neighbouring row, is
+computed once for each row. A vector in which a load wraps around or leaves its tensor gets code of
+its own, with masked loads, so the loops between such vectors test nothing.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from plait.backends.native.cpu.codegen import KernelInfo
+from plait.backends.native.cpu.driver import ENTRY, TEAM_PARAMETERS, claiming, run_team, share_of
+from plait.backends.native.kernel_ir import BOOL, BYTES, FLOATS, I64, ElementType
+from plait.backends.native.llvm.abi import TableEntry, load_entry
+from plait.backends.native.llvm.arithmetic import write_pointwise
+from plait.backends.native.llvm.masked import load_lanes, mask_of, store_lanes
+from plait.backends.native.llvm.text import (
+    FunctionBody,
+    LlvmValue,
+    Module,
+    constant,
+    storage_type,
+    vector_type,
+)
+from plait.backends.native.scalarize import elementary
+from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge, reachable
+from plait.backends.native.scalarize.opcodes import ADD, DIV, LOAD, POW, SCALE
+from plait.backends.native.stencil_ir import PIECE, Element, Operation, Positions, Run, StencilIR
+from plait.backends.native.target import Target
+
+_FUNCTIONS = elementary.GENERAL | elementary.FLOATING
+_WORKER_BYTES = 128  # for its claim counter, in cache lines of its own
+_MOST_EXPRESSIONS = 20_000  # in the code for all spans of a row
+_ALONG_ROW = 1  # the `axes` of an expression that differs within a row
+
+
+def generate_stencil(stencil: StencilIR, target: Target) -> tuple[str, KernelInfo]:
+    """Return the LLVM IR and the `KernelInfo`. Raise `TooLarge` if the code is too long."""
+    module = Module()
+    rows, code = _RowWriter(FunctionBody(module), stencil, target), FunctionBody(module)
+    worker = rows.code
+    pieces = load_entry(worker, TableEntry.SLICES), load_entry(worker, TableEntry.BATCH)
+    with claiming(worker, functools.partial(_variables_of, worker), pieces[0]) as number:
+        partial = worker.gep(_partials(worker), number, rows.partial_bytes)
+        if rows.sums:
+            worker.clear(partial, rows.partial_bytes)
+        start, stop = share_of(worker, number, *pieces, 1)
+        with worker.for_range(stop, start) as piece:
+            rows.write(piece, partial)
+    worker.emit("ret void")
+    function, threads = module.define(worker, TEAM_PARAMETERS), load_entry(code, TableEntry.THREADS)
+    run_team(code, functools.partial(_variables_of, code), function, threads)
+    rows.write_totals(code)
+    code.emit("ret i64 0")
+    module.define(code, "ptr %table", ENTRY, I64)
+    work = rows.instructions // stencil.pieces + 1
+    return module.text(), KernelInfo(1, 0, _WORKER_BYTES, rows.partial_bytes, work, 0)
+
+
+def _variables_of(code: FunctionBody, worker: LlvmValue) -> str:
+    return code.gep(load_entry(code, TableEntry.MEMORY, "ptr"), code.add(worker, 1), _WORKER_BYTES)
+
+
+def _partials(code: FunctionBody) -> str:
+    """Emit the address of the slices' partial sums, which follow the workers' variables."""
+    memory = load_entry(code, TableEntry.MEMORY, "ptr")
+    return code.gep(memory, load_entry(code, TableEntry.THREADS), _WORKER_BYTES)
+
+
+class _RowWriter:
+    """Writes the code for one piece of a row."""
+
+    def __init__(self, code: FunctionBody, stencil: StencilIR, target: Target) -> None:
+        self.code, self.stencil, self.target = code, stencil, target
+        self.axis, self.length = len(stencil.shape) - 1, stencil.shape[-1]
+        widest = max([4, *[BYTES[x.dtype] for x in stencil.operations if x.dtype in FLOATS]])
+        self.width = target.vector_bytes // widest if self.length > 1 else 1
+        self.sums = [write for write in stencil.writes if write.is_summed]
+        self.sum_bytes = max(64, 8 * self.width)
+        self.partial_bytes = len(self.sums) * self.sum_bytes
+        self.builder = ExprBuilder([], _MOST_EXPRESSIONS)
+        self.indices: list[LlvmValue] = []  # along the other axes
+        self.row: dict[Any, Any] = {}  # the addresses and values that hold for the whole row
+        self.instructions = 0  # for a row
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        """Yield ranges of a row, in each of which all vectors take the same instructions."""
+        used = [x.data for x in self.stencil.operations if x.kind in ("position", "covers")]
+        used += [at for x in self.stencil.operations if x.kind == "load" for at in x.data.terms]
+        runs = [run for at in used if at.axis == self.axis for run in at.runs]
+        edges = {0, self.length, *[edge for run in runs for edge in run[:2]]}
+        cuts = {cut for n in edges for cut in (n - n % self.width, n + -n % self.width)}
+        return itertools.pairwise(sorted(cuts))
+
+    def write(self, piece: LlvmValue, partial: str) -> None:
+        """Write the code for piece number `piece`, which adds its sums to those at `partial`."""
+        code, stencil = self.code, self.stencil
+        for length in (stencil.pieces, *stencil.shape[-2:0:-1]):
+            self.indices.insert(0, code.assign(f"urem i64 {piece}, {length}"))
+            piece = code.assign(f"udiv i64 {piece}, {length}")
+        self.indices.insert(0, piece)
+        low = code.mul(self.indices[-1], PIECE)
+        spans = {span: self._expressions(span[0]) for span in self._spans()}
+        bodies = {span: reachable(roots) for span, roots in spans.items()}
+        if sum(map(len, bodies.values())) > _MOST_EXPRESSIONS:
+            raise TooLarge
+        for x in reachable([x for roots in spans.values() for x in roots]):
+            if x.op is LOAD and x.data[0] == "load":
+                self._row_address(x.data[1], x.dtype, 0)
+            if not x.axes:
+                self.row[x] = self._compute(x, self.row, 0, 0)
+        for write in stencil.writes:
+            self._row_address(write.element, stencil.operations[write.operation].dtype, stencil.inputs)
+        self.instructions = len(code.lines) // 2
+        for (start, stop), roots in spans.items():
+            first: LlvmValue = start
+            end: LlvmValue = stop
+            if stencil.pieces > 1:
+                first = code.select(code.compare("slt", low, start), str(start), str(low), I64, 1)
+                end = code.smin(code.add(low, PIECE), stop)
+            before = len(code.lines)
+            with code.if_then(code.compare("slt", first, end)):
+                self._write_span(bodies[start, stop], roots, start, first, end, partial)
+            work = [x for x in code.lines[before:] if "getelementptr" not in x and x[-1] != ":"]
+            count = sum(2 * self.width if "gather" in x or "scatter" in x else 1 for x in work)
+            self.instructions += max(1, count - 8) * (stop - start) // self.width
+
+    def _write_span(
+        self,
+        body: list[Expr],
+        roots: list[Expr],
+        start: int,
+        first: LlvmValue,
+        end: LlvmValue,
+        partial: str,
+    ) -> None:
+        """Write the loop from `first` to `end`, in the span that begins at `start`."""
+        code, width, stencil = self.code, self.width, self.stencil
+        lanes = range(min(width, self.length - start))
+        types = [stencil.operations[write.operation].dtype for write in self.sums]
+        carried = [(vector_type(dtype, width), "zeroinitializer") for dtype in types]
+        with code.loop(end, first, width, carried) as loop:
+            values, totals = dict(self.row), iter(loop.values)
+            for x in body:
+                if x.axes:
+                    values[x] = self._compute(x, values, start, loop.index)
+            loop.values = []
+            for write, x in zip(stencil.writes, roots):
+                value, kind = values[x], storage_type(x.dtype)
+                if write.is_summed:
+                    if len(lanes) < width:
+                        value = code.select(mask_of(lanes, width), value, "zeroinitializer", kind, width)
+                    loop.values.append(code.add_elements(next(totals), value, kind, width))
+                    continue
+                if x.dtype == BOOL:
+                    value = code.assign(f"zext {vector_type(BOOL, width)} {value} to {vector_type(kind, width)}")
+                step = sum(at.runs[0].step for at in write.element.terms if at.axis == self.axis)
+                row = self._row_address(write.element, x.dtype, stencil.inputs)
+                address = code.gep(row, loop.index, step * BYTES[x.dtype])
+                store_lanes(code, value, address, step, lanes, kind, width)
+        for i, (total, dtype) in enumerate(zip(loop.values, types)):
+            address = code.gep(partial, i * self.sum_bytes)
+            total = code.add_elements(code.load(address, dtype, width), total, dtype, width)
+            code.store(total, address, dtype, width)
+
+    def write_totals(self, code: FunctionBody) -> None:
+        """Write the code that adds up the slices' partial sums, in order, and then their lanes."""
+        for i, write in enumerate(self.sums):
+            dtype, width = self.stencil.operations[write.operation].dtype, self.width
+            tensor = load_entry(code, len(TableEntry) + self.stencil.inputs + write.element.tensor, "ptr")
+            pointers = [
+                code.gep(_partials(code), i * self.sum_bytes),
+                code.gep(tensor, write.element.offset, BYTES[dtype]),
+            ]
+            slices, kind = [load_entry(code, TableEntry.SLICES)], vector_type(dtype, width)
+            with code.shared(pointers, slices) as (body, (source, result), (count,)):
+                with body.loop(count, carried=[(kind, "zeroinitializer")]) as loop:
+                    term = body.load(body.gep(source, loop.index, self.partial_bytes), dtype, width)
+                    loop.values = [body.add_elements(loop.values[0], term, dtype, width)]
+                terms = loop.values
+                if width > 1:
+                    terms = [body.assign(f"extractelement {kind} {terms[0]}, i64 {n}") for n in range(width)]
+                while len(terms) > 1:
+                    terms = [body.add_elements(a, b, dtype, 1) for a, b in zip(terms[::2], terms[1::2])]
+                body.store(terms[0], result, dtype)
+
+    # Expressions. Each `LOAD` has no arguments, and holds the kind and the data of its operation.
+
+    def _expressions(self, start: int) -> list[Expr]:
+        """Return the value of each write, simplified for the span that begins at `start`."""
+        values: list[Expr] = []
+        for operation in self.stencil.operations:
+            values.append(self._expression(operation, [values[i] for i in operation.operands], start))
+        return [values[write.operation] for write in self.stencil.writes]
+
+    def _expression(self, operation: Operation, operands: list[Expr], start: int) -> Expr:
+        builder, (kind, data, _, dtype) = self.builder, operation
+        match kind:
+            case "function":
+                return _FUNCTIONS[data](*operands)
+            case "sum":
+                return builder.add_all(operands, dtype)
+            case "power":
+                return elementary.power(operands[0], data)
+            case "cast":
+                return builder.cast(operands[0], dtype)
+            case "zero":
+                return builder.zero(dtype)
+            case "literal":
+                return builder.const(data == "True" if dtype == BOOL else (float if dtype in FLOATS else int)(data), dtype)
+        along = self._along_row(data.terms if kind == "load" else [data])
+        if along and kind == "covers":
+            count = sum(len(lanes) for lanes, _ in self._runs(along, start))
+            if count in (0, min(self.width, self.length - start)):
+                return builder.const(count, BOOL)
+        return builder.intern(LOAD, (), dtype, (kind, data), _ALONG_ROW * bool(along))
+
+    def _along_row(self, terms: Iterable[Positions]) -> Positions | None:
+        return next((at for at in terms if at.axis == self.axis), None)
+
+    def _runs(self, at: Positions, start: int) -> list[tuple[range, Run]]:
+        """Return the runs that meet the vector at `start`, each with its lanes, longest first."""
+        runs = [(range(max(x.start - start, 0), min(x.stop - start, self.width)), x) for x in at.runs]
+        return sorted([pair for pair in runs if pair[0]], key=lambda pair: -len(pair[0]))
+
+    def _compute(self, x: Expr, values: dict[Any, Any], start: int, column: LlvmValue) -> str:
+        """Emit `x` for the vector at `column`, which is in the span that begins at `start`."""
+        code, width = self.code, self.width
+        if x.is_constant:
+            return constant(x.data, x.dtype, width)
+        if x.op is LOAD:
+            kind, data = x.data
+            if kind == "load":
+                return self._load(data, x.dtype, start, column)
+            if not x.axes:
+                value = self._position(data) if kind == "position" else self._covers(data)
+                return code.splat(value, x.dtype, width)
+            runs = self._runs(data, start)
+            if kind == "covers":
+                return mask_of([lane for lanes, _ in runs for lane in lanes], width)
+            numbers = {i: run.base + run.step * (start + i) for lanes, run in runs for i in lanes}
+            moved = code.mul(code.sub(column, start), runs[0][1].step if runs else 0)
+            listed = ", ".join(f"i64 {numbers.get(i, 0)}" for i in range(width))
+            return code.add_elements(code.splat(moved, I64, width), f"<{listed}>", I64, width)
+        args = [values[arg] for arg in x.args]
+        for i, arg in enumerate(x.args):
+            # `b - a` is held as `-(a - b)`, whose -0 would show in a divisor or a power.
+            is_difference = arg.op is SCALE and arg.data < 0 and arg.args[0].op is ADD
+            if is_difference and (x.op is POW or (x.op is DIV and i == 1)):
+                args[i] = code.add_elements(args[i], constant(0, arg.dtype, width), arg.dtype, width)
+        return write_pointwise(code, x, args, width, self.target.has_fma)
+
+    def _load(self, element: Element, dtype: ElementType, start: int, column: LlvmValue) -> str:
+        code, width, kind = self.code, self.width, storage_type(dtype)
+        row, value = self._row_address(element, dtype, 0), "zeroinitializer"
+        along = self._along_row(element.terms)
+        for lanes, run in self._runs(along, start) if along else [(range(width), Run(0, 0, 0, 0))]:
+            address = code.gep(code.gep(row, column, run.step * BYTES[dtype]), run.base, BYTES[dtype])
+            value = load_lanes(code, address, run.step, lanes, value, kind, width)
+        if dtype == BOOL:
+            return code.assign(f"icmp ne {vector_type(kind, width)} {value}, zeroinitializer")
+        return value
+
+    # Scalars that hold for the whole row.
+
+    def _row_address(self, element: Element, dtype: ElementType, first: int) -> str:
+        """Return the address of an element but for its term along the row.
+
+        `first` is the position among the kernel's tensors of the one numbered 0.
+        """
+        code, tensor = self.code, first + element.tensor
+        terms = tuple(at for at in element.terms if at.axis != self.axis)
+        if (key := (tensor, element.offset, terms)) not in self.row:
+            offset = functools.reduce(code.add, map(self._position, terms), element.offset)
+            base = load_entry(code, len(TableEntry) + tensor, "ptr")
+            self.row[key] = code.gep(base, offset, BYTES[dtype])
+        return self.row[key]
+
+    def _position(self, at: Positions) -> Any:
+        """Emit the position along another axis. Where there is none, it is one that is valid."""
+        code, index = self.code, self.indices[at.axis]
+        if at not in self.row:
+            *runs, last = at.runs
+            result = str(last.base + last.step * last.start)
+            if sum(run.stop - run.start for run in at.runs) == self.stencil.shape[at.axis]:
+                result = str(code.add(code.mul(index, last.step), last.base))
+            else:
+                runs.append(last)
+            for run in runs:
+                position = str(code.add(code.mul(index, run.step), run.base))
+                result = code.select(self._is_in(at.axis, run), position, result, I64, 1)
+            self.row[at] = result
+        return self.row[at]
+
+    def _covers(self, at: Positions) -> str:
+        tests = [self._is_in(at.axis, run) for run in at.runs]
+        return functools.reduce(lambda a, b: self.code.add_elements(a, b, BOOL, 1), tests)
+
+    def _is_in(self, axis: int, run: Run) -> str:
+        code = self.code
+        return code.compare("ult", code.sub(self.indices[axis], run.start), run.stop - run.start)

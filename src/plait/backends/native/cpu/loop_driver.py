@@ -149,7 +149,8 @@ class LoopDriver:
             batch, info = hint(kernel.batch), code.info
             if batch < 1:
                 return None
-            slices, threads, size = divide_work(info, batch, available_threads(), is_awake=True)
+            copied = hint(kernel.table_bytes)
+            slices, threads, size = divide_work(info, batch, available_threads(), True, copied)
             scratch, holder = memory.scratch(size)
             words += [batch, slices, threads, scratch, 0, 0, *library_functions()]
             packed = [packed_number(hint(x), dtype) for x, dtype in kernel.numbers]

@@ -134,7 +134,7 @@ class KernelSequence:
             compiled(kernel.kernel_ir, target) for kernel in kernels
         ]  # keeps them loaded
         # The distinct divisions of work.
-        self._works = [*dict.fromkeys((c.info, k.batch) for k, c in zip(kernels, self._codes))]
+        self._works = [*{(c.info, k.batch, k.table_bytes): 0 for k, c in zip(kernels, self._codes)}]
         self._numbers = [*{repr(x): x for kernel in kernels for x in kernel.numbers}.values()]
         slots, sizes = _assign_slots(kernels, set(outputs))
         self._fixed_bytes = sum(size for size in sizes if not is_symbolic(size))
@@ -145,7 +145,8 @@ class KernelSequence:
         # One function gives all that depends on the sizes, since each new size asks for it.
         lengths = {n.code for n in symbolic_numbers(types)}
         groups = (
-            [code_of(batch) for _, batch in self._works],
+            [code_of(batch) for _, batch, _ in self._works],
+            [code_of(size) for _, _, size in self._works],
             [f"min(1, 1, {', '.join(sorted(lengths))})"],
             [code_of(size) for size in self._symbolic_slots],
             [code_of(number) for number, _ in self._numbers],
@@ -180,7 +181,7 @@ class KernelSequence:
         program, longest = [], 0
         for kernel, code in zip(kernels, self._codes):
             table = [
-                *[(works[code.info, kernel.batch] + i, _ZERO, 0) for i in range(3)],
+                *[(works[code.info, kernel.batch, kernel.table_bytes] + i, _ZERO, 0) for i in range(3)],
                 (memory, scratch, 0),
                 *[(_ZERO, _ZERO, constant) for constant in (0, 0, *library_functions())],
                 *[addresses[x] for x in kernel.graph.inputs],
@@ -193,13 +194,13 @@ class KernelSequence:
 
     def _prepare(self, available: int, *values: int) -> PreparedCall | None:
         bound = self.env.bound.values if self.env else ()
-        batches, [shortest], slot_bytes, scalars = self._evaluate(bound)
+        batches, table_bytes, [shortest], slot_bytes, scalars = self._evaluate(bound)
         if min(shortest, *batches) < 1:
             return None
         words: list[int] = []
         scratch = 0
-        for (info, _), batch in zip(self._works, batches):
-            slices, threads, size = divide_work(info, batch, available)
+        for (info, _, _), batch, copied in zip(self._works, batches, table_bytes):
+            slices, threads, size = divide_work(info, batch, available, table_bytes=copied)
             words += batch, slices, threads
             scratch = max(scratch, size)
         offsets = [*itertools.accumulate(map(rounded_up, slot_bytes), initial=self._fixed_bytes)]

@@ -41,6 +41,7 @@ class WorkerVariable(enum.IntEnum):
     SLICE_STOP = -16  # the end of the slice's last block
     FUSED_INDEX = -24  # the index of the fused loop that is running
     CLAIMED = -32  # how many of the jobs in its share have been claimed, by any worker
+    TABLES = -56  # the address of its slice's copies of the scattered outputs, or 0 in the first
 
 
 def worker_variable(code: FunctionBody, which: WorkerVariable, scratch: str = "%scratch") -> str:

@@ -13,7 +13,8 @@ from plait.backends.native.cpu.loops import with_native_loops
 from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.legalization import legalize
-from plait.backends.native.partition.plan import FallbackSegment, Kernel, plan
+from plait.backends.native.partition.plan import FallbackSegment, Kernel
+from plait.backends.native.partition.stencils import plan_with_stencils
 from plait.backends.native.partition.tasks import size_of
 from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.target import Target, host
@@ -43,7 +44,7 @@ def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | Fallback
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
     graph = map_numbers(graph, resolved)
     graphs = filter(None, (graph, legalize(graph)))
-    plans = [(each, plan(each, target, partial(_analyse, target))) for each in graphs]
+    plans = [(each, plan_with_stencils(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: _time(pair[1]))
 
 

@@ -55,7 +55,10 @@ class Positions(NamedTuple):
         for start, stop, base, step in self.runs:
             if step:
                 first, last = (low, high - 1)[:: 1 if step > 0 else -1]
-                start, stop = max(start, -((base - first) // step)), min(stop, (last - base) // step + 1)
+                start, stop = (
+                    max(start, -((base - first) // step)),
+                    min(stop, (last - base) // step + 1),
+                )
             if start < stop and low <= base + step * start < high:
                 runs.append(Run(start, stop, base, step))
         return Positions.of(self.axis, runs)
@@ -79,6 +82,7 @@ class Operation(NamedTuple):
     | "zero" | | A structural zero |
     | "position" | `Positions` | The position, as int64 |
     | "covers" | `Positions` | Whether there is a position |
+    | "sum" | | The sum of the operands |
     | "cast" | | The operand in `dtype` |
     | "power" | The exponent | That power of the operand |
     | "function" | A name in `scalarize/elementary.py` | That function of the operands |

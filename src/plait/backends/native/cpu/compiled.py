@@ -13,8 +13,10 @@ from plait.backends.native import disk
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.codegen import KernelInfo, generate
 from plait.backends.native.cpu.scatters import generate_scatter
+from plait.backends.native.cpu.stencils import generate_stencil
 from plait.backends.native.kernel_ir import KernelIR, RowScatter
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES
+from plait.backends.native.stencil_ir import StencilIR
 from plait.backends.native.target import Target
 from plait.ir.threads import cached_property
 
@@ -29,12 +31,12 @@ class CompiledKernel:
     use.
     """
 
-    def __init__(self, kernel_ir: KernelIR | RowScatter, target: Target) -> None:
+    def __init__(self, kernel_ir: KernelIR | RowScatter | StencilIR, target: Target) -> None:
         self._target = target
         self._key = hashlib.sha256(
             repr((_compiler_version(), target, kernel_ir)).encode()
         ).hexdigest()
-        self._is_storable = isinstance(kernel_ir, RowScatter) or _has_only_own_rules(kernel_ir)
+        self._is_storable = not isinstance(kernel_ir, KernelIR) or _has_only_own_rules(kernel_ir)
         self._source: str | bytes  # LLVM IR, or object code
         if stored := disk.read(self._key):
             self._source, self.info = (
@@ -43,6 +45,8 @@ class CompiledKernel:
             )
         elif isinstance(kernel_ir, RowScatter):
             self._source, self.info = generate_scatter(kernel_ir, target)
+        elif isinstance(kernel_ir, StencilIR):
+            self._source, self.info = generate_stencil(kernel_ir, target)
         else:
             self._source, self.info = generate(kernel_ir, target)
 
@@ -58,7 +62,7 @@ class CompiledKernel:
 
 
 @lru_cache(maxsize=256)
-def compiled(kernel_ir: KernelIR | RowScatter, target: Target) -> CompiledKernel:
+def compiled(kernel_ir: KernelIR | RowScatter | StencilIR, target: Target) -> CompiledKernel:
     """Return the `CompiledKernel`, from a cache of the most recently used."""
     return CompiledKernel(kernel_ir, target)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from plait.backends.calls import AnySize
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
-from plait.backends.native.partition.plan import CostAnalysis, Kernel, plan, scalar_kernel
+from plait.backends.native.partition.plan import CostAnalysis, Kernel, scalar_kernel
+from plait.backends.native.partition.stencils import plan_with_stencils
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type, Value
 from plait.ir.sizes import hint
@@ -78,7 +79,7 @@ class _NativeLoop(AnySize):
         if is_empty or not step.outputs:
             return []
         kernels = []
-        for part in plan(step, self.target, self.analyse):
+        for part in plan_with_stencils(step, self.target, self.analyse):
             kernel = (
                 part
                 if isinstance(part, Kernel)

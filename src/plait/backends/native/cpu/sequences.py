@@ -181,7 +181,10 @@ class KernelSequence:
         program, longest = [], 0
         for kernel, code in zip(kernels, self._codes):
             table = [
-                *[(works[code.info, kernel.batch, kernel.table_bytes] + i, _ZERO, 0) for i in range(3)],
+                *[
+                    (works[code.info, kernel.batch, kernel.table_bytes] + i, _ZERO, 0)
+                    for i in range(3)
+                ],
                 (memory, scratch, 0),
                 *[(_ZERO, _ZERO, constant) for constant in (0, 0, *library_functions())],
                 *[addresses[x] for x in kernel.graph.inputs],

@@ -8,7 +8,6 @@ its own, with masked loads, so the loops between such vectors test nothing.
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -114,7 +113,9 @@ class _RowWriter:
             if not x.axes:
                 self.row[x] = self._compute(x, self.row, 0, 0)
         for write in stencil.writes:
-            self._row_address(write.element, stencil.operations[write.operation].dtype, stencil.inputs)
+            self._row_address(
+                write.element, stencil.operations[write.operation].dtype, stencil.inputs
+            )
         self.instructions = len(code.lines) // 2
         for (start, stop), roots in spans.items():
             first: LlvmValue = start
@@ -153,11 +154,15 @@ class _RowWriter:
                 value, kind = values[x], storage_type(x.dtype)
                 if write.is_summed:
                     if len(lanes) < width:
-                        value = code.select(mask_of(lanes, width), value, "zeroinitializer", kind, width)
+                        value = code.select(
+                            mask_of(lanes, width), value, "zeroinitializer", kind, width
+                        )
                     loop.values.append(code.add_elements(next(totals), value, kind, width))
                     continue
                 if x.dtype == BOOL:
-                    value = code.assign(f"zext {vector_type(BOOL, width)} {value} to {vector_type(kind, width)}")
+                    value = code.assign(
+                        f"zext {vector_type(BOOL, width)} {value} to {vector_type(kind, width)}"
+                    )
                 step = sum(at.runs[0].step for at in write.element.terms if at.axis == self.axis)
                 row = self._row_address(write.element, x.dtype, stencil.inputs)
                 address = code.gep(row, loop.index, step * BYTES[x.dtype])
@@ -171,7 +176,9 @@ class _RowWriter:
         """Write the code that adds up the slices' partial sums, in order, and then their lanes."""
         for i, write in enumerate(self.sums):
             dtype, width = self.stencil.operations[write.operation].dtype, self.width
-            tensor = load_entry(code, len(TableEntry) + self.stencil.inputs + write.element.tensor, "ptr")
+            tensor = load_entry(
+                code, len(TableEntry) + self.stencil.inputs + write.element.tensor, "ptr"
+            )
             pointers = [
                 code.gep(_partials(code), i * self.sum_bytes),
                 code.gep(tensor, write.element.offset, BYTES[dtype]),
@@ -183,9 +190,14 @@ class _RowWriter:
                     loop.values = [body.add_elements(loop.values[0], term, dtype, width)]
                 terms = loop.values
                 if width > 1:
-                    terms = [body.assign(f"extractelement {kind} {terms[0]}, i64 {n}") for n in range(width)]
+                    terms = [
+                        body.assign(f"extractelement {kind} {terms[0]}, i64 {n}")
+                        for n in range(width)
+                    ]
                 while len(terms) > 1:
-                    terms = [body.add_elements(a, b, dtype, 1) for a, b in zip(terms[::2], terms[1::2])]
+                    terms = [
+                        body.add_elements(a, b, dtype, 1) for a, b in zip(terms[::2], terms[1::2])
+                    ]
                 body.store(terms[0], result, dtype)
 
     # Expressions. Each `LOAD` has no arguments, and holds the kind and the data of its operation.
@@ -194,7 +206,9 @@ class _RowWriter:
         """Return the value of each write, simplified for the span that begins at `start`."""
         values: list[Expr] = []
         for operation in self.stencil.operations:
-            values.append(self._expression(operation, [values[i] for i in operation.operands], start))
+            values.append(
+                self._expression(operation, [values[i] for i in operation.operands], start)
+            )
         return [values[write.operation] for write in self.stencil.writes]
 
     def _expression(self, operation: Operation, operands: list[Expr], start: int) -> Expr:
@@ -211,7 +225,10 @@ class _RowWriter:
             case "zero":
                 return builder.zero(dtype)
             case "literal":
-                return builder.const(data == "True" if dtype == BOOL else (float if dtype in FLOATS else int)(data), dtype)
+                return builder.const(
+                    data == "True" if dtype == BOOL else (float if dtype in FLOATS else int)(data),
+                    dtype,
+                )
         along = self._along_row(data.terms if kind == "load" else [data])
         if along and kind == "covers":
             count = sum(len(lanes) for lanes, _ in self._runs(along, start))
@@ -224,7 +241,9 @@ class _RowWriter:
 
     def _runs(self, at: Positions, start: int) -> list[tuple[range, Run]]:
         """Return the runs that meet the vector at `start`, each with its lanes, longest first."""
-        runs = [(range(max(x.start - start, 0), min(x.stop - start, self.width)), x) for x in at.runs]
+        runs = [
+            (range(max(x.start - start, 0), min(x.stop - start, self.width)), x) for x in at.runs
+        ]
         return sorted([pair for pair in runs if pair[0]], key=lambda pair: -len(pair[0]))
 
     def _compute(self, x: Expr, values: dict[Any, Any], start: int, column: LlvmValue) -> str:
@@ -251,7 +270,9 @@ class _RowWriter:
             # `b - a` is held as `-(a - b)`, whose -0 would show in a divisor or a power.
             is_difference = arg.op is SCALE and arg.data < 0 and arg.args[0].op is ADD
             if is_difference and (x.op is POW or (x.op is DIV and i == 1)):
-                args[i] = code.add_elements(args[i], constant(0, arg.dtype, width), arg.dtype, width)
+                args[i] = code.add_elements(
+                    args[i], constant(0, arg.dtype, width), arg.dtype, width
+                )
         return write_pointwise(code, x, args, width, self.target.has_fma)
 
     def _load(self, element: Element, dtype: ElementType, start: int, column: LlvmValue) -> str:
@@ -259,7 +280,9 @@ class _RowWriter:
         row, value = self._row_address(element, dtype, 0), "zeroinitializer"
         along = self._along_row(element.terms)
         for lanes, run in self._runs(along, start) if along else [(range(width), Run(0, 0, 0, 0))]:
-            address = code.gep(code.gep(row, column, run.step * BYTES[dtype]), run.base, BYTES[dtype])
+            address = code.gep(
+                code.gep(row, column, run.step * BYTES[dtype]), run.base, BYTES[dtype]
+            )
             value = load_lanes(code, address, run.step, lanes, value, kind, width)
         if dtype == BOOL:
             return code.assign(f"icmp ne {vector_type(kind, width)} {value}, zeroinitializer")
@@ -275,7 +298,9 @@ class _RowWriter:
         code, tensor = self.code, first + element.tensor
         terms = tuple(at for at in element.terms if at.axis != self.axis)
         if (key := (tensor, element.offset, terms)) not in self.row:
-            offset = functools.reduce(code.add, map(self._position, terms), element.offset)
+            offset: LlvmValue = element.offset
+            for at in terms:
+                offset = code.add(offset, self._position(at))
             base = load_entry(code, len(TableEntry) + tensor, "ptr")
             self.row[key] = code.gep(base, offset, BYTES[dtype])
         return self.row[key]

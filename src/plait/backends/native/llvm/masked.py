@@ -23,13 +23,17 @@ def load_lanes(
     size, kind, is_whole = BYTES.get(dtype, 1), vector_type(dtype, width), len(lanes) == width
     if step == 0 or len(lanes) == 1:
         value = code.splat(code.load(code.gep(address, lanes[0] * step, size), dtype), dtype, width)
-        return value if is_whole else code.select(mask_of(lanes, width), value, others, dtype, width)
+        return (
+            value if is_whole else code.select(mask_of(lanes, width), value, others, dtype, width)
+        )
     if step == 1 and is_whole:
         return code.load(address, dtype, width)
     name, pointer, place = _intrinsic(code, "load", "gather", address, step, dtype, width)
     code.module.declare(f"{kind} {name}({pointer}, i32, <{width} x i1>, {kind})")
     mask = f"<{width} x i1> {mask_of(lanes, width)}"
-    return code.assign(f"call {kind} {name}({pointer} {place}, i32 {size}, {mask}, {kind} {others})")
+    return code.assign(
+        f"call {kind} {name}({pointer} {place}, i32 {size}, {mask}, {kind} {others})"
+    )
 
 
 def store_lanes(

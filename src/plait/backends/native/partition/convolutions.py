@@ -52,7 +52,8 @@ def _shifted_sum(node: Node) -> Value:
     (outs, ins), taps = kernel.shape[:2], range(math.prod(window.size))
     # Each pair of an output and an input channel that has weights, in the kernel's order.
     pairs = [
-        (o, o // (outs // op.groups) * ins + i) for o, i in itertools.product(*map(range, (outs, ins)))
+        (o, o // (outs // op.groups) * ins + i)
+        for o, i in itertools.product(*map(range, (outs, ins)))
     ]
     if op.result is not Role.SIGNAL:
         shifted = [window.taps(select(signal, 1, i)) for i in range(signal.shape[1])]

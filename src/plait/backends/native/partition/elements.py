@@ -30,10 +30,10 @@ Index = tuple[int | Positions, ...]
 
 
 class Access(NamedTuple):
-    """The elements of `value` at `index`."""
+    """The elements of `value` at the index `at`."""
 
     value: Value
-    index: Index
+    at: Index
 
 
 class Term(NamedTuple):
@@ -170,7 +170,8 @@ class Elements:
             own = at if isinstance(at, int) else at.within(start, stop)
             if not (start <= own < stop if isinstance(own, int) else own.runs):
                 continue
-            access = x and self.locate(x, _replaced(index, op.dim, mapped(own, -origin)))
+            inside = _replaced(index, op.dim, mapped(own, -origin))
+            access = None if x is None else self.locate(x, inside)
             for i, (other, earlier) in enumerate(pieces):
                 if joined := access and earlier and _joined(earlier, other, access, own):
                     pieces[i] = Positions.of(other.axis, [*other.runs, *own.runs]), joined  # type: ignore[union-attr]
@@ -178,6 +179,12 @@ class Elements:
             else:
                 pieces.append((own, access))
         return pieces
+
+    def define(self, access: Access) -> Any:
+        """Return the term or the access that gives these elements, without reading them."""
+        located = self.locate(*access)
+        is_elsewhere = located.value is not access.value or regroups(self._producers[access.value])
+        return located if is_elsewhere else self.expand(located)
 
     def expand(self, access: Access) -> Any:
         """Return the term for a located access of a value that is computed at each point."""
@@ -222,14 +229,14 @@ class Elements:
 
 
 def _joined(a: Access, where_a: Any, b: Access, where_b: Any) -> Access | None:
-    """Return one access for two that are read at different places along an axis, if there is one."""
+    """Return one access for two that are read at different places along an axis, or None."""
     if a.value is not b.value:
         return None
-    index = a.index
-    for dim, pair in enumerate(zip(a.index, b.index)):
+    index = a.at
+    for dim, pair in enumerate(zip(a.at, b.at)):
         if pair[0] == pair[1]:
             continue
-        if index is not a.index:
+        if index is not a.at:
             return None
         runs: list[Run] = []
         for at, where in zip(pair, (where_a, where_b)):

@@ -8,7 +8,7 @@ at several shifts is either computed again for each, or *stored* by an earlier p
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from plait.backends.native.kernel_ir import ELEMENT_TYPES
@@ -31,7 +31,7 @@ from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.stencil_ir import Element, Operation, Positions, Run, StencilIR, Write
 from plait.backends.native.target import Target
 from plait.ir import Graph, Node, Value
-from plait.ir.sizes import is_symbolic
+from plait.ir.sizes import hint
 from plait.ops.layout import Broadcast
 from plait.ops.slicing import Concat, Pad, Slice, Update
 from plait.transforms.analysis import dependents, is_free
@@ -44,6 +44,14 @@ _DEEPEST = 48  # nodes in a chain between two stored values, which bounds the re
 _MOST_OPERATIONS = 4000  # in one kernel
 
 Shape = tuple[int, ...]
+
+
+def plan_with_stencils(
+    graph: Graph, target: Target, analyse: CostAnalysis
+) -> list[Kernel | FallbackSegment]:
+    """Return the parts from `plan` or from `plan_stencils`, whichever are estimated faster."""
+    plans = plan(graph, target, analyse), plan_stencils(graph, target, analyse)
+    return min((x for x in plans if x is not None), key=lambda x: sum(part.time for part in x))
 
 
 def plan_stencils(
@@ -104,17 +112,24 @@ class _Passes:
     def __init__(self, graph: Graph, region: dict[Value, Node]) -> None:
         self.graph, self.region, self.elements = graph, region, Elements(region)
         self.order = {y: i for i, node in enumerate(graph.nodes) for y in node.outputs}
-        joins = [y.shape[n.op.dim] for y, n in region.items() if isinstance(n.op, Concat | Pad | Update)]
+        joins = [
+            y.shape[n.op.dim] for y, n in region.items() if isinstance(n.op, Concat | Pad | Update)
+        ]
         # Positions along such an axis have different formulas, so each gets its own code.
         self.joined = {length for length in joins if length < 2 * _SHORTEST_ROW}
         self.outside = [n for n in graph.nodes if not (n.outputs and n.outputs[0] in region)]
         self.shared = self._shared_views()
         read = [x for node in self.outside for x in node.inputs]
-        self.wanted = {*graph.outputs, *self._cone(read, self.shared)[1]} & region.keys()
-        self.wanted.update(node.inputs[0] for node in region.values() if regroups(node))
-        self.stored = self.wanted & {n.inputs[0] for n in region.values() if regroups(n)}
+        regrouped = [node.inputs[0] for node in region.values() if regroups(node)]
+        self.wanted = {
+            *graph.outputs,
+            *self._cone(read, self.shared)[1],
+            *regrouped,
+        } & region.keys()
+        # Other passes load the stored values. They read through a value that only moves data.
+        self.stored = {y for y in self.wanted if self._is_computed(y)}
         self.stored.update(y for y, node in region.items() if is_long_sum(node))
-        self.stored.update(y for y in self.wanted if y in region and self._is_computed(y))
+        self._all_reads: dict[Value, dict[Value, set[Index]]] = {}
         self.roots: dict[Value, _Root] = {}
         self.accesses: dict[Value, set[tuple[Shape, Index]]] = defaultdict(set)
         self._choose_roots()
@@ -137,13 +152,17 @@ class _Passes:
 
     def _cone(self, values: Sequence[Value], inside: Any) -> tuple[list[Node], list[Value]]:
         """Return the nodes of the values `inside` that `values` need, and the others they read."""
-        found, todo = dict[Value, None](), list(values)
+        made, read, todo = set[Value](), dict[Value, None](), list(values)
         for x in todo:
-            if x not in found:
-                found[x] = None
-                todo += self.region[x].inputs if x in inside else ()
-        made = sorted((x for x in found if x in inside), key=self.order.__getitem__)
-        return [self.region[x] for x in made], [x for x in found if x not in inside]
+            if x not in inside:
+                read[x] = None
+            elif x not in made:
+                made.add(x)
+                if regroups(node := self.region[x]):
+                    read[node.inputs[0]] = None
+                else:
+                    todo += node.inputs
+        return [self.region[x] for x in sorted(made, key=self.order.__getitem__)], list(read)
 
     def _weights(self) -> dict[Value, float]:
         """Return roughly how many instructions an element takes, from the values stored so far."""
@@ -157,19 +176,20 @@ class _Passes:
                 cone = cones[x] if x in inlined else {x: 1}
                 cones[y].update(itertools.islice(cone.items(), 4 * _MOST_REPEATED))
             depths[y] = 1 + max([depths[x] for x in inlined], default=0)
-            if depths[y] > _DEEPEST:
+            if depths[y] > _DEEPEST and self._is_computed(y):
                 self.stored.add(y)
+            if depths[y] > 2 * _DEEPEST:
+                raise TooLarge
         return {y: sum(cone.values()) for y, cone in cones.items()}
 
     def _choose_roots(self) -> None:
         """Go backwards, and store each value whose elements would be computed too often."""
         weights = self._weights()
-        self.elements.stored = self.stored
         for y, node in reversed(self.region.items()):
             reads = self.accesses[y]
             visits = sum(_visits(grid, index) for grid, index in reads)
-            is_leaf = not node.inputs or regroups(node)
-            if not is_leaf and (visits / y.type.size - 1) * (weights[y] - 1) > _MOST_REPEATED:
+            repeated = (visits / y.type.size - 1) * (weights[y] - 1)
+            if repeated > _MOST_REPEATED and self._is_computed(y):
                 self.stored.add(y)
             terms = []
             if y not in self.stored and not regroups(node):
@@ -213,7 +233,7 @@ class _Passes:
             y = node.outputs[0] if node.outputs else None
             key: Any = y
             if y in self.roots:
-                needs = self._cone(node.inputs, inlined)[1]
+                needs = node.inputs if regroups(node) else self._cone(node.inputs, inlined)[1]
                 gaps = {x: self._gap(x, y) for x in needs}
                 levels[y] = max([levels[x] + gap for x, gap in gaps.items()], default=0) | 1
             elif y not in self.region:
@@ -250,7 +270,7 @@ class _Passes:
                 for access in [term] if isinstance(term, Access) else term.accesses():
                     node = self.region.get(access.value)
                     if node is None or access.value in self.stored:
-                        reads[access.value].add(access.index)
+                        reads[access.value].add(access.at)
                     elif regroups(node):
                         reads[node.inputs[0]].add(None)
                     elif access not in seen:
@@ -261,7 +281,6 @@ class _Passes:
 
     def parts(self, target: Target, analyse: CostAnalysis) -> list[Kernel | FallbackSegment]:
         """Return the passes, and between them the parts of the other nodes."""
-        self._all_reads: dict[Value, dict[Value, set[Index]]] = {}
         levels = self._levels()
         groups: dict[tuple[int, Shape], list[Any]] = defaultdict(list)
         for y in reversed(self.roots):
@@ -296,13 +315,15 @@ class _Passes:
         if not (outputs := [y for y in roots if y in needed]):
             return []
         nodes, inputs = self._cone(outputs, (self.region.keys() - self.stored).union(roots))
-        stencil = _Outliner(self, inputs).outline(roots, outputs)
-        analysis = analyse(stencil)  # type: ignore[arg-type]
+        stencil: Any = _Outliner(self, inputs).outline(roots, outputs)
+        analysis = analyse(stencil)
         if isinstance(analysis, str):
             raise TooLarge
         points = math.prod(stencil.shape)
         moved = [min(x.type.size, MOST_UNROLLED * points) / x.type.size for x in inputs + outputs]
-        time = sum(share * cost.transfer(x, (), target) for x, share in zip(inputs + outputs, moved))
+        time = sum(
+            share * cost.transfer(x, (), target) for x, share in zip(inputs + outputs, moved)
+        )
         time += cost.KERNEL_CALL / 4 + analysis[0] * stencil.batch * cost.PRODUCT_INSTRUCTION
         return [Kernel(Graph(inputs, nodes, outputs), stencil, stencil.batch, (), time)]
 
@@ -326,7 +347,9 @@ class _Outliner:
         writes = []
         for y in roots:
             root = self.passes.roots[y]
-            for index, term in root.terms.items() if y in outputs or y in self.passes.stored else ():
+            for index, term in (
+                root.terms.items() if y in outputs or y in self.passes.stored else ()
+            ):
                 number = self.known[Access(y, index)] = self._number(term)
                 if y in outputs:
                     element = _element(outputs.index(y), y.shape, index)
@@ -342,7 +365,7 @@ class _Outliner:
             x, node = term.value, self.passes.region.get(term.value)
             if x in self.inputs or (node and regroups(node)):
                 tensor = self.inputs[x if x in self.inputs or not node else node.inputs[0]]
-                load = _element(tensor, x.shape, term.index)
+                load = _element(tensor, x.shape, term.at)
                 self.known[term] = self._add(Operation("load", load, (), ELEMENT_TYPES[x.dtype]))
             else:
                 self.known[term] = self._number(self.passes.elements.expand(term))

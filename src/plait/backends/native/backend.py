@@ -10,6 +10,7 @@ from plait.backends.calls import has_symbols, symbols_of
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.launch import launcher
 from plait.backends.native.cpu.loops import with_native_loops
+from plait.backends.native.cpu.spectra import with_jacobi
 from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.partition import cost
 from plait.backends.native.partition.legalization import legalize
@@ -42,7 +43,7 @@ def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackS
 
 def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
-    graph = map_numbers(graph, resolved)
+    graph = with_jacobi(map_numbers(graph, resolved))
     graphs = filter(None, (graph, legalize(graph)))
     plans = [(each, plan_with_stencils(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: _time(pair[1]))

@@ -115,8 +115,7 @@ def check(seed, patch):
             (x, y), _ = plait.scan(lambda grids, _: (step(*grids), ()), (x, y), torch.arange(2))
         return (x.sin() * y).sum(), (x, y)
 
-    for module in ("backend", "cpu.loops"):
-        patch(sys.modules[f"plait.backends.native.{module}"], "plan_with_stencils", always_stencils)
+    patch(native, "plan_with_stencils", always_stencils)
     patch(native, "build", lambda graph, target=target: build(graph, target))
     got = plait.compile(plait.grad(loss, (0, 1), has_aux=True), "native")(*grids)
     patch(native, "build", build)

@@ -125,7 +125,7 @@ def runner_of(
     if isinstance(group[0], Kernel):
         return launcher(group, inputs, outputs, target)
     segment = Graph(inputs, group[0].graph.nodes, outputs)
-    segment = with_native_loops(segment, target, partial(_analyse, target))
+    segment = with_native_loops(segment, target, partial(_analyse, target), planned)
     return aten.build(segment, partial(build, target=target))
 
 

@@ -13,7 +13,6 @@ from plait.backends.calls import AnySize
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, scalar_kernel
-from plait.backends.native.partition.stencils import plan_with_stencils
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type, Value
 from plait.ir.sizes import hint
@@ -25,10 +24,14 @@ from plait.transforms.inputs_outputs import with_own_outputs
 _SMALLEST_SHARED_ROW = 4096  # bytes. Copying a shorter row in each step costs next to nothing.
 
 
-def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis) -> Graph:
+# Returns a graph with the same results, and its parts.
+Planner = Callable[[Graph, Target], tuple[Graph, list[Any]]]
+
+
+def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis, planned: Planner) -> Graph:
     """Return `graph` with each scan and while loop wrapped so that it runs natively if it can."""
     nodes = [
-        node._replace(op=_NativeLoop(node.op, target, analyse))
+        node._replace(op=_NativeLoop(node.op, target, analyse, planned))
         if isinstance(node.op, Recurrence)
         else node
         for node in graph.nodes
@@ -46,6 +49,7 @@ class _NativeLoop(AnySize):
     loop: Recurrence
     target: Target
     analyse: CostAnalysis
+    planned: Planner
 
     @property
     def has_effects(self) -> bool:
@@ -57,7 +61,8 @@ class _NativeLoop(AnySize):
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         once, step = self.loop.hoist_invariants()
         layout = _CarryLayout(self.loop, without_small_branches(step))
-        kernels = self._kernels(layout.step)
+        layout.step, parts = self.planned(layout.step, self.target)
+        kernels = self._kernels(layout.step, parts)
         if not kernels:
             return self.loop.bind(backend)
         prepare, driver = backend(once), LoopDriver(kernels, self.target)
@@ -73,13 +78,13 @@ class _NativeLoop(AnySize):
 
         return run
 
-    def _kernels(self, step: Graph) -> list[Kernel]:
+    def _kernels(self, step: Graph, parts: Sequence[Any]) -> list[Kernel]:
         """Return a kernel for each part of the step, or an empty list if some part has none."""
         is_empty = isinstance(self.loop, Scan) and self.loop.length == 0
         if is_empty or not step.outputs:
             return []
         kernels = []
-        for part in plan_with_stencils(step, self.target, self.analyse):
+        for part in parts:
             kernel = (
                 part
                 if isinstance(part, Kernel)
@@ -96,7 +101,7 @@ class _CarryLayout:
 
     A carry that is the last step's value of another takes over that one's buffer. A carry whose
     history is stacked is computed in the stack's next row. `step` returns only the other outputs,
-    and `written` maps their positions among all outputs to its own.
+    which have the positions `kept` among all.
     """
 
     def __init__(self, loop: Recurrence, step: Graph) -> None:
@@ -112,11 +117,10 @@ class _CarryLayout:
             if is_large and y in positions and positions[y] not in self.heirs.values():
                 self.histories.setdefault(positions[y], i)
         spared = {*self.heirs.values(), *self.histories.values()}
-        kept = [i for i in range(len(step.outputs)) if i not in spared]
+        self.kept = kept = [i for i in range(len(step.outputs)) if i not in spared]
         self.step = with_own_outputs(
             Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept])
         )
-        self.written = dict(zip(kept, self.step.outputs))
 
     def last_heir(self, carry: int) -> int:
         """Return the last carry to hold a value that is computed as `carry`."""
@@ -156,12 +160,13 @@ def _run_loop(
 
     carries, rows, shared = loop.grouped(step.inputs)
     buffers = [memory.empty(x.type).copy_(tensor) for x, tensor in zip(carries, first)]
-    sources = {i: carries[j] for j, i in layout.heirs.items()} | layout.written
+    written = dict(zip(layout.kept, step.outputs))
+    sources = {i: carries[j] for j, i in layout.heirs.items()} | written
     moving = {x: MovingAddress(buffers[i].data_ptr(), sources[i]) for i, x in enumerate(carries)}
     moving.update((x, row_by_row(x, stack)) for x, stack in zip(rows, slices))
     stacks: dict[int, Tensor] = {}
     histories = []
-    for i, y in layout.written.items():
+    for i, y in written.items():
         if i >= count:
             stacks[i] = stack_of(y.type, length)
             moving[y] = row_by_row(y, stacks[i])

@@ -5,16 +5,21 @@ A tile of results stays in registers while the loop runs along the summed axis:
     for k in range(depth):
         v[i] = load the vectors of step k
         for each j: s = broadcast scalar j of step k; for each i: tile[i][j] += v[i] * s
+
+Where both factors differ between examples, `s` is a vector too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
+
+import numpy as np
 
 from plait.backends.native.kernel_ir import I64, ElementType
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, vector_type
 from plait.backends.native.scalarize.accesses import AffineAccess
-from plait.backends.native.scalarize.expr import Expr, axes_in
+from plait.backends.native.scalarize.expr import Expr
 
 # For broadcasts. One would do, but LLVM may load the next early, and then spill a running sum.
 SPARE_REGISTERS = 2
@@ -25,54 +30,65 @@ class Panel(NamedTuple):
 
     pointers: list[str]
     step: int
-    widths: Sequence[int] = ()  # of each vector, on the side that has vectors
+    is_broadcast: bool = False  # whether they are scalars in memory
     prefetch_bytes: int = 0  # how many bytes beyond the first operand to prefetch
 
 
-def write_tile(
-    code: FunctionBody,
-    dtype: ElementType,
-    vectors: Panel,
-    scalars: Panel,
-    results: list[list[str]],
-    depth: LlvmValue,
-    accumulates: bool | str,
-) -> None:
-    """Store to the address `results[i][j]` the sum over `depth` steps of vector i * scalar j.
+class Tile:
+    """Running sums in registers: `sums[i * count + j]` is a vector of `widths[i]` elements."""
 
-    If `accumulates`, which may be a run-time condition, the sum is added to what is there.
-    """
-    addresses = [(width, at) for width, row in zip(vectors.widths, results) for at in row]
-    carried = []
-    for width, pointer in addresses:
-        kind = vector_type(dtype, width)
-        first = code.load(pointer, dtype, width) if accumulates else "zeroinitializer"
-        if isinstance(accumulates, str):
-            first = code.assign(f"select i1 {accumulates}, {kind} {first}, {kind} zeroinitializer")
-        carried.append((kind, first))
-    with code.loop(depth, carried=carried) as loop:
-        loaded = [
-            code.load(code.gep(pointer, loop.index, vectors.step), dtype, width)
-            for pointer, width in zip(vectors.pointers, vectors.widths)
-        ]
-        if scalars.prefetch_bytes:
-            first = code.gep(scalars.pointers[0], loop.index, scalars.step)
-            code.prefetch(code.gep(first, scalars.prefetch_bytes))
-        for j, pointer in enumerate(scalars.pointers):
-            scalar = code.load(code.gep(pointer, loop.index, scalars.step), dtype)
-            splats = {width: code.splat(scalar, dtype, width) for width in vectors.widths}
-            for i, (vector, width) in enumerate(zip(loaded, vectors.widths)):
-                at = i * len(scalars.pointers) + j
-                terms = (vector, splats[width], loop.values[at])
-                loop.values[at] = code.intrinsic("fmuladd", dtype, width, *terms)
-    for (width, pointer), total in zip(addresses, loop.values):
-        code.store(total, pointer, dtype, width)
+    def __init__(
+        self, code: FunctionBody, dtype: ElementType, widths: Sequence[int], count: int
+    ) -> None:
+        self.code, self.dtype, self.widths, self.count = code, dtype, widths, count
+        self.sums = ["zeroinitializer"] * (len(widths) * count)
+
+    @contextmanager
+    def loop(self, stop: LlvmValue) -> Iterator[LlvmValue]:
+        """Make the `with` block a loop that runs at least once and carries the sums."""
+        if stop == 1:
+            yield 0
+            return
+        kinds = [vector_type(self.dtype, width) for width in self.widths for _ in range(self.count)]
+        with self.code.loop(stop, carried=list(zip(kinds, self.sums))) as loop:
+            self.sums = list(loop.values)
+            yield loop.index
+            loop.values = self.sums
+
+    def add_products(self, first: Panel, second: Panel, depth: LlvmValue) -> None:
+        """Add operand i of `first` times operand j of `second` to each sum, for `depth` steps."""
+        code, dtype = self.code, self.dtype
+        with self.loop(depth) as k:
+            loaded = [
+                code.load(code.gep(pointer, k, first.step), dtype, width)
+                for pointer, width in zip(first.pointers, self.widths)
+            ]
+            if second.prefetch_bytes:
+                start = code.gep(second.pointers[0], k, second.step)
+                code.prefetch(code.gep(start, second.prefetch_bytes))
+            for j, pointer in enumerate(second.pointers):
+                pointer = code.gep(pointer, k, second.step)
+                if second.is_broadcast:
+                    scalar = code.load(pointer, dtype)
+                    others = {width: code.splat(scalar, dtype, width) for width in self.widths}
+                else:
+                    others = {self.widths[0]: code.load(pointer, dtype, self.widths[0])}
+                for i, (vector, width) in enumerate(zip(loaded, self.widths)):
+                    terms = (vector, others[width], self.sums[i * self.count + j])
+                    self.sums[i * self.count + j] = code.intrinsic("fmuladd", dtype, width, *terms)
 
 
 def tile_shape(
-    vectors: int, scalars: int, registers: int, registers_per_vector: int = 1
+    vectors: int,
+    scalars: int,
+    registers: int,
+    registers_per_vector: int = 1,
+    is_streamed: bool = False,
 ) -> tuple[int, int]:
-    """Return the numbers of vectors and scalars per tile that cover the whole most quickly."""
+    """Return the numbers of vectors and scalars per tile that cover the whole most quickly.
+
+    With `is_streamed`, the scalars are vectors too, and come from L2.
+    """
 
     def cycles(shape: tuple[int, int]) -> float:
         """Estimate the time. A tile's step is bound by its FMAs, its loads or FMA latency."""
@@ -82,7 +98,7 @@ def tile_shape(
 
         def step(loads: int, broadcasts: int) -> float:
             both = loads + broadcasts
-            return max(loads * broadcasts, 1.2 * both, 9) + 0.1 * both
+            return max(loads * broadcasts, 1.2 * both, 9) + 0.1 * both + is_streamed * broadcasts
 
         return sum(
             m * n * step(a * registers_per_vector, b)
@@ -99,16 +115,14 @@ def tile_shape(
     return min(shapes, key=cycles)
 
 
-def scratch_offsets(
-    buffers: BufferAssignment, buffer: Expr, access: AffineAccess, axes: int
-) -> list[int]:
-    """Return the byte offset in scratch of `access`, at each position of the bit set `axes`."""
+def byte_offsets(
+    buffers: BufferAssignment, buffer: Expr, access: AffineAccess, axes: Sequence[int]
+) -> np.ndarray:
+    """Return the offset of `access` in its region of memory, with a dimension for each axis."""
     strides = dict(access.strides)
-    along = AffineAccess(
-        access.offset, tuple((axis, strides.get(axis, 0)) for axis in axes_in(axes))
-    )
-    addresses = along.addresses(buffer.builder).ravel() * buffers.element_bytes(buffer)
-    return (addresses + buffers.base_and_offset(buffer)[1]).tolist()
+    along = AffineAccess(access.offset, tuple((axis, strides.get(axis, 0)) for axis in axes))
+    addresses = along.addresses(buffer.builder) * buffers.element_bytes(buffer)
+    return np.asarray(addresses + buffers.base_and_offset(buffer)[1])
 
 
 def load_from_table(code: FunctionBody, table: str, index: LlvmValue) -> str:

@@ -1,149 +1,285 @@
-"""Writing an `OUTER_OUTPUT` stage: a sum of outer products, such as a weight gradient.
+"""Writing an `OUTER_OUTPUT` stage: a sum of outer products `u ⊗ v`, such as a weight gradient.
 
 The result is a row-major matrix, so here the vectors run along its rows and not along the examples.
-The factors `u` and `v` of each term are first transposed out of the lanes, into a buffer with one
-row `[u | v]` for each example and term. The microkernel then computes `Uᵀ V` over those rows:
+Each `v` is transposed out of the lanes, into a buffer with one row for each term and example. Each
+`u` stays in the lanes, from which the microkernel broadcasts its elements. It sums:
 
-- For a per-example output, over each example's own rows, straight into the output tensor.
-- For a sum over the batch, over the rows of all the block's examples, into the slice's partial
-  sums. If the matrix is large, the rows of several blocks are buffered and multiplied together.
+- For a per-example output, over each example's own terms, straight into the output tensor.
+- For a sum over the batch, over all the block's terms and examples, into the slice's partial sums.
+  If the matrix is large, the factors of several blocks are buffered and multiplied together.
 """
 
 import math
-from collections.abc import Iterator
+import statistics
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from plait.backends.native.cpu.microkernel import (
     Panel,
+    Tile,
+    byte_offsets,
     load_from_table,
-    scratch_offsets,
     tile_shape,
-    write_tile,
 )
 from plait.backends.native.cpu.transposes import PitchedMatrix, write_transpose
-from plait.backends.native.kernel_ir import BYTES, I64
+from plait.backends.native.kernel_ir import BYTES, F64, I64, ElementType
 from plait.backends.native.llvm.abi import WorkerVariable, load_entry, worker_variable
-from plait.backends.native.llvm.buffer_assignment import BufferAssignment, rounded_up
-from plait.backends.native.llvm.text import FunctionBody, LlvmValue
+from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment, rounded_up
+from plait.backends.native.llvm.text import FunctionBody, LlvmValue, constant, vector_type
 from plait.backends.native.scalarize.accesses import buffer_and_access
-from plait.backends.native.scalarize.expr import Expr
+from plait.backends.native.scalarize.expr import Expr, axes_in, split_scale
 
-_MOST_OUTER_DEPTH = 128  # rows transposed at a time. More terms are taken in chunks.
+_MOST_DEPTH = 128  # rows that are summed in one pass over the result. More are taken in chunks.
+_MOST_DEPTH_PER_EXAMPLE = 32
 _BUFFERED_ROWS = 64  # rows to collect before adding to a large sum
 _LARGEST_UNBUFFERED_BYTES = 32 * 1024
+
+
+class _Factors(NamedTuple):
+    """One factor of every term: where it starts in scratch, and the bytes between its elements."""
+
+    offsets: list[int]
+    steps: list[int]
+
+
+class _Operands(NamedTuple):
+    """What one multiplication reads: `terms` left factors, and the transposed right ones."""
+
+    scratch: str
+    offsets: str  # a table, of the left factors in scratch
+    steps: str | int  # a table too, unless they are all equal
+    right: str  # a row for each term and lane
+    terms: LlvmValue
 
 
 def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
     """Write the stage that computes `x`, an `OUTER_OUTPUT`."""
     outer, width, size = x.data, buffers.width, BYTES[x.dtype]
     height, breadth = x.builder.lengths[outer.row], x.builder.lengths[outer.column]
-    # For the left factors and then the right: where each term starts in scratch, and its stride.
-    sides: list[tuple[list[int], list[int]]] = [([], []), ([], [])]
-    for pair in zip(x.args[::2], x.args[1::2]):
-        summed = (pair[0].axes | pair[1].axes) & ~(1 << outer.row | 1 << outer.column)
-        for factor, axis, (offsets, steps) in zip(pair, (outer.row, outer.column), sides):
-            buffer, access = buffer_and_access(factor)
-            offsets += scratch_offsets(buffers, buffer, access, summed)
-            steps += [dict(access.strides)[axis] * width * size] * (len(offsets) - len(steps))
-    terms = len(sides[0][0])
-    chunk = math.ceil(terms / math.ceil(terms / max(1, _MOST_OUTER_DEPTH // width)))
-    left_bytes = rounded_up(height * size)
-    pitch = (left_bytes + rounded_up(breadth * size)) | 64  # an odd number of cache lines
+    left, right, scales = _terms(buffers, x)
+    terms, scale, pitch = len(scales), statistics.mode(scales), _pitch(x)
+    most = max(1, _MOST_DEPTH // width) if outer.is_summed else _MOST_DEPTH_PER_EXAMPLE
+    chunk = math.ceil(terms / math.ceil(terms / most))
     # Each multiplication reads and writes the whole sum, so a large one waits for more rows.
     is_buffered = outer.is_summed and height * breadth * size > _LARGEST_UNBUFFERED_BYTES
     blocks = max(1, _BUFFERED_ROWS // (width * terms)) if is_buffered else 1
-    block_bytes = width * chunk * pitch
+    term_bytes = width * pitch | LINE
+    pending: LlvmValue = 0  # the terms of earlier blocks
     if blocks > 1:
-        buffered = buffers.persistent(code, blocks * block_bytes)
-        since = code.sub(
-            "%first", code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
-        )
-        pending_examples: LlvmValue = code.assign(f"urem i64 {since}, {blocks * width}")
+        transposed = buffers.persistent(code, blocks * terms * term_bytes)
+        start = code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
+        block = code.assign(f"udiv i64 {code.sub('%first', start)}, {width}")
+        pending = code.mul(code.assign(f"urem i64 {block}, {blocks}"), terms)
+        left = _kept(code, buffers, x, left, blocks, pending)
     else:
-        buffered, pending_examples = buffers.temporary(code, block_bytes), 0
-    rows = code.gep(buffered, pending_examples, terms * pitch)
+        transposed = buffers.temporary(code, chunk * term_bytes)
 
-    with code.for_range(terms, step=chunk) as start:
-        count = code.smin(code.sub(terms, start), chunk)
+    with code.for_range(terms, step=chunk) as first:
+        count = code.smin(code.sub(terms, first), chunk)
         with code.for_range(count) as term:
-            for (offsets, steps), length, offset in zip(sides, (height, breadth), (0, left_bytes)):
-                number = code.add(start, term)
-                pointer = code.gep(
-                    "%scratch", load_from_table(code, code.module.table(offsets), number)
-                )
-                has_one_step = len(set(steps)) == 1
-                step = (
-                    steps[0]
-                    if has_one_step
-                    else load_from_table(code, code.module.table(steps), number)
-                )
-                target = PitchedMatrix(
-                    code.gep(code.gep(rows, term, pitch), offset), code.mul(count, pitch)
-                )
-                write_transpose(
-                    code, buffers, x.dtype, PitchedMatrix(pointer, step), length, width, target
-                )
+            number = code.add(first, term)
+            rows = PitchedMatrix(code.gep(transposed, code.add(pending, term), term_bytes), pitch)
+            source = PitchedMatrix(
+                code.gep("%scratch", _entry(code, right.offsets, number)),
+                _entry(code, right.steps, number),
+            )
+            write_transpose(code, buffers, x.dtype, source, breadth, width, rows)
+            if len(set(scales)) > 1:
+                _rescale(code, buffers, x, rows, [each / scale for each in scales], number)
+        steps = left.steps[0] if len(set(left.steps)) == 1 else code.module.table(left.steps)
+        operands = _Operands(
+            "%scratch",
+            code.gep(code.module.table(left.offsets), first, 8),
+            steps if isinstance(steps, int) else code.gep(steps, first, 8),
+            transposed,
+            code.add(pending, count),
+        )
         if outer.is_summed:
-            result = code.gep(
-                "%partial", buffers.partial_offsets[outer.number] + outer.start * size
-            )
-            examples = code.add(pending_examples, "%count")
-            remaining = code.sub(
-                code.load(worker_variable(code, WorkerVariable.SLICE_STOP), I64), "%first"
-            )
-            is_full = code.compare("eq", examples, blocks * width)
-            with code.if_then(
-                code.assign(f"or i1 {is_full}, {code.compare('sle', remaining, width)}")
-            ):
-                depth = code.mul(count, examples)
-                with code.shared([buffered, result], [depth]) as (body, (own, sums), (depth,)):
-                    _multiply_rows(body, buffers, x, PitchedMatrix(own, pitch), depth, sums, True)
+            stop = code.load(worker_variable(code, WorkerVariable.SLICE_STOP), I64)
+            is_last = code.compare("sle", code.sub(stop, "%first"), width)
+            is_full = code.compare("eq", pending, (blocks - 1) * terms)
+            with code.if_then(code.assign(f"or i1 {is_full}, {is_last}")):
+                at = buffers.partial_offsets[outer.number] + outer.start * size
+                _multiply(code, buffers, x, operands, code.gep("%partial", at), scale, 1, pending)
         else:
-            accumulates = chunk < terms and code.compare("ne", start, 0)
-            tensor = code.gep(
-                load_entry(code, buffers.output_entry(outer.number), "ptr"), outer.start, size
-            )
-            example_bytes = (
-                buffers.kernel_ir.around_lanes(buffers.kernel_ir.outputs[outer.number])[1] * size
-            )
+            tensor = load_entry(code, buffers.output_entry(outer.number), "ptr")
+            elements = buffers.kernel_ir.around_lanes(buffers.kernel_ir.outputs[outer.number])[1]
             with code.for_range("%count") as lane:
-                result = code.gep(tensor, code.add("%first", lane), example_bytes)
-                its = PitchedMatrix(code.gep(rows, lane, code.mul(count, pitch)), pitch)
-                _multiply_rows(code, buffers, x, its, count, result, accumulates)
+                at = code.add(code.mul(code.add("%first", lane), elements), outer.start)
+                own = operands._replace(
+                    scratch=code.gep("%scratch", lane, size),
+                    right=code.gep(transposed, lane, pitch),
+                )
+                _multiply(code, buffers, x, own, code.gep(tensor, at, size), scale, first, 0)
 
 
-def _multiply_rows(
+def _terms(buffers: BufferAssignment, x: Expr) -> tuple[_Factors, _Factors, list[float]]:
+    """Return the left factors of `x`, the right ones, and the number that scales each term."""
+    axes, scales = (x.data.row, x.data.column), []
+    sides = _Factors([], []), _Factors([], [])
+    for pair in zip(x.args[::2], x.args[1::2]):
+        summed = (pair[0].axes | pair[1].axes) & ~(1 << axes[0] | 1 << axes[1])
+        count = x.builder.volume(summed)
+        (p, u), (q, v) = map(split_scale, pair)
+        scales += [p * q] * count
+        for factor, axis, side in zip((u, v), axes, sides):
+            buffer, access = buffer_and_access(factor)
+            side.offsets.extend(byte_offsets(buffers, buffer, access, [*axes_in(summed)]).flat)
+            side.steps.extend([dict(access.strides)[axis] * buffers.element_bytes(buffer)] * count)
+    return *sides, scales
+
+
+def _pitch(x: Expr) -> int:
+    """Return the bytes from one transposed row to the next: an odd number of cache lines."""
+    return rounded_up(x.builder.lengths[x.data.column] * BYTES[x.dtype]) | LINE
+
+
+def _entry(code: FunctionBody, numbers: Sequence[int], index: LlvmValue) -> LlvmValue:
+    """Emit `numbers[index]`."""
+    if len(set(numbers)) == 1:
+        return int(numbers[0])
+    return load_from_table(code, code.module.table(numbers), index)
+
+
+def _kept(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    x: Expr,
+    left: _Factors,
+    blocks: int,
+    pending: LlvmValue,
+) -> _Factors:
+    """Copy the left factors to memory that holds those of several `blocks`, and describe that."""
+    height, terms = x.builder.lengths[x.data.row], len(left.offsets)
+    step = buffers.element_bytes(x)
+    term_bytes = rounded_up(height * step) | LINE
+    kept = buffers.persistent(code, blocks * terms * term_bytes)
+    with code.for_range(terms) as term:
+        source = code.gep("%scratch", _entry(code, left.offsets, term))
+        source_step = _entry(code, left.steps, term)
+        target = code.gep(kept, code.add(pending, term), term_bytes)
+        with code.for_range(height) as i:
+            vector = code.load(code.gep(source, i, source_step), x.dtype, buffers.width)
+            code.store(vector, code.gep(target, i, step), x.dtype, buffers.width)
+    offsets = [i * term_bytes - buffers.persistent_bytes for i in range(blocks * terms)]
+    return _Factors(offsets, [step])
+
+
+def _rescale(
     code: FunctionBody,
     buffers: BufferAssignment,
     x: Expr,
     rows: PitchedMatrix,
-    depth: LlvmValue,
-    result: str,
-    accumulates: bool | str,
+    ratios: list[float],
+    number: LlvmValue,
 ) -> None:
-    """Write `Uᵀ V` to `result`, or add it if `accumulates`, for `depth` rows `[u | v]`."""
-    size, lengths = BYTES[x.dtype], x.builder.lengths
-    height, breadth = lengths[x.data.row], lengths[x.data.column]
-    native = buffers.target.vector_bytes // size
+    """Multiply a term's transposed `rows` by `ratios[number]`, unless that is 1."""
+    dtype, length = x.dtype, x.builder.lengths[x.data.column]
+    scaled = [struct.unpack("q", struct.pack("d", ratio))[0] for ratio in ratios]
+    ratio = code.assign(f"bitcast i64 {_entry(code, scaled, number)} to double")
+    with code.if_then(code.assign(f"fcmp one double {ratio}, 1.0")):
+        ratio = ratio if dtype == F64 else code.assign(f"fptrunc double {ratio} to {dtype}")
+        native = buffers.target.vector_bytes // BYTES[dtype]
+        with code.for_range(buffers.width) as lane:
+            row = code.gep(rows.pointer, lane, rows.pitch)
+            for start, width in _spans(code, length, native):
+                pointer, factor = (
+                    code.gep(row, start, BYTES[dtype]),
+                    code.splat(ratio, dtype, width),
+                )
+                product = _times(code, code.load(pointer, dtype, width), factor, dtype, width)
+                code.store(product, pointer, dtype, width)
+
+
+def _times(code: FunctionBody, a: str, b: str, dtype: ElementType, width: int) -> str:
+    return code.assign(f"fmul contract {vector_type(dtype, width)} {a}, {b}")
+
+
+def _multiply(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    x: Expr,
+    operands: _Operands,
+    result: str,
+    scale: float,
+    accumulates: LlvmValue,
+    pending: LlvmValue,
+) -> None:
+    """Write `scale` times the sum of products to `result`, or add it if `accumulates` is not 0.
+
+    A sum over the batch takes all the lanes of the first `pending` terms, and the valid ones of the
+    others. A per-example output takes the first lane.
+    """
+    dtype, size, lengths = x.dtype, BYTES[x.dtype], x.builder.lengths
+    height, breadth, pitch = lengths[x.data.row], lengths[x.data.column], _pitch(x)
+    native = min(buffers.target.vector_bytes // size, 1 << breadth.bit_length() - 1)
     across, down = tile_shape(math.ceil(breadth / native), height, buffers.target.registers)
-    right = code.gep(rows.pointer, rounded_up(height * size))
-    assert isinstance(rows.pitch, int)
-    for top, count in _spans(code, height, down):
-        column = code.gep(rows.pointer, top, size)
-        scalars = Panel([code.gep(column, i, size) for i in range(count)], rows.pitch)
+    step = operands.steps
+    pointers = [operands.scratch, operands.offsets, operands.right, result]
+    pointers += [] if isinstance(step, int) else [step]
+    numbers = [operands.terms, accumulates, pending, "%count" if x.data.is_summed else 1]
+    with code.shared(pointers, numbers) as (code, pointers, numbers):
+        scratch, offsets, right, result, *steps = pointers
+        terms, accumulates, pending, lanes = numbers
         for left, span in _spans(code, breadth, across * native):
-            # Whole registers, and then narrower vectors for what is left.
-            widths = [native] * (span // native) + [
-                1 << b for b in range(6, -1, -1) if span % native >> b & 1
-            ]
-            starts = [sum(widths[:i]) for i in range(len(widths))]
-            line = code.gep(right, left, size)
-            vectors = Panel([code.gep(line, start, size) for start in starts], rows.pitch, widths)
-            origin = code.gep(code.gep(result, top, breadth * size), left, size)
-            addresses = [
-                [code.gep(origin, start + i * breadth, size) for i in range(count)]
-                for start in starts
-            ]
-            write_tile(code, x.dtype, vectors, scalars, addresses, depth, accumulates)
+            # A last vector that would pass the end of the row overlaps the one before it.
+            news = [min(native, span - at) for at in range(0, span, native)]
+            widths = [1 << (new - 1).bit_length() for new in news]
+            starts = [i * native + new - width for i, (new, width) in enumerate(zip(news, widths))]
+            for top, count in _spans(code, height, down):
+                origin = code.gep(code.gep(result, top, breadth * size), left, size)
+                places = [
+                    (code.gep(origin, i * native + j * breadth, size), new, width)
+                    for i, (new, width) in enumerate(zip(news, widths))
+                    for j in range(count)
+                ]
+                if x.data.is_summed and height * breadth * size > _LARGEST_UNBUFFERED_BYTES:
+                    for pointer, _, _ in places:
+                        code.prefetch(pointer)
+                tile = Tile(code, dtype, widths, count)
+                with tile.loop(terms) as term:
+                    apart = load_from_table(code, steps[0], term) if steps else step
+                    u = code.gep(scratch, load_from_table(code, offsets, term))
+                    u = code.gep(u, top, apart)
+                    v = code.gep(code.gep(right, term, buffers.width * pitch | LINE), left, size)
+                    depth = lanes
+                    if pending != 0:
+                        is_whole = code.compare("slt", term, pending)
+                        depth = code.select(is_whole, str(buffers.width), str(lanes), I64, 1)
+                    tile.add_products(
+                        Panel([code.gep(v, start, size) for start in starts], pitch),
+                        Panel([code.gep(u, i, apart) for i in range(count)], size, True),
+                        depth,
+                    )
+                _store(tile, places, scale, accumulates)
+
+
+def _store(
+    tile: Tile, places: list[tuple[str, int, int]], scale: float, accumulates: LlvmValue
+) -> None:
+    """Store `scale` times each sum, or add it if `accumulates` is not 0.
+
+    Each of `places` gives an address, how many of a sum's last elements go there, and its width.
+    """
+    code, dtype = tile.code, tile.dtype
+
+    def write(adds: bool) -> None:
+        for (pointer, new, width), total in zip(places, tile.sums):
+            if scale != 1:
+                total = _times(code, total, constant(scale, dtype, width), dtype, width)
+            if new < width:
+                total = code.shuffle(total, "poison", dtype, width, range(width - new, width))
+            if adds:
+                total = code.add_elements(code.load(pointer, dtype, new), total, dtype, new)
+            code.store(total, pointer, dtype, new)
+
+    if isinstance(accumulates, int):
+        write(bool(accumulates))
+    else:
+        for adds in (False, True):
+            with code.if_then(code.compare("ne" if adds else "eq", accumulates, 0)):
+                write(adds)
 
 
 def _spans(code: FunctionBody, length: int, size: int) -> Iterator[tuple[LlvmValue, int]]:

@@ -98,6 +98,12 @@ def _long_axes(kernel_ir: KernelIR) -> set[int]:
     }
     # An axis that only flattens or concatenates short axes counts as short too.
     moderate = {a for a, n in enumerate(kernel_ir.lengths) if n <= _LONGEST_UNROLLED_TANGENT}
+    # That does not hold for the columns of a matmul, which leaves no zeros and loops over them.
+    for kind, _, operands, results in kernel_ir.instructions:
+        if kind is Contract:
+            for x in operands:
+                if not kernel_ir.has_lanes(x) and long.intersection(x.axes) - {*results[0].axes}:
+                    moderate -= {*x.axes} & {*results[0].axes} - {*kernel_ir.tangents}
     for kind, _, operands, results in kernel_ir.instructions:
         if kind in (Reshape, Concat):
             sides = [{a for x in side for a in x.axes} for side in (operands, results)]

@@ -3,24 +3,30 @@
 Each stage becomes one LLVM function. Values pass from one stage to another through memory.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import BYTES, FLOATS
 from plait.backends.native.scalarize.accesses import AffineAccess, buffer_and_access, dense_access
-from plait.backends.native.scalarize.expr import Expr, axes_in
+from plait.backends.native.scalarize.expr import Expr, split_scale
 from plait.backends.native.scalarize.opcodes import (
     BUFFERS,
     CONSTANTS,
     LOAD,
     MUL,
+    OUTER_OUTPUT,
     REDUCE_SUM,
     REDUCTIONS,
     STANDALONE,
     STORE,
 )
 from plait.backends.native.target import Target
+
+# With fewer rows or columns, a varying matrix is better multiplied in a loop nest, which can
+# compute it on the way.
+_LEAST_REUSE = 4
 
 
 @dataclass(eq=False)
@@ -51,7 +57,10 @@ class LoopNest:
 
 
 class MatmulWeights(NamedTuple):
-    """The uniform matrix of a matmul, and the strides of the rows that go in and come out."""
+    """The matrix of a matmul, and the strides of the rows that go in and come out.
+
+    If `access` has further axes, it is a stack of matrices, and each has rows of its own.
+    """
 
     buffer: Expr
     access: AffineAccess
@@ -63,7 +72,7 @@ class MatmulWeights(NamedTuple):
 
 @dataclass(eq=False)
 class Matmul:
-    """Sums that each multiply a varying row by the same uniform matrix."""
+    """Sums that each multiply a varying row by the same matrix."""
 
     weights: MatmulWeights
     rows: dict[Expr, Expr]  # for each sum, its varying factor
@@ -79,7 +88,12 @@ def is_leaf(x: Expr) -> bool:
 
 
 def operands(x: Expr) -> tuple[Expr, ...]:
-    """Return the arguments of `x`, without the buffer of a load."""
+    """Return the arguments of `x`, without the buffer of a load.
+
+    An `OUTER_OUTPUT` applies the scales of its factors itself, so they are left out too.
+    """
+    if x.op is OUTER_OUTPUT:
+        return tuple(split_scale(arg)[1] for arg in x.args)
     return x.args[1:] if x.op is LOAD else x.args
 
 
@@ -97,7 +111,7 @@ def reads(stage: Stage) -> Iterator[Expr]:
                 if arg not in own and not arg.is_constant:
                     yield buffer_and_access(arg)[0]
     elif stage.op in STANDALONE:
-        yield from (buffer_and_access(arg)[0] for arg in stage.args)
+        yield from (buffer_and_access(arg)[0] for arg in operands(stage))
 
 
 def writes(stage: Stage, allocations: dict[Expr, Expr]) -> Iterable[Expr]:
@@ -111,27 +125,60 @@ def writes(stage: Stage, allocations: dict[Expr, Expr]) -> Iterable[Expr]:
     return [stage] if stage.op in BUFFERS else []
 
 
+def _matmul_forms(x: Expr) -> Iterator[tuple[MatmulWeights, Expr]]:
+    """Yield each way to read `x` as a varying row times a matrix: the matrix, and the row."""
+    if x.op is not REDUCE_SUM or x.data.bit_count() != 1 or x.dtype not in FLOATS:
+        return
+    factors = x.args[0].args
+    if x.args[0].op is not MUL or not factors[0].axes & factors[1].axes & x.data:
+        return
+    for matrix, row in factors, factors[::-1]:
+        if row.varying and (own := matrix.axes & ~row.axes):
+            summed, column = x.data.bit_length() - 1, own.bit_length() - 1
+            strides = (
+                dict(buffer_and_access(row)[1].strides)[summed],
+                dict(dense_access(x).strides)[column],
+            )
+            yield MatmulWeights(*buffer_and_access(matrix), summed, column, *strides), row
+
+
 def match_matmul(x: Expr) -> tuple[MatmulWeights, Expr] | None:
-    """Return the weights and the row if `x` is a varying row times a uniform matrix, else None."""
-    if (
-        x.op is not REDUCE_SUM
-        or x.data.bit_count() != 1
-        or x.args[0].op is not MUL
-        or x.dtype not in FLOATS
-    ):
-        return None
-    matrix, row = sorted(x.args[0].args, key=lambda factor: factor.varying)
-    column = matrix.axes & ~row.axes
-    if matrix.varying or not row.varying or column.bit_count() != 1:
-        return None
-    if matrix.axes != column | x.data or not row.axes & x.data:
-        return None
-    (summed_axis,), (column_axis,) = axes_in(x.data), axes_in(column)
-    strides = (
-        dict(buffer_and_access(row)[1].strides)[summed_axis],
-        dict(dense_access(x).strides)[column_axis],
-    )
-    return MatmulWeights(*buffer_and_access(matrix), summed_axis, column_axis, *strides), row
+    """Return the weights and the row if `x` is a varying row times one uniform matrix, or None."""
+    for weights, row in _matmul_forms(x):
+        if not weights.buffer.varying and weights.access.axes.bit_count() == 2:
+            return weights, row
+    return None
+
+
+def matmuls_among(expressions: Iterable[Expr]) -> list[Matmul]:
+    """Return the stages that compute those `expressions` that are matrix products.
+
+    Of two varying factors, the matrix is preferably one that is contiguous along the sum, since
+    it is streamed from L2, and then the one that more sums share.
+    """
+    forms = {x: found for x in expressions if (found := list(_matmul_forms(x)))}
+    sums: Counter[MatmulWeights] = Counter()
+    rows: Counter[MatmulWeights] = Counter()
+    for x, found in forms.items():
+        for weights, row in found:
+            sums[weights] += 1
+            rows[weights] += x.builder.volume(row.axes & ~weights.access.axes)
+
+    def is_reused(weights: MatmulWeights) -> bool:
+        columns = weights.buffer.builder.lengths[weights.column_axis]
+        return not weights.buffer.varying or min(rows[weights], columns) >= _LEAST_REUSE
+
+    def merit(form: tuple[MatmulWeights, Expr]) -> tuple[bool, int, int]:
+        weights = form[0]
+        is_contiguous = dict(weights.access.strides)[weights.summed_axis] == 1
+        return is_contiguous, sums[weights], -weights.result_stride
+
+    matmuls: dict[MatmulWeights, Matmul] = {}
+    for x, found in forms.items():
+        if suitable := [form for form in found if is_reused(form[0])]:
+            weights, row = max(suitable, key=merit)
+            matmuls.setdefault(weights, Matmul(weights, {})).rows[x] = row
+    return list(matmuls.values())
 
 
 def iteration_domain(x: Expr) -> int:

@@ -5,7 +5,7 @@ The batch is cut into blocks of one example per lane, and the blocks into contig
     run(table):
         call the uniform stages
         in parallel, for each slice that a worker claims:
-            zero the slice's partial sums
+            zero the slice's partial sums, and its tables for scatters
             for each block of the slice: call the varying stages
             add the lanes of each batch sum into the partial sums
         add the partial sums, in slice order, into the outputs (in parallel if they are large)
@@ -18,6 +18,7 @@ quicker. The threads are those of the whole native call (`team.py`).
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from plait.backends.native.cpu.tables import ScatteredTables
 from plait.backends.native.kernel_ir import BYTES, I64, ValueRef
 from plait.backends.native.llvm.abi import (
     PARAMETERS,
@@ -51,8 +52,10 @@ def write_driver(
     threads = load_entry(code, TableEntry.THREADS)
     if per_block:
         _run_team(code, buffers, _define_worker(module, buffers, per_block), threads)
-    if buffers.partial_offsets:
-        adders = threads if buffers.partial_bytes >= _LEAST_PARALLEL_SUM_BYTES else 1
+    if buffers.partial_offsets or buffers.kernel_ir.scattered:
+        size = code.add(buffers.partial_bytes, ScatteredTables(code, buffers).slice_bytes)
+        is_large = code.compare("sge", size, _LEAST_PARALLEL_SUM_BYTES)
+        adders = code.select(is_large, threads, "1", I64, 1)
         _run_team(code, buffers, _define_adder(module, buffers), adders)
     code.emit(f"ret i64 {load_entry(code, TableEntry.BAILOUT)}")
     module.define(code, "ptr %arguments", ENTRY, I64)
@@ -77,6 +80,12 @@ def _partials(code: FunctionBody, buffers: BufferAssignment) -> str:
     return code.gep(
         _scratch_of(code, buffers, load_entry(code, TableEntry.THREADS)), -buffers.persistent_bytes
     )
+
+
+def _table_copies(code: FunctionBody, buffers: BufferAssignment) -> str:
+    """Emit the address of the slices' copies of scattered outputs."""
+    slices = load_entry(code, TableEntry.SLICES)
+    return code.gep(_partials(code, buffers), slices, buffers.partial_bytes)
 
 
 def _run_team(
@@ -156,6 +165,8 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
         partial = code.gep(partials, number, buffers.partial_bytes)
         if buffers.partial_offsets:
             code.clear(partial, buffers.partial_bytes)
+        if buffers.kernel_ir.scattered:
+            ScatteredTables(code, buffers).start_slice(_table_copies(code, buffers), number)
         for (allocation,) in (output.args for output in buffers.summed_outputs):
             with code.shared([buffers.address(code, allocation)]) as (body, (sums,), _):
                 body.clear(sums, allocation.data.size * buffers.element_bytes(allocation))
@@ -205,6 +216,7 @@ def _define_adder(module: Module, buffers: BufferAssignment) -> str:
             ]
             with code.shared(pointers, [part, parts, slices]) as (body, pointers, numbers):
                 _add_slices(body, buffers, buffers.kernel_ir.outputs[number], pointers, numbers)
+        ScatteredTables(code, buffers).add_copies(_table_copies(code, buffers), part, parts)
     code.emit("ret void")
     return module.define(code, TEAM_PARAMETERS)
 

@@ -7,6 +7,7 @@ the table one lane after another, so that repeated indices are safe and sums hav
 
 from collections.abc import Iterator
 
+from plait.backends.native.cpu.tables import ScatteredTables
 from plait.backends.native.cpu.transposes import (
     SEGMENT_BYTES,
     PitchedMatrix,
@@ -51,7 +52,7 @@ def write_scatter(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> Non
     pitch = rounded_up(columns * size)
     pointers = [
         *[buffers.address(code, buffer_and_access(y)[0]) for y in x.args],
-        code.gep("%partial", buffers.partial_offsets[number]),
+        ScatteredTables(code, buffers).of_this_slice(number),
         buffers.temporary(code, width * pitch),
     ]
     with (

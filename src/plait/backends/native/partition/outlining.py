@@ -51,6 +51,7 @@ def outline(
     numbers = {axis: number for number, axis in enumerate(order)}
     lengths = {axis: length for task in tasks for axis, length in task.lengths.items()}
     refs: dict[Use, ValueRef] = {}
+    tables: dict[Value, list[ValueRef]] = {}  # those scattered to, with their symbolic lengths
     passed: dict[str, tuple[Number, ValueRef]] = {}
 
     def ref(use: Use, axes: Axes) -> ValueRef:
@@ -71,6 +72,8 @@ def outline(
             passed_as((length, torch.int64), Value(_LENGTH))
             for length in run_time_lengths(task.node)
         ]
+        if task.scatters_across(lanes.classes):
+            tables[task.node.outputs[0]] = given
         return Instruction(
             type(task.node.op),
             task.rule.attributes(task.node.op),
@@ -85,13 +88,19 @@ def outline(
         else:
             refs[task.node.outputs[0], ()] = passed_as(number, task.node.outputs[0])
     inputs = sorted(inputs, key=lambda use: refs[use].value)
+    taken = (*[refs[use] for use in inputs], *[ref for _, ref in passed.values()])
     kernel_ir = KernelIR(
         tuple(LANES if axis in lanes.classes else lengths[axis] for axis in order),
         tuple(numbers[axis] for axis in order if axis in tangents),
-        (*[refs[use] for use in inputs], *[ref for _, ref in passed.values()]),
+        taken,
         tuple(instructions),
         tuple(refs[use] for use in outputs),
-        tuple(refs[use].value for use in outputs if use[0] in fusion.summed),
+        tuple(refs[use].value for use in outputs if use[0] in fusion.summed - tables.keys()),
+        tuple(
+            (number, tuple(map(taken.index, tables[y])))
+            for number, (y, _) in enumerate(outputs)
+            if y in tables
+        ),
     )
     return kernel_ir, inputs, tuple(number for number, _ in passed.values())
 

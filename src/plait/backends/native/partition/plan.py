@@ -15,6 +15,7 @@ from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
 from plait.backends.native.partition.lanes import candidates
 from plait.backends.native.partition.outlining import Number, outline, subgraph
+from plait.backends.native.partition.rematerialization import with_recomputation
 from plait.backends.native.partition.tasks import Task, is_row_scatter
 from plait.backends.native.partition.updates import TailPiece, flattened, split_updates
 from plait.backends.native.target import Target
@@ -98,7 +99,9 @@ def _plan_along_lanes(
     while stack:
         segment = stack.pop()
         if isinstance(segment, Fusion):
-            kernel = _kernel(segment, needed, tangents, target, analyse, least)
+            earlier = [other for other in stack if isinstance(other, Fusion)]
+            extended = with_recomputation(segment, earlier, needed, positions, target)
+            kernel = _kernel(extended, needed, tangents, target, analyse, least)
             if isinstance(kernel, Kernel):
                 decided.append(kernel)
                 needed.update(kernel.graph.inputs)

@@ -162,7 +162,6 @@ def _may_scatter_from_lanes(node: Node) -> bool:
     is_long = is_symbolic(picks) or picks >= _FEWEST_PICKS
     return (
         is_long
-        and not run_time_lengths(node)
         and size_of(node.outputs[0]) <= ratio * size_of(picked)
     )
 

@@ -51,15 +51,15 @@ TilePoint = tuple[tuple[int, int], ...]
 
 
 class PrefetchRange(NamedTuple):
-    """`length` cache lines, from line `first` on, of the next block's part of an output."""
+    """`length` cache lines, from line `first` on, of the next block's part of a tensor."""
 
-    output: int
+    entry: int  # of the table, where the tensor's address is
     row_bytes: int
     first: int
     length: int
 
     def address(self, code: FunctionBody, buffers: BufferAssignment) -> str:
-        tensor = load_entry(code, buffers.output_entry(self.output), "ptr")
+        tensor = load_entry(code, self.entry, "ptr")
         block = code.gep(tensor, code.add("%first", buffers.width), self.row_bytes)
         return code.gep(block, self.first, LINE)
 

@@ -48,7 +48,9 @@ class ScatteredTables:
             with code.shared([self.of_this_slice(number)], [size]) as (body, (table,), (size,)):
                 for start, stop, width in _spans(body, 0, size, LINE // BYTES[dtype]):
                     with body.for_range(stop, start, width) as i:
-                        body.store("zeroinitializer", body.gep(table, i, BYTES[dtype]), dtype, width)
+                        body.store(
+                            "zeroinitializer", body.gep(table, i, BYTES[dtype]), dtype, width
+                        )
 
     def add_copies(self, copies: str, part: LlvmValue, parts: LlvmValue) -> None:
         """Add the copies to the outputs, for share `part` of `parts` of each."""

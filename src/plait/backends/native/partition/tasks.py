@@ -160,10 +160,7 @@ def _may_scatter_from_lanes(node: Node) -> bool:
     picks = math.prod(index.shape[node.op.batch_rank :])
     ratio = _LARGEST_TABLE_RATIO if is_row_scatter(node) else _LARGEST_TABLE_RATIO_OVER_ATEN
     is_long = is_symbolic(picks) or picks >= _FEWEST_PICKS
-    return (
-        is_long
-        and size_of(node.outputs[0]) <= ratio * size_of(picked)
-    )
+    return is_long and size_of(node.outputs[0]) <= ratio * size_of(picked)
 
 
 def _needs_fixed_size(node: Node) -> str:

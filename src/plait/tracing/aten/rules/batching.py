@@ -24,8 +24,7 @@ def _first_tensor(arguments: Arguments) -> Tensor:
 
 
 @batches(
-    *("sort.default", "sort.stable", "topk", "kthvalue", "mode", "median.dim", "nanmedian.dim"),
-    *("cummax", "cummin", "_logcumsumexp", "_fft_c2c", "_fft_r2c", "_fft_c2r"),
+    *("mode", "cummax", "cummin", "_logcumsumexp", "_fft_c2c", "_fft_r2c", "_fft_c2r"),
     *("scatter_reduce", "scatter.reduce", "scatter.value_reduce"),
 )
 def _along_axes(op: Any, arguments: Arguments) -> Any:
@@ -105,7 +104,7 @@ def _stack_of_matrices(*ranks: int) -> Callable[[Any, Arguments], Any]:
 
 batches(
     *("_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_qr", "geqrf"),
-    *("linalg_lu", "linalg_lu_factor_ex", "linalg_ldl_factor_ex", "linalg_matrix_exp"),
+    *("linalg_lu", "linalg_lu_factor_ex", "linalg_ldl_factor_ex"),
     *("triangular_solve", "_cdist_backward"),
     *("linalg_matrix_sqrth", "linalg_polar"),
 )(_stack_of_matrices(2, 2, 2, 2))

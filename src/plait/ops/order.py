@@ -1,0 +1,166 @@
+"""Sorting and selection along one axis, and the data movements that are their derivatives.
+
+All of them order NaN after every number, and treat -0 as equal to 0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.ir import Type, Value
+from plait.ops.axes import AxisLabels, relabelled
+from plait.ops.base import Groups, Primitive, Tangent
+from plait.ops.slicing import resized
+
+
+def _on_next_axis(op: Any) -> Primitive:
+    return replace(op, dim=op.dim + 1)
+
+
+class ByRank(Primitive):
+    """An op that chooses distinct elements along `dim` by rank, and gives their values and indices.
+
+    Both results keep that axis. The derivative goes to the returned indices, also among ties.
+    """
+
+    dim: int
+
+    def chosen(self, length: int) -> int:
+        """Return how many of `length` elements the op chooses."""
+        return 1
+
+    def infer(self, x: Type) -> list[Type]:
+        values = resized(x, self.dim, self.chosen(x.shape[self.dim]))
+        return [values, values.with_dtype(torch.int64)]
+
+    def axes(self, x: Type) -> AxisLabels:
+        ranked = relabelled(range(x.ndim), self.dim, "rank")
+        return AxisLabels([range(x.ndim)], [ranked, ranked], (self.dim, "rank"))
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return False
+
+    def batch(self, x: Value) -> Any:
+        return _on_next_axis(self).emit(x)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Any:
+        return Take(self.dim)(tangents[0], outputs[1]), None
+
+
+@dataclass(frozen=True)
+class Sort(ByRank):
+    """All elements in order. Equal ones keep their order if `stable`, and always on the CPU."""
+
+    dim: int
+    descending: bool = False
+    stable: bool = True
+
+    def chosen(self, length: int) -> int:
+        return length
+
+    def run(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.sort(dim=self.dim, descending=self.descending, stable=self.stable))
+
+
+@dataclass(frozen=True)
+class TopK(ByRank):
+    """The `count` largest or smallest elements. Which of equal ones are chosen is unspecified."""
+
+    dim: int
+    count: int
+    largest: bool = True
+    is_sorted: bool = True
+
+    def chosen(self, length: int) -> int:
+        return self.count
+
+    def run(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.topk(self.count, self.dim, self.largest, self.is_sorted))
+
+
+@dataclass(frozen=True)
+class KthValue(ByRank):
+    """The element at `rank`, counted from 1. Which of equal ones is chosen is unspecified."""
+
+    dim: int
+    rank: int
+
+    def run(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.kthvalue(self.rank, self.dim, keepdim=True))
+
+
+@dataclass(frozen=True)
+class Median(ByRank):
+    """The lower median of a stable sort. Unless it `skips_nan`, it is the first NaN, if any."""
+
+    dim: int
+    skips_nan: bool = False
+
+    def run(self, x: Tensor) -> tuple[Tensor, ...]:
+        x = x.contiguous() if 0 in x.stride() else x  # the kernel misreads a broadcast tensor
+        return tuple((x.nanmedian if self.skips_nan else x.median)(self.dim, keepdim=True))
+
+
+class _ByIndices(Primitive):
+    """An op that moves elements along `dim`, by `indices` that are in range and distinct."""
+
+    dim: int
+
+    def linear_in(self, *inputs: Type) -> Groups:
+        return ((0,),)
+
+    def flops(self, *inputs: Type) -> int:
+        return 0
+
+    def batch(self, x: Value, indices: Value) -> Value:
+        return _on_next_axis(self)(x, indices)
+
+    def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Value:
+        return self(tangents[0], inputs[1])
+
+
+@dataclass(frozen=True)
+class Take(_ByIndices):
+    """`x.gather(dim, indices)`, for the indices of a `ByRank`."""
+
+    dim: int
+
+    def infer(self, x: Type, indices: Type) -> Type:
+        return x.with_shape(indices.shape)
+
+    def axes(self, x: Type, indices: Type) -> AxisLabels:
+        ranked = relabelled(range(x.ndim), self.dim, "rank")
+        return AxisLabels([range(x.ndim), ranked], [ranked], (self.dim, "rank"))
+
+    def run(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.gather(self.dim, indices)
+
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        x, indices = inputs
+        return [Put(self.dim, x.shape[self.dim])(cotangents[0], indices), None]
+
+
+@dataclass(frozen=True)
+class Put(_ByIndices):
+    """The transpose of `Take`: `length` zeros along `dim`, with `x` written at the indices."""
+
+    dim: int
+    length: int
+
+    def infer(self, x: Type, indices: Type) -> Type:
+        assert x.shape == indices.shape, (x, indices)
+        return resized(x, self.dim, self.length)
+
+    def axes(self, x: Type, indices: Type) -> AxisLabels:
+        ranked = relabelled(range(x.ndim), self.dim, "rank")
+        return AxisLabels([ranked, ranked], [range(x.ndim)], (self.dim, "rank"))
+
+    def run(self, x: Tensor, indices: Tensor) -> Tensor:
+        shape = (*x.shape[: self.dim], self.length, *x.shape[self.dim + 1 :])
+        return x.new_zeros(shape).scatter_(self.dim, indices, x)
+
+    def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
+        return [Take(self.dim)(cotangents[0], inputs[1]), None]

@@ -65,7 +65,8 @@ def _save(item: Any, undo: list[Callable[[], Any]]) -> list[Any]:
     if issubclass(kind, dict | list | deque | set):
         undo.append(functools.partial(_refill, item, found := items_in_order(item)))
     elif issubclass(kind, tuple | frozenset):
-        found = list(item)
+        # A subclass may override iteration or `len`, as e3nn's `Irrep` does.
+        found = list((tuple if issubclass(kind, tuple) else frozenset).__iter__(item))
     elif kind is types.FunctionType:
         return _save_function(item, undo)
     elif kind is types.CellType:

@@ -13,12 +13,15 @@ from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.llvm.abi import PARAMETERS
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.factorisations import write_routine
+from plait.backends.native.llvm.loops import write_loop
 from plait.backends.native.llvm.nests import PrefetchRange, write_nest
 from plait.backends.native.llvm.text import FunctionBody, Module
+from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import (
     ALLOCATION,
     GATHER,
     INPUT,
+    LOOP,
     OUTER_OUTPUT,
     OUTPUT,
     ROUTINE,
@@ -26,7 +29,7 @@ from plait.backends.native.scalarize.opcodes import (
 )
 from plait.backends.native.scalarize.scalarizer import scalarize
 from plait.backends.native.schedule.loop_fusion import fuse_loops
-from plait.backends.native.schedule.scheduler import schedule
+from plait.backends.native.schedule.scheduler import Schedule, schedule
 from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
 from plait.backends.native.target import Target
 
@@ -46,7 +49,8 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
     """Return a kernel's LLVM IR and its `KernelInfo`. Raise `TooLarge` if it is too long."""
     program = fuse_loops(scalarize(kernel_ir), target.vector_bytes)
     plan = schedule(program, target, target.accumulators)
-    native, vectors = native_width(block_work(plan), target), vectors_per_block(block_work(plan))
+    work = _block_work(plan)
+    native, vectors = native_width(work, target), vectors_per_block(work)
     if vectors > 1:  # each accumulator then takes several registers
         plan = schedule(program, target, target.accumulators // vectors)
     buffers, module = BufferAssignment(kernel_ir, plan, target, native * vectors), Module()
@@ -57,7 +61,7 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
     )
 
     def defined(stages: list[Stage]) -> list[str]:
-        return [name for stage in stages if (name := _define(module, buffers, stage, prefetches))]
+        return list(_functions(module, buffers, plan, stages, prefetches).values())
 
     once, per_block = defined(plan.once), [(defined(stages), n) for stages, n in plan.per_block]
     driver.write_driver(module, buffers, once, per_block)
@@ -67,14 +71,45 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
         buffers.shared_bytes,
         buffers.worker_bytes,
         buffers.partial_bytes,
-        sum(block_work(plan).values()) * vectors,
+        sum(_block_work(plan).values()) * vectors,
         sum(
-            instruction_count(stage)
+            repeats
+            * instruction_count(stage)
             // (3 if isinstance(stage, LoopNest) and stage.vector_axis(target) else 1)
-            for stage in plan.once
+            for stages, repeats in plan.with_bodies(plan.once)
+            for stage in stages
         ),
     )
     return module.text(), info
+
+
+def _block_work(plan: Schedule) -> dict[Stage, int]:
+    """Return each varying stage's instructions for one block, also for those within loops."""
+    groups = [each for group in plan.per_block for each in plan.with_bodies(*group)]
+    return block_work(plan._replace(per_block=groups))
+
+
+def _functions(
+    module: Module,
+    buffers: BufferAssignment,
+    plan: Schedule,
+    stages: list[Stage],
+    prefetches: dict[Stage, list[PrefetchRange]],
+) -> dict[Stage, str]:
+    """Add the functions for the stages, and return the name of each that needs one."""
+    names: dict[Stage, str] = {}
+    for stage in stages:
+        if isinstance(stage, Expr) and stage.op is LOOP:
+            code, inner = (
+                FunctionBody(module),
+                _functions(module, buffers, plan, plan.bodies[stage], {}),
+            )
+            write_loop(code, buffers, stage, [(f, x in plan.bodies) for x, f in inner.items()])
+            code.emit("ret void")
+            names[stage] = module.define(code, PARAMETERS)
+        elif name := _define(module, buffers, stage, prefetches):
+            names[stage] = name
+    return names
 
 
 def _define(

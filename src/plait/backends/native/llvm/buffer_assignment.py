@@ -11,14 +11,15 @@ A slot is reused once its value is dead. A varying element is one vector with a 
 example, so strides counted in elements are the same in every region.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from plait.backends.native.kernel_ir import BYTES, KernelIR
 from plait.backends.native.llvm.abi import TableEntry, WorkerVariable, load_entry, worker_variable
 from plait.backends.native.llvm.text import FunctionBody
 from plait.backends.native.scalarize.accesses import buffer_size
 from plait.backends.native.scalarize.expr import Expr
-from plait.backends.native.scalarize.opcodes import INPUT, OUTPUT
+from plait.backends.native.scalarize.opcodes import INPUT, LOOP, OUTPUT
+from plait.backends.native.schedule.carries import storage
 from plait.backends.native.schedule.scheduler import Schedule, StageGroup
 from plait.backends.native.schedule.stages import Stage, reads, writes
 from plait.backends.native.target import Target
@@ -41,8 +42,9 @@ class BufferAssignment:
     def __init__(self, kernel_ir: KernelIR, schedule: Schedule, target: Target, width: int) -> None:
         self.kernel_ir, self.target, self.width = kernel_ir, target, width
         self.allocations = schedule.allocations
+        self._schedule = schedule
         # The stores that overwrite what their own nest may read, so no iteration may run twice.
-        self.in_place: set[Expr] = set()
+        self.in_place = {x for update in schedule.in_place for x in update.args}
         self.offsets: dict[Expr, int] = {}
         self.scratch_bytes = self.partial_bytes = self.temporary_bytes = 0
         self.shared_bytes = 8  # the index of the uniform loop that is running
@@ -60,7 +62,7 @@ class BufferAssignment:
         self._uniform_outputs = {
             x.args[0]: x for x in outputs if isinstance(x, Expr) and not x.varying
         }
-        for x in (x for stage in schedule.once for x in writes(stage, self.allocations)):
+        for x in (x for _, written in self._accesses(schedule.once) for x in written):
             if x not in self.offsets and x.op is not INPUT:
                 self.offsets[x] = self.shared_bytes
                 self.shared_bytes += rounded_up(buffer_size(x) * BYTES[x.dtype], 8)
@@ -77,6 +79,7 @@ class BufferAssignment:
 
     def base_and_offset(self, x: Expr) -> tuple[str | int, int]:
         """Return the parameter or table entry that points to `x`'s region, and a byte offset."""
+        x = self._memory(x)
         if x.varying:
             return "%scratch", self.offsets[x]
         if x.op is INPUT:
@@ -109,6 +112,25 @@ class BufferAssignment:
         self.persistent_bytes += rounded_up(size)
         return code.gep("%scratch", -self.persistent_bytes)
 
+    def _memory(self, x: Expr) -> Expr:
+        """Return the value or the allocation that owns the memory of `x`."""
+        return self._schedule.in_place.get(x) or storage(x)
+
+    def _accesses(self, stages: list[Stage]) -> Iterator[tuple[list[Expr], list[Expr]]]:
+        """Yield the memory that each stage reads and writes, also within the bodies of loops.
+
+        A loop comes both before and after its body, since what it uses must outlive every step.
+        """
+        for stage in stages:
+            read, written = [*reads(stage)], [*writes(stage, self.allocations)]
+            if isinstance(stage, Expr) and stage.op is LOOP:
+                written += [*stage.data.updates.values(), *stage.data.stacks]
+            own = [*map(self._memory, read)], [*map(self._memory, written)]
+            yield own
+            if stage in self._schedule.bodies:
+                yield from self._accesses(self._schedule.bodies[stage])
+                yield own
+
     def _assign_slots(self, groups: list[StageGroup], persistent: Iterable[Expr]) -> None:
         """Give each varying value a slot, which is free after the last stage that uses it.
 
@@ -116,15 +138,16 @@ class BufferAssignment:
         """
         free: dict[int, list[int]] = {}
         last_uses: dict[Expr, int] = {}
-        stages: list[Stage] = []
+        stages: list[tuple[list[Expr], list[Expr]]] = []
         for group in groups:
+            accesses = list(self._accesses(group.stages))
             # A value from before a fused loop is read again in each iteration, so it outlives it.
             live_in = set(last_uses) if group.trip_count > 1 else ()
-            end = len(stages) + len(group.stages) - 1
-            for i, stage in enumerate(group.stages, len(stages)):
-                for x in (*reads(stage), *writes(stage, self.allocations)):
+            end = len(stages) + len(accesses) - 1
+            for i, (read, written) in enumerate(accesses, len(stages)):
+                for x in read + written:
                     last_uses[x] = end if x in live_in else i
-            stages += group.stages
+            stages += accesses
         for x in persistent:
             self._assign_slot(x, free)
             del last_uses[x]
@@ -132,8 +155,8 @@ class BufferAssignment:
         for x, i in last_uses.items():
             if x.varying:
                 expiring.setdefault(i, []).append(x)
-        for i, stage in enumerate(stages):
-            for x in writes(stage, self.allocations):
+        for i, (_, written) in enumerate(stages):
+            for x in written:
                 if x not in self.offsets:
                     self._assign_slot(x, free)
             for x in expiring.get(i, ()):

@@ -5,16 +5,22 @@ same dimension of a value at its definition and at a use. `vmap` leaves no mark 
 batch is found as one such class.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+from plait.backends.native.kernel_ir import Axes
+from plait.backends.native.partition.loop_forms import with_loops_for_kernels
+from plait.backends.native.partition.loops import LoopTask, inlined
 from plait.backends.native.partition.tables import with_index_tables
 from plait.backends.native.partition.tasks import Task
-from plait.ir import Graph, Value
+from plait.backends.native.scalarize.loops import LoopEnd, LoopStart
+from plait.ir import Builder, Graph, Node, Value, build_graph, rebuilt
 from plait.ir.sizes import hint, is_symbolic
 from plait.ops.axes import AxisLabels
 from plait.ops.constants import Basis
 from plait.ops.layout import Broadcast, Reshape
 from plait.ops.slicing import Slice
+from plait.transforms.control.fission import operand_types
+from plait.transforms.control.scan import Recurrence, Scan
 
 
 class _Classes:
@@ -42,31 +48,47 @@ class _Classes:
 
 
 def tasks_of(graph: Graph) -> list[Task]:
-    """Return a task for each node, in order, with its axis classes filled in."""
-    classes = _Classes()
-    tasks = _with_private_copies(with_index_tables(graph))
-    axes = {x: tuple(classes.new(x) for _ in x.shape) for x in graph.inputs}
-    for task in tasks:
+    """Return a task for each node, in order, with its axis classes filled in.
+
+    Loops are first rewritten for kernels, so some nodes may be new.
+    """
+    return _classified(graph.inputs, _tasks(with_loops_for_kernels(graph, _loop_alone)))
+
+
+def _loop_alone(loop: Recurrence) -> LoopTask | None:
+    graph = build_graph(loop.emit, operand_types(loop))
+    (task,) = _classified(graph.inputs, _tasks(graph, own_bodies=False))
+    return task if isinstance(task, LoopTask) else None
+
+
+def _classified(inputs: Sequence[Value], tasks: list[Task]) -> list[Task]:
+    """Fill in the axis classes of the tasks, and of those in their loops, and return the tasks."""
+    classes, flat = _Classes(), list(inlined(tasks))
+    axes = {x: tuple(classes.new(x) for _ in x.shape) for x in inputs}
+    _label_all(tasks, classes)
+    for task in flat:
         if task.rule:
-            _label(task, classes)
             axes.update(zip(task.node.outputs, task.results))
         else:
             axes.update({y: tuple(classes.new(y) for _ in y.shape) for y in task.node.outputs})
 
     # A refused merge costs a pass over the value, so values with many axes are merged first.
     # Private copies go before those, which moves a refusal from a broadcast to its small operand.
-    copied = {task.node.outputs[0] for task in tasks if task.is_copy}
-    uses = [use for task in tasks for use in zip(task.node.inputs, task.operands)]
+    copied = {task.node.outputs[0] for task in flat if task.is_copy}
+    uses = [use for task in flat for use in zip(task.node.inputs, task.operands)]
     for value, used in sorted(uses, key=lambda use: (use[0] not in copied, -use[0].ndim)):
         for defined, wanted in zip(axes[value], used):
             classes.merge(defined, wanted)
 
-    for task in tasks:
+    for task in flat:
         task.operands = [tuple(map(classes.find, side)) for side in task.operands]
         task.results = [tuple(map(classes.find, side)) for side in task.results]
         task.lengths = {classes.find(axis): length for axis, length in task.lengths.items()}
         task.symbolic = {classes.find(axis): length for axis, length in task.symbolic.items()}
         task.mixed = frozenset(map(classes.find, task.mixed))
+    for task in tasks:
+        if isinstance(task, LoopTask):
+            task.gather_classes()
     return tasks
 
 
@@ -74,7 +96,7 @@ def tangent_axes(tasks: list[Task]) -> frozenset[int]:
     """Return the classes that index a Jacobian's basis vectors, also after reshapes and slices."""
     seeds: set[Value] = set()
     axes: set[int] = set()
-    for task in tasks:
+    for task in inlined(tasks):
         is_seeded = bool(task.node.inputs) and task.node.inputs[0] in seeds
         if task.is_a(Broadcast) and is_seeded:
             axes.update(task.operands[0])
@@ -82,6 +104,36 @@ def tangent_axes(tasks: list[Task]) -> frozenset[int]:
             seeds.update(task.node.outputs)
             axes.update(task.results[0])
     return frozenset(axes)
+
+
+def _label_all(tasks: list[Task], classes: _Classes) -> None:
+    for task in tasks:
+        if isinstance(task, LoopTask):
+            _label_loop(task, classes)
+            _label_all(task.body[1:-1], classes)
+        elif task.rule:
+            _label(task, classes)
+
+
+def _label_loop(task: LoopTask, classes: _Classes) -> None:
+    """Label the start and the end of a loop. A carry has the same classes throughout."""
+    start, end, loop = task.body[0], task.body[-1], task.node.op
+
+    def labels(each: Task, x: Value, is_stack: bool) -> Axes:
+        owner = object()  # the axes of different operands may be one class
+        found = tuple(classes.new(owner) for _ in x.shape)
+        each.lengths.update(zip(found, [max(1, hint(n)) for n in x.shape]))
+        each.symbolic.update({a: n for a, n in zip(found, x.shape) if is_symbolic(n)})
+        each.mixed |= frozenset(found[:is_stack])
+        return found
+
+    for i, x in enumerate(start.node.inputs):
+        is_stack = 0 <= i - loop.carries < loop.slices
+        start.operands.append(labels(start, x, is_stack))
+        start.results.append(start.operands[-1][is_stack:])
+    carries = start.results[: loop.carries]
+    stacks = [labels(end, y, True) for y in end.node.outputs[loop.carries :]]
+    end.operands, end.results = carries + [side[1:] for side in stacks], carries + stacks
 
 
 def _label(task: Task, classes: _Classes) -> None:
@@ -107,6 +159,37 @@ def _all_mixed(task: Task) -> AxisLabels:
     values, count = task.node.inputs + task.node.outputs, len(task.node.inputs)
     sides = [[(i, dim) for dim in range(value.ndim)] for i, value in enumerate(values)]
     return AxisLabels(sides[:count], sides[count:], [label for side in sides for label in side])
+
+
+def _tasks(graph: Graph, own_bodies: bool = True) -> list[Task]:
+    """Return the graph's tasks, with no classes yet.
+
+    Equal loops may share a body. With `own_bodies`, the tasks of each loop are for a copy of it.
+    """
+    tasks = _with_private_copies(with_index_tables(graph))
+    return [
+        _loop_task(task, own_bodies) if isinstance(task.node.op, Recurrence) else task
+        for task in tasks
+    ]
+
+
+def _loop_task(task: Task, own_body: bool) -> Task:
+    """Return the `LoopTask` for a loop, or else `task` with the reason why there is none."""
+    node, loop = task.node, task.node.op
+    length, reverse = (loop.length, loop.reverse) if isinstance(loop, Scan) else (None, False)
+    body = rebuilt(loop.body, Builder()) if own_body else loop.body
+    start = Task.of(
+        Node(LoopStart(loop.carries, loop.slices), node.inputs, body.inputs, node.source)
+    )
+    end = Task.of(Node(LoopEnd(length, reverse), body.outputs, node.outputs, node.source))
+    tasks = [start, *_tasks(body), end]
+    if is_symbolic(length):
+        task.reason += ", since its length changes"
+    elif unfit := next((each for each in tasks if not each.rule), None):
+        task.reason += f", since {unfit.reason}"
+    elif node.outputs and length != 0:
+        return LoopTask(node, node, end.rule, task.reason, body=tasks)
+    return task
 
 
 def _with_private_copies(graph: Graph) -> list[Task]:

@@ -10,11 +10,11 @@ from plait.ir.sizes import hint
 from plait.ir.threads import cached_property
 from plait.transforms.control.scan import Scan
 
-# A loop with no lanes has one thread. If it has a larger task, it is better run step by step.
-_LARGEST_SCALAR_TASK = 2048
+# A loop with no lanes has one thread. If it has a larger carry, it is better run step by step.
+_LARGEST_SCALAR_CARRY = 512
 ASSUMED_STEPS = 16  # of a while loop
 # What a step costs outside a kernel, in nanoseconds. Not all its tasks can have their best lanes.
-_STEP_CALL, _MOVED_BYTE, _STEPPED_SLOWDOWN = 200, 0.05, 1.6
+_STEP_CALL, _MOVED_BYTE, _STEPPED_SLOWDOWN = 300, 0.08, 2
 
 
 @dataclass(eq=False)
@@ -78,7 +78,7 @@ class LoopTask(Task):
         if not isinstance(self.node.op, Scan) and not lanes.issuperset(self.operands[0]):
             return False
         if lanes.isdisjoint(self.lengths):
-            return all(task.volume <= _LARGEST_SCALAR_TASK for task in inlined(self.body[1:-1]))
+            return all(size_of(x) <= _LARGEST_SCALAR_CARRY for x in self.body[-1].node.inputs)
         # A result with no lanes would be taken for a sum over the batch.
         return (
             all(lanes.issubset(side) for side in self.results)

@@ -11,6 +11,7 @@ from plait.backends.native.kernel_ir import BOOL, Instruction, KernelIR, ValueRe
 from plait.backends.native.scalarize import linalg, random  # noqa: F401 (they register rules)
 from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
+from plait.backends.native.scalarize.loops import LoopEnd, LoopStart, effects_of
 from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
 from plait.backends.native.scalarize.outputs import output_expressions
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
@@ -77,7 +78,7 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
     for bailout in dict.fromkeys(builder.bailouts):
         if not bailout.is_constant or bailout.data:
             roots.append(builder.intern(BAIL_OUT, (bailout,), BOOL))
-    return roots
+    return roots + effects_of(builder)
 
 
 def _rules(instructions: Sequence[Instruction]) -> Iterator[Callable[..., Any]]:
@@ -91,7 +92,9 @@ def _rules(instructions: Sequence[Instruction]) -> Iterator[Callable[..., Any]]:
     for kind, attributes, operands, results in instructions:
         are_rows = [ref.value in rows for ref in operands]
         name = attributes[0] if kind is Pointwise else None
-        if kind is Basis or (any(are_rows) and not (name == "mul" and all(are_rows))):
+        if kind is LoopStart or kind is LoopEnd:
+            rows.update(ref.value for ref, is_row in zip(results, are_rows) if is_row)
+        elif kind is Basis or (any(are_rows) and not (name == "mul" and all(are_rows))):
             rows.update(ref.value for ref in results)
         if name == "div" and are_rows == [True, False]:
             yield shared_division

@@ -40,6 +40,7 @@ from plait.backends.native.scalarize.opcodes import (
     BUFFERS,
     COPY,
     LOAD,
+    LOOP,
     REDUCE_MAX,
     REDUCE_MIN,
     REDUCE_SUM,
@@ -85,7 +86,8 @@ def fuse_loops(roots: list[Expr], vector_bytes: int) -> FusedProgram:
     nodes = [x for x in reachable(roots) if x.varying and not is_leaf(x)]
     sums = [x for x in reversed(nodes) if x.op is REDUCE_SUM]
     best, most = None, _LEAST_SAVED_BYTES // vector_bytes
-    if sums and sum(map(_size, sums)) > most:
+    # The body of a `LOOP` refers to its arguments, so those cannot be rebuilt.
+    if sums and not any(x.op is LOOP for x in nodes) and sum(map(_size, sums)) > most:
         largest = max(sums, key=_size)
         for axis in axes_in(largest.axes):
             placements = _latest_placements(nodes, _fusible_axes(nodes, largest, axis))

@@ -11,12 +11,15 @@ expression is computed as late as it can be: in the first loop nest over its axe
 
 Within a level, expressions with the same iteration domain share a nest, as far as registers allow,
 and sums that multiply by the same weights become one `Matmul`. Each group from loop fusion is
-scheduled by itself. So are the uniform expressions, which run once for the whole batch.
+scheduled by itself. So are the uniform expressions, which run once for the whole batch, and so is
+the body of each `LOOP`.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from plait.backends.native.partition.loops import ASSUMED_STEPS
 from plait.backends.native.scalarize.expr import Expr, reachable
 from plait.backends.native.scalarize.opcodes import (
     ADD,
@@ -25,12 +28,14 @@ from plait.backends.native.scalarize.opcodes import (
     COPY,
     INPUT,
     LOAD,
+    LOOP,
     MUL,
     REDUCTIONS,
     SCALE,
     STANDALONE,
     WRITES,
 )
+from plait.backends.native.schedule.carries import in_place_updates
 from plait.backends.native.schedule.instruction_order import list_schedule
 from plait.backends.native.schedule.loop_fusion import FusedProgram, is_fused_loop
 from plait.backends.native.schedule.stages import (
@@ -69,14 +74,29 @@ class Schedule(NamedTuple):
     once: list[Stage]
     per_block: list[StageGroup]
     allocations: dict[Expr, Expr]  # the allocation that each store writes to
+    bodies: dict[Stage, list[Stage]]  # the stages of one step of each `LOOP`
+    in_place: dict[Expr, Expr]  # the allocations that are a carry's own memory, and those carries
+
+    def with_bodies(self, stages: list[Stage], repeats: int = 1) -> list[StageGroup]:
+        """Return a group of the stages, and one for the body of each loop within them."""
+        groups = [StageGroup(stages, repeats)]
+        for loop in filter(self.bodies.__contains__, stages):
+            assert isinstance(loop, Expr)
+            steps = loop.data.length or ASSUMED_STEPS
+            groups += self.with_bodies(self.bodies[loop], repeats * steps)
+        return groups
 
 
 def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedule:
     """Return the stages of a program. A loop nest holds at most `accumulators` reductions."""
     nodes = reachable(program.roots)
-    allocations = {store: x for x in nodes if x.op is ALLOCATION for store in x.args}
+    everything = list(nodes)
+    for x in everything:
+        everything += x.data.body if x.op is LOOP else ()
+    allocations = {store: x for x in everything if x.op is ALLOCATION for store in x.args}
     groups = {x: program.groups.get(x, 0) if x.varying else _UNIFORM for x in nodes}
-    scheduler = _Scheduler(target, accumulators, Counter(arg for x in nodes for arg in x.args))
+    uses = Counter(arg for x in everything for arg in x.args)
+    scheduler = _Scheduler(target, accumulators, uses)
     stages: dict[int, list[Stage]] = {_UNIFORM: []}
     for (group, _), level in sorted(_levels(nodes, groups).items()):
         stages.setdefault(group, []).extend(scheduler.level(level, group != _UNIFORM))
@@ -90,10 +110,17 @@ def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedu
             per_block.append(StageGroup(members, program.trip_count))
         else:
             per_block.append(StageGroup(listed))
-    return Schedule(once, per_block, allocations)
+    plan = Schedule(once, per_block, allocations, {}, {})
+    for loop in (x for x in everything if x.op is LOOP):
+        steps = scheduler.step(loop)
+        _mark_live_out(steps)
+        is_set_up.update(loop.data.stacks, loop.data.updates.values())
+        plan.bodies[loop] = _with_buffers(steps, loop.varying, allocations, is_set_up)
+        plan.in_place.update(in_place_updates(loop, steps))
+    return plan
 
 
-def _levels(nodes: list[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
+def _levels(nodes: Sequence[Expr], groups: dict[Expr, int]) -> dict[tuple[int, int], list[Expr]]:
     """Return, for each group and level, the expressions that cannot wait for a user's loop."""
     ready: dict[Expr, int] = {}  # the first level at which a node can be used in its group
     buffers = {x.args[0] for x in nodes if x.op is LOAD}
@@ -132,6 +159,18 @@ class _Scheduler:
     def __init__(self, target: Target, accumulators: int, uses: Counter[Expr]) -> None:
         self.target, self.accumulators, self.uses = target, accumulators, uses
         self.done: set[Expr] = set()
+
+    def step(self, loop: Expr) -> list[Stage]:
+        """Return the stages of the body of a `LOOP` whose arguments are done."""
+        body = loop.data.body
+        groups = {arg: _UNIFORM for x in body for arg in x.args} | dict.fromkeys(body, 0)
+        levels = sorted(_levels(body, groups).items())
+        return [
+            stage
+            for (group, _), roots in levels
+            if group == 0
+            for stage in self.level(roots, loop.varying)
+        ]
 
     def level(self, roots: list[Expr], varying: bool) -> list[Stage]:
         """Return the stages that compute `roots`, and the pointwise expressions they need."""

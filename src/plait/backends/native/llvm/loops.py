@@ -1,0 +1,67 @@
+"""Writing a `LOOP` stage: a function that calls the stages of the loop's body for each step."""
+
+from collections.abc import Sequence
+
+from plait.backends.native.kernel_ir import I64
+from plait.backends.native.llvm.abi import PARAMETERS, TableEntry
+from plait.backends.native.llvm.buffer_assignment import BufferAssignment
+from plait.backends.native.llvm.text import FunctionBody, storage_type, vector_type
+from plait.backends.native.scalarize.expr import Expr
+
+# A kernel cannot be interrupted, so it bails out of a while loop that may never end.
+_MOST_STEPS = 2**20
+_ARGUMENTS = PARAMETERS.replace(" noalias", "")
+
+
+def write_loop(
+    code: FunctionBody, buffers: BufferAssignment, loop: Expr, calls: Sequence[tuple[str, bool]]
+) -> None:
+    """Write the stage for `loop`.
+
+    `calls` has the function of each stage of its body, and whether that is a loop too.
+    """
+    length, reverse, *_ = loop.data
+    index, done = buffers.loop_index(code, loop.varying), code.new_name()
+    bailout = code.gep("%table", int(TableEntry.BAILOUT), 8)
+    with code.loop(length or _MOST_STEPS) as steps:
+        if length is None:
+            runs = code.new_name()
+            is_valid = code.compare("eq", code.load(bailout, I64), 0)
+            goes_on = code.assign(f"and i1 {is_valid}, {_any(code, buffers, loop.data.carries[0])}")
+            code.emit(f"br i1 {goes_on}, label %{runs}, label %{done}")
+            code.start_block(runs)
+        position = code.sub(length - 1, steps.index) if reverse else steps.index
+        is_stale = True
+        for function, is_loop in calls:
+            if is_stale:
+                code.store(position, index, I64)
+            code.emit(f"call void {function}({_ARGUMENTS})")
+            is_stale = is_loop
+        for carry, update in loop.data.updates.items():
+            _copy(code, buffers, update, carry)
+    if length is None:
+        code.store(1, bailout, I64)
+    code.emit(f"br label %{done}")
+    code.start_block(done)
+
+
+def _width(buffers: BufferAssignment, x: Expr) -> int:
+    return buffers.width if x.varying else 1
+
+
+def _any(code: FunctionBody, buffers: BufferAssignment, flag: Expr) -> str:
+    """Emit whether the one bool of the allocation `flag` is true in any lane."""
+    width = _width(buffers, flag)
+    stored = code.load(buffers.address(code, flag), "i8", width)
+    test = code.assign(f"icmp ne {vector_type('i8', width)} {stored}, zeroinitializer")
+    return code.any(test, width)
+
+
+def _copy(code: FunctionBody, buffers: BufferAssignment, source: Expr, target: Expr) -> None:
+    """Copy one allocation to another, unless they are the same memory."""
+    if buffers.base_and_offset(source) != buffers.base_and_offset(target):
+        dtype, width = storage_type(source.dtype), _width(buffers, source)
+        starts = [buffers.address(code, x) for x in (source, target)]
+        with code.for_range(source.data.size) as i:
+            old, new = (code.gep(start, i, buffers.element_bytes(source)) for start in starts)
+            code.store(code.load(old, dtype, width), new, dtype, width)

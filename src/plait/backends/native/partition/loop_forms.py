@@ -1,0 +1,130 @@
+"""Rewriting a loop so that a kernel can run it with a batch along the lanes.
+
+The examples of that batch must not interact in a step, and each result must have the batch axis.
+So sums over the batch move behind the loop, and carries that all examples share get a loop of their
+own before it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from plait.backends.native.partition.loops import LoopTask
+from plait.ir import Graph, Node, Value
+from plait.ir.sizes import hint
+from plait.transforms.control.base import replace_nodes
+from plait.transforms.control.fission import (
+    operand_types,
+    with_epilogue,
+    with_invariants_first,
+    with_prologue,
+)
+from plait.transforms.control.running_sums import with_deferred_sums
+from plait.transforms.control.scan import Recurrence, Scan
+from plait.transforms.inputs_outputs import with_own_outputs
+from plait.transforms.simplify import build_flat
+
+_SHORTEST_BATCH, _LONG_BATCH = 4, 16
+
+# Returns the task for a loop by itself, or None if its body has a node that no kernel can compute.
+LoopAnalysis = Callable[[Recurrence], LoopTask | None]
+
+
+def with_loops_for_kernels(graph: Graph, analyse: LoopAnalysis) -> Graph:
+    """Return `graph`, with the same input and output values, and with its loops rewritten."""
+    nodes = []
+    for node in graph.nodes:
+        is_loop = isinstance(node.op, Recurrence) and node.outputs
+        rewritten = _rewritten(node.op, analyse) if is_loop else None
+        nodes += _spliced(node, rewritten) if rewritten else [node]
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _spliced(node: Node, graph: Graph) -> list[Node]:
+    """Return the nodes of `graph`, between the operands and the results of `node`."""
+    graph = with_own_outputs(graph)
+    values = dict(zip(graph.inputs + graph.outputs, node.inputs + node.outputs))
+    nodes = []
+    for op, inputs, outputs, source in graph.nodes:
+        results = tuple(values.setdefault(y, Value(y.type)) for y in outputs)
+        nodes.append(Node(op, tuple(values[x] for x in inputs), results, source or node.source))
+    return nodes
+
+
+def _each_loop(graph: Graph, rewrite: Callable[[Recurrence], Graph | None]) -> Graph:
+    return replace_nodes(graph, lambda n: rewrite(n.op) if isinstance(n.op, Recurrence) else None)
+
+
+def _alone(loop: Recurrence) -> Graph:
+    return build_flat(loop.emit, operand_types(loop))
+
+
+def _rewritten(loop: Recurrence, analyse: LoopAnalysis) -> Graph | None:
+    """Return a graph with the loop's values, or None to keep the loop."""
+    if isinstance(loop, Scan) and not hint(loop.length):
+        return None
+    # An invariant that raises must not run before a while loop that takes no step.
+    once = loop.hoist_invariants()[0]
+    if not isinstance(loop, Scan) and any(n.op.may_raise(*n.input_types) for n in once.nodes):
+        return None
+    hoisted = with_invariants_first(loop)
+    is_batched = True
+
+    def deferred(batch_sums: bool) -> Graph:
+        return _each_loop(
+            hoisted, lambda x: with_deferred_sums(x, batch_sums) if isinstance(x, Scan) else None
+        )
+
+    def for_kernel(inner: Recurrence) -> Graph | None:
+        nonlocal is_batched
+        inner = replace(inner, body=with_loops_for_kernels(inner.body, analyse))
+        task = analyse(inner)
+        split = _around_batch(task, analyse) if task else None
+        is_batched &= split is not None
+        return split or (_alone(inner) if task and task.allows(frozenset()) else None)
+
+    # The loops among the invariants come first, and are rewritten as well.
+    batched = _each_loop(deferred(True), for_kernel)
+    return batched if is_batched else _each_loop(deferred(False), for_kernel)
+
+
+def _around_batch(task: LoopTask, analyse: LoopAnalysis) -> Graph | None:
+    """Return the loop split so that its likeliest batch axis can be the lanes, or None."""
+    loop = task.node.op
+    if not isinstance(loop, Scan):
+        return _alone(loop)
+    steps = {side[0] for side in loop.grouped(task.operands)[1] + task.results[loop.carries :]}
+    axes = {axis for side in task.operands for axis in side} - steps
+    crossed = frozenset().union(*task.crossed.values())
+
+    def rank(axis: int) -> tuple[bool, bool, int, int]:
+        length = task.lengths[axis]
+        return axis in task.symbolic, axis not in crossed and length >= _LONG_BATCH, length, -axis
+
+    for axis in sorted(axes, key=rank, reverse=True):
+        if task.lengths[axis] < _SHORTEST_BATCH and axis not in task.symbolic:
+            continue
+        if axis not in crossed:
+            flags = [[axis in side for side in sides] for sides in (task.operands, task.results)]
+            if any(flags[1]):
+                return _alone(loop) if all(flags[1]) else with_prologue(loop, *flags)
+        elif moved := _crossing_results(task, axis):
+            return _each_loop(
+                with_epilogue(loop, moved),
+                lambda x: _around_batch(found, analyse) if (found := analyse(x)) else None,
+            )
+    return None
+
+
+def _crossing_results(task: LoopTask, axis: int) -> set[Value]:
+    """Return the body's values that mix examples along `axis`, if no later step needs them."""
+    loop, moved = task.node.op, set[Value]()
+    crossing = [each for each, classes in task.crossed.items() if axis in classes]
+    if task.body[0] in crossing or task.body[-1] in crossing:
+        return set()
+    starts = {y for each in crossing for y in each.original.outputs}
+    for node in loop.body.nodes:
+        if not starts.isdisjoint(node.outputs) or not moved.isdisjoint(node.inputs):
+            if node.op.has_effects:
+                return set()
+            moved.update(node.outputs)
+    return moved if moved.isdisjoint(loop.body.outputs[: loop.carries]) else set()

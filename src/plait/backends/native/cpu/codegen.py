@@ -57,7 +57,7 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
     unfused = [stage for group in plan.per_block if group.trip_count == 1 for stage in group.stages]
     prefetches = prefetching.distribute(
         buffers,
-        {stage: instruction_count(stage) for stage in unfused if isinstance(stage, LoopNest)},
+        {stage: instruction_count(stage) for stage in unfused},
     )
 
     def defined(stages: list[Stage]) -> list[str]:
@@ -120,6 +120,8 @@ def _define(
 ) -> str | None:
     """Add the function for a stage and return its name, or None if the stage needs no code."""
     code = FunctionBody(module)
+    if not isinstance(stage, LoopNest):
+        prefetching.write_burst(code, buffers, prefetches.get(stage, []))
     if isinstance(stage, LoopNest):
         write_nest(code, buffers, stage, prefetches.get(stage, []))
     elif isinstance(stage, Matmul):

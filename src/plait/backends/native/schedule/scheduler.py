@@ -10,9 +10,14 @@ expression is computed as late as it can be: in the first loop nest over its axe
     level 1   for i: y[i] = e[i] / s
 
 Within a level, expressions with the same iteration domain share a nest, as far as registers allow,
+<<<<<<< ours
 and sums that multiply by the same weights become one `Matmul`. Each group from loop fusion is
 scheduled by itself. So are the uniform expressions, which run once for the whole batch, and so is
 the body of each `LOOP`.
+=======
+and sums that multiply by the same matrix become one `Matmul`. Each group from loop fusion is
+scheduled by itself. So are the uniform expressions, which run once for the whole batch.
+>>>>>>> theirs
 """
 
 from collections import Counter
@@ -40,12 +45,10 @@ from plait.backends.native.schedule.instruction_order import list_schedule
 from plait.backends.native.schedule.loop_fusion import FusedProgram, is_fused_loop
 from plait.backends.native.schedule.stages import (
     LoopNest,
-    Matmul,
-    MatmulWeights,
     Stage,
     is_leaf,
     iteration_domain,
-    match_matmul,
+    matmuls_among,
     operands,
     reads,
     writes,
@@ -174,7 +177,7 @@ class _Scheduler:
 
     def level(self, roots: list[Expr], varying: bool) -> list[Stage]:
         """Return the stages that compute `roots`, and the pointwise expressions they need."""
-        matmuls: dict[MatmulWeights, Matmul] = {}
+        matmuls = matmuls_among(x for x in roots if x not in self.done)
         standalone: list[Stage] = []
         wanted: dict[int, dict[Expr, None]] = {}
 
@@ -182,18 +185,18 @@ class _Scheduler:
             if x.varying == varying and not is_leaf(x) and x.op not in BUFFERS:
                 wanted.setdefault(iteration_domain(x), {})[x] = None
 
+        for matmul in matmuls:
+            self.done.update(matmul.rows)
+            for factor in (matmul.weights.buffer, *matmul.rows.values()):
+                want(factor)
         for x in roots:
             if x in self.done:
                 continue
             if x.op in STANDALONE:
                 self.done.add(x)
                 standalone.append(x)
-                for arg in x.args:
+                for arg in operands(x):
                     want(arg)
-            elif found := match_matmul(x):
-                matmuls.setdefault(found[0], Matmul(found[0], {})).rows[x] = found[1]
-                want(found[1])
-                self.done.add(x)
             else:
                 want(x)
         # A nest's operands have a subset of its axes. So nests are built from the most axes to the
@@ -206,7 +209,7 @@ class _Scheduler:
                 if arg.axes != domain:
                     want(arg)
             stages[:0] = nests
-        return [*stages, *matmuls.values(), *standalone]
+        return [*stages, *matmuls, *standalone]
 
     def _nests(self, domain: int, roots: list[Expr]) -> list[LoopNest]:
         """Return the loop nests over `domain` that compute `roots`."""

@@ -1,5 +1,7 @@
 """Making tensors without data, and reading or changing a tensor's storage and metadata."""
 
+import functools
+import operator
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -29,6 +31,21 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def version_of(tensor: torch.Tensor) -> int:
     """Return how often `tensor` was written to. An inference tensor has no count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+_ORDINARY_KEYS = functools.reduce(
+    operator.or_,
+    [
+        _C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr()
+        for key in ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+    ],
+)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is dense and on the CPU, and no wrapper, lazy view or lazy zero."""
+    is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return is_plain and not _C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY_KEYS
 
 
 def has_other_users(tensor: torch.Tensor) -> bool:

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 
 from plait import _torch
+from plait.backends.aten_fusions import with_backward_kernels
+from plait.backends.batch_minor import with_batch_minor_layouts
 from plait.backends.calls import call_code, has_symbols
+from plait.backends.donation import donations, may_overwrite, out_variant
 from plait.backends.recordable import for_dispatch_modes
 from plait.ir import Graph, Node, Source, Value, located, prune
 from plait.ir.sizes import SCOPE, resolved
 from plait.ir.source import is_library_file
 from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Backend, Runner
-from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast, Copy
-from plait.ops.pointwise import Pointwise, le, where
+from plait.ops.pointwise import Pointwise
+from plait.transforms.control.sampling_ahead import with_draws_ahead
 from plait.transforms.rewrites.checks import without_implied_checks
 
 # Constants of up to this many elements are folded.
@@ -35,7 +38,8 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     """
     graph = without_implied_checks(graph)
     unfolded = for_dispatch_modes(graph, lambda flat: _generate(flat, nested or build, None))
-    return _generate(graph, nested or build, unfolded)
+    faster = with_batch_minor_layouts(graph if nested else with_draws_ahead(graph))
+    return _generate(faster, nested or build, unfolded)
 
 
 def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | None) -> Runner:
@@ -44,7 +48,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
     If `unfolded` is given, small constants are folded: computed here, and reused by every call. A
     dispatch mode, such as that of `make_fx` or of fake tensors, must see every tensor being
     created. So under one the function defers to `unfolded()`, which returns a version without
-    folding.
+    folding. That version reuses no buffer either.
     """
     scope: dict[str, Any] = {"unfolded": unfolded, "in_dispatch_mode": _torch.dispatch_mode_count}
     scope |= SCOPE
@@ -56,7 +60,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         scope[key := f"op{len(scope)}"] = thing
         return key
 
-    for node in _with_implicit_broadcasts(_with_relu_backward(graph)):
+    for node in _with_implicit_broadcasts(with_backward_kernels(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         if unfolded and _is_small_constant(node, names, scope):
             kernel = (map_numbers(node.op, resolved) if env else node.op).bind(nested)
@@ -73,6 +77,9 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         lines.append(f" if in_dispatch_mode(): return unfolded()({_listed(graph.inputs, names)})")
     if env:
         lines.append(f" s = {name(env.bound)}.values")
+    donated = donations(nodes, graph.outputs) if unfolded else {}
+    if donated:
+        lines.append(f" reuses = {name(may_overwrite)}({_listed(graph.inputs, names)})")
     lines.append(" try:")
     sources: dict[int, Source | None] = {}  # by line number in the generated code
     for i, node in enumerate(nodes):
@@ -80,7 +87,12 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         if _returns_a_sequence(node):
             target = f"[{target}]"
         operands = [names[x] for x in node.inputs]
-        lines.append(f"  {target} = {call_code(node.op, operands, nested, name, bool(env))}")
+        if node.outputs and (buffer := donated.get(node.outputs[0])):
+            operands.append(f"out={names[buffer]} if reuses else None")
+            call = f"{name(out_variant(node.op))}({', '.join(operands)})"
+        else:
+            call = call_code(node.op, operands, nested, name, bool(env))
+        lines.append(f"  {target} = {call}")
         sources[len(lines)] = node.source
         touched = dict.fromkeys((*node.inputs, *node.outputs))
         if dead := [x for x in touched if last_use[x] == i and x not in kept]:
@@ -127,35 +139,6 @@ def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any
         return False
     size = resolved(node.outputs[0].type.size)
     return isinstance(node.op, Broadcast) or size <= _LARGEST_FOLDED_CONSTANT
-
-
-_relu_backward = Pointwise("gate", lambda x, y: torch.ops.aten.threshold_backward.default(x, y, 0))
-
-
-def _with_relu_backward(graph: Graph) -> Graph:
-    """Replace ReLU's derivative, `where(y <= 0, 0, x)`, with ATen's `threshold_backward`.
-
-    That kernel is vectorised, and `where` is not.
-    """
-    producers = {y: node for node in graph.nodes for y in node.outputs}
-
-    def is_zero(value: Value) -> bool:
-        while (node := producers.get(value)) and isinstance(node.op, Broadcast):
-            (value,) = node.inputs
-        return node is not None and (
-            isinstance(node.op, Zero) or (isinstance(node.op, Literal) and node.op.text == "0.0")
-        )
-
-    def fused(node: Node) -> Node:
-        if node.op is not where or not (test := producers.get(node.inputs[0])) or test.op is not le:
-            return node
-        (_, other, x), (y, limit) = node.inputs, test.inputs
-        matches = (
-            x.type == y.type and x.dtype.is_floating_point and is_zero(other) and is_zero(limit)
-        )
-        return node._replace(op=_relu_backward, inputs=(x, y)) if matches else node
-
-    return Graph(graph.inputs, map(fused, graph.nodes), graph.outputs)
 
 
 def _with_implicit_broadcasts(graph: Graph) -> Sequence[Node]:

@@ -16,8 +16,22 @@ from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.pointwise import add_all, conj
 
 _Subscripts = tuple[int, ...]
-# `bmm` pays a fixed cost for each matrix. With a sum this short, broadcasting is faster.
-_SHORT_SUM = 4
+# ATen's `bmm` calls BLAS for products of this many multiply-adds, and runs scalar code for fewer.
+_LEAST_FOR_BLAS = 400
+# The shortest last axis along which ATen's elementwise kernels are efficient.
+_LEAST_VECTOR = 8
+# The most terms that are added one by one. A longer sum is taken over the whole product.
+_MOST_TERMS = 16
+
+
+def is_tiny_product(rows: int, depth: int, columns: int) -> bool:
+    """Return whether `bmm` would multiply matrices of these sizes in scalar code."""
+    return rows * depth * columns < _LEAST_FOR_BLAS
+
+
+def suits_broadcasting(rows: int, depth: int, columns: int) -> bool:
+    """For a stack along the last axis, return whether multiplying in place beats transposing it."""
+    return rows * depth * columns <= 4 * (rows * depth + depth * columns + rows * columns)
 
 
 @dataclass(frozen=True)
@@ -67,25 +81,55 @@ class Contract(Primitive):
 
     def run(self, a: Tensor, b: Tensor) -> Tensor:
         plan = self._plan
-        if plan.swapped:
-            a, b = b, a
-        a, b = _permuted(a, plan.first), _permuted(b, plan.second)
+        first, second = (b, a) if plan.swapped else (a, b)
+        first, second = _permuted(first, plan.first), _permuted(second, plan.second)
         batch, terms = plan.batch_rank, len(self.summed)
-        batch_shape, rows = a.shape[:batch], a.shape[batch : a.ndim - terms]
-        columns, depth = b.shape[batch + terms :], math.prod(b.shape[batch : batch + terms])
-        a = _reshaped(a, (*batch_shape, math.prod(rows), depth))
-        b = _reshaped(b, (*batch_shape, depth, math.prod(columns)))
+        stack, rows = first.shape[:batch], first.shape[batch : first.ndim - terms]
+        columns = second.shape[batch + terms :]
+        m, k, n = map(math.prod, (rows, second.shape[batch : batch + terms], columns))
+        if k == 1 or (k and batch and self._is_faster_by_broadcasting(a, m, k, n)):
+            return self._by_broadcasting(a, b, k)
+        first, second = _reshaped(first, (*stack, m, k)), _reshaped(second, (*stack, k, n))
+        if batch:
+            first, second = _for_blas(first), _for_blas(second)
+        product = torch.matmul(first, second)
+        return _permuted(_reshaped(product, (*stack, *rows, *columns)), plan.order)
+
+    def _is_faster_by_broadcasting(self, a: Tensor, rows: int, depth: int, columns: int) -> bool:
+        if rows == columns == 1:
+            return True
+        last = self.result[-1]
+        if last in self.left and last in self.right and a.shape[self.left.index(last)] >= 32:
+            return suits_broadcasting(rows, depth, columns)
+        is_short = depth <= _MOST_TERMS and is_tiny_product(rows, depth, columns)
+        return is_short and columns >= _LEAST_VECTOR
+
+    def _by_broadcasting(self, a: Tensor, b: Tensor, depth: int) -> Tensor:
+        """Return the contraction from elementwise products, which keep the operands' layout."""
+        (left, into_left), (right, into_right) = self._alignments
+        a, b = _permuted(a, left)[into_left], _permuted(b, right)[into_right]
+        terms = len(self.summed)
         if depth == 1:
-            product = a * b
-        elif a.shape[-2] == b.shape[-1] == 1 and batch:
-            product = (a * b.mT).sum(-1, dtype=a.dtype)
-        elif 0 < depth <= _SHORT_SUM and batch:
-            product = a[..., :1] * b[..., :1, :]
-            for k in range(1, depth):
-                product.addcmul_(a[..., k : k + 1], b[..., k : k + 1, :])
-        else:
-            product = torch.matmul(a, b)
-        return _permuted(_reshaped(product, (*batch_shape, *rows, *columns)), plan.order)
+            return (a * b)[(0,) * terms] if terms else a * b
+        if terms > 1 or depth > _MOST_TERMS or set(self.left) == set(self.right):
+            return (a * b).sum(tuple(range(terms)), dtype=a.dtype)
+        (x, y), *rest = zip(a.unbind(), b.unbind())
+        product = x * y
+        for x, y in rest:
+            product.addcmul_(x, y)
+        return product
+
+    @cached_property
+    def _alignments(self) -> list[tuple[list[int], tuple[slice | None, ...]]]:
+        """For each operand, the permutation and index that give it the axes `(*sum, *result)`."""
+        labels = (*self.summed, *self.result)
+        return [
+            (
+                [own.index(label) for label in labels if label in own],
+                tuple(slice(None) if label in own else None for label in labels),
+            )
+            for own in (self.left, self.right)
+        ]
 
     @cached_property
     def _plan(self) -> "_MatmulPlan":
@@ -127,6 +171,13 @@ def _permuted(x: Tensor, order: list[int]) -> Tensor:
 
 def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.shape == shape else x.reshape(shape)
+
+
+def _for_blas(x: Tensor) -> Tensor:
+    """Copy a stack of matrices if BLAS cannot read it, since `bmm` would copy them one by one."""
+    strides, shape = x.stride()[-2:], x.shape[-2:]
+    is_readable = 0 not in strides and any(s == 1 and n > 1 for s, n in zip(strides, shape))
+    return x if is_readable else x.contiguous()
 
 
 @dataclass(frozen=True)

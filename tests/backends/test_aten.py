@@ -1,0 +1,123 @@
+"""The ATen back end's layouts, fused kernels and buffer reuse."""
+
+import pytest
+import torch
+from backends.native.random_graphs import random_graph
+from oracles import check, derivative, loop, peak_bytes
+from torch.autograd import forward_ad
+
+import plait
+from plait.backends import aten, batch_minor, donation
+from plait.ops.base import as_sequence
+from plait.ops.contraction import Contract
+
+
+def node_by_node(graph, tensors):
+    values = dict(zip(graph.inputs, tensors))
+    for op, inputs, outputs, _ in graph.nodes:
+        operands = [values[x] for x in inputs]
+        if isinstance(op, Contract):
+            results = torch.einsum(op.attributes()["axes"], *operands)
+        else:
+            results = op.bind(aten.build)(*operands)
+        values.update(zip(outputs, as_sequence(results)))
+    return tuple(values[y] for y in graph.outputs)
+
+
+def operators(fn, *args):
+    """The name and the operands' shapes of each ATen call, once caches are warm."""
+    fn(*args)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        fn(*args)
+    return [(event.name(), event.shapes()) for event in profile.kineto_results.events()]
+
+
+@pytest.mark.parametrize("seeds", [range(40), range(40, 80)])
+def test_converting_every_region_and_reusing_every_buffer_changes_no_value(seeds, monkeypatch):
+    monkeypatch.setattr(batch_minor, "_SHORTEST_BATCH", 2)
+    monkeypatch.setattr(batch_minor, "_CALL", -1e9)
+    monkeypatch.setattr(donation, "_LEAST_ELEMENTS", 0)
+    for seed in seeds:
+        graph, tensors = random_graph(seed)
+        want, before, run = (
+            node_by_node(graph, tensors),
+            [*map(torch.clone, tensors)],
+            aten.build(graph),
+        )
+        for _ in range(2):  # a write to a folded constant would show in the second call
+            check(run(*tensors), want)
+        check(tensors, before, 0)
+
+
+def strain_energy(weight, corners):
+    sides = corners[1:] - corners[:1]
+    metric = sides @ sides.T
+    rows = torch.cat([metric.flip(0), sides.square()], 1)
+    return (rows @ weight).tanh().amax(1).sum() + metric.diagonal().sum().sigmoid()
+
+
+def test_small_matrices_run_with_the_batch_last():
+    weight, corners = torch.randn(5, 3) / 4, torch.randn(2001, 3, 3) / 2
+    forces = plait.vmap(plait.grad(strain_energy, 1), (None, 0))
+    products = [shapes[0] for name, shapes in operators(forces, weight, corners) if "cmul" in name]
+    assert products and all(shape[-1] == 2001 for shape in products)
+    force = derivative(lambda x: strain_energy(weight, x))
+    check(forces(weight, corners)[:9], loop(force, corners[:9]))
+
+
+def test_autograd_differentiates_a_converted_program():
+    weight, corners = torch.randn(5, 3, requires_grad=True), torch.randn(2001, 3, 3) / 2
+    energies = plait.vmap(strain_energy, (None, 0))(weight, corners)
+    want = loop(lambda x: strain_energy(weight, x), corners[:9])
+    check(*[torch.autograd.grad(y.sin().sum(), weight) for y in (energies[:9], want)])
+
+
+def test_a_wide_program_keeps_its_layout():
+    run = plait.vmap(lambda x, w: (x @ w).tanh().sum(1) * x[:, 0], (0, None))
+    calls = operators(run, torch.randn(300, 2, 64), torch.randn(64, 64))
+    assert [shapes[0] for name, shapes in calls if name == "aten::sum"][-1] == [300, 2, 64]
+
+
+def chain(x):
+    return ((x.sin() * 3 + x).exp() - 1).cos()
+
+
+def test_an_elementwise_chain_needs_one_buffer():
+    x = torch.randn(100, 200)
+    assert peak_bytes(lambda: plait.vmap(chain)(x)) < 1.5 * x.nbytes
+    check(plait.vmap(chain)(x), chain(x), 0)
+
+
+def test_a_buffer_is_kept_while_a_view_or_another_operand_reads_it():
+    def fn(x):
+        y, z = x.sin(), x.cos()
+        row = z[0]
+        return y + y.T, z.exp() * row
+
+    x = torch.randn(2, 70, 70)
+    check(plait.vmap(fn)(x), tuple(map(torch.stack, zip(*map(fn, x)))))
+
+
+def test_no_buffer_is_reused_while_autograd_watches():
+    x, seeds = torch.randn(100, 200, requires_grad=True), torch.randn(2, 100, 200)
+    results = plait.vmap(chain)(x), plait.compile(chain, "aten")(x), chain(x)
+    *got, want = [torch.autograd.grad(y, x, seeds, is_grads_batched=True) for y in results]
+    check(got, [want, want])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), seeds[0])
+        check(*[forward_ad.unpack_dual(f(dual)).tangent for f in (plait.vmap(chain), chain)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
+def test_an_activations_derivative_is_one_kernel(name, dtype):
+    def fn(x):
+        return getattr(x, name)().sin()
+
+    def tangent(x):
+        return plait.jvp(fn, (x,), (x,))[1]
+
+    x = torch.randn(5, dtype=dtype)
+    if not dtype.is_complex:
+        assert f"aten::{name}_backward" in dict(operators(tangent, x))
+    check(tangent(x), (fn(x * (1 + 1e-6)) - fn(x * (1 - 1e-6))) / 2e-6, 1e-6)

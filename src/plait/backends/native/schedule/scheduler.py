@@ -10,14 +10,9 @@ expression is computed as late as it can be: in the first loop nest over its axe
     level 1   for i: y[i] = e[i] / s
 
 Within a level, expressions with the same iteration domain share a nest, as far as registers allow,
-<<<<<<< ours
-and sums that multiply by the same weights become one `Matmul`. Each group from loop fusion is
+and sums that multiply by the same matrix become one `Matmul`. Each group from loop fusion is
 scheduled by itself. So are the uniform expressions, which run once for the whole batch, and so is
 the body of each `LOOP`.
-=======
-and sums that multiply by the same matrix become one `Matmul`. Each group from loop fusion is
-scheduled by itself. So are the uniform expressions, which run once for the whole batch.
->>>>>>> theirs
 """
 
 from collections import Counter

@@ -3,10 +3,12 @@
 from plait.backends.native.llvm.arithmetic import compare
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.iteration import write_iteration
+from plait.backends.native.llvm.stacks import write_stack_routine
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, constant, vector_type
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.iteration import IterationData
 from plait.backends.native.scalarize.opcodes import EQ, LT, Opcode, Routine
+from plait.backends.native.scalarize.stacks import StackRoutine
 
 
 class _LaneMatrix:
@@ -158,5 +160,7 @@ def write_routine(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> Non
     """Write the stage that computes `x`, a `ROUTINE`."""
     if isinstance(x.data, IterationData):
         write_iteration(code, buffers, x)
+    elif isinstance(x.data, StackRoutine):
+        write_stack_routine(code, buffers, x)
     else:
         _WRITERS[x.data.routine](_RoutineWriter(code, buffers, x))

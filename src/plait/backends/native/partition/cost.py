@@ -6,6 +6,11 @@ from functools import partial
 import torch
 
 from plait.backends.native.partition.loops import LoopTask
+from plait.backends.native.partition.routine_costs import (
+    ROUTINE_OPS,
+    routine_instructions,
+    routine_on_aten,
+)
 from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
@@ -27,7 +32,7 @@ from plait.ops.slicing import Concat, Pad
 
 _FACTORISATIONS = (MatrixOp, Cofactors)
 # In a kernel with no batch, the loops of these are not vectorised.
-_SERIAL = (*_FACTORISATIONS, Gather, ScatterAdd, Cumsum, Sum, Contract, Power)
+_SERIAL = (*_FACTORISATIONS, *ROUTINE_OPS, Gather, ScatterAdd, Cumsum, Sum, Contract, Power)
 
 KERNEL_CALL = 4000.0
 INSTRUCTION = 0.25
@@ -84,6 +89,8 @@ def _instructions(task: Task) -> float:
         return op.instructions(*task.node.input_types)
     if calls_libm(op):
         return 300
+    if task.is_a(*ROUTINE_OPS):
+        return routine_instructions(task.node)
     if task.is_a(Scatter):
         return 2 * hint(scattered_positions(task.node))
     return INSTRUCTION_COUNTS.get(op.name, 1)
@@ -100,6 +107,8 @@ def on_aten(task: Task, target: Target) -> float:
     values = task.node.inputs + task.node.outputs
     moving = _ATEN_BYTE * sum(min(_bytes(x), task.volume * x.dtype.itemsize) for x in values)
     vectors = task.volume / _width(task, target)
+    if task.is_a(*ROUTINE_OPS):
+        return routine_on_aten(task.node, ATEN_CALL)
     if task.is_a(Contract):
         left, right = task.operands
         stack = [axis for axis in task.results[0] if axis in left and axis in right]
@@ -133,6 +142,7 @@ def unfusable(task: Task, target: Target) -> float:
     if isinstance(node.op, Primitive) and node.op.is_view:
         return ATEN_CALL / 2
     time = ATEN_CALL + _UNFUSABLE_BYTE * sum(map(_bytes, node.inputs + node.outputs))
+    time += routine_on_aten(node, ATEN_CALL)
     if isinstance(node.op, Contract | Convolve):
         # A product with no rule is of complex numbers or halves, and does about two at a time.
         width = 2 if isinstance(node.op, Contract) else _width(task, target)

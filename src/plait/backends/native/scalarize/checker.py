@@ -15,6 +15,7 @@ from plait.backends.native.scalarize import opcodes as o
 from plait.backends.native.scalarize.accesses import AffineAccess, buffer_size
 from plait.backends.native.scalarize.expr import Expr, axes_in, reachable
 from plait.backends.native.scalarize.iteration import IterationData
+from plait.backends.native.scalarize.stacks import StackRoutine
 
 _ANY = tuple(ElementType)
 _INTEGERS = (I32, I64)
@@ -123,6 +124,8 @@ def _check_signature(x: Expr) -> None:
         dtypes, data = FLOATS, str
     elif _is_iteration(x):
         arities, data = [1], IterationData
+    elif isinstance(x.data, StackRoutine):
+        arities, dtypes, data = [len(x.data.operand_sizes)], _NUMBERS, type(x.data)
     _require(len(x.args) in arities, x, "has the wrong number of arguments")
     _require(isinstance(x.dtype, ElementType) and x.dtype in dtypes, x, "has the wrong result type")
     _require(type(x.data) is data, x, f"should have data of type {data.__name__}")
@@ -154,6 +157,8 @@ def _check_argument_types(x: Expr) -> None:
         is_right = found[0] is not x.dtype and BYTES[found[0]] == BYTES[x.dtype]
     elif x.op is o.LOAD or x.op is o.STORE or x.op in _ROW_COPIES:
         is_right = found in ([x.dtype], [x.dtype, I64])
+    elif isinstance(x.data, StackRoutine):
+        is_right = found in ([x.dtype], [x.dtype, I32])
     else:
         is_right = all(dtype is x.dtype for dtype in found)
     _require(is_right, x, "has an argument of the wrong type")
@@ -171,7 +176,7 @@ def _check_data(x: Expr) -> None:
     elif _is_iteration(x):
         is_typed = {y.dtype for y in x.data.following} == {x.dtype}
         _require(is_typed and x.data.is_active.dtype is BOOL, x, "has a body of the wrong type")
-    elif x.op is o.ROUTINE:
+    elif x.op is o.ROUTINE and isinstance(x.data, o.RoutineData):
         count = 2 if x.data.routine in (o.Routine.PERMUTE, o.Routine.SUBSTITUTE) else 1
         _require(len(x.args) == count, x, "has the wrong number of arguments")
     elif x.op is o.OUTPUT:
@@ -216,6 +221,8 @@ def _check_varying(x: Expr, is_in_fused_loop: bool) -> None:
         is_right = x.varying or not any(found)
     elif x.op in (o.BATCH_INDEX, o.COPY, o.ACCUMULATE):
         is_right = x.varying
+    elif isinstance(x.data, StackRoutine):
+        is_right = set(found) == {x.varying}
     elif (x.op is o.ROUTINE and not _is_iteration(x)) or x.op is o.OUTER_OUTPUT:
         is_right = x.varying and all(found)
     elif x.op in _ROW_COPIES:
@@ -243,6 +250,9 @@ def _check_bounds(x: Expr) -> None:
     elif _is_iteration(x):
         states = x.data.copies * len(x.data.following)
         _require(buffer_size(x.args[0]) >= states, x, "reads outside its buffer")
+    elif isinstance(x.data, StackRoutine):
+        for arg, size in zip(x.args, x.data.operand_sizes):
+            _require(buffer_size(arg) >= x.data.items * size, x, "reads outside its buffer")
     elif x.op is o.ROUTINE:
         routine, size, n, columns, *_ = x.data
         matrix = n * (columns or n)

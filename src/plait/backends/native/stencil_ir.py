@@ -115,6 +115,12 @@ class StencilIR(NamedTuple):
         """Into how many pieces each row is cut."""
         return -(-self.shape[-1] // PIECE)
 
+    def may_overwrite(self, input: int, output: int) -> bool:
+        """Return whether each point reads only elements of `input` that it writes in `output`."""
+        own = [x for x in self.writes if x.element.tensor == output and not x.is_summed]
+        loads = [x.data for x in self.operations if x.kind == "load" and x.data.tensor == input]
+        return bool(own) and {x[1:] for x in loads} <= {x.element[1:] for x in own}
+
     @property
     def batch(self) -> int:
         """The number of pieces of rows, which is what threads divide."""

@@ -13,6 +13,7 @@ from plait.backends.calls import AnySize
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, scalar_kernel
+from plait.backends.native.stencil_ir import StencilIR
 from plait.backends.native.target import Target
 from plait.ir import Graph, Type, Value
 from plait.ir.sizes import hint
@@ -65,6 +66,7 @@ class _NativeLoop(AnySize):
         kernels = self._kernels(layout.step, parts)
         if not kernels:
             return self.loop.bind(backend)
+        layout.find_overwritten(kernels)
         prepare, driver = backend(once), LoopDriver(kernels, self.target)
         in_python = cache(lambda: self.loop.bind(backend))
 
@@ -105,7 +107,8 @@ class _CarryLayout:
     """
 
     def __init__(self, loop: Recurrence, step: Graph) -> None:
-        count = loop.carries
+        self.count = count = loop.carries
+        self.in_place: set[int] = set()
         positions = {x: i for i, x in enumerate(step.inputs[:count])}
         self.heirs: dict[int, int] = {}  # for a carry, the one that has its value in the next step
         for i, y in enumerate(step.outputs[:count]):
@@ -121,6 +124,21 @@ class _CarryLayout:
         self.step = with_own_outputs(
             Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept])
         )
+
+    def find_overwritten(self, kernels: Sequence[Kernel]) -> None:
+        """Note the carries that can be computed in the buffer that their oldest value is in."""
+        for i, y in zip(self.kept, self.step.outputs):
+            if i < self.count and i not in self.histories:
+                x = self.step.inputs[self.last_heir(i)]
+                users = [k for k in kernels if x in k.graph.inputs or y in k.graph.outputs]
+                graph, stencil = users[-1].graph, users[-1].kernel_ir
+                if (
+                    isinstance(stencil, StencilIR)
+                    and [k for k in users if y in k.graph.outputs] == users[-1:]
+                    and x in graph.inputs
+                    and stencil.may_overwrite(graph.inputs.index(x), graph.outputs.index(y))
+                ):
+                    self.in_place.add(i)
 
     def last_heir(self, carry: int) -> int:
         """Return the last carry to hold a value that is computed as `carry`."""
@@ -176,6 +194,8 @@ def _run_loop(
             own = history.numpy()[is_reversed:][:length]  # a tensor from this is not a view
             stacks[layout.histories[i]] = torch.from_numpy(own)
             moving[y] = row_by_row(y, history, 1)
+        elif i in layout.in_place:
+            moving[y] = moving[carries[layout.last_heir(i)]]
         else:
             buffers.append(memory.empty(y.type))
             moving[y] = MovingAddress(buffers[-1].data_ptr(), carries[layout.last_heir(i)])

@@ -34,6 +34,7 @@ from plait.backends.native.target import Target
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 _WORKER_BYTES = 128  # for its claim counter, in cache lines of its own
 _MOST_EXPRESSIONS = 20_000  # in the code for all spans of a row
+_MOST_UNROLLED = 256  # expressions that unrolling a span may add. It saves address arithmetic.
 _ALONG_ROW = 1  # the `axes` of an expression that differs within a row
 
 
@@ -79,6 +80,7 @@ class _RowWriter:
         widest = max([4, *[BYTES[x.dtype] for x in stencil.operations if x.dtype in FLOATS]])
         self.width = target.vector_bytes // widest if self.length > 1 else 1
         self.sums = [write for write in stencil.writes if write.is_summed]
+        self.sum_types = [stencil.operations[write.operation].dtype for write in self.sums]
         self.sum_bytes = max(64, 8 * self.width)
         self.partial_bytes = len(self.sums) * self.sum_bytes
         self.builder = ExprBuilder([], _MOST_EXPRESSIONS)
@@ -117,65 +119,77 @@ class _RowWriter:
                 write.element, stencil.operations[write.operation].dtype, stencil.inputs
             )
         self.instructions = len(code.lines) // 2
+        totals = ["zeroinitializer"] * len(self.sums)
         for (start, stop), roots in spans.items():
-            first: LlvmValue = start
-            end: LlvmValue = stop
-            if stencil.pieces > 1:
-                first = code.select(code.compare("slt", low, start), str(start), str(low), I64, 1)
-                end = code.smin(code.add(low, PIECE), stop)
-            before = len(code.lines)
-            with code.if_then(code.compare("slt", first, end)):
-                self._write_span(bodies[start, stop], roots, start, first, end, partial)
+            body, before = bodies[start, stop], len(code.lines)
+            columns = range(start, stop, self.width)
+            is_unrolled = stencil.pieces == 1 and len(body) * len(columns[1:]) <= _MOST_UNROLLED
+            if is_unrolled:
+                for column in columns:
+                    totals = self._write_vector(body, roots, start, column, totals)
+            else:
+                totals = self._write_loop(body, roots, columns, low, totals)
             work = [x for x in code.lines[before:] if "getelementptr" not in x and x[-1] != ":"]
             count = sum(2 * self.width if "gather" in x or "scatter" in x else 1 for x in work)
-            self.instructions += max(1, count - 8) * (stop - start) // self.width
-
-    def _write_span(
-        self,
-        body: list[Expr],
-        roots: list[Expr],
-        start: int,
-        first: LlvmValue,
-        end: LlvmValue,
-        partial: str,
-    ) -> None:
-        """Write the loop from `first` to `end`, in the span that begins at `start`."""
-        code, width, stencil = self.code, self.width, self.stencil
-        lanes = range(min(width, self.length - start))
-        types = [stencil.operations[write.operation].dtype for write in self.sums]
-        carried = [(vector_type(dtype, width), "zeroinitializer") for dtype in types]
-        with code.loop(end, first, width, carried) as loop:
-            values, totals = dict(self.row), iter(loop.values)
-            for x in body:
-                if x.axes:
-                    values[x] = self._compute(x, values, start, loop.index)
-            loop.values = []
-            for write, x in zip(stencil.writes, roots):
-                value, kind = values[x], storage_type(x.dtype)
-                if write.is_summed:
-                    if len(lanes) < width:
-                        value = code.select(
-                            mask_of(lanes, width), value, "zeroinitializer", kind, width
-                        )
-                    loop.values.append(code.add_elements(next(totals), value, kind, width))
-                    continue
-                if x.dtype == BOOL:
-                    value = code.assign(
-                        f"zext {vector_type(BOOL, width)} {value} to {vector_type(kind, width)}"
-                    )
-                step = sum(at.runs[0].step for at in write.element.terms if at.axis == self.axis)
-                row = self._row_address(write.element, x.dtype, stencil.inputs)
-                address = code.gep(row, loop.index, step * BYTES[x.dtype])
-                store_lanes(code, value, address, step, lanes, kind, width)
-        for i, (total, dtype) in enumerate(zip(loop.values, types)):
+            self.instructions += count * (1 if is_unrolled else len(columns))
+        for i, (total, dtype) in enumerate(zip(totals, self.sum_types)):
             address = code.gep(partial, i * self.sum_bytes)
-            total = code.add_elements(code.load(address, dtype, width), total, dtype, width)
-            code.store(total, address, dtype, width)
+            total = code.add_elements(code.load(address, dtype, self.width), total, dtype, self.width)
+            code.store(total, address, dtype, self.width)
+
+    def _write_loop(
+        self, body: list[Expr], roots: list[Expr], span: range, low: LlvmValue, totals: list[str]
+    ) -> list[str]:
+        """Write the loop over those columns of a span that are in the piece starting at `low`."""
+        code, kinds = self.code, [vector_type(dtype, self.width) for dtype in self.sum_types]
+        first: LlvmValue = span.start
+        end: LlvmValue = span.stop
+        if self.stencil.pieces > 1:
+            first = code.select(code.compare("slt", low, first), str(first), str(low), I64, 1)
+            end = code.smin(code.add(low, PIECE), end)
+        before = code.block
+        with code.if_then(code.compare("slt", first, end)):
+            with code.loop(end, first, self.width, list(zip(kinds, totals))) as loop:
+                loop.values = self._write_vector(body, roots, span.start, loop.index, loop.values)
+            after = code.block
+        return [
+            code.assign(f"phi {kind} [{old}, %{before}], [{new}, %{after}]")
+            for kind, old, new in zip(kinds, totals, loop.values)
+        ]
+
+    def _write_vector(
+        self, body: list[Expr], roots: list[Expr], start: int, column: LlvmValue, totals: list[str]
+    ) -> list[str]:
+        """Write the code for the vector at `column` of the span at `start`, and return the sums.
+
+        All its loads precede its stores, so an output may overwrite what only that point reads.
+        """
+        code, width, stencil = self.code, self.width, self.stencil
+        lanes, values = range(min(width, self.length - start)), dict(self.row)
+        for x in body:
+            if x.axes:
+                values[x] = self._compute(x, values, start, column)
+        sums: list[str] = []
+        for write, x in zip(stencil.writes, roots):
+            value, kind = values[x], storage_type(x.dtype)
+            if write.is_summed:
+                if len(lanes) < width:
+                    value = code.select(mask_of(lanes, width), value, "zeroinitializer", kind, width)
+                sums.append(code.add_elements(totals[len(sums)], value, kind, width))
+                continue
+            if x.dtype == BOOL:
+                bools, octets = vector_type(BOOL, width), vector_type(kind, width)
+                value = code.assign(f"zext {bools} {value} to {octets}")
+            step = sum(at.runs[0].step for at in write.element.terms if at.axis == self.axis)
+            row = self._row_address(write.element, x.dtype, stencil.inputs)
+            address = code.gep(row, column, step * BYTES[x.dtype])
+            store_lanes(code, value, address, step, lanes, kind, width)
+        return sums
 
     def write_totals(self, code: FunctionBody) -> None:
         """Write the code that adds up the slices' partial sums, in order, and then their lanes."""
-        for i, write in enumerate(self.sums):
-            dtype, width = self.stencil.operations[write.operation].dtype, self.width
+        width = self.width
+        for i, (write, dtype) in enumerate(zip(self.sums, self.sum_types)):
             tensor = load_entry(
                 code, len(TableEntry) + self.stencil.inputs + write.element.tensor, "ptr"
             )

@@ -41,6 +41,7 @@ _SHORTEST_ROW = 8  # a shorter last axis is unrolled, and vectors lie along the 
 _LEAST_OVERLAP = 7 / 8  # the share of an axis that a slice must keep to count as a shift
 _MOST_REPEATED = 32  # instructions for each element, that cost as much as storing it in a pass
 _DEEPEST = 48  # nodes in a chain between two stored values, which bounds the recursion
+_INSTRUCTION = 0.12  # ns for one of LLVM's, of which a load and a sum often become one
 _MOST_OPERATIONS = 4000  # in one kernel
 
 Shape = tuple[int, ...]
@@ -324,7 +325,8 @@ class _Passes:
         time = sum(
             share * cost.transfer(x, (), target) for x, share in zip(inputs + outputs, moved)
         )
-        time += cost.KERNEL_CALL / 4 + analysis[0] * stencil.batch * cost.PRODUCT_INSTRUCTION
+        # Loads and stores overlap with the arithmetic, since no transpose separates them.
+        time = max(time / 2, analysis[0] * stencil.batch * _INSTRUCTION)
         return [Kernel(Graph(inputs, nodes, outputs), stencil, stencil.batch, (), time)]
 
 

@@ -9,6 +9,7 @@ from plait.backends import aten
 from plait.ir import Flags, Graph
 from plait.ops.base import Runner
 from plait.transforms.control.base import simplify_control_flow
+from plait.transforms.control.checkpointing import with_checkpoints
 from plait.transforms.derivatives import vjp_graph
 from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.recomputation import split_for_training
@@ -49,7 +50,7 @@ def build(graph: Graph, backend: Choice) -> Runner:
     if binds_sizes(graph):
         return build_in_stages(graph, functools.partial(build, backend=backend))
     if backend is None:
-        return aten.build(with_own_outputs(simplify_control_flow(graph)))
+        return _on_aten(with_own_outputs(simplify_control_flow(graph)))
     graph = optimize(graph)
     # LLVM and Inductor are slow to import, so each is imported on first use.
     match resolve(graph, backend):
@@ -68,9 +69,14 @@ def build(graph: Graph, backend: Choice) -> Runner:
             )
             return lambda *inputs: pure(inputs) if _torch.dispatch_mode_count() else run(*inputs)
         case str():
-            return aten.build(graph)
+            return _on_aten(graph)
         case custom:
             return custom.build(graph)
+
+
+def _on_aten(graph: Graph) -> Runner:
+    """Build a graph for ATen, with checkpoints in it and in its subgraphs."""
+    return aten.build(with_checkpoints(graph), _on_aten)
 
 
 def build_pair(
@@ -95,13 +101,14 @@ def training_graphs(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Graph]:
 
 def _joint_graph(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int]:
     """Return the VJP graph, flags for its cotangent inputs, and its number of primal outputs."""
-    joint = drop_markers(vjp_graph(graph, wrt, of))
+    joint = with_checkpoints(drop_markers(vjp_graph(graph, wrt, of)))
     return joint, (False,) * len(wrt) + (True,) * sum(of), len(of)
 
 
 def optimize(graph: Graph) -> Graph:
     """Run the passes that precede code generation. They preserve values, but not derivatives."""
-    return with_own_outputs(simplify_control_flow(reorder_sums(drop_markers(graph))))
+    graph = simplify_control_flow(reorder_sums(drop_markers(graph)))
+    return with_own_outputs(with_checkpoints(graph))
 
 
 def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:

@@ -24,6 +24,7 @@ from plait.ir import Graph, Value
 from plait.ir.sizes import resolved
 from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Runner
+from plait.transforms.control.checkpointing import with_checkpoints
 
 _MOST_WORKER_BYTES = 64 * 2**20
 # The results of the kernels of one native call. With more, a call takes far longer than its launch,
@@ -72,7 +73,7 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
     If the graph has symbolic sizes, the caller must have bound them. The graph is planned for their
     current values, and again if a later call's are far from those of every plan so far.
     """
-    return _build(graph, target or host(), _MOST_PLANS)
+    return _build(with_checkpoints(graph), target or host(), _MOST_PLANS)
 
 
 def _build(original: Graph, target: Target, plans: int) -> Runner:

@@ -1,7 +1,7 @@
 """The base class of loops with carries, and `Scan`, whose trip count is static."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -140,6 +140,7 @@ class Scan(Recurrence):
 
     length: int
     reverse: bool = False
+    is_segment: bool = field(default=False, repr=False)  # whether `checkpointing.py` made it
 
     def infer(self, *inputs: Type) -> list[Type]:
         carries, slices, constants = self.grouped(self.body.input_types)

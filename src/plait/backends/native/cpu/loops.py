@@ -29,7 +29,9 @@ _SMALLEST_SHARED_ROW = 4096  # bytes. Copying a shorter row in each step costs n
 Planner = Callable[[Graph, Target], tuple[Graph, list[Any]]]
 
 
-def with_native_loops(graph: Graph, target: Target, analyse: CostAnalysis, planned: Planner) -> Graph:
+def with_native_loops(
+    graph: Graph, target: Target, analyse: CostAnalysis, planned: Planner
+) -> Graph:
     """Return `graph` with each scan and while loop wrapped so that it runs natively if it can."""
     nodes = [
         node._replace(op=_NativeLoop(node.op, target, analyse, planned))

@@ -134,7 +134,9 @@ class _RowWriter:
             self.instructions += count * (1 if is_unrolled else len(columns))
         for i, (total, dtype) in enumerate(zip(totals, self.sum_types)):
             address = code.gep(partial, i * self.sum_bytes)
-            total = code.add_elements(code.load(address, dtype, self.width), total, dtype, self.width)
+            total = code.add_elements(
+                code.load(address, dtype, self.width), total, dtype, self.width
+            )
             code.store(total, address, dtype, self.width)
 
     def _write_loop(
@@ -174,7 +176,9 @@ class _RowWriter:
             value, kind = values[x], storage_type(x.dtype)
             if write.is_summed:
                 if len(lanes) < width:
-                    value = code.select(mask_of(lanes, width), value, "zeroinitializer", kind, width)
+                    value = code.select(
+                        mask_of(lanes, width), value, "zeroinitializer", kind, width
+                    )
                 sums.append(code.add_elements(totals[len(sums)], value, kind, width))
                 continue
             if x.dtype == BOOL:

@@ -11,6 +11,13 @@ from oracles import check, derivative, loop
 
 import plait
 from plait.backends.native.cpu import loop_driver
+from plait.backends.native.partition.loops import LoopTask
+
+
+@pytest.fixture(autouse=True)
+def step_by_step(monkeypatch):
+    """Keep loops out of kernels, so that the loop driver runs them."""
+    monkeypatch.setattr(LoopTask, "allows", lambda *_: False)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ no op computes the same element many times. Structural zeros (the `Zero` op, lik
 zeros) are propagated and never computed with.
 """
 
-from plait.transforms.rewrites import arithmetic, checks, contraction, layout
+from plait.transforms.rewrites import arithmetic, checks, contraction, indexing, layout
 from plait.transforms.rewrites.matching import rewrite
 
-__all__ = ["arithmetic", "checks", "contraction", "layout", "rewrite"]
+__all__ = ["arithmetic", "checks", "contraction", "indexing", "layout", "rewrite"]

@@ -67,7 +67,7 @@ def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
     except NotDense:
         return apply_sparse(trace, op, args, kwargs)
     values = trace.emit(lowered.call, inputs)
-    return lowered.pack([trace.wrap(*result) for result in zip(values, lowered.layouts)])
+    return lowered.pack([*map(trace.wrap, values, lowered.layouts)])
 
 
 def redispatch(trace: Trace, op: Any, *args: Any, **kwargs: Any) -> Any:

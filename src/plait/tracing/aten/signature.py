@@ -13,10 +13,11 @@ from torch import Tensor
 from plait import _torch
 from plait.ir.sizes import resolved, unwrap
 from plait.tracing.core.symints import SYMBOLIC_TYPES
-from plait.tracing.core.tracer import Layout
+from plait.tracing.core.tracer import Layout, Tracer
 
 # Above this many elements, running the kernel costs more than asking its meta function.
 _LARGEST_PROBE = 1 << 22
+_SEQUENCES = list, tuple
 
 
 class Hole:
@@ -34,11 +35,14 @@ def split_arguments(argument: Any, lifts_floats: bool, taken: list[Any]) -> Any:
     kind = type(argument)
     if kind is int or argument is None:
         return argument
-    if isinstance(argument, Tensor) or (kind is float and lifts_floats):
+    if kind is Tracer or (kind is float and lifts_floats):
         taken.append(argument)
         return HOLE
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, _SEQUENCES):
         return tuple([split_arguments(item, lifts_floats, taken) for item in argument])
+    if isinstance(argument, Tensor):
+        taken.append(argument)
+        return HOLE
     if kind in (bool, float, complex):
         return ExactNumber(argument, repr(argument))
     if kind in SYMBOLIC_TYPES:

@@ -34,7 +34,8 @@ _choosers: list[Callable[[Any], Handler | None]] = []
 _patches: dict[Callable[[], None], str] = {}  # each with the module that it waits for
 _patching = new_lock()
 _TRACERS = frozenset({Tracer})
-_USUAL_OPERANDS = frozenset({Tracer, *subclasses.PLAIN_CLASSES, int, float, bool, type(None)})
+_PLAIN_TENSORS = frozenset({Tracer, *subclasses.PLAIN_CLASSES})
+_USUAL_OPERANDS = _PLAIN_TENSORS | {int, float, bool, type(None)}
 
 
 def overrides(*functions: Any) -> Callable[[H], H]:
@@ -109,7 +110,7 @@ class _OperatorMode(_torch.DispatchMode):
             _prepare_for_wrappers(trace, args, kwargs)
             return NotImplemented  # PyTorch asks the wrapper next, and we see what that calls
         handler = _handlers.get(op) or handler_for(op)
-        if _USUAL_OPERANDS.issuperset(map(type, args)):
+        if _USUAL_OPERANDS.issuperset(map(type, args)) or all(map(_is_usual, args)):
             return handler(trace, op, args, kwargs or {})
         with subclasses.without_subclass_functions():
             if not (_torch.schema_of(op).is_mutable or op is torch.ops.aten.detach.default):
@@ -122,7 +123,7 @@ class _FunctionMode(TorchFunctionMode):
 
     @_torch.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and _has_overrides(types):
+        if not _PLAIN_TENSORS.issuperset(types) and _has_overrides(types):
             return NotImplemented  # PyTorch asks the subclass next, and we see what that calls
         override = _overrides.get(func) or _overrides.get(type(func))
         if override is not None:
@@ -139,6 +140,11 @@ class _FunctionMode(TorchFunctionMode):
         leaves = [int(x) if x.__class__ is int else x for x in leaves]
         args, kwargs = structure.unflatten(map(with_fixed_sizes, leaves))
         return func(*args, **kwargs)
+
+
+def _is_usual(operand: Any) -> bool:
+    """Return whether an operand is a number, a plain tensor or a list of those."""
+    return _USUAL_OPERANDS.issuperset(map(type, operand if type(operand) is list else (operand,)))
 
 
 def _without_classes(trace: Trace, operand: Any) -> Any:

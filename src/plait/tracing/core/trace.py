@@ -35,6 +35,7 @@ from plait.tracing.core.tracer import (
     escaped_error,
     refuse_wrapper_class,
     retire,
+    states,
 )
 
 # The type of a graph input that stands for a Python float.
@@ -234,9 +235,10 @@ class Trace(Builder):
         `shape` gives a real tensor symbolic sizes.
         """
         if isinstance(tensor, Tracer):
-            if tensor.traced_view.storage.trace not in self.lineage():
+            outer = tensor.traced_view
+            if outer.storage.trace is not self.parent and outer.storage.trace not in self.lineage():
                 raise escaped_error()
-            layout, offset = tensor.traced_view.layout, tensor.traced_view.offset
+            layout, offset = outer.layout, outer.offset
         else:
             if not self.options.is_replay:
                 refuse_wrapper_class(type(tensor))
@@ -247,7 +249,7 @@ class Trace(Builder):
             offset = unwrap(tensor.storage_offset())
         if is_batched:
             row = layout.type.with_shape(layout.type.shape[1:])
-            layout = layout._replace(type=row, strides=layout.strides[1:])
+            layout = Layout(row, layout.strides[1:], layout.is_conj, layout.is_neg)
         value = self.input(layout.type)
         view = View.fresh(self, value, layout, offset)
         view.storage.origin = tensor
@@ -270,11 +272,13 @@ class Trace(Builder):
 
     def view_of(self, tensor: Tensor) -> View:
         """Return the view for `tensor` in this trace. A tensor from outside becomes a new input."""
-        if isinstance(tensor, Tracer) and tensor.traced_view.storage.trace is self:
-            return tensor.traced_view
+        state = states.get(id(tensor))
+        if state is not None and state.view.storage.trace is self:
+            return state.view
         view = self._captured.get(id(tensor))
         if view is None:
-            view = self._captured[id(tensor)] = self.add_operand(tensor)
+            with _torch.without_torch_function():  # or each attribute would go through the mode
+                view = self._captured[id(tensor)] = self.add_operand(tensor)
         return view
 
     def captures(self, tensor: Tensor) -> bool:
@@ -354,7 +358,7 @@ class Trace(Builder):
 
     def _live_from(self, start: int) -> list[Tracer]:
         # `materialize` swaps two objects' contents, so one may no longer be a tracer of this trace.
-        found = [ref() for ref in self._tracers[start:]]
+        found = [x for ref in self._tracers[start:] if (x := ref()) is not None]
         return [x for x in found if isinstance(x, Tracer) and x.traced_view.storage.trace is self]
 
     def held_since(self, node: int) -> set[Value]:

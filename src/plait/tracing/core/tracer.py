@@ -194,35 +194,35 @@ class _TracerState(weakref.ref[Tensor]):
     view: View
 
 
-_states: dict[int, _TracerState] = {}  # by the `id` of the tracer
+states: dict[int, _TracerState] = {}  # by the `id` of the tracer
 
 
-def _forget(state: _TracerState, states: dict[int, _TracerState] = _states) -> None:
-    states.pop(state.key, None)
+def _forget(state: _TracerState, known: dict[int, _TracerState] = states) -> None:
+    known.pop(state.key, None)
 
 
 def _register(tensor: Tensor, view: View, is_watched: bool = True) -> None:
-    state = _states[id(tensor)] = _TracerState(tensor, _forget)
-    state.key, state.view, state.is_parameter = id(tensor), view, False
-    state.kind = Tracer
+    state, key = _TracerState(tensor, _forget), id(tensor)
+    state.key, state.view, state.is_parameter, state.kind = key, view, False, Tracer
+    states[key] = state
     if is_watched:
         view.storage.trace.watch(tensor)
 
 
 def _get_view(tensor: Tensor) -> View:
     try:
-        return _states[id(tensor)].view
+        return states[id(tensor)].view
     except KeyError:
         raise AttributeError("traced_view") from None
 
 
 def _set_view(tensor: Tensor, view: View) -> None:
-    _states[id(tensor)].view = view
+    states[id(tensor)].view = view
 
 
 class _TracerMeta(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return id(instance) in _states
+        return id(instance) in states
 
 
 class Tracer(Tensor, metaclass=_TracerMeta):
@@ -248,7 +248,8 @@ class Tracer(Tensor, metaclass=_TracerMeta):
             sizes = [*map(for_torch, shape)], [*map(for_torch, sizes[1])], for_torch(sizes[2])
         tracer = _torch.make_wrapper_subclass(Tracer, *sizes, dtype=dtype, device=device)
         _torch.forbid_data_pointer(tracer)
-        layout.mark(tracer)
+        if layout.is_conj or layout.is_neg:
+            layout.mark(tracer)
         _register(tracer, view)
         return tracer
 
@@ -270,11 +271,11 @@ def argument_of(tracer: Tensor) -> Tensor | None:
 
 
 def _is_parameter(tracer: Tensor) -> bool:
-    return _states[id(tracer)].is_parameter or isinstance(argument_of(tracer), Parameter)
+    return states[id(tracer)].is_parameter or isinstance(argument_of(tracer), Parameter)
 
 
 def _mark_parameter(tracer: Tensor, flag: bool) -> None:
-    _states[id(tracer)].is_parameter = flag
+    states[id(tracer)].is_parameter = flag
 
 
 setattr(Tracer, subclasses.PARAMETER_FLAG, property(_is_parameter, _mark_parameter))
@@ -304,13 +305,13 @@ def refuse_wrapper_class(kind: type) -> None:
 def retire(tracer: Tensor) -> None:
     """Give a tracer that outlives its trace the class `Tracer`, which says what went wrong."""
     if type(tracer) is not Tracer:
-        _states[id(tracer)].kind = type(tracer)
+        states[id(tracer)].kind = type(tracer)
         subclasses.set_class(tracer, Tracer)
 
 
 def _is_new_parameter(tracer: Tensor) -> bool:
     """Return whether the traced code made `tracer` as a trainable parameter."""
-    state = _states[id(tracer)]
+    state = states[id(tracer)]
     if not (
         state.is_parameter
         or issubclass(state.kind, Parameter)
@@ -329,7 +330,7 @@ def materialize(escaped: Tensor, value: Tensor) -> None:
     if _is_new_parameter(escaped):
         warn_once(*_KEPT_PARAMETER, user_source())
         value = value.detach().requires_grad_()
-    ours, theirs = _states.pop(id(escaped)), _states.pop(id(value), None)
+    ours, theirs = states.pop(id(escaped)), states.pop(id(value), None)
     kind = next((k for k in (type(escaped), ours.kind) if k is not Tracer), type(value))
     _torch.swap_implementations(escaped, value)
     subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)

@@ -18,7 +18,8 @@ from plait.ops.anomaly import checked_for_nan
 from plait.tracing.core import subclasses, trees
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
-from plait.transforms.derivatives import jvp_graph, split_jvp, split_vjp
+from plait.transforms.control.checkpointing import split_vjp_with_checkpoints
+from plait.transforms.derivatives import jvp_graph, split_jvp
 from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.simplify import simplify
 
@@ -130,7 +131,7 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
         return call.vjp()
     call.require_tensor_outputs(differentiable=True)
     results, transposed = run_and_save_residuals(
-        call.traced, *split_vjp(call.traced.graph, call.wrt, call.of)
+        call.traced, *split_vjp_with_checkpoints(call.traced.graph, call.wrt, call.of)
     )
     inputs, output, types = call.input_structure, call.output, call.output_types
     # `vjp_fn` keeps no plain primal alive.

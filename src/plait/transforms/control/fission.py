@@ -64,7 +64,12 @@ def with_prologue(scan: Scan, late_inputs: Sequence[bool], late_outputs: Sequenc
     main = replace(scan, body=body, carries=carries, slices=slices + len(sliced))
 
     def in_turn(*operands: Value) -> list[Value]:
-        early = prologue.emit(*pick(operands, early_inputs))
+        early: Sequence[Value] = pick(operands, early_inputs)
+        if known or first.has_effects or not prologue.slices:
+            early = prologue.emit(*early)
+        else:  # its steps are independent
+            flags = tuple(x not in constants for x in first.inputs)
+            early = inline(batch_graph(prologue.body, flags, scan.length), early)
         values = dict(zip(scan.body.inputs, operands)) | dict(zip(stacked, early[own:]))
         found = unpick(main.emit(*[values[x] for x in inputs]), late_outputs)
         return [a or b for a, b in zip(found, unpick(early[:own], early_outputs))]  # type: ignore[misc]

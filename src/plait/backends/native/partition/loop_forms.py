@@ -9,8 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from plait.backends.native.partition.loops import LoopTask
+from plait.backends.native.partition.residuals import with_saved_residuals
+from plait.backends.native.partition.tasks import size_of
 from plait.ir import Graph, Node, Value
 from plait.ir.sizes import hint
+from plait.transforms.analysis import is_free
 from plait.transforms.control.base import replace_nodes
 from plait.transforms.control.fission import (
     operand_types,
@@ -24,6 +27,7 @@ from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.simplify import build_flat
 
 _SHORTEST_BATCH, _LONG_BATCH = 4, 16
+_MOST_SHARED_ELEMENTS = 2**20
 
 # Returns the task for a loop by itself, or None if its body has a node that no kernel can compute.
 LoopAnalysis = Callable[[Recurrence], LoopTask | None]
@@ -32,7 +36,7 @@ LoopAnalysis = Callable[[Recurrence], LoopTask | None]
 def with_loops_for_kernels(graph: Graph, analyse: LoopAnalysis) -> Graph:
     """Return `graph`, with the same input and output values, and with its loops rewritten."""
     nodes = []
-    for node in graph.nodes:
+    for node in with_saved_residuals(graph).nodes:
         is_loop = isinstance(node.op, Recurrence) and node.outputs
         rewritten = _rewritten(node.op, analyse) if is_loop else None
         nodes += _spliced(node, rewritten) if rewritten else [node]
@@ -106,13 +110,21 @@ def _around_batch(task: LoopTask, analyse: LoopAnalysis) -> Graph | None:
         if axis not in crossed:
             flags = [[axis in side for side in sides] for sides in (task.operands, task.results)]
             if any(flags[1]):
-                return _alone(loop) if all(flags[1]) else with_prologue(loop, *flags)
+                is_split = not all(flags[1]) or _has_shared_work(task, axis)
+                return with_prologue(loop, *flags) if is_split else _alone(loop)
         elif moved := _crossing_results(task, axis):
             return _each_loop(
                 with_epilogue(loop, moved),
                 lambda x: _around_batch(found, analyse) if (found := analyse(x)) else None,
             )
     return None
+
+
+def _has_shared_work(task: LoopTask, axis: int) -> bool:
+    """Return whether a step computes some small values that are the same all along `axis`."""
+    shared = [x for x in task.body[1:-1] if axis not in x.lengths and not is_free(x.node)]
+    size = sum(size_of(y) for x in shared for y in x.node.outputs)
+    return 0 < size * task.steps <= _MOST_SHARED_ELEMENTS
 
 
 def _crossing_results(task: LoopTask, axis: int) -> set[Value]:

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from plait.backends.native.kernel_ir import BOOL, Instruction, KernelIR, ValueRef
-from plait.backends.native.scalarize import linalg, random  # noqa: F401 (they register rules)
+from plait.backends.native.scalarize import (  # noqa: F401 (they register rules)
+    exponential,
+    linalg,
+    order,
+    qr,
+    random,
+)
 from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
 from plait.backends.native.scalarize.loops import LoopEnd, LoopStart, effects_of

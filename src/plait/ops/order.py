@@ -5,6 +5,7 @@ All of them order NaN after every number, and treat -0 as equal to 0.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -14,6 +15,27 @@ from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels, relabelled
 from plait.ops.base import Groups, Primitive, Tangent
 from plait.ops.slicing import resized
+
+LONGEST_STABLE = 1024  # beyond this length `Ties.STABLE` leaves the choice to ATen
+
+
+class Ties(Enum):
+    """How an op chooses among equal elements, where PyTorch leaves that unspecified."""
+
+    ANY = auto()  # as the back end likes, and on ATen as the operator does
+    STABLE = auto()  # as a stable sort does, which also puts the results in order
+    ATEN = auto()  # as the operator does, on every back end
+
+
+def _must_be_stable(op: "TopK | KthValue", x: Tensor) -> bool:
+    is_short = x.shape[op.dim] <= LONGEST_STABLE
+    return op.ties is Ties.STABLE and is_short and x.is_cpu and x.dtype.itemsize >= 4
+
+
+def _ranks(x: Tensor, dim: int, descending: bool, start: int, count: int) -> tuple[Tensor, ...]:
+    """Return a range of the values and of the indices of a stable sort."""
+    ordered = x.sort(dim=dim, descending=descending, stable=True)
+    return tuple(y.narrow(dim, start, count) for y in ordered)
 
 
 def _on_next_axis(op: Any) -> Primitive:
@@ -67,29 +89,41 @@ class Sort(ByRank):
 
 @dataclass(frozen=True)
 class TopK(ByRank):
-    """The `count` largest or smallest elements. Which of equal ones are chosen is unspecified."""
+    """The `count` largest or smallest elements."""
 
     dim: int
     count: int
     largest: bool = True
     is_sorted: bool = True
+    ties: Ties = Ties.ANY
 
     def chosen(self, length: int) -> int:
         return self.count
 
     def run(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.topk(self.count, self.dim, self.largest, self.is_sorted))
+        if not _must_be_stable(self, x):
+            return tuple(x.topk(self.count, self.dim, self.largest, self.is_sorted))
+        # Sorting is several times slower, and one more element shows whether there is any tie.
+        found = x.topk(min(self.count + 1, x.shape[self.dim]), self.dim, self.largest)
+        values = found.values.movedim(self.dim, 0)
+        if not (torch.gt if self.largest else torch.lt)(values[:-1], values[1:]).all():
+            return _ranks(x, self.dim, self.largest, 0, self.count)
+        return tuple(y.narrow(self.dim, 0, self.count) for y in found)
 
 
 @dataclass(frozen=True)
 class KthValue(ByRank):
-    """The element at `rank`, counted from 1. Which of equal ones is chosen is unspecified."""
+    """The element at `rank`, counted from 1."""
 
     dim: int
     rank: int
+    ties: Ties = Ties.ANY
 
     def run(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.kthvalue(self.rank, self.dim, keepdim=True))
+        value, index = x.kthvalue(self.rank, self.dim, keepdim=True)
+        if _must_be_stable(self, x) and ((x == value).sum(self.dim) != 1).any():
+            return _ranks(x, self.dim, False, self.rank - 1, 1)
+        return value, index
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import plait
 from plait.backends import aten
 from plait.backends.native import backend as native
 from plait.ops.layout import expand
-from plait.ops.order import KthValue, Median, Put, Sort, Take, TopK
+from plait.ops.order import KthValue, Median, Put, Sort, Take, Ties, TopK
 
 pytestmark = pytest.mark.usefixtures("always_fuse")
 
@@ -60,6 +61,8 @@ def check_selections(seed, length):
             want = x.sort(dim=dim, stable=True).indices.narrow(dim, k - 1, 1)
         else:
             want = op.run(x)[1]
+        if isinstance(op, TopK | KthValue):
+            assert torch.equal(replace(op, ties=Ties.STABLE).run(x)[1], want)
         if op == Median(dim, True):  # where all are NaN, the index is unspecified
             want = want.where(~x.isnan().all(dim, keepdim=True), indices)
         assert torch.equal(indices, want), op

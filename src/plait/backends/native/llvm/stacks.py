@@ -7,12 +7,14 @@ from plait.backends.native.llvm.buffer_assignment import BufferAssignment, round
 from plait.backends.native.llvm.exponential import write_exponential
 from plait.backends.native.llvm.order import write_move, write_sort
 from plait.backends.native.llvm.qr import write_qr
+from plait.backends.native.llvm.substitution import write_substitution
 from plait.backends.native.llvm.text import FunctionBody
 from plait.backends.native.llvm.vectors import LaneArray
 from plait.backends.native.scalarize.exponential import ExponentialRoutine
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.order import MoveRoutine, SortRoutine
 from plait.backends.native.scalarize.qr import QrRoutine
+from plait.backends.native.scalarize.substitution import SubstitutionRoutine
 
 # A writer takes the routine, the target, and arrays for the workspace, the result and each operand.
 _WRITERS: dict[type, Callable[..., None]] = {
@@ -20,6 +22,7 @@ _WRITERS: dict[type, Callable[..., None]] = {
     MoveRoutine: write_move,
     ExponentialRoutine: write_exponential,
     QrRoutine: write_qr,
+    SubstitutionRoutine: write_substitution,
 }
 
 

@@ -33,9 +33,8 @@ from plait.backends.native.scalarize.stacks import StackRoutine, run_routine, st
 from plait.backends.native.scalarize.sums import loop_sum
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
 from plait.ir import Node
-from plait.ops.order import KthValue, Median, Put, Sort, Take, TopK
+from plait.ops.order import LONGEST_STABLE, KthValue, Median, Put, Sort, Take, Ties, TopK
 
-_LONGEST = 1024
 _LONGEST_SELECTED = 8  # up to this length, selects move elements faster than loads and stores do
 _TAG_BITS = 16
 _EXPONENT = 0x4338 << 48  # of a word that holds a key and a tag. It does not change with the key.
@@ -191,7 +190,8 @@ def _selection_rule(op: type, *fields: str) -> Any:
     return scalarizes(
         op,
         attributes=lambda op: tuple(getattr(op, name) for name in ("dim", *fields)),
-        limit=SizeLimit(_length, _LONGEST, "the axis is too long for a sorting network"),
+        applies=lambda node: getattr(node.op, "ties", None) is not Ties.ATEN,
+        limit=SizeLimit(_length, LONGEST_STABLE, "the axis is too long for a sorting network"),
     )
 
 

@@ -1,5 +1,7 @@
 """Lowerings of sorting and selection."""
 
+from typing import Any
+
 from plait.ir import Type, Value
 from plait.ops.layout import reshape
 from plait.ops.order import ByRank, KthValue, Median, Sort, TopK
@@ -19,8 +21,8 @@ def _sort(
 
 
 @lowers("topk.default")
-def _topk(out: Type, x: Value, k: int, dim: int, *flags: bool) -> tuple[Value, ...]:
-    return _selected(TopK(axis(x, dim), k if x.ndim else 1, *map(bool, flags)), x)
+def _topk(out: Type, x: Value, k: int, dim: int, largest: Any, is_sorted: Any) -> Any:
+    return _selected(TopK(axis(x, dim), k if x.ndim else 1, bool(largest), bool(is_sorted)), x)
 
 
 lowers("sort.default")(lambda out, x, *settings: _sort(out, x, False, *settings))

@@ -15,6 +15,8 @@ from plait.backends.native.scalarize.expr import Expr, ExprBuilder, axes_in, rea
 from plait.backends.native.scalarize.opcodes import INPUT, LOAD, ROUTINE, SCALE, InputData
 from plait.backends.native.scalarize.pieces import Piece
 
+_LONGEST_SHORT_STEP = 260  # instructions
+
 
 class IterationData(NamedTuple):
     """A loop that runs on each of `copies` states, which lie one after another in its buffer.
@@ -35,14 +37,23 @@ class IterationData(NamedTuple):
         return (self.copies + 1) * len(self.following)
 
     @property
+    def step_instructions(self) -> int:
+        return sum(x.op not in (LOAD, SCALE) for x in reachable(self.following))
+
+    @property
     def instructions(self) -> int:
         """About how many instructions the loop takes. Most loops end long before their limit."""
-        body = sum(x.op not in (LOAD, SCALE) for x in reachable(self.following))
-        return self.copies * min(self.limit, 4) * self.steps * body
+        return self.copies * min(self.limit, 4) * self.steps * self.step_instructions
 
     @property
     def rows(self) -> int:
         return self.instructions // self.size + 1
+
+
+def is_short_loop(stage: object) -> bool:
+    """Return whether a stage is a loop whose steps are too short to hide their own latency."""
+    data = stage.data if isinstance(stage, Expr) else None
+    return isinstance(data, IterationData) and data.step_instructions <= _LONGEST_SHORT_STEP
 
 
 def iterate(

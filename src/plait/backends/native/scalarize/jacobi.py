@@ -17,7 +17,7 @@ from typing import NamedTuple
 from plait.backends.native.kernel_ir import F32, F64, I32, I64
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.iteration import iterate
-from plait.backends.native.scalarize.opcodes import BITCAST, COPYSIGN, EQ, FMA, SQRT
+from plait.backends.native.scalarize.opcodes import BITCAST, COPYSIGN, EQ, FMA, LSHR, SQRT
 
 _MOST_SWEEPS = 30
 _LONGEST_UNROLLED_SORT = 4
@@ -182,16 +182,37 @@ def _rotations(blocks: Sequence[tuple[Expr, Expr, Number]]) -> list[_Rotation]:
     squares = [_square(b) for _, _, b in blocks]
     radii = [_fma(x, x, square).apply(SQRT) for x, square in zip(halves, squares)]
     sides = [abs(x) + radius for x, radius in zip(halves, radii)]
-    lengths = [_fma(side, side, square).apply(SQRT) for side, square in zip(sides, squares)]
+    inverses = _inverse_roots([_fma(side, side, square) for side, square in zip(sides, squares)])
     turns = []
-    for (_, _, b), x, square, radius, side, length in zip(
-        blocks, halves, squares, radii, sides, lengths
+    for (_, _, b), x, square, radius, side, inverse in zip(
+        blocks, halves, squares, radii, sides, inverses
     ):
-        is_turned, inverse = square > _floor(x), 1 / length
+        is_turned = square > _floor(x)
         signed = is_turned.where(inverse.apply(COPYSIGN, x), 0)
         cosine = is_turned.where(side * inverse, 1)
         turns.append(_Rotation(cosine, _product((signed,), b), 2 * radius.apply(COPYSIGN, x)))
     return turns
+
+
+def _inverse_roots(xs: Sequence[Expr]) -> list[Expr]:
+    """Return each `1 / sqrt(x)` of a normal float, without the divider, which `sqrt` keeps busy.
+
+    Halving the exponent's bits gives an estimate `y` within 4%. Each refinement multiplies it by
+    the series of `(1 - e) ** -0.5`, where `e = 1 - x y y`.
+    """
+    if not xs:
+        return []
+    dtype, builder = xs[0].dtype, xs[0].builder
+    start = 0x5F3759DF if dtype == F32 else 0x5FE6EB50C7B537A9
+    bits = [builder.intern(BITCAST, (x,), _EXPONENT_BITS[dtype][0]) for x in xs]
+    ys = [builder.intern(BITCAST, (start - x.apply(LSHR, 1),), dtype) for x in bits]
+    for is_cubic in (True, dtype == F64):
+        errors = [(-(x * y)).apply(FMA, y, 1) for x, y in zip(xs, ys)]
+        series = [
+            e.apply(FMA, 5 / 16, 3 / 8).apply(FMA, e, 0.5) if is_cubic else 0.5 for e in errors
+        ]
+        ys = [(y * e).apply(FMA, factor, y) for y, e, factor in zip(ys, errors, series)]
+    return ys
 
 
 def _steps_in_sweep(n: int) -> int:

@@ -34,6 +34,7 @@ from plait.transforms.control.base import (
     with_inputs,
 )
 from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.rewrites.matching import unbroadcast
 from plait.transforms.simplify import build_flat
 
 
@@ -80,6 +81,12 @@ class Recurrence(Control):
         return partial_eval(body, changing, [True] * len(body.outputs))
 
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Any:
+        inputs, batched = list(inputs), list(batched)
+        # The history of a carry that all examples share comes as a broadcast. It can stay shared.
+        for i in range(self.carries, self.carries + self.slices):
+            source, dims = unbroadcast(inputs[i])
+            if batched[i] and dims == tuple(range(1, inputs[i].ndim)):
+                inputs[i], batched[i] = source, False
         varying, results = self.propagate_flags(tuple(batched), outputs_depending_on)
         body = batch_graph(self.body, varying, size, tuple(not flag for flag in results))
         carries, slices, constants = self.grouped(list(zip(inputs, batched, varying)))

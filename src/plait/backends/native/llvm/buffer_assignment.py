@@ -114,7 +114,10 @@ class BufferAssignment:
 
     def _memory(self, x: Expr) -> Expr:
         """Return the value or the allocation that owns the memory of `x`."""
-        return self._schedule.in_place.get(x) or storage(x)
+        x = storage(x)
+        while x in self._schedule.in_place:
+            x = self._schedule.in_place[x]
+        return x
 
     def _accesses(self, stages: list[Stage]) -> Iterator[tuple[list[Expr], list[Expr]]]:
         """Yield the memory that each stage reads and writes, also within the bodies of loops.

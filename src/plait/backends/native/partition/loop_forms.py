@@ -13,8 +13,8 @@ from plait.backends.native.partition.residuals import with_saved_residuals
 from plait.backends.native.partition.tasks import size_of
 from plait.ir import Graph, Node, Value
 from plait.ir.sizes import hint
-from plait.transforms.analysis import is_free
-from plait.transforms.control.base import replace_nodes
+from plait.transforms.analysis import is_free, outputs_depending_on
+from plait.transforms.control.base import both, replace_nodes
 from plait.transforms.control.fission import (
     operand_types,
     with_epilogue,
@@ -112,10 +112,9 @@ def _around_batch(task: LoopTask, analyse: LoopAnalysis) -> Graph | None:
             if any(flags[1]):
                 is_split = not all(flags[1]) or _has_shared_work(task, axis)
                 return with_prologue(loop, *flags) if is_split else _alone(loop)
-        elif moved := _crossing_results(task, axis):
+        elif split := _with_crossings_last(task, axis):
             return _each_loop(
-                with_epilogue(loop, moved),
-                lambda x: _around_batch(found, analyse) if (found := analyse(x)) else None,
+                split, lambda x: _around_batch(found, analyse) if (found := analyse(x)) else None
             )
     return None
 
@@ -127,16 +126,29 @@ def _has_shared_work(task: LoopTask, axis: int) -> bool:
     return 0 < size * task.steps <= _MOST_SHARED_ELEMENTS
 
 
-def _crossing_results(task: LoopTask, axis: int) -> set[Value]:
-    """Return the body's values that mix examples along `axis`, if no later step needs them."""
-    loop, moved = task.node.op, set[Value]()
+def _with_crossings_last(task: LoopTask, axis: int) -> Graph | None:
+    """Return the scan with what mixes examples along `axis` moved behind it, if that is possible.
+
+    Carries that need such a value get a later scan, as the cotangents of shared carries do.
+    """
+    scan, body = task.node.op, task.node.op.body
     crossing = [each for each, classes in task.crossed.items() if axis in classes]
     if task.body[0] in crossing or task.body[-1] in crossing:
-        return set()
-    starts = {y for each in crossing for y in each.original.outputs}
-    for node in loop.body.nodes:
+        return None
+    starts, moved = {y for each in crossing for y in each.original.outputs}, set[Value]()
+    for node in body.nodes:
         if not starts.isdisjoint(node.outputs) or not moved.isdisjoint(node.inputs):
             if node.op.has_effects:
-                return set()
+                return None
             moved.update(node.outputs)
-    return moved if moved.isdisjoint(loop.body.outputs[: loop.carries]) else set()
+    flags = [y in moved for y in body.outputs[: scan.carries]]
+    if not any(flags):
+        return with_epilogue(scan, moved) if moved else None
+    flags += [False] * (len(body.inputs) - scan.carries)
+    inputs, outputs = scan.propagate_flags(tuple(flags), outputs_depending_on)
+    is_batched = [axis in side for side in task.operands[: scan.carries]]
+    return (
+        None
+        if any(both(inputs, is_batched)) or all(outputs)
+        else with_prologue(scan, inputs, outputs)
+    )

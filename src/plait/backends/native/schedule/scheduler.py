@@ -73,7 +73,7 @@ class Schedule(NamedTuple):
     per_block: list[StageGroup]
     allocations: dict[Expr, Expr]  # the allocation that each store writes to
     bodies: dict[Stage, list[Stage]]  # the stages of one step of each `LOOP`
-    in_place: dict[Expr, Expr]  # the allocations that are a carry's own memory, and those carries
+    in_place: dict[Expr, Expr]  # the allocations that overwrite another, and those others
 
     def with_bodies(self, stages: list[Stage], repeats: int = 1) -> list[StageGroup]:
         """Return a group of the stages, and one for the body of each loop within them."""
@@ -109,12 +109,14 @@ def schedule(program: FusedProgram, target: Target, accumulators: int) -> Schedu
         else:
             per_block.append(StageGroup(listed))
     plan = Schedule(once, per_block, allocations, {}, {})
+    scopes = [set(nodes), *[set(x.data.body) for x in everything if x.op is LOOP]]
     for loop in (x for x in everything if x.op is LOOP):
+        scope = next(each for each in scopes if loop in each)
         steps = scheduler.step(loop)
         _mark_live_out(steps)
         is_set_up.update(loop.data.stacks, loop.data.updates.values())
         plan.bodies[loop] = _with_buffers(steps, loop.varying, allocations, is_set_up)
-        plan.in_place.update(in_place_updates(loop, steps))
+        plan.in_place.update(in_place_updates(loop, steps, scope, uses))
     return plan
 
 

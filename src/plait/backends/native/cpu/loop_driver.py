@@ -19,7 +19,6 @@ from plait.backends.native.cpu.sequences import packed_number
 from plait.backends.native.cpu.team import Team
 from plait.backends.native.cpu.threads import (
     address_of,
-    available_threads,
     divide_work,
     library_functions,
 )
@@ -32,6 +31,7 @@ from plait.ir.sizes import hint
 # The driver returns to Python after about this much work, so that Ctrl-C can end a loop.
 _INSTRUCTIONS_PER_CALL = 50_000_000
 _PAUSED, _FINISHED, _FAILED = range(3)
+_SCRATCH, _WORDS, _NO_BASE = -3, -2, -1  # the bases of addresses that are in no tensor
 
 # Takes (steps, calls, end of calls, moves, end of moves, where the flags' address is, flags).
 # A call is (function, table) and a move is (destination, source, stride). It has paused after all
@@ -111,68 +111,79 @@ def _team(target: Target) -> Team:
 
 
 class MovingAddress(NamedTuple):
-    """A value's address in the first step. In the next, it is that of `source` plus `stride`."""
+    """Where a value is in the first step: `offset` bytes into the tensor with this number.
 
-    address: int
-    source: Value
+    In each later step it is where `source` was in the step before, plus `stride`. With no `source`,
+    it stays.
+    """
+
+    tensor: int
+    offset: int = 0
+    source: Value | None = None
     stride: int = 0
 
 
 class LoopDriver:
-    """Repeats the kernels of one step."""
+    """Repeats the kernels of one step, for the bound sizes and a number of `available` threads."""
 
-    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
-        self.kernels, self.team = kernels, _team(target)
-        self.compiled = [compiled(kernel.kernel_ir, target) for kernel in kernels]
-        self.entries = [address_of(code.function) for code in self.compiled]
-
-    def run(
+    def __init__(
         self,
-        fixed: Mapping[Value, int],
-        moving: Mapping[Value, MovingAddress],
-        steps: Any,
-        flags: int,
-    ) -> dict[Value, int] | None:
-        """Take `steps` steps, or stop once the first moving value starts with `flags` zero bytes.
-
-        Return the addresses that the moving values would have in the next step, or None if a
-        kernel bails out or has an empty batch.
-        """
-        # The words are the moving addresses, room for their next values, and the kernels' tables.
-        slots, count = {x: i for i, x in enumerate(moving)}, len(moving)
-        words = [x.address for x in moving.values()] * 2
-        moves = [(count + i, slots[x.source], x.stride) for i, x in enumerate(moving.values())]
-        moves += [(i, count + i, 0) for i in range(count)]
-        starts, held, instructions, team = [], [], 100, 1
-        for kernel, code in zip(self.kernels, self.compiled):
-            starts.append(len(words))
+        kernels: Sequence[Kernel],
+        addresses: Mapping[Value, MovingAddress],
+        available: int,
+        target: Target,
+    ) -> None:
+        self._team, self._threads, self._scratch_bytes = _team(target), 1, 0
+        self._codes = [compiled(kernel.kernel_ir, target) for kernel in kernels]
+        moving = {x: at for x, at in addresses.items() if at.source is not None}
+        slots: dict[Any, int] = {x: i for i, x in enumerate(moving)}
+        # Each word is a number added to a base. They are the moving addresses, room for their next
+        # values, the kernels' numbers and tables, the calls, and the moves.
+        words = [at[:2] for at in moving.values()] * 2
+        moves = [(len(slots) + i, slots[x.source], x.stride) for i, x in enumerate(moving.values())]
+        moves += [(i, len(slots) + i, 0) for i in slots.values()]
+        calls, instructions = [], 100
+        for kernel, code in zip(kernels, self._codes):
             batch, info = hint(kernel.batch), code.info
-            if batch < 1:
-                return None
-            copied = hint(kernel.table_bytes)
-            slices, threads, size = divide_work(info, batch, available_threads(), True, copied)
-            scratch, holder = memory.scratch(size)
-            words += [batch, slices, threads, scratch, 0, 0, *library_functions()]
-            packed = [packed_number(hint(x), dtype) for x, dtype in kernel.numbers]
-            numbers = [np.frombuffer(x, np.int64) for x in packed]
-            held.append((holder, numbers))
-            graph, team = kernel.graph, max(team, threads)
-            arguments: list[Any] = [*graph.inputs, *[x.ctypes.data for x in numbers]]
-            for x in arguments + list(graph.outputs):
-                if x in moving:
-                    moves.append((len(words), slots[x], 0))
-                words.append(moving[x].address if x in moving else fixed.get(x, x))
+            slices, threads, size = divide_work(
+                info, batch, available, True, hint(kernel.table_bytes)
+            )
+            self._threads, self._scratch_bytes = (
+                max(self._threads, threads),
+                max(self._scratch_bytes, size),
+            )
+            numbers = [(_WORDS, 8 * (len(words) + i)) for i in range(len(kernel.numbers))]
+            for number, dtype in kernel.numbers:
+                words.append((_NO_BASE, struct.unpack("q", packed_number(hint(number), dtype))[0]))
+            calls += [(_NO_BASE, address_of(code.function)), (_WORDS, 8 * len(words))]
+            words += [(_NO_BASE, batch), (_NO_BASE, slices), (_NO_BASE, threads), (_SCRATCH, 0)]
+            words += [(_NO_BASE, n) for n in (0, 0, *library_functions())]
+            for values, after in (kernel.graph.inputs, numbers), (kernel.graph.outputs, []):
+                moves += [(i, slots[x], 0) for i, x in enumerate(values, len(words)) if x in slots]
+                words += [addresses[x][:2] for x in values] + after
             instructions += info.uniform_instructions
             instructions += info.block_instructions * -(-batch // info.width)
-        most_steps = _INSTRUCTIONS_PER_CALL // instructions + 1
-        tables = np.array(words, np.int64)
-        base = tables.ctypes.data
-        calls = np.array([(f, base + 8 * i) for f, i in zip(self.entries, starts)], np.int64)
-        program = np.array([(base + 8 * i, base + 8 * j, n) for i, j, n in moves], np.int64)
-        spans = [x.ctypes.data + end for x in (calls, program) for end in (0, x.nbytes)]
+        self._most_steps = _INSTRUCTIONS_PER_CALL // instructions + 1
+        self._calls, self._moves = 8 * len(words), 8 * (len(words) + len(calls))
+        words += calls
+        for destination, source, stride in moves:
+            words += (_WORDS, 8 * destination), (_WORDS, 8 * source), (_NO_BASE, stride)
+        self._bases, self._offsets = np.array(words, np.int64).T.copy()
+
+    def run(self, tensors: Sequence[int], steps: Any, flags: int) -> np.ndarray | None:
+        """Take `steps` steps, or stop once the first moving value starts with `flags` zero bytes.
+
+        `tensors` are the tensors' addresses. Return an array that starts with the addresses of the
+        moving values in the next step, or None if a kernel bails out.
+        """
+        scratch, _holder = memory.scratch(self._scratch_bytes)
+        words = self._offsets.copy()
+        base = words.ctypes.data
+        words += np.array([*tensors, scratch, base, 0], np.int64)[self._bases]
+        spans = base + self._calls, base + self._moves, base + self._moves, base + words.nbytes
         outcome = _PAUSED
         while steps > 0 and outcome == _PAUSED:
-            table = struct.pack("7q", min(steps, most_steps), *spans, base, flags)
-            outcome = self.team.run(table, team)
-            steps -= most_steps
-        return None if outcome == _FAILED else dict(zip(moving, tables[:count].tolist()))
+            arguments = struct.pack("7q", min(steps, self._most_steps), *spans, base, flags)
+            outcome = self._team.run(arguments, self._threads)
+            steps -= self._most_steps
+        return None if outcome == _FAILED else words

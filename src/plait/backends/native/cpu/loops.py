@@ -3,27 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait.backends.calls import AnySize
+from plait.backends.calls import AnySize, has_symbols
 from plait.backends.native.cpu import memory
-from plait.backends.native.cpu.loop_driver import LoopDriver, MovingAddress
+from plait.backends.native.cpu.carries import CarryLayout, LoopMemory
+from plait.backends.native.cpu.loop_driver import LoopDriver
+from plait.backends.native.cpu.threads import available_threads
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, scalar_kernel
-from plait.backends.native.stencil_ir import StencilIR
+from plait.backends.native.partition.stencils import is_shift
 from plait.backends.native.target import Target
-from plait.ir import Graph, Type, Value
+from plait.backends.specialization import with_frequent_sizes
+from plait.ir import Graph, Type, build_graph
 from plait.ir.sizes import hint
-from plait.ops.base import Backend
+from plait.ir.substitution import env_of, substitute
+from plait.ops.base import Backend, Runner
 from plait.transforms.control.scan import Recurrence, Scan, own_copies
 from plait.transforms.control.switch import without_small_branches
-from plait.transforms.inputs_outputs import with_own_outputs
 
-_SMALLEST_SHARED_ROW = 4096  # bytes. Copying a shorter row in each step costs next to nothing.
-
+_PREPARED_CALLS = 64
+# Symbolic sizes that come this often get a loop of their own, if it takes this share of the time.
+_FREQUENT_CALLS, _WORTHWHILE_SHARE = 3, 0.75
 
 # Returns a graph with the same results, and its parts.
 Planner = Callable[[Graph, Target], tuple[Graph, list[Any]]]
@@ -63,22 +67,59 @@ class _NativeLoop(AnySize):
 
     def bind(self, backend: Backend) -> Callable[..., Sequence[Tensor]]:
         once, step = self.loop.hoist_invariants()
-        layout = _CarryLayout(self.loop, without_small_branches(step))
-        layout.step, parts = self.planned(layout.step, self.target)
-        kernels = self._kernels(layout.step, parts)
-        if not kernels:
-            return self.loop.bind(backend)
-        layout.find_overwritten(kernels)
-        prepare, driver = backend(once), LoopDriver(kernels, self.target)
-        in_python = cache(lambda: self.loop.bind(backend))
+        layout = CarryLayout(self.loop, without_small_branches(step))
+        step, parts = self.planned(layout.step, self.target)
+        kernels = self._kernels(step, parts)
+        in_python = cache(partial(self.loop.bind, backend))
+        general = (
+            self._native(backend(once), layout, step, kernels, in_python)
+            if kernels
+            else in_python()
+        )
+        if not any(is_shift(node) and has_symbols(node.input_types) for node in step.nodes):
+            return general
 
-        def run(*inputs: Tensor) -> Sequence[Tensor]:
-            carries, slices, constants = self.loop.grouped(inputs)
+        # A stencil's kernels are for fixed sizes, and a loop repays their compilation soon.
+        def if_faster(fixed: Graph) -> Runner | None:
+            own = self.planned(substitute(step, env_of(step).bound.values), self.target)[1]  # type: ignore[union-attr]
+            times = [sum(part.time for part in each) for each in (own, parts)]
+            return backend(fixed) if times[0] < _WORTHWHILE_SHARE * times[1] else None
+
+        carries, rows, constants = self.loop.grouped(self.loop.body.input_types)
+        stacks = [x.with_shape((self.loop.length, *x.shape)) for x in rows]  # type: ignore[attr-defined]
+        graph = build_graph(self.loop.emit, [*carries, *stacks, *constants])
+        return with_frequent_sizes(graph, general, if_faster, _FREQUENT_CALLS if kernels else 1)
+
+    def _native(
+        self,
+        prepare: Runner,
+        layout: CarryLayout,
+        step: Graph,
+        kernels: Sequence[Kernel],
+        in_python: Callable[[], Runner],
+    ) -> Runner:
+        """Return a function that runs the loop by its kernels if it can, and else in Python."""
+        loop, env = self.loop, env_of(self.loop)
+        types = [x.type[1:] for x in step.inputs]
+
+        @lru_cache(_PREPARED_CALLS)
+        def prepared(threads: int, *sizes: int) -> tuple[LoopMemory, LoopDriver] | None:
+            found = layout.memory(step, kernels)
+            if found is None or not all(hint(kernel.batch) for kernel in kernels):
+                return None
+            return found, LoopDriver(kernels, found.addresses, threads, self.target)
+
+        def run(*inputs: Tensor) -> Any:
+            carries, slices, constants = loop.grouped(inputs)
             # The first carry of a while loop is its condition, for each example.
-            if not isinstance(self.loop, Scan) and not carries[0].any():
+            if not isinstance(loop, Scan) and not carries[0].any():
                 return own_copies(carries)
             operands = [*carries, *slices, *prepare(*constants)]
-            return _run_loop(self.loop, layout, driver, operands) or in_python()(*inputs)
+            call = prepared(available_threads(), *env.bound.values if env else ())
+            is_plain = types == [(x.dtype, x.device) for x in operands]
+            if call and is_plain and all(x.data_ptr() for x in operands):
+                return _run_loop(loop, *call, operands) or in_python()(*inputs)
+            return in_python()(*inputs)
 
         return run
 
@@ -100,119 +141,29 @@ class _NativeLoop(AnySize):
         return kernels
 
 
-class _CarryLayout:
-    """Which outputs of a step need no copy, since a buffer can change its role between steps.
-
-    A carry that is the last step's value of another takes over that one's buffer. A carry whose
-    history is stacked is computed in the stack's next row. `step` returns only the other outputs,
-    which have the positions `kept` among all.
-    """
-
-    def __init__(self, loop: Recurrence, step: Graph) -> None:
-        self.count = count = loop.carries
-        self.in_place: set[int] = set()
-        positions = {x: i for i, x in enumerate(step.inputs[:count])}
-        self.heirs: dict[int, int] = {}  # for a carry, the one that has its value in the next step
-        for i, y in enumerate(step.outputs[:count]):
-            if y in positions:
-                self.heirs.setdefault(positions[y], i)
-        self.histories: dict[int, int] = {}  # for a carry, its position among the outputs
-        for i, y in enumerate(step.outputs[count:], count):
-            is_large = hint(y.type.size) * y.dtype.itemsize >= _SMALLEST_SHARED_ROW
-            if is_large and y in positions and positions[y] not in self.heirs.values():
-                self.histories.setdefault(positions[y], i)
-        spared = {*self.heirs.values(), *self.histories.values()}
-        self.kept = kept = [i for i in range(len(step.outputs)) if i not in spared]
-        self.step = with_own_outputs(
-            Graph(step.inputs, step.nodes, [step.outputs[i] for i in kept])
-        )
-
-    def find_overwritten(self, kernels: Sequence[Kernel]) -> None:
-        """Note the carries that can be computed in the buffer that their oldest value is in."""
-        for i, y in zip(self.kept, self.step.outputs):
-            if i < self.count and i not in self.histories:
-                x = self.step.inputs[self.last_heir(i)]
-                users = [k for k in kernels if x in k.graph.inputs or y in k.graph.outputs]
-                graph, stencil = users[-1].graph, users[-1].kernel_ir
-                if (
-                    isinstance(stencil, StencilIR)
-                    and [k for k in users if y in k.graph.outputs] == users[-1:]
-                    and x in graph.inputs
-                    and stencil.may_overwrite(graph.inputs.index(x), graph.outputs.index(y))
-                ):
-                    self.in_place.add(i)
-
-    def last_heir(self, carry: int) -> int:
-        """Return the last carry to hold a value that is computed as `carry`."""
-        while carry in self.heirs:
-            carry = self.heirs[carry]
-        return carry
-
-
 def _run_loop(
-    loop: Recurrence, layout: _CarryLayout, driver: LoopDriver, operands: Sequence[Tensor]
+    loop: Recurrence, layout: LoopMemory, driver: LoopDriver, operands: Sequence[Tensor]
 ) -> list[Tensor] | None:
-    """Allocate every value of the step, run the loop, and return the carries and the stacks.
-
-    Return None if an operand is not plain memory, if a tensor is empty, or if a kernel bails out.
-    """
-    count, is_scan, step = loop.carries, isinstance(loop, Scan), layout.step
-    length, is_reversed = (
-        (hint(loop.length), loop.reverse) if isinstance(loop, Scan) else (0, False)
+    """Run the loop, and return the carries and the stacks, or None if a kernel bails out."""
+    count, tensors = loop.carries, [memory.allocate(*type) for type in layout.allocated]
+    for buffer, given in zip(tensors, operands[:count]):
+        buffer.copy_(given)
+    tensors += [x.resolve_neg().contiguous() for x in operands[count:]]
+    addresses = [x.data_ptr() for x in tensors]
+    steps, flags = (
+        (hint(loop.length), 0) if isinstance(loop, Scan) else (math.inf, tensors[0].numel())
     )
-    first, slices, constants = loop.grouped(operands)
-    slices, constants = ([x.resolve_neg().contiguous() for x in xs] for xs in (slices, constants))
-    types = [(x.dtype, x.device) for x in operands]
-    if types != [x.type[1:] for x in step.inputs] or not all(x.data_ptr() for x in operands):
-        return None
-    made = dict.fromkeys(y for kernel in driver.kernels for y in kernel.graph.outputs)
-    if (is_scan and not length) or not all(hint(x.type.size) for x in (*step.inputs, *made)):
-        return None
-
-    def row_by_row(x: Value, stack: Tensor, skipped: int = 0) -> MovingAddress:
-        row = stack.nbytes // len(stack)
-        if is_reversed:
-            return MovingAddress(stack.data_ptr() + stack.nbytes - (1 + skipped) * row, x, -row)
-        return MovingAddress(stack.data_ptr() + skipped * row, x, row)
-
-    def stack_of(type: Type, rows: int) -> Tensor:
-        return memory.empty(type.with_shape((rows, *type.shape)))
-
-    carries, rows, shared = loop.grouped(step.inputs)
-    buffers = [memory.empty(x.type).copy_(tensor) for x, tensor in zip(carries, first)]
-    written = dict(zip(layout.kept, step.outputs))
-    sources = {i: carries[j] for j, i in layout.heirs.items()} | written
-    moving = {x: MovingAddress(buffers[i].data_ptr(), sources[i]) for i, x in enumerate(carries)}
-    moving.update((x, row_by_row(x, stack)) for x, stack in zip(rows, slices))
-    stacks: dict[int, Tensor] = {}
-    histories = []
-    for i, y in written.items():
-        if i >= count:
-            stacks[i] = stack_of(y.type, length)
-            moving[y] = row_by_row(y, stacks[i])
-        elif i in layout.histories:
-            histories.append(history := stack_of(y.type, length + 1))
-            history[-is_reversed] = buffers[i]
-            own = history.numpy()[is_reversed:][:length]  # a tensor from this is not a view
-            stacks[layout.histories[i]] = torch.from_numpy(own)
-            moving[y] = row_by_row(y, history, 1)
-        elif i in layout.in_place:
-            moving[y] = moving[carries[layout.last_heir(i)]]
-        else:
-            buffers.append(memory.empty(y.type))
-            moving[y] = MovingAddress(buffers[-1].data_ptr(), carries[layout.last_heir(i)])
-    fixed = {y: memory.empty(y.type) for y in made if y not in moving}
-    fixed.update(zip(shared, constants))
-
-    steps, flags = (length, 0) if is_scan else (math.inf, buffers[0].numel())
-    found = driver.run({x: tensor.data_ptr() for x, tensor in fixed.items()}, moving, steps, flags)
+    found = driver.run(addresses, steps, flags)
     if found is None:
         return None
-
-    def last_value(x: Value) -> Tensor:
-        for history in histories:
-            if 0 <= (offset := found[x] - history.data_ptr()) < history.nbytes:
-                return memory.empty(x.type).copy_(history[offset * (length + 1) // history.nbytes])
-        return next(buffer for buffer in buffers if buffer.data_ptr() == found[x])
-
-    return [*map(last_value, carries), *[stacks[i] for i in sorted(stacks)]]
+    own = dict(zip(addresses, tensors))
+    last: list[Any] = [own.get(address) for address in found[:count].tolist()]
+    for number, carry in layout.histories.items():
+        rows, first = tensors[number].numpy(), int(loop.reverse)  # type: ignore[attr-defined]
+        rows[-first] = tensors[carry].numpy()
+        for i, address in enumerate(found[:count].tolist()):
+            if 0 <= (offset := address - addresses[number]) < rows.nbytes:
+                last[i] = memory.allocate(*layout.allocated[i])
+                last[i].numpy()[...] = rows[offset // rows.strides[0]]
+        tensors[number] = torch.from_numpy(rows[first : first + steps])  # which is not a view
+    return last + [tensors[number] for number in layout.stacks]

@@ -3,6 +3,7 @@
 Fresh pages cost a page fault each, which for a large result takes longer than computing it.
 """
 
+import functools
 import math
 import os
 import threading
@@ -16,7 +17,7 @@ from torch import Tensor
 from plait import _torch
 from plait.backends.native.kernel_ir import ELEMENT_TYPES
 from plait.ir import Type
-from plait.ir.sizes import code_of, hint, is_symbolic, tuple_code
+from plait.ir.sizes import code_of, is_symbolic, tuple_code
 
 SMALLEST_POOLED = 128 * 1024
 MOST_POOLED_BYTES = 512 * 2**20
@@ -95,16 +96,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)  # another thread may have held the lock
 
 
-def empty(type: Type) -> Tensor:
-    """Return an uninitialised tensor that nothing else refers to, for the bound sizes."""
-    shape = tuple(map(hint, type.shape))
-    if (size := math.prod(shape) * type.dtype.itemsize) < SMALLEST_POOLED:
-        return _torch.empty_on_cpu(shape, _strides(shape), type.dtype)
-    return _pooled(shape, _ELEMENTS[type.dtype], size)
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return an uninitialised tensor that nothing else refers to."""
+    if (size := math.prod(shape) * dtype.itemsize) < SMALLEST_POOLED:
+        return _torch.empty_on_cpu(shape, _fixed_strides(shape), dtype)
+    return _pooled(shape, _ELEMENTS[dtype], size)
 
 
 def allocation_code(type: Type, scope: dict[str, Any]) -> str:
-    """Return a quicker Python expression for `empty(type)`. Its names are added to `scope`."""
+    """Return an expression for `allocate` at the bound sizes. Its names are added to `scope`."""
     name = str(type.dtype).removeprefix("torch.")
     scope.update({"empty": _torch.empty_on_cpu, "pooled": _pooled})
     scope.update({name + "_": type.dtype, f"numpy_{name}": _ELEMENTS[type.dtype]})
@@ -119,6 +119,9 @@ def allocation_code(type: Type, scope: dict[str, Any]) -> str:
 
 def _strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+_fixed_strides = functools.lru_cache(maxsize=1024)(_strides)
 
 
 def _pooled(shape: tuple[int, ...], element: np.dtype, size: int) -> Tensor:

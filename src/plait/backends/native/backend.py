@@ -25,6 +25,7 @@ from plait.ir.sizes import resolved
 from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Runner
 from plait.transforms.control.checkpointing import with_checkpoints
+from plait.transforms.ties import with_stable_ties
 
 _MOST_WORKER_BYTES = 64 * 2**20
 # The results of the kernels of one native call. With more, a call takes far longer than its launch,
@@ -44,7 +45,7 @@ def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackS
 
 def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
-    graph = with_jacobi(map_numbers(graph, resolved))
+    graph = with_jacobi(with_stable_ties(map_numbers(graph, resolved)))
     graphs = filter(None, (graph, legalize(graph)))
     plans = [(each, plan_with_stencils(each, target, partial(_analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: _time(pair[1]))

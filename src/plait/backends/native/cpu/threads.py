@@ -12,7 +12,7 @@ from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.llvm.abi import TableEntry
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
-_INSTRUCTIONS_PER_AWAKE_THREAD = 6_000  # and below this, so does passing it cache lines
+_INSTRUCTIONS_PER_AWAKE_THREAD = 25_000  # and below this, so does passing it cache lines
 _SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums would be costly
 _TABLE_BYTES_PER_INSTRUCTION = 4  # that a thread may clear and add, for each of its own work
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
@@ -68,7 +68,8 @@ def divide_work(
     )
     threads = max(1, min(available, blocks, worthwhile)) if all(team_functions()) else 1
     affordable = blocks * info.block_instructions // threads
-    affordable //= max(4 * (info.partial_bytes + table_bytes), _INSTRUCTIONS_PER_AWAKE_THREAD)
+    # A stolen slice of a loop's step takes its carries to another cache, and back in the next step.
+    affordable //= max(4 * (info.partial_bytes + table_bytes), 4 * least * is_awake, 1)
     slices = threads * max(1, min(_SLICES_PER_THREAD, affordable)) if threads > 1 else 1
     if info.partial_bytes:
         for_accuracy = min(blocks // _LONGEST_SUM, _MOST_PARTIAL_BYTES // info.partial_bytes)

@@ -179,8 +179,8 @@ def _diagonal(out: Type, x: Value, offset: int, first: int, second: int) -> Valu
 
 @lowers("diagonal_scatter")
 def _diagonal_scatter(out: Type, x: Value, new: Value, offset: int, first: int, second: int) -> Any:
-    """Lower it for symbolic sizes, which PyTorch's decomposition would fix."""
-    if not is_symbolic(out.size):
+    """PyTorch's decomposition fixes symbolic sizes, and hides from kernels where elements go."""
+    if not is_symbolic(out.size) and (new.type.size == 0 or new.shape[-1] > 32):
         return NotImplemented
     pair = axis(x, first), axis(x, second)
     is_on = p.eq(positions(out, pair[1]) - positions(out, pair[0]), offset)

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from plait.ir import Graph, Type, Value, build_graph, inline, located
+from plait.ir import Graph, Node, Type, Value, build_graph, inline, located
 from plait.ir.errors import UntraceableError, UntraceableOperationError
+from plait.ir.sizes import hint
 from plait.ops import pointwise as p
 from plait.ops.constants import Iota, full, positions
 from plait.ops.indexing import Gather, Scatter
-from plait.ops.layout import Broadcast, Reshape, reshape
+from plait.ops.layout import Broadcast, Diagonal, Reshape, reshape
 from plait.ops.markers import Detach, NoGrad, Overwrite
 from plait.ops.slicing import Slice, Update, concat, select, split, stack
 from plait.tracing.core.aliases import bytes_between
@@ -89,7 +90,7 @@ def _update_view(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
         problem = "plait does not support a write through a view of another dtype."
         raise UntraceableOperationError(located(problem, "Write to a clone of the view."))
     chain = simplify(build_graph(lambda x: [_apply_path(path, x)], [base.type]))
-    if all(_is_one_to_one(node.op) for node in chain.nodes):
+    if all(map(_is_invertible, chain.nodes)):
         return _invert_chain(chain, base, new)
     # In general, apply the view to a table of positions, and scatter to the ones that it selects.
     places = reshape(Iota(base.type.size, base.type.device)(), base.shape)
@@ -97,18 +98,24 @@ def _update_view(path: Sequence[ViewStep], base: Value, new: Value) -> Value:
     return reshape(Scatter(0)(reshape(base, [base.type.size]), new, chosen), base.shape)
 
 
-def _is_one_to_one(op: Any) -> bool:
+def _is_invertible(node: Node) -> bool:
+    op = node.op
+    if isinstance(op, Diagonal):  # kernels fold a small mask, but on ATen a scatter is quicker
+        return hint(node.outputs[0].shape[-1]) <= 32
     return isinstance(op, Reshape | Slice) or (isinstance(op, Broadcast) and not op.repeats)
 
 
 def _invert_chain(chain: Graph, base: Value, new: Value) -> Value:
-    """Invert reshapes, permutations and slices one by one, which needs no table of positions."""
+    """Invert reshapes, permutations, slices and diagonals in turn, with no table of positions."""
     olds = [base]
     for node in chain.nodes[:-1]:
         olds.append(node.op(olds[-1]))
     for (op, *_), old in zip(reversed(chain.nodes), reversed(olds)):
         if isinstance(op, Slice):
             new = Update(op.dim, op.start, op.stop, op.step)(old, new)
+        elif isinstance(op, Diagonal):
+            is_on = p.eq(positions(old.type, -2), positions(old.type, -1))
+            new = p.where(is_on, op.transpose(new, old.type), old)
         else:
             new = op.transpose(new, old.type)
     return new

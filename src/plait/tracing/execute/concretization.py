@@ -34,6 +34,7 @@ from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.batching import batch_graph
 from plait.transforms.simplify import Composite
 from plait.transforms.spectra import with_lapack_vectors
+from plait.transforms.ties import with_aten_ties
 
 
 class ConcreteValue(NamedTuple):
@@ -204,9 +205,10 @@ def _compute(trace: Trace, value: Value) -> None:
     """Run the ancestors of `value` that have not been computed, and store the results."""
     node_positions, inputs = _unknown_ancestors(trace, value)
     _fetch_inputs(trace, inputs)
-    # Python may act on the signs of the eigenvectors that it reads, so the graph must get the same.
+    # Python may act on the signs of the eigenvectors that it reads, or on the choice among ties, so
+    # the graph must get the same.
     for i in node_positions:
-        trace.nodes[i] = with_lapack_vectors(trace.nodes[i])
+        trace.nodes[i] = with_aten_ties(with_lapack_vectors(trace.nodes[i]))
     nodes = [trace.nodes[i] for i in node_positions]
     if not nodes:
         return

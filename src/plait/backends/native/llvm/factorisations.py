@@ -75,31 +75,6 @@ class _RoutineWriter:
         with self.code.for_range(self.n) as k:
             self._exchange(k, self.first_operand[self.n, k])
 
-    def substitute(self) -> None:
-        """Solve one row after another, with up to 8 of its columns held in registers."""
-        code, a, x, n = self.code, self.first_operand, self.x, self.n
-
-        def ordered(step: LlvmValue) -> LlvmValue:
-            return code.sub(n - 1, step) if self.data.upper else step
-
-        with code.for_range(n) as step:
-            i = ordered(step)
-            for left in range(0, self.columns, 8):
-                columns = range(left, min(left + 8, self.columns))
-                with code.if_then(code.compare("sgt", step, 0)):
-                    with code.loop(step, carried=[(self.kind, x[i, j]) for j in columns]) as loop:
-                        k = ordered(loop.index)
-                        factor = a[i, k]
-                        loop.values = [
-                            self._minus_product(total, factor, x[k, j])
-                            for total, j in zip(loop.values, columns)
-                        ]
-                    for total, j in zip(loop.values, columns):
-                        x[i, j] = total
-            if not self.data.unit_diagonal:
-                with code.for_range(self.columns) as column:
-                    x[i, column] = self._divided(x[i, column], a[i, i])
-
     def cholesky(self) -> None:
         code, a, n = self.code, self.x, self.n
         with code.for_range(n) as k:
@@ -151,7 +126,6 @@ class _RoutineWriter:
 _WRITERS = {
     Routine.LU: _RoutineWriter.lu,
     Routine.PERMUTE: _RoutineWriter.permute,
-    Routine.SUBSTITUTE: _RoutineWriter.substitute,
     Routine.CHOLESKY: _RoutineWriter.cholesky,
 }
 

@@ -158,7 +158,7 @@ def _check_argument_types(x: Expr) -> None:
     elif x.op is o.LOAD or x.op is o.STORE or x.op in _ROW_COPIES:
         is_right = found in ([x.dtype], [x.dtype, I64])
     elif isinstance(x.data, StackRoutine):
-        is_right = found in ([x.dtype], [x.dtype, I32])
+        is_right = found in ([x.dtype], [x.dtype] * 2, [x.dtype, I32])
     else:
         is_right = all(dtype is x.dtype for dtype in found)
     _require(is_right, x, "has an argument of the wrong type")
@@ -177,7 +177,7 @@ def _check_data(x: Expr) -> None:
         is_typed = {y.dtype for y in x.data.following} == {x.dtype}
         _require(is_typed and x.data.is_active.dtype is BOOL, x, "has a body of the wrong type")
     elif x.op is o.ROUTINE and isinstance(x.data, o.RoutineData):
-        count = 2 if x.data.routine in (o.Routine.PERMUTE, o.Routine.SUBSTITUTE) else 1
+        count = 2 if x.data.routine is o.Routine.PERMUTE else 1
         _require(len(x.args) == count, x, "has the wrong number of arguments")
     elif x.op is o.OUTPUT:
         wanted = o.ACCUMULATE if x.data.is_summed else o.STORE
@@ -254,7 +254,7 @@ def _check_bounds(x: Expr) -> None:
         for arg, size in zip(x.args, x.data.operand_sizes):
             _require(buffer_size(arg) >= x.data.items * size, x, "reads outside its buffer")
     elif x.op is o.ROUTINE:
-        routine, size, n, columns, *_ = x.data
+        routine, size, n, columns = x.data
         matrix = n * (columns or n)
         first = n * n + n * (routine is o.Routine.PERMUTE)  # the pivot rows follow the factors
         holds_operands = buffer_size(x.args[0]) >= first and buffer_size(x.args[-1]) >= matrix

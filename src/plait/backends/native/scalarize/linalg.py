@@ -21,6 +21,8 @@ from plait.backends.native.scalarize.opcodes import EQ, ROUTINE, SQRT, Routine, 
 from plait.backends.native.scalarize.pieces import Piece
 from plait.backends.native.scalarize.registry import Function, SizeLimit, scalarizes
 from plait.backends.native.scalarize.rules import is_float
+from plait.backends.native.scalarize.stacks import run_routine, stacked, unstacked
+from plait.backends.native.scalarize.substitution import SubstitutionRoutine
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor, map_elements
 from plait.ir import Node
 from plait.ir.sizes import hint
@@ -67,7 +69,7 @@ def _buffer(a: ExprMatrix) -> Expr:
     return BufferContents(first.builder, first.dtype, len(exprs), pieces).buffer(varying=True)
 
 
-def _routine(routine: RoutineData, *buffers: Expr) -> Expr:
+def _routine(routine: RoutineData | SubstitutionRoutine, *buffers: Expr) -> Expr:
     return buffers[0].builder.intern(ROUTINE, buffers, buffers[0].dtype, routine, 0)
 
 
@@ -132,7 +134,7 @@ def _substitute(a: ExprMatrix, b: ExprMatrix, upper: bool, unit_diagonal: bool) 
     """Solve `a @ x = b` for `x`, using only the upper or the lower triangle of `a`."""
     n, m = len(b), len(b[0])
     if _is_looped(a, b):
-        routine = RoutineData(Routine.SUBSTITUTE, n * m, n, m, upper, unit_diagonal)
+        routine = SubstitutionRoutine(1, n, m, upper, unit_diagonal)
         return _matrix(_routine(routine, _buffer(a), _buffer(b)), n, m)
     x, order = list(b), list(range(n))[:: -1 if upper else 1]
     for done, k in enumerate(order, 1):
@@ -276,6 +278,11 @@ def scalarize_solve(
 def scalarize_triangular_solve(
     space: IndexSpace, instruction: Instruction, a: ScalarizedTensor, b: ScalarizedTensor
 ) -> tuple[ScalarizedTensor, ...]:
+    n, columns = map(space.extent, b.axes[-2:])
+    if n > LARGEST_UNROLLED:  # no axis is unrolled, so a Jacobian's many systems share their code
+        routine = SubstitutionRoutine(space.size(b.axes[:-2]), n, columns, *instruction.attributes)
+        x = run_routine(routine, stacked(space, [a], 2), stacked(space, [b], 2))
+        return (unstacked(space, x, b.axes, 2),)
     return for_each_matrix(
         space, instruction, (a, b), lambda a, b: (_substitute(a, b, *instruction.attributes),)
     )

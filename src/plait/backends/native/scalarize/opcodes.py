@@ -165,7 +165,6 @@ class Routine(Enum):
 
     LU = auto()  # (a) both triangular factors, each column's pivot row, and the permutation's sign
     PERMUTE = auto()  # (lu, b) b with the row exchanges that LU made
-    SUBSTITUTE = auto()  # (a, b) the solution of a triangular system
     CHOLESKY = auto()  # (a) the factor, in the lower triangle
 
 
@@ -176,8 +175,6 @@ class RoutineData(NamedTuple):
     size: int
     rows: int
     columns: int = 0  # or 0 for a square matrix
-    upper: bool = False  # this and the next apply to SUBSTITUTE
-    unit_diagonal: bool = False
 
 
 class LoopData(NamedTuple):

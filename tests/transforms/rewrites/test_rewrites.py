@@ -14,7 +14,7 @@ from plait.ops.base import as_sequence
 from plait.ops.checks import CheckBounds
 from plait.ops.constants import Basis, full, positions, zeros
 from plait.ops.contraction import contract, matmul
-from plait.ops.indexing import Gather
+from plait.ops.indexing import Gather, ScatterAdd
 from plait.ops.layout import (
     Broadcast,
     Diagonal,
@@ -38,6 +38,10 @@ def integer_zeros(x):
 
 def rows(x, count=3):
     return repeat_in_front(x, count)
+
+
+def signs(x):
+    return p.cast(p.gt(x, 0), torch.int64)
 
 
 def basis(x):
@@ -109,6 +113,13 @@ TABLE = {
     "drop_whole_windows": [
         (Pad(0, 0, 3, 1, 3), (3,)),
         (lambda x: Update(0, 0, 3)(x, p.sin(x)), (3,)),
+    ],
+    "index_whole_rows": [
+        (lambda x: Gather(1)(x, rows(signs(select(x, 0, 0)), 2)), (2, 3)),
+        (lambda x: ScatterAdd(1, (2, 4))(x, rows(signs(select(x, 0, 0)), 2)), (2, 3)),
+    ],
+    "scatter_before_broadcast": [
+        (lambda x: ScatterAdd(0, (4, 2))(broadcast_in_dim(x, (3, 2), [0]), signs(x)), (3,))
     ],
     "drop_empty_pieces": [(lambda x: Concat(0)(x, Slice(0, 1, 1)(x), p.sin(x)), (3,))],
     "concat_before_broadcast": [(lambda x: Concat(1)(rows(x), rows(p.sin(x))), (2,))],

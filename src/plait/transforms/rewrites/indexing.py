@@ -33,3 +33,17 @@ def index_whole_rows(op: Gather | ScatterAdd, x: Value, *indices: Value) -> Valu
         (shape + x.shape[op.batch_rank + len(indices) :]) if isinstance(op, Gather) else op.shape,
         [*without(range(y.ndim), repeated), *repeated],
     )
+
+
+@rewrites(ScatterAdd, after=[Broadcast])
+def scatter_before_broadcast(op: ScatterAdd, picked: Value, *indices: Value) -> Value | None:
+    """Scatter only once along each axis of the rows that repeats, as in a count of neighbours."""
+    source, dims = unbroadcast(picked)
+    repeated = [dim for dim in range(indices[0].ndim, picked.ndim) if dim not in dims]
+    if not repeated:
+        return None
+    kept = without(range(picked.ndim), repeated)
+    rows = broadcast_in_dim(source, without(picked.shape, repeated), [*map(kept.index, dims)])
+    absent = [dim + len(op.shape) - picked.ndim for dim in repeated]
+    table = ScatterAdd(op.batch_rank, without(op.shape, absent))(rows, *indices)
+    return broadcast_in_dim(table, op.shape, without(range(len(op.shape)), absent))

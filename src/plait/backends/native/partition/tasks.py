@@ -172,7 +172,7 @@ def _needs_fixed_size(node: Node) -> str:
         return ""
     if labels := _labels(node):
         axes = dict(zip(sum(map(tuple, (*labels.operands, *labels.results)), ()), sum(shapes, ())))
-        if isinstance(node.op, Gather):
+        if isinstance(node.op, Gather | ScatterAdd):
             for label in _table_labels(node, labels)[: len(run_time_lengths(node))]:
                 del axes[label]
         mixed = [n for label, n in axes.items() if label in labels.mixed]

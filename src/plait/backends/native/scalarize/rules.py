@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from plait.backends.native.kernel_ir import BOOL, FLOATS, I64, Axes, ElementType, Instruction
-from plait.backends.native.scalarize import elementary
+from plait.backends.native.scalarize import elementary, integers
 from plait.backends.native.scalarize.accesses import AffineAccess
 from plait.backends.native.scalarize.buffers import BufferContents
 from plait.backends.native.scalarize.expr import Expr, split_scale
@@ -120,6 +121,8 @@ def _has_function(node: Node) -> bool:
     # An ATen operator may promote its operands, which the functions do not.
     dtypes = {value.dtype for value in node.inputs + node.outputs}
     promotes = isinstance(node.op, ElementwiseAten) and len(dtypes) > 1
+    if dtypes in ({torch.int32}, {torch.int64}):
+        return node.op.name in integers.FUNCTIONS and len(node.inputs) == 2
     return node.op.name in elementary.FLOATING and is_float(node) and not promotes
 
 
@@ -127,7 +130,10 @@ def _has_function(node: Node) -> bool:
 def scalarize_pointwise(
     space: IndexSpace, instruction: Instruction, *operands: ScalarizedTensor
 ) -> np.ndarray:
-    return map_elements(_FUNCTIONS[instruction.attributes[0]], *[x.array for x in operands])
+    (name,) = instruction.attributes
+    is_integer = name in integers.FUNCTIONS and operands[0].dtype not in FLOATS
+    function = (integers.FUNCTIONS if is_integer else _FUNCTIONS)[name]
+    return map_elements(function, *[x.array for x in operands])
 
 
 def fusing_sum(

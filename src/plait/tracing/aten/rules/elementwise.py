@@ -161,11 +161,29 @@ def _nan_to_num(out: Type, x: Value, nan: Any, high: Any, low: Any) -> Any:
     return p.where(p.ne(x, x), nan or 0, y)
 
 
+def _are_integers(x: Any, divisor: Any) -> bool:
+    """Return whether both are integers of one dtype that kernels have, or a number that fits it."""
+    if not isinstance(x, torch.Tensor) or x.dtype not in (torch.int32, torch.int64):
+        return False
+    if isinstance(divisor, torch.Tensor):
+        return divisor.dtype == x.dtype
+    return type(divisor) is torch.SymInt or (type(divisor) is int and abs(divisor) < 2**31)
+
+
+@defines("floor_divide.default", "div.Tensor_mode")
+def _integer_quotient(x: Any, divisor: Any, rounding: str | None = "floor") -> Any:
+    """Spell the quotients of integers as `floor_divide` of tensors, as native kernels require."""
+    if rounding is None or not _are_integers(x, divisor):
+        return NotImplemented
+    divisor = divisor if isinstance(divisor, torch.Tensor) else x.new_full((), divisor)
+    return torch.floor_divide(x - x.fmod(divisor) if rounding == "trunc" else x, divisor)
+
+
 def _with_tensor_divisor(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Make a definition that turns the divisor into a tensor, as native kernels require."""
 
     def definition(x: torch.Tensor, divisor: Any) -> torch.Tensor:
-        is_plain = x.dtype in (torch.float32, torch.float64)
+        is_plain = x.dtype in (torch.float32, torch.float64) or _are_integers(x, divisor)
         return function(x, x.new_full((), divisor) if is_plain else divisor)
 
     return definition

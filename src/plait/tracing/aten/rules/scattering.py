@@ -60,10 +60,21 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, o
         return x
     x, index, new = torch.atleast_1d(x, index, new)
     new = new[tuple(map(slice, index.shape))]
+    if how in ("sum", "mean") and x.dtype in (torch.float32, torch.float64):
+        return _scattered_sum(x, dim, index, new, how == "mean", own)
     if how != "prod":
         return x.scatter_reduce(dim, index, new, how, include_self=own)
     x = x if own else x.scatter(dim, index, 1)
     return x * _scattered_product(*(y.movedim(dim, 0) for y in (x, index, new))).movedim(0, dim)
+
+
+def _scattered_sum(
+    x: Tensor, dim: int, index: Tensor, new: Tensor, is_mean: bool, own: bool
+) -> Tensor:
+    """Return a sum or a mean by way of `scatter_add`, which native kernels can fuse."""
+    counts = x.new_zeros(x.shape).scatter_add(dim, index, new.new_ones(new.shape))
+    total = (x if own else torch.where(counts > 0, 0, x)).scatter_add(dim, index, new)
+    return total / (counts + 1 if own else counts.clamp(min=1)) if is_mean else total
 
 
 def _scattered_product(like: Tensor, index: Tensor, new: Tensor) -> Tensor:

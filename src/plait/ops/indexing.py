@@ -11,7 +11,6 @@ There are `batch_rank` batch axes, and one indexed axis for each index tensor. T
 int64, and negative ones count from the end.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ import torch
 from torch import Tensor
 
 from plait._torch import dispatch_mode_count
+from plait._torch.tensors import is_ordinary
 from plait.ir import Shape, Type, Value
 from plait.ops.axes import AxisLabels, Labels
 from plait.ops.base import Groups, Primitive, Tangent, type_of
@@ -38,9 +38,24 @@ def _full_index(batch_rank: int, indices: Sequence[Tensor]) -> tuple[Tensor, ...
     return (*ranges, *indices)
 
 
-def _can_retry(index: Tensor) -> bool:
-    """Return whether a bad index raises at once, so that a slower call can be tried after it."""
-    return index.is_cpu and not dispatch_mode_count()
+def _row_numbers(shape: Shape, batch_rank: int, indices: Sequence[Tensor]) -> Tensor | None:
+    """Return the indices as one vector, for a table whose batch and indexed axes are flattened.
+
+    ATen's kernels for such a vector are several times as fast as its general ones, and add in a
+    fixed order. The result is None for a bad index, which those must handle.
+    """
+    if dispatch_mode_count() or not all(map(is_ordinary, indices)) or not indices[0].numel():
+        return None
+    wrapped = []
+    for index, length in zip(indices, shape[batch_rank:]):
+        least, most = map(int, index.aminmax())
+        if least < -length or most >= length:
+            return None
+        wrapped.append(index % length if least < 0 else index)
+    rows, *others = _full_index(batch_rank, wrapped)
+    for index, length in zip(others, shape[1:]):
+        rows = torch.add(index, rows, alpha=length)
+    return rows.reshape(-1)
 
 
 def _picked_type(batch_rank: int, table: Type, indices: Sequence[Type]) -> Type:
@@ -87,10 +102,12 @@ class Gather(Primitive):
         return 0
 
     def run(self, table: Tensor, *indices: Tensor) -> Tensor:
-        index = indices[0]
-        if len(indices) == index.ndim == 1 and not self.batch_rank and _can_retry(index):
-            with contextlib.suppress(IndexError, RuntimeError):  # it refuses a negative index
-                return table.index_select(0, index)
+        rank = self.batch_rank + len(indices)
+        rest = table.shape[rank:]
+        has_rows = rank == 1 or (math.prod(rest) > 1 and table.is_contiguous())
+        if has_rows and (rows := _row_numbers(table.shape, self.batch_rank, indices)) is not None:
+            picked = table.flatten(0, rank - 1).index_select(0, rows)
+            return picked if indices[0].ndim == 1 else picked.view((*indices[0].shape, *rest))
         # Add a leading axis, or PyTorch would treat a 0-d index as a Python integer.
         return table[tuple(index[None] for index in _full_index(self.batch_rank, indices))][0]
 
@@ -139,7 +156,12 @@ class ScatterAdd(Primitive):
         table = picked.new_zeros(self.shape)
         if math.prod(picked.shape) == 0:
             return table
-        return table.index_put_(_full_index(self.batch_rank, indices), picked, accumulate=True)
+        if (rows := _row_numbers(self.shape, self.batch_rank, indices)) is None:
+            return table.index_put_(_full_index(self.batch_rank, indices), picked, accumulate=True)
+        width = math.prod(self.shape[self.batch_rank + len(indices) :])
+        shape = (-1, width) if width > 1 else (-1,)
+        table.view(shape).index_add_(0, rows, picked.reshape(shape).contiguous())
+        return table
 
     def batch(self, picked: Value, *indices: Value) -> Value:
         return ScatterAdd(self.batch_rank + 1, (picked.shape[0], *self.shape))(picked, *indices)

@@ -35,7 +35,7 @@ from plait.backends.native.scalarize.tensors import (
     map_elements,
 )
 from plait.ir import Node
-from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require
+from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require, RequireOfCotangent
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
@@ -48,7 +48,8 @@ LARGEST_TABLE = 256
 
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 # The comparison with 0 that makes each check fail.
-_FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ, Require: EQ}
+_FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ}
+_FAILING |= {Require: EQ, RequireOfCotangent: EQ}
 
 
 def is_float(node: Node) -> bool:

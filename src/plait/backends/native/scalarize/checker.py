@@ -21,7 +21,7 @@ _ANY = tuple(ElementType)
 _INTEGERS = (I32, I64)
 _NUMBERS = _INTEGERS + FLOATS
 _ROOTS = frozenset({o.OUTPUT, o.OUTER_OUTPUT, o.SCATTER_OUTPUT, o.BAIL_OUT, o.LOOP})
-_ROW_COPIES = frozenset({o.GATHER, o.SCATTER_OUTPUT})
+_ROW_COPIES = frozenset({o.GATHER, o.SCATTER, o.SCATTER_OUTPUT})
 _EFFECTS = _ROOTS | o.STORES
 _MANY = 2**31
 
@@ -60,6 +60,7 @@ _SPECS = {
     o.OUTPUT: _OpcodeSpec([1], _ANY, o.OutputData),
     o.OUTER_OUTPUT: _OpcodeSpec(range(2, _MANY, 2), FLOATS, o.OuterOutputData),
     o.GATHER: _OpcodeSpec([2], _NUMBERS, o.GatherData),
+    o.SCATTER: _OpcodeSpec([2], _NUMBERS, o.TableData),
     o.SCATTER_OUTPUT: _OpcodeSpec([2], _NUMBERS, o.ScatterData),
     o.LOOP: _OpcodeSpec(range(_MANY), [BOOL], o.LoopData),
     o.LOOP_BUFFER: _OpcodeSpec([0, 1], _ANY, o.LoopBufferData),
@@ -226,7 +227,7 @@ def _check_varying(x: Expr, is_in_fused_loop: bool) -> None:
     elif (x.op is o.ROUTINE and not _is_iteration(x)) or x.op is o.OUTER_OUTPUT:
         is_right = x.varying and all(found)
     elif x.op in _ROW_COPIES:
-        is_right = x.varying and found == [x.op is o.SCATTER_OUTPUT, True]
+        is_right = x.varying and all(found[x.op is o.GATHER :])
     elif x.op is o.ALLOCATION:
         is_right = all(varying == x.varying for varying in found)
     elif x.op is o.INPUT or x.op is o.STORE:  # a uniform value may be stored to every lane
@@ -246,7 +247,8 @@ def _check_bounds(x: Expr) -> None:
     elif x.op in _ROW_COPIES:
         rows, offsets = x if x.op is o.GATHER else x.args[0], x.args[1]
         most = min(buffer_size(rows), buffer_size(offsets) * x.data.columns)
-        _require(x.data.size <= most, x, "reads outside its buffer")
+        picked = x.data.picked if x.op is o.SCATTER else x.data.size
+        _require(picked <= most, x, "reads outside its buffer")
     elif _is_iteration(x):
         states = x.data.copies * len(x.data.following)
         _require(buffer_size(x.args[0]) >= states, x, "reads outside its buffer")

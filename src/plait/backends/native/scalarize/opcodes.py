@@ -69,7 +69,8 @@ class Opcode(Enum):
     INPUT = auto()  # (; InputData) an input of the kernel
     ALLOCATION = auto()  # (*stores; AllocationData) memory that its STOREs or ACCUMULATEs fill
     ROUTINE = auto()  # (*buffers; RoutineData or IterationData) the result of a looped algorithm
-    GATHER = auto()  # (table, offsets; GatherData) the rows of a uniform buffer at int64 offsets
+    GATHER = auto()  # (table, offsets; GatherData) the rows of a buffer at int64 offsets
+    SCATTER = auto()  # (rows, offsets; TableData) zeros, with the rows added at int64 offsets
     LOOP_BUFFER = auto()  # ([loop]; LoopBufferData) a carry in a step, or any result after the loop
 
     # A scan or a while loop. Its arguments are all that its body reads from outside.
@@ -102,17 +103,17 @@ INPUT, ALLOCATION, ROUTINE = Opcode.INPUT, Opcode.ALLOCATION, Opcode.ROUTINE
 LOOP, LOOP_BUFFER = Opcode.LOOP, Opcode.LOOP_BUFFER
 LOAD, STORE, ACCUMULATE = Opcode.LOAD, Opcode.STORE, Opcode.ACCUMULATE
 OUTPUT, OUTER_OUTPUT, BAIL_OUT = Opcode.OUTPUT, Opcode.OUTER_OUTPUT, Opcode.BAIL_OUT
-GATHER, SCATTER_OUTPUT = Opcode.GATHER, Opcode.SCATTER_OUTPUT
+GATHER, SCATTER, SCATTER_OUTPUT = Opcode.GATHER, Opcode.SCATTER, Opcode.SCATTER_OUTPUT
 
 CONSTANTS = frozenset({CONST, STRUCTURAL_CONST})
 UNFUSED = "unfused"  # the `data` of an ADD that must not become an FMA
 COMPARISONS = frozenset({EQ, NE, LT, LE})
 REDUCTIONS = frozenset({REDUCE_SUM, REDUCE_MAX, REDUCE_MIN})
-BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE, GATHER, LOOP_BUFFER})
+BUFFERS = frozenset({INPUT, ALLOCATION, ROUTINE, GATHER, SCATTER, LOOP_BUFFER})
 STORES = frozenset({STORE, ACCUMULATE})
 WRITES = STORES | {BAIL_OUT}  # the effects that run inside a loop nest
 # Each of these is a stage, with loops of its own.
-STANDALONE = frozenset({ROUTINE, GATHER, LOOP, OUTPUT, OUTER_OUTPUT, SCATTER_OUTPUT})
+STANDALONE = frozenset({ROUTINE, GATHER, SCATTER, LOOP, OUTPUT, OUTER_OUTPUT, SCATTER_OUTPUT})
 
 
 class LibmFunction(Enum):
@@ -149,6 +150,14 @@ class GatherData(NamedTuple):
     """The elements that one example gathers: `columns` adjacent ones from each offset."""
 
     size: int
+    columns: int
+
+
+class TableData(NamedTuple):
+    """One example's table of `size` elements, to which `picked` are added: `columns` at a time."""
+
+    size: int
+    picked: int
     columns: int
 
 

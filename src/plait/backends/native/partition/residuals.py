@@ -64,7 +64,7 @@ def _passing_values(forward: Node, backward: Node) -> tuple[Node, Node] | None:
 
 
 def _twins(forward: Node, backward: Node) -> dict[Value, Value]:
-    """Map values of the second scan's body to those of the first that are equal at each position."""
+    """Map values of the second scan's body to those of the first that equal them at each step."""
     first, second = forward.op, backward.op
     _, slices, constants = first.grouped(list(zip(forward.inputs, first.body.inputs)))
     results = list(zip(forward.outputs, first.body.outputs))[first.carries :]

@@ -87,5 +87,7 @@ def _delayed(store: Expr, old: Expr, nest: LoopNest) -> bool:
     if any(_within_step(x) != _within_step(store) or len(x.args) > 1 for _, x in loads):
         return False
     if (position := nest.nodes.index(store)) < loads[-1][0]:
+        if store.args[0].op is LOAD:  # another store may overwrite what it loads
+            return False
         nest.nodes.insert(loads[-1][0], nest.nodes.pop(position))
     return True

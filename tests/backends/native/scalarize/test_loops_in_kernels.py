@@ -1,0 +1,107 @@
+"""Scans and while loops that a kernel runs as a whole."""
+
+import plain_control
+import pytest
+import torch
+from backends.native.random_loops import check_random_loop
+from oracles import check, derivative, loop
+
+import plait
+from plait.backends.native import backend as native
+from plait.backends.native.llvm import loops
+from plait.backends.native.partition.plan import Kernel
+from plait.transforms.control.scan import Recurrence
+
+
+def assert_loops_are_in_kernels(built):
+    parts = [part for graph in built for part in native.parts(graph)]
+    holders = [x for x in parts if any(isinstance(n.op, Recurrence) for n in x.graph.nodes)]
+    assert holders and all(isinstance(part, Kernel) for part in holders)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 10, 18, 19, 23, 25, 26, 32])
+def test_random_scans_agree_with_autograd(seed):
+    assert check_random_loop(seed)
+
+
+def gated(flow, w, xs):
+    def step(h, x):
+        gate, update = (torch.cat([h, x]) @ w).chunk(2)
+        h = torch.lerp(h, update.tanh(), gate.sigmoid())
+        return h, h[0]
+
+    return flow.scan(step, xs.new_zeros(w.shape[1] // 2), xs)[1].square().mean()
+
+
+def test_per_example_gradients_are_one_kernel_for_any_batch(built):
+    w = torch.randn(20, 34) / 4
+    gradients = plait.compile(plait.vmap(plait.grad(lambda *a: gated(plait, *a)), (None, 0)))
+    for size in 67, 70, 75:
+        xs = torch.randn(size, 15, 3)
+        want = loop(lambda x: derivative(lambda w: gated(plain_control, w, x))(w), xs[-2:])
+        check(gradients(w, xs)[-2:], want)
+    assert [type(part) for part in native.parts(next(iter(built)))] == [Kernel]
+    assert len(built) <= 2
+
+
+def filtered(flow, a, ys):
+    """The log-likelihood of a Kalman filter, whose covariance is the same for all examples."""
+
+    def step(state, y):
+        mean, covariance = a @ state[0], a @ state[1] @ a.T + torch.eye(2)
+        gain, error = covariance[0] / (covariance[0, 0] + 1), y - mean[0]
+        state = mean + gain * error, covariance - gain[:, None] * covariance[0]
+        return state, error**2 / covariance[0, 0]
+
+    return flow.scan(step, (torch.zeros(2), torch.eye(2)), ys)[1].sum()
+
+
+def test_shared_carries_and_their_cotangents_get_scans_of_their_own(built, always_fuse):
+    def total(a, ys):
+        return plait.vmap(lambda y: filtered(plait, a, y))(ys).sum()
+
+    a, ys = torch.randn(2, 2) / 2, torch.randn(9, 6)
+    want = derivative(lambda a: loop(lambda y: filtered(plain_control, a, y), ys).sum())(a)
+    check(plait.compile(plait.grad(total))(a, ys), want)
+    assert_loops_are_in_kernels(built)
+
+
+def test_a_scan_that_is_batched_by_hand_sums_over_the_batch_afterwards(built, always_fuse):
+    def loss(flow, table, tokens):
+        def step(h, token):
+            h = (h @ table[:3] + table[token]).tanh()
+            return h, h.square().mean()
+
+        return flow.scan(step, torch.zeros(21, 3), tokens)[1].cumsum(0).sum()
+
+    table, tokens = torch.randn(40, 3), torch.randint(40, (5, 21))
+    got = plait.compile(plait.grad(lambda *a: loss(plait, *a)))(table, tokens)
+    check(got, derivative(lambda table: loss(plain_control, table, tokens))(table))
+    assert_loops_are_in_kernels(built)
+
+
+def test_a_bad_index_in_a_step_raises(always_fuse):
+    def walk(table, start):
+        return plait.scan(lambda i, _: (table[i], ()), start, torch.arange(3))[0]
+
+    walks = plait.compile(plait.vmap(walk, (None, 0)))
+    table = torch.tensor([1, 2, 3, 4, 9])
+    assert walks(table, torch.tensor([0, 1] * 4)).tolist() == [3, 4] * 4
+    with pytest.raises(IndexError):
+        walks(table, torch.tensor([0] * 7 + [3]))
+
+
+def collatz(flow, n):
+    def step(n, count):
+        return torch.where(n % 2 == 0, n / 2, 3 * n + 1), count + 1
+
+    return flow.while_loop(lambda n, _: n > 1, step, (n, n * 0))[1]
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1000), (torch.float32, 7)])
+def test_a_while_loop_ends_for_each_example(dtype, limit, built, monkeypatch):
+    monkeypatch.setattr(loops, "_MOST_STEPS", limit)  # beyond which ATen takes over
+    starts = torch.arange(37, dtype=dtype)
+    got = plait.compile(plait.vmap(lambda n: collatz(plait, n)))(starts)
+    check(got, loop(lambda n: collatz(plain_control, n), starts))
+    assert_loops_are_in_kernels(built)

@@ -8,6 +8,7 @@ its own, with masked loads, so the loops between such vectors test nothing.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -35,6 +36,8 @@ _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 _WORKER_BYTES = 128  # for its claim counter, in cache lines of its own
 _MOST_EXPRESSIONS = 20_000  # in the code for all spans of a row
 _MOST_UNROLLED = 256  # expressions that unrolling a span may add. It saves address arithmetic.
+_SMALLEST_STREAM = 2**21  # bytes
+_PREFETCH_DISTANCE = 4096  # bytes. The hardware's prefetcher stops at the end of a page.
 _ALONG_ROW = 1  # the `axes` of an expression that differs within a row
 
 
@@ -83,6 +86,10 @@ class _RowWriter:
         self.sum_types = [stencil.operations[write.operation].dtype for write in self.sums]
         self.sum_bytes = max(64, 8 * self.width)
         self.partial_bytes = len(self.sums) * self.sum_bytes
+        # For each input that is too large for the cache, the last load of a whole grid from it.
+        loads = [(x.data, x.dtype) for x in stencil.operations if x.kind == "load"]
+        is_large = math.prod(stencil.shape) * widest >= _SMALLEST_STREAM
+        self.streams = {x[0].tensor: x for x in loads if is_large and len(x[0].terms) > self.axis}
         self.builder = ExprBuilder([], _MOST_EXPRESSIONS)
         self.indices: list[LlvmValue] = []  # along the other axes
         self.row: dict[Any, Any] = {}  # the addresses and values that hold for the whole row
@@ -109,9 +116,10 @@ class _RowWriter:
         bodies = {span: reachable(roots) for span, roots in spans.items()}
         if sum(map(len, bodies.values())) > _MOST_EXPRESSIONS:
             raise TooLarge
+        for x in stencil.operations:
+            if x.kind == "load":
+                self._row_address(x.data, x.dtype, 0)
         for x in reachable([x for roots in spans.values() for x in roots]):
-            if x.op is LOAD and x.data[0] == "load":
-                self._row_address(x.data[1], x.dtype, 0)
             if not x.axes:
                 self.row[x] = self._compute(x, self.row, 0, 0)
         for write in stencil.writes:
@@ -171,6 +179,9 @@ class _RowWriter:
         for x in body:
             if x.axes:
                 values[x] = self._compute(x, values, start, column)
+        for element, dtype in self.streams.values():
+            row = self._row_address(element, dtype, 0)
+            code.prefetch(code.gep(code.gep(row, column, BYTES[dtype]), _PREFETCH_DISTANCE))
         sums: list[str] = []
         for write, x in zip(stencil.writes, roots):
             value, kind = values[x], storage_type(x.dtype)

@@ -25,6 +25,7 @@ from plait.backends.native.scalarize.opcodes import (
     OUTER_OUTPUT,
     OUTPUT,
     ROUTINE,
+    SCATTER,
     SCATTER_OUTPUT,
 )
 from plait.backends.native.scalarize.scalarizer import scalarize
@@ -130,7 +131,7 @@ def _define(
         outer_products.write_outer_output(code, buffers, stage)
     elif stage.op is GATHER:
         rows.write_gather(code, buffers, stage)
-    elif stage.op is SCATTER_OUTPUT:
+    elif stage.op in (SCATTER, SCATTER_OUTPUT):
         rows.write_scatter(code, buffers, stage)
     elif stage.op is ROUTINE:
         write_routine(code, buffers, stage)

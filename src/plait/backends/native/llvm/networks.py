@@ -62,10 +62,10 @@ def _joined(groups: list[list[int]], layer: list[tuple[int, int]]) -> list[list[
     return groups
 
 
-def _by_pattern(groups: list[list[int]], pending: list[tuple[int, int]], every: bool) -> list[Pass]:
-    """Return the passes that apply these comparators. With `every`, idle wires are in one too."""
-    own: dict[int, list[tuple[int, int]]] = {group[0]: [] for group in groups if every}
-    for i, j in pending:
+def _by_pattern(groups: list[list[int]], comparators: list[tuple[int, int]]) -> list[Pass]:
+    """Return the passes that apply these comparators, each of which lies within a group."""
+    own: dict[int, list[tuple[int, int]]] = {}
+    for i, j in comparators:
         own.setdefault(groups[i][0], []).append((i, j))
     patterns: dict[Comparators, list[list[int]]] = {}
     for first, pairs in own.items():
@@ -76,19 +76,18 @@ def _by_pattern(groups: list[list[int]], pending: list[tuple[int, int]], every: 
 
 
 @lru_cache(maxsize=32)
-def sorting_passes(length: int, kept: int, wires: int) -> list[list[Pass]]:
-    """Return a network in rounds of independent passes, with at most `wires` wires in a group.
+def sorting_passes(length: int, kept: int, wires: int) -> list[Pass]:
+    """Return the passes that put the first `kept` elements in order.
 
-    `wires` is a power of two. The first round has each wire in one of its groups.
+    A group has at most `wires` wires, which is a power of two.
     """
-    apart = [[wire] for wire in range(length)]
-    rounds: list[list[Pass]] = []
-    groups = apart
+    groups = apart = [[wire] for wire in range(length)]
+    passes: list[Pass] = []
     pending: list[tuple[int, int]] = []
     for layer in _layers(length, kept, wires):
         joined = _joined(groups, layer)
         if max(map(len, joined)) > wires:
-            rounds.append(_by_pattern(groups, pending, every=not rounds))
+            passes += _by_pattern(groups, pending)
             joined, pending = _joined(apart, layer), []
         groups, pending = joined, pending + layer
-    return [*rounds, _by_pattern(groups, pending, every=not rounds)]
+    return passes + _by_pattern(groups, pending)

@@ -1,12 +1,8 @@
 """Scalarization rules for sorting and selection, with one vector in each lane.
 
-Each element becomes an integer *key* that orders as the element does, and a *tag* that holds its
-index. A sorting network orders the pairs, so no two are equal, and the sort is stable. A key of 32
-bits shares one word with its tag. That word is also a positive double, so a comparator is one
-minimum and one maximum.
+All of them read ranks from a stable sort, which `llvm/order.py` writes as a sorting network.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from plait.backends.native.kernel_ir import (
-    BYTES,
+    BOOL,
     F32,
-    F64,
     FLOATS,
     I32,
     I64,
@@ -26,7 +21,7 @@ from plait.backends.native.kernel_ir import (
 )
 from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr
-from plait.backends.native.scalarize.opcodes import BITCAST, EQ, LSHR, NE, SHL, XOR
+from plait.backends.native.scalarize.opcodes import BITCAST, EQ, LSHR, NE
 from plait.backends.native.scalarize.registry import SizeLimit, scalarizes
 from plait.backends.native.scalarize.rules import is_float
 from plait.backends.native.scalarize.stacks import StackRoutine, run_routine, stacked, unstacked
@@ -36,34 +31,36 @@ from plait.ir import Node
 from plait.ops.order import LONGEST_STABLE, KthValue, Median, Put, Sort, Take, Ties, TopK
 
 _LONGEST_SELECTED = 8  # up to this length, selects move elements faster than loads and stores do
-_TAG_BITS = 16
-_EXPONENT = 0x4338 << 48  # of a word that holds a key and a tag. It does not change with the key.
-_QUIET_NAN = {F32: 0x7FC << 20, F64: 0x7FF8 << 48}
 
 
 @dataclass(frozen=True)
 class SortRoutine(StackRoutine):
-    """Sort `length` elements, of which only the `kept` first are read.
+    """Sort `length` elements stably, as far as the first `kept`. NaN is the largest element.
 
-    With one of `words`, the elements are int64s that are also positive doubles. With two, an item
-    holds all keys and then all tags.
+    With `nan_first` it is the smallest. An item of the result holds the values, and then the bits
+    of their indices, which are integers of the same size.
     """
 
     length: int
     kept: int
-    words: int
+    descending: bool
+    nan_first: bool
 
     @property
     def operand_sizes(self) -> tuple[int, ...]:
-        return (self.result_size,)
+        return (self.length,)
 
     @property
     def result_size(self) -> int:
-        return self.length * self.words
+        return 2 * self.kept
+
+    @property
+    def workspace(self) -> int:
+        return 2 * self.length
 
     @property
     def item_instructions(self) -> int:
-        return math.ceil(self.length * comparators(self.length, self.kept) * 4 * self.words)
+        return math.ceil(self.length * (20 + 5 * comparators(self.length, self.kept)))
 
 
 @dataclass(frozen=True)
@@ -96,32 +93,9 @@ def comparators(length: int, kept: int) -> float:
     return depth * (depth + 1) / 4 + 0.5
 
 
-def _bitcast(x: Expr, dtype: ElementType) -> Expr:
-    return x.builder.intern(BITCAST, (x,), dtype)
-
-
-def _encoded(x: Expr, index: Expr, descending: bool, nan_first: bool) -> tuple[Expr, Expr]:
-    """Return the key and the tag. The tag ends in a float's sign, which the key of 0 lacks."""
-    builder, bits = x.builder, 8 * max(BYTES[x.dtype], 4)
-    integers = I32 if bits == 32 else I64
-    if x.dtype in FLOATS:
-        word = _bitcast(x, integers)
-        size, is_negative = word & 2 ** (bits - 1) - 1, word < 0
-        nan = _QUIET_NAN[x.dtype] * (-1 if descending != nan_first else 1)
-        signed = is_negative.where(size, -size) if descending else is_negative.where(-size, size)
-        key, tag = x.apply(NE, x).where(nan, signed), is_negative.where(2 * index + 1, 2 * index)
-    else:
-        key, tag = builder.cast(x, integers), 2 * index
-        key = ~key if descending else key
-    return builder.cast(key, I64), tag
-
-
-def _decoded(key: Expr, tag: Expr, dtype: ElementType, descending: bool) -> Expr:
-    builder = key.builder
-    if dtype not in FLOATS:
-        return builder.cast(~key if descending else key, dtype)
-    sign = builder.cast(tag, key.dtype).apply(SHL, 8 * BYTES[dtype] - 1)
-    return _bitcast(abs(key).apply(XOR, sign), dtype)
+def _cast(x: ScalarizedTensor, dtype: ElementType) -> ScalarizedTensor:
+    array = map_elements(lambda y: y.builder.cast(y, dtype), x.array)
+    return ScalarizedTensor(array, x.axes, dtype)
 
 
 def _last(x: ScalarizedTensor, dim: int) -> ScalarizedTensor:
@@ -142,41 +116,33 @@ class _Sorted:
         descending: bool = False,
         nan_first: bool = False,
     ) -> None:
-        self.space, self.descending, dim = space, descending, instruction.attributes[0]
-        self.x = x = _last(x, dim)
-        self.result_axes = axes = instruction.results[0].axes
+        (dim, *_), axes = instruction.attributes, instruction.results[0].axes
+        self.space, self.x, self.result_axes = space, _last(x, dim), axes
         self.axes = (*axes[:dim], *axes[dim + 1 :], axes[dim])
-        pairs = map_elements(
-            functools.partial(_encoded, descending=descending, nan_first=nan_first),
-            x.array,
-            space.positions(x.axes[-1], x.axes),
-        )
-        if BYTES[x.dtype] == 8:
-            words = [map_elements(lambda pair, i=i: pair[i], pairs) for i in range(2)]
-        else:
-            words = [map_elements(lambda p: p[0].apply(SHL, _TAG_BITS) + p[1] + _EXPONENT, pairs)]
-        length = space.extent(x.axes[-1])
-        routine = SortRoutine(space.size(x.axes[:-1]), length, kept, len(words))
-        tensors = [ScalarizedTensor(array, x.axes, I64) for array in words]
-        self.buffer = run_routine(routine, stacked(space, tensors, 1))
+        numbers = _cast(self.x, I32) if x.dtype == BOOL else self.x
+        items, length = space.size(self.axes[:-1]), space.extent(x.axes[dim])
+        routine = SortRoutine(items, length, kept, descending, nan_first)
+        self.buffer = run_routine(routine, stacked(space, [numbers], 1))
 
     def read(self, rank: int, further: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Return the values and the indices from `rank` on, or from `further` places after it."""
-        space, dtype, routine = self.space, self.x.dtype, self.buffer.data
-        words = [
-            unstacked(space, self.buffer, self.axes, 1, rank + i * routine.length).array
-            for i in range(routine.words)
-        ]
+        builder, buffer = self.space.builder, self.buffer
+        values, indices = (
+            unstacked(self.space, buffer, self.axes, 1, rank + start).array
+            for start in (0, buffer.data.kept)
+        )
         if further is not None:
-            words = [
-                map_elements(lambda x, n: load(self.buffer, x.data, n), w, further) for w in words
-            ]
-        keys, tags = words[0], words[-1]
-        if routine.words == 1:
-            keys = map_elements(lambda x: x.builder.cast(x.apply(LSHR, _TAG_BITS), I32), keys)
-        values = map_elements(_decoded, keys, tags, dtype, self.descending)
-        indices = map_elements(lambda tag: (tag & 2**_TAG_BITS - 1).apply(LSHR, 1), tags)
-        return self._aligned(values), self._aligned(indices)
+            values, indices = (
+                map_elements(lambda x, n: load(buffer, x.data, n), array, further)
+                for array in (values, indices)
+            )
+        if buffer.dtype in FLOATS:
+            integers = I32 if buffer.dtype == F32 else I64
+            indices = map_elements(lambda x: builder.intern(BITCAST, (x,), integers), indices)
+        return (
+            self._aligned(map_elements(builder.cast, values, self.x.dtype)),
+            self._aligned(map_elements(builder.cast, indices, I64)),
+        )
 
     def _aligned(self, array: np.ndarray) -> np.ndarray:
         return self.space.aligned(ScalarizedTensor(array, self.axes, I64), self.result_axes)
@@ -247,13 +213,12 @@ def scalarize_move(
     length, count = (
         space.extent(each[dim]) for each in (axes if is_scatter else x.axes, indices.axes)
     )
-    indices = ScalarizedTensor(
-        map_elements(space.builder.cast, indices.array, I32), indices.axes, I32
-    )
+    indices = _cast(indices, I32)
     if length <= _LONGEST_SELECTED or (is_scatter and count <= 2):
         return _by_selects(space, x, indices, axes, dim, is_scatter)
     # A backward pass gets the indices as an input, so the kernel cannot trust them with its memory.
-    safe = map_elements(lambda i: ((i < 0) | (i > length - 1)).where(0, i), indices.array)
+    safe = map_elements(lambda i: i & 2**31 - 1, indices.array)
+    safe = map_elements(lambda i: (i < length).where(i, length - 1), safe)
     operands = [_last(each, dim) for each in (x, indices._replace(array=safe))]
     stack = operands[0].axes[:-1]
     routine = MoveRoutine(space.size(stack), length, count, is_scatter)

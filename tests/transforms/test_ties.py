@@ -1,0 +1,33 @@
+import torch
+
+import plait
+
+
+def best(x):
+    return x.topk(5, sorted=False)
+
+
+def test_compiled_code_breaks_ties_stably_even_on_aten():
+    # The length changes, so the second call has no kernel.
+    compiled = plait.compile(best)
+    for length in 40, 41:
+        x = torch.randint(3, (50, length)).double().requires_grad_()
+        values, indices = compiled(x)
+        assert torch.equal(indices, x.argsort(dim=1, descending=True, stable=True)[:, :5])
+        (gradient,) = torch.autograd.grad(values, x, weights := torch.rand(50, 5))
+        assert torch.equal(gradient, torch.zeros_like(x).scatter(1, indices, weights))
+
+
+def test_indices_that_python_reads_are_those_of_the_result():
+    def reading(x):
+        indices = best(x).indices
+        return indices, torch.tensor(indices[0].tolist())
+
+    x = torch.zeros(200, 40)
+    indices, first = plait.compile(reading)(x)
+    assert torch.equal(indices, best(x).indices) and torch.equal(first, indices[0])
+
+
+def test_uncompiled_code_breaks_ties_as_pytorch_does():
+    x = torch.randint(3, (50, 40)).float()
+    assert torch.equal(plait.vmap(best)(x).indices, best(x).indices)

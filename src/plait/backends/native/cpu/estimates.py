@@ -3,6 +3,7 @@
 from collections import Counter
 
 from plait.backends.native.kernel_ir import BYTES, FLOATS
+from plait.backends.native.scalarize.iteration import is_short_loop
 from plait.backends.native.scalarize.opcodes import (
     ALLOCATION,
     BITCAST,
@@ -13,6 +14,7 @@ from plait.backends.native.scalarize.opcodes import (
     REDUCE_SUM,
     ROUTINE,
     SCALE,
+    SCATTER,
     SCATTER_OUTPUT,
 )
 from plait.backends.native.schedule.scheduler import Schedule
@@ -34,6 +36,8 @@ def instruction_count(stage: Stage) -> int:
     if stage.op is OUTER_OUTPUT:
         pairs = zip(stage.args[::2], stage.args[1::2])
         return sum(stage.builder.volume(a.axes | b.axes) for a, b in pairs)
+    if stage.op is SCATTER:
+        return 4 * (stage.data.size + stage.data.picked)
     if stage.op in (GATHER, SCATTER_OUTPUT):
         return 4 * stage.data.size + 16 * stage.data.size // stage.data.columns
     if stage.op is ROUTINE:
@@ -69,12 +73,14 @@ def vectors_per_block(work: dict[Stage, int]) -> int:
     """Return how many registers wide a block should be: 1, 2 or 4.
 
     A wider block helps in three cases. A tiny kernel spends less of its time on calls. Long chains
-    of straight-line code overlap. A matmul with only one row per example uses each loaded weight
-    twice.
+    of straight-line code overlap, as do those of a short `while` loop. A matmul with only one row
+    per example uses each loaded weight twice.
     """
     total = sum(work.values())
     if total < _TINY:
         return 4 if total < _TINY // 2 else 2
+    if 3 * sum(work[stage] for stage in work if is_short_loop(stage)) > total:
+        return 2
     chains = [
         stage for stage in work if isinstance(stage, LoopNest) and not stage.outer | stage.inner
     ]

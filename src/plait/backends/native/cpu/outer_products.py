@@ -32,6 +32,7 @@ from plait.backends.native.scalarize.expr import Expr, axes_in, split_scale
 
 _MOST_DEPTH = 128  # rows that are summed in one pass over the result. More are taken in chunks.
 _MOST_DEPTH_PER_EXAMPLE = 32
+_MOST_LEFT_BYTES = 24 * 1024  # beyond which a per-example output transposes both factors
 _BUFFERED_ROWS = 64  # rows to collect before adding to a large sum
 _LARGEST_UNBUFFERED_BYTES = 32 * 1024
 
@@ -65,6 +66,10 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
     is_buffered = outer.is_summed and height * breadth * size > _LARGEST_UNBUFFERED_BYTES
     blocks = max(1, _BUFFERED_ROWS // (width * terms)) if is_buffered else 1
     term_bytes = width * pitch | LINE
+    # In the lanes, each element of an example is in another cache line, and many would leave L1.
+    is_deep = not outer.is_summed and chunk * height * LINE > _MOST_LEFT_BYTES
+    left_pitch = rounded_up(height * size) if is_deep else 0
+    left_bytes = width * left_pitch | LINE if is_deep else 0
     pending: LlvmValue = 0  # the terms of earlier blocks
     if blocks > 1:
         transposed = buffers.persistent(code, blocks * terms * term_bytes)
@@ -73,7 +78,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
         pending = code.mul(code.assign(f"urem i64 {block}, {blocks}"), terms)
         left = _kept(code, buffers, x, left, blocks, pending)
     else:
-        transposed = buffers.temporary(code, chunk * term_bytes)
+        transposed = buffers.temporary(code, chunk * (term_bytes + left_bytes))
+    lefts = code.gep(transposed, chunk * term_bytes)
 
     with code.for_range(terms, step=chunk) as first:
         count = code.smin(code.sub(terms, first), chunk)
@@ -85,6 +91,13 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
                 _entry(code, right.steps, number),
             )
             write_transpose(code, buffers, x.dtype, source, breadth, width, rows)
+            if is_deep:
+                source = PitchedMatrix(
+                    code.gep("%scratch", _entry(code, left.offsets, number)),
+                    _entry(code, left.steps, number),
+                )
+                own_rows = PitchedMatrix(code.gep(lefts, term, left_bytes), left_pitch)
+                write_transpose(code, buffers, x.dtype, source, height, width, own_rows)
             if len(set(scales)) > 1:
                 _rescale(code, buffers, x, rows, [each / scale for each in scales], number)
         steps = left.steps[0] if len(set(left.steps)) == 1 else code.module.table(left.steps)
@@ -111,6 +124,10 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
                     scratch=code.gep("%scratch", lane, size),
                     right=code.gep(transposed, lane, pitch),
                 )
+                if is_deep:
+                    offsets = code.module.table(range(0, chunk * left_bytes, left_bytes))
+                    start = code.gep(lefts, lane, left_pitch)
+                    own = own._replace(scratch=start, offsets=offsets, steps=size)
                 _multiply(code, buffers, x, own, code.gep(tensor, at, size), scale, first, 0)
 
 

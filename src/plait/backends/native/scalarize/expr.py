@@ -42,7 +42,7 @@ from plait.backends.native.scalarize.opcodes import (
 )
 
 # The factors that may move out of products. Signs and powers of two do not change rounding.
-_SCALES = frozenset(sign * 2.0**n for sign in (1, -1) for n in range(-10, 11))
+SCALES = frozenset(sign * 2.0**n for sign in (1, -1) for n in range(-10, 11))
 
 _FOLDS: dict[Opcode, Callable[..., Any]] = {
     EQ: operator.eq,
@@ -293,7 +293,7 @@ class ExprBuilder:
         inner, base = split_scale(x)
         if factor * inner == 1:
             return base
-        if factor * inner in _SCALES and x.dtype in FLOATS:
+        if factor * inner in SCALES and x.dtype in FLOATS:
             return self.intern(SCALE, (base,), x.dtype, factor * inner)
         return self.intern(MUL, (self.const(factor, x.dtype), x), x.dtype)
 
@@ -336,7 +336,7 @@ class ExprBuilder:
                 a.data * b.data, a.dtype, STRUCTURAL_CONST if is_structural else CONST
             )
         if a.is_constant:
-            if a.data in _SCALES:
+            if a.data in SCALES:
                 return self.scale(float(a.data), b)
             sign = -1 if a.data < 0 and a.dtype in FLOATS else 1
             q, b = split_scale(b)
@@ -349,12 +349,14 @@ class ExprBuilder:
     def div(self, a: Expr, b: Expr) -> Expr:
         if a.is_zero:
             return a
-        if b.is_constant and b.data in _SCALES:
+        if b.is_constant and b.data in SCALES:
             return self.scale(1 / b.data, a)
         if a.is_constant and b.is_constant and b.data != 0:
             quotient = a.data / b.data
             return self.const(quotient, a.dtype, a.op if quotient else CONST)
         factor, a = split_scale(a)
+        if a.op is DIV and a.args[1] is b and a.args[0].is_constant and a.args[0].data == 1:
+            return self.scale(factor, a * a)  # the derivative of a reciprocal
         return self.scale(factor, self.intern(DIV, (a, b), a.dtype))
 
     def add_all(self, terms: Iterable[Expr], dtype: ElementType) -> Expr:

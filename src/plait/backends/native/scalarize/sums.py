@@ -23,6 +23,7 @@ from plait.backends.native.scalarize.accesses import along_axis, reindexed
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, axes_in, split_scale
 from plait.backends.native.scalarize.opcodes import ADD, DIV, MUL, REDUCE_SUM, SCALE
 from plait.backends.native.scalarize.pieces import pieces_along
+from plait.backends.native.scalarize.value_numbering import representative
 
 _MOST_TERMS = 256
 # A sum that is smaller than its terms by this factor has lost half its digits.
@@ -141,6 +142,8 @@ def sum_of_products(
     parts: list[Expr] = []
     elementwise: dict[int, list[Expr]] = {}
     for x, y in pairs:
+        if x.axes and y.axes:  # a product in a loop is worth the search for an equal one
+            x, y = representative(x), representative(y)
         term = x * y
         total = loop_sum(term, axes)
         unscaled = split_scale(total)[1]

@@ -160,7 +160,9 @@ class FactoredProduct(NamedTuple):
             return None
         labels = range(len(self.axes))
         dot = self.contracted(labels, other, labels, self.batch_dims)
-        return dot.compute() if dot and dot.multiplications <= self.multiplications else None
+        # Gram matrices may take a few more multiplications, since layers with one input share them.
+        is_cheaper = dot and 4 * dot.multiplications <= 5 * self.multiplications
+        return dot.compute() if dot and is_cheaper else None
 
     def compute(self) -> Value:
         """Emit the product, contracting pairs of factors in the cheapest order."""

@@ -28,7 +28,7 @@ from plait.transforms.simplify import Simplifier
 
 # The fewest elements in a value that is worth factoring for a Gram matrix, and for a sum.
 _MIN_GRAM_SIZE, _MIN_SUM_SIZE = 1 << 16, 1 << 18
-_MIN_GROWTH = 2  # the least ratio of a product's size to that of its factors
+_MIN_GROWTH = 1  # the least ratio of a product's size to that of its factors
 _MIN_GAIN = 4  # the least factor by which a factored Gram matrix must cut multiplications
 _MAX_TERMS = 4  # in one factored sum
 

@@ -12,6 +12,7 @@ from plait.ops.markers import NoGrad
 from plait.ops.pointwise import add_all, cast, imag_part, make_complex, real
 from plait.transforms.analysis import pick
 from plait.transforms.batching import Loop
+from plait.transforms.chains import reorder_chains
 from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.jacobians import Jacobian, unit_vector
@@ -52,6 +53,7 @@ class Laplacian(Composite):
         elif self.chunk is not None:
             found = [self._in_chunks(graph, inputs, self.chunk) for graph in chosen]
         else:
+            body = reorder_chains(body, self.wrt)
             outputs, blocks, laplacians = forward_laplacian(body, inputs, self.wrt, self.of)
             return outputs + blocks + laplacians
         blocks = [block for parts in found for block in parts[:-1]]

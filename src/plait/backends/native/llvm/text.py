@@ -40,16 +40,18 @@ class Module:
         self._globals: list[str] = []
         self._declared: dict[str, None] = {}
         self._names: dict[str, str] = {}
+        self._tables: dict[str, str] = {}
 
     def declare(self, declaration: str) -> None:
         self._declared[f"declare {declaration}"] = None
 
     def table(self, numbers: Sequence[int]) -> str:
-        """Add a constant array of int64, and return its name."""
-        name = f"@table{len(self._globals)}"
+        """Add a constant array of int64, unless there is an equal one, and return its name."""
         listed = ", ".join(f"i64 {number}" for number in numbers)
-        self._globals.append(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
-        return name
+        if listed not in self._tables:
+            name = self._tables[listed] = f"@table{len(self._tables)}"
+            self._globals.append(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
+        return self._tables[listed]
 
     def define(
         self, code: "FunctionBody", parameters: str, name: str = "", result: str = "void"

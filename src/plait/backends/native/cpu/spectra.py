@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any
 
@@ -37,7 +38,18 @@ from plait.transforms.spectra import (
 
 _PINV = aten_operator("linalg_pinv.atol_rtol_tensor")
 _MOST_NUMBERS = 576  # real ones, in any of the matrices
-_LARGEST_ALONE = 6  # a larger matrix that is not in a stack would leave too many lanes idle
+_LARGEST_ALONE = 16  # real numbers in a row, beyond which LAPACK is much faster on one matrix
+
+
+@dataclass(frozen=True)
+class _OnLapack(Aten):
+    """A factorisation that stays as it is. `explain` prints its name, which says why."""
+
+    case: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.operator} {self.case}"
 
 
 def _is_replaceable(op: Op) -> bool:
@@ -47,77 +59,78 @@ def _is_replaceable(op: Op) -> bool:
 def with_jacobi(graph: Graph) -> Graph:
     """Return a flat graph with `Jacobi` wherever it applies, also in subgraphs.
 
-    That depends on no estimate of time, so all the graphs of a program get the same vectors.
+    That depends on no estimate of time, so a loop and its derivative get the same vectors.
     """
-    has_any = any(contains(node.op, _is_replaceable) for node in graph.nodes)
-    return _with_jacobi(graph) if has_any else graph
+    found = [node.op for node in graph.nodes if contains(node.op, _is_replaceable)]
+    return _with_jacobi(graph, any(op.subgraphs for op in found)) if found else graph
 
 
 @memoised
-def _with_jacobi(graph: Graph) -> Graph:
+def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
+    """With `has_loops`, a lone matrix may be in a stack elsewhere, so it gets no exception."""
     read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
     marked = {node.outputs[0] for node in graph.nodes if isinstance(node.op, ForLapack)}
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         op: Any = node.op
-        results = None
-        if is_factorisation(op):
-            has_vectors = not read.isdisjoint(vectors_of(node))
-            if not (has_vectors and node.inputs[0] in marked):
-                results = _factorisation(node, has_vectors, *op.settings.in_schema_order(operands))
-        elif _is_replaceable(op):
-            results = _pinv(*op.settings.in_schema_order(operands))
-        elif contains(op, _is_replaceable):
-            op = map_subgraphs(op, with_jacobi)
-        return results or op.emit(*operands)
+        if not _is_replaceable(op):
+            op = map_subgraphs(op, _with_jacobi) if contains(op, _is_replaceable) else op
+            return op.emit(*operands)
+        a, *options = op.settings.in_schema_order(operands)
+        if op.operator is _PINV:
+            jacobi = Jacobi("L" if options[2] else "reduced", True, _kernel)
+        else:
+            form = (
+                options[0].upper() if op.operator is EIGH else "full" if options[0] else "reduced"
+            )
+            jacobi = Jacobi(form, not read.isdisjoint(vectors_of(node)), _kernel)
+        is_read = jacobi.has_vectors and node.inputs[0] in marked
+        if case := "whose results Python reads" if is_read else _exception(jacobi, a, has_loops):
+            same = {x.name: getattr(op, x.name) for x in fields(op)}
+            return _OnLapack(**same, case=case).emit(*operands)
+        values, *vectors = _factors(jacobi, a)
+        if op.operator is _PINV:
+            return [_pinv(values, vectors[0], adjoint(vectors[-1]), *options)]
+        at = 0 if op.operator is EIGH else 1
+        vectors = vectors or [zeros(y.type) for i, y in enumerate(node.outputs) if i != at]
+        return [*vectors[:at], values, *vectors[at:]]
 
     return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
-def _factors(a: Value, form: str, has_vectors: bool) -> list[Value] | None:
-    """Emit the values and the matrices of vectors, or return None if `Jacobi` does not apply."""
-    op, shape, count = Jacobi(form, has_vectors, _kernel), a.shape[-2:], 1 + a.dtype.is_complex
-    if a.type.device.type != "cpu" or a.dtype.to_real() not in ELEMENT_TYPES:
-        return None
-    if any(map(is_symbolic, shape)) or a.type.size == 0:
-        return None
+def _exception(op: Jacobi, a: Value, has_loops: bool) -> str:
+    """Return what keeps `op` from applying to `a`, or an empty string."""
+    shape, count = a.shape[-2:], 1 + a.dtype.is_complex
+    if a.type.device.type != "cpu" or a.type.size == 0 or any(map(is_symbolic, shape)):
+        return "of matrices that are empty, that change size or that are not on the CPU"
     if count * op.largest_matrix(*shape) > _MOST_NUMBERS:
-        return None
-    if math.prod(a.shape[:-2]) == 1 and min(shape) > _LARGEST_ALONE:
-        return None
-    if count == 1:
-        return list(op.emit(a))
+        return "of matrices this large"
+    if not has_loops and math.prod(a.shape[:-2]) == 1 and count * min(shape) > _LARGEST_ALONE:
+        return "of a single matrix this large"
+    return ""
+
+
+def _factors(op: Jacobi, a: Value) -> Sequence[Value]:
+    """Emit the values and the matrices of vectors of `a`, which may be complex."""
+    if not a.dtype.is_complex:
+        return op.emit(a)
     values, *parts = op.emit(p.real_part(a), p.imag_part(a))
     return [values, *map(p.make_complex, parts[::2], parts[1::2])]
 
 
-def _factorisation(node: Node, has_vectors: bool, a: Value, option: Any, *_: Any) -> Any:
-    """Emit the results of a node of `eigh` or `svd`, with zeros for vectors that nothing reads."""
-    is_eigh = node.op.operator is EIGH
-    found = _factors(a, option.upper() if is_eigh else "full" if option else "reduced", has_vectors)
-    if found is None:
-        return None
-    values, *vectors = found
-    results = vectors or [zeros(y.type) for y in node.outputs[1:]]
-    results.insert(0 if is_eigh else 1, values)
-    return [y if y.type == old.type else zeros(old.type) for y, old in zip(results, node.outputs)]
-
-
-def _pinv(a: Value, atol: Value | None, rtol: Value | None, is_hermitian: bool) -> Any:
+def _pinv(
+    values: Value, u: Value, v: Value, atol: Value | None, rtol: Value | None, is_hermitian: bool
+) -> Value:
     """Emit the pseudo-inverse, without the values that are within either tolerance of zero."""
-    found = _factors(a, "L" if is_hermitian else "reduced", True)
-    if found is None:
-        return None
-    values, u = found[:2]
-    v, stack, sizes = u if is_hermitian else adjoint(found[2]), a.shape[:-2], p.absolute(values)
+    v, stack, sizes = u if is_hermitian else v, values.shape[:-1], p.absolute(values)
     largest = Extremum((len(stack),), True)(sizes)
     atol, rtol = (x and expand(p.cast(x, values.dtype), stack) for x in (atol, rtol))
     atol = atol or full(largest.type, 0)
-    default = full(largest.type, torch.finfo(values.dtype).eps * max(a.shape[-2:]))
+    default = full(largest.type, torch.finfo(values.dtype).eps * max(u.shape[-2], v.shape[-2]))
     bound = p.maximum(atol, (rtol or p.where(p.gt(atol, 0), 0, default)) * largest)
     is_kept = p.gt(sizes, expand(reshape(bound, (*stack, 1)), sizes.shape))
     inverses = reshape(p.where(is_kept, 1 / values, 0), (*stack, 1, values.shape[-1]))
-    return [matmul(v * expand(p.cast(inverses, v.dtype), v.shape), adjoint(u))]
+    return matmul(v * expand(p.cast(inverses, v.dtype), v.shape), adjoint(u))
 
 
 @lru_cache(maxsize=256)

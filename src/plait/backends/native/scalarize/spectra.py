@@ -13,7 +13,7 @@ from plait.backends.native.kernel_ir import Instruction
 from plait.backends.native.scalarize import jacobi
 from plait.backends.native.scalarize.registry import scalarizes
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
-from plait.ir import Type
+from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive, Runner
 
@@ -72,6 +72,9 @@ class Jacobi(Primitive):
         operands = [[*stack, "row", "column"]] * len(parts)
         mixed = ("row", "column", "value", "extra")
         return AxisLabels(operands, [[*stack, *x] for x in results], mixed)
+
+    def batch(self, *parts: Value) -> Any:
+        return self.emit(*parts)
 
     def instructions(self, *parts: Type) -> float:
         """Return about how many instructions a kernel takes for each entry of a matrix."""

@@ -36,8 +36,8 @@ ROWS = [
     "plait.backends.native.scalarize",
     "plait.backends.native",
     "plait.backends.aten",  # every other back end falls back on it
-    "plait.backends.donation",
     "plait.backends.aten_fusions",
+    "plait.backends.donation",
     "plait.backends.batch_minor",
     "plait.backends.recordable",
     "plait.backends.specialization",

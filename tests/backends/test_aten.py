@@ -121,3 +121,18 @@ def test_an_activations_derivative_is_one_kernel(name, dtype):
     if not dtype.is_complex:
         assert f"aten::{name}_backward" in dict(operators(tangent, x))
     check(tangent(x), (fn(x * (1 + 1e-6)) - fn(x * (1 - 1e-6))) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_branchless_select_keeps_every_bit(dtype):
+    def fn(x, y):
+        mask = x > 0
+        return [torch.where(mask, *pair) for pair in [(x, y), (y, 0), (-0.0, y), (y, -0.0)]]
+
+    specials = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 1, -1], dtype=dtype)
+    x, y = specials[torch.randint(7, (2, 130, 130))]
+    assert "aten::bitwise_xor_" in dict(operators(plait.vmap(fn), x, y.T))
+    for got, want in zip(plait.vmap(fn)(x, y.T), fn(x, y.T)):
+        assert torch.equal(got.view(torch.uint8), want.contiguous().view(torch.uint8))
+    y.requires_grad_()
+    check(*[torch.autograd.grad(f(x, y)[0].sum(), y) for f in (plait.vmap(fn), fn)])

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from plait import _torch
-from plait.backends.aten_fusions import with_backward_kernels
+from plait.backends.aten_fusions import with_faster_kernels
 from plait.backends.batch_minor import with_batch_minor_layouts
 from plait.backends.calls import call_code, has_symbols
-from plait.backends.donation import donations, may_overwrite, out_variant
+from plait.backends.donation import are_unobserved, donations, out_variant
 from plait.backends.recordable import for_dispatch_modes
 from plait.ir import Graph, Node, Source, Value, located, prune
 from plait.ir.sizes import SCOPE, resolved
@@ -60,7 +60,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         scope[key := f"op{len(scope)}"] = thing
         return key
 
-    for node in _with_implicit_broadcasts(with_backward_kernels(graph)):
+    for node in _with_implicit_broadcasts(with_faster_kernels(graph)):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         if unfolded and _is_small_constant(node, names, scope):
             kernel = (map_numbers(node.op, resolved) if env else node.op).bind(nested)
@@ -79,7 +79,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         lines.append(f" s = {name(env.bound)}.values")
     donated = donations(nodes, graph.outputs) if unfolded else {}
     if donated:
-        lines.append(f" reuses = {name(may_overwrite)}({_listed(graph.inputs, names)})")
+        lines.append(f" reuses = {name(are_unobserved)}({_listed(graph.inputs, names)})")
     lines.append(" try:")
     sources: dict[int, Source | None] = {}  # by line number in the generated code
     for i, node in enumerate(nodes):

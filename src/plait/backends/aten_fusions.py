@@ -1,18 +1,22 @@
-"""Replacing the derivatives of activations, which take several ops, with ATen's own kernels."""
+"""Faster ATen kernels for common patterns: the derivatives of activations, and selects."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plait import _torch
+from plait.backends.donation import OUT_VARIANTS, are_unobserved
 from plait.ir import Graph, Node, Value
+from plait.ir.sizes import estimate
 from plait.ops.constants import Literal, Zero
 from plait.ops.layout import Broadcast
 from plait.ops.pointwise import Pointwise, le, mul, sigmoid, sub, tanh, where
 
-# The functions of the ops below that take `out`.
-OUT_VARIANTS: dict[Pointwise, Callable[..., Tensor]] = {}
+# For a smaller select, the further calls cost more than its branches.
+_LEAST_SELECTED = 16384
+_SAMPLE = 256  # how many of a mask's elements decide whether it is hard to predict
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def _backward_op(name: str, *settings: Any) -> Pointwise:
@@ -34,10 +38,34 @@ _relu_backward = _backward_op("threshold_backward", 0)
 _tanh_backward, _sigmoid_backward = _backward_op("tanh_backward"), _backward_op("sigmoid_backward")
 
 
-def with_backward_kernels(graph: Graph) -> Graph:
-    """Return a flat graph in which one node multiplies by the slope of a ReLU, tanh or sigmoid.
+def _where_without_branches(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Return `torch.where(mask, a, b)`, for a dense mask of the result's shape.
 
-    The new ops can only be run. The nodes that they make unnecessary are left for `prune`.
+    ATen's kernel branches on each element, which on a random mask takes several times as long as
+    arithmetic on the operands' bits.
+    """
+    if _torch.dispatch_mode_count() or not are_unobserved(mask, a, b):
+        return torch.where(mask, a, b)
+    sample = mask.as_strided((min(mask.numel(), _SAMPLE),), (1,))
+    if int(sample.diff().count_nonzero()) < _SAMPLE // 8:
+        return torch.where(mask, a, b)
+    result = torch.empty_like(mask, dtype=a.dtype)
+    bits, a, b = (x.view(_BITS[x.dtype]) for x in (result, a, b))
+    bits.copy_(mask)
+    if b.ndim == 0 and not b:
+        bits.mul_(a)
+    else:
+        bits.mul_(a ^ b).bitwise_xor_(b)
+    return result
+
+
+_select = Pointwise("select", _where_without_branches)
+
+
+def with_faster_kernels(graph: Graph) -> Graph:
+    """Return a flat graph with the same values and derivatives, whose new ops can only be run.
+
+    The nodes that those make unnecessary are left for `prune`.
     """
     match = _Matcher({y: node for node in graph.nodes for y in node.outputs})
     return Graph(graph.inputs, map(match.fused, graph.nodes), graph.outputs)
@@ -71,6 +99,10 @@ class _Matcher:
             (_, other, x), (y, limit) = node.inputs, test
             if x.type == y.type and self.number(other) == self.number(limit) == "0.0":
                 return node._replace(op=_relu_backward, inputs=(x, y))
+        if node.op is where and (mask := self.producers.get(node.inputs[0])):
+            out, is_dense = node.outputs[0].type, isinstance(mask.op, Pointwise)
+            if is_dense and out.dtype in _BITS and estimate(out.size) >= _LEAST_SELECTED:
+                return node._replace(op=_select)
         if node.op is mul:
             for x, slope in node.inputs, node.inputs[::-1]:
                 if found := self.activation(slope):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch.tensors import is_ordinary
-from plait.backends.aten_fusions import OUT_VARIANTS
 from plait.ir import Node, Value
 from plait.ir.sizes import estimate
 from plait.ops.contraction import Contract
@@ -28,8 +27,12 @@ _ALLOCATING = (Pointwise | Power | Contract | Sum | Copy | Concat | Pad | Update
 )
 
 
-def may_overwrite(*inputs: Tensor) -> bool:
-    """Return whether a run on these inputs may reuse buffers: nothing records or wraps its ops."""
+# The functions that take `out`, of the ops whose kernels are not PyTorch's own.
+OUT_VARIANTS: dict[Pointwise, Callable[..., Tensor]] = {}
+
+
+def are_unobserved(*inputs: Tensor) -> bool:
+    """Return whether nothing records or wraps ops on these tensors, so only values matter."""
     if _torch.has_dual_level() or _torch.is_inside_torch_transform():
         return False
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)

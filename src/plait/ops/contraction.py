@@ -175,8 +175,8 @@ def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _for_blas(x: Tensor) -> Tensor:
     """Copy a stack of matrices if BLAS cannot read it, since `bmm` would copy them one by one."""
-    strides, shape = x.stride()[-2:], x.shape[-2:]
-    is_readable = 0 not in strides and any(s == 1 and n > 1 for s, n in zip(strides, shape))
+    down, across = x.stride()[-2:]
+    is_readable = (across == 1 and down and x.shape[-1] > 1) or (down == 1 and across)
     return x if is_readable else x.contiguous()
 
 

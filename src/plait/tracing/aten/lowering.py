@@ -92,9 +92,9 @@ def lower(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Lowered, tuple
     key = signature, tuple(layouts)
     is_recursive = trace.options.is_definition and key in _active.calls
     lowered = (_lower.__wrapped__ if is_recursive else _lower)(*key, torch.get_default_dtype())
-    if None in layouts and any(
-        type(x) is float and _overflows(x, lowered.layouts[0].type) for x in taken
-    ):
+    if None not in layouts:
+        return lowered, tuple(map(trace.read, taken))
+    if any(type(x) is float and _overflows(x, lowered.layouts[0].type) for x in taken):
         with untraced(), torch.no_grad():  # `fill` and its like raise, and arithmetic does not
             probe(*map_numbers((signature, [y or x for y, x in zip(layouts, taken)]), hint))
     inputs = [trace.add_float(x) if type(x) is float else trace.read(x) for x in taken]

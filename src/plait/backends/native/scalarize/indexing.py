@@ -1,8 +1,8 @@
 """The scalarization rules for gathers and scatters.
 
-Where the examples share a table and each has indices of its own, whole rows are moved: by a
-`GATHER`, or by a `SCATTER_OUTPUT` that sums them over the batch. Anything else is a load or a store
-of single elements at a dynamic offset.
+Where each example has indices of its own, whole rows are moved: by a `GATHER`, by a `SCATTER` to
+the example's own table, or by a `SCATTER_OUTPUT` to one that all share. Anything else is a load or
+a store of single elements at a dynamic offset.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,11 @@ from plait.backends.native.scalarize.opcodes import (
     EQ,
     GATHER,
     INPUT,
+    SCATTER,
     SCATTER_OUTPUT,
     GatherData,
     ScatterData,
+    TableData,
 )
 from plait.backends.native.scalarize.pieces import Piece
 from plait.backends.native.scalarize.registry import SizeLimit, scalarizes
@@ -34,6 +36,10 @@ from plait.backends.native.scalarize.tensors import (
 from plait.ir.sizes import is_symbolic
 from plait.ops.checks import CheckBounds
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
+
+# Rows of an example's own table are moved whole if they have this many elements, and if the table,
+# which must be transposed for that, is at most this many times as large as what is picked.
+_SHORTEST_ROW, _LARGEST_TABLE_RATIO = 4, 2
 
 
 def _checked(index: Expr, length: Expr) -> Expr:
@@ -94,9 +100,20 @@ class _Indexing:
         for axis, stride in zip(
             self.index_axes[: self.batch_rank], space.dense_strides(self.table)
         ):
+            if space.extent(axis) == 1:  # as for the lanes
+                continue
             positions = space.positions(axis, self.index_axes)
             starts = map_elements(lambda at, i, step: at + i * step, starts, positions, stride)
         return space.contents(ScalarizedTensor(starts, self.index_axes, I64)).buffer(varying=True)
+
+    def moves_rows(self, is_shared: bool) -> bool:
+        """Return whether to move whole rows of a table, which the examples may share."""
+        if not any(offset.varying for offset in self.offsets.flat):
+            return False
+        if is_shared:
+            return self.columns > 1
+        ratio = self.space.size(self.table) / self.space.size(self.picked)
+        return self.columns >= _SHORTEST_ROW and ratio <= _LARGEST_TABLE_RATIO
 
     @property
     def has_lanes_along_picks(self) -> bool:
@@ -132,8 +149,8 @@ def scalarize_gather(
     else:
         buffer = table.array.flat[0].args[0]
         assert buffer.op is INPUT, buffer  # any other buffer would hold only the first row
-    is_shared = contents.pieces and not any(piece.value.varying for piece in contents.pieces)
-    if is_shared and indexing.has_lanes_along_picks and indexing.columns > 1 and dtype != BOOL:
+    is_shared = not any(piece.value.varying for piece in contents.pieces)
+    if contents.pieces and indexing.moves_rows(is_shared) and dtype != BOOL:
         args = (buffer or contents.buffer(), indexing.row_starts())
         data = GatherData(space.size(axes), indexing.columns)
         rows = space.builder.intern(GATHER, args, dtype, data, 0)
@@ -162,10 +179,16 @@ def scalarize_scatter_add(
     """
     (batch_rank,), axes = instruction.attributes, instruction.results[0].axes
     indexing = _Indexing(space, axes, picked.axes, batch_rank, operands)
+    rows, sizes = space.contents(picked), (space.size(picked.axes), indexing.columns)
     if indexing.has_lanes_along_picks:
-        args = (space.contents(picked).buffer(varying=True), indexing.row_starts())
-        data = ScatterData(-1, space.size(picked.axes), indexing.columns)
-        return boxed(space.builder.intern(SCATTER_OUTPUT, args, picked.dtype, data, 0), len(axes))
+        args = (rows.buffer(varying=True), indexing.row_starts())
+        output = space.builder.intern(SCATTER_OUTPUT, args, rows.dtype, ScatterData(-1, *sizes), 0)
+        return boxed(output, len(axes))
+    if rows.pieces and indexing.moves_rows(is_shared=False):
+        args = (rows.buffer(varying=True), indexing.row_starts())
+        data = TableData(space.size(axes), *sizes)
+        table = space.builder.intern(SCATTER, args, rows.dtype, data, 0)
+        return space.read(lambda access: load(table, access), axes, rows.dtype)
     accesses, offsets = indexing.elements()
     index_axes = space.loops_among(indexing.index_axes[batch_rank:])
     exprs = zip(*[x.flat for x in np.broadcast_arrays(picked.array, accesses, offsets)])

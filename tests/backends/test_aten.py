@@ -136,3 +136,9 @@ def test_a_branchless_select_keeps_every_bit(dtype):
         assert torch.equal(got.view(torch.uint8), want.contiguous().view(torch.uint8))
     y.requires_grad_()
     check(*[torch.autograd.grad(f(x, y)[0].sum(), y) for f in (plait.vmap(fn), fn)])
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 3), (2, 12, 9), (1, 12, 1)])
+def test_small_half_precision_products_are_rounded_once(shape):
+    a, b = torch.randn(3000, *shape[:2]).bfloat16(), torch.randn(3000, *shape[1:]).bfloat16()
+    check(plait.vmap(torch.matmul)(a, b), a @ b, 0)

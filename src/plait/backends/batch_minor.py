@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from plait.ir import Builder, Graph, Node, Value
 from plait.ir.sizes import hint
-from plait.ops.contraction import Contract, is_tiny_product, suits_broadcasting
+from plait.ops.contraction import Contract, is_low_precision, is_tiny_product, suits_broadcasting
 from plait.ops.layout import (
     Broadcast,
     Copy,
@@ -94,7 +94,9 @@ def _is_movable(node: Node) -> bool:
     if others or batch in labels.mixed or any(axis is None and batch in own for own, axis in each):
         return False
     sizes = _product_sizes(node)
-    return sizes is None or suits_broadcasting(*sizes[1:])
+    return sizes is None or (
+        suits_broadcasting(*sizes[1:]) and not is_low_precision(values[0].dtype)
+    )
 
 
 def _product_sizes(node: Node) -> list[int] | None:

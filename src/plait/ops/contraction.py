@@ -24,6 +24,11 @@ _LEAST_VECTOR = 8
 _MOST_TERMS = 16
 
 
+def is_low_precision(dtype: torch.dtype) -> bool:
+    """Return whether `bmm` sums in a wider type than this one, which elementwise ops would not."""
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
 def is_tiny_product(rows: int, depth: int, columns: int) -> bool:
     """Return whether `bmm` would multiply matrices of these sizes in scalar code."""
     return rows * depth * columns < _LEAST_FOR_BLAS
@@ -96,6 +101,8 @@ class Contract(Primitive):
         return _permuted(_reshaped(product, (*stack, *rows, *columns)), plan.order)
 
     def _is_faster_by_broadcasting(self, a: Tensor, rows: int, depth: int, columns: int) -> bool:
+        if is_low_precision(a.dtype):
+            return False
         if rows == columns == 1:
             return True
         last = self.result[-1]

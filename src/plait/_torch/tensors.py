@@ -48,6 +48,13 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_plain and not _C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY_KEYS
 
 
+def without_transform_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor inside those that the transforms of `torch.func` have put around it."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def has_other_users(tensor: torch.Tensor) -> bool:
     """Return whether another tensor shares the storage of `tensor`."""
     # The tensor is one user, and the storage's Python object is a second.

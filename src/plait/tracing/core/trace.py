@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.tensors import without_transform_wrappers
 from plait.backends import Choice
-from plait.ir import Builder, Shape, Source, Type, Value, user_source
+from plait.ir import Builder, Shape, Source, Type, Value, located, user_source
 from plait.ir.sizes import unwrap
 from plait.ir.threads import Local
 from plait.ops.anomaly import CheckCotangent, Watched
@@ -240,6 +241,8 @@ class Trace(Builder):
                 raise escaped_error()
             layout, offset = outer.layout, outer.offset
         else:
+            if _torch.is_inside_torch_transform():
+                _refuse_wrapped_tracer(tensor)
             if not self.options.is_replay:
                 refuse_wrapper_class(type(tensor))
             at = len(self.bindings.operands)
@@ -383,6 +386,13 @@ class Trace(Builder):
         self.bindings.operands, self.bindings.positions = [], {}
         self.findings.concrete_values, self.parent, self.frame = {}, None, None
         self._captured, self._sharing, self._writes = {}, AliasIndex(), []
+
+
+def _refuse_wrapped_tracer(tensor: Tensor) -> None:
+    """Raise if `torch.func` has wrapped a tracer, which the trace would take for a constant."""
+    if isinstance(without_transform_wrappers(tensor), Tracer):
+        problem = "plait cannot trace this function inside a transform of torch.func."
+        raise NotImplementedError(located(problem, "Use plait for the outer transform too."))
 
 
 class _Tracing(Local):

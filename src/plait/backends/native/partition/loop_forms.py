@@ -133,7 +133,9 @@ def _with_crossings_last(task: LoopTask, axis: int) -> Graph | None:
     """
     scan, body = task.node.op, task.node.op.body
     crossing = [each for each, classes in task.crossed.items() if axis in classes]
-    if task.body[0] in crossing or task.body[-1] in crossing:
+    # For the segments of a checkpointed scan, the values to stack would be its whole history.
+    has_segments = scan.is_segment and any(isinstance(each, LoopTask) for each in task.body)
+    if has_segments or task.body[0] in crossing or task.body[-1] in crossing:
         return None
     starts, moved = {y for each in crossing for y in each.original.outputs}, set[Value]()
     for node in body.nodes:

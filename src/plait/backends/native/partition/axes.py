@@ -17,6 +17,7 @@ from plait.ir import Builder, Graph, Node, Value, build_graph, rebuilt
 from plait.ir.sizes import hint, is_symbolic
 from plait.ops.axes import AxisLabels
 from plait.ops.constants import Basis
+from plait.ops.contraction import Contract
 from plait.ops.layout import Broadcast, Reshape
 from plait.ops.slicing import Slice
 from plait.transforms.control.fission import operand_types
@@ -74,9 +75,11 @@ def _classified(inputs: Sequence[Value], tasks: list[Task]) -> list[Task]:
 
     # A refused merge costs a pass over the value, so values with many axes are merged first.
     # Private copies go before those, which moves a refusal from a broadcast to its small operand.
+    # The operands of a contraction go last, since it reads them from memory anyway.
     copied = {task.node.outputs[0] for task in flat if task.is_copy}
-    uses = [use for task in flat for use in zip(task.node.inputs, task.operands)]
-    for value, used in sorted(uses, key=lambda use: (use[0] not in copied, -use[0].ndim)):
+    uses = [(task, *use) for task in flat for use in zip(task.node.inputs, task.operands)]
+    uses.sort(key=lambda use: (use[1] not in copied, use[0].is_a(Contract), -use[1].ndim))
+    for _, value, used in uses:
         for defined, wanted in zip(axes[value], used):
             classes.merge(defined, wanted)
 

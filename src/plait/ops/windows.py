@@ -13,6 +13,7 @@ from plait.ops.slicing import Pad, Slice, narrow
 # cache. With more taps, the slices would take too long to compile.
 _MOST_ELEMENTS = 2**15
 _MOST_TAPS = 81
+_MOST_SHIFTS = 27
 
 
 class Window(NamedTuple):
@@ -32,6 +33,11 @@ class Window(NamedTuple):
         """Return whether the window is small enough to be expressed as slices."""
         taps = math.prod(self.size)
         return taps <= _MOST_TAPS and 0 < channels * taps * math.prod(self.counts) <= _MOST_ELEMENTS
+
+    @property
+    def is_stencil(self) -> bool:
+        """Whether its slices are a few shifts, which one pass over an image of any size reads."""
+        return set(self.stride) == {1} and math.prod(self.size) <= _MOST_SHIFTS
 
     def taps(self, x: Value) -> list[Value]:
         """For each tap, return the slice of zero-padded `x` that it reads as the window slides."""

@@ -62,7 +62,9 @@ def _gradients(y, xs, create_graph=False):
 
 
 def _in_a_loop(each, w, xs):
-    found = [each([x.clone().requires_grad_() for x in w], row.clone().requires_grad_()) for row in xs]
+    found = [
+        each([x.clone().requires_grad_() for x in w], row.clone().requires_grad_()) for row in xs
+    ]
     return [torch.stack(column).detach() for column in zip(*found)]
 
 
@@ -92,7 +94,10 @@ def _forms(loss):
         return [*pair[0], pair[1]]
 
     return [
-        (mapped(lambda w, x: [ours(w, x)]), lambda w, xs: _in_a_loop(lambda *a: [plain(*a)], w, xs)),
+        (
+            mapped(lambda w, x: [ours(w, x)]),
+            lambda w, xs: _in_a_loop(lambda *a: [plain(*a)], w, xs),
+        ),
         (
             mapped(lambda w, x: flat(plait.grad(ours, (0, 1))(w, x))),
             lambda w, xs: _in_a_loop(first, w, xs),

@@ -10,6 +10,7 @@ from backends.native.harness import TARGETS
 import plait
 from plait.backends.native import backend as native
 from plait.backends.native.partition import stencils
+from plait.backends.native.partition.loops import LoopTask
 from plait.backends.native.stencil_ir import StencilIR
 
 SHAPES = [(301,), (9001,), (17, 37), (33, 16), (19, 64), (3, 18, 21), (17, 5, 19), (18, 17, 3)]
@@ -69,6 +70,8 @@ STEPS = [
     lambda rng, x, y, dim: (x * y).tanh(),
     lambda rng, x, y, dim: x * y.mean(dim, keepdim=True),
     lambda rng, x, y, dim: x - (x * y).mean(),
+    lambda rng, x, y, dim: x * (y - 9).amax() / (x + 9).amin(),
+    lambda rng, x, y, dim: F.avg_pool2d(x.view(1, -1, x.shape[-1]), (1, 3), 1, (0, 1)).view_as(x),
     lambda rng, x, y, dim: x.flatten().roll(1).view_as(x) + y,
     lambda rng, x, y, dim: x + y.cumsum(dim) / y.shape[dim],
     lambda rng, x, y, dim: torch.where((x > 0).roll(1, dim), y, x / (1 + y * y)),
@@ -115,6 +118,7 @@ def check(seed, patch):
             (x, y), _ = plait.scan(lambda grids, _: (step(*grids), ()), (x, y), torch.arange(2))
         return (x.sin() * y).sum(), (x, y)
 
+    patch(LoopTask, "allows", lambda *_: False)
     patch(native, "plan_with_stencils", always_stencils)
     patch(native, "build", lambda graph, target=target: build(graph, target))
     got = plait.compile(plait.grad(loss, (0, 1), has_aux=True), "native")(*grids)

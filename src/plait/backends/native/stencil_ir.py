@@ -95,11 +95,11 @@ class Operation(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Store an operation's value at each point, or store its sum over the grid."""
+    """Store an operation's value at each point, or store its reduction over the grid."""
 
     operation: int
     element: Element
-    is_summed: bool
+    reduction: str  # "sum", "maximum", "minimum", or empty
 
 
 class StencilIR(NamedTuple):
@@ -117,7 +117,7 @@ class StencilIR(NamedTuple):
 
     def may_overwrite(self, input: int, output: int) -> bool:
         """Return whether each point reads only elements of `input` that it writes in `output`."""
-        own = [x for x in self.writes if x.element.tensor == output and not x.is_summed]
+        own = [x for x in self.writes if x.element.tensor == output and not x.reduction]
         loads = [x.data for x in self.operations if x.kind == "load" and x.data.tensor == input]
         return bool(own) and {x[1:] for x in loads} <= {x.element[1:] for x in own}
 

@@ -14,8 +14,8 @@ from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.carries import CarryLayout, LoopMemory
 from plait.backends.native.cpu.loop_driver import LoopDriver
 from plait.backends.native.cpu.threads import available_threads
+from plait.backends.native.partition.elements import is_shift
 from plait.backends.native.partition.plan import CostAnalysis, Kernel, scalar_kernel
-from plait.backends.native.partition.stencils import is_shift
 from plait.backends.native.target import Target
 from plait.backends.specialization import with_frequent_sizes
 from plait.ir import Graph, Type, build_graph

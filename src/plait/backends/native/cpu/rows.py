@@ -103,7 +103,9 @@ def _add_rows(
         lanes = PitchedMatrix(code.gep(rows, row, columns * width * size), width * size)
         is_short = min(columns, width) * size < SEGMENT_BYTES
         if not is_short:
-            write_transpose(code, buffers, x.dtype, lanes, columns, width, PitchedMatrix(room, pitch))
+            write_transpose(
+                code, buffers, x.dtype, lanes, columns, width, PitchedMatrix(room, pitch)
+            )
         own = code.gep(offsets, row, width * 8)
         with code.loop(count) as loop:
             target = code.gep(table, loop.index, tables.pitch)

@@ -16,7 +16,11 @@ from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.cpu.driver import ENTRY, TEAM_PARAMETERS, claiming, run_team, share_of
 from plait.backends.native.kernel_ir import BOOL, BYTES, FLOATS, I64, ElementType
 from plait.backends.native.llvm.abi import TableEntry, load_entry
-from plait.backends.native.llvm.arithmetic import write_pointwise
+from plait.backends.native.llvm.arithmetic import (
+    reduction_identity,
+    reduction_step,
+    write_pointwise,
+)
 from plait.backends.native.llvm.masked import load_lanes, mask_of, store_lanes
 from plait.backends.native.llvm.text import (
     FunctionBody,
@@ -28,11 +32,21 @@ from plait.backends.native.llvm.text import (
 )
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge, reachable
-from plait.backends.native.scalarize.opcodes import ADD, DIV, LOAD, POW, SCALE
+from plait.backends.native.scalarize.opcodes import (
+    ADD,
+    DIV,
+    LOAD,
+    POW,
+    REDUCE_MAX,
+    REDUCE_MIN,
+    REDUCE_SUM,
+    SCALE,
+)
 from plait.backends.native.stencil_ir import PIECE, Element, Operation, Positions, Run, StencilIR
 from plait.backends.native.target import Target
 
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
+_REDUCTIONS = {"sum": REDUCE_SUM, "maximum": REDUCE_MAX, "minimum": REDUCE_MIN}
 _WORKER_BYTES = 128  # for its claim counter, in cache lines of its own
 _MOST_EXPRESSIONS = 20_000  # in the code for all spans of a row
 _MOST_UNROLLED = 256  # expressions that unrolling a span may add. It saves address arithmetic.
@@ -49,8 +63,7 @@ def generate_stencil(stencil: StencilIR, target: Target) -> tuple[str, KernelInf
     pieces = load_entry(worker, TableEntry.SLICES), load_entry(worker, TableEntry.BATCH)
     with claiming(worker, functools.partial(_variables_of, worker), pieces[0]) as number:
         partial = worker.gep(_partials(worker), number, rows.partial_bytes)
-        if rows.sums:
-            worker.clear(partial, rows.partial_bytes)
+        rows.write_start(partial)
         start, stop = share_of(worker, number, *pieces, 1)
         with worker.for_range(stop, start) as piece:
             rows.write(piece, partial)
@@ -82,8 +95,12 @@ class _RowWriter:
         self.axis, self.length = len(stencil.shape) - 1, stencil.shape[-1]
         widest = max([4, *[BYTES[x.dtype] for x in stencil.operations if x.dtype in FLOATS]])
         self.width = target.vector_bytes // widest if self.length > 1 else 1
-        self.sums = [write for write in stencil.writes if write.is_summed]
+        self.sums = [write for write in stencil.writes if write.reduction]
         self.sum_types = [stencil.operations[write.operation].dtype for write in self.sums]
+        self.reductions = [_REDUCTIONS[write.reduction] for write in self.sums]
+        self.identities = [
+            reduction_identity(*x, self.width) for x in zip(self.reductions, self.sum_types)
+        ]
         self.sum_bytes = max(64, 8 * self.width)
         self.partial_bytes = len(self.sums) * self.sum_bytes
         # For each input that is too large for the cache, the last load of a whole grid from it.
@@ -103,6 +120,17 @@ class _RowWriter:
         edges = {0, self.length, *[edge for run in runs for edge in run[:2]]}
         cuts = {cut for n in edges for cut in (n - n % self.width, n + -n % self.width)}
         return itertools.pairwise(sorted(cuts))
+
+    def _step(self, code: FunctionBody, number: int, total: str, x: str, width: int) -> str:
+        """Emit the running result of reduction `number` after `x`."""
+        return reduction_step(
+            code, self.reductions[number], total, x, self.sum_types[number], width
+        )
+
+    def write_start(self, partial: str) -> None:
+        """Write the code that starts a slice's partial results."""
+        for i, (identity, dtype) in enumerate(zip(self.identities, self.sum_types)):
+            self.code.store(identity, self.code.gep(partial, i * self.sum_bytes), dtype, self.width)
 
     def write(self, piece: LlvmValue, partial: str) -> None:
         """Write the code for piece number `piece`, which adds its sums to those at `partial`."""
@@ -127,7 +155,7 @@ class _RowWriter:
                 write.element, stencil.operations[write.operation].dtype, stencil.inputs
             )
         self.instructions = len(code.lines) // 2
-        totals = ["zeroinitializer"] * len(self.sums)
+        totals = self.identities
         for (start, stop), roots in spans.items():
             body, before = bodies[start, stop], len(code.lines)
             columns = range(start, stop, self.width)
@@ -142,9 +170,7 @@ class _RowWriter:
             self.instructions += count * (1 if is_unrolled else len(columns))
         for i, (total, dtype) in enumerate(zip(totals, self.sum_types)):
             address = code.gep(partial, i * self.sum_bytes)
-            total = code.add_elements(
-                code.load(address, dtype, self.width), total, dtype, self.width
-            )
+            total = self._step(code, i, code.load(address, dtype, self.width), total, self.width)
             code.store(total, address, dtype, self.width)
 
     def _write_loop(
@@ -185,12 +211,12 @@ class _RowWriter:
         sums: list[str] = []
         for write, x in zip(stencil.writes, roots):
             value, kind = values[x], storage_type(x.dtype)
-            if write.is_summed:
+            if write.reduction:
                 if len(lanes) < width:
                     value = code.select(
-                        mask_of(lanes, width), value, "zeroinitializer", kind, width
+                        mask_of(lanes, width), value, self.identities[len(sums)], kind, width
                     )
-                sums.append(code.add_elements(totals[len(sums)], value, kind, width))
+                sums.append(self._step(code, len(sums), totals[len(sums)], value, width))
                 continue
             if x.dtype == BOOL:
                 bools, octets = vector_type(BOOL, width), vector_type(kind, width)
@@ -214,9 +240,9 @@ class _RowWriter:
             ]
             slices, kind = [load_entry(code, TableEntry.SLICES)], vector_type(dtype, width)
             with code.shared(pointers, slices) as (body, (source, result), (count,)):
-                with body.loop(count, carried=[(kind, "zeroinitializer")]) as loop:
+                with body.loop(count, carried=[(kind, self.identities[i])]) as loop:
                     term = body.load(body.gep(source, loop.index, self.partial_bytes), dtype, width)
-                    loop.values = [body.add_elements(loop.values[0], term, dtype, width)]
+                    loop.values = [self._step(body, i, loop.values[0], term, width)]
                 terms = loop.values
                 if width > 1:
                     terms = [
@@ -224,9 +250,7 @@ class _RowWriter:
                         for n in range(width)
                     ]
                 while len(terms) > 1:
-                    terms = [
-                        body.add_elements(a, b, dtype, 1) for a, b in zip(terms[::2], terms[1::2])
-                    ]
+                    terms = [self._step(body, i, a, b, 1) for a, b in zip(terms[::2], terms[1::2])]
                 body.store(terms[0], result, dtype)
 
     # Expressions. Each `LOAD` has no arguments, and holds the kind and the data of its operation.

@@ -25,6 +25,7 @@ _SPINS_BEFORE_YIELD = 4096
 #
 # The team has three groups of fields, 128 bytes apart since different threads write them:
 #     0: @post   8: the arguments   16: the driver's result   24: seconds lost   32: when it ended
+#    40: the leader's floating-point modes, so that results do not depend on who does the work
 #   128: the posts opened and closed, which is odd while one is open, and -1 at the end
 #   136: the post's function   144: its table   152: how many threads it has room for
 #   256: how many threads have joined it and not yet left
@@ -100,6 +101,7 @@ return:
 
 define internal void @member(ptr %team) nounwind {{
 entry:
+  %own.modes = alloca i64
   %arguments.at = getelementptr i8, ptr %team, i64 8
   %result.at = getelementptr i8, ptr %team, i64 16
   %ended.at = getelementptr i8, ptr %team, i64 32
@@ -114,7 +116,12 @@ entry:
   %worker.short = call i32 %number()
   %worker = zext i32 %worker.short to i64
   %is.leader = icmp eq i64 %worker, 0
-  br i1 %is.leader, label %lead, label %poll
+  br i1 %is.leader, label %lead, label %help
+help:
+  %modes = getelementptr i8, ptr %team, i64 40
+  {save_modes}(ptr %own.modes)
+  {load_modes}(ptr %modes)
+  br label %poll
 lead:
   %driver = load ptr, ptr %arguments, align 1
   %own = getelementptr i8, ptr %arguments, i64 48
@@ -125,8 +132,8 @@ lead:
   store double %ended, ptr %ended.at
   ret void
 poll:
-  %seen = phi i64 [0, %entry], [%seen, %wait], [%state, %leave]
-  %spins = phi i64 [0, %entry], [%spins.next, %wait], [0, %leave]
+  %seen = phi i64 [0, %help], [%seen, %wait], [%state, %leave]
+  %spins = phi i64 [0, %help], [%spins.next, %wait], [0, %leave]
   %state = load atomic i64, ptr %state.at acquire, align 8
   %is.over = icmp slt i64 %state, 0
   br i1 %is.over, label %return, label %test
@@ -158,6 +165,7 @@ leave:
   atomicrmw sub ptr %joined.at, i64 1 release
   br label %poll
 return:
+  {load_modes}(ptr %own.modes)
   ret void
 }}
 
@@ -186,6 +194,8 @@ together:
   store double 0.0, ptr %lost.at
   store i64 0, ptr %state.at
   store i64 0, ptr %joined.at
+  %modes = getelementptr i8, ptr %team, i64 40
+  {save_modes}(ptr %modes)
   %count = trunc i64 %threads to i32
   call void %parallel(ptr @member, ptr %team, i32 %count, i32 0)
   %end = call double @now(ptr %arguments)
@@ -200,20 +210,29 @@ together:
   %both = or i64 %high, %result
   ret i64 %both
 }}
-declare void @llvm.x86.sse2.pause()
-declare void @llvm.aarch64.hint(i32)
+{declarations}
 """
-_PAUSES = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
-    "arm64": "call void @llvm.aarch64.hint(i32 1)",
+# The instructions that differ between processors. The modes include flushing denormals to zero.
+_X86 = {
+    "pause": "call void @llvm.x86.sse2.pause()",
+    "save_modes": "call void @llvm.x86.sse.stmxcsr",
+    "load_modes": "call void @llvm.x86.sse.ldmxcsr",
+    "declarations": """declare void @llvm.x86.sse2.pause()
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)""",
+}
+_ANY_PROCESSOR = {
+    "pause": "",
+    "save_modes": "call void @ignore",
+    "load_modes": "call void @ignore",
+    "declarations": "define internal void @ignore(ptr %modes) nounwind { ret void }",
 }
 
 
 @cache
 def _entry(target: Target) -> Callable[[bytes], int]:
-    pause = _PAUSES.get(target.triple.partition("-")[0], "")
-    text = _TEAM.format(entry=ENTRY, pause=pause, spins=_SPINS_BEFORE_YIELD)
+    own = _X86 if target.triple.startswith("x86_64") else _ANY_PROCESSOR
+    text = _TEAM.format(entry=ENTRY, spins=_SPINS_BEFORE_YIELD, **own)
     return jit.link(jit.assemble(text, target), target)
 
 

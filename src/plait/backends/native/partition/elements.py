@@ -4,6 +4,7 @@ An *index* has an entry for each axis of a value: a fixed position, or `Position
 the kernel's grid. An op that only moves data changes the index, and computes nothing.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,14 +18,18 @@ from plait.backends.native.scalarize.elementary import FLOATING, GENERAL
 from plait.backends.native.scalarize.scalarizer import rule_for
 from plait.backends.native.stencil_ir import Positions, Run
 from plait.ir import Node, Value
+from plait.ir.sizes import hint
 from plait.ops.constants import Iota, Literal, Zero
 from plait.ops.contraction import Contract
 from plait.ops.layout import Broadcast, Copy, Flip, Reshape, Sum
 from plait.ops.opaque import ElementwiseAten
 from plait.ops.pointwise import Cast, Pointwise, Power
+from plait.ops.reductions import Extremum
 from plait.ops.slicing import Concat, Pad, Slice, Update
 
 MOST_UNROLLED = 32  # terms of a sum, pieces of a concatenation, or elements at one grid point
+_SMALLEST_GRID = 256  # elements
+_LEAST_OVERLAP = 7 / 8  # the share of an axis that a slice must keep to count as a shift
 
 Index = tuple[int | Positions, ...]
 
@@ -50,6 +55,15 @@ class Term(NamedTuple):
             yield from [x] if isinstance(x, Access) else x.accesses()
 
 
+def is_shift(node: Node) -> bool:
+    """Return whether the node cuts a few positions off a long axis of a grid, or adds some."""
+    if not isinstance(node.op, Slice | Pad | Update):
+        return False
+    sizes = [x.type.size for x in (node.inputs[-1], *node.outputs)]
+    small, large = sorted(map(hint, sizes))
+    return _LEAST_OVERLAP * large <= small < large and large >= _SMALLEST_GRID
+
+
 def is_supported(node: Node) -> bool:
     """Return whether a stencil kernel can compute the node."""
     op, types = node.op, [x.type for x in node.inputs + node.outputs]
@@ -70,28 +84,35 @@ def is_supported(node: Node) -> bool:
             return op.step == 1
         case Concat():
             return len(node.inputs) <= MOST_UNROLLED
-        case Sum() | Contract():
-            shorter = min(types[-1].size, math.prod(summed_shape(node)))
-            most = MOST_UNROLLED if isinstance(op, Sum) else MOST_UNROLLED // 2
+        case Sum() | Contract() | Extremum():
+            shorter = min(types[-1].size, math.prod(reduced_shape(node)))
+            most = MOST_UNROLLED // 2 if isinstance(op, Contract) else MOST_UNROLLED
             return types[-1].dtype != torch.bool and shorter <= most
     return isinstance(op, Slice | Flip | Reshape | Copy | Literal | Zero | Iota)
 
 
-def _summed_lengths(node: Node) -> dict[Any, int]:
-    """Return the length of each label that a `Sum` or a `Contract` sums over."""
+def _reduced_lengths(node: Node) -> dict[Any, int]:
+    """Return the length of each label that a reduction or a `Contract` reduces over."""
     labels = node.op.axes(*node.input_types)
     pairs = (pair for x, own in zip(node.inputs, labels.operands) for pair in zip(own, x.shape))
     return {label: n for label, n in pairs if label not in labels.results[0]}
 
 
-def summed_shape(node: Node) -> tuple[int, ...]:
-    """Return the lengths of the axes that the node sums over."""
-    return (*_summed_lengths(node).values(),) if isinstance(node.op, Sum | Contract) else ()
+def reduced_shape(node: Node) -> tuple[int, ...]:
+    """Return the lengths of the axes that the node reduces over."""
+    return (*_reduced_lengths(node).values(),) if reduction_of(node) else ()
 
 
-def is_long_sum(node: Node) -> bool:
-    """Return whether the node sums over a grid, and not over a few terms at each point."""
-    return math.prod(summed_shape(node)) > MOST_UNROLLED
+def reduction_of(node: Node) -> str:
+    """Return "sum", "maximum" or "minimum" for a node that reduces, and else an empty string."""
+    if isinstance(node.op, Extremum):
+        return "maximum" if node.op.largest else "minimum"
+    return "sum" * isinstance(node.op, Sum | Contract)
+
+
+def reduces_grid(node: Node) -> bool:
+    """Return whether the node reduces a grid, and not a few terms at each point."""
+    return math.prod(reduced_shape(node)) > MOST_UNROLLED
 
 
 def regroups(node: Node) -> bool:
@@ -110,9 +131,12 @@ def _replaced(index: Index, dim: int, at: int | Positions) -> Index:
     return (*index[:dim], at, *index[dim + 1 :])
 
 
-def total(terms: Sequence[Any], dtype: torch.dtype) -> Any:
-    """Return the sum of some terms or accesses."""
-    return terms[0] if len(terms) == 1 else Term("sum", None, tuple(terms), dtype)
+def reduced(terms: Sequence[Any], node: Node) -> Any:
+    """Return the node's reduction of some terms or accesses."""
+    name, dtype = reduction_of(node), node.outputs[0].dtype
+    if name == "sum" and terms[1:]:
+        return Term("sum", None, tuple(terms), dtype)
+    return functools.reduce(lambda a, b: Term("function", name, (a, b), dtype), terms)
 
 
 class Elements:
@@ -208,19 +232,19 @@ class Elements:
                         test = Term("covers", Positions.of(where.axis, spans), (), torch.bool)
                         term = Term("function", "where", (test, piece, term), dtype)
                 return term
-            case Sum() | Contract():
-                others = itertools.product(*map(range, summed_shape(node)))
-                return total([self.summand(node, index + at) for at in others], dtype)
+            case Sum() | Contract() | Extremum():
+                others = itertools.product(*map(range, reduced_shape(node)))
+                return reduced([self.reduction_term(node, index + at) for at in others], node)
         operands = tuple(self.locate(x, index) for x in node.inputs)
         if isinstance(op, Power):
             return Term("power", op.exponent, operands, dtype)
         kind, data = ("cast", None) if isinstance(op, Cast) else ("function", op.name)
         return Term(kind, data, operands, dtype)
 
-    def summand(self, node: Node, index: Index) -> Any:
-        """Return a term of a sum. `index` is for the result's axes, and then the summed ones."""
+    def reduction_term(self, node: Node, index: Index) -> Any:
+        """Return a reduction's term. `index` is for the result's axes, and then the others."""
         labels = node.op.axes(*node.input_types)
-        at = dict(zip([*labels.results[0], *_summed_lengths(node)], index))
+        at = dict(zip([*labels.results[0], *_reduced_lengths(node)], index))
         factors = tuple(
             self.locate(x, tuple(at[label] for label in own))
             for x, own in zip(node.inputs, labels.operands)

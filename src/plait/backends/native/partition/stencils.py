@@ -19,11 +19,13 @@ from plait.backends.native.partition.elements import (
     Access,
     Elements,
     Index,
-    is_long_sum,
+    is_shift,
     is_supported,
+    reduced,
+    reduced_shape,
+    reduces_grid,
+    reduction_of,
     regroups,
-    summed_shape,
-    total,
 )
 from plait.backends.native.partition.plan import CostAnalysis, FallbackSegment, Kernel, plan
 from plait.backends.native.scalarize.elementary import INSTRUCTION_COUNTS
@@ -31,14 +33,11 @@ from plait.backends.native.scalarize.expr import TooLarge
 from plait.backends.native.stencil_ir import Element, Operation, Positions, Run, StencilIR, Write
 from plait.backends.native.target import Target
 from plait.ir import Graph, Node, Value
-from plait.ir.sizes import hint
 from plait.ops.layout import Broadcast
-from plait.ops.slicing import Concat, Pad, Slice, Update
+from plait.ops.slicing import Concat, Pad, Update
 from plait.transforms.analysis import dependents, is_free
 
-_SMALLEST_GRID = 256  # elements
 _SHORTEST_ROW = 8  # a shorter last axis is unrolled, and vectors lie along the one before it
-_LEAST_OVERLAP = 7 / 8  # the share of an axis that a slice must keep to count as a shift
 _MOST_REPEATED = 32  # instructions for each element, that cost as much as storing it in a pass
 _DEEPEST = 48  # nodes in a chain between two stored values, which bounds the recursion
 _INSTRUCTION = 0.12  # ns for one of LLVM's, of which a load and a sum often become one
@@ -68,15 +67,6 @@ def plan_stencils(
         return None
 
 
-def is_shift(node: Node) -> bool:
-    """Return whether the node cuts a few positions off a long axis of a grid, or adds some."""
-    if not isinstance(node.op, Slice | Pad | Update):
-        return False
-    sizes = [x.type.size for x in (node.inputs[-1], *node.outputs)]
-    small, large = sorted(map(hint, sizes))
-    return _LEAST_OVERLAP * large <= small < large and large >= _SMALLEST_GRID
-
-
 def _region(graph: Graph) -> dict[Value, Node]:
     """Return the producers of the values that supported nodes connect to a shift, in order."""
     todo = [node for node in graph.nodes if is_shift(node)]
@@ -101,7 +91,7 @@ class _Root(NamedTuple):
 
     grid: Shape
     terms: dict[Index, Any]
-    is_summed: bool
+    reduction: str  # over the grid, if it is not empty
 
 
 class _Passes:
@@ -129,7 +119,7 @@ class _Passes:
         } & region.keys()
         # Other passes load the stored values. They read through a value that only moves data.
         self.stored = {y for y in self.wanted if self._is_computed(y)}
-        self.stored.update(y for y, node in region.items() if is_long_sum(node))
+        self.stored.update(y for y, node in region.items() if reduces_grid(node))
         self._all_reads: dict[Value, dict[Value, set[Index]]] = {}
         self.roots: dict[Value, _Root] = {}
         self.accesses: dict[Value, set[tuple[Shape, Index]]] = defaultdict(set)
@@ -171,7 +161,7 @@ class _Passes:
         depths: dict[Value, int] = {}
         for y, node in self.region.items():
             own = INSTRUCTION_COUNTS.get(node.op.name, 1) * self._is_computed(y)
-            cones[y] = {y: own * math.prod(summed_shape(node)) + isinstance(node.op, Concat | Pad)}
+            cones[y] = {y: own * math.prod(reduced_shape(node)) + isinstance(node.op, Concat | Pad)}
             inlined = [x for x in node.inputs if x in cones and x not in self.stored]
             for x in node.inputs:
                 cone = cones[x] if x in inlined else {x: 1}
@@ -203,9 +193,9 @@ class _Passes:
                     self.accesses[x].add((grid, index))
 
     def _root(self, node: Node) -> _Root:
-        (y,), is_summed = node.outputs, is_long_sum(node)
-        shape = y.shape + summed_shape(node) * is_summed
-        unrolled = {d for d, n in enumerate(shape) if n == 1 or (is_summed and d < y.ndim)}
+        (y,), is_reduced = node.outputs, reduces_grid(node)
+        shape = y.shape + reduced_shape(node) * is_reduced
+        unrolled = {d for d, n in enumerate(shape) if n == 1 or (is_reduced and d < y.ndim)}
         for d, n in reversed(list(enumerate(shape))):
             is_last = unrolled.issuperset(range(d + 1, len(shape)))
             has_room = n * math.prod(shape[d] for d in unrolled) <= MOST_UNROLLED
@@ -217,12 +207,16 @@ class _Passes:
             choices[d] = [Positions(axis, (Run(0, shape[d], 0, 1),))]
         terms = defaultdict(list)
         for index in itertools.product(*choices):
-            if is_summed:
-                terms[index[: y.ndim]].append(self.elements.summand(node, index))
+            if is_reduced:
+                terms[index[: y.ndim]].append(self.elements.reduction_term(node, index))
             else:
                 terms[index].append(self.elements.define(Access(y, index)))
         grid = tuple(shape[d] for d in looped) or (1,)
-        return _Root(grid, {at: total(each, y.dtype) for at, each in terms.items()}, is_summed)
+        return _Root(
+            grid,
+            {at: reduced(each, node) for at, each in terms.items()},
+            reduction_of(node) * is_reduced,
+        )
 
     def _levels(self) -> dict[Any, int]:
         """Return the level of each root, and of each node outside the region by its `id`."""
@@ -257,7 +251,7 @@ class _Passes:
     def _gap(self, x: Value, user: Any) -> int:
         """Return 0 if the pass that writes `x` may also write `user`, and otherwise 1."""
         root = self.roots.get(x)
-        if root is None or root.is_summed or root.grid != self.roots[user].grid:
+        if root is None or root.reduction or root.grid != self.roots[user].grid:
             return 1
         reads = self._reads(user).get(x, ())
         return int(not all(index in root.terms for index in reads))
@@ -355,7 +349,7 @@ class _Outliner:
                 number = self.known[Access(y, index)] = self._number(term)
                 if y in outputs:
                     element = _element(outputs.index(y), y.shape, index)
-                    writes.append(Write(number, element, root.is_summed))
+                    writes.append(Write(number, element, root.reduction))
         return StencilIR(root.grid, len(self.inputs), tuple(self.operations), tuple(writes))
 
     def _number(self, term: Any) -> int:

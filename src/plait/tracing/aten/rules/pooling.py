@@ -24,7 +24,8 @@ def _window(rank: int, x: Type, y: Type, size: Any, stride: Any, *settings: Any)
     fields = [tuple(n) * (rank // len(n)) for n in (size, stride or size, *settings)]
     window = Window(x.shape[-rank:], y.shape[-rank:], *fields)
     # The batch may have been merged into the channels, so those do not count towards the size.
-    return window if x.size and x.dtype.is_floating_point and window.is_small(1) else None
+    is_cheap = window.is_small(1) or window.is_stencil
+    return window if x.size and x.dtype.is_floating_point and is_cheap else None
 
 
 def _tap_indices(window: Window, y: Type) -> list[Value]:

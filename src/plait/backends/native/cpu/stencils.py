@@ -144,9 +144,9 @@ class _RowWriter:
         bodies = {span: reachable(roots) for span, roots in spans.items()}
         if sum(map(len, bodies.values())) > _MOST_EXPRESSIONS:
             raise TooLarge
-        for x in stencil.operations:
-            if x.kind == "load":
-                self._row_address(x.data, x.dtype, 0)
+        for operation in stencil.operations:
+            if operation.kind == "load":
+                self._row_address(operation.data, operation.dtype, 0)
         for x in reachable([x for roots in spans.values() for x in roots]):
             if not x.axes:
                 self.row[x] = self._compute(x, self.row, 0, 0)

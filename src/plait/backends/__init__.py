@@ -8,6 +8,7 @@ from plait import _torch
 from plait.backends import aten
 from plait.ir import Flags, Graph
 from plait.ops.base import Runner
+from plait.transforms.chains import reorder_chains
 from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.control.checkpointing import with_checkpoints
 from plait.transforms.derivatives import vjp_graph
@@ -107,7 +108,7 @@ def _joint_graph(graph: Graph, wrt: Flags, of: Flags) -> tuple[Graph, Flags, int
 
 def optimize(graph: Graph) -> Graph:
     """Run the passes that precede code generation. They preserve values, but not derivatives."""
-    graph = simplify_control_flow(reorder_sums(drop_markers(graph)))
+    graph = simplify_control_flow(reorder_chains(reorder_sums(drop_markers(graph))))
     return with_own_outputs(with_checkpoints(graph))
 
 

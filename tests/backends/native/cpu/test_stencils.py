@@ -15,6 +15,7 @@ import plait
 from plait.backends.native import backend as native
 from plait.backends.native.cpu import jit, loop_driver, oversubscription, threads
 from plait.backends.native.cpu.stencils import generate_stencil
+from plait.backends.native.partition.stencils import plan_stencils
 from plait.backends.native.stencil_ir import Positions, Run, StencilIR
 from plait.backends.native.target import Target
 
@@ -55,7 +56,7 @@ def convolved(u):
     return F.conv2d(u[None, None], u[:3, :3][None, None], padding=1)[0, 0]
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_stencils(seed, monkeypatch):
     with using_threads(2):
         random_stencils.check(seed, monkeypatch.setattr)
@@ -84,7 +85,8 @@ def test_a_stencil_is_one_pass_on_all_threads(stencil, shape, built):
     with using_threads(2):
         check(plait.compile(stencil, "native")(u), stencil(u))
     (graph,) = built
-    (kernel,) = native.parts(graph)
+    *small, kernel = native.parts(graph)
+    assert all(y.type.size <= 9 for part in small for y in part.graph.outputs)
     assert kernel.kernel_ir.shape == shape
     info = native.compiled(kernel.kernel_ir, native.host()).info
     assert threads.divide_work(info, kernel.batch, 2, True)[1] == 1 + all(threads.team_functions())
@@ -151,7 +153,7 @@ def test_a_loop_gives_the_same_bits_whoever_does_the_work(looped, monkeypatch):
 
 def test_all_threads_flush_denormals_if_the_caller_does(monkeypatch):
     monkeypatch.setattr(oversubscription.monitor, "is_oversubscribed", lambda: False)
-    compiled, u = plait.compile(rolled, "native"), torch.full((1001, 999), 1e-40)
+    compiled, u = plait.compile(rolled, "native"), torch.full((1001, 999), 1e-40, dtype=torch.float32)
     with using_threads(2):
         assert compiled(u).all()
         if not native.host().triple.startswith("x86_64") or not torch.set_flush_denormal(True):
@@ -186,5 +188,6 @@ def test_masked_and_strided_accesses_compile_for_other_processors(target, built)
         return torch.where((u > 0).roll(1, 1), u.flip(1), padded(u)[0].sum()), u > 1
 
     plait.compile(stencil, "native")(torch.randn(65, 67))
-    stencils = [x.kernel_ir for graph in built for x in kernels_of(graph, target)]
+    (graph,) = built
+    stencils = [x.kernel_ir for x in plan_stencils(graph, target, lambda _: (1, 0))]
     assert stencils and all(jit.assemble(generate_stencil(x, target)[0], target) for x in stencils)

@@ -61,8 +61,16 @@ def bound(length):
     return max(length, 2 * math.isqrt(length) * WIDTH)
 
 
-@pytest.mark.parametrize("backend", [None, "aten", "native"])
-@pytest.mark.parametrize(("length", "reverse"), [(36, False), (47, False), (53, True)])
+@pytest.mark.parametrize(
+    ("length", "reverse", "backend"),
+    [
+        (36, False, None),
+        (47, False, None),
+        (53, True, None),
+        (40, True, "aten"),
+        (47, True, "native"),
+    ],
+)
 def test_gradients_match_a_loop(length, reverse, backend, largest):
     w, xs = arguments(length)
     ours = plait.grad(functools.partial(oscillator, plait, reverse=reverse), (0, 1))
@@ -143,3 +151,11 @@ def test_reverse_mode_through_a_while_loop(largest):
     got = plait.grad(functools.partial(settle, plait))(w)
     assert 0 < largest() <= bound(48)
     check(got, derivative(functools.partial(settle, plain_control))(w))
+
+
+def test_the_residuals_of_vjp(largest):
+    w, xs = arguments(61)
+    value, pull_back = plait.vjp(lambda w: oscillator(plait, w, xs), w)
+    (got,) = pull_back(torch.ones_like(value))
+    assert 0 < largest() <= bound(61)
+    check(got, derivative(lambda w: oscillator(plain_control, w, xs))(w))

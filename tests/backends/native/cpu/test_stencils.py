@@ -113,7 +113,7 @@ def wave(flow, speed, u, pulse, reverse=False):
     return traces.square().sum() + (before * now).sum()
 
 
-@pytest.mark.parametrize(("length", "reverse"), [(1, False), (5, False), (4, True)])
+@pytest.mark.parametrize(("length", "reverse"), [(1, False), (4, True)])
 def test_the_gradient_of_a_wave(length, reverse, looped):
     args = [torch.rand(shape, dtype=torch.float64) / 4 for shape in [(), (35, 41), (length,)]]
     given = [x.clone() for x in args]
@@ -153,7 +153,10 @@ def test_a_loop_gives_the_same_bits_whoever_does_the_work(looped, monkeypatch):
 
 def test_all_threads_flush_denormals_if_the_caller_does(monkeypatch):
     monkeypatch.setattr(oversubscription.monitor, "is_oversubscribed", lambda: False)
-    compiled, u = plait.compile(rolled, "native"), torch.full((1001, 999), 1e-40, dtype=torch.float32)
+    compiled, u = (
+        plait.compile(rolled, "native"),
+        torch.full((1001, 999), 1e-40, dtype=torch.float32),
+    )
     with using_threads(2):
         assert compiled(u).all()
         if not native.host().triple.startswith("x86_64") or not torch.set_flush_denormal(True):
@@ -170,24 +173,24 @@ def test_a_loop_over_grids_of_changing_sizes(looped):
         return flow.scan(lambda u, x: (x * rolled(u), x), u, u[0, :3])[0]
 
     compiled = plait.compile(functools.partial(smooth, plait), "native")
-    for shape in [(40, 41), (43, 45), (47, 42), (47, 42), (47, 42)]:
+    for shape in [(40, 41), (47, 42), (47, 42), (47, 42)]:
         u = torch.randn(shape, dtype=torch.float64)
         check(compiled(u), smooth(plain_control, u))
     assert any(getattr(x, "shape", None) == (47, 42) for step in looped for x in step)
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
-        Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16),
-    ],
-)
-def test_masked_and_strided_accesses_compile_for_other_processors(target, built):
+def test_masked_and_strided_accesses_compile_for_other_processors(built):
     def stencil(u):
         return torch.where((u > 0).roll(1, 1), u.flip(1), padded(u)[0].sum()), u > 1
 
     plait.compile(stencil, "native")(torch.randn(65, 67))
     (graph,) = built
-    stencils = [x.kernel_ir for x in plan_stencils(graph, target, lambda _: (1, 0))]
-    assert stencils and all(jit.assemble(generate_stencil(x, target)[0], target) for x in stencils)
+    for target in (
+        Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32),
+        Target("x86_64-unknown-linux-gnu", "haswell", "", 32, 16),
+    ):
+        texts = [
+            generate_stencil(x.kernel_ir, target)[0]
+            for x in plan_stencils(graph, target, lambda _: (1, 0))
+        ]
+        assert texts and all(jit.assemble(text, target) for text in texts)

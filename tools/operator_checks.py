@@ -45,6 +45,9 @@ WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 # Entries that factorise a matrix. A filled or repeated one is singular, so rounding may decide.
 FACTORISING = ("linalg.", "logdet", "qr", "svd", "pca_lowrank")
 
+# Entries whose indices among equal elements are unspecified, and in compiled code are stable.
+TIED = ("topk", "kthvalue")
+
 # Entries for which equal integers are malformed offsets, which PyTorch does not detect.
 WITH_OFFSETS = ("nn.functional.embedding_bag",)
 
@@ -265,13 +268,14 @@ class Case(Sample):
         return self.like(pick(self.results, self.of))
 
 
-def check_vmap(case, wrap=lambda fn: fn):
+def check_vmap(case, wrap=lambda fn: fn, compared=slice(None)):
     _, want, args, dims = case.batch(case)
-    case.agree(seeded(wrap(case.mapped(case, dims)), *args), want)
+    case.agree(seeded(wrap(case.mapped(case, dims)), *args)[compared], want[compared])
 
 
 def check_compiled_vmap(case):
-    check_vmap(case, plait.compile)
+    has_ties = case.entry.name in TIED and isinstance(case, MadeCase)
+    check_vmap(case, plait.compile, slice(1 if has_ties else None))
 
 
 def check_vjp(case):

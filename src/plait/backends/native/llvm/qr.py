@@ -31,18 +31,20 @@ def _value(index: _Index | int) -> LlvmValue:
 class _EmittedLoops(Loops):
     """Loops whose Python bodies run once, and emit the code for every iteration."""
 
-    def __init__(self, zero: Vector) -> None:
-        self.code, self.zero = zero.code, zero
+    def __init__(self, zero: Vector, accumulators: int) -> None:
+        self.code, self.zero, self.accumulators = zero.code, zero, accumulators
 
     def range(self, start: Any, stop: Any) -> Iterator[_Index]:
         with self.code.for_range(_value(stop), _value(start)) as i:
             yield _Index(self.code, i)
 
     def sum(self, term: Callable[[Any], Any], start: Any, stop: Any) -> Vector:
-        code, zero = self.code, self.zero
-        with code.loop(_value(stop), _value(start), carried=[(zero.kind, zero.text)]) as loop:
-            loop.values = [(zero.holding(loop.values[0]) + term(_Index(code, loop.index))).text]
-        return zero.holding(loop.values[0])
+        code, zero, step = self.code, self.zero, self.accumulators
+        with code.loop(_value(stop), _value(start), step, [(zero.kind, zero.text)] * step) as loop:
+            first = _Index(code, loop.index)
+            totals = [zero.holding(x) + term(first + i) for i, x in enumerate(loop.values)]
+            loop.values = [total.text for total in totals]
+        return sum(totals[1:], totals[0])
 
 
 class _Indexed:
@@ -53,7 +55,8 @@ class _Indexed:
 
     def _at(self, at: Any) -> LaneArray:
         array = self.array
-        for index, stride in zip(at if isinstance(at, tuple) else (at,), self.strides):
+        # The row comes last, so that an inner loop's addresses share the column's.
+        for index, stride in [*zip(at if isinstance(at, tuple) else (at,), self.strides)][::-1]:
             array = array.advanced(_value(index), stride)
         return array
 
@@ -67,13 +70,14 @@ class _Indexed:
 def write_qr(
     routine: QrRoutine, target: Target, weights: LaneArray, result: LaneArray, a: LaneArray
 ) -> None:
-    code, m, n, inner = result.code, routine.m, routine.n, routine.inner
-    q, zero = result.advanced(m * n), result.constant(0)
-    with code.for_range(m * n) as i:
-        result[i] = a[i]
-    with code.for_range(m * inner) as i:
-        q[i] = zero
-    with code.for_range(inner) as i:
-        q.advanced(i, inner + 1)[0] = zero.like(1)
-    arrays = _Indexed(result, n, 1), _Indexed(q, inner, 1), _Indexed(weights, 1)
-    factorise(_EmittedLoops(zero), routine, *arrays, result.dtype)
+    code, pitch, zero = result.code, routine.pitch, result.constant(0)
+    loops, given = _EmittedLoops(zero, routine.accumulators), _Indexed(a, routine.n, 1)
+    r, q = (_Indexed(result.advanced(column, pitch), 1, pitch) for column in (0, routine.n))
+    with code.for_range(routine.result_size) as at:
+        result[at] = zero
+    for i in loops.range(0, routine.m):
+        for j in loops.range(0, routine.n):
+            r[i, j] = given[i, j]
+    for i in loops.range(0, routine.inner):
+        q[i, i] = zero.like(1)
+    factorise(loops, routine, r, q, _Indexed(weights, 1), result.dtype)

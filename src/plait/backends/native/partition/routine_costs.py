@@ -23,7 +23,7 @@ def routine_instructions(node: Node) -> float:
     if isinstance(op, MatrixExp):
         return TYPICAL_PRODUCTS * shape[-1] * (1 + op.in_parts) * 3 ** (len(node.inputs) - 1)
     if isinstance(op, Qr):
-        return 4 * min(shape[-2:]) + 10
+        return 8 * min(shape[-2:]) + 10
     length = shape[op.dim]
     return 10 + 3 * comparators(length, length) if isinstance(op, ByRank) else min(length, 8)
 
@@ -40,7 +40,7 @@ def routine_on_aten(node: Node, call: float) -> float:
     shape = _shape(node)
     size = math.prod(shape)
     if is_qr:
-        return 6 * call + size * (30 + 200 / math.prod(shape[-2:]))
+        return 3 * call + size * min(shape[-2:]) * (0.25 + 350 / math.prod(shape[-2:]))
     if isinstance(op, MatrixExp):
         blocks = 2 ** (len(node.inputs) - 1)
         return 20 * call + size * blocks**2 * (50 + shape[-1] * blocks)

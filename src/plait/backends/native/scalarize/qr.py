@@ -32,7 +32,7 @@ _SAFE = {F32: 2.0**51, F64: 2.0**409}
 class QrRoutine(StackRoutine):
     """Factorise an `m` by `n` matrix, where Q has `inner` columns.
 
-    An item of the result holds R, padded with zeros to `m` rows, and then Q.
+    An item of the result holds the columns of R and then those of Q, each padded with zeros.
     """
 
     m: int
@@ -45,7 +45,17 @@ class QrRoutine(StackRoutine):
 
     @property
     def result_size(self) -> int:
-        return self.m * (self.n + self.inner)
+        return self.pitch * (self.n + self.inner)
+
+    @property
+    def accumulators(self) -> int:
+        """How many terms of a sum along a column are added at a time, to hide their latency."""
+        return 4 if self.m > 16 else 2 if self.m > 8 else 1
+
+    @property
+    def pitch(self) -> int:
+        """The length of a padded column. A sum that starts at any row ends within it."""
+        return self.m + self.accumulators - 1
 
     @property
     def workspace(self) -> int:
@@ -53,7 +63,7 @@ class QrRoutine(StackRoutine):
 
     @property
     def item_instructions(self) -> int:
-        return 2 * (self.result_size + 30) * min(self.m, self.n)
+        return 4 * (self.result_size + 30) * min(self.m, self.n)
 
 
 class Loops:
@@ -63,7 +73,7 @@ class Loops:
         return range(start, stop)
 
     def sum(self, term: Callable[[Any], Any], start: Any, stop: Any) -> Any:
-        """Return the sum of `term(i)` over a range that is not empty."""
+        """Return the sum of `term(i)` over the rows of a column from `start` on, one or more."""
         return functools.reduce(operator.add, map(term, range(start, stop)))
 
 
@@ -128,7 +138,10 @@ def scalarize_qr(space: IndexSpace, instruction: Instruction, a: ScalarizedTenso
     shape = QrRoutine(space.size(a.axes[:-2]), m, n, inner)
     if m * n * inner > _MOST_UNROLLED or space.loops_among((*a.axes[-2:], q_axes[-1])):
         result = run_routine(shape, stacked(space, [a], 2))
-        return unstacked(space, result, q_axes, 2, m * n), unstacked(space, result, r_axes, 2)
+        return tuple(
+            unstacked(space, result, axes, 2, column * shape.pitch, (1, shape.pitch))
+            for axes, column in ((q_axes, n), (r_axes, 0))
+        )
     r, q = space.full(a).copy(), np.full(space.shape(q_axes), space.builder.const(0, a.dtype))
     q[..., range(inner), range(inner)] = space.builder.const(1, a.dtype)
     for at in np.ndindex(*r.shape[:-2]):

@@ -81,8 +81,17 @@ def run_routine(routine: StackRoutine, *operands: BufferContents) -> Expr:
 
 
 def unstacked(
-    space: IndexSpace, result: Expr, axes: Axes, rank: int, offset: int = 0
+    space: IndexSpace,
+    result: Expr,
+    axes: Axes,
+    rank: int,
+    offset: int = 0,
+    inner: Sequence[int] = (),
 ) -> ScalarizedTensor:
-    """Return the tensor whose last `rank` axes lie at `offset` in each item of a `result`."""
+    """Return the tensor whose last `rank` axes lie at `offset` in each item of a `result`.
+
+    They have the strides `inner`, or by default are row-major.
+    """
     strides = _strides(space, axes, rank, result.data.result_size)
+    strides[-rank:] = inner or strides[-rank:]
     return space.read(functools.partial(load, result), axes, result.dtype, strides, offset)

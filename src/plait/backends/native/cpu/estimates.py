@@ -86,6 +86,9 @@ def vectors_per_block(work: dict[Stage, int]) -> int:
     ]
     if 2 * sum(work[stage] for stage in chains if stage.interleave > 1) > total:
         return 2
+    # A round of messages holds many rows at once, which at twice the width would not fit in L1.
+    if any(not isinstance(stage, LoopNest | Matmul) and stage.op is GATHER for stage in work):
+        return 1
     single_row = [
         stage
         for stage in work

@@ -28,7 +28,7 @@ from plait.backends.native.cpu.microkernel import (
 from plait.backends.native.kernel_ir import BYTES
 from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, vector_type
-from plait.backends.native.scalarize.accesses import buffer_and_access, dense_access
+from plait.backends.native.scalarize.accesses import along_axis, buffer_and_access, composed, dense_access
 from plait.backends.native.scalarize.expr import axes_in
 from plait.backends.native.schedule.stages import Matmul, MatmulWeights
 
@@ -66,7 +66,18 @@ def write_matmul(code: FunctionBody, buffers: BufferAssignment, matmul: Matmul) 
         if weights.buffer.varying:
             pointers.append(buffers.temporary(code, _MOST_ROW_TILE_BYTES))
         with code.shared(pointers) as (body, pointers, _):
-            _write_products(body, buffers, weights, total, *pointers)
+            _write_products(body, buffers, weights, total, _is_gram(matmul), *pointers)
+
+
+def _is_gram(matmul: Matmul) -> bool:
+    """Return whether the rows are the matrix's own columns, so that the result is symmetric."""
+    weights, (row, *others) = matmul.weights, matmul.rows.values()
+    own = [*axes_in(row.axes & ~weights.access.axes)]
+    if others or len(own) != 1 or row.builder.lengths[own[0]] != weights.columns:
+        return False
+    buffer, access = buffer_and_access(row)
+    as_columns = composed(access, {own[0]: along_axis(weights.column_axis)})
+    return buffer is weights.buffer and as_columns == weights.access
 
 
 def _write_products(
@@ -74,13 +85,17 @@ def _write_products(
     buffers: BufferAssignment,
     weights: MatmulWeights,
     total: int,
+    is_gram: bool,
     *pointers: str,
 ) -> None:
-    """Write the loops for `total` rows. The two tables have the offsets of rows and of results."""
+    """Write the loops for `total` rows. The two tables have the offsets of rows and of results.
+
+    With `is_gram`, the tiles below the diagonal are skipped, and filled in from those above it.
+    """
     (scratch, matrix, source_table, target_table, *temporary), width = pointers, buffers.width
     dtype, lengths = weights.buffer.dtype, weights.buffer.builder.lengths
     size, depth = buffers.element_bytes(weights.buffer), lengths[weights.summed_axis]
-    columns, vector = lengths[weights.column_axis], width * BYTES[dtype]
+    columns, vector = weights.columns, width * BYTES[dtype]
     strides, varying = dict(weights.access.strides), weights.buffer.varying
     depth_step = strides[weights.summed_axis] * size
     column_step = strides[weights.column_axis] * size
@@ -157,8 +172,15 @@ def _write_products(
             ):
                 rows = row_panel(top, first, count)
                 end = code.smin(code.add(edge, cache_block), tiled)
+                if is_gram:
+                    edge = code.mul(code.assign(f"udiv i64 {first}, {breadth}"), breadth)
                 with code.for_range(end, edge, breadth) as left:
                     write_tile(rows, top, first, left, breadth)
                 if tiled < columns:
                     with code.if_then(code.compare("eq", end, tiled)):
                         write_tile(rows, top, first, tiled, columns - tiled)
+    if is_gram:
+        with code.for_range(total) as i, code.for_range(i) as j:
+            (lower,), (upper,) = addresses(target_table, i, 1), addresses(target_table, j, 1)
+            value = code.load(code.gep(upper, i, target_step), dtype, width)
+            code.store(value, code.gep(lower, j, target_step), dtype, width)

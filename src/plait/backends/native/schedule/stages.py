@@ -69,6 +69,10 @@ class MatmulWeights(NamedTuple):
     row_stride: int  # along the summed axis
     result_stride: int  # along the column axis
 
+    @property
+    def columns(self) -> int:
+        return self.buffer.builder.lengths[self.column_axis]
+
 
 @dataclass(eq=False)
 class Matmul:
@@ -165,8 +169,7 @@ def matmuls_among(expressions: Iterable[Expr]) -> list[Matmul]:
             rows[weights] += x.builder.volume(row.axes & ~weights.access.axes)
 
     def is_reused(weights: MatmulWeights) -> bool:
-        columns = weights.buffer.builder.lengths[weights.column_axis]
-        return not weights.buffer.varying or min(rows[weights], columns) >= _LEAST_REUSE
+        return not weights.buffer.varying or min(rows[weights], weights.columns) >= _LEAST_REUSE
 
     def merit(form: tuple[MatmulWeights, Expr]) -> tuple[bool, int, int]:
         weights = form[0]

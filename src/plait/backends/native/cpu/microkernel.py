@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from plait.backends.native.kernel_ir import I64, ElementType
-from plait.backends.native.llvm.buffer_assignment import BufferAssignment
+from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, vector_type
 from plait.backends.native.scalarize.accesses import AffineAccess
 from plait.backends.native.scalarize.expr import Expr
 
 # For broadcasts. One would do, but LLVM may load the next early, and then spill a running sum.
 SPARE_REGISTERS = 2
+_STEPS_AHEAD = 4  # of a prefetch from L2
 
 
 class Panel(NamedTuple):
@@ -72,10 +73,17 @@ class Tile:
                     scalar = code.load(pointer, dtype)
                     others = {width: code.splat(scalar, dtype, width) for width in self.widths}
                 else:
+                    if second.step > LINE:  # the hardware prefetcher does not follow long strides
+                        _prefetch_to_l1(code, code.gep(pointer, _STEPS_AHEAD, second.step))
                     others = {self.widths[0]: code.load(pointer, dtype, self.widths[0])}
                 for i, (vector, width) in enumerate(zip(loaded, self.widths)):
                     terms = (vector, others[width], self.sums[i * self.count + j])
                     self.sums[i * self.count + j] = code.intrinsic("fmuladd", dtype, width, *terms)
+
+
+def _prefetch_to_l1(code: FunctionBody, pointer: str) -> None:
+    code.module.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+    code.emit(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
 
 
 def tile_shape(

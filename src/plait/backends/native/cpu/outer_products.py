@@ -30,7 +30,8 @@ from plait.backends.native.llvm.text import FunctionBody, LlvmValue, constant, v
 from plait.backends.native.scalarize.accesses import buffer_and_access
 from plait.backends.native.scalarize.expr import Expr, axes_in, split_scale
 
-_MOST_DEPTH = 128  # rows that are summed in one pass over the result. More are taken in chunks.
+_STRIP_BYTES = 256  # of a row of the result
+_MOST_TRANSPOSED_BYTES = 20 * 1024  # for one pass over a strip. More terms are taken in chunks.
 _MOST_DEPTH_PER_EXAMPLE = 32
 _MOST_LEFT_BYTES = 24 * 1024  # beyond which a per-example output transposes both factors
 _BUFFERED_ROWS = 64  # rows to collect before adding to a large sum
@@ -52,19 +53,42 @@ class _Operands(NamedTuple):
     steps: str | int  # a table too, unless they are all equal
     right: str  # a row for each term and lane
     terms: LlvmValue
+    breadth: int  # of those rows
+    pitch: int
 
 
 def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -> None:
     """Write the stage that computes `x`, an `OUTER_OUTPUT`."""
-    outer, width, size = x.data, buffers.width, BYTES[x.dtype]
-    height, breadth = x.builder.lengths[outer.row], x.builder.lengths[outer.column]
     left, right, scales = _terms(buffers, x)
-    terms, scale, pitch = len(scales), statistics.mode(scales), _pitch(x)
-    most = max(1, _MOST_DEPTH // width) if outer.is_summed else _MOST_DEPTH_PER_EXAMPLE
+    columns = breadth = x.builder.lengths[x.data.column]
+    if x.data.is_summed and len(scales) * buffers.width >= _BUFFERED_ROWS:
+        # A strip of columns is transposed just before it is multiplied, so that it stays in L1.
+        strips = math.ceil(columns * BYTES[x.dtype] / _STRIP_BYTES)
+        breadth = rounded_up(math.ceil(columns / strips), LINE // BYTES[x.dtype])
+    for column, span in _spans(code, columns, breadth):
+        _write_strip(code, buffers, x, (left, right, scales), column, span)
+
+
+def _write_strip(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    x: Expr,
+    factors: tuple[_Factors, _Factors, list[float]],
+    column: LlvmValue,
+    breadth: int,
+) -> None:
+    """Write `breadth` columns of `x`, from `column` on."""
+    outer, width, size = x.data, buffers.width, BYTES[x.dtype]
+    height, (left, right, scales) = x.builder.lengths[outer.row], factors
+    terms, scale = len(scales), statistics.mode(scales)
+    pitch = rounded_up(breadth * size) | LINE  # an odd number of cache lines
+    most = _MOST_TRANSPOSED_BYTES // (width * min(pitch, _STRIP_BYTES + LINE))
+    most = max(1, most) if outer.is_summed else _MOST_DEPTH_PER_EXAMPLE
     chunk = math.ceil(terms / math.ceil(terms / most))
     # Each multiplication reads and writes the whole sum, so a large one waits for more rows.
     is_buffered = outer.is_summed and height * breadth * size > _LARGEST_UNBUFFERED_BYTES
     blocks = max(1, _BUFFERED_ROWS // (width * terms)) if is_buffered else 1
+    chunk = terms if blocks > 1 else chunk
     term_bytes = width * pitch | LINE
     # In the lanes, each element of an example is in another cache line, and many would leave L1.
     is_deep = not outer.is_summed and chunk * height * LINE > _MOST_LEFT_BYTES
@@ -73,8 +97,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
     pending: LlvmValue = 0  # the terms of earlier blocks
     if blocks > 1:
         transposed = buffers.persistent(code, blocks * terms * term_bytes)
-        start = code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
-        block = code.assign(f"udiv i64 {code.sub('%first', start)}, {width}")
+        begin = code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
+        block = code.assign(f"udiv i64 {code.sub('%first', begin)}, {width}")
         pending = code.mul(code.assign(f"urem i64 {block}, {blocks}"), terms)
         left = _kept(code, buffers, x, left, blocks, pending)
     else:
@@ -86,10 +110,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
         with code.for_range(count) as term:
             number = code.add(first, term)
             rows = PitchedMatrix(code.gep(transposed, code.add(pending, term), term_bytes), pitch)
-            source = PitchedMatrix(
-                code.gep("%scratch", _entry(code, right.offsets, number)),
-                _entry(code, right.steps, number),
-            )
+            start, step = (_entry(code, numbers, number) for numbers in right)
+            source = PitchedMatrix(code.gep(code.gep("%scratch", start), column, step), step)
             write_transpose(code, buffers, x.dtype, source, breadth, width, rows)
             if is_deep:
                 source = PitchedMatrix(
@@ -99,7 +121,7 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
                 own_rows = PitchedMatrix(code.gep(lefts, term, left_bytes), left_pitch)
                 write_transpose(code, buffers, x.dtype, source, height, width, own_rows)
             if len(set(scales)) > 1:
-                _rescale(code, buffers, x, rows, [each / scale for each in scales], number)
+                _rescale(code, buffers, x.dtype, rows, breadth, [each / scale for each in scales], number)
         steps = left.steps[0] if len(set(left.steps)) == 1 else code.module.table(left.steps)
         operands = _Operands(
             "%scratch",
@@ -107,6 +129,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
             steps if isinstance(steps, int) else code.gep(steps, first, 8),
             transposed,
             code.add(pending, count),
+            breadth,
+            pitch,
         )
         if outer.is_summed:
             stop = code.load(worker_variable(code, WorkerVariable.SLICE_STOP), I64)
@@ -114,7 +138,8 @@ def write_outer_output(code: FunctionBody, buffers: BufferAssignment, x: Expr) -
             is_full = code.compare("eq", pending, (blocks - 1) * terms)
             with code.if_then(code.assign(f"or i1 {is_full}, {is_last}")):
                 at = buffers.partial_offsets[outer.number] + outer.start * size
-                _multiply(code, buffers, x, operands, code.gep("%partial", at), scale, 1, pending)
+                result = code.gep(code.gep("%partial", at), column, size)
+                _multiply(code, buffers, x, operands, result, scale, 1, pending)
         else:
             tensor = load_entry(code, buffers.output_entry(outer.number), "ptr")
             elements = buffers.kernel_ir.around_lanes(buffers.kernel_ir.outputs[outer.number])[1]
@@ -145,11 +170,6 @@ def _terms(buffers: BufferAssignment, x: Expr) -> tuple[_Factors, _Factors, list
             side.offsets.extend(byte_offsets(buffers, buffer, access, [*axes_in(summed)]).flat)
             side.steps.extend([dict(access.strides)[axis] * buffers.element_bytes(buffer)] * count)
     return *sides, scales
-
-
-def _pitch(x: Expr) -> int:
-    """Return the bytes from one transposed row to the next: an odd number of cache lines."""
-    return rounded_up(x.builder.lengths[x.data.column] * BYTES[x.dtype]) | LINE
 
 
 def _entry(code: FunctionBody, numbers: Sequence[int], index: LlvmValue) -> LlvmValue:
@@ -186,13 +206,13 @@ def _kept(
 def _rescale(
     code: FunctionBody,
     buffers: BufferAssignment,
-    x: Expr,
+    dtype: ElementType,
     rows: PitchedMatrix,
+    length: int,
     ratios: list[float],
     number: LlvmValue,
 ) -> None:
     """Multiply a term's transposed `rows` by `ratios[number]`, unless that is 1."""
-    dtype, length = x.dtype, x.builder.lengths[x.data.column]
     scaled = [struct.unpack("q", struct.pack("d", ratio))[0] for ratio in ratios]
     ratio = code.assign(f"bitcast i64 {_entry(code, scaled, number)} to double")
     with code.if_then(code.assign(f"fcmp one double {ratio}, 1.0")):
@@ -229,7 +249,8 @@ def _multiply(
     others. A per-example output takes the first lane.
     """
     dtype, size, lengths = x.dtype, BYTES[x.dtype], x.builder.lengths
-    height, breadth, pitch = lengths[x.data.row], lengths[x.data.column], _pitch(x)
+    height, columns = lengths[x.data.row], lengths[x.data.column]
+    breadth, pitch = operands.breadth, operands.pitch
     native = min(buffers.target.vector_bytes // size, 1 << breadth.bit_length() - 1)
     across, down = tile_shape(math.ceil(breadth / native), height, buffers.target.registers)
     step = operands.steps
@@ -245,13 +266,13 @@ def _multiply(
             widths = [1 << (new - 1).bit_length() for new in news]
             starts = [i * native + new - width for i, (new, width) in enumerate(zip(news, widths))]
             for top, count in _spans(code, height, down):
-                origin = code.gep(code.gep(result, top, breadth * size), left, size)
+                origin = code.gep(code.gep(result, top, columns * size), left, size)
                 places = [
-                    (code.gep(origin, i * native + j * breadth, size), new, width)
+                    (code.gep(origin, i * native + j * columns, size), new, width)
                     for i, (new, width) in enumerate(zip(news, widths))
                     for j in range(count)
                 ]
-                if x.data.is_summed and height * breadth * size > _LARGEST_UNBUFFERED_BYTES:
+                if x.data.is_summed and height * columns * size > _LARGEST_UNBUFFERED_BYTES:
                     for pointer, _, _ in places:
                         code.prefetch(pointer)
                 tile = Tile(code, dtype, widths, count)

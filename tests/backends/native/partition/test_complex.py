@@ -32,7 +32,7 @@ def complex_ops(graph):
 
 def check_real_parts(graph, *tensors):
     real = legalize(graph)
-    assert complex_ops(real) <= {p.real_part, p.imag_part, p.make_complex}
+    assert {op.name for op in complex_ops(real)} <= {"view_as_real", "view_as_complex"}
     want = aten.build(graph)(*tensors)
     torch.testing.assert_close(aten.build(real)(*tensors), want)
     torch.testing.assert_close(native.build(real)(*tensors), want)
@@ -92,3 +92,15 @@ def test_a_complex_wavefunction_is_one_kernel():
     want = loop(lambda x: derivative(derivative(log_psi))(x).reshape(6, 6).trace(), xs[:5])
     check(compiled(xs)[:5], want)
     assert plait.explain(compiled, xs).count("Native kernel") == 1
+
+
+def test_results_share_no_memory():
+    def aliases(z):
+        square = z * z
+        return square, torch.view_as_real(square * 1), torch.complex(z.real, z.imag), square + 0
+
+    z = torch.randn(500, 3, dtype=torch.complex64).conj()
+    results = plait.compile(aliases)(z)
+    torch.testing.assert_close(results, aliases(z))
+    assert len({y.untyped_storage().data_ptr() for y in (z, *results)}) == 5
+    assert results[0]._base is None

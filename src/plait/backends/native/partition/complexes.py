@@ -1,20 +1,28 @@
 """Expanding each op on complex values into ops on their real and imaginary parts."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from plait.backends.native.partition import elimination
-from plait.ir import Builder, Op, Value
+from plait.ir import Builder, Graph, Op, Type, Value, prune
+from plait.ir.sizes import estimate
 from plait.ops import constants, indexing, layout, reductions
 from plait.ops import pointwise as p
 from plait.ops.base import Primitive, as_sequence
 from plait.ops.constants import full, zeros
 from plait.ops.contraction import Contract
+from plait.ops.slicing import select, stack
+from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import Simplifier
 
 # Like the ops that only move data, these have real coefficients, so they act on each part alone.
 _PARTWISE = (layout.Sum, reductions.Cumsum, indexing.Gather, indexing.Scatter, indexing.ScatterAdd)
+_MOST_FLOPS = 100  # for each element of a product. With more, one complex BLAS call is faster.
 _atan2 = p.Pointwise("atan2", lambda y, x: y.atan2(x))
 _hypot = p.Pointwise("hypot", lambda x, y: x.hypot(y))
 
@@ -22,6 +30,38 @@ _hypot = p.Pointwise("hypot", lambda x, y: x.hypot(y))
 class _Parts(NamedTuple):
     re: Value
     im: Value
+
+
+@dataclass(frozen=True)
+class _AsPairs(Primitive):
+    """A view of complex numbers as pairs along a last axis, which a kernel reads with no copy."""
+
+    name, is_view = "view_as_real", True
+
+    def infer(self, z: Type) -> Type:
+        return z.with_shape((*z.shape, 2)).with_dtype(z.dtype.to_real())
+
+    def run(self, z: Tensor) -> Tensor:
+        return torch.view_as_real(z.resolve_conj())
+
+    def batch(self, z: Value) -> Value:
+        return self(z)
+
+
+@dataclass(frozen=True)
+class _AsComplex(Primitive):
+    """The inverse of `_AsPairs`."""
+
+    name, is_view = "view_as_complex", True
+
+    def infer(self, pairs: Type) -> Type:
+        return pairs.with_shape(pairs.shape[:-1]).with_dtype(pairs.dtype.to_complex())
+
+    def run(self, pairs: Tensor) -> Tensor:
+        return torch.view_as_complex(pairs.contiguous()).detach()  # a result must have no `_base`
+
+    def batch(self, pairs: Value) -> Value:
+        return self(pairs)
 
 
 class ComplexExpander(Simplifier):
@@ -40,20 +80,35 @@ class ComplexExpander(Simplifier):
             return super().emit(op, inputs)
         if type(op) in elimination.DEFINITIONS and 0 < inputs[0].shape[-1] <= elimination.LARGEST:
             return tuple(elimination.DEFINITIONS[type(op)](*inputs))
+        if isinstance(op, Contract):
+            flops, moved = op.flops(*types[:2]), sum(estimate(type.size) for type in types)
+            if estimate(flops) > _MOST_FLOPS * moved:
+                return Builder.emit(self, op, inputs)
         result = _in_parts(op, *[self._split(x) if x.dtype.is_complex else x for x in inputs])
         if result is None:
             return Builder.emit(self, op, inputs)
         if isinstance(result, Value):
             return (result,)
-        (joined,) = Builder.emit(self, p.make_complex, tuple(result))
+        (joined,) = Builder.emit(self, _AsComplex(), (stack(result, -1),))
         self.parts[joined] = result
         return (joined,)
 
     def _split(self, z: Value) -> _Parts:
         if z not in self.parts:
-            (re,), (im,) = (Builder.emit(self, part, (z,)) for part in (p.real_part, p.imag_part))
-            self.parts[z] = _Parts(re, im)
+            (pairs,) = Builder.emit(self, _AsPairs(), (z,))
+            self.parts[z] = _Parts(select(pairs, -1, 0), select(pairs, -1, 1))
         return self.parts[z]
+
+
+def with_own_complex_outputs(graph: Graph) -> Graph:
+    """Like `with_own_outputs`, but a complex output may be a view of pairs that it owns."""
+    pairs = {x.outputs[0]: x.inputs[0] for x in graph.nodes if isinstance(x.op, _AsComplex)}
+    real = with_own_outputs(prune(graph, [pairs.get(y, y) for y in graph.outputs]))
+    with Builder() as builder:
+        outputs = [
+            _AsComplex()(x) if y in pairs else x for x, y in zip(real.outputs, graph.outputs)
+        ]
+    return Graph(real.inputs, [*real.nodes, *builder.nodes], outputs)
 
 
 def _in_parts(op: Op, *operands: Any) -> _Parts | Value | None:

@@ -4,10 +4,9 @@ Ops are replaced by their `decompose` rules, which turn windows into slices, for
 values are split into real and imaginary parts.
 """
 
-from plait.backends.native.partition.complexes import ComplexExpander
+from plait.backends.native.partition.complexes import ComplexExpander, with_own_complex_outputs
 from plait.ir import Builder, Graph, Op, Value, rebuilt
 from plait.ops.base import Primitive, as_sequence
-from plait.transforms.inputs_outputs import with_own_outputs
 
 
 class _Legalizer(ComplexExpander):
@@ -21,7 +20,7 @@ def legalize(graph: Graph) -> Graph | None:
     with Builder():
         if not has_complex and not any(_decomposed(node.op, node.inputs) for node in graph.nodes):
             return None
-    return with_own_outputs(rebuilt(graph, _Legalizer()))
+    return with_own_complex_outputs(rebuilt(graph, _Legalizer()))
 
 
 def _decomposed(op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:

@@ -116,7 +116,7 @@ def on_aten(task: Task, target: Target) -> float:
         return 3 * ATEN_CALL + 10 * matrices + moving + vectors * _ATEN_PRODUCT
     if task.is_a(Jacobi):  # it has a kernel of its own, of at least one block
         vectors = max(vectors, math.prod(task.node.inputs[0].shape[-2:]))
-        return 6 * ATEN_CALL + 2 * moving + vectors * _instructions(task) * 2 * INSTRUCTION
+        return 6 * ATEN_CALL + 2 * moving + vectors * _instructions(task) * INSTRUCTION
     if task.is_a(*_FACTORISATIONS):
         order = _order(task)
         return 6 * ATEN_CALL + task.volume * (200 / order**2 + 5 + order / 4)

@@ -37,6 +37,7 @@ ROWS = [
     "plait.backends.native",
     "plait.backends.aten",  # every other back end falls back on it
     "plait.backends.aten_fusions",
+    "plait.backends.selects",
     "plait.backends.donation",
     "plait.backends.batch_minor",
     "plait.backends.recordable",

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from backends.native.random_graphs import random_graph
 from oracles import check, derivative, loop, peak_bytes
 from torch.autograd import forward_ad
@@ -108,19 +109,46 @@ def test_no_buffer_is_reused_while_autograd_watches():
         check(*[forward_ad.unpack_dual(f(dual)).tangent for f in (plait.vmap(chain), chain)])
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
-@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
-def test_an_activations_derivative_is_one_kernel(name, dtype):
+ACTIVATIONS = {
+    "threshold_backward": F.relu,
+    "tanh_backward": torch.tanh,
+    "sigmoid_backward": torch.sigmoid,
+    "_softmax_backward_data": lambda x: x.softmax(0),
+    "gelu_backward": F.gelu,
+    "leaky_relu_backward": lambda x: F.leaky_relu(x, 0.2),
+    "elu_backward": F.elu,
+    "softplus_backward": F.softplus,
+}
+
+
+@pytest.mark.parametrize("kernel", ACTIVATIONS)
+def test_an_activations_derivative_is_one_kernel(kernel):
+    def loss(x):
+        return ACTIVATIONS[kernel](x).sin().sum()
+
+    x = torch.tensor([[0.0, 25, -3], [1, -0.5, 20]], requires_grad=True)
+    slope = plait.grad(loss)
+    names = dict(operators(slope, x))
+    assert f"aten::{kernel}" in names and not {"aten::exp", "aten::erf", "aten::where"} & {*names}
+    check(derivative(slope, 2)(x), derivative(loss, 3)(x))
+    check(plait.hessian(loss)(x + 0.1), derivative(loss, 2)(x + 0.1))
+    weights = torch.randn(3)
+    weighted = plait.grad(lambda x: (ACTIVATIONS[kernel](x) * weights).sum())
+    check(weighted(x), derivative(lambda x: (ACTIVATIONS[kernel](x) * weights).sum())(x))
+
+
+def test_a_complex_slope_is_not_conjugated():
+    x = torch.randn(5, dtype=torch.complex128)
+    check(plait.jvp(torch.tanh, (x,), (x,))[1], x / x.cosh() ** 2)
+
+
+def test_a_softmax_is_not_mistaken_for_a_look_alike():
     def fn(x):
-        return getattr(x, name)().sin()
+        weights = (x - x.detach().amax(1, keepdim=True)).exp()
+        return weights / weights.sum(0), weights / weights.sum(1)
 
-    def tangent(x):
-        return plait.jvp(fn, (x,), (x,))[1]
-
-    x = torch.randn(5, dtype=dtype)
-    if not dtype.is_complex:
-        assert f"aten::{name}_backward" in dict(operators(tangent, x))
-    check(tangent(x), (fn(x * (1 + 1e-6)) - fn(x * (1 - 1e-6))) / 2e-6, 1e-6)
+    x = torch.randn(2, 4, 4)
+    check(plait.vmap(fn)(x), tuple(map(torch.stack, zip(*map(fn, x)))))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

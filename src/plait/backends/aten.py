@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from plait import _torch
-from plait.backends.aten_fusions import with_faster_kernels
+from plait.backends.aten_fusions import with_fused_activations
 from plait.backends.batch_minor import with_batch_minor_layouts
 from plait.backends.calls import call_code, has_symbols
-from plait.backends.donation import are_unobserved, donations, out_variant
+from plait.backends.donation import are_unobserved, donations
 from plait.backends.recordable import for_dispatch_modes
+from plait.backends.selects import with_branchless_selects
 from plait.ir import Graph, Node, Source, Value, located, prune
 from plait.ir.sizes import SCOPE, resolved
 from plait.ir.source import is_library_file
@@ -39,6 +40,7 @@ def build(graph: Graph, nested: Backend | None = None) -> Runner:
     graph = without_implied_checks(graph)
     unfolded = for_dispatch_modes(graph, lambda flat: _generate(flat, nested or build, None))
     faster = with_batch_minor_layouts(graph if nested else with_draws_ahead(graph))
+    faster = with_branchless_selects(with_fused_activations(faster))
     return _generate(faster, nested or build, unfolded)
 
 
@@ -48,7 +50,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
     If `unfolded` is given, small constants are folded: computed here, and reused by every call. A
     dispatch mode, such as that of `make_fx` or of fake tensors, must see every tensor being
     created. So under one the function defers to `unfolded()`, which returns a version without
-    folding. That version reuses no buffer either.
+    folding. That version is of the graph as it was given, and reuses no buffer.
     """
     scope: dict[str, Any] = {"unfolded": unfolded, "in_dispatch_mode": _torch.dispatch_mode_count}
     scope |= SCOPE
@@ -60,7 +62,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         scope[key := f"op{len(scope)}"] = thing
         return key
 
-    for node in _with_implicit_broadcasts(with_faster_kernels(graph)):
+    for node in _with_implicit_broadcasts(graph):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
         if unfolded and _is_small_constant(node, names, scope):
             kernel = (map_numbers(node.op, resolved) if env else node.op).bind(nested)
@@ -89,7 +91,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
         operands = [names[x] for x in node.inputs]
         if node.outputs and (buffer := donated.get(node.outputs[0])):
             operands.append(f"out={names[buffer]} if reuses else None")
-            call = f"{name(out_variant(node.op))}({', '.join(operands)})"
+            call = f"{name(node.op.kernel)}({', '.join(operands)})"
         else:
             call = call_code(node.op, operands, nested, name, bool(env))
         lines.append(f"  {target} = {call}")

@@ -1,121 +1,220 @@
-"""Faster ATen kernels for common patterns: the derivatives of activations, and selects."""
+"""Recognising activations and their derivatives in a flat graph, to run each as one ATen kernel.
 
-from typing import Any
+Tracing lowers them to primitives, which gives every derivative and suits a compiler. On ATen each
+primitive is a pass over memory, so the first-order forms are matched and put together again.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.backends.donation import OUT_VARIANTS, are_unobserved
-from plait.ir import Graph, Node, Value
-from plait.ir.sizes import estimate
+from plait.backends.donation import TakesOut
+from plait.ir import Graph, Node, Value, prune
+from plait.ops import pointwise as p
 from plait.ops.constants import Literal, Zero
-from plait.ops.layout import Broadcast
-from plait.ops.pointwise import Pointwise, le, mul, sigmoid, sub, tanh, where
+from plait.ops.layout import Broadcast, Sum, without
+from plait.ops.markers import Detach
+from plait.ops.pointwise import Pointwise, add, div, exp, mul, neg, sub, where
+from plait.ops.reductions import Extremum
 
-# For a smaller select, the further calls cost more than its branches.
-_LEAST_SELECTED = 16384
-_SAMPLE = 256  # how many of a mask's elements decide whether it is hard to predict
-_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+aten = torch.ops.aten
+_SOFTMAX_BACKWARD = _torch.aten_operator("_softmax_backward_data.default")
+
+# A pattern is a variable's name, a literal float, a tuple `(op, *operands)`, or one of these three.
 
 
-def _backward_op(name: str, *settings: Any) -> Pointwise:
-    """Return an op for the ATen operator that maps a cotangent and a result to a cotangent."""
-    packet = getattr(torch.ops.aten, name)
-    allocating, writing = packet.default, packet.grad_input
+class _Named(NamedTuple):
+    """Matches `pattern`, and binds the value to a variable."""
 
-    def kernel(x: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
+    name: str
+    pattern: Any
+
+
+class _AnyNumber(NamedTuple):
+    """Matches any literal, and binds the number to the variable "setting"."""
+
+
+class _Spread(NamedTuple):
+    """Matches a sum or a maximum along one axis, broadcast back. The axis is the "setting"."""
+
+    kind: type
+    pattern: Any
+
+
+class _Fusion(NamedTuple):
+    """A pattern, and the function that takes its `variables`, then its setting if it has one."""
+
+    pattern: tuple[Any, ...]
+    variables: str
+    kernel: Callable[..., Tensor]
+    takes_out: bool = False
+
+
+def _from_result(pattern: tuple[Any, ...], name: str, *settings: Any) -> _Fusion:
+    """Return the fusion for an ATen operator that takes a cotangent `g` and a result `y`."""
+    allocating, writing = getattr(aten, name).default, getattr(aten, name).grad_input
+
+    def kernel(g: Tensor, y: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
-            return allocating(x, y, *settings)
-        return writing(x, y, *settings, grad_input=out)
+            return allocating(g, y, *settings)
+        return writing(g, y, *settings, grad_input=out)
 
-    op = Pointwise(name, kernel)
-    OUT_VARIANTS[op] = kernel
-    return op
+    return _Fusion(pattern, "gy", kernel, takes_out=True)
 
 
-_relu_backward = _backward_op("threshold_backward", 0)
-_tanh_backward, _sigmoid_backward = _backward_op("tanh_backward"), _backward_op("sigmoid_backward")
+def _fusions() -> Iterator[_Fusion]:
+    yield _from_result((where, (p.le, "y", 0.0), 0.0, "g"), "threshold_backward", 0)
+    tanh, sigmoid = _Named("y", (p.tanh, "x")), _Named("y", (p.sigmoid, "x"))
+    yield _from_result((mul, "g", (sub, 1.0, (mul, tanh, "y"))), "tanh_backward")
+    yield _from_result((mul, "g", (mul, sigmoid, (sub, 1.0, "y"))), "sigmoid_backward")
+
+    weights = (exp, (sub, "x", _Spread(Extremum, (Detach, "x"))))
+    total = _Spread(Sum, weights)
+    softmax = (div, weights, total)
+    drift = _Spread(Sum, (mul, "g", (neg, (div, _Named("y", softmax), total))))
+    yield _Fusion(softmax, "x", torch.softmax)
+    yield _Fusion((mul, (add, (div, "g", total), drift), weights), "gy", _softmax_backward)
+
+    half, scaled = (mul, 0.5, "x"), (mul, "x", math.sqrt(0.5))
+    step = (add, 1.0, (p.erf, scaled))
+    bell = (mul, 2 / math.sqrt(math.pi), (exp, (neg, (mul, scaled, scaled))))
+    terms = (mul, (mul, (mul, "g", half), bell), math.sqrt(0.5)), (mul, (mul, "g", step), 0.5)
+    yield _Fusion((mul, half, step), "x", aten.gelu.default)
+    yield _Fusion((add, *terms), "gx", _gelu_backward)
+
+    # Each of the rest is `x` above a threshold, and a curve below it.
+    is_above = (p.gt, "x", 0.0)
+    above, below = (where, is_above, "g", 0.0), (where, is_above, 0.0, "g")
+    yield _Fusion((where, is_above, "x", (mul, "x", _AnyNumber())), "x", aten.leaky_relu.default)
+    yield _Fusion(
+        (add, above, (mul, below, _AnyNumber())),
+        "gx",
+        lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False),
+    )
+    curve = (p.expm1, (where, is_above, 0.0, "x"))
+    yield _Fusion((where, is_above, "x", curve), "x", aten.elu.default)
+    yield _Fusion(
+        (add, above, (where, is_above, 0.0, (mul, below, (add, curve, 1.0)))),
+        "gx",
+        lambda g, x: aten.elu_backward.default(g, 1, 1, 1, False, x),
+    )
+    is_above = (p.gt, "x", 20.0)
+    above, below = (where, is_above, "g", 0.0), (where, is_above, 0.0, "g")
+    curve = (exp, (where, is_above, 0.0, "x"))
+    yield _Fusion((where, is_above, "x", (p.log1p, curve)), "x", aten.softplus.default)
+    yield _Fusion(
+        (add, above, (where, is_above, 0.0, (mul, (div, below, (add, curve, 1.0)), curve))),
+        "gx",
+        lambda g, x: aten.softplus_backward.default(g, x, 1, 20),
+    )
 
 
-def _where_without_branches(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Return `torch.where(mask, a, b)`, for a dense mask of the result's shape.
-
-    ATen's kernel branches on each element, which on a random mask takes several times as long as
-    arithmetic on the operands' bits.
-    """
-    if _torch.dispatch_mode_count() or not are_unobserved(mask, a, b):
-        return torch.where(mask, a, b)
-    sample = mask.as_strided((min(mask.numel(), _SAMPLE),), (1,))
-    if int(sample.diff().count_nonzero()) < _SAMPLE // 8:
-        return torch.where(mask, a, b)
-    result = torch.empty_like(mask, dtype=a.dtype)
-    bits, a, b = (x.view(_BITS[x.dtype]) for x in (result, a, b))
-    bits.copy_(mask)
-    if b.ndim == 0 and not b:
-        bits.mul_(a)
-    else:
-        bits.mul_(a ^ b).bitwise_xor_(b)
-    return result
+def _gelu_backward(g: Tensor, x: Tensor) -> Tensor:
+    return aten.gelu_backward.default(*torch.broadcast_tensors(g, x))
 
 
-_select = Pointwise("select", _where_without_branches)
+def _softmax_backward(g: Tensor, y: Tensor, dim: int) -> Tensor:
+    return _SOFTMAX_BACKWARD(g.expand_as(y), y, dim, y.dtype)
 
 
-def with_faster_kernels(graph: Graph) -> Graph:
-    """Return a flat graph with the same values and derivatives, whose new ops can only be run.
+_FUSIONS: dict[Pointwise, list[_Fusion]] = defaultdict(list)  # by the op that gives the result
+for _fusion in _fusions():
+    _FUSIONS[_fusion.pattern[0]].append(_fusion)
+# A fused kernel repeats these ops, so it pays only if nothing else reads their results.
+_COSTLY = frozenset({exp, p.erf, p.expm1})
 
-    The nodes that those make unnecessary are left for `prune`.
-    """
-    match = _Matcher({y: node for node in graph.nodes for y in node.outputs})
-    return Graph(graph.inputs, map(match.fused, graph.nodes), graph.outputs)
+
+def _op_of(fusion: _Fusion, *setting: Any) -> Pointwise:
+    kernel = fusion.kernel
+    function = (lambda *operands: kernel(*operands, *setting)) if setting else kernel
+    return (TakesOut if fusion.takes_out else Pointwise)("fused", function)
+
+
+def with_fused_activations(graph: Graph) -> Graph:
+    """Return a flat graph with the same values and derivatives, whose new ops can only be run."""
+    matcher = _Matcher({y: node for node in graph.nodes for y in node.outputs})
+    found = {i: match for i, node in enumerate(graph.nodes) if (match := matcher.fused(node))}
+    while found:
+        nodes = [found[i][0] if i in found else node for i, node in enumerate(graph.nodes)]
+        fused = prune(Graph(graph.inputs, nodes, graph.outputs))
+        live = {y for node in fused.nodes for y in node.outputs}
+        profitable = {i: match for i, match in found.items() if live.isdisjoint(match[1])}
+        if len(profitable) == len(found):
+            return fused
+        found = profitable
+    return graph
 
 
 class _Matcher:
     def __init__(self, producers: dict[Value, Node]) -> None:
         self.producers = producers
 
-    def operands(self, x: Value, op: Pointwise) -> tuple[Value, ...]:
-        """Return the operands of the node that produces `x`, or none unless its op is `op`."""
-        node = self.producers.get(x)
-        return node.inputs if node and node.op is op else ()
+    def fused(self, node: Node) -> tuple[Node, list[Value]] | None:
+        """Return the node that replaces one, and the costly values that it computes inside."""
+        if not isinstance(node.op, Pointwise) or not node.outputs[0].dtype.is_floating_point:
+            return None  # for complex numbers, ATen's kernels conjugate the slope
+        (y,) = node.outputs
+        for fusion in _FUSIONS.get(node.op, ()):
+            for bound in self.matches(fusion.pattern, y, {}):
+                inputs = tuple(bound[name] for name in fusion.variables)
+                if all(x.type == y.type for x in inputs):
+                    op = _op_of(fusion, *[bound["setting"]] if "setting" in bound else ())
+                    costly = [x for x in bound if isinstance(x, Value)]
+                    return node._replace(op=op, inputs=inputs), costly
+        return None
 
-    def number(self, x: Value) -> str | None:
-        """Return the text of the literal that fills `x`, if one does."""
+    def matches(self, pattern: Any, x: Value, bound: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+        """Yield each way to extend the variables `bound` so that `x` matches `pattern`.
+
+        The values of costly ops are added as keys.
+        """
+        node = self.producers.get(x)
+        if isinstance(pattern, str):
+            yield from _binding(bound, pattern, x)
+        elif isinstance(pattern, float | _AnyNumber):
+            if (text := self.literal(x)) and isinstance(pattern, _AnyNumber):
+                yield from _binding(bound, "setting", float(text)) if float(text) else ()
+            elif text == repr(pattern):
+                yield bound
+        elif isinstance(pattern, _Named):
+            for each in self.matches(pattern.pattern, x, bound):
+                yield from _binding(each, pattern.name, x)
+        elif isinstance(pattern, _Spread):
+            if node and (reduction := self.reduction(node, pattern.kind)):
+                for each in _binding(bound, "setting", reduction.op.dims[0]):
+                    yield from self.matches(pattern.pattern, reduction.inputs[0], each)
+        elif node and pattern[0] in (node.op, type(node.op)):
+            bound = bound | {x: None} if pattern[0] in _COSTLY else bound
+            yield from self.all_match(pattern[1:], node.inputs, bound)
+            if node.op is add or node.op is mul:
+                yield from self.all_match(pattern[1:], node.inputs[::-1], bound)
+
+    def all_match(self, patterns: Any, values: Any, bound: Any) -> Iterator[dict[Any, Any]]:
+        for each in self.matches(patterns[0], values[0], bound):
+            yield from self.all_match(patterns[1:], values[1:], each) if values[1:] else [each]
+
+    def literal(self, x: Value) -> str | None:
+        """Return the text of the real literal that fills `x`, if one does."""
         while (node := self.producers.get(x)) and isinstance(node.op, Broadcast):
             (x,) = node.inputs
-        op = node and node.op
+        op = node and x.dtype.is_floating_point and node.op
         return "0.0" if isinstance(op, Zero) else op.text if isinstance(op, Literal) else None
 
-    def complement(self, x: Value) -> Value | None:
-        """Return `y` if `x` is `1 - y`."""
-        pair = self.operands(x, sub)
-        return pair[1] if pair and self.number(pair[0]) == "1.0" else None
+    def reduction(self, node: Node, kind: type) -> Node | None:
+        """Return the sum or the maximum along one axis that `node` broadcasts back, if it does."""
+        inner = self.producers.get(node.inputs[0]) if isinstance(node.op, Broadcast) else None
+        if not inner or kind is not type(inner.op) or not getattr(inner.op, "largest", True):
+            return None
+        (x,), dims = inner.inputs, inner.op.dims
+        is_undone = node.op == Broadcast(x.shape, without(range(x.ndim), dims))
+        return inner if is_undone and len(dims) == 1 else None
 
-    def fused(self, node: Node) -> Node:
-        if not (node.outputs and node.outputs[0].dtype.is_floating_point):
-            return node  # for complex numbers, ATen's kernels conjugate the slope
-        if node.op is where and (test := self.operands(node.inputs[0], le)):
-            (_, other, x), (y, limit) = node.inputs, test
-            if x.type == y.type and self.number(other) == self.number(limit) == "0.0":
-                return node._replace(op=_relu_backward, inputs=(x, y))
-        if node.op is where and (mask := self.producers.get(node.inputs[0])):
-            out, is_dense = node.outputs[0].type, isinstance(mask.op, Pointwise)
-            if is_dense and out.dtype in _BITS and estimate(out.size) >= _LEAST_SELECTED:
-                return node._replace(op=_select)
-        if node.op is mul:
-            for x, slope in node.inputs, node.inputs[::-1]:
-                if found := self.activation(slope):
-                    return node._replace(op=found[0], inputs=(x, found[1]))
-        return node
 
-    def activation(self, slope: Value) -> tuple[Pointwise, Value] | None:
-        """Return the backward op and the activation's result, if `slope` is the slope of one."""
-        square = self.complement(slope)
-        if square and (pair := self.operands(square, mul)) and pair[0] is pair[1]:
-            return (_tanh_backward, pair[0]) if self.operands(pair[0], tanh) else None
-        pair = self.operands(slope, mul)
-        for y, rest in zip(pair, reversed(pair)):
-            if self.operands(y, sigmoid) and self.complement(rest) is y:
-                return _sigmoid_backward, y
-        return None
+def _binding(bound: dict[Any, Any], name: str, value: Any) -> list[dict[Any, Any]]:
+    """Return `bound` with a variable set, in a list that is empty if it has another value."""
+    return [bound | {name: value}] if bound.get(name, value) == value else []

@@ -4,7 +4,7 @@ That saves an allocation and a third of the memory traffic, and about halves the
 """
 
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ _ALLOCATING = (Pointwise | Power | Contract | Sum | Copy | Concat | Pad | Update
 )
 
 
-# The functions that take `out`, of the ops whose kernels are not PyTorch's own.
-OUT_VARIANTS: dict[Pointwise, Callable[..., Tensor]] = {}
+class TakesOut(Pointwise):
+    """A pointwise op whose kernel takes `out`, though it is not a function of PyTorch's own."""
 
 
 def are_unobserved(*inputs: Tensor) -> bool:
@@ -39,11 +39,10 @@ def are_unobserved(*inputs: Tensor) -> bool:
     return not is_recorded and all(map(is_ordinary, inputs))
 
 
-def out_variant(op: object) -> Callable[..., Tensor] | None:
-    """Return the function of an op that also takes `out`, which may be None, if there is one."""
+def _takes_out(op: object) -> bool:
     if not isinstance(op, Pointwise) or op.kernel is torch.relu:
-        return None
-    return op.kernel if isinstance(op.kernel, types.BuiltinFunctionType) else OUT_VARIANTS.get(op)
+        return False
+    return isinstance(op, TakesOut) or isinstance(op.kernel, types.BuiltinFunctionType)
 
 
 def donations(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, Value]:
@@ -55,6 +54,8 @@ def donations(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, 
         op, used = node.op, [owners.get(x, x) for x in node.inputs]
         # Only an op with axis labels is known to be plain ATen code, which keeps no operand.
         is_plain = isinstance(op, _ALLOCATING) or _has_labels(node)
+        if not (is_plain or op.autograd_agrees):
+            return {}  # the user's code may return tensors that autograd watches
         last_use |= {x: max(last_use.get(x, 0), i if is_plain else len(nodes)) for x in used}
         if op.is_view and used:
             owners |= dict.fromkeys(node.outputs, used[0])
@@ -66,7 +67,7 @@ def donations(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, 
     last_use |= {owners.get(y, y): len(nodes) for y in outputs}
     found: dict[Value, Value] = {}
     for i, node in enumerate(nodes):
-        if out_variant(node.op) and estimate((y := node.outputs[0]).type.size) >= _LEAST_ELEMENTS:
+        if _takes_out(node.op) and estimate((y := node.outputs[0]).type.size) >= _LEAST_ELEMENTS:
             for x in node.inputs:
                 owner = owners.get(x, x)
                 is_alone = all(z is x or owners.get(z, z) is not owner for z in node.inputs)

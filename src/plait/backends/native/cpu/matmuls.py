@@ -28,7 +28,12 @@ from plait.backends.native.cpu.microkernel import (
 from plait.backends.native.kernel_ir import BYTES
 from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, vector_type
-from plait.backends.native.scalarize.accesses import along_axis, buffer_and_access, composed, dense_access
+from plait.backends.native.scalarize.accesses import (
+    along_axis,
+    buffer_and_access,
+    composed,
+    dense_access,
+)
 from plait.backends.native.scalarize.expr import axes_in
 from plait.backends.native.schedule.stages import Matmul, MatmulWeights
 

@@ -76,6 +76,7 @@ class KernelIR(NamedTuple):
     # The outputs that the examples scatter to, by position. With each are the positions of the
     # inputs that hold its symbolic lengths.
     scattered: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    blocked: tuple[int, ...] = ()  # the input and output values that are laid out in blocks
 
     def has_lanes(self, ref: ValueRef) -> bool:
         """Return whether the value has a batch dimension."""

@@ -1,12 +1,14 @@
 """Compiling LLVM IR to object code, and loading object code as a function, inside this process."""
 
 import ctypes
+import marshal
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from plait.backends.native.cpu.driver import ENTRY
+from plait.backends.native.cpu.subroutines import split_module
 from plait.backends.native.target import Target, host
 from plait.ir.threads import new_lock
 
@@ -48,7 +50,20 @@ def _parsed(text: str, target: Target, machine: Any) -> Any:
 
 
 def assemble(text: str, target: Target) -> bytes:
-    """Compile LLVM IR to object code for `target`."""
+    """Compile LLVM IR for `target`. Return an object file, followed by those of its subroutines."""
+    # On other targets, LLVM's loader may not let a call reach code that is far away.
+    can_share = target.triple.startswith("x86_64") and "linux" in target.triple
+    main, subroutines = split_module(text) if can_share else (text, {})
+    files = marshal.dumps({name: _shared_file(each, target) for name, each in subroutines.items()})
+    return _object_file(main, target) + files + len(files).to_bytes(8, "little")
+
+
+@lru_cache(maxsize=256)
+def _shared_file(text: str, target: Target) -> bytes:
+    return _object_file(text, target)
+
+
+def _object_file(text: str, target: Target) -> bytes:
     with _lock:
         machine = _machine(target)
         module = _parsed(text, target, machine)
@@ -62,17 +77,30 @@ def assemble(text: str, target: Target) -> bytes:
 
 
 def link(code: bytes, target: Target) -> Callable[[bytes], int]:
-    """Load object code and return its entry point. Damaged `code` would crash the process."""
+    """Load what `assemble` made and return its entry point. Damaged `code` would crash."""
+    end = -8 - int.from_bytes(code[-8:], "little")
     with _lock:
-        llvm, machine = _llvm(), _machine(target)
-        empty = llvm.parse_assembly(f'target triple = "{target.triple}"')
-        # llvmlite's memory manager keeps code and constants within reach of 32-bit offsets.
-        engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        function = _SIGNATURE(engine.get_function_address(ENTRY))
-    function.engine = engine  # type: ignore[attr-defined]  # it owns the code's memory
+        engines = []
+        for name, file in marshal.loads(code[end:-8]).items():
+            engines.append(_shared_engine(file, target))
+            _llvm().add_symbol(name, engines[-1].get_function_address(name))
+        engines.append(_engine(code[:end], target))
+        function = _SIGNATURE(engines[-1].get_function_address(ENTRY))
+    function.engines = engines  # type: ignore[attr-defined]  # they own the code's memory
     return function
+
+
+def _engine(file: bytes, target: Target) -> Any:
+    llvm, machine = _llvm(), _machine(target)
+    empty = llvm.parse_assembly(f'target triple = "{target.triple}"')
+    # llvmlite's memory manager keeps code and constants within reach of 32-bit offsets.
+    engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(file))
+    engine.finalize_object()
+    return engine
+
+
+_shared_engine = lru_cache(maxsize=64)(_engine)
 
 
 def try_out() -> None:

@@ -13,7 +13,7 @@ from backends.native.harness import TARGETS
 
 import plait
 from plait.backends.native import backend as native
-from plait.backends.native.partition import cost
+from plait.backends.native.partition import cost, loop_forms
 
 # Each maps the state `(h, g, t)`, a slice and the weights to a new `h`. No example changes `t`.
 UPDATES = {
@@ -126,8 +126,10 @@ def check_random_loop(seed):
     xs = torch.randn(batch, length, columns, dtype=dtype)
     ours, by_autograd = _forms(random_loss(rng))[seed % 5]
     target = list(TARGETS.values())[seed % 3]
+    room = 1 if seed % 7 == 6 else 2**17  # with none, scans are done in pieces
     with (
         mock.patch.object(native, "host", lambda: target),
+        mock.patch.multiple(loop_forms, _FEWEST_STEPS=3, _MOST_EXAMPLE_BYTES=room),
         mock.patch.object(cost, "ATEN_CALL", 1e9),
         mock.patch.object(native, "with_native_loops", wraps=native.with_native_loops) as on_aten,
     ):

@@ -8,6 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from plait.ir import Graph, Type, Value, inline, prune
+from plait.ops.layout import reshape
+from plait.ops.slicing import concat, narrow
 from plait.transforms.analysis import dependents, is_free, partial_eval, pick, unpick
 from plait.transforms.batching import batch_graph
 from plait.transforms.control.base import inputs_read, with_inputs
@@ -108,3 +110,28 @@ def with_epilogue(scan: Scan, moved: Collection[Value]) -> Graph:
         return [next(late if flag else early) for flag in is_moved]
 
     return build_flat(in_turn, operand_types(scan))
+
+
+def strip_mined(scan: Scan, steps: int) -> Graph:
+    """Return a scan over scans of about this many `steps`, and one for the steps that are left."""
+    steps = next((n for n in range(steps, steps // 2, -1) if scan.length % n == 0), steps)
+    pieces, left = divmod(scan.length, steps)
+    inner, count = replace(scan, length=steps, is_segment=True), scan.carries
+    outer = replace(inner, body=build_flat(inner.emit, operand_types(inner)), length=pieces)
+    # The steps that are left run last, so a reversed scan has them in front.
+    start, rest = (left, 0) if scan.reverse else (0, pieces * steps)
+
+    def in_pieces(*operands: Value) -> list[Value]:
+        carries, slices, constants = scan.grouped(operands)
+        whole = [narrow(x, 0, start, pieces * steps) for x in slices]
+        split = [reshape(x, (pieces, steps, *x.shape[1:])) for x in whole]
+        found = outer.emit(*carries, *split, *constants)
+        stacks = [reshape(y, (pieces * steps, *y.shape[2:])) for y in found[count:]]
+        if left:
+            rows = [narrow(x, 0, rest, left) for x in slices]
+            found = replace(inner, length=left).emit(*found[:count], *rows, *constants)
+            pairs = zip(found[count:], stacks) if scan.reverse else zip(stacks, found[count:])
+            stacks = [concat(pair, 0) for pair in pairs]
+        return [*found[:count], *stacks]
+
+    return build_flat(in_pieces, operand_types(scan))

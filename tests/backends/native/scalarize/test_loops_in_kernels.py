@@ -9,6 +9,7 @@ from oracles import check, derivative, loop
 import plait
 from plait.backends.native import backend as native
 from plait.backends.native.llvm import loops
+from plait.backends.native.partition import loop_forms
 from plait.backends.native.partition.plan import Kernel
 from plait.transforms.control.scan import Recurrence
 
@@ -22,6 +23,21 @@ def assert_loops_are_in_kernels(built):
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 10, 18, 19, 23, 25, 26, 32])
 def test_random_scans_agree_with_autograd(seed):
     assert check_random_loop(seed)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_whose_stacks_would_be_large_is_done_in_pieces(reverse, built, monkeypatch):
+    def means(flow, start, xs):
+        def step(h, x):
+            return (h + x).sin(), h.square().mean()
+
+        return flow.scan(step, start, xs, reverse=reverse)
+
+    monkeypatch.setattr(loop_forms, "_MOST_STACKED_BYTES", 2**15)
+    start, xs = torch.randn(200), torch.randn(101)
+    check(plait.compile(lambda *a: means(plait, *a))(start, xs), means(plain_control, start, xs))
+    values = [y for g in built for x in native.parts(g) for n in x.graph.nodes for y in n.outputs]
+    assert max(y.type.size for y in values) * 8 <= 2**15
 
 
 def gated(flow, w, xs):

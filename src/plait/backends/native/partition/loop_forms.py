@@ -9,14 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from plait.backends.native.partition.loops import LoopTask
-from plait.backends.native.partition.residuals import with_saved_residuals
+from plait.backends.native.partition.residuals import batch_of, with_saved_residuals
 from plait.backends.native.partition.tasks import size_of
 from plait.ir import Graph, Node, Value
-from plait.ir.sizes import hint
+from plait.ir.sizes import hint, is_symbolic
 from plait.transforms.analysis import is_free, outputs_depending_on
 from plait.transforms.control.base import both, replace_nodes
 from plait.transforms.control.fission import (
     operand_types,
+    strip_mined,
     with_epilogue,
     with_invariants_first,
     with_prologue,
@@ -27,6 +28,9 @@ from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.simplify import build_flat
 
 _SHORTEST_BATCH, _LONG_BATCH = 4, 16
+# Limits on the stacks that rewriting adds to a scan: in all, and for one example.
+_MOST_STACKED_BYTES, _MOST_EXAMPLE_BYTES = 2**28, 2**17
+_FEWEST_STEPS = 16  # in a piece of a scan
 _MOST_SHARED_ELEMENTS = 2**20
 
 # Returns the task for a loop by itself, or None if its body has a node that no kernel can compute.
@@ -88,7 +92,25 @@ def _rewritten(loop: Recurrence, analyse: LoopAnalysis) -> Graph | None:
 
     # The loops among the invariants come first, and are rewritten as well.
     batched = _each_loop(deferred(True), for_kernel)
-    return batched if is_batched else _each_loop(deferred(False), for_kernel)
+    rewritten = batched if is_batched else _each_loop(deferred(False), for_kernel)
+    if not isinstance(loop, Scan):
+        return rewritten
+    # The stacks that the rewrites add must stay small, so a long scan is done in pieces.
+    added = _stacked_bytes(rewritten) - _stacked_bytes(_alone(loop))
+    room = _MOST_STACKED_BYTES
+    room = min(room, _MOST_EXAMPLE_BYTES * batch_of(loop)) if is_batched else room
+    steps = max(hint(loop.length) * room // max(added, 1), _FEWEST_STEPS)
+    if hint(loop.length) < 2 * steps:
+        return rewritten
+    if is_symbolic(loop.length):
+        return rewritten if added <= _MOST_STACKED_BYTES else None
+    return with_loops_for_kernels(strip_mined(loop, steps), analyse)
+
+
+def _stacked_bytes(graph: Graph) -> int:
+    """Return the size of the stacks that the graph's scans make."""
+    scans = [node for node in graph.nodes if isinstance(node.op, Scan)]
+    return sum(size_of(y) * y.dtype.itemsize for x in scans for y in x.outputs[x.op.carries :])
 
 
 def _around_batch(task: LoopTask, analyse: LoopAnalysis) -> Graph | None:
@@ -127,7 +149,7 @@ def _has_shared_work(task: LoopTask, axis: int) -> bool:
 
 
 def _with_crossings_last(task: LoopTask, axis: int) -> Graph | None:
-    """Return the scan with what mixes examples along `axis` moved behind it, if that is possible.
+    """Return the scan with its sums along `axis` moved behind it, if that is possible.
 
     Carries that need such a value get a later scan, as the cotangents of shared carries do.
     """
@@ -137,6 +159,8 @@ def _with_crossings_last(task: LoopTask, axis: int) -> Graph | None:
     has_segments = scan.is_segment and any(isinstance(each, LoopTask) for each in task.body)
     if has_segments or task.body[0] in crossing or task.body[-1] in crossing:
         return None
+    if any(axis in each.mixed for each in crossing if not isinstance(each, LoopTask)):
+        return None  # a shift or a gather along it, as on a grid, suggests that it is no batch
     starts, moved = {y for each in crossing for y in each.original.outputs}, set[Value]()
     for node in body.nodes:
         if not starts.isdisjoint(node.outputs) or not moved.isdisjoint(node.inputs):

@@ -22,7 +22,7 @@ _MOST_BYTES = 2**28  # for the whole batch, in case the two scans end up in diff
 
 
 def with_saved_residuals(graph: Graph) -> Graph:
-    """Return `graph`, with the same inputs and outputs, and with values passed between its scans."""
+    """Return `graph`, with the same inputs and outputs, and with its scans saving values."""
     nodes = list(graph.nodes)
     scans = [i for i, node in enumerate(nodes) if isinstance(node.op, Scan)]
     for position, later in enumerate(scans):
@@ -32,6 +32,12 @@ def with_saved_residuals(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
+def batch_of(scan: Scan) -> int:
+    """Return the likely number of examples in a scan, given that `vmap` puts its axis first."""
+    state = max(scan.body.inputs[: scan.carries], key=size_of, default=None)
+    return max(1, hint(state.shape[0])) if state and state.ndim else 1
+
+
 def _passing_values(forward: Node, backward: Node) -> tuple[Node, Node] | None:
     """Return the scans, with the first one saving values for the second, or None if none pay."""
     first, second = forward.op, backward.op
@@ -39,12 +45,10 @@ def _passing_values(forward: Node, backward: Node) -> tuple[Node, Node] | None:
     if not first.carries or set(stacks).isdisjoint(second.grouped(backward.inputs)[1]):
         return None
     twins = _twins(forward, backward)
-    steps, state = hint(first.length), max(forward.outputs[: first.carries], key=size_of)
-    batch = hint(state.shape[0]) if state.ndim else 1  # `vmap` puts its axis first
     for least, most in _BUDGETS:
         saved = _costly(second, twins, least)
-        size = steps * sum(size_of(x) * x.dtype.itemsize for x in saved)
-        if saved and size <= min(most * batch, _MOST_BYTES):
+        size = hint(first.length) * sum(size_of(x) * x.dtype.itemsize for x in saved)
+        if saved and size <= min(most * batch_of(first), _MOST_BYTES):
             break
     else:
         return None

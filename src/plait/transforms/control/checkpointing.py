@@ -27,7 +27,7 @@ from plait.transforms.inputs_outputs import with_own_outputs
 
 # Checkpoints cost one more forward pass. A scan gets them if it has more than this many steps, and
 # its history more than this many bytes, for either pair.
-_THRESHOLDS = (256, 32 * 2**20), (15, 128 * 2**20)
+_THRESHOLDS = (256, 48 * 2**20), (15, 128 * 2**20)
 
 
 def with_checkpoints(graph: Graph) -> Graph:

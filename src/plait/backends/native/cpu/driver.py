@@ -5,7 +5,7 @@ The batch is cut into blocks of one example per lane, and the blocks into contig
     run(table):
         call the uniform stages
         in parallel, for each slice that a worker claims:
-            zero the slice's partial sums, and its tables for scatters
+            zero the slice's tables for scatters
             for each block of the slice: call the varying stages
             add the lanes of each batch sum into the partial sums
         add the partial sums, in slice order, into the outputs (in parallel if they are large)
@@ -18,6 +18,7 @@ quicker. The threads are those of the whole native call (`team.py`).
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from plait.backends.native.cpu.partials import partial_sums
 from plait.backends.native.cpu.tables import ScatteredTables
 from plait.backends.native.kernel_ir import BYTES, I64, ValueRef
 from plait.backends.native.llvm.abi import (
@@ -163,8 +164,6 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
         code.store(start, worker_variable(code, WorkerVariable.SLICE_START), I64)
         code.store(stop, worker_variable(code, WorkerVariable.SLICE_STOP), I64)
         partial = code.gep(partials, number, buffers.partial_bytes)
-        if buffers.partial_offsets:
-            code.clear(partial, buffers.partial_bytes)
         if buffers.kernel_ir.scattered:
             ScatteredTables(code, buffers).start_slice(_table_copies(code, buffers), number)
         for (allocation,) in (output.args for output in buffers.summed_outputs):
@@ -185,9 +184,8 @@ def _define_worker(module: Module, buffers: BufferAssignment, groups: CallGroups
 def _sum_lanes(code: FunctionBody, buffers: BufferAssignment, output: Expr, partial: str) -> None:
     """Add up the lanes of a summed output's accumulators, into the slice's partial sums."""
     (allocation,), dtype, width = output.args, output.dtype, buffers.width
-    result = code.gep(
-        partial, buffers.partial_offsets[output.data.number] + output.data.start * BYTES[dtype]
-    )
+    sums = partial_sums(code, buffers, partial, output.data.number)
+    result = code.gep(sums, output.data.start, BYTES[dtype])
     shared = code.shared([buffers.address(code, allocation), result])
     with shared as (code, (source, result), _), code.for_range(allocation.data.size) as i:
         lanes = code.load(code.gep(source, i, buffers.element_bytes(allocation)), dtype, width)
@@ -214,7 +212,10 @@ def _define_adder(module: Module, buffers: BufferAssignment) -> str:
                 code.gep(partials, offset),
                 load_entry(code, buffers.output_entry(number), "ptr"),
             ]
-            with code.shared(pointers, [part, parts, slices]) as (body, pointers, numbers):
+            with (
+                code.if_then(code.compare("sgt", slices, 1)),
+                code.shared(pointers, [part, parts, slices]) as (body, pointers, numbers),
+            ):
                 _add_slices(body, buffers, buffers.kernel_ir.outputs[number], pointers, numbers)
         ScatteredTables(code, buffers).add_copies(_table_copies(code, buffers), part, parts)
     code.emit("ret void")
@@ -228,12 +229,13 @@ def _add_slices(
     pointers: list[str],
     numbers: list[LlvmValue],
 ) -> None:
-    """Add up the slices' partial sums of one part of an output."""
+    """Add the later slices' partial sums to one part of an output, which has the first's."""
     (partials, tensor), (part, parts, slices), dtype = pointers, numbers, output.dtype
 
     def add_up(i: LlvmValue, width: int) -> None:
         source = code.gep(partials, i, BYTES[dtype])
-        with code.loop(slices, carried=[(vector_type(dtype, width), "zeroinitializer")]) as loop:
+        first = code.load(code.gep(tensor, i, BYTES[dtype]), dtype, width)
+        with code.loop(slices, 1, carried=[(vector_type(dtype, width), first)]) as loop:
             term = code.load(code.gep(source, loop.index, buffers.partial_bytes), dtype, width)
             loop.values = [code.add_elements(loop.values[0], term, dtype, width)]
         code.store(loop.values[0], code.gep(tensor, i, BYTES[dtype]), dtype, width)

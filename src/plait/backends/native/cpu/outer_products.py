@@ -22,6 +22,7 @@ from plait.backends.native.cpu.microkernel import (
     load_from_table,
     tile_shape,
 )
+from plait.backends.native.cpu.partials import partial_sums
 from plait.backends.native.cpu.transposes import PitchedMatrix, write_transpose
 from plait.backends.native.kernel_ir import BYTES, F64, I64, ElementType
 from plait.backends.native.llvm.abi import WorkerVariable, load_entry, worker_variable
@@ -95,10 +96,10 @@ def _write_strip(
     left_pitch = rounded_up(height * size) if is_deep else 0
     left_bytes = width * left_pitch | LINE if is_deep else 0
     pending: LlvmValue = 0  # the terms of earlier blocks
+    begin = code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
+    block = code.assign(f"udiv i64 {code.sub('%first', begin)}, {width}")
     if blocks > 1:
         transposed = buffers.persistent(code, blocks * terms * term_bytes)
-        begin = code.load(worker_variable(code, WorkerVariable.SLICE_START), I64)
-        block = code.assign(f"udiv i64 {code.sub('%first', begin)}, {width}")
         pending = code.mul(code.assign(f"urem i64 {block}, {blocks}"), terms)
         left = _kept(code, buffers, x, left, blocks, pending)
     else:
@@ -121,7 +122,9 @@ def _write_strip(
                 own_rows = PitchedMatrix(code.gep(lefts, term, left_bytes), left_pitch)
                 write_transpose(code, buffers, x.dtype, source, height, width, own_rows)
             if len(set(scales)) > 1:
-                _rescale(code, buffers, x.dtype, rows, breadth, [each / scale for each in scales], number)
+                _rescale(
+                    code, buffers, x.dtype, rows, breadth, [each / scale for each in scales], number
+                )
         steps = left.steps[0] if len(set(left.steps)) == 1 else code.module.table(left.steps)
         operands = _Operands(
             "%scratch",
@@ -137,9 +140,11 @@ def _write_strip(
             is_last = code.compare("sle", code.sub(stop, "%first"), width)
             is_full = code.compare("eq", pending, (blocks - 1) * terms)
             with code.if_then(code.assign(f"or i1 {is_full}, {is_last}")):
-                at = buffers.partial_offsets[outer.number] + outer.start * size
-                result = code.gep(code.gep("%partial", at), column, size)
-                _multiply(code, buffers, x, operands, result, scale, 1, pending)
+                sums = partial_sums(code, buffers, "%partial", outer.number)
+                result = code.gep(sums, code.add(outer.start, column), size)
+                # This is 0 only for the slice's first multiplication.
+                earlier = code.add(code.sub(code.mul(block, terms), pending), first)
+                _multiply(code, buffers, x, operands, result, scale, earlier, pending)
         else:
             tensor = load_entry(code, buffers.output_entry(outer.number), "ptr")
             elements = buffers.kernel_ir.around_lanes(buffers.kernel_ir.outputs[outer.number])[1]

@@ -17,7 +17,7 @@ from plait.backends.native.kernel_ir import ELEMENT_TYPES
 from plait.backends.native.scalarize.elementary import FLOATING, GENERAL
 from plait.backends.native.scalarize.scalarizer import rule_for
 from plait.backends.native.stencil_ir import Positions, Run
-from plait.ir import Node, Value
+from plait.ir import Node, Op, Value
 from plait.ir.sizes import hint
 from plait.ops.constants import Iota, Literal, Zero
 from plait.ops.contraction import Contract
@@ -28,7 +28,7 @@ from plait.ops.reductions import Extremum
 from plait.ops.slicing import Concat, Pad, Slice, Update
 
 MOST_UNROLLED = 32  # terms of a sum, pieces of a concatenation, or elements at one grid point
-_SMALLEST_GRID = 256  # elements
+_SMALLEST_GRID, _LARGEST_GRID_IN_A_LANE = 256, 2048  # elements
 _LEAST_OVERLAP = 7 / 8  # the share of an axis that a slice must keep to count as a shift
 
 Index = tuple[int | Positions, ...]
@@ -62,6 +62,18 @@ def is_shift(node: Node) -> bool:
     sizes = [x.type.size for x in (node.inputs[-1], *node.outputs)]
     small, large = sorted(map(hint, sizes))
     return _LEAST_OVERLAP * large <= small < large and large >= _SMALLEST_GRID
+
+
+def shifts_a_large_grid(op: Op) -> bool:
+    """Return whether a loop shifts so many elements that it should be run pass by pass."""
+    lengths: dict[int, int] = {}  # of the shifted axes, counted from the last
+    for node in (node for graph in op.subgraphs for node in graph.nodes):
+        if shifts_a_large_grid(node.op):
+            return True
+        if is_shift(node):
+            (y,), dim = node.outputs, node.op.dim
+            lengths[dim - y.ndim] = hint(y.shape[dim])
+    return math.prod(lengths.values()) > _LARGEST_GRID_IN_A_LANE
 
 
 def is_supported(node: Node) -> bool:

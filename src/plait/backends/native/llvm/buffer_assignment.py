@@ -20,8 +20,9 @@ from plait.backends.native.scalarize.accesses import buffer_size
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.opcodes import INPUT, LOOP, OUTPUT
 from plait.backends.native.schedule.carries import storage
+from plait.backends.native.schedule.overwriting import overwritten
 from plait.backends.native.schedule.scheduler import Schedule, StageGroup
-from plait.backends.native.schedule.stages import Stage, reads, writes
+from plait.backends.native.schedule.stages import LoopNest, Stage, reads, writes
 from plait.backends.native.target import Target
 
 LINE = 64  # bytes in a cache line
@@ -62,7 +63,7 @@ class BufferAssignment:
         self._uniform_outputs = {
             x.args[0]: x for x in outputs if isinstance(x, Expr) and not x.varying
         }
-        for x in (x for _, written in self._accesses(schedule.once) for x in written):
+        for x in (x for *_, written in self._accesses(schedule.once) for x in written):
             if x not in self.offsets and x.op is not INPUT:
                 self.offsets[x] = self.shared_bytes
                 self.shared_bytes += rounded_up(buffer_size(x) * BYTES[x.dtype], 8)
@@ -119,8 +120,8 @@ class BufferAssignment:
             x = self._schedule.in_place[x]
         return x
 
-    def _accesses(self, stages: list[Stage]) -> Iterator[tuple[list[Expr], list[Expr]]]:
-        """Yield the memory that each stage reads and writes, also within the bodies of loops.
+    def _accesses(self, stages: list[Stage]) -> Iterator[tuple[Stage, list[Expr], list[Expr]]]:
+        """Yield each stage with the memory that it reads and writes, also within loops.
 
         A loop comes both before and after its body, since what it uses must outlive every step.
         """
@@ -128,7 +129,7 @@ class BufferAssignment:
             read, written = [*reads(stage)], [*writes(stage, self.allocations)]
             if isinstance(stage, Expr) and stage.op is LOOP:
                 written += [*stage.data.updates.values(), *stage.data.stacks]
-            own = [*map(self._memory, read)], [*map(self._memory, written)]
+            own = stage, [*map(self._memory, read)], [*map(self._memory, written)]
             yield own
             if stage in self._schedule.bodies:
                 yield from self._accesses(self._schedule.bodies[stage])
@@ -141,13 +142,15 @@ class BufferAssignment:
         """
         free: dict[int, list[int]] = {}
         last_uses: dict[Expr, int] = {}
-        stages: list[tuple[list[Expr], list[Expr]]] = []
+        stages: list[tuple[Stage, list[Expr], list[Expr]]] = []
+        repeated: set[Expr] = set()
         for group in groups:
             accesses = list(self._accesses(group.stages))
             # A value from before a fused loop is read again in each iteration, so it outlives it.
             live_in = set(last_uses) if group.trip_count > 1 else ()
             end = len(stages) + len(accesses) - 1
-            for i, (read, written) in enumerate(accesses, len(stages)):
+            repeated.update(live_in)
+            for i, (_, read, written) in enumerate(accesses, len(stages)):
                 for x in read + written:
                     last_uses[x] = end if x in live_in else i
             stages += accesses
@@ -158,7 +161,13 @@ class BufferAssignment:
         for x, i in last_uses.items():
             if x.varying:
                 expiring.setdefault(i, []).append(x)
-        for i, (_, written) in enumerate(stages):
+        for i, (stage, read, written) in enumerate(stages):
+            if isinstance(stage, LoopNest) and i in expiring and read == [*reads(stage)]:
+                for x, old in overwritten(stage, {*expiring[i]} - repeated).items():
+                    if x not in self.offsets and x in written:
+                        self.offsets[x] = self.offsets[old]
+                        self.in_place.add(x)
+                        expiring[i].remove(old)
             for x in written:
                 if x not in self.offsets:
                     self._assign_slot(x, free)

@@ -8,6 +8,7 @@ batch is found as one such class.
 from collections.abc import Hashable, Sequence
 
 from plait.backends.native.kernel_ir import Axes
+from plait.backends.native.partition.elements import shifts_a_large_grid
 from plait.backends.native.partition.loop_forms import with_loops_for_kernels
 from plait.backends.native.partition.loops import LoopTask, inlined
 from plait.backends.native.partition.tables import with_index_tables
@@ -179,6 +180,9 @@ def _tasks(graph: Graph, own_bodies: bool = True) -> list[Task]:
 def _loop_task(task: Task, own_body: bool) -> Task:
     """Return the `LoopTask` for a loop, or else `task` with the reason why there is none."""
     node, loop = task.node, task.node.op
+    if shifts_a_large_grid(loop):
+        task.reason += ", since each step is a stencil over a large grid"
+        return task
     length, reverse = (loop.length, loop.reverse) if isinstance(loop, Scan) else (None, False)
     body = rebuilt(loop.body, Builder()) if own_body else loop.body
     start = Task.of(

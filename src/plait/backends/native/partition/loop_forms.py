@@ -8,6 +8,7 @@ own before it.
 from collections.abc import Callable
 from dataclasses import replace
 
+from plait.backends.native.partition.elements import shifts_a_large_grid
 from plait.backends.native.partition.loops import LoopTask
 from plait.backends.native.partition.residuals import batch_of, with_saved_residuals
 from plait.backends.native.partition.tasks import size_of
@@ -68,7 +69,7 @@ def _alone(loop: Recurrence) -> Graph:
 
 def _rewritten(loop: Recurrence, analyse: LoopAnalysis) -> Graph | None:
     """Return a graph with the loop's values, or None to keep the loop."""
-    if isinstance(loop, Scan) and not hint(loop.length):
+    if (isinstance(loop, Scan) and not hint(loop.length)) or shifts_a_large_grid(loop):
         return None
     # An invariant that raises must not run before a while loop that takes no step.
     once = loop.hoist_invariants()[0]

@@ -78,6 +78,7 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
         is_summed = ref.value in kernel_ir.summed
         varying = is_summed or kernel_ir.has_lanes(ref)
         is_contiguous = is_summed or kernel_ir.around_lanes(ref)[0] == 1
+        is_contiguous &= ref.value not in kernel_ir.blocked
         roots += output_expressions(
             space.contents(fetch(ref)), number, varying, is_summed, is_contiguous
         )

@@ -34,6 +34,9 @@ from plait.backends.native.schedule.scheduler import Schedule, schedule
 from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
 from plait.backends.native.target import Target
 
+_SHORT_STEPS = {4: 16, 2: 64}  # for each width in registers, the most instructions in a step
+_MOST_STACK_BYTES = 2**20
+
 
 class KernelInfo(NamedTuple):
     """The memory that a kernel needs, and its estimated work. All fields are integers."""
@@ -51,7 +54,8 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
     program = fuse_loops(scalarize(kernel_ir), target.vector_bytes)
     plan = schedule(program, target, target.accumulators)
     work = _block_work(plan)
-    native, vectors = native_width(work, target), vectors_per_block(work)
+    native = native_width(work, target)
+    vectors = max(vectors_per_block(work), _vectors_for_steps(plan, work, target))
     if vectors > 1:  # each accumulator then takes several registers
         plan = schedule(program, target, target.accumulators // vectors)
     buffers, module = BufferAssignment(kernel_ir, plan, target, native * vectors), Module()
@@ -88,6 +92,23 @@ def _block_work(plan: Schedule) -> dict[Stage, int]:
     """Return each varying stage's instructions for one block, also for those within loops."""
     groups = [each for group in plan.per_block for each in plan.with_bodies(*group)]
     return block_work(plan._replace(per_block=groups))
+
+
+def _vectors_for_steps(plan: Schedule, work: dict[Stage, int], target: Target) -> int:
+    """Return how many registers wide a block must be to hide the latency of short steps.
+
+    A step waits for the one before it. A wider block has larger stacks, which must stay cached.
+    """
+    loops = [x for x in work if isinstance(x, Expr) and x.op is LOOP]
+    inputs = [x for x in work if isinstance(x, Expr) and x.op is INPUT]
+    held = sum(x.data.size for x in [*inputs, *[y for loop in loops for y in loop.data.stacks]])
+    for vectors, longest in _SHORT_STEPS.items():
+        bodies = [plan.bodies[loop] for loop in loops]
+        short = [body for body in bodies if sum(map(instruction_count, body)) <= longest]
+        is_cached = held * vectors * target.vector_bytes <= _MOST_STACK_BYTES
+        if is_cached and 2 * sum(work[x] for body in short for x in body) > sum(work.values()):
+            return vectors
+    return 1
 
 
 def _functions(

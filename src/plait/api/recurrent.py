@@ -1,7 +1,7 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN` inside a transform, as plain operators.
 
 PyTorch's fused LSTM has no second derivative, and its other layers take no symbolic sizes. A
-sequence of fixed length is unrolled, and one of symbolic length becomes a `scan`.
+short sequence of fixed length is unrolled, and any other becomes a `scan`.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ from plait.tracing.execute.concretization import concretize
 
 # `(the input's projection, the hidden state's, *state) -> new state`, with the hidden state first
 Cell = Callable[..., tuple[Tensor, ...]]
+
+_LONGEST_UNROLLED = 16  # steps. A scan compiles in constant time, and a kernel runs it as a loop.
 
 
 def _lstm_cell(given: Tensor, kept: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
@@ -46,7 +48,9 @@ _CELLS: dict[Any, Cell] = {
 @overrides(*_CELLS)
 def _recurrent(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Compute what PyTorch cannot trace by itself. It unrolls the rest."""
-    is_ours = func is torch.lstm or any(map(is_symbolic, Type.of(x).shape))
+    shape = Type.of(x).shape
+    is_ours = func is torch.lstm or any(map(is_symbolic, shape))
+    is_ours = is_ours or max(shape[:-1]) > _LONGEST_UNROLLED  # the sequence may be long
     is_ours = is_ours and not kwargs and x.numel() > 0
     layers = partial(_layers, trace, _CELLS[func])
     if isinstance(args[0], Tensor) and args[0].dtype == torch.int64:  # a packed sequence
@@ -112,7 +116,7 @@ def _step(
 
 def _loop(trace: Trace, step: Any, state: Any, xs: Tensor, *, is_reversed: bool) -> Any:
     """Return what `scan(step, state, xs)` does."""
-    if is_symbolic(Type.of(xs).shape[0]):
+    if is_symbolic(length := Type.of(xs).shape[0]) or length > _LONGEST_UNROLLED:
         with Recording(trace):
             return scan(step, state, xs, reverse=is_reversed)
     order, outputs = slice(None, None, -1 if is_reversed else 1), []

@@ -251,6 +251,8 @@ def _part(number: int, part: Part) -> Iterator[str]:
         return
     if hasattr(part.native, "batch"):
         lanes = f"with {part.native.batch} along the lanes"
+        if grid := getattr(part.native.kernel_ir, "shape", None):
+            lanes = f"in one pass over a grid of {' x '.join(map(str, grid))}"
         yield f"{number}. Native kernel: {_counted(len(nodes), 'op')}, {lanes}.{time}"
         yield from (f"      {x}" for x in dict.fromkeys(node.source for node in nodes) if x)
         return

@@ -44,13 +44,12 @@ def matrices(count=40):
 @pytest.mark.parametrize(
     ("fn", "eager"),
     [
-        (vmap(eigenvectors), eigenvectors),
         (vmap(left_vectors), left_vectors),
         (vmap(eigenvectors, chunk_size=20), eigenvectors),
         (lambda a: checkpoint(eigenvectors, a, use_reentrant=False), eigenvectors),
         (scanned, eigenvectors),
     ],
-    ids=["eigh", "svd", "chunked", "checkpointed", "scanned"],
+    ids=["svd", "chunked", "checkpointed", "scanned"],
 )
 def test_backward_passes_match_the_returned_vectors(fn, eager):
     compiled, a, weights = plait.compile(fn), matrices().requires_grad_(), matrices()

@@ -96,4 +96,7 @@ def check_seed(seed, largest=16, target=None):
 
 if __name__ == "__main__":
     for seed in range(int(sys.argv[1])):
-        check_seed(seed)
+        try:
+            check_seed(seed)
+        except torch.linalg.LinAlgError as error:  # LAPACK itself fails on a few of these
+            print(f"seed {seed}: {error}")

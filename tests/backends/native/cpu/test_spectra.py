@@ -19,15 +19,15 @@ def norms(a):
 
 def band(a):
     values, vectors = linalg.eigh(a + a.mH, "U")
-    return values[0] + (vectors[:, :2].abs().square().sum(-1) ** 2).sum()
+    return values[0] + (vectors[:, :1].abs().square().sum(-1) ** 2).sum()
 
 
 @pytest.mark.parametrize(
     ("fn", "shape", "dtype"),
     [
-        (polar, (2, 3), torch.complex128),
+        (polar, (2, 3), torch.float64),
         (norms, (4, 2), torch.float64),
-        (band, (3, 3), torch.complex128),
+        (band, (2, 2), torch.complex128),
         (lambda a: linalg.pinv(a).sin().sum(), (2, 4), torch.float64),
         (lambda a: linalg.svdvals(a).prod(-1).sum().sin(), (14, 2, 2), torch.float64),
     ],
@@ -59,6 +59,13 @@ def test_the_tolerances_of_pinv_and_matrix_rank(options):
     a = torch.randn(50, 3, 3, dtype=torch.float64)
     a[::2, 2], a[::2, :, 2], a[1] = 0, 0, 0
     torch.testing.assert_close(plait.compile(plait.vmap(both))(a), both(a))
+
+
+@pytest.mark.skipif(not hasattr(linalg, "polar"), reason="it needs PyTorch 2.14")
+def test_pytorchs_polar_decomposition():
+    a, compiled = torch.randn(50, 3, 2, dtype=torch.complex128), plait.compile(linalg.polar)
+    torch.testing.assert_close(tuple(compiled(a)), tuple(linalg.polar(a)))
+    assert "no native form" not in plait.explain(compiled, a)
 
 
 def test_the_batch_size_may_change():

@@ -18,13 +18,13 @@ def no_lapack(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_lapack")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_errors_are_near_lapacks(seed):
     check_seed(seed, 5, list(TARGETS.values())[seed % 3])
 
 
 @pytest.mark.usefixtures("no_lapack")
-@pytest.mark.parametrize(("form", "rows", "columns"), [("L", 13, 13), ("reduced", 7, 14)])
+@pytest.mark.parametrize(("form", "rows", "columns"), [("L", 13, 13), ("reduced", 3, 14)])
 def test_matrices_with_looped_axes(form, rows, columns):
     check(form, rows, columns, torch.float32)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from plait._torch import aten_operator
+from plait._torch import ABSENT_OPERATORS, aten_operator
 from plait.backends.native.cpu.launch import launcher
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, LANES, Instruction, KernelIR, ValueRef
 from plait.backends.native.partition.plan import Kernel
@@ -37,6 +37,7 @@ from plait.transforms.spectra import (
 )
 
 _PINV = aten_operator("linalg_pinv.atol_rtol_tensor")
+_POLAR = None if "linalg_polar" in ABSENT_OPERATORS else aten_operator("linalg_polar.default")
 _MOST_NUMBERS = 576  # real ones, in any of the matrices
 _LARGEST_ALONE = 16  # real numbers in a row, beyond which LAPACK is much faster on one matrix
 
@@ -53,7 +54,7 @@ class _OnLapack(Aten):
 
 
 def _is_replaceable(op: Op) -> bool:
-    return is_factorisation(op) or (type(op) is Aten and op.operator is _PINV)
+    return is_factorisation(op) or (type(op) is Aten and op.operator in (_PINV, _POLAR))
 
 
 def with_jacobi(graph: Graph) -> Graph:
@@ -77,8 +78,8 @@ def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
             op = map_subgraphs(op, _with_jacobi) if contains(op, _is_replaceable) else op
             return op.emit(*operands)
         a, *options = op.settings.in_schema_order(operands)
-        if op.operator is _PINV:
-            jacobi = Jacobi("L" if options[2] else "reduced", True, _kernel)
+        if not is_factorisation(op):
+            jacobi = Jacobi("L" if options and options[2] else "reduced", True, _kernel)
         else:
             form = (
                 options[0].upper() if op.operator is EIGH else "full" if options[0] else "reduced"
@@ -91,6 +92,10 @@ def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
         values, *vectors = _factors(jacobi, a)
         if op.operator is _PINV:
             return [_pinv(values, vectors[0], adjoint(vectors[-1]), *options)]
+        if op.operator is _POLAR:
+            u, vh = vectors
+            half = matmul(_times_columns(adjoint(vh), values * 0.5), vh)
+            return [matmul(u, vh), half + adjoint(half)]
         at = 0 if op.operator is EIGH else 1
         vectors = vectors or [zeros(y.type) for i, y in enumerate(node.outputs) if i != at]
         return [*vectors[:at], values, *vectors[at:]]
@@ -129,8 +134,12 @@ def _pinv(
     default = full(largest.type, torch.finfo(values.dtype).eps * max(u.shape[-2], v.shape[-2]))
     bound = p.maximum(atol, (rtol or p.where(p.gt(atol, 0), 0, default)) * largest)
     is_kept = p.gt(sizes, expand(reshape(bound, (*stack, 1)), sizes.shape))
-    inverses = reshape(p.where(is_kept, 1 / values, 0), (*stack, 1, values.shape[-1]))
-    return matmul(v * expand(p.cast(inverses, v.dtype), v.shape), adjoint(u))
+    return matmul(_times_columns(v, p.where(is_kept, 1 / values, 0)), adjoint(u))
+
+
+def _times_columns(a: Value, factors: Value) -> Value:
+    row = reshape(p.cast(factors, a.dtype), (*a.shape[:-2], 1, a.shape[-1]))
+    return a * expand(row, a.shape)
 
 
 @lru_cache(maxsize=256)

@@ -1,5 +1,8 @@
 """Matrix-chain reordering keeps values, lowers the work, and leaves delicate forms alone."""
 
+import math
+import random
+
 import pytest
 import torch
 from oracles import check, derivative
@@ -8,6 +11,7 @@ import plait
 from plait.backends import aten
 from plait.ops.contraction import Contract
 from plait.tracing.capture import capture
+from plait.transforms import chains
 from plait.transforms.chains import reorder_chains
 from plait.transforms.simplify import drop_markers, simplify
 
@@ -60,6 +64,60 @@ def test_a_chain_is_reordered(fn):
 def test_a_chain_is_kept(fn):
     graph = graph_and_arguments(fn)[0]
     assert reorder_chains(graph) is graph
+
+
+def random_tensor(rng, labels, depth):
+    """Return a function of a list of weights that gives a tensor with these axes."""
+    lengths = {"a": 2, "b": 1, "c": 9, "d": 9, "e": 17}
+    shape, kind = [lengths[k] for k in labels], rng.choice("lccccaasbde") if depth else "l"
+    some = "".join(rng.sample(labels, rng.randint(0, len(labels))))
+
+    def inner(labels):
+        return random_tensor(rng, labels, depth - 1)
+
+    def spread(x, own):
+        order = "".join(k for k in labels if k in own)
+        return torch.einsum(f"{own}->{order}", x).reshape(
+            [lengths[k] ** (k in own) for k in labels]
+        )
+
+    unused = [k for k in lengths if k not in labels]
+    summed = "".join(rng.sample(unused, min(len(unused), rng.randint(0, 2))))
+    if kind == "c":
+        right = summed + "".join(k for k in labels if k not in some or rng.random() < 0.2)
+        a, b = inner(some + summed), inner(right)
+        return lambda w: torch.einsum(f"{some}{summed},{right}->{labels}", a(w), b(w))
+    if kind == "s" and summed:
+        a = inner(summed + labels)
+        return lambda w: a(w).sum(list(range(len(summed))))
+    if kind in "abd":
+        a, b = inner(labels), inner(some if kind != "a" or rng.random() < 0.3 else (some := labels))
+        op = {
+            "a": rng.choice([torch.add, torch.sub]),
+            "b": torch.mul,
+            "d": lambda x, y: -x / y.cosh(),
+        }[kind]
+        return lambda w: op(a(w), spread(b(w).tanh() if kind == "d" else b(w), some))
+    if kind == "e" and {"c", "d"} <= {*labels}:
+        rest = labels.replace("c", "").replace("d", "")
+        a = inner(rest + "c")
+        return lambda w: torch.einsum(f"{rest}cd->{labels}", a(w).diag_embed())
+    start = rng.randrange(3)
+    return lambda w: w[start : start + math.prod(shape)].reshape(shape)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_chains_keep_their_values(seed, monkeypatch):
+    for name in ("_NODE", "_LEAST_WORK", "_LEAST_GAIN"):
+        monkeypatch.setattr(chains, name, 0)
+    rng, weights, changed = random.Random(seed), torch.randn(3000), 0
+    for _ in range(6):
+        fn = random_tensor(rng, "".join(rng.sample("abcde", rng.randint(1, 3))), 4)
+        graph = drop_markers(simplify(capture(lambda w, fn=fn: ([fn(w)], None), [weights]).graph))
+        reordered = reorder_chains(graph, (rng.random() < 0.5,))
+        changed += reordered is not graph
+        check(aten.build(reordered)(weights)[0], fn(weights))
+    assert changed
 
 
 def test_the_laplacian_of_attention_multiplies_its_weights_first():

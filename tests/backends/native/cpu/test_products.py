@@ -9,9 +9,13 @@ import sys
 import pytest
 import torch
 from backends.native.harness import TARGETS, assert_matches_aten, graph_of, kernels_of
+from oracles import check, loop
 
+import plait
 from plait.backends.native.cpu import matmuls, outer_products
 from plait.backends.native.partition import cost
+from plait.backends.native.scalarize.expr import axes_in
+from plait.backends.native.scalarize.unrolling import loop_choices
 from plait.ops import pointwise as p
 from plait.ops.contraction import contract
 from plait.ops.layout import broadcast_in_dim
@@ -70,6 +74,20 @@ def test_products_match_aten(number, name, always_fuse, monkeypatch):
     monkeypatch.setattr(module, writer, lambda *args: stages.append(write(*args)))
     check_case(name, list(TARGETS.values())[number % len(TARGETS)], 0)
     assert stages
+
+
+def test_short_heads_are_loops(built):
+    first, second = torch.randn(2, 24, 24) / 5
+
+    def attend(x):
+        h = (x @ first).reshape(5, 3, 8).transpose(0, 1)
+        return (((h @ h.mT).softmax(-1) @ h).transpose(0, 1).reshape(5, 24) @ second).sin()
+
+    xs = torch.randn(70, 5, 24)
+    check(plait.compile(plait.vmap(attend))(xs)[-3:], loop(attend, xs[-3:]))
+    (kernel,) = kernels_of(*built)
+    looped, _ = next(loop_choices(kernel.kernel_ir))
+    assert {kernel.kernel_ir.lengths[axis] for axis in axes_in(looped)} >= {3, 8, 24}
 
 
 if __name__ == "__main__":

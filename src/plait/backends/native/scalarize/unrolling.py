@@ -20,6 +20,7 @@ from plait.ops.slicing import Concat
 
 _LONGEST_UNROLLED = 12
 _LONGEST_UNROLLED_TANGENT = 64
+_SHORTEST_LOOPED_HEAD = 6
 _MOST_EXPRESSIONS = 60_000
 _MOST_DENSE_ENTRIES = 14_000
 _MOST_SPARSE_ENTRIES = 600_000  # most of which are zeros
@@ -99,15 +100,47 @@ def _long_axes(kernel_ir: KernelIR) -> set[int]:
     # An axis that only flattens or concatenates short axes counts as short too.
     moderate = {a for a, n in enumerate(kernel_ir.lengths) if n <= _LONGEST_UNROLLED_TANGENT}
     # That does not hold for the columns of a matmul, which leaves no zeros and loops over them.
-    for kind, _, operands, results in kernel_ir.instructions:
-        if kind is Contract:
-            for x in operands:
-                if not kernel_ir.has_lanes(x) and long.intersection(x.axes) - {*results[0].axes}:
-                    moderate -= {*x.axes} & {*results[0].axes} - {*kernel_ir.tangents}
+    columns, depths = _weight_axes(kernel_ir, long)
+    heads = _head_axes(kernel_ir, columns, depths)
+    moderate -= columns | heads
     for kind, _, operands, results in kernel_ir.instructions:
         if kind in (Reshape, Concat):
             sides = [{a for x in side for a in x.axes} for side in (operands, results)]
             for own, other in (sides, sides[::-1]):
                 if not (other - own) & long:
                     long -= (own - other) & moderate
-    return long
+    return long | heads
+
+
+def _weight_axes(kernel_ir: KernelIR, long: set[int]) -> tuple[set[int], set[int]]:
+    """Return the `long` axes of uniform matrices with a long sum: the columns, and the summed."""
+    columns: set[int] = set()
+    depths: set[int] = set()
+    for kind, _, operands, results in kernel_ir.instructions:
+        for x in operands if kind is Contract else ():
+            own = long.intersection(x.axes).difference(kernel_ir.tangents)
+            if not kernel_ir.has_lanes(x) and (summed := own.difference(results[0].axes)):
+                columns |= own - summed
+                depths |= summed
+    return columns, depths
+
+
+def _head_axes(kernel_ir: KernelIR, columns: set[int], depths: set[int]) -> set[int]:
+    """Return the axes of rows that are split into short heads between two matmuls.
+
+    They are the axes along a row, across the heads and along a head. Unrolled, they would expose no
+    zeros, and would turn the products of attention into straight-line code.
+    """
+    splits, merges = [], []
+    for kind, _, operands, results in kernel_ir.instructions:
+        if kind is Reshape and operands[0].axes and results[0].axes:
+            old, new = operands[0].axes[-1], results[0].axes[-1]
+            lengths = kernel_ir.lengths[old], kernel_ir.lengths[new]
+            is_head = _SHORTEST_LOOPED_HEAD <= lengths[1] <= min(_LONGEST_UNROLLED, lengths[0] // 2)
+            if old in columns and is_head:
+                splits.append((lengths, {old, *results[0].axes[-2:]}))
+            elif new in depths and lengths[0] < lengths[1]:
+                merges.append((lengths[::-1], {new, *operands[0].axes[-2:]}))
+    both = {lengths for lengths, _ in splits} & {lengths for lengths, _ in merges}
+    found = {axis for lengths, axes in splits + merges if lengths in both for axis in axes}
+    return {axis for axis in found if kernel_ir.lengths[axis] > 1}

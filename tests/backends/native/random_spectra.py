@@ -80,7 +80,8 @@ def check(form, rows, columns, dtype, target=None):
     assert any(node.op.name == "Jacobi" for part in kernels for node in part.graph.nodes)
     got, want = native.build(graph, target)(a), factorise(a, form)
     assert list(map(Type.of, got)) == list(map(Type.of, want))
-    bound = 10 * errors(a, want, is_hermitian).clamp_min(torch.finfo(dtype).eps)
+    eps = torch.finfo(dtype).eps  # LAPACK gives NaN for a few of the graded matrices
+    bound = 10 * errors(a, want, is_hermitian).nan_to_num(10 * eps).clamp_min(eps)
     assert (errors(a, got, is_hermitian) <= bound).all(), (form, rows, columns, dtype)
 
 

@@ -114,9 +114,9 @@ def collatz(flow, n):
     return flow.while_loop(lambda n, _: n > 1, step, (n, n * 0))[1]
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 1000), (torch.float32, 7)])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float64, 10**6), (torch.float32, 500)])
 def test_a_while_loop_ends_for_each_example(dtype, limit, built, monkeypatch):
-    monkeypatch.setattr(loops, "_MOST_STEPS", limit)  # beyond which ATen takes over
+    monkeypatch.setattr(loops, "_MOST_INSTRUCTIONS", limit)  # beyond which ATen takes over
     starts = torch.arange(37, dtype=dtype)
     got = plait.compile(plait.vmap(lambda n: collatz(plait, n)))(starts)
     check(got, loop(lambda n: collatz(plain_control, n), starts))

@@ -122,11 +122,12 @@ def _functions(
     names: dict[Stage, str] = {}
     for stage in stages:
         if isinstance(stage, Expr) and stage.op is LOOP:
-            code, inner = (
-                FunctionBody(module),
-                _functions(module, buffers, plan, plan.bodies[stage], {}),
+            code, body = FunctionBody(module), plan.bodies[stage]
+            inner = _functions(module, buffers, plan, body, {})
+            work = sum(n * instruction_count(x) for xs, n in plan.with_bodies(body) for x in xs)
+            write_loop(
+                code, buffers, stage, [(f, x in plan.bodies) for x, f in inner.items()], work
             )
-            write_loop(code, buffers, stage, [(f, x in plan.bodies) for x, f in inner.items()])
             code.emit("ret void")
             names[stage] = module.define(code, PARAMETERS)
         elif name := _define(module, buffers, stage, prefetches):

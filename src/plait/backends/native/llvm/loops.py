@@ -8,22 +8,29 @@ from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, storage_type, vector_type
 from plait.backends.native.scalarize.expr import Expr
 
-# A kernel cannot be interrupted, so it bails out of a while loop that may never end.
-_MOST_STEPS = 2**20
+# A kernel cannot be interrupted, so it bails out of a while loop that may never end. This
+# many instructions take a second or two.
+_MOST_INSTRUCTIONS = 2**33
+_STEP_INSTRUCTIONS = 20  # besides those of the body
 _ARGUMENTS = PARAMETERS.replace(" noalias", "")
 
 
 def write_loop(
-    code: FunctionBody, buffers: BufferAssignment, loop: Expr, calls: Sequence[tuple[str, bool]]
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    loop: Expr,
+    calls: Sequence[tuple[str, bool]],
+    instructions: int,
 ) -> None:
     """Write the stage for `loop`.
 
-    `calls` has the function of each stage of its body, and whether that is a loop too.
+    `calls` has the function of each stage of its body, and whether that is a loop too. A step takes
+    about `instructions`.
     """
     length, reverse, *_ = loop.data
     index, done = buffers.loop_index(code, loop.varying), code.new_name()
     bailout = code.gep("%table", int(TableEntry.BAILOUT), 8)
-    with code.loop(length or _MOST_STEPS) as steps:
+    with code.loop(length or _MOST_INSTRUCTIONS // (instructions + _STEP_INSTRUCTIONS)) as steps:
         if length is None:
             runs = code.new_name()
             is_valid = code.compare("eq", code.load(bailout, I64), 0)

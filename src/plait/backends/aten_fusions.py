@@ -42,7 +42,7 @@ class _AnyNumber(NamedTuple):
 class _Spread(NamedTuple):
     """Matches a sum or a maximum along one axis, broadcast back. The axis is the "setting"."""
 
-    kind: type
+    kind: type[Sum | Extremum]
     pattern: Any
 
 
@@ -205,10 +205,10 @@ class _Matcher:
         op = node and x.dtype.is_floating_point and node.op
         return "0.0" if isinstance(op, Zero) else op.text if isinstance(op, Literal) else None
 
-    def reduction(self, node: Node, kind: type) -> Node | None:
+    def reduction(self, node: Node, kind: type[Sum | Extremum]) -> Node | None:
         """Return the sum or the maximum along one axis that `node` broadcasts back, if it does."""
         inner = self.producers.get(node.inputs[0]) if isinstance(node.op, Broadcast) else None
-        if not inner or kind is not type(inner.op) or not getattr(inner.op, "largest", True):
+        if not inner or not isinstance(inner.op, kind) or not getattr(inner.op, "largest", True):
             return None
         (x,), dims = inner.inputs, inner.op.dims
         is_undone = node.op == Broadcast(x.shape, without(range(x.ndim), dims))

@@ -36,6 +36,10 @@ ELEMENT_TYPES = {
 # The length that stands for the batch size. An axis of this length lies along the SIMD lanes.
 LANES = 0
 
+# A blocked value is in lane order up to the last multiple of this many examples, and then in rows.
+# The width of any kernel's block divides it.
+BLOCKED_MULTIPLE = 64
+
 # A tensor's axes, as positions in `KernelIR.lengths`.
 Axes = tuple[int, ...]
 

@@ -7,7 +7,7 @@ with one example in each lane (structure of arrays).
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from plait.backends.native.kernel_ir import BYTES, ElementType, ValueRef
+from plait.backends.native.kernel_ir import BLOCKED_MULTIPLE, BYTES, ElementType, ValueRef
 from plait.backends.native.llvm.abi import TableEntry, load_entry
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, LlvmValue, storage_type
@@ -55,6 +55,14 @@ def _copy_block(
     width, size = buffers.width, BYTES[ref.dtype]
     before, after = buffers.kernel_ir.around_lanes(ref)
     batch = load_entry(code, TableEntry.BATCH)
+    if ref.value in buffers.kernel_ir.blocked:
+        end = code.assign(f"and i64 {batch}, {-BLOCKED_MULTIPLE}")
+        with code.if_then(code.compare("slt", "%first", end)):
+            pointers = [tensor, buffers.address(code, buffer)]
+            with code.shared(pointers, ["%first"]) as (body, (blocks, lanes), (first,)):
+                _copy_blocked(body, buffers, ref, blocks, lanes, first, is_input)
+            code.emit("ret void")
+            code.start_block(code.new_name())
     with code.for_range(before) as plane:
         rows = code.gep(tensor, code.add(code.mul(plane, batch), "%first"), after * size)
         lanes = code.gep(buffers.address(code, buffer), plane, columns * width * size)
@@ -63,6 +71,33 @@ def _copy_block(
         else:
             with code.shared([rows, lanes], ["%count"]) as (body, (rows, lanes), (count,)):
                 _copy_plane(body, buffers, ref, rows, lanes, count, columns, is_input)
+
+
+def _copy_blocked(
+    code: FunctionBody,
+    buffers: BufferAssignment,
+    ref: ValueRef,
+    tensor: str,
+    lanes: str,
+    first: LlvmValue,
+    is_input: bool,
+) -> None:
+    """Copy a block of a value that is in lane order already, with one register of examples each."""
+    size, columns = BYTES[ref.dtype], buffers.kernel_ir.around_lanes(ref)[1]
+    assert BLOCKED_MULTIPLE % buffers.width == 0
+    stored = buffers.target.vector_bytes // size
+    width = min(stored, buffers.width)
+    lane = code.assign(f"and i64 {first}, {stored - 1}")
+    start = code.gep(code.gep(tensor, code.sub(first, lane), columns * size), lane, size)
+    unrolled = max(n for n in range(1, 9) if columns % n == 0)
+    for part in range(0, buffers.width, width):
+        outside = PitchedMatrix(code.gep(start, part * columns * size), stored * size)
+        inside = PitchedMatrix(code.gep(lanes, part * size), buffers.width * size)
+        source, target = (outside, inside) if is_input else (inside, outside)
+        with code.for_range(columns, step=unrolled) as left:
+            for column in (code.add(left, i) for i in range(unrolled)):
+                value = code.load(_element(code, source, column, 0, size), ref.dtype, width)
+                code.store(value, _element(code, target, column, 0, size), ref.dtype, width)
 
 
 def _copy_plane(

@@ -14,6 +14,7 @@ from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
 from plait.backends.native.partition.lanes import candidates
+from plait.backends.native.partition.layouts import with_blocked_values
 from plait.backends.native.partition.outlining import Number, outline, subgraph
 from plait.backends.native.partition.rematerialization import with_recomputation
 from plait.backends.native.partition.tasks import Task, is_row_scatter
@@ -83,7 +84,7 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
             time = part.time + sum(cost.transfer(y, (), target) for y in part.graph.outputs)
             if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):
                 parts[i] = kernel._replace(time=part.time)
-    return parts
+    return with_blocked_values(parts, graph.outputs, target)
 
 
 def _plan_along_lanes(

@@ -214,7 +214,7 @@ def transpose_tile(
 ) -> None:
     """Copy `height` rows, which may lie anywhere, to the columns of `target`, in straight code.
 
-    `height` is a power of two, of at least a segment's elements.
+    `height` is a power of two.
     """
     size = BYTES[dtype]
     segment = SEGMENT_BYTES // size
@@ -224,8 +224,11 @@ def transpose_tile(
             _load_segment(code, code.gep(row_address(i), column, size), dtype, read)
             for i in range(height)
         ]
+        segments *= max(1, segment // height)
         joined = [_concatenated(code, dtype, segments[i::segment], segment) for i in range(segment)]
-        for i, line in enumerate(_transposed_segments(code, dtype, joined, height)[:read]):
+        for i, line in enumerate(_transposed_segments(code, dtype, joined, len(segments))[:read]):
+            if height < segment:
+                line = code.shuffle(line, "poison", dtype, segment, range(height))
             code.store(line, _element(code, target, column + i, 0, size), dtype, height)
 
 

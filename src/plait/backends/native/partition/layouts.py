@@ -1,7 +1,7 @@
 """Keeping in lane order the values that only pass from one kernel to others with the same lanes.
 
-Such a value needs no transposes. It has the size of the tensor that it stands for, and each kernel's
-graph converts it, so that any of the kernels can still bail out to ATen.
+Such a value needs no transposes. It has the size of the tensor that it stands for, and each
+kernel's graph converts it, so that any of the kernels can still bail out to ATen.
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,9 @@ class Relayout(Primitive):
         return result.view(x.shape)
 
 
-def with_blocked_values(parts: Sequence[Any], results: Sequence[Value], target: Target) -> list[Any]:
+def with_blocked_values(
+    parts: Sequence[Any], results: Sequence[Value], target: Target
+) -> list[Any]:
     """Return the parts of a plan, with blocks in place of rows wherever only kernels see them."""
     layouts: dict[Value, set[int | None]] = {y: {None} for y in results}
     made: dict[Value, int] = {}
@@ -73,7 +75,7 @@ def _refs(part: Any) -> list[tuple[Value, ValueRef]]:
 
 
 def _row_lengths(part: Any) -> list[tuple[Value, int | None]]:
-    """Return the part's inputs and outputs, each with the length of its rows if they suit blocks."""
+    """Return the part's inputs and outputs, each with its row length if it suits blocks."""
     kernel_ir = getattr(part, "kernel_ir", None)
     if not isinstance(kernel_ir, KernelIR) or hint(part.batch) < _LEAST_BATCH:
         return [(x, None) for x in (*part.graph.inputs, *part.graph.outputs)]

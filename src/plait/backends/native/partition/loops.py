@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from plait.backends.native.kernel_ir import Axes
 from plait.backends.native.partition.tasks import Task, size_of
-from plait.ir import Value
+from plait.ir import Graph, Value
 from plait.ir.sizes import hint
 from plait.ir.threads import cached_property
-from plait.transforms.control.scan import Scan
+from plait.transforms.control.scan import Recurrence, Scan
 
 # A loop with no lanes has one thread. If it has a larger carry, it is better run step by step.
 _LARGEST_SCALAR_CARRY = 512
@@ -50,8 +50,7 @@ class LoopTask(Task):
 
     @property
     def steps(self) -> int:
-        op = self.node.op
-        return hint(op.length) if isinstance(op, Scan) else ASSUMED_STEPS
+        return steps_of(self.node.op)
 
     def time_in_kernel(self, time: Callable[[Task], float]) -> float:
         """Return the loop's time in nanoseconds, given that of each task in its kernel."""
@@ -96,3 +95,19 @@ def inlined(tasks: Iterable[Task]) -> Iterator[Task]:
     """Yield the tasks, with each loop replaced by its start, its body and its end."""
     for task in tasks:
         yield from inlined(task.body) if isinstance(task, LoopTask) else [task]
+
+
+def complex_nodes(graph: Graph) -> int:
+    """Return about how many nodes on complex values run in one call of a graph and its loops."""
+    count = 0
+    for op, inputs, outputs, _ in graph.nodes:
+        if isinstance(op, Recurrence):
+            count += steps_of(op) * complex_nodes(op.body)
+        else:
+            count += any(x.dtype.is_complex for x in inputs + outputs)
+    return count
+
+
+def steps_of(loop: Recurrence) -> int:
+    """Return a loop's number of steps, or a guess for a while loop."""
+    return hint(loop.length) if isinstance(loop, Scan) else ASSUMED_STEPS

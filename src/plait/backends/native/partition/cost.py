@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from plait.backends.native.partition.loops import LoopTask
+from plait.backends.native.partition.loops import LoopTask, complex_nodes
 from plait.backends.native.partition.routine_costs import (
     ROUTINE_OPS,
     routine_instructions,
@@ -17,7 +17,7 @@ from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.scalarize.rules import scattered_positions
 from plait.backends.native.scalarize.spectra import Jacobi
 from plait.backends.native.target import Target
-from plait.ir import Value
+from plait.ir import Graph, Value
 from plait.ir.sizes import hint
 from plait.ops.base import Primitive
 from plait.ops.cofactors import Cofactors
@@ -143,6 +143,8 @@ def unfusable(task: Task, target: Target) -> float:
         return ATEN_CALL / 2
     time = ATEN_CALL + _UNFUSABLE_BYTE * sum(map(_bytes, node.inputs + node.outputs))
     time += routine_on_aten(node, ATEN_CALL)
+    if node.op.subgraphs:  # a loop's ops on complex values have no kernels until it is legalized
+        time += 2 * ATEN_CALL * complex_nodes(Graph((), [node], ()))
     if isinstance(node.op, Contract | Convolve):
         # A product with no rule is of complex numbers or halves, and does about two at a time.
         width = 2 if isinstance(node.op, Contract) else _width(task, target)

@@ -46,7 +46,8 @@ WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 FACTORISING = ("linalg.", "logdet", "qr", "svd", "pca_lowrank")
 
 # Entries whose indices among equal elements are unspecified, and in compiled code are stable.
-TIED = ("topk", "kthvalue")
+# Each has this many results before the indices.
+TIED = {"sort": 1, "argsort": 0, "topk": 1, "kthvalue": 1}
 
 # Entries for which equal integers are malformed offsets, which PyTorch does not detect.
 WITH_OFFSETS = ("nn.functional.embedding_bag",)
@@ -274,8 +275,8 @@ def check_vmap(case, wrap=lambda fn: fn, compared=slice(None)):
 
 
 def check_compiled_vmap(case):
-    has_ties = case.entry.name in TIED and isinstance(case, MadeCase)
-    check_vmap(case, plait.compile, slice(1 if has_ties else None))
+    has_ties = isinstance(case, MadeCase) or not any(map(is_differentiable, case.operands))
+    check_vmap(case, plait.compile, slice(TIED.get(case.entry.name) if has_ties else None))
 
 
 def check_vjp(case):

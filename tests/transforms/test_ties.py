@@ -18,6 +18,13 @@ def test_compiled_code_breaks_ties_stably_even_on_aten():
         assert torch.equal(gradient, torch.zeros_like(x).scatter(1, indices, weights))
 
 
+def test_a_compiled_sort_is_stable_even_on_aten():
+    compiled = plait.compile(lambda x: x.argsort())
+    for length in 40, 41:
+        x = torch.randint(3, (50, length))
+        assert torch.equal(compiled(x), x.argsort(stable=True))
+
+
 def test_indices_that_python_reads_are_those_of_the_result():
     def reading(x):
         indices = best(x).indices
@@ -31,3 +38,4 @@ def test_indices_that_python_reads_are_those_of_the_result():
 def test_uncompiled_code_breaks_ties_as_pytorch_does():
     x = torch.randint(3, (50, 40)).float()
     assert torch.equal(plait.vmap(best)(x).indices, best(x).indices)
+    assert torch.equal(plait.vmap(torch.argsort)(x), x.argsort())

@@ -27,7 +27,7 @@ class Ties(Enum):
     ATEN = auto()  # as the operator does, on every back end
 
 
-def _must_be_stable(op: "TopK | KthValue", x: Tensor) -> bool:
+def _must_be_stable(op: "Sort | TopK | KthValue", x: Tensor) -> bool:
     is_short = x.shape[op.dim] <= LONGEST_STABLE
     return op.ties is Ties.STABLE and is_short and x.is_cpu and x.dtype.itemsize >= 4
 
@@ -74,17 +74,19 @@ class ByRank(Primitive):
 
 @dataclass(frozen=True)
 class Sort(ByRank):
-    """All elements in order. Equal ones keep their order if `stable`, and always on the CPU."""
+    """All elements in order. Equal ones keep their order if `stable`, and else `ties` decides."""
 
     dim: int
     descending: bool = False
     stable: bool = True
+    ties: Ties = Ties.ANY
 
     def chosen(self, length: int) -> int:
         return length
 
     def run(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.sort(dim=self.dim, descending=self.descending, stable=self.stable))
+        stable = self.stable or _must_be_stable(self, x)
+        return tuple(x.sort(dim=self.dim, descending=self.descending, stable=stable))
 
 
 @dataclass(frozen=True)

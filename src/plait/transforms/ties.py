@@ -1,4 +1,4 @@
-"""Keeping the choice of `topk` and `kthvalue` among equal elements the same throughout a program.
+"""Keeping the choice of `sort`, `topk` and `kthvalue` among ties the same throughout a program.
 
 A kernel's choice is stable, and ATen's is arbitrary. A backward pass that chose other indices than
 the forward pass returned would send each cotangent to the wrong element.
@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from plait.ir import Graph, Node, Op
 from plait.ir.memo import memoised
-from plait.ops.order import KthValue, Ties, TopK
+from plait.ops.order import KthValue, Sort, Ties, TopK
 from plait.transforms.spectra import contains, map_subgraphs
 
 
 def _is_undecided(op: Op) -> bool:
+    if isinstance(op, Sort):
+        return not op.stable and op.ties is Ties.ANY
     return isinstance(op, TopK | KthValue) and op.ties is Ties.ANY
 
 
@@ -28,7 +30,7 @@ def with_aten_ties(node: Node) -> Node:
 
 
 def _decided(node: Node, ties: Ties) -> Node:
-    if isinstance(node.op, TopK | KthValue) and _is_undecided(node.op):
+    if isinstance(node.op, Sort | TopK | KthValue) and _is_undecided(node.op):
         return node._replace(op=replace(node.op, ties=ties))
     if not contains(node.op, _is_undecided):
         return node

@@ -16,8 +16,7 @@ def _selected(op: ByRank, x: Value) -> tuple[Value, ...]:
 def _sort(
     out: Type, x: Value, stable: bool | None, dim: int, descending: bool
 ) -> tuple[Value, ...]:
-    is_stable = bool(stable) or x.type.device.type == "cpu"
-    return _selected(Sort(axis(x, dim), bool(descending), is_stable), x)
+    return _selected(Sort(axis(x, dim), bool(descending), bool(stable)), x)
 
 
 @lowers("topk.default")

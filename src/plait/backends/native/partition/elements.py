@@ -34,7 +34,7 @@ _LEAST_OVERLAP = 7 / 8  # the share of an axis that a slice must keep to count a
 Index = tuple[int | Positions, ...]
 
 
-class Access(NamedTuple):
+class GridAccess(NamedTuple):
     """The elements of `value` at the index `at`."""
 
     value: Value
@@ -49,10 +49,10 @@ class Term(NamedTuple):
     operands: tuple[Any, ...]
     dtype: torch.dtype
 
-    def accesses(self) -> Iterator[Access]:
+    def accesses(self) -> Iterator[GridAccess]:
         """Yield the accesses in it, at any depth."""
         for x in self.operands:
-            yield from [x] if isinstance(x, Access) else x.accesses()
+            yield from [x] if isinstance(x, GridAccess) else x.accesses()
 
 
 def is_shift(node: Node) -> bool:
@@ -156,16 +156,16 @@ class Elements:
 
     def __init__(self, producers: Mapping[Value, Node]) -> None:
         self._producers = producers
-        self._located: dict[Access, Access] = {}
+        self._located: dict[GridAccess, GridAccess] = {}
 
-    def locate(self, value: Value, index: Index) -> Access:
+    def locate(self, value: Value, index: Index) -> GridAccess:
         """Return the same elements in the earliest value that holds them all."""
-        access = Access(value, tuple(0 if n == 1 else at for n, at in zip(value.shape, index)))
+        access = GridAccess(value, tuple(0 if n == 1 else at for n, at in zip(value.shape, index)))
         if access not in self._located:
             self._located[access] = self._source(*access) or access
         return self._located[access]
 
-    def _source(self, value: Value, index: Index) -> Access | None:
+    def _source(self, value: Value, index: Index) -> GridAccess | None:
         node = self._producers.get(value)
         if node is None or regroups(node):
             return None
@@ -187,7 +187,7 @@ class Elements:
                 return None
         return self.locate(node.inputs[0], index)
 
-    def _pieces(self, node: Node, index: Index) -> list[tuple[Any, Access | None]]:
+    def _pieces(self, node: Node, index: Index) -> list[tuple[Any, GridAccess | None]]:
         """Return the pieces of a `Concat`, `Pad` or `Update` that `index` reads, and where.
 
         None stands for zeros. Pieces of one value, as in a roll, are joined into one access.
@@ -201,7 +201,7 @@ class Elements:
             start, stop = op.start, op.start + node.inputs[-1].shape[op.dim]
             windows += [(node.inputs[-1], start, stop, start), (base, 0, start, 0)]
             windows += [(base, stop, node.outputs[0].shape[op.dim], 0)]
-        at, pieces = index[op.dim], list[tuple[Any, Access | None]]()
+        at, pieces = index[op.dim], list[tuple[Any, GridAccess | None]]()
         for x, start, stop, origin in windows:
             own = at if isinstance(at, int) else at.within(start, stop)
             if not (start <= own < stop if isinstance(own, int) else own.runs):
@@ -216,13 +216,13 @@ class Elements:
                 pieces.append((own, access))
         return pieces
 
-    def define(self, access: Access) -> Any:
+    def define(self, access: GridAccess) -> Any:
         """Return the term or the access that gives these elements, without reading them."""
         located = self.locate(*access)
         is_elsewhere = located.value is not access.value or regroups(self._producers[access.value])
         return located if is_elsewhere else self.expand(located)
 
-    def expand(self, access: Access) -> Any:
+    def expand(self, access: GridAccess) -> Any:
         """Return the term for a located access of a value that is computed at each point."""
         (value, index), dtype = access, access.value.dtype
         node = self._producers[value]
@@ -264,7 +264,7 @@ class Elements:
         return Term("function", "mul", factors, node.inputs[0].dtype) if factors[1:] else factors[0]
 
 
-def _joined(a: Access, where_a: Any, b: Access, where_b: Any) -> Access | None:
+def _joined(a: GridAccess, where_a: Any, b: GridAccess, where_b: Any) -> GridAccess | None:
     """Return one access for two that are read at different places along an axis, or None."""
     if a.value is not b.value:
         return None
@@ -284,4 +284,4 @@ def _joined(a: Access, where_a: Any, b: Access, where_b: Any) -> Access | None:
                 return None
         index = _replaced(index, dim, Positions.of(where_a.axis, runs))
     axes = [at.axis for at in index if not isinstance(at, int)]
-    return Access(a.value, index) if len(set(axes)) == len(axes) else None
+    return GridAccess(a.value, index) if len(set(axes)) == len(axes) else None

@@ -16,8 +16,8 @@ from plait.backends.native.partition import cost
 from plait.backends.native.partition.convolutions import with_shifted_sums
 from plait.backends.native.partition.elements import (
     MOST_UNROLLED,
-    Access,
     Elements,
+    GridAccess,
     Index,
     is_shift,
     is_supported,
@@ -184,12 +184,14 @@ class _Passes:
                 self.stored.add(y)
             terms = []
             if y not in self.stored and not regroups(node):
-                terms += [(grid, self.elements.expand(Access(y, index))) for grid, index in reads]
+                terms += [
+                    (grid, self.elements.expand(GridAccess(y, index))) for grid, index in reads
+                ]
             if y in self.stored or y in self.wanted:
                 root = self.roots[y] = self._root(node)
                 terms += [(root.grid, term) for term in root.terms.values()]
             for grid, term in terms:
-                for x, index in [term] if isinstance(term, Access) else term.accesses():
+                for x, index in [term] if isinstance(term, GridAccess) else term.accesses():
                     self.accesses[x].add((grid, index))
 
     def _root(self, node: Node) -> _Root:
@@ -210,7 +212,7 @@ class _Passes:
             if is_reduced:
                 terms[index[: y.ndim]].append(self.elements.reduction_term(node, index))
             else:
-                terms[index].append(self.elements.define(Access(y, index)))
+                terms[index].append(self.elements.define(GridAccess(y, index)))
         grid = tuple(shape[d] for d in looped) or (1,)
         return _Root(
             grid,
@@ -262,7 +264,7 @@ class _Passes:
             reads: dict[Value, set[Any]] = defaultdict(set)
             seen, todo = set(), list(self.roots[y].terms.values())
             for term in todo:
-                for access in [term] if isinstance(term, Access) else term.accesses():
+                for access in [term] if isinstance(term, GridAccess) else term.accesses():
                     node = self.region.get(access.value)
                     if node is None or access.value in self.stored:
                         reads[access.value].add(access.at)
@@ -337,7 +339,7 @@ class _Outliner:
     def __init__(self, passes: _Passes, inputs: list[Value]) -> None:
         self.passes, self.inputs = passes, {x: i for i, x in enumerate(inputs)}
         self.operations: dict[Operation, int] = {}
-        self.known: dict[Access, int] = {}
+        self.known: dict[GridAccess, int] = {}
 
     def outline(self, roots: list[Value], outputs: list[Value]) -> StencilIR:
         writes = []
@@ -346,7 +348,7 @@ class _Outliner:
             for index, term in (
                 root.terms.items() if y in outputs or y in self.passes.stored else ()
             ):
-                number = self.known[Access(y, index)] = self._number(term)
+                number = self.known[GridAccess(y, index)] = self._number(term)
                 if y in outputs:
                     element = _element(outputs.index(y), y.shape, index)
                     writes.append(Write(number, element, root.reduction))
@@ -354,7 +356,7 @@ class _Outliner:
 
     def _number(self, term: Any) -> int:
         """Return the number of the operation for a term or an access."""
-        if not isinstance(term, Access):
+        if not isinstance(term, GridAccess):
             operands = tuple(self._number(x) for x in term.operands)
             return self._add(Operation(term.kind, term.data, operands, ELEMENT_TYPES[term.dtype]))
         if term not in self.known:

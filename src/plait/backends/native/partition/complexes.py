@@ -1,14 +1,15 @@
 """Expanding each op on complex values into ops on their real and imaginary parts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.backends.native.partition import elimination
-from plait.ir import Builder, Graph, Op, Type, Value, prune
+from plait.backends.native.partition.loops import complex_nodes
+from plait.ir import Builder, Graph, Op, Type, Value, inline, prune
 from plait.ir.sizes import estimate
 from plait.ops import constants, indexing, layout, reductions
 from plait.ops import pointwise as p
@@ -16,6 +17,8 @@ from plait.ops.base import Primitive, as_sequence
 from plait.ops.constants import full, zeros
 from plait.ops.contraction import Contract
 from plait.ops.slicing import select, stack
+from plait.transforms.control.base import simplified_body
+from plait.transforms.control.scan import Recurrence
 from plait.transforms.inputs_outputs import with_own_outputs
 from plait.transforms.rewrites.matching import is_zero
 from plait.transforms.simplify import Simplifier
@@ -75,6 +78,8 @@ class ComplexExpander(Simplifier):
         self.parts: dict[Value, _Parts] = {}
 
     def emit(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        if isinstance(op, Recurrence) and complex_nodes(op.body):
+            return self._loop_in_parts(op, inputs)
         types = [*(x.type for x in inputs), *op.result_types(inputs)]
         if not any(type.dtype.is_complex for type in types):
             return super().emit(op, inputs)
@@ -89,9 +94,34 @@ class ComplexExpander(Simplifier):
             return Builder.emit(self, op, inputs)
         if isinstance(result, Value):
             return (result,)
-        (joined,) = Builder.emit(self, _AsComplex(), (stack(result, -1),))
-        self.parts[joined] = result
-        return (joined,)
+        return (self._joined(result),)
+
+    def _joined(self, parts: _Parts) -> Value:
+        (joined,) = Builder.emit(self, _AsComplex(), (stack(parts, -1),))
+        self.parts[joined] = parts
+        return joined
+
+    def _loop_in_parts(self, loop: Recurrence, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Emit a loop that has two real values in place of each complex one."""
+        with ComplexExpander() as inner:
+            types = [x.with_dtype(x.dtype.to_real()) for x in loop.body.input_types]
+            counts = [1 + x.dtype.is_complex for x in loop.body.inputs]
+            given = [inner.input(x) for x, count in zip(types, counts) for _ in range(count)]
+            outputs = inline(simplified_body(loop.body), inner._all_joined(given, loop.body.inputs))
+            body = inner.finish(inner._all_split(outputs))
+        carries, slices, _ = map(sum, loop.grouped(counts))
+        real = replace(loop, body=body, carries=carries, slices=slices)
+        return self._all_joined(Builder.emit(self, real, self._all_split(inputs)), outputs)
+
+    def _all_split(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(y for x in values for y in (self._split(x) if x.dtype.is_complex else [x]))
+
+    def _all_joined(self, parts: Sequence[Value], like: Sequence[Value]) -> tuple[Value, ...]:
+        rest = iter(parts)
+        return tuple(
+            self._joined(_Parts(next(rest), next(rest))) if x.dtype.is_complex else next(rest)
+            for x in like
+        )
 
     def _split(self, z: Value) -> _Parts:
         if z not in self.parts:

@@ -107,6 +107,20 @@ def test_a_bad_index_in_a_step_raises(always_fuse):
         walks(table, torch.tensor([0] * 7 + [3]))
 
 
+def test_complex_carries_run_in_parts(built, always_fuse):
+    def population(flow, h, pulse):
+        def step(state, amplitude):
+            return state - 0.1j * ((h[0] + amplitude * h[1]) @ state), state[1].imag
+
+        last, ys = flow.scan(step, h[0, 0], pulse)
+        return last[0].abs() + ys.sum()
+
+    h, pulses = torch.randn(2, 3, 3, dtype=torch.complex128), torch.randn(19, 7)
+    got = plait.compile(plait.vmap(plait.grad(lambda x: population(plait, h, x))))(pulses)
+    check(got, loop(derivative(lambda x: population(plain_control, h, x)), pulses))
+    assert_loops_are_in_kernels(built)
+
+
 def collatz(flow, n):
     def step(n, count):
         return torch.where(n % 2 == 0, n / 2, 3 * n + 1), count + 1

@@ -46,7 +46,7 @@ class _Spread(NamedTuple):
     pattern: Any
 
 
-class _Fusion(NamedTuple):
+class _FusedForm(NamedTuple):
     """A pattern, and the function that takes its `variables`, then its setting if it has one."""
 
     pattern: tuple[Any, ...]
@@ -55,7 +55,7 @@ class _Fusion(NamedTuple):
     takes_out: bool = False
 
 
-def _from_result(pattern: tuple[Any, ...], name: str, *settings: Any) -> _Fusion:
+def _from_result(pattern: tuple[Any, ...], name: str, *settings: Any) -> _FusedForm:
     """Return the fusion for an ATen operator that takes a cotangent `g` and a result `y`."""
     allocating, writing = getattr(aten, name).default, getattr(aten, name).grad_input
 
@@ -64,10 +64,10 @@ def _from_result(pattern: tuple[Any, ...], name: str, *settings: Any) -> _Fusion
             return allocating(g, y, *settings)
         return writing(g, y, *settings, grad_input=out)
 
-    return _Fusion(pattern, "gy", kernel, takes_out=True)
+    return _FusedForm(pattern, "gy", kernel, takes_out=True)
 
 
-def _fusions() -> Iterator[_Fusion]:
+def _fusions() -> Iterator[_FusedForm]:
     yield _from_result((where, (p.le, "y", 0.0), 0.0, "g"), "threshold_backward", 0)
     tanh, sigmoid = _Named("y", (p.tanh, "x")), _Named("y", (p.sigmoid, "x"))
     yield _from_result((mul, "g", (sub, 1.0, (mul, tanh, "y"))), "tanh_backward")
@@ -77,28 +77,28 @@ def _fusions() -> Iterator[_Fusion]:
     total = _Spread(Sum, weights)
     softmax = (div, weights, total)
     drift = _Spread(Sum, (mul, "g", (neg, (div, _Named("y", softmax), total))))
-    yield _Fusion(softmax, "x", torch.softmax)
-    yield _Fusion((mul, (add, (div, "g", total), drift), weights), "gy", _softmax_backward)
+    yield _FusedForm(softmax, "x", torch.softmax)
+    yield _FusedForm((mul, (add, (div, "g", total), drift), weights), "gy", _softmax_backward)
 
     half, scaled = (mul, 0.5, "x"), (mul, "x", math.sqrt(0.5))
     step = (add, 1.0, (p.erf, scaled))
     bell = (mul, 2 / math.sqrt(math.pi), (exp, (neg, (mul, scaled, scaled))))
     terms = (mul, (mul, (mul, "g", half), bell), math.sqrt(0.5)), (mul, (mul, "g", step), 0.5)
-    yield _Fusion((mul, half, step), "x", aten.gelu.default)
-    yield _Fusion((add, *terms), "gx", _gelu_backward)
+    yield _FusedForm((mul, half, step), "x", aten.gelu.default)
+    yield _FusedForm((add, *terms), "gx", _gelu_backward)
 
     # Each of the rest is `x` above a threshold, and a curve below it.
     is_above = (p.gt, "x", 0.0)
     above, below = (where, is_above, "g", 0.0), (where, is_above, 0.0, "g")
-    yield _Fusion((where, is_above, "x", (mul, "x", _AnyNumber())), "x", aten.leaky_relu.default)
-    yield _Fusion(
+    yield _FusedForm((where, is_above, "x", (mul, "x", _AnyNumber())), "x", aten.leaky_relu.default)
+    yield _FusedForm(
         (add, above, (mul, below, _AnyNumber())),
         "gx",
         lambda g, x, slope: aten.leaky_relu_backward.default(g, x, slope, False),
     )
     curve = (p.expm1, (where, is_above, 0.0, "x"))
-    yield _Fusion((where, is_above, "x", curve), "x", aten.elu.default)
-    yield _Fusion(
+    yield _FusedForm((where, is_above, "x", curve), "x", aten.elu.default)
+    yield _FusedForm(
         (add, above, (where, is_above, 0.0, (mul, below, (add, curve, 1.0)))),
         "gx",
         lambda g, x: aten.elu_backward.default(g, 1, 1, 1, False, x),
@@ -106,8 +106,8 @@ def _fusions() -> Iterator[_Fusion]:
     is_above = (p.gt, "x", 20.0)
     above, below = (where, is_above, "g", 0.0), (where, is_above, 0.0, "g")
     curve = (exp, (where, is_above, 0.0, "x"))
-    yield _Fusion((where, is_above, "x", (p.log1p, curve)), "x", aten.softplus.default)
-    yield _Fusion(
+    yield _FusedForm((where, is_above, "x", (p.log1p, curve)), "x", aten.softplus.default)
+    yield _FusedForm(
         (add, above, (where, is_above, 0.0, (mul, (div, below, (add, curve, 1.0)), curve))),
         "gx",
         lambda g, x: aten.softplus_backward.default(g, x, 1, 20),
@@ -122,14 +122,14 @@ def _softmax_backward(g: Tensor, y: Tensor, dim: int) -> Tensor:
     return _SOFTMAX_BACKWARD(g.expand_as(y), y, dim, y.dtype)
 
 
-_FUSIONS: dict[Pointwise, list[_Fusion]] = defaultdict(list)  # by the op that gives the result
+_FUSIONS: dict[Pointwise, list[_FusedForm]] = defaultdict(list)  # by the op that gives the result
 for _fusion in _fusions():
     _FUSIONS[_fusion.pattern[0]].append(_fusion)
 # A fused kernel repeats these ops, so it pays only if nothing else reads their results.
 _COSTLY = frozenset({exp, p.erf, p.expm1})
 
 
-def _op_of(fusion: _Fusion, *setting: Any) -> Pointwise:
+def _op_of(fusion: _FusedForm, *setting: Any) -> Pointwise:
     kernel = fusion.kernel
     function = (lambda *operands: kernel(*operands, *setting)) if setting else kernel
     return (TakesOut if fusion.takes_out else Pointwise)("fused", function)

@@ -56,7 +56,7 @@ def reorder_chains(graph: Graph, wrt: Flags = ()) -> Graph:
 
     work = total(graph)
     for _ in range(_MOST_ROUNDS if work >= _LEAST_WORK else 0):
-        with _Reordering(graph, repeats, _LEAST_GAIN * work) as builder:
+        with _ChainOrdering(graph, repeats, _LEAST_GAIN * work) as builder:
             inputs = list(map(builder.input, graph.input_types))
             builder.varying.update(pick(inputs, wrt))
             reordered = builder.finish(interpret(graph, inputs, builder.reorder))
@@ -85,7 +85,7 @@ class _Plan(NamedTuple):
         return _Plan(self.work + work, lambda: step(self.emit()), self.has_product)
 
 
-class _Factor(NamedTuple):
+class _ChainOperand(NamedTuple):
     """An operand of an einsum, which exists if it has a `value`."""
 
     emit: Callable[[], Value]
@@ -94,7 +94,7 @@ class _Factor(NamedTuple):
     value: Value | None = None
 
 
-class _Reordering(Simplifier):
+class _ChainOrdering(Simplifier):
     """A builder that emits the nodes of `graph`, and reorders those that gain `least_gain`."""
 
     def __init__(self, graph: Graph, repeats: int, least_gain: float) -> None:
@@ -130,9 +130,9 @@ class _Reordering(Simplifier):
     def _share(self, x: Value) -> float:
         return 1 / max(1, self.uses[x])
 
-    def _factor(self, x: Value, labels: Labels) -> _Factor:
+    def _factor(self, x: Value, labels: Labels) -> _ChainOperand:
         self.lengths.update(zip(labels, x.shape))
-        return _Factor(lambda: x, labels, self.repeats if x in self.varying else 1, x)
+        return _ChainOperand(lambda: x, labels, self.repeats if x in self.varying else 1, x)
 
     def _size(self, labels: Labels) -> int:
         return math.prod(estimate(self.lengths[label]) for label in labels)
@@ -156,7 +156,7 @@ class _Reordering(Simplifier):
                 plan = self._einsum(first[0] + second[0], result)
                 yield plan._replace(work=plan.work - first[1] - second[1])
 
-    def _product(self, x: Value, labels: Labels) -> list[_Factor] | None:
+    def _product(self, x: Value, labels: Labels) -> list[_ChainOperand] | None:
         """Return the two factors of `x` if it is a contraction or an outer product."""
         if node := made_by(x, Contract):
             names = {label: object() for label in node.op.summed}
@@ -170,7 +170,9 @@ class _Reordering(Simplifier):
                 return list(map(self._factor, (a, b), sides))
         return None
 
-    def _product_behind_views(self, x: Value, labels: Labels) -> tuple[list[_Factor], float] | None:
+    def _product_behind_views(
+        self, x: Value, labels: Labels
+    ) -> tuple[list[_ChainOperand], float] | None:
         """Return the factors of a product or of its transpose, and the work that it would save."""
         base, dims = unbroadcast(x)
         factors = base.ndim == x.ndim and self._product(base, [labels[d] for d in dims])
@@ -181,7 +183,7 @@ class _Reordering(Simplifier):
         self,
         x: Value,
         labels: Labels,
-        others: list[_Factor],
+        others: list[_ChainOperand],
         result: Labels,
         share: float,
         sums: int,
@@ -237,13 +239,13 @@ class _Reordering(Simplifier):
             return plan.then(lambda z: broadcast_in_dim(op(z), shape, map(result.index, order)))
         return None
 
-    def _einsum(self, factors: list[_Factor], result: Labels) -> _Plan:
+    def _einsum(self, factors: list[_ChainOperand], result: Labels) -> _Plan:
         """Return the cheapest plan for the product of `factors`, summed down to `result`."""
         for i, x in enumerate(factors):
             needed = {*result, *(k for y in factors if y is not x for k in y.labels)}
             if lone := [d for d, label in enumerate(x.labels) if label not in needed]:
                 kept = [label for label in x.labels if label in needed]
-                summed = _Factor(partial(_summed, x, lone), kept, x.repeats)
+                summed = _ChainOperand(partial(_summed, x, lone), kept, x.repeats)
                 plan = self._einsum([*factors[:i], summed, *factors[i + 1 :]], result)
                 work: float = _NODE + _ELEMENT * self._size(x.labels)
                 return plan._replace(work=plan.work + work * x.repeats)
@@ -260,7 +262,9 @@ class _Reordering(Simplifier):
             work = _NODE + self._size(list(both)) + _ELEMENT * moved
             if rest and a.value is not None and a.value is b.value:
                 work = math.inf
-            product = _Factor(partial(_contracted, a, b, labels), labels, max(a.repeats, b.repeats))
+            product = _ChainOperand(
+                partial(_contracted, a, b, labels), labels, max(a.repeats, b.repeats)
+            )
             plan = self._einsum([*rest, product], result)
             plans.append(plan._replace(work=plan.work + work * product.repeats))
         return min(plans, key=lambda plan: plan.work)
@@ -270,11 +274,11 @@ def _scaled(op: p.Pointwise, scale: Callable[[], Value], x: Value) -> Value:
     return op(x, scale())
 
 
-def _summed(x: _Factor, dims: Sequence[int]) -> Value:
+def _summed(x: _ChainOperand, dims: Sequence[int]) -> Value:
     return reduce_sum(x.emit(), dims)
 
 
-def _contracted(a: _Factor, b: _Factor, result: Labels) -> Value:
+def _contracted(a: _ChainOperand, b: _ChainOperand, result: Labels) -> Value:
     return contract(a.emit(), a.labels, b.emit(), b.labels, result)
 
 

@@ -39,7 +39,7 @@ _BUFFERED_ROWS = 64  # rows to collect before adding to a large sum
 _LARGEST_UNBUFFERED_BYTES = 32 * 1024
 
 
-class _Factors(NamedTuple):
+class _OuterFactors(NamedTuple):
     """One factor of every term: where it starts in scratch, and the bytes between its elements."""
 
     offsets: list[int]
@@ -74,7 +74,7 @@ def _write_strip(
     code: FunctionBody,
     buffers: BufferAssignment,
     x: Expr,
-    factors: tuple[_Factors, _Factors, list[float]],
+    factors: tuple[_OuterFactors, _OuterFactors, list[float]],
     column: LlvmValue,
     breadth: int,
 ) -> None:
@@ -161,10 +161,10 @@ def _write_strip(
                 _multiply(code, buffers, x, own, code.gep(tensor, at, size), scale, first, 0)
 
 
-def _terms(buffers: BufferAssignment, x: Expr) -> tuple[_Factors, _Factors, list[float]]:
+def _terms(buffers: BufferAssignment, x: Expr) -> tuple[_OuterFactors, _OuterFactors, list[float]]:
     """Return the left factors of `x`, the right ones, and the number that scales each term."""
     axes, scales = (x.data.row, x.data.column), []
-    sides = _Factors([], []), _Factors([], [])
+    sides = _OuterFactors([], []), _OuterFactors([], [])
     for pair in zip(x.args[::2], x.args[1::2]):
         summed = (pair[0].axes | pair[1].axes) & ~(1 << axes[0] | 1 << axes[1])
         count = x.builder.volume(summed)
@@ -188,10 +188,10 @@ def _kept(
     code: FunctionBody,
     buffers: BufferAssignment,
     x: Expr,
-    left: _Factors,
+    left: _OuterFactors,
     blocks: int,
     pending: LlvmValue,
-) -> _Factors:
+) -> _OuterFactors:
     """Copy the left factors to memory that holds those of several `blocks`, and describe that."""
     height, terms = x.builder.lengths[x.data.row], len(left.offsets)
     step = buffers.element_bytes(x)
@@ -205,7 +205,7 @@ def _kept(
             vector = code.load(code.gep(source, i, source_step), x.dtype, buffers.width)
             code.store(vector, code.gep(target, i, step), x.dtype, buffers.width)
     offsets = [i * term_bytes - buffers.persistent_bytes for i in range(blocks * terms)]
-    return _Factors(offsets, [step])
+    return _OuterFactors(offsets, [step])
 
 
 def _rescale(

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from plait.backends.native.kernel_ir import BOOL, BYTES, F32, F64, FLOATS
@@ -31,6 +32,11 @@ def constant(value: Any, dtype: str, width: int = 1) -> str:
     """Return a constant with `value` in every lane. Floats are in hex, which is exact."""
     text = "0x" + struct.pack(">d", value).hex() if dtype in FLOATS else str(int(value))
     return text if width == 1 else f"splat ({dtype} {text})"
+
+
+@lru_cache(maxsize=1024)
+def _shuffle_mask(*indices: int) -> str:
+    return f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
 
 
 class Module:
@@ -177,10 +183,8 @@ class FunctionBody:
 
     def shuffle(self, a: str, b: str, dtype: str, width: int, indices: Sequence[int]) -> str:
         """Return the elements at `indices` of the two vectors joined, each `width` long."""
-        kind, listed = vector_type(dtype, width), ", ".join(f"i32 {index}" for index in indices)
-        return self.assign(
-            f"shufflevector {kind} {a}, {kind} {b}, <{len(indices)} x i32> <{listed}>"
-        )
+        kind = vector_type(dtype, width)
+        return self.assign(f"shufflevector {kind} {a}, {kind} {b}, {_shuffle_mask(*indices)}")
 
     def select(self, test: str, a: str, b: str, dtype: str, width: int) -> str:
         kind = vector_type(dtype, width)

@@ -69,6 +69,14 @@ def _index_put(out: Type, x: Value, indices: Any, new: Value, accumulate: bool) 
     return permute(_scattered(table, new, plan.indices, accumulate), _inverted(plan.table_order))
 
 
+@lowers("index_add.default")
+def _index_add(out: Type, x: Value, dim: int, index: Value, new: Value, alpha: Any) -> Value:
+    """Lower the usual case. PyTorch's decomposition imports SymPy, which takes about a second."""
+    if index.ndim != 1 or not x.ndim == new.ndim > 0 or isinstance(alpha, Value) or alpha != 1:
+        return NotImplemented
+    return _index_put(out, x, [*[None] * axis(x, dim), index], new, True)
+
+
 def _scattered(table: Value, new: Value, indices: Any, accumulate: bool, shared: int = 0) -> Value:
     """Return `table` with `new` written or added at `indices`, after `shared` batch axes."""
     if accumulate:

@@ -16,10 +16,12 @@ from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as catalogue
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import plait
 from plait.ir import source
+from plait.ops.order import LONGEST_STABLE
 from plait.tracing.execute import concretization
 from plait.transforms import batching
 
@@ -44,10 +46,6 @@ WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
 
 # Entries that factorise a matrix. A filled or repeated one is singular, so rounding may decide.
 FACTORISING = ("linalg.", "logdet", "qr", "svd", "pca_lowrank")
-
-# Entries whose indices among equal elements are unspecified, and in compiled code are stable.
-# Each has this many results before the indices.
-TIED = {"sort": 1, "argsort": 0, "topk": 1, "kthvalue": 1}
 
 # Entries for which equal integers are malformed offsets, which PyTorch does not detect.
 WITH_OFFSETS = ("nn.functional.embedding_bag",)
@@ -269,14 +267,42 @@ class Case(Sample):
         return self.like(pick(self.results, self.of))
 
 
-def check_vmap(case, wrap=lambda fn: fn, compared=slice(None)):
-    _, want, args, dims = case.batch(case)
-    case.agree(seeded(wrap(case.mapped(case, dims)), *args)[compared], want[compared])
+def check_vmap(case, wrap=lambda fn: fn, expected=None):
+    _, want, args, dims = case.batch(expected or case)
+    case.agree(seeded(wrap(case.mapped(case, dims)), *args), want)
+
+
+class StableTies(TorchDispatchMode):
+    """Makes eager sorts and selections break ties as compiled ones do: by a stable sort."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        aten, results = torch.ops.aten, func(*args, **(kwargs or {}))
+        if func not in (
+            aten.sort.default,
+            aten.sort.stable,
+            aten.topk.default,
+            aten.kthvalue.default,
+        ):
+            return results
+        given = dict(zip([x.name for x in func._schema.arguments], args), **(kwargs or {}))
+        x, dim, k = given["self"], given.get("dim", -1), given.get("k")
+        if x.ndim == 0 or x.shape[dim] > LONGEST_STABLE or x.dtype.itemsize < 4:
+            return results
+        descending = given.get("descending", given.get("largest", func is aten.topk.default))
+        ordered = x.sort(dim=dim, descending=descending, stable=True)
+        if k is None:
+            return tuple(ordered)
+        start, count = (0, k) if func is aten.topk.default else (k - 1, 1)
+        return tuple(y.narrow(dim, start, count).reshape(results[0].shape) for y in ordered)
 
 
 def check_compiled_vmap(case):
-    has_ties = isinstance(case, MadeCase) or not any(map(is_differentiable, case.operands))
-    check_vmap(case, plait.compile, slice(TIED.get(case.entry.name) if has_ties else None))
+    def stably(*operands):
+        with StableTies():
+            return case(*operands)
+
+    is_ranking = case.entry.name in ("sort", "argsort", "topk", "kthvalue")
+    check_vmap(case, plait.compile, stably if is_ranking else None)
 
 
 def check_vjp(case):

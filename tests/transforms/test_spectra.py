@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -60,9 +61,10 @@ def test_backward_passes_match_the_returned_vectors(fn, eager):
     torch.testing.assert_close(two_derivatives(compiled(a), a, weights), want)
 
 
+@pytest.mark.parametrize("fn", [vmap(eigenvectors), scanned], ids=["mapped", "scanned"])
 @pytest.mark.parametrize("is_forward_observed", [True, False])
-def test_one_pass_may_run_on_aten(is_forward_observed):
-    compiled = plait.compile(vmap(eigenvectors))
+def test_one_pass_may_run_on_aten(fn, is_forward_observed):
+    compiled = plait.compile(fn)
     a, weights = matrices().requires_grad_(), matrices()
     compiled(a)
     modes = [FlopCounterMode(display=False), contextlib.nullcontext()]
@@ -71,6 +73,40 @@ def test_one_pass_may_run_on_aten(is_forward_observed):
     with modes[is_forward_observed]:
         got = torch.autograd.grad(y, a, weights)
     torch.testing.assert_close(got, torch.autograd.grad(aligned(eigenvectors, a, y), a, weights))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 2), torch.float32), ((3, 2), torch.float64), ((2, 3), torch.cdouble)]
+)
+def test_a_recorded_graph_has_the_signs_of_the_kernel(shape, dtype):
+    def vectors(a):
+        u, _, vh = linalg.svd(a)
+        return u[..., :2], vh[..., :2, :], linalg.eigh(a[..., :2, :2]).eigenvectors
+
+    compiled, (a, b) = plait.compile(vectors), torch.randn(2, 20, *shape, dtype=dtype)
+    torch.testing.assert_close(make_fx(lambda a: compiled(a))(a)(b), compiled(b), atol=1e-4, rtol=0)
+
+
+def test_a_large_lone_matrix_in_a_loop_is_left_to_lapack():
+    def chained(a):
+        def step(carry, x):
+            vectors = eigenvectors(x + carry * x.tril())
+            return vectors[0, 0] ** 2, vectors
+
+        return plait.scan(step, a[0, 0, 0], a)[1]
+
+    def eager(a):
+        carry, found = a[0, 0, 0], []
+        for x in a:
+            found.append(eigenvectors(x + carry * x.tril()))
+            carry = found[-1][0, 0] ** 2
+        return torch.stack(found)
+
+    compiled, (a, weights) = plait.compile(chained), torch.randn(2, 4, 14, 14).double()
+    y = compiled(a.requires_grad_())
+    want = torch.autograd.grad(aligned(eager, a, y), a, weights)
+    torch.testing.assert_close(torch.autograd.grad(y, a, weights), want)
+    assert "Jacobi" not in plait.explain(compiled, a.detach())
 
 
 def test_a_tangent_matches_the_returned_vectors():

@@ -1,4 +1,6 @@
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import plait
 
@@ -16,6 +18,17 @@ def test_compiled_code_breaks_ties_stably_even_on_aten():
         assert torch.equal(indices, x.argsort(dim=1, descending=True, stable=True)[:, :5])
         (gradient,) = torch.autograd.grad(values, x, weights := torch.rand(50, 5))
         assert torch.equal(gradient, torch.zeros_like(x).scatter(1, indices, weights))
+
+
+def test_a_pass_under_a_dispatch_mode_breaks_ties_stably():
+    compiled, x = plait.compile(best), torch.randint(3, (50, 40)).double().requires_grad_()
+    values, indices = compiled(x)
+    with FlopCounterMode(display=False):
+        assert torch.equal(compiled(x).indices, indices)
+        (gradient,) = torch.autograd.grad(values, x, weights := torch.rand(50, 5).double())
+    assert torch.equal(gradient, torch.zeros_like(x).scatter(1, indices, weights))
+    recorded = make_fx(lambda x: compiled(x).indices)(torch.randn(50, 40).double())
+    assert torch.equal(recorded(x), indices)
 
 
 def test_a_compiled_sort_is_stable_even_on_aten():

@@ -17,14 +17,19 @@ from plait.transforms.recomputation import split_for_training
 from plait.transforms.reordering import reorder_sums
 from plait.transforms.simplify import drop_markers
 from plait.transforms.size_stages import binds_sizes, build_in_stages
+from plait.transforms.spectra import contains, is_factorisation
+from plait.transforms.ties import with_stable_ties
 
 NAMES = ("auto", "native", "inductor", "aten")
 # The values of `functionalize(remove=...)`. Each selects the ATen back end, but under a dispatch
 # mode it replaces in-place operators (and views) with their functional variants.
 FUNCTIONALIZING = ("mutations", "mutations_and_views")
+# ATen, with the native back end's signs of eigenvectors and its choices among ties. One pass of a
+# compiled call may run there, and the other in kernels.
+LIKE_NATIVE = "aten, like native"
 # The choices that run only ATen calls. A dispatch mode, such as that of `make_fx`, cannot see
 # inside compiled code, and would record its results as constants.
-VISIBLE_TO_DISPATCH_MODES = (None, "aten", *FUNCTIONALIZING)
+VISIBLE_TO_DISPATCH_MODES = (None, "aten", LIKE_NATIVE, *FUNCTIONALIZING)
 # A longer graph is far too large for a kernel, and finding that out would take minutes.
 _MOST_NATIVE_NODES = 50_000
 
@@ -69,10 +74,21 @@ def build(graph: Graph, backend: Choice) -> Runner:
                 _torch.without_mutation, run, keeps_views=backend == "mutations"
             )
             return lambda *inputs: pure(inputs) if _torch.dispatch_mode_count() else run(*inputs)
+        case str() if backend in ("auto", "native", LIKE_NATIVE):
+            return _on_aten(_with_native_choices(graph))
         case str():
             return _on_aten(graph)
         case custom:
             return custom.build(graph)
+
+
+def _with_native_choices(graph: Graph) -> Graph:
+    """Return a graph for ATen that agrees with kernels where PyTorch leaves results unspecified."""
+    if any(contains(node.op, is_factorisation) for node in graph.nodes) and _has_llvm():
+        from plait.backends.native.cpu.spectra import with_jacobi
+
+        graph = with_jacobi(graph, signs_only=True)
+    return with_stable_ties(graph)
 
 
 def _on_aten(graph: Graph) -> Runner:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait._torch import are_values_hidden
 from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels, relabelled
 from plait.ops.base import Groups, Primitive, Tangent
@@ -105,6 +106,8 @@ class TopK(ByRank):
     def run(self, x: Tensor) -> tuple[Tensor, ...]:
         if not _must_be_stable(self, x):
             return tuple(x.topk(self.count, self.dim, self.largest, self.is_sorted))
+        if are_values_hidden():
+            return _ranks(x, self.dim, self.largest, 0, self.count)
         # Sorting is several times slower, and one more element shows whether there is any tie.
         found = x.topk(min(self.count + 1, x.shape[self.dim]), self.dim, self.largest)
         values = found.values.movedim(self.dim, 0)
@@ -123,7 +126,9 @@ class KthValue(ByRank):
 
     def run(self, x: Tensor) -> tuple[Tensor, ...]:
         value, index = x.kthvalue(self.rank, self.dim, keepdim=True)
-        if _must_be_stable(self, x) and ((x == value).sum(self.dim) != 1).any():
+        if _must_be_stable(self, x) and (
+            are_values_hidden() or ((x == value).sum(self.dim) != 1).any()
+        ):
             return _ranks(x, self.dim, False, self.rank - 1, 1)
         return value, index
 

@@ -139,7 +139,10 @@ class Program:
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the graph on real tensors. A dispatch mode must see every operator, so gets ATen."""
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE_TO_DISPATCH_MODES:
-            return Program(self.graph, self.floats, "aten").run(tensors)
+            # An exported program has no pass in kernels to agree with.
+            is_native = self.backend in ("auto", "native") and not torch.compiler.is_exporting()
+            backend = backends.LIKE_NATIVE if is_native else "aten"
+            return Program(self.graph, self.floats, backend).run(tensors)
         executable, floats = self._bound or self.bound()
         return executable.run([*floats, *tensors] if floats else tensors)
 

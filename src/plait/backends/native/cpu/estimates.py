@@ -41,7 +41,7 @@ def instruction_count(stage: Stage) -> int:
     if stage.op in (GATHER, SCATTER_OUTPUT):
         return 4 * stage.data.size + 16 * stage.data.size // stage.data.columns
     if stage.op is ROUTINE:
-        return stage.data.size * stage.data.rows
+        return stage.data.instructions
     return 2 * stage.data.size if stage.op in (INPUT, ALLOCATION) and stage.varying else 0
 
 

@@ -14,6 +14,7 @@ from plait.backends.native.kernel_ir import ELEMENT_TYPES, LANES, Instruction, K
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES
 from plait.backends.native.scalarize.spectra import Jacobi
+from plait.backends.native.sign_rule import SignRule
 from plait.backends.native.target import host
 from plait.ir import Graph, Node, Op, Type, Value, build_graph, interpret
 from plait.ir.memo import memoised
@@ -39,7 +40,9 @@ from plait.transforms.spectra import (
 _PINV = aten_operator("linalg_pinv.atol_rtol_tensor")
 _POLAR = None if "linalg_polar" in ABSENT_OPERATORS else aten_operator("linalg_polar.default")
 _MOST_NUMBERS = 576  # real ones, in any of the matrices
-_LARGEST_ALONE = 16  # real numbers in a row, beyond which LAPACK is much faster on one matrix
+# Real numbers in a row, beyond which LAPACK is faster on one matrix. A loop that calls it must run
+# in Python, so there it takes more.
+_LARGEST_ALONE, _LARGEST_ALONE_IN_LOOPS = 6, 10
 
 
 @dataclass(frozen=True)
@@ -57,25 +60,27 @@ def _is_replaceable(op: Op) -> bool:
     return is_factorisation(op) or (type(op) is Aten and op.operator in (_PINV, _POLAR))
 
 
-def with_jacobi(graph: Graph) -> Graph:
+def with_jacobi(graph: Graph, signs_only: bool = False) -> Graph:
     """Return a flat graph with `Jacobi` wherever it applies, also in subgraphs.
 
-    That depends on no estimate of time, so a loop and its derivative get the same vectors.
+    That depends on no estimate of time, so a loop and its derivative get the same vectors. With
+    `signs_only`, LAPACK computes every factor, and its vectors get the signs of `Jacobi`'s.
     """
     found = [node.op for node in graph.nodes if contains(node.op, _is_replaceable)]
-    return _with_jacobi(graph, any(op.subgraphs for op in found)) if found else graph
+    return _with_jacobi(graph, signs_only, any(op.subgraphs for op in found)) if found else graph
 
 
 @memoised
-def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
-    """With `has_loops`, a lone matrix may be in a stack elsewhere, so it gets no exception."""
+def _with_jacobi(graph: Graph, signs_only: bool, has_loops: bool) -> Graph:
+    """With `has_loops`, a lone matrix may be in a stack elsewhere, so it needs the same signs."""
     read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
     marked = {node.outputs[0] for node in graph.nodes if isinstance(node.op, ForLapack)}
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         op: Any = node.op
         if not _is_replaceable(op):
-            op = map_subgraphs(op, _with_jacobi) if contains(op, _is_replaceable) else op
+            if contains(op, _is_replaceable):
+                op = map_subgraphs(op, lambda body: _with_jacobi(body, signs_only, True))
             return op.emit(*operands)
         a, *options = op.settings.in_schema_order(operands)
         if not is_factorisation(op):
@@ -86,9 +91,17 @@ def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
             )
             jacobi = Jacobi(form, not read.isdisjoint(vectors_of(node)), _kernel)
         is_read = jacobi.has_vectors and node.inputs[0] in marked
-        if case := "whose results Python reads" if is_read else _exception(jacobi, a, has_loops):
+        case = "whose results Python reads" if is_read else _exception(jacobi, a)
+        is_alone = not case and _is_large_and_alone(a, has_loops)
+        if case or is_alone or signs_only:
             same = {x.name: getattr(op, x.name) for x in fields(op)}
-            return _OnLapack(**same, case=case).emit(*operands)
+            case = "of a single matrix this large" if is_alone else case
+            results = list(_OnLapack(**same, case=case).emit(*operands))
+            has_rule = has_loops if is_alone else not case
+            if has_rule and is_factorisation(op) and jacobi.has_vectors:
+                places = slice(1, 2) if op.operator is EIGH else slice(0, 3, 2)
+                results[places] = SignRule().emit(*results[places])
+            return results
         values, *vectors = _factors(jacobi, a)
         if op.operator is _PINV:
             return [_pinv(values, vectors[0], adjoint(vectors[-1]), *options)]
@@ -103,16 +116,21 @@ def _with_jacobi(graph: Graph, has_loops: bool = True) -> Graph:
     return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
-def _exception(op: Jacobi, a: Value, has_loops: bool) -> str:
+def _exception(op: Jacobi, a: Value) -> str:
     """Return what keeps `op` from applying to `a`, or an empty string."""
     shape, count = a.shape[-2:], 1 + a.dtype.is_complex
     if a.type.device.type != "cpu" or a.type.size == 0 or any(map(is_symbolic, shape)):
         return "of matrices that are empty, that change size or that are not on the CPU"
     if count * op.largest_matrix(*shape) > _MOST_NUMBERS:
         return "of matrices this large"
-    if not has_loops and math.prod(a.shape[:-2]) == 1 and count * min(shape) > _LARGEST_ALONE:
-        return "of a single matrix this large"
     return ""
+
+
+def _is_large_and_alone(a: Value, has_loops: bool) -> bool:
+    """Return whether `a` would fill only one lane, and take longer there than in LAPACK."""
+    numbers = (1 + a.dtype.is_complex) * min(a.shape[-2:])
+    most = _LARGEST_ALONE_IN_LOOPS if has_loops else _LARGEST_ALONE
+    return numbers > most and math.prod(a.shape[:-2]) == 1
 
 
 def _factors(op: Jacobi, a: Value) -> Sequence[Value]:

@@ -45,10 +45,6 @@ class IterationData(NamedTuple):
         """About how many instructions the loop takes. Most loops end long before their limit."""
         return self.copies * min(self.limit, 4) * self.steps * self.step_instructions
 
-    @property
-    def rows(self) -> int:
-        return self.instructions // self.size + 1
-
 
 def is_short_loop(stage: object) -> bool:
     """Return whether a stage is a loop whose steps are too short to hide their own latency."""

@@ -18,6 +18,7 @@ from plait.backends.native.kernel_ir import F32, F64, I32, I64
 from plait.backends.native.scalarize.expr import Expr
 from plait.backends.native.scalarize.iteration import iterate
 from plait.backends.native.scalarize.opcodes import BITCAST, COPYSIGN, EQ, FMA, LSHR, SQRT
+from plait.backends.native.sign_rule import sign_weights
 
 _MOST_SWEEPS = 30
 _LONGEST_UNROLLED_SORT = 4
@@ -271,9 +272,9 @@ def _phase(column: Vector) -> Number:
     """Return the unit number that makes a fixed weighted sum of the column's entries positive.
 
     Which way a rotation turns can hang on the last bit of an entry, so without this a vector's sign
-    would too. The weights are irregular, so that no vector of a symmetric system sums to zero.
+    would too. `SignRule` does the same to LAPACK's vectors.
     """
-    weights = [1 + math.sin(math.e * (i + 1) ** 1.5) / 2 for i in range(len(column))]
+    weights = sign_weights(len(column))
     total = _dot(column, [(column[0][0].like(weight),) for weight in weights])
     if len(total) == 1:
         return ((total[0] < 0).where(total[0].like(-1), 1),)

@@ -185,6 +185,11 @@ class RoutineData(NamedTuple):
     rows: int
     columns: int = 0  # or 0 for a square matrix
 
+    @property
+    def instructions(self) -> int:
+        """About how many vector instructions the routine takes."""
+        return self.size * self.rows
+
 
 class LoopData(NamedTuple):
     """A loop's steps, and the allocations that they write. `loops.py` explains them."""

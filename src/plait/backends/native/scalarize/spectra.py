@@ -13,6 +13,7 @@ from plait.backends.native.kernel_ir import Instruction
 from plait.backends.native.scalarize import jacobi
 from plait.backends.native.scalarize.registry import scalarizes
 from plait.backends.native.scalarize.tensors import IndexSpace, ScalarizedTensor
+from plait.backends.native.sign_rule import SignRule
 from plait.ir import Type, Value
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive, Runner
@@ -101,6 +102,7 @@ class Jacobi(Primitive):
             vectors = [u, vh]
         else:
             values, *vectors = torch.linalg.eigh(a, self.form)
+        vectors = list(SignRule().run(*vectors))
         return [
             values,
             *(x for v in vectors for x in ((v.real, v.imag) if v.is_complex() else [v])),

@@ -53,10 +53,6 @@ class StackRoutine:
     def instructions(self) -> int:
         return self.items * self.item_instructions
 
-    @property
-    def rows(self) -> int:
-        return self.instructions // self.size + 1
-
 
 def _strides(space: IndexSpace, axes: Axes, rank: int, item_size: int) -> list[int]:
     """Return the strides of a tensor whose last `rank` axes lie densely within each item."""

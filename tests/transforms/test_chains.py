@@ -32,6 +32,8 @@ CHEAPER = {
 }
 KEPT = {
     "differences": lambda x, w, p, v, e: (x[:, None] - x[:20]) @ w,
+    "long sum of residuals": lambda x, w, p, v, e: (x.repeat(9, 1) @ w - x.repeat(9, 1)).sum(0),
+    "square of residuals": lambda x, w, p, v, e: (r := p @ v - x) @ (r * p[:, :1]).T,
     "shared product": lambda x, w, p, v, e: ((x @ w).sum(0), (x @ w).sin()),
 }
 

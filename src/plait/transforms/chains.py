@@ -9,8 +9,13 @@ Each node is rewritten if that lowers an estimate of the work. A value with seve
 saved if all of them do without it, so each is credited with its share, and the new graph is kept
 only if its total is lower.
 
-Two rewrites would lose digits, and are never made: distributing over a difference of values that
-are not products, and contracting a matrix with itself, which squares its condition number.
+These rewrites would lose digits, and are never made:
+
+- Distributing over a difference of values that are not products, which is exact if they are close.
+- Distributing a long sum. The rounding errors of `n` small residuals `x @ w - y` add up to `√n`
+  times that of one, while the sums of `x @ w` and of `y` may each have `n` times that error.
+- Expanding the product of a difference with itself, whose terms dwarf it.
+- Contracting a matrix with itself, which squares its condition number.
 """
 
 import itertools
@@ -35,6 +40,7 @@ _ELEMENT, _NODE = 2, 2**12
 _LEAST_WORK = 2**19  # in a graph that is worth the pass
 _LEAST_GAIN = 0.005  # of a rewrite, as a share of the graph's work
 _MOST_SUMS = 4  # nested additions that are distributed over
+_LONGEST_DISTRIBUTED = 256  # terms of the sum that is distributed over them
 _MOST_ROUNDS = 3
 
 Labels = Sequence[Any]
@@ -212,6 +218,12 @@ class _ChainOrdering(Simplifier):
             plan = self._einsum(factors + others, result)
             return _Plan(plan.work - saved, plan.emit, True)
         if sums and (op is p.add or op is p.sub):
+            is_square = any(y.value is not None and _unscaled(y.value) is x for y in others)
+            if (
+                is_square
+                or self._size([k for k in labels if k not in result]) > _LONGEST_DISTRIBUTED
+            ):
+                return None
             a, b = (best(y, labels, result, sums - 1) for y in node.inputs)
             work = a.work + b.work + step - saved
             is_rounded = a.has_product or b.has_product
@@ -260,7 +272,7 @@ class _ChainOrdering(Simplifier):
             labels = [label for label in later if label in both]
             moved = sum(map(self._size, (a.labels, b.labels, labels)))
             work = _NODE + self._size(list(both)) + _ELEMENT * moved
-            if rest and a.value is not None and a.value is b.value:
+            if rest and a.value and b.value and _unscaled(a.value) is _unscaled(b.value):
                 work = math.inf
             product = _ChainOperand(
                 partial(_contracted, a, b, labels), labels, max(a.repeats, b.repeats)
@@ -268,6 +280,15 @@ class _ChainOrdering(Simplifier):
             plan = self._einsum([*rest, product], result)
             plans.append(plan._replace(work=plan.work + work * product.repeats))
         return min(plans, key=lambda plan: plan.work)
+
+
+def _unscaled(x: Value) -> Value:
+    """Return the value of which `x` is a transpose, or a multiple along some axes."""
+    x = unbroadcast(x)[0]
+    if node := made_by(x, p.neg) or made_by(x, p.mul) or made_by(x, p.div):
+        whole = [y for y in node.inputs if unbroadcast(y)[0].ndim == x.ndim]
+        return _unscaled(whole[0]) if len(whole) == 1 else x
+    return x
 
 
 def _scaled(op: p.Pointwise, scale: Callable[[], Value], x: Value) -> Value:

@@ -20,10 +20,17 @@ def variables():
 
 def test_sums_and_products_match_in_any_order_and_up_to_a_scale():
     a, b, c = variables()
-    first = representative((a - b * 3) * c)
-    assert representative(a * c - c * b * 3) is first
-    assert representative(c * b * 6 - c * a * 2) is first * -2
-    assert representative(a * c + c * b * 3) is not first
+    first = representative((a * a - b * 3) * c)
+    assert representative(a * c * a - c * b * 3) is first
+    assert representative(c * b * 6 - c * a * a * 2) is first * -2
+    assert representative(a * c * a + c * b * 3) is not first
+
+
+def test_an_exact_difference_keeps_its_spelling():
+    a, b, c = variables()
+    for rounded, exact in (a * c - b * c, (a - b) * c), (a + c - b, a - b + c):
+        representative(rounded)
+        assert representative(exact) is exact
 
 
 def test_terms_that_cancel_do_not_match():

@@ -9,6 +9,9 @@ product or a constant has a random value (Gulwani and Necula's random interpreta
 polynomials of degree `d` get one fingerprint with a probability of at most `d / 2**64`. It is taken
 twice, the second time with every minus sign dropped. So two expressions match only if they have the
 same terms before any cancel: `(a + b) - b` does not match `a`, which it may be far from.
+
+A sum of two values that are not themselves sums or products also has a random value. It is exact
+where they cancel, so `(a - b) * c` must not give way to `a * c - b * c`, which is not.
 """
 
 import math
@@ -34,6 +37,13 @@ def _times(a: Fingerprint, b: Fingerprint) -> Fingerprint:
 
 
 _OF_SCALE = {scale: _of_number(scale) for scale in sorted(SCALES)}
+
+
+def _is_expanded(x: Expr) -> bool:
+    """Return whether the fingerprint of `x` is made from those of its arguments."""
+    if x.op is ADD:
+        return any(split_scale(arg)[1].op in (ADD, MUL) for arg in x.args)
+    return x.op in (MUL, SCALE)
 
 
 class _Numbering:
@@ -65,7 +75,7 @@ class _Numbering:
         known, stack = self.fingerprints, [x]  # a long sum is too deep for recursion
         while x not in known:
             node = stack[-1]
-            args = node.args if node.op in (ADD, MUL, SCALE) else ()
+            args = node.args if _is_expanded(node) else ()
             if pending := [arg for arg in args if arg not in known]:
                 stack += pending
             elif stack.pop() not in known:
@@ -73,7 +83,7 @@ class _Numbering:
         return known[x]
 
     def _evaluate(self, x: Expr, *args: Fingerprint) -> Fingerprint:
-        if x.op is ADD:
+        if x.op is ADD and args:
             return (args[0][0] + args[1][0]) % _PRIME, (args[0][1] + args[1][1]) % _PRIME
         if x.op is MUL:
             return _times(*args)

@@ -17,7 +17,7 @@ from plait.ops.indexing import Gather
 from plait.ops.layout import broadcast_in_dim, reduce_sum, repeat_in_front
 from plait.ops.markers import Detach
 from plait.ops.reductions import ArgExtremum
-from plait.transforms.analysis import influences, outputs_with_tangent, pick, unpick
+from plait.transforms.analysis import dependents, influences, outputs_with_tangent, pick, unpick
 from plait.transforms.batching import batch_graph, stacked
 from plait.transforms.control.base import (
     Control,
@@ -84,6 +84,16 @@ class Switch(Control):
         switch, of = self.jvp_switch(present(tangents))
         return unpick(switch.emit(*inputs, *filter(None, tangents)), of)
 
+    def vjp_switch(self, wanted: Sequence[bool], of: Flags) -> tuple["Switch", Flags]:
+        """Return the switch of `(*inputs, *cotangents) -> input cotangents`.
+
+        Also returns flags for the inputs that get a cotangent from some branch.
+        """
+        reached = [map(influences(b, of).__contains__, b.inputs) for b in self.branches]
+        wrt = both(wanted[1:], either(*reached))
+        derived = [derivatives_only(vjp_graph(b, wrt, of), len(of)) for b in self.branches]
+        return Switch(tuple(derived)), (False, *wrt)
+
     def vjp(
         self,
         inputs: Sequence[Value],
@@ -91,11 +101,8 @@ class Switch(Control):
         cotangents: Sequence[Tangent],
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
-        of = present(cotangents)
-        reached = [map(influences(b, of).__contains__, b.inputs) for b in self.branches]
-        wrt = both(wanted[1:], either(*reached))
-        derived = [derivatives_only(vjp_graph(b, wrt, of), len(of)) for b in self.branches]
-        return [None, *unpick(Switch(tuple(derived)).emit(*inputs, *filter(None, cotangents)), wrt)]
+        switch, wrt = self.vjp_switch(wanted, present(cotangents))
+        return unpick(switch.emit(*inputs, *filter(None, cotangents)), wrt)
 
     def trimmed(self, needed: Flags) -> Trimmed:
         branches = [trim(branch, needed) for branch in self.branches]
@@ -112,9 +119,12 @@ class MappedSwitch(Control):
     output has the axes of all levels.
 
     All branches run on all examples, and a mask selects the results. That alone would be wrong for
-    a branch that can raise, and in reverse mode, where a zero cotangent times an infinite
-    derivative gives NaN. In those cases `_emit_guarded` replaces the inputs of the examples that do
-    not take the branch. Large branches run on their own examples only: see `dispatch`.
+    a branch that can raise, so `_emit_guarded` replaces the inputs of the examples that do not take
+    it. Large branches run on their own examples only: see `dispatch`.
+
+    The VJP of that select would give NaN, as a zero cotangent times an infinite derivative. So each
+    example selects among the branches' VJPs, which keeps the examples apart, as a kernel needs. If
+    that would give each a cotangent of large shared weights, the branches are guarded instead.
     """
 
     switch: Switch
@@ -170,9 +180,29 @@ class MappedSwitch(Control):
         cotangents: Sequence[Tangent],
         wanted: Sequence[bool],
     ) -> Sequence[Tangent]:
-        derived = vjp_graph(_as_select(self, True), tuple(wanted), present(cotangents))
-        operands = [*inputs, *filter(None, cotangents)]
-        return unpick(inline(derivatives_only(derived, len(outputs)), operands), wanted)
+        of, operands = present(cotangents), [*inputs, *filter(None, cotangents)]
+        if self.may_raise() or not self._shares_little(wanted):
+            derived = vjp_graph(_as_select(self, True), tuple(wanted), of)
+            return unpick(inline(derivatives_only(derived, len(outputs)), operands), wanted)
+        switch, wrt = self.switch.vjp_switch(wanted, of)
+        levels = tuple(((*batched, *[True] * sum(of)), size) for batched, size in self.levels)
+        found = unpick(MappedSwitch(switch, levels, self.index).emit(*operands), wrt)
+        shared = [
+            [dim for dim, (batched, _) in enumerate(reversed(levels)) if not batched[i]]
+            for i in range(len(inputs))
+        ]
+        return [reduce_sum(x, dims) if x and dims else x for x, dims in zip(found, shared)]
+
+    def _shares_little(self, wanted: Sequence[bool]) -> bool:
+        """Return whether each example can afford its own cotangents of the shared values."""
+        is_own = [all(flags) for flags in zip(*[batched[1:] for batched, _ in self.levels])]
+        own_size, shared_size = 1, 0
+        for branch in self.switch.branches:
+            own = dependents(branch, is_own)
+            own_size += sum(estimate(x.type.size) for x in own)
+            shared = dependents(branch, wanted[1:]) - own
+            shared_size += sum(estimate(x.type.size) for x in shared)
+        return shared_size <= _MOST_SHARED_RATIO * own_size
 
     def trimmed(self, needed: Flags) -> Trimmed:
         switch, read, _ = self.switch.trimmed(needed)
@@ -275,6 +305,7 @@ def without_small_branches(graph: Graph) -> Graph:
 
 
 _MAX_IF_CONVERTED_ELEMENTS = 100_000  # elements computed in all branches together
+_MOST_SHARED_RATIO = 8  # between the elements that all examples share, and one example's own
 
 
 def _may_raise(graph: Graph) -> bool:

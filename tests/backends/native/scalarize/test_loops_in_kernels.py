@@ -135,3 +135,19 @@ def test_a_while_loop_ends_for_each_example(dtype, limit, built, monkeypatch):
     got = plait.compile(plait.vmap(lambda n: collatz(plait, n)))(starts)
     check(got, loop(lambda n: collatz(plain_control, n), starts))
     assert_loops_are_in_kernels(built)
+
+
+def test_the_gradient_of_a_mapped_scan_with_a_branch_is_in_a_kernel(built):
+    def loss(flow, weight, xs):
+        def step(h, x):
+            branches = lambda h: (h + weight[0] * x.sqrt()).sin(), lambda h: h * weight[1]
+            return flow.cond(x > 0, *branches, (h,)), h
+
+        return flow.scan(step, xs[0], xs)[1].square().sum()
+
+    weight, xs = torch.randn(2), torch.randn(67, 6)
+    mapped = plait.vmap(lambda *a: loss(plait, *a), (None, 0))
+    got = plait.compile(plait.grad(lambda *a: mapped(*a).sum(), (0, 1)))(weight, xs)
+    leaves = weight.requires_grad_(), xs.requires_grad_()
+    check(got, torch.autograd.grad(sum(loss(plain_control, weight, x) for x in xs), leaves))
+    assert_loops_are_in_kernels(built)

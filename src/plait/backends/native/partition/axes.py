@@ -193,7 +193,8 @@ def _loop_task(task: Task, own_body: bool) -> Task:
     if is_symbolic(length):
         task.reason += ", since its length changes"
     elif unfit := next((each for each in tasks if not each.rule), None):
-        task.reason += f", since {unfit.reason}"
+        inner = f"a step has a {unfit.node.op.name} that does so too"
+        task.reason += f", since {inner if unfit.node.op.subgraphs else unfit.reason}"
     elif node.outputs and length != 0:
         return LoopTask(node, node, end.rule, task.reason, body=tasks)
     return task

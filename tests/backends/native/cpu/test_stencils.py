@@ -194,3 +194,26 @@ def test_masked_and_strided_accesses_compile_for_other_processors(built):
             for x in plan_stencils(graph, target, lambda _: (1, 0))
         ]
         assert texts and all(jit.assemble(text, target) for text in texts)
+
+
+def test_a_division_of_integers_beside_a_stencil():
+    def residues(u, n):
+        return rolled(u) % n + rolled(u).fmod(n) + rolled(u) // n
+
+    u, n = torch.randint(-99, 99, (37, 41)), torch.randint(1, 9, (37, 41))
+    compiled = plait.compile(residues)
+    assert torch.equal(compiled(u, n), residues(u, n))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(u, n - 1)
+
+
+@pytest.mark.parametrize("is_stencil", [False, True])
+def test_the_direction_of_a_slope_where_an_image_is_flat(is_stencil, built):
+    def directions(u, v):
+        v = u.roll(1, 0) if is_stencil else v
+        up, down = v - u, u - v
+        return up.atan2(down), down.atan2(up), up.atan2(-1 - u), down.atan2(-1 - u), down.rsqrt()
+
+    u, v = torch.randint(2, (2, 61, 67)).float()
+    torch.testing.assert_close(plait.compile(directions)(u, v), directions(u, v), equal_nan=True)
+    assert any(native.parts(graph)[0].kernel_ir for graph in built)

@@ -30,17 +30,14 @@ from plait.backends.native.llvm.text import (
     storage_type,
     vector_type,
 )
+from plait.backends.native.llvm.zeros import with_positive_zeros
 from plait.backends.native.scalarize import elementary
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge, reachable
 from plait.backends.native.scalarize.opcodes import (
-    ADD,
-    DIV,
     LOAD,
-    POW,
     REDUCE_MAX,
     REDUCE_MIN,
     REDUCE_SUM,
-    SCALE,
 )
 from plait.backends.native.stencil_ir import PIECE, Element, Operation, Positions, Run, StencilIR
 from plait.backends.native.target import Target
@@ -318,14 +315,7 @@ class _RowWriter:
             moved = code.mul(code.sub(column, start), runs[0][1].step if runs else 0)
             listed = ", ".join(f"i64 {numbers.get(i, 0)}" for i in range(width))
             return code.add_elements(code.splat(moved, I64, width), f"<{listed}>", I64, width)
-        args = [values[arg] for arg in x.args]
-        for i, arg in enumerate(x.args):
-            # `b - a` is held as `-(a - b)`, whose -0 would show in a divisor or a power.
-            is_difference = arg.op is SCALE and arg.data < 0 and arg.args[0].op is ADD
-            if is_difference and (x.op is POW or (x.op is DIV and i == 1)):
-                args[i] = code.add_elements(
-                    args[i], constant(0, arg.dtype, width), arg.dtype, width
-                )
+        args = with_positive_zeros(code, x, [values[arg] for arg in x.args], width)
         return write_pointwise(code, x, args, width, self.target.has_fma)
 
     def _load(self, element: Element, dtype: ElementType, start: int, column: LlvmValue) -> str:

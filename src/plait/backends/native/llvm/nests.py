@@ -22,19 +22,17 @@ from plait.backends.native.llvm.text import (
     storage_type,
     vector_type,
 )
+from plait.backends.native.llvm.zeros import with_positive_zeros
 from plait.backends.native.scalarize.accesses import AffineAccess, dense_access
 from plait.backends.native.scalarize.expr import Expr, axes_in
 from plait.backends.native.scalarize.opcodes import (
     ACCUMULATE,
-    ADD,
     BAIL_OUT,
     BATCH_INDEX,
-    DIV,
     LOAD,
     LOOP_INDEX,
     LT,
     MUL,
-    POW,
     REDUCE_SUM,
     REDUCTIONS,
     SCALE,
@@ -250,22 +248,9 @@ class _NestWriter:
             return code.add_elements(code.splat("%first", I64, width), lanes, I64, width)
         if x.op is LOAD:
             return self._fetch_dynamic(x.args[0], x.data, x.args[1], point)[0]
-        args = [self._operand(arg, x, point) for arg in x.args]
+        args = [self._value(arg, point) for arg in x.args]
+        args = with_positive_zeros(self.code, x, args, self.width)
         return arithmetic.write_pointwise(code, x, args, width, self.buffers.target.has_fma)
-
-    def _operand(self, x: Expr, user: Expr, point: TilePoint) -> str:
-        """Return the value of `x` as an operand of `user`.
-
-        `b - a` is held as `-(a - b)`, which is -0 where it should be 0. The sign would show in a
-        divisor or a power, so there 0 is added to correct it.
-        """
-        value = self._value(x, point)
-        is_difference = x.op is SCALE and x.data < 0 and x.args[0].op is ADD
-        if is_difference and (user.op is POW or (user.op is DIV and x is user.args[1])):
-            return self.code.add_elements(
-                value, constant(0, x.dtype, self.width), x.dtype, self.width
-            )
-        return value
 
     def _value(self, x: Expr, point: TilePoint) -> str:
         """Return the value of `x`: a constant, one computed in this nest, or a load."""

@@ -85,7 +85,9 @@ def is_supported(node: Node) -> bool:
         return False
     match op:
         case Pointwise() | ElementwiseAten():
-            has_function = op.name in GENERAL or op.name in FLOATING
+            # A division of integers may bail out, which a stencil kernel cannot do.
+            is_float = types[0].dtype.is_floating_point
+            has_function = op.name in GENERAL or (is_float and op.name in FLOATING)
             return has_function and not isinstance(rule_for(node), str)
         case Power() | Cast():
             return not isinstance(rule_for(node), str)

@@ -87,28 +87,6 @@ def test_a_recorded_graph_has_the_signs_of_the_kernel(shape, dtype):
     torch.testing.assert_close(make_fx(lambda a: compiled(a))(a)(b), compiled(b), atol=1e-4, rtol=0)
 
 
-def test_a_large_lone_matrix_in_a_loop_is_left_to_lapack():
-    def chained(a):
-        def step(carry, x):
-            vectors = eigenvectors(x + carry * x.tril())
-            return vectors[0, 0] ** 2, vectors
-
-        return plait.scan(step, a[0, 0, 0], a)[1]
-
-    def eager(a):
-        carry, found = a[0, 0, 0], []
-        for x in a:
-            found.append(eigenvectors(x + carry * x.tril()))
-            carry = found[-1][0, 0] ** 2
-        return torch.stack(found)
-
-    compiled, (a, weights) = plait.compile(chained), torch.randn(2, 4, 14, 14).double()
-    y = compiled(a.requires_grad_())
-    want = torch.autograd.grad(aligned(eager, a, y), a, weights)
-    torch.testing.assert_close(torch.autograd.grad(y, a, weights), want)
-    assert "Jacobi" not in plait.explain(compiled, a.detach())
-
-
 def test_a_tangent_matches_the_returned_vectors():
     with forward_ad.dual_level():
         a = forward_ad.make_dual(matrices(), matrices())

@@ -75,7 +75,7 @@ def test_the_batch_size_may_change():
         torch.testing.assert_close(compiled(a), linalg.svdvals(a))
 
 
-@pytest.mark.parametrize("shape", [(3, 30, 30), (20, 20)])
+@pytest.mark.parametrize("shape", [(3, 30, 30), (16, 16)])
 def test_explain_says_what_is_left_to_lapack(shape):
     a, compiled = torch.randn(shape), plait.compile(linalg.eigvalsh)
     torch.testing.assert_close(compiled(a), linalg.eigvalsh(a))

@@ -40,9 +40,7 @@ from plait.transforms.spectra import (
 _PINV = aten_operator("linalg_pinv.atol_rtol_tensor")
 _POLAR = None if "linalg_polar" in ABSENT_OPERATORS else aten_operator("linalg_polar.default")
 _MOST_NUMBERS = 576  # real ones, in any of the matrices
-# Real numbers in a row, beyond which LAPACK is faster on one matrix. A loop that calls it must run
-# in Python, so there it takes more.
-_LARGEST_ALONE, _LARGEST_ALONE_IN_LOOPS = 6, 10
+_LARGEST_ALONE = 10  # real numbers in a row, beyond which LAPACK is faster on one matrix
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def with_jacobi(graph: Graph, signs_only: bool = False) -> Graph:
 
 @memoised
 def _with_jacobi(graph: Graph, signs_only: bool, has_loops: bool) -> Graph:
-    """With `has_loops`, a lone matrix may be in a stack elsewhere, so it needs the same signs."""
+    """With `has_loops`, a lone matrix gets no exception: calling LAPACK takes a loop in Python."""
     read = {x for node in graph.nodes for x in node.inputs}.union(graph.outputs)
     marked = {node.outputs[0] for node in graph.nodes if isinstance(node.op, ForLapack)}
 
@@ -91,14 +89,11 @@ def _with_jacobi(graph: Graph, signs_only: bool, has_loops: bool) -> Graph:
             )
             jacobi = Jacobi(form, not read.isdisjoint(vectors_of(node)), _kernel)
         is_read = jacobi.has_vectors and node.inputs[0] in marked
-        case = "whose results Python reads" if is_read else _exception(jacobi, a)
-        is_alone = not case and _is_large_and_alone(a, has_loops)
-        if case or is_alone or signs_only:
+        case = "whose results Python reads" if is_read else _exception(jacobi, a, has_loops)
+        if case or signs_only:
             same = {x.name: getattr(op, x.name) for x in fields(op)}
-            case = "of a single matrix this large" if is_alone else case
             results = list(_OnLapack(**same, case=case).emit(*operands))
-            has_rule = has_loops if is_alone else not case
-            if has_rule and is_factorisation(op) and jacobi.has_vectors:
+            if not case and is_factorisation(op) and jacobi.has_vectors:
                 places = slice(1, 2) if op.operator is EIGH else slice(0, 3, 2)
                 results[places] = SignRule().emit(*results[places])
             return results
@@ -116,21 +111,16 @@ def _with_jacobi(graph: Graph, signs_only: bool, has_loops: bool) -> Graph:
     return build_flat(lambda *inputs: interpret(graph, inputs, rule), graph.input_types)
 
 
-def _exception(op: Jacobi, a: Value) -> str:
+def _exception(op: Jacobi, a: Value, has_loops: bool) -> str:
     """Return what keeps `op` from applying to `a`, or an empty string."""
     shape, count = a.shape[-2:], 1 + a.dtype.is_complex
     if a.type.device.type != "cpu" or a.type.size == 0 or any(map(is_symbolic, shape)):
         return "of matrices that are empty, that change size or that are not on the CPU"
     if count * op.largest_matrix(*shape) > _MOST_NUMBERS:
         return "of matrices this large"
+    if not has_loops and count * min(shape) > _LARGEST_ALONE and math.prod(a.shape[:-2]) == 1:
+        return "of a single matrix this large"
     return ""
-
-
-def _is_large_and_alone(a: Value, has_loops: bool) -> bool:
-    """Return whether `a` would fill only one lane, and take longer there than in LAPACK."""
-    numbers = (1 + a.dtype.is_complex) * min(a.shape[-2:])
-    most = _LARGEST_ALONE_IN_LOOPS if has_loops else _LARGEST_ALONE
-    return numbers > most and math.prod(a.shape[:-2]) == 1
 
 
 def _factors(op: Jacobi, a: Value) -> Sequence[Value]:

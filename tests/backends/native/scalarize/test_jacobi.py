@@ -8,6 +8,7 @@ from backends.native.random_spectra import check, check_seed, factorise, hard_ma
 from plait.backends.native import backend as native
 from plait.backends.native.scalarize import jacobi
 from plait.backends.native.scalarize.spectra import Jacobi
+from plait.backends.native.sign_rule import SignRule
 
 pytestmark = pytest.mark.usefixtures("always_fuse")
 
@@ -64,7 +65,7 @@ def test_only_a_matrix_that_does_not_converge_goes_to_lapack(monkeypatch):
     graph = traced(lambda a: list(torch.linalg.eigh(a)), a)
     (values, vectors), want = native.build(graph)(a), torch.linalg.eigh(a)
     torch.testing.assert_close(values, want.eigenvalues)
-    assert torch.equal(vectors[5], want.eigenvectors[5])
+    assert torch.equal(vectors[5], *SignRule().run(want.eigenvectors[5]))
     a[5] = a[0]
     assert torch.equal(native.build(graph)(a)[1][6:], vectors[6:])
 

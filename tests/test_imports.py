@@ -162,10 +162,11 @@ def test_a_plain_transform_loads_no_compiler(heavy):
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_compiling_a_large_sum_loads_no_algebra_system():
+def test_compiling_a_large_sum_or_a_remainder_loads_no_algebra_system():
     program = (
         "import sys, torch, plait\n"
         "total = plait.compile(lambda x: x.sum(0))(torch.ones(3000, 3000))\n"
+        "plait.compile(lambda i, n: i % n + i // n)(torch.arange(5), torch.tensor(3))\n"
         "sys.exit('sympy' in sys.modules or total.tolist() != [3000] * 3000)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -17,6 +17,7 @@ from plait.tracing.core.tracer import Layout, Tracer
 
 # Above this many elements, running the kernel costs more than asking its meta function.
 _LARGEST_PROBE = 1 << 22
+_DIVISIONS = {getattr(torch.ops.aten, x) for x in ("div", "floor_divide", "fmod", "remainder")}
 _SEQUENCES = list, tuple
 
 
@@ -174,9 +175,12 @@ def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]
 
 def _dummy_operands(signature: Signature, operands: Sequence[Layout | float]) -> list[Any]:
     tensors = [_dummy(x) for x in operands]
+    # Dividing by zero would fall back on a meta function, whose imports take seconds.
+    is_division = signature.op.overloadpacket in _DIVISIONS
     arguments = _torch.schema_of(signature.op).arguments
     for argument, x in zip(arguments, signature.in_schema_order(tensors)):
-        if argument.name.endswith("pivots") and isinstance(x, Tensor):  # LAPACK counts from 1
+        is_pivots = argument.name.endswith("pivots")  # LAPACK counts from 1
+        if (is_division or is_pivots) and isinstance(x, Tensor):
             x.fill_(1)
     return tensors
 

@@ -296,7 +296,22 @@ class StableTies(TorchDispatchMode):
         return tuple(y.narrow(dim, start, count).reshape(results[0].shape) for y in ordered)
 
 
+def without_signs(name, factors):
+    """Return what PyTorch specifies of an `eigh` or an `svd`: values, a product, orthonormality."""
+    if name == "linalg.eigh":
+        values, vectors = factors
+        return [values, (vectors * values[..., None, :]) @ vectors.mH, vectors.mH @ vectors]
+    u, values, vh = factors
+    vh, k = vh.mH if name == "svd" else vh, values.shape[-1]
+    return [values, (u[..., :k] * values[..., None, :]) @ vh[..., :k, :], u.mH @ u, vh @ vh.mH]
+
+
 def check_compiled_vmap(case):
+    if (name := case.entry.name) in ("svd", "linalg.svd", "linalg.eigh"):
+        _, want, args, dims = case.batch(case)
+        got = seeded(plait.compile(case.mapped(case, dims)), *args)
+        return case.agree(without_signs(name, got), without_signs(name, want))
+
     def stably(*operands):
         with StableTies():
             return case(*operands)

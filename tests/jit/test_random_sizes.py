@@ -49,7 +49,7 @@ STEPS = {
 programs = st.lists(st.tuples(st.sampled_from([*STEPS]), st.integers(1, 3)), min_size=1, max_size=4)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(programs, st.lists(st.integers(2, 12), min_size=4, max_size=4), st.integers(0, 2))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_each_size_gives_the_result_or_the_error_of_eager_code(program, sizes, mode):

@@ -90,6 +90,22 @@ def test_short_heads_are_loops(built):
     assert {kernel.kernel_ir.lengths[axis] for axis in axes_in(looped)} >= {3, 8, 24}
 
 
+def test_gradients_of_narrow_layers_are_outer_products(built, monkeypatch):
+    def loss(weights, xs):
+        return ((xs @ weights[0]).tanh() @ weights[1].T).logsumexp(1).mean()
+
+    stages, write = [], outer_products.write_outer_output
+    monkeypatch.setattr(outer_products, "write_outer_output", lambda *a: stages.append(write(*a)))
+    weights, xs = [torch.randn(n, 21) / 4 for n in (9, 11)], torch.randn(1003, 9)
+    got = plait.compile(plait.grad(loss))(weights, xs)
+    leaves = [w.clone().requires_grad_() for w in weights]
+    torch.testing.assert_close(got, list(torch.autograd.grad(loss(leaves, xs), leaves)))
+    assert len(stages) >= 2
+    ((graph, inputs),) = built.items()
+    for target in TARGETS.values():
+        assert_matches_aten(graph, inputs, target)
+
+
 if __name__ == "__main__":
     cost.ATEN_CALL = 1e9
     for seed in range(int(sys.argv[1])):

@@ -55,7 +55,7 @@ def generate(kernel_ir: KernelIR, target: Target) -> tuple[str, KernelInfo]:
     plan = schedule(program, target, target.accumulators)
     work = _block_work(plan)
     native = native_width(work, target)
-    vectors = max(vectors_per_block(work), _vectors_for_steps(plan, work, target))
+    vectors = max(vectors_per_block(work, target), _vectors_for_steps(plan, work, target))
     if vectors > 1:  # each accumulator then takes several registers
         plan = schedule(program, target, target.accumulators // vectors)
     buffers, module = BufferAssignment(kernel_ir, plan, target, native * vectors), Module()

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from plait.backends.native.kernel_ir import BYTES, FLOATS
+from plait.backends.native.llvm.buffer_assignment import LINE
 from plait.backends.native.scalarize.iteration import is_short_loop
 from plait.backends.native.scalarize.opcodes import (
     ALLOCATION,
@@ -69,7 +70,7 @@ def native_width(work: dict[Stage, int], target: Target) -> int:
     return target.vector_bytes // BYTES[max(FLOATS, key=counts.__getitem__)]
 
 
-def vectors_per_block(work: dict[Stage, int]) -> int:
+def vectors_per_block(work: dict[Stage, int], target: Target) -> int:
     """Return how many registers wide a block should be: 1, 2 or 4.
 
     A wider block helps in three cases. A tiny kernel spends less of its time on calls. Long chains
@@ -86,8 +87,9 @@ def vectors_per_block(work: dict[Stage, int]) -> int:
     ]
     if 2 * sum(work[stage] for stage in chains if stage.interleave > 1) > total:
         return 2
-    # A round of messages holds many rows at once, which at twice the width would not fit in L1.
-    if any(not isinstance(stage, LoopNest | Matmul) and stage.op is GATHER for stage in work):
+    # A round of messages holds many rows at once. They fit in L1 if an element is one cache line.
+    gathers = any(not isinstance(stage, LoopNest | Matmul) and stage.op is GATHER for stage in work)
+    if gathers and 2 * target.vector_bytes > LINE:
         return 1
     single_row = [
         stage

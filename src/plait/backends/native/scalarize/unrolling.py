@@ -21,6 +21,7 @@ from plait.ops.slicing import Concat
 _LONGEST_UNROLLED = 12
 _LONGEST_UNROLLED_TANGENT = 64
 _SHORTEST_LOOPED_HEAD = 6
+_SHORTEST_LOOPED_LAYER = 8
 _MOST_EXPRESSIONS = 60_000
 _MOST_DENSE_ENTRIES = 14_000
 _MOST_SPARSE_ENTRIES = 600_000  # most of which are zeros
@@ -109,7 +110,7 @@ def _long_axes(kernel_ir: KernelIR) -> set[int]:
             for own, other in (sides, sides[::-1]):
                 if not (other - own) & long:
                     long -= (own - other) & moderate
-    return long | heads
+    return long | heads | _narrow_layer_axes(kernel_ir, long)
 
 
 def _weight_axes(kernel_ir: KernelIR, long: set[int]) -> tuple[set[int], set[int]]:
@@ -123,6 +124,23 @@ def _weight_axes(kernel_ir: KernelIR, long: set[int]) -> tuple[set[int], set[int
                 columns |= own - summed
                 depths |= summed
     return columns, depths
+
+
+def _narrow_layer_axes(kernel_ir: KernelIR, long: set[int]) -> set[int]:
+    """Return the short axes of weight gradients whose other axis is `long`.
+
+    Only with both axes looped is such a gradient an outer product. Unrolled, each of its elements
+    is a sum in every lane. A kernel with a Jacobian's basis gains more from the zeros.
+    """
+    if any(each.kind is Basis for each in kernel_ir.instructions):
+        return set()
+    found: set[int] = set()
+    for kind, _, operands, results in kernel_ir.instructions:
+        if kind is Contract and any(map(kernel_ir.has_lanes, operands)):
+            axes = set(results[0].axes)
+            if len(axes) == 2 and axes & long and not kernel_ir.has_lanes(results[0]):
+                found |= {a for a in axes if kernel_ir.lengths[a] >= _SHORTEST_LOOPED_LAYER}
+    return found
 
 
 def _head_axes(kernel_ir: KernelIR, columns: set[int], depths: set[int]) -> set[int]:

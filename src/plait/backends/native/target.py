@@ -19,6 +19,11 @@ class Target(NamedTuple):
         """How many registers a loop may fill with running sums. The rest hold its operands."""
         return self.registers * 3 // 4
 
+    @property
+    def converts_int64_vectors(self) -> bool:
+        """Whether one instruction converts a vector between floats and 64-bit integers."""
+        return self.vector_bytes == 64 or not self.triple.startswith("x86_64")
+
 
 @cache
 def host() -> Target:

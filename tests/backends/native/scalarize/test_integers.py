@@ -1,8 +1,9 @@
 import pytest
 import torch
-from backends.native.harness import TARGETS, assert_matches_aten, is_one_kernel
+from backends.native.harness import TARGETS, assert_matches_aten, is_one_kernel, kernels_of
 
 import plait
+from plait.backends.native import backend as native
 from plait.backends.native.cpu import launch
 
 
@@ -28,6 +29,22 @@ def test_division_is_exact(built, monkeypatch, dtype, bits):
     assert is_one_kernel(graph)
     for target in TARGETS.values():
         assert_matches_aten(graph, (a, b), target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_casts_are_exact_on_both_sides_of_32_bits(built, always_fuse, dtype):
+    def casts(n, x):
+        return (n + 1).to(dtype), (-x).long()
+
+    edges = torch.tensor([2**31, -(2**31)])[:, None] + torch.tensor([-129, -2, -1, 0, 1, 256])
+    n = torch.cat([spread(torch.int64, 30), spread(torch.int64, 62)])
+    n[: 100 * edges.numel() : 100] = edges.flatten()  # each alone among small numbers
+    x = n.to(dtype) + 0.5
+    torch.testing.assert_close(plait.compile(casts)(n, x), casts(n, x), rtol=0, atol=0)
+    (graph,) = built
+    for target in TARGETS.values():
+        assert len(kernels_of(graph, target)) == 2
+        torch.testing.assert_close(native.build(graph, target)(n, x), casts(n, x), rtol=0, atol=0)
 
 
 def test_extreme_divisors_give_what_pytorch_gives():

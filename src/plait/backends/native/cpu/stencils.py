@@ -316,7 +316,7 @@ class _RowWriter:
             listed = ", ".join(f"i64 {numbers.get(i, 0)}" for i in range(width))
             return code.add_elements(code.splat(moved, I64, width), f"<{listed}>", I64, width)
         args = with_positive_zeros(code, x, [values[arg] for arg in x.args], width)
-        return write_pointwise(code, x, args, width, self.target.has_fma)
+        return write_pointwise(code, x, args, width, self.target)
 
     def _load(self, element: Element, dtype: ElementType, start: int, column: LlvmValue) -> str:
         code, width, kind = self.code, self.width, storage_type(dtype)

@@ -1,8 +1,8 @@
 """Writing one pointwise expression or reduction step as LLVM IR, on vectors or on scalars."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from plait.backends.native.kernel_ir import BOOL, BYTES, F64, FLOATS, ElementType
+from plait.backends.native.kernel_ir import BOOL, BYTES, F64, FLOATS, I32, I64, ElementType
 from plait.backends.native.llvm.abi import TableEntry, load_entry
 from plait.backends.native.llvm.text import FunctionBody, constant, vector_type
 from plait.backends.native.scalarize.expr import Expr
@@ -42,6 +42,7 @@ from plait.backends.native.scalarize.opcodes import (
     LibmFunction,
     Opcode,
 )
+from plait.backends.native.target import Target
 
 _INTRINSICS = {
     ABS: "fabs",
@@ -92,7 +93,7 @@ def reduction_identity(op: Opcode, dtype: ElementType, width: int) -> str:
 
 
 def write_pointwise(
-    code: FunctionBody, x: Expr, args: Sequence[str], width: int, has_fma: bool
+    code: FunctionBody, x: Expr, args: Sequence[str], width: int, target: Target
 ) -> str:
     """Emit `x`, given the LLVM values of its arguments, and return its value."""
     op, dtype = x.op, x.dtype
@@ -125,9 +126,13 @@ def write_pointwise(
     if op is BITCAST:
         return code.assign(f"bitcast {vector_type(x.args[0].dtype, width)} {args[0]} to {kind}")
     if op is CAST:
-        return _cast(code, args[0], x.args[0].dtype, dtype, width)
+        types = x.args[0].dtype, dtype
+        is_by_lanes = I64 in types and (types[0] in FLOATS or is_float) and width > 1
+        if is_by_lanes and not target.converts_int64_vectors:
+            return _cast_through_int32(code, args[0], *types, width)
+        return _cast(code, args[0], *types, width)
     if op is LIBM_IF_LARGE:
-        return _libm_if_large(code, x, args, width, has_fma)
+        return _libm_if_large(code, x, args, width, target.has_fma)
     return code.assign(f"{_BITWISE[op]} {kind} {args[0]}, {args[1]}")
 
 
@@ -148,6 +153,47 @@ def _cast(code: FunctionBody, value: str, old: ElementType, new: ElementType, wi
         if instruction == "fptosi"
         else result
     )
+
+
+def _cast_through_int32(
+    code: FunctionBody, value: str, old: ElementType, new: ElementType, width: int
+) -> str:
+    """Emit a cast between floats and `I64`, by the vector instructions for `I32` where it fits."""
+    narrow = _cast(code, value, old, I32, width)
+    if old == I64:
+        misfits = compare(code, NE, value, _cast(code, narrow, I32, I64, width), I64, width)
+    else:
+        size = code.intrinsic("fabs", old, width, value)
+        limit = constant(2.0**31 - 128, old, width)
+        misfits = code.assign(f"fcmp ugt {vector_type(old, width)} {size}, {limit}")
+    return _unless_any(
+        code,
+        misfits,
+        _cast(code, narrow, I32, new, width),
+        lambda: _cast(code, value, old, new, width),
+        new,
+        width,
+    )
+
+
+def _unless_any(
+    code: FunctionBody,
+    mask: str,
+    usual: str,
+    otherwise: Callable[[], str],
+    dtype: ElementType,
+    width: int,
+) -> str:
+    """Emit `usual`, or in the rare case that a lane of `mask` is set, what `otherwise` emits."""
+    some = code.any(mask, width)
+    before, slow, after = code.block, code.new_name(), code.new_name()
+    rarely = '!prof !{!"branch_weights", i32 1, i32 9999}'
+    code.emit(f"br i1 {some}, label %{slow}, label %{after}, {rarely}")
+    code.start_block(slow)
+    rare = otherwise()
+    code.emit(f"br label %{after}")
+    code.start_block(after)
+    return code.assign(f"phi {vector_type(dtype, width)} [{usual}, %{before}], [{rare}, %{slow}]")
 
 
 def _call_libm(
@@ -185,15 +231,9 @@ def _libm_if_large(
     # Inline range reduction is exact only with a true FMA. Without one, nearly all lanes call libm.
     bound = constant(limit if has_fma else 0.5, dtype, width)
     is_large = compare(code, LT, bound, code.intrinsic("fabs", dtype, width, size), dtype, width)
-    some = code.any(is_large, width)
-    before, slow, after = code.block, code.new_name(), code.new_name()
-    rarely = '!prof !{!"branch_weights", i32 1, i32 9999}'
-    code.emit(f"br i1 {some}, label %{slow}, label %{after}, {rarely}")
-    code.start_block(slow)
-    exact = _call_libm(code, function, operands, dtype, width)
-    patched = code.select(is_large, exact, inline, dtype, width)
-    code.emit(f"br label %{after}")
-    code.start_block(after)
-    return code.assign(
-        f"phi {vector_type(dtype, width)} [{inline}, %{before}], [{patched}, %{slow}]"
-    )
+
+    def patched() -> str:
+        exact = _call_libm(code, function, operands, dtype, width)
+        return code.select(is_large, exact, inline, dtype, width)
+
+    return _unless_any(code, is_large, inline, patched, dtype, width)

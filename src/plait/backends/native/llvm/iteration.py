@@ -112,7 +112,7 @@ def _write_expressions(
         if x.op is not LOAD and not x.is_constant:
             args = [value(arg) for arg in x.args]
             uses.subtract(x.args)
-            values[x] = write_pointwise(state.code, x, args, state.width, target.has_fma)
+            values[x] = write_pointwise(state.code, x, args, state.width, target)
             if x in destinations:
                 store(x)
     # What only moves goes last. Following each chain of moves keeps few values in registers.

@@ -250,7 +250,7 @@ class _NestWriter:
             return self._fetch_dynamic(x.args[0], x.data, x.args[1], point)[0]
         args = [self._value(arg, point) for arg in x.args]
         args = with_positive_zeros(self.code, x, args, self.width)
-        return arithmetic.write_pointwise(code, x, args, width, self.buffers.target.has_fma)
+        return arithmetic.write_pointwise(code, x, args, width, self.buffers.target)
 
     def _value(self, x: Expr, point: TilePoint) -> str:
         """Return the value of `x`: a constant, one computed in this nest, or a load."""

@@ -231,7 +231,8 @@ def test_logging_a_number_points_to_debug_print(caught, caplog):
         fast(X + i)
     (warning,) = caught
     assert "debug.print" in str(warning.message) and warning.filename == __file__
-    assert caplog.messages == [f"{3 + 3 * i:.1f}" for i in range(20)]
+    logged = [record.message for record in caplog.records if record.name == "user"]
+    assert logged == [f"{3 + 3 * i:.1f}" for i in range(20)]
 
 
 def test_a_progress_bar_inside_warns(caught):

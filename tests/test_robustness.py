@@ -309,6 +309,39 @@ def test_ctrl_c_at_any_moment_leaves_pytorch_usable(backend, is_counted, step, m
     assert_close(jacobian(energy, x), slopes(x))
 
 
+def freed_under_ctrl_c(held):
+    interrupt_at(0, lambda frame: "plait" in frame.f_globals["__name__"], held.clear)
+
+
+def freed_at_the_recursion_limit(held):
+    try:
+        freed_at_the_recursion_limit(held)
+    except RecursionError:
+        del held[:]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("free", [freed_under_ctrl_c, freed_at_the_recursion_limit])
+def test_a_tensor_at_the_address_of_a_freed_tracer_is_not_taken_for_it(free):
+    constants = []
+
+    def function(x):
+        held = [x * k for k in range(50)]
+        addresses = set(map(id, held))
+        free(held)
+        with ThreadPoolExecutor(1) as pool:  # which makes real tensors
+            made = pool.submit(lambda: [torch.ones(3) for _ in range(2000)]).result()
+        constants[:] = [y for y in made if id(y) in addresses]
+        return sum(constants, x)
+
+    xs = torch.randn(4, 3)
+    ys = plait.vmap(function)(xs)
+    if not constants:
+        pytest.skip("the allocator reused no address")
+    assert_close(ys, xs + len(constants))
+    assert_close(nn.Parameter(constants[0]), torch.ones(3))
+
+
 # Memory
 
 

@@ -276,7 +276,7 @@ class Trace(Builder):
     def view_of(self, tensor: Tensor) -> View:
         """Return the view for `tensor` in this trace. A tensor from outside becomes a new input."""
         state = states.get(id(tensor))
-        if state is not None and state.view.storage.trace is self:
+        if state is not None and state() is tensor and state.view.storage.trace is self:
             return state.view
         view = self._captured.get(id(tensor))
         if view is None:

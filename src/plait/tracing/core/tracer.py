@@ -194,7 +194,9 @@ class _TracerState(weakref.ref[Tensor]):
     view: View
 
 
-states: dict[int, _TracerState] = {}  # by the `id` of the tracer
+# By the `id` of the tracer. Ctrl-C or the recursion limit can stop `_forget`, and another object
+# may then get that `id`, so an entry counts only if it still refers to the object in question.
+states: dict[int, _TracerState] = {}
 
 
 def _forget(state: _TracerState, known: dict[int, _TracerState] = states) -> None:
@@ -210,10 +212,10 @@ def _register(tensor: Tensor, view: View, is_watched: bool = True) -> None:
 
 
 def _get_view(tensor: Tensor) -> View:
-    try:
-        return states[id(tensor)].view
-    except KeyError:
-        raise AttributeError("traced_view") from None
+    state = states.get(id(tensor))
+    if state is None or state() is not tensor:
+        raise AttributeError("traced_view")
+    return state.view
 
 
 def _set_view(tensor: Tensor, view: View) -> None:
@@ -222,7 +224,7 @@ def _set_view(tensor: Tensor, view: View) -> None:
 
 class _TracerMeta(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return id(instance) in states
+        return id(instance) in states and states[id(instance)]() is instance
 
 
 class Tracer(Tensor, metaclass=_TracerMeta):
@@ -330,7 +332,8 @@ def materialize(escaped: Tensor, value: Tensor) -> None:
     if _is_new_parameter(escaped):
         warn_once(*_KEPT_PARAMETER, user_source())
         value = value.detach().requires_grad_()
-    ours, theirs = states.pop(id(escaped)), states.pop(id(value), None)
+    ours = states.pop(id(escaped))
+    theirs = states.pop(id(value)) if isinstance(value, Tracer) else None
     kind = next((k for k in (type(escaped), ours.kind) if k is not Tracer), type(value))
     _torch.swap_implementations(escaped, value)
     subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)

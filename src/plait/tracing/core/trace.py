@@ -36,7 +36,7 @@ from plait.tracing.core.tracer import (
     escaped_error,
     refuse_wrapper_class,
     retire,
-    states,
+    view_if_tracer,
 )
 
 # The type of a graph input that stands for a Python float.
@@ -275,9 +275,9 @@ class Trace(Builder):
 
     def view_of(self, tensor: Tensor) -> View:
         """Return the view for `tensor` in this trace. A tensor from outside becomes a new input."""
-        state = states.get(id(tensor))
-        if state is not None and state() is tensor and state.view.storage.trace is self:
-            return state.view
+        view = view_if_tracer(tensor)
+        if view is not None and view.storage.trace is self:
+            return view
         view = self._captured.get(id(tensor))
         if view is None:
             with _torch.without_torch_function():  # or each attribute would go through the mode

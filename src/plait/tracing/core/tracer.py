@@ -194,37 +194,41 @@ class _TracerState(weakref.ref[Tensor]):
     view: View
 
 
-# By the `id` of the tracer. Ctrl-C or the recursion limit can stop `_forget`, and another object
-# may then get that `id`, so an entry counts only if it still refers to the object in question.
-states: dict[int, _TracerState] = {}
+_states: dict[int, _TracerState] = {}  # by the `id` of the tracer
 
 
-def _forget(state: _TracerState, known: dict[int, _TracerState] = states) -> None:
+def view_if_tracer(x: object) -> View | None:
+    """Return the view of a tracer, or None for any other object."""
+    state = _states.get(id(x))
+    # Ctrl-C or the recursion limit can stop `_forget`, and another object may then get that `id`.
+    return state.view if state is not None and state() is x else None
+
+
+def _forget(state: _TracerState, known: dict[int, _TracerState] = _states) -> None:
     known.pop(state.key, None)
 
 
 def _register(tensor: Tensor, view: View, is_watched: bool = True) -> None:
     state, key = _TracerState(tensor, _forget), id(tensor)
     state.key, state.view, state.is_parameter, state.kind = key, view, False, Tracer
-    states[key] = state
+    _states[key] = state
     if is_watched:
         view.storage.trace.watch(tensor)
 
 
 def _get_view(tensor: Tensor) -> View:
-    state = states.get(id(tensor))
-    if state is None or state() is not tensor:
+    if (view := view_if_tracer(tensor)) is None:
         raise AttributeError("traced_view")
-    return state.view
+    return view
 
 
 def _set_view(tensor: Tensor, view: View) -> None:
-    states[id(tensor)].view = view
+    _states[id(tensor)].view = view
 
 
 class _TracerMeta(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return id(instance) in states and states[id(instance)]() is instance
+        return view_if_tracer(instance) is not None
 
 
 class Tracer(Tensor, metaclass=_TracerMeta):
@@ -273,11 +277,11 @@ def argument_of(tracer: Tensor) -> Tensor | None:
 
 
 def _is_parameter(tracer: Tensor) -> bool:
-    return states[id(tracer)].is_parameter or isinstance(argument_of(tracer), Parameter)
+    return _states[id(tracer)].is_parameter or isinstance(argument_of(tracer), Parameter)
 
 
 def _mark_parameter(tracer: Tensor, flag: bool) -> None:
-    states[id(tracer)].is_parameter = flag
+    _states[id(tracer)].is_parameter = flag
 
 
 setattr(Tracer, subclasses.PARAMETER_FLAG, property(_is_parameter, _mark_parameter))
@@ -307,13 +311,13 @@ def refuse_wrapper_class(kind: type) -> None:
 def retire(tracer: Tensor) -> None:
     """Give a tracer that outlives its trace the class `Tracer`, which says what went wrong."""
     if type(tracer) is not Tracer:
-        states[id(tracer)].kind = type(tracer)
+        _states[id(tracer)].kind = type(tracer)
         subclasses.set_class(tracer, Tracer)
 
 
 def _is_new_parameter(tracer: Tensor) -> bool:
     """Return whether the traced code made `tracer` as a trainable parameter."""
-    state = states[id(tracer)]
+    state = _states[id(tracer)]
     if not (
         state.is_parameter
         or issubclass(state.kind, Parameter)
@@ -332,8 +336,8 @@ def materialize(escaped: Tensor, value: Tensor) -> None:
     if _is_new_parameter(escaped):
         warn_once(*_KEPT_PARAMETER, user_source())
         value = value.detach().requires_grad_()
-    ours = states.pop(id(escaped))
-    theirs = states.pop(id(value)) if isinstance(value, Tracer) else None
+    ours = _states.pop(id(escaped))
+    theirs = _states.pop(id(value)) if isinstance(value, Tracer) else None
     kind = next((k for k in (type(escaped), ours.kind) if k is not Tracer), type(value))
     _torch.swap_implementations(escaped, value)
     subclasses.set_class(escaped, Parameter if ours.is_parameter and kind is Tensor else kind)

@@ -45,6 +45,7 @@ ROWS = [
     "plait.backends.calls",
     "plait.transforms.sparsity",
     "plait.transforms.laplacian",
+    "plait.transforms.taylor",
     "plait.transforms.control",
     "plait.transforms",
     "plait.transforms.rewrites",

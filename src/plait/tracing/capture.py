@@ -212,6 +212,7 @@ def capture(
     control_flow: ControlFlowBody | None = None,
     differentiated: bool = False,
     is_forward: bool = False,
+    order: int = 1,
     is_reused: bool = False,
     forbids_draws: bool = False,
     shapes: SymbolicShapes | None = None,
@@ -219,8 +220,8 @@ def capture(
     """Trace `body` on `arguments`, or with a `batch` on one row of each.
 
     If the arguments are `differentiated`, they require grad inside whatever they do outside.
-    `is_forward` says that the graph will be differentiated in forward mode. `TraceOptions`
-    describes the other options.
+    `is_forward` says that the graph will be differentiated in forward mode. With either, `order`
+    is the number of derivatives that will be taken. `TraceOptions` describes the other options.
 
     `body` may run up to three times. Forward mode traces it again if it turns out to need
     autograd's tape. An outermost trace runs it eagerly if it needs real tensors, but under `vmap`
@@ -233,7 +234,7 @@ def capture(
         )
     intercept_functions()
     intercept_scripts()
-    order = int(differentiated or is_forward)
+    order = order if differentiated or is_forward else 0
     options = TraceOptions(
         batch,
         control_flow,
@@ -267,6 +268,7 @@ def capture(
                 batch=batch,
                 differentiated=differentiated,
                 is_forward=is_forward,
+                order=order,
                 is_reused=is_reused,
                 forbids_draws=forbids_draws,
                 shapes=shapes,

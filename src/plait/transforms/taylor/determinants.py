@@ -1,0 +1,117 @@
+"""Taylor coefficients of the cofactor matrix, from which those of the determinant follow.
+
+Differentiating `Cofactors` adds a direction to it, and each direction doubles its cost. So its
+series comes from a formula of simpler ops instead.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from plait import _torch
+from plait.ir import Node, Value, inline
+from plait.ops import pointwise as p
+from plait.ops.checks import Require
+from plait.ops.constants import Constant, full
+from plait.ops.indexing import Gather
+from plait.ops.layout import broadcast_in_dim, matrix_transpose, move_axis, reduce_sum
+from plait.ops.linalg import Det, inverse
+from plait.ops.reductions import Extremum
+from plait.ops.slicing import concat, select
+from plait.transforms.control.base import derivatives_only
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.simplify import build_flat
+from plait.transforms.taylor.series import Coefficient, SeriesRule, SeriesTable
+
+# The expansion in minors takes `n * 2 ** (n - 1)` products. Larger matrices use the inverse.
+_LARGEST_EXPANDED = 10
+# For those, `Cofactors` itself, which holds at any rank, is affordable up to this order.
+_HIGHEST_NESTED_ORDER = 3
+# The formula with the inverse is refused if cancellation loses more than this share of the digits.
+_MOST_DIGITS_LOST = 0.75
+
+_NEARLY_SINGULAR = (
+    f"jet: a matrix larger than {_LARGEST_EXPANDED} x {_LARGEST_EXPANDED} is too near to singular "
+    "for derivatives of det of this order. Use float64, a lower order, or slogdet."
+)
+
+
+def cofactor_rule(node: Node, table: SeriesTable) -> SeriesRule | None:
+    """Return the rule for a `Cofactors` node, or None if its JVP should be integrated."""
+    a, *directions = node.inputs
+    if 1 < a.shape[-1] <= _LARGEST_EXPANDED:
+        formula = _along(_by_minors, a, directions)
+        return SeriesRule(lambda k: [table.at(formula, k)], [formula])
+    if table.order <= _HIGHEST_NESTED_ORDER or a.shape[-1] <= 1:
+        return None
+    formula, reciprocal, determinant = _along(_by_inverse, a, directions), inverse(a), Det()(a)
+
+    def emit(k: int) -> list[Coefficient]:
+        if not directions and (term := table.at(reciprocal, k)):
+            summand = _largest(term.emit()) * p.absolute(table.primal(determinant))
+            sums = [table.at(formula, j) for j in range(k + 1)]
+            _require_digits(summand, [_largest(each.emit()) for each in sums if each], table, a)
+        return [table.at(formula, k)]
+
+    return SeriesRule(emit, [formula, reciprocal, determinant])
+
+
+def _along(formula: Callable[[Value], Value], a: Value, directions: Sequence[Value]) -> Value:
+    """Emit `formula(a)`, differentiated once along each of the `directions`."""
+    graph = build_flat(lambda a: [formula(a)], [a.type])
+    for count in range(len(directions)):
+        graph = derivatives_only(jvp_graph(graph, (True,) + (False,) * count, (True,)), 1)
+    return inline(graph, [a, *directions])[0]
+
+
+def _by_inverse(a: Value) -> Value:
+    """Emit the cofactors of an invertible matrix."""
+    return broadcast_in_dim(Det()(a), a.shape, range(a.ndim - 2)) * matrix_transpose(inverse(a))
+
+
+def _largest(a: Value) -> Value:
+    return Extremum((a.ndim - 2, a.ndim - 1), largest=True)(p.absolute(a))
+
+
+def _require_digits(summand: Value, sums: Sequence[Value], table: SeriesTable, a: Value) -> None:
+    """Emit a check that rounding a `summand` leaves the largest of the `sums` enough digits."""
+    limit = functools.reduce(p.maximum, sums) * torch.finfo(a.dtype).eps ** -_MOST_DIGITS_LOST
+    size = _largest(table.primal(a))
+    Require(_NEARLY_SINGULAR).emit(p.bitwise_or(p.le(summand, limit), p.ne(size, size)))
+
+
+def _by_minors(a: Value) -> Value:
+    """Emit the cofactors as the gradient of a polynomial, which holds for matrices of any rank."""
+    determinant = build_flat(lambda a: [_expansion(a)], [a.type])
+    seed = full(determinant.output_types[0], 1)
+    return p.conj(inline(vjp_graph(determinant, (True,), (True,)), [a, seed])[1])
+
+
+def _expansion(a: Value) -> Value:
+    """Emit the determinant by Laplace expansion: all minors of the first row, two rows, ..."""
+    size, rows = a.shape[-1], move_axis(move_axis(a, -1, 0), -1, 0)
+    minors = select(rows, 0, 0)
+    for count in range(2, size + 1):
+        row = select(rows, 0, count - 1)
+        entries, smaller = _expansion_indices(int(size), count, a.type.device)
+        terms = Gather(0)(concat([row, -row], 0), entries()) * Gather(0)(minors, smaller())
+        minors = reduce_sum(terms, [1])
+    return select(minors, 0, 0)
+
+
+@functools.cache
+def _expansion_indices(size: int, count: int, device: torch.device) -> tuple[Constant, Constant]:
+    """Return where the terms of each minor of `count` rows find their two factors.
+
+    The first index is into the last of those rows, followed by its negative. The second is into the
+    minors of one row fewer. Minors are in the lexicographic order of their columns.
+    """
+    place = {chosen: i for i, chosen in enumerate(itertools.combinations(range(size), count - 1))}
+    subsets = list(itertools.combinations(range(size), count))
+    entries = [[j + size * ((count - 1 + i) % 2) for i, j in enumerate(s)] for s in subsets]
+    smaller = [[place[s[:i] + s[i + 1 :]] for i in range(count)] for s in subsets]
+    with _torch.pristine_dispatcher(), torch.inference_mode(False):
+        first, second = (torch.tensor(index, device=device) for index in (entries, smaller))
+    return Constant(first), Constant(second)

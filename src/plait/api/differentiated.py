@@ -35,6 +35,23 @@ def positions_of(argnums: Any, count: int) -> list[int]:
     return positions
 
 
+def require_complex(name: str, side: str, types: Iterable[Type]) -> None:
+    """Raise unless the "inputs" or "outputs" of a holomorphic derivative are all complex."""
+    for position, type_ in enumerate(types):
+        if not type_.dtype.is_complex:
+            problem = (
+                f"{name}: holomorphic=True requires all {side} to be complex, "
+                f"but leaf {position} is real ({type_.dtype})."
+            )
+            advice = "Convert it with .cfloat() or .cdouble(), or leave out holomorphic=True."
+            raise RuntimeError(located(problem, advice))
+
+
+def sparse_holomorphic_error(name: str) -> RuntimeError:
+    problem = f"{name}: holomorphic=True does not support sparse inputs or outputs."
+    return RuntimeError(located(problem, "Convert them with .to_dense()."))
+
+
 def with_classes(tensors: Iterable[Tensor], classes: Sequence[Any]) -> list[Tensor]:
     """Give each tensor the class and the attributes that `class_of` returned for another."""
     return [subclasses.with_class(y, *own) if own else y for y, own in zip(tensors, classes)]

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api.differentiated import Argnums, Differentiated, with_classes
+from plait.api.differentiated import (
+    Argnums,
+    Differentiated,
+    require_complex,
+    sparse_holomorphic_error,
+    with_classes,
+)
 from plait.api.eager_gradients import NeedsTrace, TapedCall, history_of
 from plait.api.residuals import run_and_save_residuals
 from plait.api.sparse_derivatives import SparseCall, as_dense, differentiate
@@ -20,6 +26,7 @@ from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.control.checkpointing import split_vjp_with_checkpoints
 from plait.transforms.derivatives import jvp_graph, split_jvp
+from plait.transforms.jacobians import holomorphic_jacobian_graph
 from plait.transforms.laplacian.hessian_traces import jacobian_graph
 from plait.transforms.simplify import simplify
 
@@ -28,7 +35,13 @@ _SCALAR_ADVICE = "Sum the result, or use jacrev or vjp."
 
 
 @transform
-def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+def grad(
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    holomorphic: bool = False,
+) -> Callable[P, Any]:
     """Return a function that computes the gradient of `func`, which returns a real scalar.
 
     The gradient has the pytree structure and the shapes of the differentiated argument.
@@ -36,21 +49,29 @@ def grad(func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) ->
     Args:
         argnums: Which argument to differentiate. A tuple gives a tuple of gradients.
         has_aux: Whether `func` returns `(scalar, aux)`. The result is then `(gradient, aux)`.
+        holomorphic: Whether to return the complex derivative, not conjugated. The argument and the
+            scalar must then be complex. That `func` is holomorphic is assumed, and not checked.
 
     Example:
         >>> plait.grad(lambda x: x.square().sum())(torch.tensor([1.0, 2.0]))
         tensor([2., 4.])
+        >>> plait.grad(lambda z: z * z, holomorphic=True)(torch.tensor(1 + 2j))
+        tensor(2.+4.j)
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _gradient(func, args, kwargs, argnums, has_aux, with_value=False)
+        return _gradient(func, args, kwargs, argnums, has_aux, holomorphic, with_value=False)
 
     return transformed(func, apply)
 
 
 @transform
 def grad_and_value(
-    func: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+    func: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    holomorphic: bool = False,
 ) -> Callable[P, tuple[Any, Any]]:
     """Like `grad`, but the result is `(gradient, value)`, or `(gradient, (value, aux))`.
 
@@ -60,23 +81,29 @@ def grad_and_value(
     """
 
     def apply(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _gradient(func, args, kwargs, argnums, has_aux, with_value=True)
+        return _gradient(func, args, kwargs, argnums, has_aux, holomorphic, with_value=True)
 
     return transformed(func, apply)
 
 
 def _gradient(
-    func: Any, args: Any, kwargs: Any, argnums: Argnums, has_aux: bool, with_value: bool
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    argnums: Argnums,
+    has_aux: bool,
+    holomorphic: bool,
+    with_value: bool,
 ) -> Any:
     """Return the result of one call of `grad`, or of `grad_and_value`."""
     skip = int(not with_value)
     call: Any = None
-    history = history_of(func, (*args, *kwargs.values()))
+    history = None if holomorphic else history_of(func, (*args, *kwargs.values()))
     if history and history.uses_autograd:
         state = torch.get_rng_state()
         try:
             call = TapedCall(_GRAD, func, args, kwargs, argnums, has_aux)
-            require_real_scalar(call)
+            _require_scalar(call, holomorphic)
             results, gradients = call.gradient(skip)
         except NeedsTrace:
             history.uses_autograd, call = False, None
@@ -85,11 +112,14 @@ def _gradient(
         watched = history.watching(func) if history else func
         call = differentiate(_GRAD, watched, args, kwargs, argnums, has_aux)
         if isinstance(call, SparseCall):
+            if holomorphic:
+                raise sparse_holomorphic_error(_GRAD)
             return call.gradient(with_value=with_value)
-        require_real_scalar(call)
+        _require_scalar(call, holomorphic)
         if history:
             history.note(call.traced)
-        graph = jacobian_graph(call.traced.graph, call.wrt, call.of, reverse=True)
+        graph_of = holomorphic_jacobian_graph if holomorphic else jacobian_graph
+        graph = graph_of(call.traced.graph, call.wrt, call.of, reverse=True)
         results, gradients = call.traced.run(graph, skip=skip)
     if not with_value:
         return call.with_aux(call.like_inputs(gradients), results)
@@ -97,7 +127,7 @@ def _gradient(
     return call.like_inputs(gradients), value
 
 
-def require_real_scalar(call: Differentiated) -> None:
+def _require_scalar(call: Differentiated, holomorphic: bool) -> None:
     if call.output.structure is not None or not call.output.count:
         got = type(call.output.fill([torch.empty(0)] * call.output.count)).__name__
         advice = "Return one scalar, and anything else as aux with has_aux=True."
@@ -106,9 +136,13 @@ def require_real_scalar(call: Differentiated) -> None:
     if output.shape:
         problem = f"Expected f(*args) to return a scalar Tensor, got shape {output.shape}."
         raise call.error(problem, _SCALAR_ADVICE)
-    if output.dtype.is_complex:
+    if holomorphic:
+        require_complex(_GRAD, "inputs", map(Type.of, call.inputs))
+        require_complex(_GRAD, "outputs", call.output_types)
+    elif output.dtype.is_complex:
         problem = "a gradient exists only for real scalar outputs, and f(*args) is complex."
-        raise call.error(problem, "Take its real part or its modulus, or use vjp.")
+        advice = "Take its real part or its modulus, or use vjp, or holomorphic=True if it applies."
+        raise call.error(problem, advice)
 
 
 @_torch.hidden_from_dynamo

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from plait.ir import Flags, Graph, Type, Value, inline, prune_derivative
+from plait.ir import Flags, Graph, Type, Value, build_graph, inline, prune_derivative
+from plait.ir.memo import memoised
 from plait.ops.constants import Basis, Iota, full
 from plait.ops.layout import broadcast_new_dims, move_axis, reshape
-from plait.ops.pointwise import cast, eq
+from plait.ops.pointwise import cast, conj, eq
 from plait.ops.slicing import split
 from plait.transforms.analysis import pick
 from plait.transforms.batching import batch_graph
@@ -90,6 +91,39 @@ class Jacobian(Composite):
         results = inline(batch_graph(graph, batched, count), [*inputs, *basis])
         by_result = [split(y, 0, sizes) for y in results]
         return [[parts[i] for parts in by_result] for i in range(len(leaves))]
+
+
+@dataclass(frozen=True)
+class HolomorphicJacobian(Composite):
+    """Like `jacobian`, but its blocks are the complex derivatives of a holomorphic body.
+
+    It is no `Jacobian` itself, so the rewrites that assume real variables pass it by.
+    """
+
+    jacobian: Jacobian
+
+    @property
+    def subgraphs(self) -> tuple[Graph, ...]:
+        return self.jacobian.subgraphs
+
+    def infer(self, *inputs: Type) -> list[Type]:
+        return self.jacobian.infer(*inputs)
+
+    def expand(self, *inputs: Value) -> list[Value]:
+        results, count = self.jacobian.expand(*inputs), len(self.jacobian.body.outputs)
+        if not self.jacobian.reverse:
+            return results
+        # As in PyTorch, a VJP multiplies by the conjugate of the derivative.
+        return results[:count] + [conj(block) for block in results[count:]]
+
+
+@memoised
+def holomorphic_jacobian_graph(
+    graph: Graph, wrt: Flags, of: Flags, reverse: bool, chunk: int | None = None
+) -> Graph:
+    """Return a graph with one node, which computes what `HolomorphicJacobian` describes."""
+    op = HolomorphicJacobian(Jacobian(graph, wrt, of, reverse, chunk))
+    return build_graph(op.emit, graph.input_types)
 
 
 def unit_vector(type: Type, position: Value) -> Value:

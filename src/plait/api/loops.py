@@ -1,7 +1,9 @@
 """`while_loop` and `scan`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from plait.api.bodies import (
     take_tensors_like,
 )
 from plait.ir import Type, located, user_source
-from plait.ir.sizes import unwrap
+from plait.ir.sizes import is_symbolic, unwrap
 from plait.tracing.bodies import (
     NeedsPython,
     VariesBetweenSteps,
@@ -30,7 +32,9 @@ from plait.tracing.bodies import (
     placeholder,
     trace_body,
 )
+from plait.tracing.capture import Traced
 from plait.tracing.core import rows, trees
+from plait.tracing.core.trace import Traceable
 from plait.tracing.rng.loops import draw_in_scan, draw_in_while_loop
 from plait.transforms.analysis import pick
 from plait.transforms.control.closure_conversion import STEPS, scan_graph, while_graph
@@ -98,9 +102,22 @@ def _with_tensors_for_numbers(tree: Any) -> Any:
     return trees.unflatten(structure, map(_as_tensor, leaves))
 
 
+def _require_count(title: str, name: str, count: Any) -> None:
+    """Raise unless `count` is a number of steps. That does not fix one that is symbolic."""
+    is_int = isinstance(count, Integral | torch.SymInt) and not isinstance(count, bool)
+    if not is_int or count < 0:
+        got = count if is_int else "Tensor" if isinstance(count, Tensor) else type(count).__name__
+        problem = f"{title}: {name} must be an int that is at least 0, or None, got {got}."
+        raise RuntimeError(located(problem))
+
+
 @_torch.hidden_from_dynamo
 def while_loop(
-    cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried: Sequence[Any]
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    carried: Sequence[Any],
+    *,
+    max_steps: int | None = None,
 ) -> tuple[Any, ...]:
     """Run `while cond_fn(*carried): carried = body_fn(*carried)`, and return the last tuple.
 
@@ -112,6 +129,8 @@ def while_loop(
         body_fn: Returns a tuple with the structure, shapes and dtypes of `carried`. Both functions
             may close over tensors and modules, but must not write to their arguments.
         carried: A tuple of tensors or containers of them. Python numbers become tensors.
+        max_steps: The most times that `body_fn` may run. If `cond_fn` still holds after that, for
+            any example, a `RuntimeError` is raised.
 
     Example:
         >>> def halvings(x):
@@ -122,6 +141,8 @@ def while_loop(
     title = "while_loop"
     require_functions(title, {"cond_fn": cond_fn, "body_fn": body_fn})
     require_tuple(title, "the carried values", carried)
+    if max_steps is not None:
+        _require_count(title, "max_steps", max_steps)
     carry = _Carry(title, tuple(carried))
 
     def test(*values: Any) -> bool | Tensor:
@@ -132,31 +153,95 @@ def while_loop(
         return carry.checked(tuple(result) if isinstance(result, tuple | list) else (result,))
 
     def in_python() -> Any:
-        values = carry.first
+        values, steps = carry.first, 0
         while call_without_writes(title, test, *values):
-            values = call_without_writes(title, step, *values)
+            if max_steps is not None and steps >= max_steps:
+                raise RuntimeError(_unfinished_message(max_steps))
+            values, steps = call_without_writes(title, step, *values), steps + 1
         return values
 
     if not is_recording():
         return in_python()
-    arguments, traces = [placeholder(STEPS, False), *carry.placeholders()], []
-    for body in (
+    if max_steps is None:
+        last = _traced_while(carry, test, step)
+    else:
+        last = _traced_bounded_while(carry, test, step, max_steps)
+    if isinstance(last, NeedsPython):
+        return fall_back(title, last, in_python)
+    return carry.traced.fill(last)
+
+
+def _trace_while_bodies(
+    carried: Sequence[Tensor], *bodies: Traceable
+) -> list[Traced] | NeedsPython:
+    """Trace the condition and the step of a while loop, which take `(step number, *carried)`."""
+    arguments, traces = [placeholder(STEPS, False), *carried], []
+    for body in bodies:
+        traced = trace_body("while_loop", body, arguments, draw_in_while_loop)
+        if isinstance(traced, NeedsPython):
+            return traced
+        traces.append(traced)
+    return traces
+
+
+def _traced_while(
+    carry: _Carry, test: Callable[..., Any], step: Callable[..., Any]
+) -> Sequence[Tensor] | NeedsPython:
+    """Record a while loop, and return the tensors of its last carry."""
+    traces = _trace_while_bodies(
+        carry.placeholders(),
         lambda _, *tensors: ([_as_tensor(test(*carry.traced.fill(tensors)))], None),
         lambda _, *tensors: (carry.tensors_of(step(*carry.traced.fill(tensors))), None),
-    ):
-        traced = trace_body(title, body, arguments, draw_in_while_loop)
-        if isinstance(traced, NeedsPython):
-            return fall_back(title, traced, in_python)
-        traces.append(traced)
-    return carry.traced.fill(call_bodies(while_graph, carry.tensors, traces, len(arguments)))
+    )
+    if isinstance(traces, NeedsPython):
+        return traces
+    return call_bodies(while_graph, carry.tensors, traces, 1 + len(carry.tensors))
+
+
+def _traced_bounded_while(
+    carry: _Carry, test: Callable[..., Any], step: Callable[..., Any], max_steps: int
+) -> Sequence[Tensor] | NeedsPython:
+    """Like `_traced_while`, with a check that the loop ends within `max_steps`.
+
+    A check inside the loop would keep it out of kernels. So the loop carries the latest result of
+    `test`, and that is checked afterwards.
+    """
+
+    def tested(values: Any) -> Tensor:
+        # On the CPU, a failed check raises. On a GPU it would be a device-side assertion.
+        return _as_tensor(call_without_writes("while_loop", test, *values)).cpu()
+
+    def step_and_test(steps: Tensor, is_running: Tensor, *tensors: Tensor) -> Any:
+        values = step(*carry.traced.fill(tensors))
+        return [tested(values), *carry.tensors_of(values)], None
+
+    traces = _trace_while_bodies(
+        [placeholder(STEPS._replace(dtype=torch.bool), False), *carry.placeholders()],
+        lambda steps, is_running, *_: ([is_running & (steps < max_steps)], None),
+        step_and_test,
+    )
+    if isinstance(traces, NeedsPython):
+        return traces
+    first = [tested(carry.first), *carry.tensors]
+    is_running, *last = call_bodies(while_graph, first, traces, 1 + len(first))
+    _torch.aten_operator("_assert_async.msg")(~is_running, _unfinished_message(max_steps))
+    return last
+
+
+def _unfinished_message(max_steps: int) -> str:
+    # Formatting a symbolic number would fix it, and each of its values would need a trace.
+    limit = f"max_steps={max_steps}" if type(max_steps) is int else "max_steps"
+    problem = f"while_loop: the loop has reached {limit}, and cond_fn is still true."
+    return located(problem, "Raise max_steps, or look for a value that never meets the condition.")
 
 
 @_torch.hidden_from_dynamo
 def scan(
     fn: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
-    xs: Any,
+    xs: Any = None,
     *,
+    length: int | None = None,
     dim: int = 0,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
@@ -168,18 +253,23 @@ def scan(
         fn: May close over tensors and modules, but must not write to its arguments.
         init: The first carry: a tensor or a container. Python numbers become tensors. Every carry
             must have its structure, shapes and dtypes.
-        xs: A tensor, or a container of tensors of one length along `dim`.
+        xs: A tensor, or a container of tensors of one length along `dim`. With None, `fn` gets
+            None at each step.
+        length: The number of steps. It is needed if `xs` has no tensor, and must else be theirs.
         dim: The axis to slice, and the axis on which the `ys` are stacked, in the order of `xs`.
         reverse: Whether to go from the last slice to the first.
 
     Example:
         >>> plait.scan(lambda total, x: (total + x, total), 0.0, torch.tensor([1.0, 2.0, 3.0]))
         (tensor(6.), tensor([0., 1., 3.]))
+        >>> plait.scan(lambda power, _: (2 * power, power), 1, length=4)
+        (tensor(16), tensor([1, 2, 4, 8]))
     """
     title = "scan"
     require_functions(title, {"fn": fn})
     carry, (leaves, sliced) = _Carry(title, init), trees.flatten_to_arrays(xs, dim)
-    length, count = _length_of(list(filter(trees.is_array, leaves)), dim), len(carry.tensors)
+    length = _length_of(list(filter(trees.is_array, leaves)), dim, length)
+    count = len(carry.tensors)
 
     def step(value: Any, row: Callable[[int], Any]) -> tuple[Any, Any]:
         given = [row(i) if trees.is_array(x) else x for i, x in enumerate(leaves)]
@@ -199,13 +289,14 @@ def scan(
         columns = [
             rows.take_all_rows(x, dim) if trees.is_array(x) else [x] * length for x in leaves
         ]
-        for row in list(zip(*columns))[:: -1 if reverse else 1]:
+        every_row = list(zip(*columns)) if columns else [()] * length
+        for row in every_row[:: -1 if reverse else 1]:
             value, y = call_without_writes(title, lambda c, x: step(c, x.__getitem__), value, row)
             y_type = y_type or _TreeType("scan: the result y", y)
             ys, structure = trees.flatten_to_arrays(y_type.checked(y))
             steps.append(ys)
         if y_type is None:
-            problem = "scan: xs is empty and fn cannot be traced, so the shapes of ys are unknown."
+            problem = "scan: the length is 0 and fn cannot be traced, so ys have no known shapes."
             raise RuntimeError(located(problem, "Skip the scan where xs is empty."))
         ys = [
             torch.stack(y, dim_of(y[0])) if trees.is_array(y[0]) else y[0]
@@ -245,14 +336,30 @@ def _row_type(stack: Type) -> Type:
     return stack.with_shape(stack.shape[1:])
 
 
-def _length_of(stacks: Sequence[Any], dim: int) -> int:
-    if not stacks:
-        problem = "scan: xs must hold at least one tensor."
-        raise RuntimeError(located(problem, "For n steps without input, pass torch.arange(n)."))
-    shapes = [list(x.shape) for x in stacks]
+def _length_of(stacks: Sequence[Any], dim: int, length: Any) -> int:
+    """Return the number of steps of a scan over `stacks`, given its option `length`."""
+    if length is not None:
+        _require_count("scan", "length", length)
+    if stacks:
+        found = common_length("scan", stacks, dim, "Close over what all steps share.")
+        if length is not None and length != found:
+            problem = f"scan: length={length} differs from that of xs along dim={dim}, {found}."
+            raise RuntimeError(located(problem, "Leave out length, or slice xs."))
+        return unwrap(found)
+    if length is None:
+        problem = "scan: xs must hold at least one tensor, or length must be given."
+        raise RuntimeError(located(problem, "For n steps without input, pass length=n."))
+    if not isinstance(dim, int):
+        raise RuntimeError(located(f"scan: dim must be an int, got {dim!r}."))
+    return unwrap(length) if is_symbolic(unwrap(length)) else operator.index(length)
+
+
+def common_length(title: str, arrays: Sequence[Any], dim: int, advice: str) -> int:
+    """Return the length along `dim` of the arrays in `xs`. If they differ, raise with `advice`."""
+    shapes = [list(x.shape) for x in arrays]
     if not isinstance(dim, int) or not all(-len(shape) <= dim < len(shape) for shape in shapes):
-        raise RuntimeError(located(f"scan: dim={dim!r} is no axis of xs, of shapes {shapes}."))
+        raise RuntimeError(located(f"{title}: dim={dim!r} is no axis of xs, of shapes {shapes}."))
     if any(shape[dim] != shapes[0][dim] for shape in shapes):
-        problem = f"scan: the tensors in xs must have one length along dim={dim}, got {shapes}."
-        raise RuntimeError(located(problem, "Close over what all steps share."))
-    return unwrap(shapes[0][dim])
+        problem = f"{title}: the tensors in xs must have one length along dim={dim}, got {shapes}."
+        raise RuntimeError(located(problem, advice))
+    return shapes[0][dim]

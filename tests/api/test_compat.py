@@ -52,6 +52,21 @@ def test_every_function_that_plait_also_has_is_replaced(installed, path):
     assert [name for name in shared if not theirs[name].__module__.startswith("plait.")] == []
 
 
+def test_no_name_is_added():
+    paths = "torch", "torch.func", "functorch", "functorch.experimental"
+    modules = [importlib.import_module(path) for path in paths]
+    compat.install()  # it imports submodules, which become attributes
+    compat.uninstall()
+    before = [set(vars(module)) for module in modules]
+    compat.install()
+    during = [set(vars(module)) for module in modules]
+    compat.uninstall()
+    assert during == before
+    own = {"associative_scan", "jacrev_and_value", "jacfwd_and_value", "jet", "tree"}
+    own |= {"root", "fixed_point", "linear_solve"}
+    assert own <= set(plait.__all__) - during[1]
+
+
 def test_control_flow_takes_pytorchs_keywords(installed):
     from functorch.experimental import control_flow
     from torch._higher_order_ops.scan import scan

@@ -46,6 +46,7 @@ ROWS = [
     "plait.transforms.sparsity",
     "plait.transforms.laplacian",
     "plait.transforms.taylor",
+    "plait.transforms.solvers",
     "plait.transforms.control",
     "plait.transforms",
     "plait.transforms.rewrites",

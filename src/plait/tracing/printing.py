@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from plait.ir import user_source
-from plait.ir.sizes import hint
-from plait.ops.constants import Iota
 from plait.ops.printing import LineFormat, Print, write
 from plait.tracing.core import trees
 from plait.tracing.core.modes import untraced
-from plait.tracing.core.trace import Trace, tracing
-from plait.tracing.core.tracer import Tracer
+from plait.tracing.core.trace import tracing
+from plait.tracing.positions import example_positions
 
 _GAP = "\0plait\0"
 
@@ -75,21 +73,8 @@ def print_line(format: str, values: Sequence[Any], named: Mapping[str, Any]) -> 
             [torch.zeros(1 if x.numel() == 1 else 2, dtype=x.dtype) for x in formatter.tensors]
         )
     levels = [*trace.lineage()][::-1]
-    positions = [_position_in(level) for level in levels if level.options.batch is not None]
-    operands = [trace.view_of(x).read() for x in (*formatter.tensors, *positions)]
+    operands = [trace.view_of(x).read() for x in (*formatter.tensors, *example_positions(trace))]
     trace.source = user_source()
     serial = tuple([len(level.nodes) for level in levels])
     is_in_rule = any(level.options.order < 0 for level in levels)
     trace.emit(Print(template, serial, is_in_rule), tuple(operands))
-
-
-def _position_in(level: Trace) -> Tensor:
-    """Return a tracer for the example's position in the batch of `level`."""
-    assert level.options.batch is not None
-    size, parent = level.options.batch.size, level.parent
-    if parent is None:
-        with untraced():
-            positions = torch.arange(hint(size), device="cpu")
-    else:
-        positions = parent.wrap(parent.emit(Iota(size, torch.device("cpu")), ())[0])
-    return Tracer.of(level.add_operand(positions, is_batched=True))

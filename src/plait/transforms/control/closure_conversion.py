@@ -47,7 +47,7 @@ class ClosedBody(NamedTuple):
         return build_flat(lambda *values: self(values[:count], values[count:]), types)
 
 
-def _with_closure(
+def with_closure(
     bodies: Sequence[ClosedBody],
     operand_types: Sequence[Type],
     emit: Callable[..., Sequence[Value]],
@@ -74,7 +74,7 @@ def switch_graph(branches: tuple[ClosedBody, ...], operand_types: tuple[Type, ..
     def emit(operands: Sequence[Value], closure: Sequence[Value]) -> Sequence[Value]:
         return Switch(tuple(traced.flat(closure) for traced in branches)).emit(*operands, *closure)
 
-    return _with_closure(branches, operand_types, emit)
+    return with_closure(branches, operand_types, emit)
 
 
 @memoised
@@ -92,7 +92,7 @@ def scan_graph(
         scan = Scan(step.flat(closure), carries, len(operand_types) - carries, length, reverse)
         return scan.with_history().emit(*operands, *closure)[: len(step.graph.outputs)]
 
-    return _with_closure(bodies, operand_types, emit)
+    return with_closure(bodies, operand_types, emit)
 
 
 @memoised
@@ -114,4 +114,4 @@ def while_graph(bodies: tuple[ClosedBody, ClosedBody], operand_types: tuple[Type
         body = build_flat(next_state, [x.type for x in (*state, *closure)])
         return While(body, len(state), 0).emit(*state, *closure)[2:]
 
-    return _with_closure(bodies, operand_types, emit)
+    return with_closure(bodies, operand_types, emit)

@@ -40,6 +40,11 @@ class While(Recurrence):
     The body is then a `MappedSwitch` on the predicate, which leaves finished examples unchanged.
     """
 
+    is_finite: bool = field(default=False, repr=False)  # whether it ends for any inputs
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return not self.is_finite or Switch((self.body,)).may_raise()
+
     def infer(self, *inputs: Type) -> list[Type]:
         assert list(inputs) == self.body.input_types, inputs
         return self.body.output_types

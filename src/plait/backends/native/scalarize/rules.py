@@ -38,6 +38,7 @@ from plait.ir import Node
 from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require, RequireOfCotangent
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
+from plait.ops.convergence import CheckSolve
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
 from plait.ops.opaque import ElementwiseAten
 from plait.ops.pointwise import Cast, Pointwise, Power
@@ -49,7 +50,7 @@ LARGEST_TABLE = 256
 _FUNCTIONS = elementary.GENERAL | elementary.FLOATING
 # The comparison with 0 that makes each check fail.
 _FAILING: dict[type, Opcode] = {CheckInfo: NE, CheckIndex: LT, Guard: EQ}
-_FAILING |= {Require: EQ, RequireOfCotangent: EQ}
+_FAILING |= {Require: EQ, RequireOfCotangent: EQ, CheckSolve: NE}
 
 
 def is_float(node: Node) -> bool:
@@ -404,7 +405,9 @@ def scalarize_cumsum(
 
 
 @scalarizes(*_FAILING)
-def scalarize_check(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> tuple[()]:
+def scalarize_check(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor, *_: ScalarizedTensor
+) -> tuple[()]:
     """Bail out if any element fails the check. ATen then runs the graph, and raises."""
     space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
     return ()

@@ -1,0 +1,157 @@
+"""Tracing the functions that a solver is given, and running the solver's graphs on them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import _torch
+from plait.api.unknowns import Unknowns
+from plait.ir import Type, build_graph, located, user_source, warn_once
+from plait.ops.convergence import CheckSolve
+from plait.ops.foreign import Callback, Foreign
+from plait.tracing.aten.linalg_errors import may_be_caught
+from plait.tracing.bodies import NeedsPython, call_bodies, placeholder, trace_body
+from plait.tracing.capture import Traced, capture
+from plait.tracing.core import trees
+from plait.tracing.core.inference_mode import outside_inference_mode
+from plait.tracing.core.real_tensors import NeedsRealTensors
+from plait.tracing.core.trace import tracing
+from plait.tracing.execute.program import Program
+from plait.tracing.interop.foreign_calls import Invocation, call_foreign
+from plait.tracing.positions import example_positions
+from plait.transforms.inputs_outputs import with_outputs
+from plait.transforms.solvers.problems import (
+    LINEAR,
+    Problem,
+    implicit_graph,
+    solver_graph,
+    verifier_graph,
+)
+
+OnVectors = Callable[[Tensor], Tensor]
+Solver = Callable[[Callable[[Any], Any], Any], Any]
+
+
+def solve(
+    problem: Problem, unknowns: Unknowns, functions: Sequence[OnVectors], solver: Solver | None
+) -> Tensor:
+    """Return the solution as a vector, with its implicit derivatives, or raise if there is none.
+
+    `functions` are the user's function and any preconditioner. `solver` replaces plait's own.
+    """
+    title, given = problem.kind, unknowns.vector
+    found = [_traced(title, function, given) for function in functions]
+    bodies = [
+        _as_foreign_call(title, function, given, body) if isinstance(body, NeedsPython) else body
+        for function, body in zip(functions, found)
+    ]
+    if solver is None:
+        start, assemble = given.detach(), solver_graph
+    else:
+        start, assemble = _run_solver(title, solver, unknowns, bodies[0]), verifier_graph
+    with torch.no_grad():
+        x, failure, residual = call_bodies(functools.partial(assemble, problem), [start], bodies, 1)
+    _check(CheckSolve(title, user_source()), failure, residual)
+    if isinstance(found[0], NeedsPython):
+        if not (torch.is_grad_enabled() or _torch.has_dual_level()):
+            return x
+        bodies[0] = _traced_at(title, functions[0], x)
+    operands = [x, given] if title == LINEAR else [x]
+    return call_bodies(
+        functools.partial(implicit_graph, problem, user_source()), operands, bodies, 1
+    )[0]
+
+
+def _traced(title: str, function: OnVectors, like: Tensor) -> Traced | NeedsPython:
+    """Trace `function` for any vector. It may call autograd, even where the caller may not."""
+    with outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad():
+        return trace_body(
+            title, lambda x: ([function(x)], None), [placeholder(Type.of(like), True)]
+        )
+
+
+class _Untraced(Callback):
+    """A function that runs as Python at each step."""
+
+    def __init__(self, name: str, function: OnVectors) -> None:
+        self.name, self.function, self.source = name, function, user_source()
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return [self.function(*inputs)]
+
+
+def _as_foreign_call(title: str, function: OnVectors, like: Tensor, why: NeedsPython) -> Traced:
+    """Return a body that calls `function` on real tensors. It can close over no tracers."""
+    name = f"a function that {title} was given"
+    if tracing.trace is not None:
+        raise NeedsRealTensors(f"{title}, with a function that {why.reason},")
+    problem = f"{title}: a function that it was given {why.reason}, so it runs as plain Python."
+    advice = "The answer is right, but slow. Keep to tensor operations, and return what changes."
+    warn_once(problem, advice, why.source)
+    graph = build_graph(Foreign(_Untraced(name, function), (Type.of(like),)).emit, [Type.of(like)])
+    return capture(lambda x: (Program(graph, (), None)(x), None), [like.detach()])
+
+
+def _traced_at(title: str, function: OnVectors, x: Tensor) -> Traced:
+    """Trace `function` for the values of `x`. The derivatives evaluate it nowhere else."""
+    with torch.enable_grad():
+        traced = capture(lambda x: ([function(x)], None), [x])
+        if traced.is_replay and function(x).requires_grad:
+            problem = f"{title} cannot differentiate a function that needs real tensors."
+            advice = (
+                "Wrap the part that needs them in an autograd.Function, or use torch.no_grad()."
+            )
+            raise RuntimeError(located(problem, advice))
+    traced.graph = with_outputs(traced.graph, traced.output_flags([True]))
+    return traced
+
+
+def _run_solver(title: str, solver: Solver, unknowns: Unknowns, body: Traced) -> Tensor:
+    """Return the vector that a user's solver finds. It is traced if it can be.
+
+    The solver gets the function's graph on detached tensors. So nothing that it does reaches the
+    user's gradients, and the call can be repeated for each example when the graph runs.
+    """
+    program = Program(body.graph, body.floats, body.backend)
+
+    def run(x0: Tensor, *closure: Tensor) -> Tensor:
+        def func(x: Any) -> Any:
+            vector = unknowns.ravel(unknowns.converted(x), "the solver's argument to func")
+            result = unknowns.unravel(program(vector, *closure)[0])
+            if any(isinstance(leaf, Tensor) for leaf in trees.flatten_to_tensors(x)[0]):
+                return result
+            leaves, structure = trees.flatten_to_tensors(result)
+            return trees.unflatten(structure, [y.numpy(force=True) for y in leaves])
+
+        with torch.enable_grad():
+            answer = solver(func, unknowns.unravel(x0))
+        if isinstance(answer, dict) and type(answer).__name__ == "OptimizeResult":
+            answer = answer["x"]
+        return unknowns.ravel(unknowns.converted(answer), "the solver's answer").detach()
+
+    operands = [x.detach() for x in (unknowns.vector, *body.operands[1:])]
+    if (trace := tracing.trace) is None:
+        return run(*operands)
+    arguments = [placeholder(Type.of(x), False) for x in operands]
+    traced = trace_body(title, lambda *xs: ([run(*xs)], None), arguments)
+    if isinstance(traced, NeedsPython):
+        tensors, skeleton = trees.take_call_tensors((operands, {}))
+        return call_foreign(trace, Invocation(run, f"the solver of {title}", skeleton), tensors)
+    captured = traced.operands[len(operands) :]
+    return Program(traced.graph, traced.floats, traced.backend)(*operands, *captured)[0].detach()
+
+
+def _check(check: CheckSolve, failure: Tensor, residual: Tensor) -> None:
+    """Raise if a solve has failed, or make the graph of the current trace do so."""
+    if (trace := tracing.trace) is None:
+        check.run(failure, residual)
+        return
+    # A graph runs after its Python has returned, when an `except` there could catch nothing.
+    if may_be_caught(trace) and failure != 0:
+        raise check.error(int(failure), float(residual))
+    operands = [trace.view_of(x).read() for x in (failure, residual, *example_positions(trace))]
+    trace.source = check.source
+    trace.emit(check, tuple(operands))

@@ -1,0 +1,126 @@
+"""The check that a solver has converged, and the errors that it raises."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from plait._torch import dispatch_mode_count
+from plait.ir import Source, Type, located
+from plait.ops.axes import AxisLabels
+from plait.ops.checks import Check, Require
+
+
+class Failure(enum.IntEnum):
+    """Why a solver has no answer. 0 stands for success."""
+
+    STEP_LIMIT = enum.auto()
+    NOT_FINITE = enum.auto()
+    SINGULAR = enum.auto()
+    NO_DESCENT = enum.auto()
+    NO_NEWTON_STEP = enum.auto()
+    NO_CONTRACTION = enum.auto()
+    CG_STALLED = enum.auto()
+    GMRES_STALLED = enum.auto()
+    NOT_LINEAR = enum.auto()
+    REJECTED = enum.auto()
+
+
+_PRECISION = "If the residual is small enough, pass a larger tol. If not, float64 may help."
+# For each failure, the reason and the advice.
+_TEXTS = {
+    Failure.STEP_LIMIT: (
+        "it took as many steps as max_steps allows",
+        "Check that there is a solution, or pass a larger max_steps or tol.",
+    ),
+    Failure.NOT_FINITE: (
+        "it met an infinity or a NaN",
+        "Check the inputs, and that the function and its slope are finite at the start.",
+    ),
+    Failure.SINGULAR: (
+        "the Jacobian is singular at working precision",
+        "Check that the equations determine every unknown. Another start, or float64, may help.",
+    ),
+    Failure.NO_DESCENT: (
+        "no step lowers the residual, as happens where the Jacobian is nearly singular",
+        f"Check that there is a root, or start closer to it. {_PRECISION}",
+    ),
+    Failure.NO_NEWTON_STEP: (
+        "the Jacobian is singular, or too ill-conditioned for the iterative linear solver",
+        'Try another start, or linear_solver="dense".',
+    ),
+    Failure.NO_CONTRACTION: (
+        "the residual has stopped falling",
+        f"If the function is no contraction, solve func(x) - x with plait.root. {_PRECISION}",
+    ),
+    Failure.CG_STALLED: (
+        "the matrix is singular or ill-conditioned, or not symmetric and definite as cg needs",
+        f'Try "gmres" or "dense", or a preconditioner. {_PRECISION}',
+    ),
+    Failure.GMRES_STALLED: (
+        "the matrix is singular, or too ill-conditioned for gmres",
+        f'Try "dense", or a preconditioner. {_PRECISION}',
+    ),
+    Failure.NOT_LINEAR: (
+        "matvec is not linear, or its matrix is nearly singular",
+        "Move constant terms into b, or use plait.root.",
+    ),
+    Failure.REJECTED: (
+        "the answer of the solver that it was given is no solution",
+        "Let that solver run for longer, or pass a larger tol.",
+    ),
+}
+_DERIVATIVE_ADVICE = (
+    "A solution has a derivative only where its Jacobian is nonsingular. If that is so here, use "
+    'float64, or the "dense" linear solver.'
+)
+
+
+@dataclass(frozen=True)
+class CheckSolve(Check):
+    """Raise a `RuntimeError` about `function` if a solve has failed.
+
+    The operands are a `Failure` or 0, the norm of the residual, and then the example's position in
+    each enclosing `vmap`, outermost first. All have the same shape.
+    """
+
+    function: str
+    source: Source | None = field(repr=False)
+    is_awaited: bool = field(default=False, repr=False)  # whether the solve is a derivative's
+
+    def axes(self, *inputs: Type) -> AxisLabels:  # type: ignore[override]
+        return AxisLabels([range(x.ndim) for x in inputs], [])
+
+    def run(self, failure: Tensor, residual: Tensor, *positions: Tensor) -> tuple[()]:
+        if dispatch_mode_count():  # `make_fx` can record an assertion, but not an `if`
+            return Require(f"{self.function} did not converge").run(failure == 0)
+        if failure.is_meta or not failure.any():
+            return ()
+        first, *others = [tuple(index) for index in failure.nonzero().tolist()]
+        examples = {tuple(int(x[index]) for x in positions) for index in (first, *others)}
+        example = [int(x[first]) for x in positions]
+        place = _place("example", example, len(examples)) if positions else ""
+        if failure.ndim and not positions:
+            # The batch may be a chunk of the user's, or hold the rows of a Jacobian.
+            place = _place("row", first, 1 + len(others)) + " of a batch"
+        raise self.error(int(failure[first]), float(residual[first]), place)
+
+    def error(self, failure: int, residual: float, place: str = "") -> RuntimeError:
+        """Return the error for one solve. `place` says which example it is for."""
+        reason, advice = _TEXTS[Failure(failure)]
+        subject = self.function
+        if self.is_awaited:
+            subject, advice = (
+                f"The linear solve for the derivative of {subject}",
+                _DERIVATIVE_ADVICE,
+            )
+        is_linear = self.is_awaited or self.function == "linear_solve"
+        measure = "residual, relative to the right-hand side," if is_linear else "largest residual"
+        problem = f"{subject} did not converge{place}: {reason}. The {measure} is {residual:.3g}."
+        return RuntimeError(located(problem, advice, self.source))
+
+
+def _place(noun: str, index: Sequence[int], count: int) -> str:
+    name = f"{noun} {index[0]}" if len(index) == 1 else f"{noun} {list(index)}"
+    return f" in {name}" + (f" and {count - 1} more" if count > 1 else "")

@@ -1,0 +1,153 @@
+"""Linear systems whose matrix is the Jacobian of a graph, solved densely or by a Krylov method."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from plait.ir import Flags, Graph, Value, inline
+from plait.ops import pointwise as p
+from plait.ops.base import VjpOp
+from plait.ops.constants import Basis, full
+from plait.ops.contraction import contract
+from plait.ops.convergence import Failure
+from plait.ops.linalg import inverse
+from plait.transforms.batching import batch_graph
+from plait.transforms.control.base import derivatives_only
+from plait.transforms.derivatives import jvp_graph, vjp_graph
+from plait.transforms.jacobians import Jacobian
+from plait.transforms.mode_agreement import find_mode_mismatch
+from plait.transforms.simplify import build_flat, drop_markers
+from plait.transforms.solvers.iteration import (
+    Solution,
+    VectorFunction,
+    all_of,
+    applied,
+    failure,
+    is_finite,
+    matvec,
+    max_norm,
+    over,
+    vecmat,
+)
+from plait.transforms.solvers.krylov import Krylov, solve_iteratively
+
+
+def first_input(graph: Graph) -> Flags:
+    """Return flags for the inputs of `graph`, of which only the first is set."""
+    return (True,) + (False,) * (len(graph.inputs) - 1)
+
+
+def jacobian_product(function: Graph, point: Sequence[Value], transposed: bool) -> VectorFunction:
+    """Return the product with the Jacobian of `function` in its first input, or its transpose."""
+    derived = (vjp_graph if transposed else jvp_graph)(function, first_input(function), (True,))
+    return lambda v: inline(derivatives_only(derived, 1), [*point, v])[0]
+
+
+def value_and_jacobian(
+    function: Graph, point: Sequence[Value], reverse: bool | None = None
+) -> Sequence[Value]:
+    """Emit the result of `function`, and its Jacobian in its first input.
+
+    By default that is in forward mode, unless an op is known only by its backward formula.
+    """
+    wrt = first_input(function)
+    if reverse is None:
+        mismatch = find_mode_mismatch(function, wrt)
+        reverse = mismatch is not None and isinstance(mismatch.op, VjpOp)
+    return Jacobian(function, wrt, (True,), reverse).emit(*point)
+
+
+def checked_inverse(matrix: Value) -> tuple[Value, Value]:
+    """Emit the inverse of a matrix, and whether that is nonsingular at working precision.
+
+    Rounding rarely leaves a pivot of exactly zero. The test is on the condition number of the
+    determinant, which does not change when rows or columns are scaled.
+    """
+    result = inverse(matrix)
+    condition = contract(p.absolute(result), "ij", p.absolute(matrix), "ji", "")
+    return result, p.lt(condition, 0.25 / torch.finfo(matrix.dtype).eps)
+
+
+def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted: float) -> Solution:
+    """Emit the `x` with `operator(x, *closure) == b`, by way of the operator's matrix.
+
+    It fails if the backward error is above `accepted`. Its residual is relative to `b`.
+    """
+    (size,), product = b.shape, applied(operator, closure)
+    on_rows = batch_graph(operator, first_input(operator), size)
+    (columns,) = inline(on_rows, [Basis(size, b.dtype, b.type.device)(), *closure])
+    # One inverse serves all examples that share the matrix, and all derivatives. A step of
+    # iterative refinement makes up for what it loses against a solve.
+    result, is_regular = checked_inverse(columns)
+    x = vecmat(b, result)
+    x = x + vecmat(b - product(x), result)
+    residual = max_norm(b - product(x))
+    scale = max_norm(vecmat(p.absolute(x), p.absolute(columns)) + p.absolute(b))
+    code = failure(
+        all_of(is_regular, p.le(residual, scale * accepted)),
+        (p.bitwise_not(is_finite(max_norm(b))), Failure.NOT_FINITE),
+        (is_regular, Failure.NOT_LINEAR),
+        otherwise=Failure.SINGULAR,
+    )
+    # Without a solution, the residual is that of zero.
+    return Solution(x, code, p.where(is_finite(residual), over(residual, max_norm(b)), 1))
+
+
+class LinearSystem(NamedTuple):
+    """The Jacobian of a flat graph in its first input, or its transpose, and how to solve with it.
+
+    Each method takes a list of values that ends with the inputs of `function`.
+    """
+
+    function: Graph
+    krylov: Krylov | None  # None is the dense method
+    preconditioner: Graph | None = None  # of a vector, and of the last inputs of `function`
+    is_transposed: bool = False
+
+    def product(self, values: Sequence[Value]) -> VectorFunction:
+        point = values[-len(self.function.inputs) :]
+        return jacobian_product(self.function, point, self.is_transposed)
+
+    def solve(self, b: Value, values: Sequence[Value]) -> Solution:
+        """Emit the solution for the right-hand side `b`. If that has a NaN, so has the solution."""
+        if self.krylov is None:
+            reverse = self.is_transposed and not _modes_agree(self.function)
+            point = values[-len(self.function.inputs) :]
+            _, matrix = value_and_jacobian(self.function, point, reverse)
+            result, is_regular = checked_inverse(matrix)
+            x = vecmat(b, result) if self.is_transposed else matvec(result, b)
+            code = failure(is_regular, otherwise=Failure.SINGULAR)
+            return Solution(x, code, full(b.type.with_shape(()), 1))
+        preconditioner = preconditioning(self.preconditioner, values)
+        x, code, residual = solve_iteratively(self.product(values), preconditioner, b, self.krylov)
+        # A tangent that is not finite may yet be masked out, as in autograd.
+        return Solution(x, p.where(p.eq(code, int(Failure.NOT_FINITE)), 0, code), residual)
+
+    def transposed(self, function: Graph) -> "LinearSystem":
+        """Return the system that reverse mode gives for `function`, which has this Jacobian."""
+        preconditioner = self.preconditioner
+        if preconditioner is not None and self.krylov and self.krylov.method == "gmres":
+            preconditioner = _transposed_graph(drop_markers(preconditioner))
+        if _modes_agree(self.function):  # all orders then share one matrix
+            return self._replace(
+                preconditioner=preconditioner, is_transposed=not self.is_transposed
+            )
+        return LinearSystem(function, self.krylov, preconditioner, True)
+
+
+def preconditioning(graph: Graph | None, values: Sequence[Value]) -> VectorFunction:
+    """Return a preconditioner, whose closure is the last of `values`. None is the identity."""
+    if graph is None:
+        return lambda v: v
+    return applied(graph, values[len(values) + 1 - len(graph.inputs) :])
+
+
+def _modes_agree(function: Graph) -> bool:
+    return find_mode_mismatch(function, first_input(function)) is None
+
+
+def _transposed_graph(linear: Graph) -> Graph:
+    """Return the transpose of a graph that is linear in its first input."""
+    derived = derivatives_only(vjp_graph(linear, first_input(linear), (True,)), 1)
+    return build_flat(lambda v, *rest: inline(derived, [v, *rest, v]), linear.input_types)

@@ -106,6 +106,15 @@ def test_plain_autograd():
     check_outer_autograd(recurrence(associative_scan), 2, reference=recurrence(serial))
 
 
+def test_complex_derivatives():
+    def total(z):
+        return associative_scan(torch.mul, z).sum().abs()
+
+    z = torch.randn(5, dtype=torch.complex128, requires_grad=True)
+    (want,) = torch.autograd.grad(z.cumprod(0).sum().abs(), z)
+    check((plait.grad(total)(z), *torch.autograd.grad(total(z), z)), (want, want))
+
+
 def test_gradient_of_what_fn_closes_over():
     def total(k, x):
         return associative_scan(lambda a, b: a + b + k * a * b, x)[-1]

@@ -55,8 +55,12 @@ def associative_scan(
     return trees.unflatten(sequence.structure, sequence.flipped(tensors) if reverse else tensors)
 
 
+def _index(axis: int, part: slice) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, part)
+
+
 def _sliced(array: Any, axis: int, part: slice) -> Any:
-    return array[(*[slice(None)] * axis, part)]
+    return array[_index(axis, part)]
 
 
 class _Sequence:
@@ -133,8 +137,11 @@ def _interleaved(x: Tensor, odd: Tensor, even: Tensor, axis: int, length: int) -
     """Return the first slice of `x`, and then those of `odd` and `even` in turn."""
     # Stacking is faster, except along the last axis. It also needs the parity of the length.
     if axis == x.ndim - 1 or is_symbolic(unwrap(x.shape[axis])):
-        x = x.slice_scatter(odd, axis, 1, length, 2)
-        return x.slice_scatter(even, axis, 2, length, 2) if length > 2 else x
+        x = x.clone()  # autograd cannot differentiate a complex `slice_scatter`
+        x[_index(axis, slice(1, length, 2))] = odd
+        if length > 2:
+            x[_index(axis, slice(2, length, 2))] = even
+        return x
     even, half = torch.cat([_sliced(x, axis, slice(0, 1)), even], axis), length // 2
     pairs = torch.stack([_sliced(even, axis, slice(0, half)), odd], axis + 1)
     pairs = pairs.flatten(axis, axis + 1)

@@ -95,6 +95,11 @@ def test_ravel_promotes_dtypes_and_converts_numbers():
     check(unravel(vector), [torch.ones(1).float(), *map(torch.tensor, (2, 0.5, True))])
 
 
+def test_a_number_is_not_rounded_to_the_default_dtype():
+    torch.set_default_dtype(torch.float32)
+    assert tree.ravel([torch.ones(1).double(), 0.1])[0].tolist() == [1, 0.1]
+
+
 def test_unravel_of_one_dtype_keeps_that_of_the_vector():
     _, unravel = tree.ravel([torch.ones(1), torch.ones(())])
     check(unravel(torch.tensor([1j, 2])), [torch.tensor([1j]), torch.tensor(2 + 0j)])

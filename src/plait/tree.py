@@ -121,7 +121,12 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     dtypes = [x.dtype for x in tensors]
     if tensors:
         dtype = functools.reduce(torch.promote_types, dtypes)
-        vector = torch.cat([x.reshape(-1).to(dtype) for x in tensors])
+        # A number is converted again, since the default dtype may have rounded it.
+        parts = [
+            x.to(dtype) if isinstance(leaf, Tensor) else x.new_tensor(leaf, dtype=dtype)
+            for x, leaf in zip(tensors, found)
+        ]
+        vector = torch.cat([x.reshape(-1) for x in parts])
     else:
         vector = torch.zeros(0)
     classes = [subclasses.class_of(x) for x in given]

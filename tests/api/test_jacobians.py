@@ -68,6 +68,11 @@ def test_jacobian_and_value_are_differentiated_mapped_and_compiled(form):
 
 
 @each_form
+def test_an_empty_input_still_gives_the_value(form):
+    check(form(lambda x: x.sum() + 1)(torch.ones(0)), (torch.ones(0), torch.ones(())))
+
+
+@each_form
 def test_the_function_runs_once_and_its_value_keeps_its_class(form):
     calls, x = [], torch.randn(3)
     _, value = form(lambda x: (calls.append(None), x.sin().as_subclass(Turns))[1])(x)

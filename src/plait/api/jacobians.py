@@ -218,6 +218,8 @@ def _column_by_column(
     inputs = list(map(subclasses.plain, leaves))
     _check_dtypes(name, "inputs", [Type.of(x) for x in inputs], holomorphic)
     sizes = [x.numel() for x in inputs]
+    if not sum(sizes):  # there is no column to take the value from
+        return _jacobian(name, func, argnums, has_aux, chunk_size, holomorphic)(*args, **kwargs)
 
     def selected(*chosen: Any) -> Any:
         given = dict(zip(positions, chosen))

@@ -38,7 +38,7 @@ _MEMORY = 5
 _PATIENCE_WHEN_CLOSE, _PATIENCE = 6, 1000
 
 
-class _History(NamedTuple):
+class _Iterates(NamedTuple):
     trial: Value  # the next point
     is_plain: Value  # whether that is `image`, with no extrapolation
     x: Value  # the latest point that was accepted
@@ -70,7 +70,7 @@ def anderson(
         loose = scale * eps ** (2 / 3) + 4 * eps
         return p.le(size, p.where(has_stalled, loose, scale * (4 * eps) + least))
 
-    def advance(old: _History, count: Value) -> tuple[_History, Value]:
+    def advance(old: _Iterates, count: Value) -> tuple[_Iterates, Value]:
         image = function(old.trial)
         residual, old_residual = image - old.trial, old.image - old.x
         square = dot(residual, residual)
@@ -91,7 +91,7 @@ def anderson(
         is_lowest = p.lt(square, old.lowest)
         kept_image = choose(is_kept, image, old.image)
         is_plain = any_of(p.bitwise_not(is_kept), p.eq(max_norm(weights), 0))
-        new = _History(
+        new = _Iterates(
             choose(is_plain, kept_image, image - vecmat(weights, image_changes)),
             is_plain,
             choose(is_kept, old.trial, old.x),
@@ -111,7 +111,7 @@ def anderson(
     true = full(x0.type.with_shape(()).with_dtype(torch.bool), True)
     rows, infinity = full(x0.type.with_shape((memory, *x0.shape)), 0), scalar(x0, torch.inf)
     zero = counter(x0, 0)
-    first = _History(x0, true, x0, x0, rows, rows, infinity, zero, infinity, zero)
+    first = _Iterates(x0, true, x0, x0, rows, rows, infinity, zero, infinity, zero)
     last = iterate(advance, first, true)
     size, scale = max_norm(last.image - last.x), max_norm(last.x)
     is_late = p.ge(last.steps, max_steps)

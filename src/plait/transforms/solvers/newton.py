@@ -43,7 +43,7 @@ class _Search(NamedTuple):
     step: Value  # Newton's step there, which is subtracted
     fraction: Value  # of the step, to try next
     excess: Value  # the merit of `x`: by how much its residuals exceed their tolerances, in all
-    size: Value  # its largest residual, plus that residual's tolerance
+    size: Value  # the sum of its residuals' magnitudes and of their rounding errors
     first_size: Value
     points: Value  # how many were accepted, with the start
 
@@ -69,34 +69,33 @@ def newton(
     least = p.minimum(max_norm(x0), 1) * eps**2
 
     def is_negligible(step: Value, x: Value) -> Value:
-        size = max_norm(x)
-        return p.le(max_norm(step), p.minimum(size, 1) * eps**0.5 + size * eps**0.75)
+        size = _mean_magnitude(x)
+        return p.le(_mean_magnitude(step), p.minimum(size, 1) * eps**0.5 + size * eps**0.75)
 
-    def advance(old: _Search, count: Value) -> tuple[_Search, Value]:
+    def advance(old: _Search, _: Value) -> tuple[_Search, Value]:
         x = old.x - times(old.fraction, old.step)
         rounding = p.absolute(x) * (4 * eps) + expand(least, x.shape)
         linearize = _dense if krylov is None else _matrix_free
         residual, noise, solve = linearize(function, [x, *closure], rounding, krylov)
         tolerance = noise if tol is None else full(x.type, tol)
         magnitude = p.absolute(residual)
-        excess = reduce_sum(p.relu(magnitude - tolerance))
+        size = reduce_sum(magnitude) + reduce_sum(noise)
         # An infinite Jacobian would excuse any residual. Only an exact root may have one.
-        excess = p.where(is_finite(reduce_sum(noise)), excess, torch.nan)
+        excess = p.where(is_finite(size), reduce_sum(p.relu(magnitude - tolerance)), torch.nan)
         excess = p.where(p.eq(reduce_sum(magnitude), 0), 0, excess)
         is_better = p.lt(excess, old.excess * (1 - old.fraction * _ARMIJO))
         is_needed = all_of(is_better, p.gt(excess, 0))
         step = solve(residual if krylov is None else choose(is_needed, residual, full(x.type, 0)))
-        size = max_norm(magnitude + tolerance)
         new = _Search(
             choose(is_better, x, old.x),
             choose(is_better, step, old.step),
             p.where(is_better, 1, old.fraction * 0.5),
             p.where(is_better, excess, old.excess),
             p.where(is_better, size, old.size),
-            p.where(p.eq(count, 0), size, old.first_size),
-            old.points + p.cast(is_better, count.dtype),
+            p.where(p.eq(old.points, 0), size, old.first_size),
+            old.points + p.cast(is_better, old.points.dtype),
         )
-        can_step = all_of(is_needed, is_finite(max_norm(step)), p.le(new.points, max_steps))
+        can_step = all_of(is_needed, is_finite(_mean_magnitude(step)), p.le(new.points, max_steps))
         # If even a negligible step fails, the function's own rounding errors have taken over.
         is_exhausted = any_of(is_negligible(old.step, old.x), p.lt(old.fraction, eps**2))
         return new, p.where(is_better, can_step, p.bitwise_not(is_exhausted))
@@ -104,11 +103,12 @@ def newton(
     infinity = scalar(x0, torch.inf)
     first = _Search(x0, full(x0.type, 0), scalar(x0, 1), *[infinity] * 3, counter(x0, 0))
     last = iterate(advance, first, full(infinity.type.with_dtype(torch.bool), True))
-    has_stalled, has_started = p.lt(last.fraction, 1), p.gt(last.points, 0)
+    has_started = p.gt(last.points, 0)
     has_converged = p.eq(last.excess, 0)
     if tol is None:
         # Terms of size 1 that cancel, as in `exp(x) - 1`, hide a root's last digits near zero.
-        is_hidden = all_of(has_stalled, p.le(max_norm(last.step), 64 * eps))
+        has_stalled = any_of(p.lt(last.fraction, 1), p.gt(last.points, MAX_STEPS // 2))
+        is_hidden = all_of(has_stalled, p.le(_mean_magnitude(last.step), 64 * eps))
         is_close = all_of(has_started, any_of(is_negligible(last.step, last.x), is_hidden))
         is_lost = has_run_away(x0, last.x, last.first_size, last.size)
         has_converged = all_of(any_of(has_converged, is_close), p.bitwise_not(is_lost))
@@ -116,11 +116,16 @@ def newton(
     code = failure(
         has_converged,
         (p.bitwise_not(has_started), Failure.NOT_FINITE),
-        (p.bitwise_not(is_finite(max_norm(last.step))), no_step),
+        (p.bitwise_not(is_finite(_mean_magnitude(last.step))), no_step),
         (p.gt(last.points, max_steps), Failure.STEP_LIMIT),
         otherwise=Failure.NO_DESCENT,
     )
     return Solution(last.x, code, max_norm(applied(function, closure)(last.x)))
+
+
+def _mean_magnitude(x: Value) -> Value:
+    """Emit a norm that takes fewer instructions than `max_norm`, which must look for NaN."""
+    return reduce_sum(p.absolute(x)) * scalar(x, 1 / x.shape[0])
 
 
 # Each returns the residual at a point, the error that `rounding` in the unknowns gives to each of

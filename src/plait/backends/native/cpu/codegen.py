@@ -35,6 +35,8 @@ from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
 from plait.backends.native.target import Target
 
 _SHORT_STEPS = {4: 16, 2: 64}  # for each width in registers, the most instructions in a step
+# A step of a while loop also waits for the test that ends the one before, so longer ones gain too.
+_SHORT_WHILE_STEPS = {4: 16, 2: 640}
 _MOST_STACK_BYTES = 2**20
 
 
@@ -102,9 +104,13 @@ def _vectors_for_steps(plan: Schedule, work: dict[Stage, int], target: Target) -
     loops = [x for x in work if isinstance(x, Expr) and x.op is LOOP]
     inputs = [x for x in work if isinstance(x, Expr) and x.op is INPUT]
     held = sum(x.data.size for x in [*inputs, *[y for loop in loops for y in loop.data.stacks]])
-    for vectors, longest in _SHORT_STEPS.items():
-        bodies = [plan.bodies[loop] for loop in loops]
-        short = [body for body in bodies if sum(map(instruction_count, body)) <= longest]
+    for vectors in _SHORT_STEPS:
+        short = [
+            plan.bodies[loop]
+            for loop in loops
+            if sum(map(instruction_count, plan.bodies[loop]))
+            <= (_SHORT_WHILE_STEPS if loop.data.length is None else _SHORT_STEPS)[vectors]
+        ]
         is_cached = held * vectors * target.vector_bytes <= _MOST_STACK_BYTES
         if is_cached and 2 * sum(work[x] for body in short for x in body) > sum(work.values()):
             return vectors

@@ -69,9 +69,13 @@ class _TaylorCall(Differentiated):
             raise self.error(problem, "Convert it with torch.as_tensor, or leave it out.")
 
     def _capture(self, body: Traceable, reverse: bool, forbids_draws: bool) -> list[Type]:
+        def on_curve(*tracers: Tensor) -> Any:
+            # A point on a curve is no leaf, so the function may write to it.
+            return body(*[x.clone() for x in tracers])
+
         # The derivatives are autograd's, so the function is traced as for reverse mode.
         with outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad():
-            self.traced = capture(body, self.inputs, differentiated=True, order=self.order)
+            self.traced = capture(on_curve, self.inputs, differentiated=True, order=self.order)
         return self.traced.graph.output_types
 
 

@@ -44,6 +44,10 @@ class Rules:
         """Return whether `vjp` is known to be linear in the cotangents."""
         return False
 
+    def has_hooks(self) -> bool:
+        """Return whether `vjp` runs backward hooks, which `jvp` leaves out."""
+        return False
+
 
 @dataclass(frozen=True)
 class Custom(Marker, VjpOp):
@@ -108,6 +112,9 @@ class _Batched(Rules):
 
     def is_linear(self) -> bool:
         return self.rules.is_linear()
+
+    def has_hooks(self) -> bool:
+        return self.rules.has_hooks()
 
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         def rule(*groups: Any) -> Tangents:

@@ -191,6 +191,9 @@ class _TapeRules(Rules):
     def is_linear(self) -> bool:
         return all(rule.is_linear() for rule in self.passes)
 
+    def has_hooks(self) -> bool:
+        return not self.has_cpp
+
     def vjp(self, inputs: Values, outputs: Values, cotangents: Tangents, wanted: Flags) -> Tangents:
         given = [c is not None for c in cotangents]
         for rule in self.passes:

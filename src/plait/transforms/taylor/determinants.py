@@ -49,10 +49,15 @@ def cofactor_rule(node: Node, table: SeriesTable) -> SeriesRule | None:
     formula, reciprocal, determinant = _along(_by_inverse, a, directions), inverse(a), Det()(a)
 
     def emit(k: int) -> list[Coefficient]:
-        if not directions and (term := table.at(reciprocal, k)):
-            summand = _largest(term.emit()) * p.absolute(table.primal(determinant))
-            sums = [table.at(formula, j) for j in range(k + 1)]
-            _require_digits(summand, [_largest(each.emit()) for each in sums if each], table, a)
+        if term := table.at(reciprocal, k):
+            # The terms that cancel have a relative error of about the condition number times eps.
+            size = _largest(table.primal(a))
+            condition = size * _largest(table.primal(reciprocal))
+            error = condition * _largest(term.emit()) * p.absolute(table.primal(determinant))
+            sums = filter(None, [table.at(formula, j) for j in range(k + 1)])
+            limit = functools.reduce(p.maximum, [_largest(each.emit()) for each in sums])
+            is_accurate = p.le(error, limit * torch.finfo(a.dtype).eps ** -_MOST_DIGITS_LOST)
+            Require(_NEARLY_SINGULAR).emit(p.bitwise_or(is_accurate, p.ne(size, size)))
         return [table.at(formula, k)]
 
     return SeriesRule(emit, [formula, reciprocal, determinant])
@@ -73,13 +78,6 @@ def _by_inverse(a: Value) -> Value:
 
 def _largest(a: Value) -> Value:
     return Extremum((a.ndim - 2, a.ndim - 1), largest=True)(p.absolute(a))
-
-
-def _require_digits(summand: Value, sums: Sequence[Value], table: SeriesTable, a: Value) -> None:
-    """Emit a check that rounding a `summand` leaves the largest of the `sums` enough digits."""
-    limit = functools.reduce(p.maximum, sums) * torch.finfo(a.dtype).eps ** -_MOST_DIGITS_LOST
-    size = _largest(table.primal(a))
-    Require(_NEARLY_SINGULAR).emit(p.bitwise_or(p.le(summand, limit), p.ne(size, size)))
 
 
 def _by_minors(a: Value) -> Value:

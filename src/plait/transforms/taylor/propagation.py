@@ -22,6 +22,7 @@ from plait.transforms.taylor.series import (
     scaled,
     times,
 )
+from plait.transforms.taylor.shortcuts import attach_slopes, slope_of
 from plait.transforms.taylor.whole_series import emit_whole_series, takes_whole_series
 
 # A symbolic value, and the number of one of its coefficients.
@@ -102,9 +103,20 @@ class _Expansion:
                 self._require(y, table.order)
                 if not any(table.known[y][1:]):
                     table.varying.remove(y)
+                elif y not in self.masked:
+                    self._shorten_derivatives(node)
             while self.effects:
                 self._emit_primal(self.effects.pop(0))
         return self.graph.outputs
+
+    def _shorten_derivatives(self, node: Node) -> None:
+        """Give the finished series of an elementwise function its short derivative."""
+        rule = self.rules.get(id(node))
+        if rule and rule.lag and rule.reads:
+            tangent = self.symbolic.producers.get(rule.reads[0])
+            if slope := slope_of(node, tangent, self.table):
+                self._require(slope, self.table.order)
+                attach_slopes(node, slope, self.table)
 
     def _mark_varying(self, nodes: Sequence[Node]) -> None:
         varying = self.table.varying

@@ -13,17 +13,20 @@ import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from plait.ir import Node, Value, current_builder, inline
+from plait.ir import Node, Op, Value, current_builder, inline, warn_once
 from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp, as_sequence
 from plait.ops.cofactors import Cofactors
 from plait.ops.constants import zeros
 from plait.ops.contraction import matmul
 from plait.ops.linalg import CholeskySolve, Solve, TriangularSolve, adjoint, triangle
+from plait.ops.markers import NoGrad
 from plait.transforms.analysis import unpick
 from plait.transforms.control.base import derivatives_only, present
+from plait.transforms.custom import Custom
 from plait.transforms.derivatives import jvp_graph
 from plait.transforms.simplify import build_flat
+from plait.transforms.spectra import contains
 from plait.transforms.taylor.determinants import cofactor_rule
 from plait.transforms.taylor.series import (
     Coefficient,
@@ -156,6 +159,7 @@ def _tangents(node: Node, tangents: Sequence[Tangent]) -> Sequence[Tangent]:
     """Emit the tangents of the node's results, as reverse mode sees them where the modes differ."""
     if not isinstance(node.op, VjpOp):
         return as_sequence(node.op.linearize(node.inputs, node.outputs, tangents))
+    _warn_if_modes_differ(node)
 
     def apply(*inputs: Value) -> Sequence[Value]:
         current_builder().source = node.source
@@ -167,3 +171,18 @@ def _tangents(node: Node, tangents: Sequence[Tangent]) -> Sequence[Tangent]:
     return unpick(
         inline(derivatives_only(jvp, len(of)), [*node.inputs, *filter(None, tangents)]), of
     )
+
+
+def _warn_if_modes_differ(node: Node) -> None:
+    """Warn if the node's JVP ignores something that changes autograd's derivatives."""
+    if isinstance(node.op, Custom) and node.op.rules.has_hooks():
+        problem = "jet: forward mode runs no backward hooks, so it may not match autograd."
+        advice = "If a hook changes the gradient, write it as an autograd.Function."
+        warn_once(problem, advice, node.source)
+    elif contains(node.op, _is_no_grad):
+        problem = "jet: torch.no_grad() does not stop derivatives inside a solver's function."
+        warn_once(problem, "Use detach() to match autograd.", node.source)
+
+
+def _is_no_grad(op: Op) -> bool:
+    return isinstance(op, NoGrad)

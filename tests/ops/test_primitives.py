@@ -80,7 +80,8 @@ def test_the_table_reaches_every_primitive():
     elsewhere = {"Basis", "Constant", "Copy", "ToDevice", "NoGrad", "Overwrite", "Guard"}
     elsewhere |= {"GammaSample", "GammaSlope", "NoTangent", "Require", "Collective", "Foreign"}
     elsewhere |= {"RequireOfCotangent", "CheckCotangent", "Watched", "MakeDual", "TangentOf"}
-    elsewhere |= {"Size", "BindSize", "Print", "Decided", "GuardAny", "RandomBits", "CheckSolve"}
+    elsewhere |= {"Size", "BindSize", "Print", "Decided", "GuardAny", "RandomBits"}
+    elsewhere |= {"CheckSolve", "Solved"}
     named = [op for op in vars(pointwise).values() if isinstance(op, pointwise.Pointwise)]
     wanted = {op.name for op in named} | {
         kind.__name__

@@ -21,6 +21,7 @@ from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
 from plait.ops.checks import Check
 from plait.ops.cofactors import Cofactors
+from plait.ops.convergence import Solved
 from plait.ops.linalg import MatrixOp
 from plait.ops.opaque import Aten
 from plait.ops.pointwise import Pointwise
@@ -63,7 +64,7 @@ def _with_segments(graph: Graph) -> Graph:
 
 def _is_supported(node: Node) -> bool:
     """Return whether the op is a fixed sequence of ATen calls, with no Python that reads values."""
-    if node.op.has_effects or isinstance(node.op, Cofactors):
+    if node.op.has_effects or isinstance(node.op, Cofactors | Solved):
         return False
     return _is_traceable(node.op, tuple(x.type for x in node.inputs))
 

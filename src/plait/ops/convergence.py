@@ -4,12 +4,14 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from plait._torch import dispatch_mode_count
 from plait.ir import Source, Type, located
 from plait.ops.axes import AxisLabels
 from plait.ops.checks import Check, Require
+from plait.ops.pointwise import Elementwise
 
 
 class Failure(enum.IntEnum):
@@ -87,7 +89,7 @@ class CheckSolve(Check):
 
     function: str
     source: Source | None = field(repr=False)
-    is_awaited: bool = field(default=False, repr=False)  # whether the solve is a derivative's
+    is_derivative: bool = field(default=False, repr=False)
 
     def axes(self, *inputs: Type) -> AxisLabels:  # type: ignore[override]
         return AxisLabels([range(x.ndim) for x in inputs], [])
@@ -97,30 +99,49 @@ class CheckSolve(Check):
             return Require(f"{self.function} did not converge").run(failure == 0)
         if failure.is_meta or not failure.any():
             return ()
-        first, *others = [tuple(index) for index in failure.nonzero().tolist()]
-        examples = {tuple(int(x[index]) for x in positions) for index in (first, *others)}
-        example = [int(x[first]) for x in positions]
-        place = _place("example", example, len(examples)) if positions else ""
+        failed = [tuple(index) for index in failure.nonzero().tolist()]
+        examples = [tuple(int(x[index]) for x in positions) for index in failed]
+        place = _place("example", examples) if positions else ""
         if failure.ndim and not positions:
             # The batch may be a chunk of the user's, or hold the rows of a Jacobian.
-            place = _place("row", first, 1 + len(others)) + " of a batch"
-        raise self.error(int(failure[first]), float(residual[first]), place)
+            place = _place("row", failed) + " of a batch"
+        raise self.error(int(failure[failed[0]]), float(residual[failed[0]]), place)
 
     def error(self, failure: int, residual: float, place: str = "") -> RuntimeError:
         """Return the error for one solve. `place` says which example it is for."""
-        reason, advice = _TEXTS[Failure(failure)]
-        subject = self.function
-        if self.is_awaited:
-            subject, advice = (
-                f"The linear solve for the derivative of {subject}",
-                _DERIVATIVE_ADVICE,
-            )
-        is_linear = self.is_awaited or self.function == "linear_solve"
+        subject, (reason, advice) = self.function, _TEXTS[Failure(failure)]
+        if self.is_derivative:
+            subject = f"The linear solve for the derivative of {subject}"
+            advice = _DERIVATIVE_ADVICE
+        is_linear = self.is_derivative or self.function == "linear_solve"
         measure = "residual, relative to the right-hand side," if is_linear else "largest residual"
         problem = f"{subject} did not converge{place}: {reason}. The {measure} is {residual:.3g}."
         return RuntimeError(located(problem, advice, self.source))
 
 
-def _place(noun: str, index: Sequence[int], count: int) -> str:
-    name = f"{noun} {index[0]}" if len(index) == 1 else f"{noun} {list(index)}"
-    return f" in {name}" + (f" and {count - 1} more" if count > 1 else "")
+@dataclass(frozen=True)
+class Solved(Elementwise):
+    """Runs `check` on a failure and a residual, and returns true.
+
+    Passes drop the checks of a graph that they differentiate, since those have run already. A
+    solve within a derivative has not, so its result reads this op, which stays as long as it does.
+    """
+
+    check: CheckSolve = field(repr=False)
+
+    def infer(self, failure: Type, residual: Type) -> Type:
+        return failure.with_dtype(torch.bool)
+
+    def may_raise(self, *inputs: Type) -> bool:
+        return True
+
+    def run(self, failure: Tensor, residual: Tensor) -> Tensor:
+        self.check.run(failure, residual)
+        return failure == 0
+
+
+def _place(noun: str, indices: Sequence[tuple[int, ...]]) -> str:
+    """Name the first of `indices`, and count the others."""
+    first, others = indices[0], len(set(indices)) - 1
+    name = first[0] if len(first) == 1 else list(first)
+    return f" in {noun} {name}" + (f" and {others} more" if others else "")

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plait.ir import Flags, Graph, Type, Value, current_builder, inline
 from plait.ops.base import Tangent, VjpOp
-from plait.ops.convergence import CheckSolve
+from plait.ops.constants import full
+from plait.ops.convergence import CheckSolve, Solved
 from plait.ops.layout import repeat_in_front
 from plait.ops.markers import Detach, Marker
 from plait.transforms.analysis import influences, pick, unpick
@@ -20,6 +22,7 @@ from plait.transforms.batching import batch_graph
 from plait.transforms.control.base import both, derivatives_only, present
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.simplify import build_flat
+from plait.transforms.solvers.iteration import choose
 from plait.transforms.solvers.linear import LinearSystem
 
 
@@ -109,7 +112,7 @@ class Implicit(Marker, VjpOp):
         def one_example(b: Value, *point: Value) -> list[Value]:
             current_builder().source = source
             x, failure, size = system.solve(b, point)
-            self.check.emit(failure, size)
+            x = choose(Solved(self.check)(failure, size), x, full(x.type, torch.nan))
             op = Implicit(build_flat(residual, [types[0], *types]), system, self.check)
             return [op(Detach()(x), b, *point)]
 

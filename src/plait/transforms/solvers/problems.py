@@ -112,7 +112,7 @@ def implicit_graph(
         residual = _residual(problem.kind, function)
         krylov = problem.krylov(operands[0].shape[0])
         jacobian = LinearSystem(residual, krylov, *preconditioner)
-        check = CheckSolve(problem.kind, source, is_awaited=True)
+        check = CheckSolve(problem.kind, source, is_derivative=True)
         return Implicit(residual, jacobian, check).emit(*operands, *closure)
 
     return with_closure(bodies, types, emit)

@@ -38,7 +38,7 @@ from plait.ir import Node
 from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require, RequireOfCotangent
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
-from plait.ops.convergence import CheckSolve
+from plait.ops.convergence import CheckSolve, Solved
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
 from plait.ops.opaque import ElementwiseAten
 from plait.ops.pointwise import Cast, Pointwise, Power
@@ -411,3 +411,11 @@ def scalarize_check(
     """Bail out if any element fails the check. ATen then runs the graph, and raises."""
     space.builder.bailouts += [expr.apply(_FAILING[instruction.kind], 0) for expr in x.array.flat]
     return ()
+
+
+@scalarizes(Solved)
+def scalarize_solved(
+    space: IndexSpace, instruction: Instruction, failure: ScalarizedTensor, _: ScalarizedTensor
+) -> np.ndarray:
+    space.builder.bailouts += [expr.apply(NE, 0) for expr in failure.array.flat]
+    return boxed(space.builder.const(True, instruction.results[0].dtype), len(failure.axes))

@@ -12,7 +12,6 @@ from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
 from plait.ops.layout import reshape
 from plait.ops.linalg import Solve
-from plait.ops.slicing import concat, narrow
 from plait.transforms.solvers.iteration import (
     Solution,
     VectorFunction,
@@ -28,7 +27,9 @@ from plait.transforms.solvers.iteration import (
     matvec,
     max_norm,
     over,
+    pushed,
     scalar,
+    times,
     vecmat,
 )
 
@@ -45,6 +46,7 @@ class _Iterates(NamedTuple):
     image: Value  # the function's value there
     image_changes: Value  # between accepted points, in rows, scaled as `residual_changes` are
     residual_changes: Value
+    usable: Value  # 1 for each of those rows since the last failed extrapolation, and else 0
     lowest: Value  # the lowest squared residual so far
     idle: Value  # the steps since then
     first_size: Value
@@ -75,43 +77,38 @@ def anderson(
         residual, old_residual = image - old.trial, old.image - old.x
         square = dot(residual, residual)
         is_kept = any_of(old.is_plain, p.lt(square, dot(old_residual, old_residual)))
-        change, scale = residual - old_residual, max_norm(old.trial)
+        kept_x, kept_image = choose(is_kept, old.trial, old.x), choose(is_kept, image, old.image)
+        residual = kept_image - kept_x
+        change = residual - old_residual
         length = max_norm(change)
-        # A change within the rounding error has no direction, and would throw the iterate far off.
-        is_telling = all_of(p.gt(count, 0), p.gt(length, scale * (2 * eps)))
-
-        def updated(rows: Value, row: Value) -> Value:
-            pushed = concat([reshape(over(row, length), (1, *row.shape)), rows], 0)
-            kept = choose(is_telling, narrow(pushed, 0, 0, memory), rows)
-            return choose(is_kept, kept, full(rows.type, 0))
-
-        image_changes = updated(old.image_changes, image - old.image)
-        residual_changes = updated(old.residual_changes, change)
-        weights = _least_squares(residual_changes, residual)
-        is_lowest = p.lt(square, old.lowest)
-        kept_image = choose(is_kept, image, old.image)
-        is_plain = any_of(p.bitwise_not(is_kept), p.eq(max_norm(weights), 0))
+        image_changes = pushed(over(kept_image - old.image, length), old.image_changes)
+        residual_changes = pushed(over(change, length), old.residual_changes)
+        is_telling = all_of(p.gt(count, 0), p.gt(length, 0))
+        usable = pushed(p.cast(is_telling, x0.dtype), times(p.cast(is_kept, x0.dtype), old.usable))
+        weights = _least_squares(residual_changes, usable, residual)
+        is_lowest, size = p.lt(square, old.lowest), max_norm(residual)
         new = _Iterates(
-            choose(is_plain, kept_image, image - vecmat(weights, image_changes)),
-            is_plain,
-            choose(is_kept, old.trial, old.x),
+            kept_image - vecmat(weights, image_changes),
+            p.eq(max_norm(weights), 0),
+            kept_x,
             kept_image,
             image_changes,
             residual_changes,
+            usable,
             p.where(is_lowest, square, old.lowest),
             p.where(is_lowest, 0, old.idle + 1),
-            p.where(p.eq(count, 0), max_norm(residual), old.first_size),
+            p.where(p.eq(count, 0), size, old.first_size),
             count,
         )
-        size, has_stalled = max_norm(new.image - new.x), p.ge(new.idle, _PATIENCE_WHEN_CLOSE)
+        has_stalled = p.ge(new.idle, _PATIENCE_WHEN_CLOSE)
         is_done = is_within_tolerance(size, max_norm(new.x), has_stalled)
         has_time = all_of(p.lt(count, max_steps), p.lt(new.idle, _PATIENCE))
         return new, all_of(p.bitwise_not(is_done), is_finite(size), has_time)
 
     true = full(x0.type.with_shape(()).with_dtype(torch.bool), True)
     rows, infinity = full(x0.type.with_shape((memory, *x0.shape)), 0), scalar(x0, torch.inf)
-    zero = counter(x0, 0)
-    first = _Iterates(x0, true, x0, x0, rows, rows, infinity, zero, infinity, zero)
+    none, zero = full(x0.type.with_shape((memory,)), 0), counter(x0, 0)
+    first = _Iterates(x0, true, x0, x0, rows, rows, none, infinity, zero, infinity, zero)
     last = iterate(advance, first, true)
     size, scale = max_norm(last.image - last.x), max_norm(last.x)
     is_late = p.ge(last.steps, max_steps)
@@ -128,11 +125,11 @@ def anderson(
     return Solution(last.x, code, size)
 
 
-def _least_squares(rows: Value, b: Value) -> Value:
-    """Emit the weights with which `rows` come closest to `b`. A row of zeros gets none."""
-    gram = contract(rows, "in", rows, "jn", "ij")
+def _least_squares(rows: Value, usable: Value, b: Value) -> Value:
+    """Emit the weights with which the `usable` ones of `rows` come closest to `b`."""
+    gram = contract(rows, "in", rows, "jn", "ij") * contract(usable, "i", usable, "j", "ij")
     # Successive rows are nearly parallel, so the normal equations need damping.
     damping = torch.finfo(b.dtype).eps ** 0.75
     damped = gram + p.identity_matrices(gram.type) * (gram + 1) * damping
-    weights, _ = Solve().emit(damped, reshape(matvec(rows, b), (rows.shape[0], 1)))
+    weights, _ = Solve().emit(damped, reshape(matvec(rows, b) * usable, (rows.shape[0], 1)))
     return reshape(weights, rows.shape[:1])

@@ -10,8 +10,9 @@ from plait.ops import pointwise as p
 from plait.ops.constants import full
 from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
-from plait.ops.layout import expand
+from plait.ops.layout import expand, reshape
 from plait.ops.reductions import Extremum
+from plait.ops.slicing import concat, narrow, resized
 from plait.transforms.analysis import partial_eval
 from plait.transforms.control.while_loop import While
 from plait.transforms.simplify import Simplifier, build_flat
@@ -84,6 +85,14 @@ def over(x: Value, divisor: Value) -> Value:
 def choose(condition: Value, a: Value, b: Value) -> Value:
     """Emit `a` if the scalar `condition` is true, and else `b`."""
     return p.where(expand(condition, a.shape), a, b)
+
+
+def pushed(item: Value, items: Value, dim: int = 0) -> Value:
+    """Emit `items` with `item` put first along `dim`, and without its last one."""
+    first = reshape(item, resized(items.type, dim, 1).shape)
+    if items.shape[dim] == 1:
+        return first
+    return concat([first, narrow(items, dim, 0, items.shape[dim] - 1)], dim)
 
 
 def dot(a: Value, b: Value) -> Value:

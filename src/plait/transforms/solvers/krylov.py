@@ -5,10 +5,11 @@ from typing import NamedTuple
 from plait.ir import Value
 from plait.ir.sizes import estimate, fixed
 from plait.ops import pointwise as p
-from plait.ops.constants import Iota, full
+from plait.ops.constants import full
 from plait.ops.convergence import Failure
-from plait.ops.layout import broadcast_in_dim, expand, reshape
+from plait.ops.layout import reduce_sum, reshape
 from plait.ops.linalg import TriangularSolve
+from plait.ops.reductions import Cumsum
 from plait.transforms.solvers.iteration import (
     Solution,
     VectorFunction,
@@ -24,6 +25,7 @@ from plait.transforms.solvers.iteration import (
     max_norm,
     norm,
     over,
+    pushed,
     scalar,
     times,
     vecmat,
@@ -148,15 +150,20 @@ def _gmres(
 
 
 class _Subspace(NamedTuple):
-    """A Krylov space, with `A @ basis.T == images.T @ factor`. Rows past `steps` are unused."""
+    """A Krylov space. Its arrays have the latest step first, and unused rows last.
 
-    basis: Value
+    With the basis in the rows of `Z`, `A @ Z.T == images.T @ factor`. Each vector of the basis is
+    either the residual before its step, scaled, or the step before's image. So `Z` is not kept.
+    """
+
     images: Value  # orthonormal
-    factor: Value  # upper triangular
-    weights: Value  # of the images, in the part of the first residual that they span
+    factor: Value  # lower triangular
+    weights: Value  # what each step took from the residual, as a multiple of its image
+    scales: Value  # of the residual in each vector of the basis, or 0 where that is an image
     residual: Value
     size: Value
     following: Value  # the next vector of the basis
+    scale: Value  # its entry for `scales`
     steps: Value
 
 
@@ -168,7 +175,7 @@ def _cycle(
     This is the adaptive simpler GMRES of Jiránek and Rozložník. It orthogonalizes the images of the
     basis, so it needs none of the Givens rotations, which would be a third level of loops.
     """
-    rows = p.cast(Iota(restart, b.type.device)(), budget.dtype)
+    zero, nothing = scalar(b, 0), full(b.type.with_shape((restart,)), 0)
 
     def step(old: _Subspace, count: Value) -> tuple[_Subspace, Value]:
         image = product(old.following)
@@ -176,37 +183,46 @@ def _cycle(
         image = image - vecmat(first_pass, old.images)
         second_pass = matvec(old.images, image)  # one pass of Gram-Schmidt loses orthogonality
         image = image - vecmat(second_pass, old.images)
-        length = norm(image)
+        is_sound = p.gt(length := norm(image), 0)
+        length = p.where(is_sound, length, 1)
         image = over(image, length)
         weight = dot(image, old.residual)
         residual = old.residual - times(weight, image)
         size = norm(residual)
-        is_sound = p.gt(length, 0)
-        is_new = all_of(p.eq(rows, expand(count, rows.shape)), expand(is_sound, rows.shape))
-        column = p.where(is_new, expand(length, rows.shape), first_pass + second_pass)
+        column = pushed(length, first_pass + second_pass)
+        # A residual that has hardly changed would make the basis ill-conditioned.
+        has_changed = p.lt(size, old.size * 0.9)
         new = _Subspace(
-            _with_line(old.basis, 0, is_new, old.following),
-            _with_line(old.images, 0, is_new, image),
-            _with_line(old.factor, 1, is_new, column),
-            p.where(is_new, expand(weight, rows.shape), old.weights),
+            pushed(image, old.images),
+            pushed(column, pushed(nothing, old.factor), dim=1),
+            pushed(weight, old.weights),
+            pushed(old.scale, old.scales),
             residual,
             size,
-            # A residual that has hardly changed would make the basis ill-conditioned.
-            choose(p.lt(size, old.size * 0.9), over(residual, size), image),
+            choose(has_changed, over(residual, size), image),
+            p.where(has_changed, 1 / size, 0),
             count + 1,
         )
         return new, all_of(is_sound, p.gt(size, target), p.lt(new.steps, budget))
 
-    size, empty = norm(b), full(b.type.with_shape((restart, *b.shape)), 0)
-    identity = p.identity_matrices(b.type.with_shape((restart, restart)))
-    weights = expand(scalar(b, 0), (restart,))
-    first = _Subspace(empty, empty, identity, weights, b, size, over(b, size), counter(b, 0))
+    size = norm(b)
+    first = _Subspace(
+        full(b.type.with_shape((restart, *b.shape)), 0),
+        p.identity_matrices(b.type.with_shape((restart, restart))),
+        nothing,
+        nothing,
+        b,
+        size,
+        over(b, size),
+        1 / size,
+        counter(b, 0),
+    )
     last = iterate(step, first, all_of(p.gt(size, target), p.gt(budget, 0)))
-    mix = TriangularSolve(upper=True)(last.factor, reshape(last.weights, (restart, 1)))
-    return vecmat(reshape(mix, (restart,)), last.basis), last.size, last.steps
-
-
-def _with_line(matrix: Value, dim: int, is_new: Value, line: Value) -> Value:
-    """Emit `matrix` with `line` at the position along `dim` that `is_new` flags."""
-    mask = broadcast_in_dim(is_new, matrix.shape, (dim,))
-    return p.where(mask, broadcast_in_dim(line, matrix.shape, (1 - dim,)), matrix)
+    mix = TriangularSolve(upper=False)(last.factor, reshape(last.weights, (restart, 1)))
+    mix = reshape(mix, (restart,))
+    # The residual before a step is the last one, plus what that step and the later ones took.
+    of_residuals = mix * last.scales
+    of_images = pushed(zero, p.where(p.eq(last.scales, 0), mix, 0))
+    of_images = of_images + last.weights * Cumsum(0, reverse=True)(of_residuals)
+    x = vecmat(of_images, last.images) + times(reduce_sum(of_residuals), last.residual)
+    return x, last.size, last.steps

@@ -1,6 +1,7 @@
 """Ground states by variational Monte Carlo, with a neural network inside a determinant.
 
     python examples/monte_carlo.py helium
+    python examples/monte_carlo.py helium --adam 0.03
     torchrun --nproc-per-node 2 examples/monte_carlo.py lithium
 
 The physics is written for one walker, which is one sample of the positions of all particles. plait
@@ -129,19 +130,64 @@ def metropolis(net, x, moves=10):
     return x
 
 
+def deviations(energies):
+    """Return the local energies less their mean, clipped: walkers near a node give outliers."""
+    spread = 5 * (energies - energies.median()).abs().mean()
+    energies = energies.clamp(energies.median() - spread, energies.median() + spread)
+    return energies - energies.mean()
+
+
 def reconfiguration(scores, energies, previous, damping=1e-4, momentum=0.9):
     """Return the stochastic reconfiguration update, which approximates a step in imaginary time.
 
-    It solves a linear system with one row for each walker rather than each parameter, for a
-    correction to `momentum * previous`. Energies are clipped, since walkers near a node of ψ give
-    outliers.
+    It is a natural gradient, whose metric is the covariance of the scores. Conjugate gradients need
+    only products with that matrix. They solve for a correction to `momentum * previous`.
     """
-    spread = 5 * (energies - energies.median()).abs().mean()
-    energies = energies.clamp(energies.median() - spread, energies.median() + spread)
-    scores, guess = scores - scores.mean(0), momentum * previous
-    target = energies.mean() - energies - scores @ guess
-    overlap = (scores @ scores.T).double() + damping * len(scores) * torch.eye(len(scores))
-    return guess + torch.linalg.solve(overlap, target.double()).to(scores.dtype) @ scores
+    scores, guess = (scores - scores.mean(0)).double(), momentum * previous
+    force = (-deviations(energies) - scores @ guess.double()) @ scores / len(scores)
+
+    def metric(v):
+        return scores @ v @ scores / len(scores) + damping * v
+
+    return guess + plait.linear_solve(metric, force, method="cg", tol=1e-3).to(guess.dtype)
+
+
+def by_reconfiguration(params):
+    """Return a function that updates `params`, given the scores, energies and a decay factor."""
+    change = torch.zeros_like(parameters_to_vector(params))
+
+    def update(scores, energies, decay):
+        change.copy_(reconfiguration(scores, energies, change))
+        step = (0.2 / change.norm()).clamp(max=0.15 * decay) * change  # its norm is at most 0.2
+        for param, own in zip(params, plait.tree.ravel(params)[1](step)):
+            param.add_(own)
+
+    return update
+
+
+def by_adam(rate, params):
+    """Like `by_reconfiguration`, for Adam on the gradient of the energy."""
+    optimizer = torch.optim.Adam(params)
+
+    def update(scores, energies, decay):
+        gradient = 2 * deviations(energies) @ scores / len(scores)
+        for param, own in zip(params, plait.tree.ravel(params)[1](gradient)):
+            param.grad = own
+        optimizer.param_groups[0]["lr"] = rate * decay
+        optimizer.step()
+
+    return update
+
+
+def smoothed(series, window=20):
+    """Return the median of each `window` steps in a row."""
+    return series.unfold(0, min(window, len(series)), 1).median(1).values
+
+
+def steps_to_match(variances, other):
+    """Return after how many steps `variances` are as low as the `other` run's ever get, or None."""
+    is_lower = (smoothed(variances) <= smoothed(other).min()).tolist()
+    return len(variances) - len(is_lower) + 1 + is_lower.index(True) if any(is_lower) else None
 
 
 def blocked_error(series):
@@ -162,12 +208,15 @@ def over_walkers(fn, *fixed):
     return plait.compile(plait.distributed.vmap(partial(fn, *fixed), randomness="different"))
 
 
-def solve(system, steps, walkers, measurements, quiet):
-    """Train a wavefunction, and return each step's mean energy in training and in a later run."""
+def solve(system, optimizer, steps, walkers, measurements, quiet):
+    """Train a wavefunction.
+
+    Return the local energy's mean and variance at each step, and then its means in a later run.
+    """
     net = Wavefunction(system).requires_grad_(False)
     walk, scores = over_walkers(metropolis, net), over_walkers(score, net)
     energies = over_walkers(local_energy, system, net)
-    params = list(net.parameters())
+    update = optimizer(list(net.parameters()))
 
     def equilibrated():
         """Return the walkers of a new Markov chain, after a burn-in."""
@@ -177,24 +226,21 @@ def solve(system, steps, walkers, measurements, quiet):
         return x
 
     @plait.compile
-    def train(x, change, rate):
+    def train(x, decay):
         x = walk(x)
         local = energies(x)
-        change = reconfiguration(scores(x), local, change)
-        update = (0.2 / change.norm()).clamp(max=rate) * change  # its norm is at most 0.2
-        for param, own in zip(params, update.split([param.numel() for param in params])):
-            param.add_(own.view_as(param))
-        return x, change, local.mean()
+        update(scores(x), local, decay)
+        return x, torch.stack([local.mean(), local.var()])
 
-    x, change, training = equilibrated(), torch.zeros_like(parameters_to_vector(params)), []
+    x, training = equilibrated(), []
     for step in trange(steps, desc="training", disable=quiet):
-        x, change, energy = train(x, change, 0.15 / (1 + 4 * step / steps))
-        training.append(energy)
+        x, moments = train(x, 1 / (1 + 4 * step / steps))
+        training.append(moments)
     x, measured = equilibrated(), []
     for _ in trange(measurements, desc="measuring", disable=quiet):
         x = walk(x)
         measured.append(energies(x).double().mean())
-    return torch.stack(training), torch.stack(measured)
+    return *torch.stack(training).T, torch.stack(measured)
 
 
 def plot(name, training, energy, error, path):
@@ -210,12 +256,23 @@ def plot(name, training, energy, error, path):
     figure.savefig(path)
 
 
+def print_comparison(system, variances, adam_variances, adam_measured):
+    """Compare by the variance of the local energy, a less noisy measure than its mean."""
+    difference, error = adam_measured.mean() - system.exact, blocked_error(adam_measured)
+    ours, theirs = (smoothed(x).min() for x in (variances, adam_variances))
+    print(f"with Adam   {1e3 * difference:10.3f} ± {1e3 * error:.3f} mHa")
+    print(f"variance    {ours:10.1e} Ha², and with Adam {theirs:.1e}")
+    if steps := steps_to_match(variances, adam_variances):
+        print(f"Reconfiguration takes {steps} steps to reach Adam's best of {len(variances)}.")
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("system", choices=SYSTEMS)
     parser.add_argument("--steps", type=int, default=1000, help="steps of training")
     parser.add_argument("--measurements", type=int, default=2048, help="steps after training")
     parser.add_argument("--walkers", type=int, default=256)
+    parser.add_argument("--adam", type=float, metavar="RATE", help="also train by Adam, to compare")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", default="monte_carlo.png", help="where to save the plot")
     args = parser.parse_args(argv)
@@ -223,9 +280,14 @@ def main(argv=None):
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
     quiet = dist.is_initialized() and dist.get_rank() > 0
-    torch.manual_seed(args.seed)
     system = SYSTEMS[args.system]
-    training, measured = solve(system, args.steps, args.walkers, args.measurements, quiet)
+
+    def run(optimizer):
+        torch.manual_seed(args.seed)
+        return solve(system, optimizer, args.steps, args.walkers, args.measurements, quiet)
+
+    training, variances, measured = run(by_reconfiguration)
+    adam = run(partial(by_adam, args.adam)) if args.adam else None
     if dist.is_initialized():
         dist.destroy_process_group()
     if quiet:
@@ -236,6 +298,8 @@ def main(argv=None):
     print(f"energy      {energy:10.6f} ± {error:.6f} Ha")
     print(f"exact       {system.exact:10.6f} Ha")
     print(f"difference  {1e3 * (energy - system.exact):10.3f} ± {1e3 * error:.3f} mHa")
+    if adam:
+        print_comparison(system, variances, *adam[1:])
     return energy, error
 
 

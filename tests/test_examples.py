@@ -55,8 +55,11 @@ def test_blocked_error_sees_through_correlation():
     assert load("monte_carlo").blocked_error(series) == pytest.approx(512**-0.5, rel=0.3)
 
 
-def test_trapped_fermions_reach_the_exact_energy():
-    energy, error = load("monte_carlo").main(["trap", "--steps=120", "--measurements=64"])
+def test_trapped_fermions_reach_the_exact_energy_in_fewer_steps_than_by_adam(capsys):
+    options = ["--steps=120", "--measurements=64", "--adam=0.03"]
+    energy, error = load("monte_carlo").main(["trap", *options])
+    (steps,) = re.findall(r"takes (\d+) steps to reach Adam's best of 120", capsys.readouterr().out)
+    assert int(steps) < 60
     assert energy == pytest.approx(8, abs=2e-3)
     assert error < 1e-3
     assert is_plot("monte_carlo.png")

@@ -268,3 +268,10 @@ def test_bad_arguments_raise_before_the_function_runs(message):
 def test_bad_outputs_raise(output, message):
     with pytest.raises(RuntimeError, match=message):
         plait.jet(lambda _: output, (X,), ((X,),))
+
+
+@pytest.mark.filterwarnings("ignore:This needs real tensors")
+@pytest.mark.parametrize(("fn", "message"), [(X, "a function"), (torch.Tensor.to_sparse, "dense")])
+def test_bad_functions_raise(fn, message):
+    with pytest.raises(RuntimeError, match=message):
+        plait.jet(fn, (X,), ((X,),))

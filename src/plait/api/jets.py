@@ -45,6 +45,8 @@ def jet(
     """
     if torch.compiler.is_dynamo_compiling():
         return in_dynamo_graph(jet, (func, primals, series), {})
+    if not callable(func):
+        raise _error(f"Expected f to be a function, got {type(func).__name__}.", _FORM)
     order = _checked_order(primals, series)
     terms = [x for i, pair in enumerate(zip(primals, series)) for x in _checked_terms(i, *pair)]
     if not terms:
@@ -60,8 +62,16 @@ class _TaylorCall(Differentiated):
     """One call of `func`, traced for `order` derivatives with respect to all its arguments."""
 
     def __init__(self, func: Callable[..., Any], primals: Sequence[Any], order: int) -> None:
+        def checked(*args: Any) -> Any:
+            output = func(*args)
+            if any(map(is_sparse, trees.flatten_to_tensors(output)[0])):
+                raise _error(
+                    "Expected f(*primals) to be dense.", "Return its values(), or to_dense()."
+                )
+            return output
+
         self.order = order
-        super().__init__(_TITLE, func, primals, {}, tuple(range(len(primals))), has_aux=False)
+        super().__init__(_TITLE, checked, primals, {}, tuple(range(len(primals))), has_aux=False)
         if not self.output.leaves:
             raise self.error("Expected f to be a function that has non-empty output.")
         for leaf in pick(self.output.leaves, [not flag for flag in self.output.is_tensor]):

@@ -212,12 +212,21 @@ def with_eigenvalues(size, rank):
 
 @pytest.mark.parametrize(
     ("size", "rank", "order"),
-    [(3, 1, 5), (5, 0, 6), (6, 5, 8), (10, 4, 8), (12, 12, 8), (12, 10, 3)],
+    [(3, 1, 5), (5, 0, 6), (6, 5, 8), (10, 4, 8), (12, 12, 8), (12, 11, 8), (12, 10, 3)],
 )
 def test_determinant_at_any_rank(size, rank, order):
     a, eigenvalues = with_eigenvalues(size, rank)
     got = stacked_jet(torch.det, a, line(torch.eye(size), order))
     check(got, determinant_derivatives(eigenvalues, order))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_gradient_of_the_jet_of_a_large_determinant(dtype):
+    a = regular(torch.randn(11, 11, dtype=dtype)).div(4).requires_grad_()
+    series = random_series(a, 4)
+    got, want = stacked_jet(torch.det, a, series), nested(torch.det, a, series)
+    check(got, want)
+    check(*[torch.autograd.grad(terms.abs().sum(), a) for terms in (got, want)])
 
 
 @pytest.mark.parametrize("size", [5, 11])
@@ -233,9 +242,9 @@ def test_hessian_of_a_determinant(size):
     check_jet(product, regular(torch.randn(size, size)) / 4, 4, plain)
 
 
-def test_a_large_singular_determinant_raises():
-    with pytest.raises(RuntimeError, match="too near to singular"):
-        stacked_jet(torch.det, with_eigenvalues(12, 11)[0], line(torch.eye(12), 5))
+def test_a_large_determinant_that_lacks_two_ranks_raises():
+    with pytest.raises(RuntimeError, match="two singular values too near to zero"):
+        stacked_jet(torch.det, with_eigenvalues(12, 10)[0], line(torch.eye(12), 5))
 
 
 # Cost

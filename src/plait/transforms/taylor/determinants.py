@@ -14,11 +14,14 @@ from plait import _torch
 from plait.ir import Node, Value, inline
 from plait.ops import pointwise as p
 from plait.ops.checks import Require
+from plait.ops.cofactors import Cofactors
 from plait.ops.constants import Constant, full
-from plait.ops.indexing import Gather
+from plait.ops.contraction import matmul
+from plait.ops.indexing import Gather, take_along
 from plait.ops.layout import broadcast_in_dim, matrix_transpose, move_axis, reduce_sum
-from plait.ops.linalg import Det, inverse
-from plait.ops.reductions import Extremum
+from plait.ops.linalg import Slogdet, inverse
+from plait.ops.markers import Detach
+from plait.ops.reductions import ArgExtremum, Extremum
 from plait.ops.slicing import concat, select
 from plait.transforms.control.base import derivatives_only
 from plait.transforms.derivatives import jvp_graph, vjp_graph
@@ -33,8 +36,8 @@ _HIGHEST_NESTED_ORDER = 3
 _MOST_DIGITS_LOST = 0.75
 
 _NEARLY_SINGULAR = (
-    f"jet: a matrix larger than {_LARGEST_EXPANDED} x {_LARGEST_EXPANDED} is too near to singular "
-    "for derivatives of det of this order. Use float64, a lower order, or slogdet."
+    f"jet: a matrix larger than {_LARGEST_EXPANDED} x {_LARGEST_EXPANDED} has two singular values "
+    "too near to zero for derivatives of det of this order. Use float64 or a lower order."
 )
 
 
@@ -46,7 +49,8 @@ def cofactor_rule(node: Node, table: SeriesTable) -> SeriesRule | None:
         return SeriesRule(lambda k: [table.at(formula, k)], [formula])
     if table.order <= _HIGHEST_NESTED_ORDER or a.shape[-1] <= 1:
         return None
-    formula, reciprocal, determinant = _along(_by_inverse, a, directions), inverse(a), Det()(a)
+    formula, (b, _, _) = _along(_by_inverse, a, directions), _deflated(a)
+    reciprocal, determinant = inverse(b), _determinant(b)
 
     def emit(k: int) -> list[Coefficient]:
         if term := table.at(reciprocal, k):
@@ -72,8 +76,49 @@ def _along(formula: Callable[[Value], Value], a: Value, directions: Sequence[Val
 
 
 def _by_inverse(a: Value) -> Value:
-    """Emit the cofactors of an invertible matrix."""
-    return broadcast_in_dim(Det()(a), a.shape, range(a.ndim - 2)) * matrix_transpose(inverse(a))
+    """Emit the cofactors of `a = b - u vᵀ` from the inverse of `b`, by Sherman and Morrison.
+
+    The series of the inverse of `a` itself would grow by the reciprocal of the least singular value
+    with each order, and nearly all of that would have to cancel.
+    """
+    b, u, v = _deflated(a)
+    reciprocal = inverse(b)
+    right, left = matmul(reciprocal, u), matmul(v, reciprocal)
+    ratio = _spread(reduce_sum(1 - matmul(v, right), [-2, -1]), a)  # det(a) / det(b)
+    return _spread(_determinant(b), a) * matrix_transpose(ratio * reciprocal + matmul(right, left))
+
+
+def _deflated(a: Value) -> tuple[Value, Value, Value]:
+    """Emit `b = a + u vᵀ`, a column `u` and a row `vᵀ`, such that `b` is well conditioned.
+
+    `u` and `v` are constants, near to the vectors of the least singular value. Those dominate the
+    cofactors, even where that value is zero. A second small singular value stays as it is.
+    """
+
+    def normalised(x: Value) -> Value:
+        return x / _spread(p.cast(_largest(x), x.dtype), x)
+
+    fixed = Detach()(a)
+    slopes = normalised(Cofactors()(fixed))
+    longest = ArgExtremum(a.ndim - 2, largest=True)(reduce_sum(p.absolute(slopes), [-1]))
+    row = broadcast_in_dim(longest, (*a.shape[:-2], 1, a.shape[-1]), range(a.ndim - 2))
+    v = p.conj(take_along(slopes, a.ndim - 2, row))
+    u = p.conj(normalised(matmul(slopes, matrix_transpose(v))))
+    # With the determinant's own sign, the update can only increase its modulus.
+    sign, _ = Slogdet().emit(fixed)
+    u = u * _spread(p.where(p.eq(sign, 0), 1, sign) * p.cast(_largest(fixed), a.dtype), u)
+    return a + matmul(u, v), u, v
+
+
+def _determinant(b: Value) -> Value:
+    """Emit the determinant of an invertible matrix in a form whose series needs no cofactors."""
+    sign, logarithm = Slogdet().emit(b)
+    return sign * p.cast(p.exp(logarithm), b.dtype)
+
+
+def _spread(x: Value, like: Value) -> Value:
+    """Emit `x`, which has a number for each matrix, in the shape of the matrices `like`."""
+    return broadcast_in_dim(x, like.shape, range(x.ndim))
 
 
 def _largest(a: Value) -> Value:

@@ -26,6 +26,7 @@ from plait.tracing.execute import concretization
 from plait.transforms import batching
 
 EXAMPLES = 3
+JET_ORDER = 4
 LARGEST_SAMPLE = 3000
 DTYPES = (torch.float64, torch.float32, torch.complex128, torch.int64, torch.bool)
 TOLERANCES = {
@@ -43,6 +44,9 @@ DRAWN_BY_VALUE = ("bernoulli", "multinomial", "normal", "nn.functional.rrelu")
 
 # Entries whose backward formula in PyTorch disagrees with finite differences, so is no reference.
 WRONG_IN_AUTOGRAD = ("as_strided_scatter",)
+
+# Entries whose third derivative can take autograd gigabytes, where a factor is zero.
+COSTLY_IN_AUTOGRAD = ("prod", "cumprod", "masked.prod", "masked.cumprod")
 
 # Entries that factorise a matrix. A filled or repeated one is singular, so rounding may decide.
 FACTORISING = ("linalg.", "logdet", "qr", "svd", "pca_lowrank")
@@ -102,6 +106,24 @@ def reference(fn, *args):
         return seeded(fn, *args)
     except Exception as error:
         raise NotApplicable from error
+
+
+def require_agreement(name, got, oracles):
+    """Assert that `got`, a result of `inner`, is what an oracle returns as `(value, tolerance)`."""
+    (value, size), wanted = got, []
+    for oracle in oracles:
+        try:
+            want, tolerance = reference(oracle)
+        except NotApplicable:
+            continue
+        if not math.isfinite(want):  # a singular point
+            break
+        if abs(value - want) <= tolerance * max(1, size) < math.inf:
+            return
+        wanted.append(want)
+    if not wanted:
+        raise NotApplicable
+    raise AssertionError(f"{name} is {value}, but should be {' or '.join(map(str, wanted))}")
 
 
 def varied(x, example):
@@ -193,20 +215,7 @@ class Case(Sample):
             ]
             return (ends[0] - ends[1]) / (2 * step), 1e-5 if step < 1e-3 else 1e-1
 
-        (value, size), wanted = got, []
-        for oracle in by_autograd, by_differences:
-            try:
-                want, tolerance = reference(oracle)
-            except NotApplicable:
-                continue
-            if not math.isfinite(want):  # a singular point
-                break
-            if abs(value - want) <= tolerance * max(1, size) < math.inf:
-                return
-            wanted.append(want)
-        if not wanted:
-            raise NotApplicable
-        raise AssertionError(f"<u, J v> is {value}, but should be {' or '.join(map(str, wanted))}")
+        require_agreement("<u, J v>", got, [by_autograd, by_differences])
 
     def check_jvp_result(self, fn, inputs, tangents, cotangents, jvp_result):
         """Assert that `jvp_result` is `J tangents`, except where the result itself is NaN."""
@@ -422,6 +431,61 @@ def check_derivative(case, fn, reference_fn, point, results, forward):
     case.check_bilinear(reference_fn, point, tangents, cotangents, got)
 
 
+def on_curve(inputs, series, t):
+    """Return the point at `t` of the polynomial curve with this series, and its series there."""
+
+    def derivative(terms):
+        return (
+            sum(term * (t**k / math.factorial(k)) for k, term in enumerate(terms) if k) + terms[0]
+        )
+
+    moved = [[derivative((x, *s)[k:]) for k in range(len(s) + 1)] for x, s in zip(inputs, series)]
+    return [terms[0] for terms in moved], [terms[1:] for terms in moved]
+
+
+def check_jet(case):
+    """Check each derivative of `<u, f>` along a curve, by autograd or from the order below."""
+    (fn, inputs), cotangents = case.differentiable_part(case.operands), case.cotangents()
+    reference(autograd_vjp, fn, [x.clone() for x in inputs], cotangents)
+    if not all(y.isfinite().all() for y in pick(case.results, case.of)):
+        raise NotApplicable
+    series = list(zip(*[case.like(inputs) for _ in range(JET_ORDER)]))
+
+    def by_plait(t):
+        terms = seeded(plait.jet, fn, *on_curve(inputs, series, t))[1]
+        return [inner(cotangents, term) for term in terms]
+
+    def by_autograd(order):
+        if order > 2 and case.entry.name in COSTLY_IN_AUTOGRAD:
+            raise NotApplicable
+        t = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        point = [y.to(x.dtype) for x, y in zip(inputs, on_curve(inputs, series, t)[0])]
+        found = sum((u.conj() * y).real.sum() for u, y in zip(cotangents, fn(*point)))
+        for _ in range(order):
+            if not found.requires_grad:
+                return 0.0, case.tolerance
+            (found,) = torch.autograd.grad(found, t, create_graph=True, materialize_grads=True)
+        return float(found.detach()), case.tolerance
+
+    def by_differences(order, step=1e-6 if case.tolerance < 1e-6 else 1e-2):
+        ends = [
+            by_plait(t)[order - 2][0]
+            if order > 1
+            else inner(cotangents, seeded(fn, *on_curve(inputs, series, t)[0]))[0]
+            for t in (step, -step)
+        ]
+        return (ends[0] - ends[1]) / (2 * step), 1e-5 if step < 1e-3 else 1e-1
+
+    for order, got in enumerate(by_plait(0.0), 1):
+        oracles = [functools.partial(oracle, order) for oracle in (by_autograd, by_differences)]
+        try:
+            require_agreement(f"derivative {order}", got, oracles)
+        except NotApplicable:
+            if order == 1:
+                raise
+            return
+
+
 def filled(x, case):
     """Return a function that makes a constant in place of `x`: ones, or else its first element."""
     shape, dtype, first = x.shape, x.dtype, x.flatten()[0].item()
@@ -580,6 +644,7 @@ CHECKS: dict[str, Callable[[Case], None]] = {
     "jvp(vjp)": functools.partial(check_derivative_of_vjp, forward=True),
     "vjp(jvp)": functools.partial(check_derivative_of_jvp, forward=False),
     "jvp(jvp)": functools.partial(check_derivative_of_jvp, forward=True),
+    "jet": check_jet,
     "compile(vmap)": check_compiled_vmap,
     "vjp(vmap)": check_vjp_of_vmap,
     "vmap(autograd.grad)": check_mapped_autograd,

@@ -53,7 +53,7 @@ def test_entry_passes_on_operands_that_the_function_makes(name):
 
 @pytest.mark.parametrize("name", ["linalg.qr", "pow", "var", "nn.functional.conv1d", "sgn"])
 def test_complex_entry_passes(name):
-    require_passes(verdicts(name, torch.complex128, ["vmap", "vjp", "jvp", "jvp(vjp)"]))
+    require_passes(verdicts(name, torch.complex128, ["vmap", "vjp", "jvp", "jvp(vjp)", "jet"]))
 
 
 @pytest.mark.parametrize("key", CHECKS)
@@ -64,7 +64,7 @@ def test_each_check_notices_a_wrong_answer(key, monkeypatch):
 
         return run
 
-    for name in ["compile"] if key.endswith(":sizes") else ["vmap", "vjp", "jvp"]:
+    for name in ["compile"] if key.endswith(":sizes") else ["vmap", "vjp", "jvp", "jet"]:
         monkeypatch.setattr(plait, name, spoiled(getattr(plait, name)))
     assert verdicts("mul", checks=[key])[key][0] == "wrong"
 

@@ -1,11 +1,13 @@
 """Tracing the functions that a solver is given, and running the solver's graphs on them."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from plait import _torch
 from plait.api.unknowns import Unknowns
@@ -14,7 +16,7 @@ from plait.ops.convergence import CheckSolve
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.bodies import NeedsPython, call_bodies, placeholder, trace_body
-from plait.tracing.capture import Traced, capture
+from plait.tracing.capture import Traced, capture, clone_written
 from plait.tracing.core import trees
 from plait.tracing.core.inference_mode import outside_inference_mode
 from plait.tracing.core.real_tensors import NeedsRealTensors
@@ -36,7 +38,11 @@ Solver = Callable[[Callable[[Any], Any], Any], Any]
 
 
 def solve(
-    problem: Problem, unknowns: Unknowns, functions: Sequence[OnVectors], solver: Solver | None
+    problem: Problem,
+    unknowns: Unknowns,
+    functions: Sequence[OnVectors],
+    solver: Solver | None,
+    tol: float | None,
 ) -> Tensor:
     """Return the solution as a vector, with its implicit derivatives, or raise if there is none.
 
@@ -48,26 +54,39 @@ def solve(
         _as_foreign_call(title, function, given, body) if isinstance(body, NeedsPython) else body
         for function, body in zip(functions, found)
     ]
-    if solver is None:
-        start, assemble = given.detach(), solver_graph
-    else:
-        start, assemble = _run_solver(title, solver, unknowns, bodies[0]), verifier_graph
+    # As an operand, the tolerance can follow a schedule without a new trace.
+    tols = [] if tol is None else [torch.full((), tol, dtype=given.dtype, device=given.device)]
+    vectors = [given.detach()]
+    if solver is not None:
+        vectors.insert(0, _run_solver(title, solver, unknowns, bodies[0]))
+    assemble = partial(solver_graph if solver is None else verifier_graph, problem)
     with torch.no_grad():
-        x, failure, residual = call_bodies(functools.partial(assemble, problem), [start], bodies, 1)
+        x, failure, residual = call_bodies(assemble, vectors + tols, bodies, 1)
     _check(CheckSolve(title, user_source()), failure, residual)
     if isinstance(found[0], NeedsPython):
         if not (torch.is_grad_enabled() or _torch.has_dual_level()):
             return x
         bodies[0] = _traced_at(title, functions[0], x)
-    operands = [x, given] if title == LINEAR else [x]
-    return call_bodies(
-        functools.partial(implicit_graph, problem, user_source()), operands, bodies, 1
-    )[0]
+    operands = [x, given, *tols] if title == LINEAR else [x]
+    return call_bodies(partial(implicit_graph, problem, user_source()), operands, bodies, 1)[0]
+
+
+@contextlib.contextmanager
+def _for_any_derivative() -> Iterator[None]:
+    """Trace a function the same way whatever the caller's autograd records. It may call autograd.
+
+    The tangents of dual tensors that it closes over are picked up when its graph is called.
+    """
+    with (
+        outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad(),
+        _torch.forward_mode(False) if _torch.has_dual_level() else contextlib.nullcontext(),
+    ):
+        yield
 
 
 def _traced(title: str, function: OnVectors, like: Tensor) -> Traced | NeedsPython:
-    """Trace `function` for any vector. It may call autograd, even where the caller may not."""
-    with outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad():
+    """Trace `function` for any vector."""
+    with _for_any_derivative():
         return trace_body(
             title, lambda x: ([function(x)], None), [placeholder(Type.of(like), True)]
         )
@@ -97,15 +116,19 @@ def _as_foreign_call(title: str, function: OnVectors, like: Tensor, why: NeedsPy
 
 def _traced_at(title: str, function: OnVectors, x: Tensor) -> Traced:
     """Trace `function` for the values of `x`. The derivatives evaluate it nowhere else."""
-    with torch.enable_grad():
+    with _for_any_derivative():
         traced = capture(lambda x: ([function(x)], None), [x])
-        if traced.is_replay and function(x).requires_grad:
+    if traced.is_replay:  # nothing that it closes over is an operand
+        result = function(x)
+        if result.requires_grad or forward_ad.unpack_dual(result).tangent is not None:
             problem = f"{title} cannot differentiate a function that needs real tensors."
             advice = (
                 "Wrap the part that needs them in an autograd.Function, or use torch.no_grad()."
             )
             raise RuntimeError(located(problem, advice))
     traced.graph = with_outputs(traced.graph, traced.output_flags([True]))
+    # A later solve writes to the same buffers, before autograd reads them.
+    traced.operands = list(clone_written(traced.operands, traced.written))
     return traced
 
 
@@ -121,14 +144,13 @@ def _run_solver(title: str, solver: Solver, unknowns: Unknowns, body: Traced) ->
         def func(x: Any) -> Any:
             vector = unknowns.ravel(unknowns.converted(x), "the solver's argument to func")
             result = unknowns.unravel(program(vector, *closure)[0])
-            if any(isinstance(leaf, Tensor) for leaf in trees.flatten_to_tensors(x)[0]):
-                return result
-            leaves, structure = trees.flatten_to_tensors(result)
-            return trees.unflatten(structure, [y.numpy(force=True) for y in leaves])
+            has_tensors = any(isinstance(leaf, Tensor) for leaf in trees.flatten_to_tensors(x)[0])
+            return result if has_tensors else _in_numpy(result)
 
+        start = unknowns.unravel(x0)
         with torch.enable_grad():
-            answer = solver(func, unknowns.unravel(x0))
-        if isinstance(answer, dict) and type(answer).__name__ == "OptimizeResult":
+            answer = solver(func, _in_numpy(start) if _is_from_scipy(solver) else start)
+        if isinstance(answer, dict) and _is_from_scipy(type(answer)):  # an `OptimizeResult`
             answer = answer["x"]
         return unknowns.ravel(unknowns.converted(answer), "the solver's answer").detach()
 
@@ -142,6 +164,16 @@ def _run_solver(title: str, solver: Solver, unknowns: Unknowns, body: Traced) ->
         return call_foreign(trace, Invocation(run, f"the solver of {title}", skeleton), tensors)
     captured = traced.operands[len(operands) :]
     return Program(traced.graph, traced.floats, traced.backend)(*operands, *captured)[0].detach()
+
+
+def _is_from_scipy(function: Any) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__module__", "")).startswith("scipy.")
+
+
+def _in_numpy(tree: Any) -> Any:
+    leaves, structure = trees.flatten_to_tensors(tree)
+    return trees.unflatten(structure, [x.numpy(force=True) for x in leaves])
 
 
 def _check(check: CheckSolve, failure: Tensor, residual: Tensor) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 
 from plait import _torch
 from plait.api.bodies import require_functions
-from plait.api.equations import OnVectors, Solver, solve
-from plait.api.unknowns import Unknowns
+from plait.api.equations import Solver, solve
+from plait.api.unknowns import NeedsPromotion, Unknowns
 from plait.ir import located
 from plait.transforms.solvers.problems import FIXED_POINT, LINEAR, ROOT, Problem
 
 _METHODS = ("cg", "gmres", "dense")
+_MOST_STEPS = 2**31 - 2  # steps are counted in 32 bits
 
 
 @_torch.hidden_from_dynamo
@@ -27,7 +28,8 @@ def root(
     """Return the `x` near `x0` at which `func(x)` is zero, or raise a `RuntimeError`.
 
     The result has derivatives of every order with respect to whatever `func` closes over, by the
-    implicit function theorem. They do not pass through the iteration, and `x0` gets none.
+    implicit function theorem. They do not pass through the iteration, and `x0` gets none. Random
+    numbers in `func`, such as dropout's, are drawn once for the whole solve.
 
     Args:
         func: Returns a tree with the structure, shapes and dtypes of `x0`.
@@ -66,11 +68,10 @@ def fixed_point(
         func: Returns a tree with the structure, shapes and dtypes of `x0`.
         x0: The start: a tensor or a tree of them, real or complex. Python numbers become tensors.
         solver: `solver(func, x0)` returns the fixed point. It may be any callable. The default is
-            Anderson acceleration, which needs no derivative of `func`.
+            Anderson acceleration, which is guarded so as to end where a plain loop would.
         linear_solver: The `method` of `linear_solve`, for the derivatives.
-        tol: The largest magnitude that an element of `func(x) - x` may have, relative to the
-            largest in `x` if that is above 1. By default the iteration goes on until only rounding
-            errors are left.
+        tol: The largest magnitude that an element of `func(x) - x` may have. By default the
+            iteration goes on until only rounding errors are left.
         max_steps: The most steps for each example. The default is 10,000.
 
     Example:
@@ -116,37 +117,44 @@ def linear_solve(
     if preconditioner is not None:
         functions["preconditioner"] = preconditioner
     require_functions(LINEAR, functions)
-    unknowns = Unknowns(LINEAR, "b", b)
-    problem = _checked_problem(LINEAR, unknowns, "method", method, tol, max_steps)
-    on_vectors = [_on_vectors(unknowns, name, function) for name, function in functions.items()]
-    return _solution(problem, unknowns, on_vectors, None)
+    _check_settings(LINEAR, "method", method, tol, max_steps)
+    return _solution(LINEAR, "b", b, functions, None, method, tol, max_steps)
 
 
 def _solve_nonlinear(
     kind: str, func: Any, x0: Any, solver: Any, method: Any, tol: Any, max_steps: Any
 ) -> Any:
     require_functions(kind, {"func": func} if solver is None else {"func": func, "solver": solver})
-    unknowns = Unknowns(kind, "x0", x0)
-    problem = _checked_problem(kind, unknowns, "linear_solver", method, tol, max_steps)
-    return _solution(problem, unknowns, [_on_vectors(unknowns, "func", func)], solver)
+    _check_settings(kind, "linear_solver", method, tol, max_steps)
+    return _solution(kind, "x0", x0, {"func": func}, solver, method, tol, max_steps)
 
 
 def _solution(
-    problem: Problem, unknowns: Unknowns, functions: list[OnVectors], solver: Solver | None
+    kind: str,
+    name: str,
+    tree: Any,
+    functions: dict[str, Callable[[Any], Any]],
+    solver: Solver | None,
+    method: str | None,
+    tol: float | None,
+    max_steps: int | None,
 ) -> Any:
-    if unknowns.vector.numel() == 0:
-        return unknowns.unravel(functions[0](unknowns.vector))
-    return unknowns.unravel(solve(problem, unknowns, functions, solver))
+    """Return the solution. `tree` is the argument `name`, which gives the unknowns their type."""
+    unknowns = Unknowns(kind, name, tree)
+    on_vectors = [unknowns.on_vectors(function, role) for role, function in functions.items()]
+    limit = None if max_steps is None else min(int(max_steps), _MOST_STEPS)
+    problem = Problem(kind, method, tol is not None, limit, unknowns.eps)
+    try:
+        if unknowns.vector.numel() == 0:
+            return unknowns.unravel(on_vectors[0](unknowns.vector))
+        return unknowns.unravel(solve(problem, unknowns, on_vectors, solver, tol))
+    except NeedsPromotion as promotion:
+        tree = promotion.applied_to(tree)
+    return _solution(kind, name, tree, functions, solver, method, tol, max_steps)
 
 
-def _on_vectors(unknowns: Unknowns, name: str, function: Callable[[Any], Any]) -> OnVectors:
-    return lambda x: unknowns.ravel(function(unknowns.unravel(x)), f"the result of {name}")
-
-
-def _checked_problem(
-    kind: str, unknowns: Unknowns, option: str, method: Any, tol: Any, max_steps: Any
-) -> Problem:
-    """Check the settings. `option` is the name of the argument that gives `method`."""
+def _check_settings(kind: str, option: str, method: Any, tol: Any, max_steps: Any) -> None:
+    """Raise if a setting is invalid. `option` is the name of the argument that gives `method`."""
     if method is not None and not (isinstance(method, str) and method in _METHODS):
         problem = f'{kind}: {option} must be "cg", "gmres" or "dense", got {method!r}.'
         raise ValueError(located(problem, "Leave it out to choose by the number of unknowns."))
@@ -156,6 +164,3 @@ def _checked_problem(
     if max_steps is not None and not (isinstance(max_steps, numbers.Integral) and max_steps >= 0):
         problem = f"{kind}: max_steps must be an int that is not negative, got {max_steps!r}."
         raise ValueError(located(problem))
-    tol = None if tol is None else float(tol)
-    max_steps = None if max_steps is None else min(int(max_steps), 2**31 - 2)
-    return Problem(kind, method, tol, max_steps, unknowns.eps)

@@ -1,6 +1,7 @@
 """The unknowns of a solver: a tree for the user, and one real vector for the solver."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from plait.api.bodies import format_tree, mismatch_error, same_structure, take_t
 from plait.api.differentiated import with_classes
 from plait.ir import Type, located
 from plait.tracing.core import subclasses, trees
+
+
+class NeedsPromotion(Exception):
+    """The Python number at `position` must have the `dtype` of the function's result."""
+
+    def __init__(self, position: int, dtype: torch.dtype) -> None:
+        self.position, self.dtype = position, dtype
+
+    def applied_to(self, tree: Any) -> Any:
+        leaves, structure = trees.flatten_to_tensors(tree)
+        leaves[self.position] = torch.full((), leaves[self.position], dtype=self.dtype)
+        return trees.unflatten(structure, leaves)
 
 
 class Unknowns:
@@ -23,6 +36,7 @@ class Unknowns:
         self._title, self._name = title, name
         leaves, structure = trees.flatten_to_tensors(tree)
         device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
+        self._numbers = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)]
         leaves = [self._as_tensor(leaf, device) for leaf in leaves]
         if not leaves:
             raise RuntimeError(located(f"{title}: {name} must hold at least one tensor."))
@@ -51,6 +65,10 @@ class Unknowns:
         reals = [torch.stack([x.real, x.imag]) if x.is_complex() else x for x in tensors]
         return torch.cat([x.reshape(-1).to(self._dtype) for x in reals])
 
+    def on_vectors(self, function: Callable[[Any], Any], name: str) -> Callable[[Tensor], Tensor]:
+        """Return the user's `function`, which has this `name`, as one from vectors to vectors."""
+        return lambda x: self.ravel(function(self.unravel(x)), f"the result of {name}")
+
     def ravel(self, tree: Any, subject: str) -> Tensor:
         """Return the vector for `tree`, or raise if it has another type. `subject` names it."""
         tensors, skeleton = take_tensors_like(
@@ -64,6 +82,12 @@ class Unknowns:
             difference = "shape"
         elif [x[1:] for x in types] != [x[1:] for x in self._types]:
             difference = "dtype or device"
+            for i in self._numbers:
+                if (
+                    torch.promote_types(types[i].dtype, self._types[i].dtype)
+                    != self._types[i].dtype
+                ):
+                    raise NeedsPromotion(i, types[i].dtype)
         else:
             return self._joined(tensors)
         sides = {

@@ -27,6 +27,7 @@ class Failure(enum.IntEnum):
     GMRES_STALLED = enum.auto()
     NOT_LINEAR = enum.auto()
     REJECTED = enum.auto()
+    HIDDEN_FROM_AUTOGRAD = enum.auto()
 
 
 _PRECISION = "If the residual is small enough, pass a larger tol. If not, float64 may help."
@@ -42,7 +43,8 @@ _TEXTS = {
     ),
     Failure.SINGULAR: (
         "the Jacobian is singular at working precision",
-        "Check that the equations determine every unknown. Another start, or float64, may help.",
+        "Check that the equations determine every unknown, and that autograd can differentiate "
+        "them, as it cannot through .item() or NumPy. Another start, or float64, may help.",
     ),
     Failure.NO_DESCENT: (
         "no step lowers the residual, as happens where the Jacobian is nearly singular",
@@ -61,7 +63,7 @@ _TEXTS = {
         f'Try "gmres" or "dense", or a preconditioner. {_PRECISION}',
     ),
     Failure.GMRES_STALLED: (
-        "the matrix is singular, or too ill-conditioned for gmres",
+        "the matrix is singular or too ill-conditioned for gmres, or the function is not linear",
         f'Try "dense", or a preconditioner. {_PRECISION}',
     ),
     Failure.NOT_LINEAR: (
@@ -72,10 +74,14 @@ _TEXTS = {
         "the answer of the solver that it was given is no solution",
         "Let that solver run for longer, or pass a larger tol.",
     ),
+    Failure.HIDDEN_FROM_AUTOGRAD: (
+        "autograd sees only a part of matvec",
+        "Pass create_graph=True to torch.autograd.grad, and put NumPy in an autograd.Function.",
+    ),
 }
 _DERIVATIVE_ADVICE = (
-    "A solution has a derivative only where its Jacobian is nonsingular. If that is so here, use "
-    'float64, or the "dense" linear solver.'
+    "A solution has a derivative only where its Jacobian is nonsingular. Remove any symmetry from "
+    'the equations, or try float64. If the loss has the same symmetry, "gmres" may succeed.'
 )
 
 
@@ -112,7 +118,7 @@ class CheckSolve(Check):
         subject, (reason, advice) = self.function, _TEXTS[Failure(failure)]
         if self.is_derivative:
             subject = f"The linear solve for the derivative of {subject}"
-            advice = _DERIVATIVE_ADVICE
+            advice = advice if failure == Failure.HIDDEN_FROM_AUTOGRAD else _DERIVATIVE_ADVICE
         is_linear = self.is_derivative or self.function == "linear_solve"
         measure = "residual, relative to the right-hand side," if is_linear else "largest residual"
         problem = f"{subject} did not converge{place}: {reason}. The {measure} is {residual:.3g}."

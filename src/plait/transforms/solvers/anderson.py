@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 
 from plait.ir import Value
-from plait.ir.sizes import fixed
+from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.constants import full
 from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
-from plait.ops.layout import reshape
-from plait.ops.linalg import Solve
+from plait.ops.layout import expand, reshape
+from plait.ops.linalg import Det
+from plait.ops.slicing import concat, narrow, select
 from plait.transforms.solvers.iteration import (
     Solution,
     VectorFunction,
@@ -20,8 +21,8 @@ from plait.transforms.solvers.iteration import (
     choose,
     counter,
     dot,
+    excess,
     failure,
-    has_run_away,
     is_finite,
     iterate,
     matvec,
@@ -29,9 +30,12 @@ from plait.transforms.solvers.iteration import (
     over,
     pushed,
     scalar,
+    solved,
     times,
+    truth,
     vecmat,
 )
+from plait.transforms.solvers.rounding import Precision
 
 MAX_STEPS = 10_000
 _MEMORY = 5
@@ -39,97 +43,156 @@ _MEMORY = 5
 _PATIENCE_WHEN_CLOSE, _PATIENCE = 6, 1000
 
 
+class _Secants(NamedTuple):
+    """The changes between the latest points, latest first. They are a linear model of the function.
+
+    Each pair is scaled so that the change in the residual has size 1.
+    """
+
+    images: Value  # the changes in the function's value, in rows
+    residuals: Value  # the changes in that value less the point
+    gram: Value  # `residuals @ residuals.T`
+    cross: Value  # `residuals @ images.T`
+    usable: Value  # 1 for each pair since the last failed extrapolation, and else 0
+
+    def updated(self, image: Value, residual: Value, is_usable: Value, keeps: Value) -> "_Secants":
+        """Add a pair of changes. The earlier ones stay usable if `keeps`."""
+        size = max_norm(residual)
+        image, residual = over(image, size), over(residual, size)
+        images, residuals = pushed(image, self.images), pushed(residual, self.residuals)
+        overlaps = matvec(residuals, residual)
+        flags = [p.cast(x, size.dtype) for x in (all_of(is_usable, p.gt(size, 0)), keeps)]
+        return _Secants(
+            images,
+            residuals,
+            _bordered(self.gram, overlaps, overlaps),
+            _bordered(self.cross, matvec(images, residual), matvec(residuals, image)),
+            pushed(flags[0], times(flags[1], self.usable)),
+        )
+
+    def _damped(self, matrix: Value) -> Value:
+        """Emit the usable part of a matrix of overlaps. Nearly parallel rows need the damping."""
+        used = matrix * contract(self.usable, "i", self.usable, "j", "ij")
+        damping = (p.absolute(used) + 1) * torch.finfo(used.dtype).eps ** 0.75
+        unused = expand(1 - self.usable, used.shape)
+        return used + p.identity_matrices(used.type) * (damping + unused)
+
+    def weights(self, residual: Value) -> Value:
+        """Emit the combination of the changes in the residual that comes closest to `residual`."""
+        return solved(self._damped(self.gram), matvec(self.residuals, residual) * self.usable)
+
+    def attract(self) -> Value:
+        """Emit false if the model has a real eigenvalue above 1, as far as two signs can tell."""
+        projected = self._damped(self.gram - self.cross)  # of the identity less the Jacobian
+        is_latest_stable = p.gt(select(select(projected, 0, 0), 0, 0), 0)
+        if self.usable.shape == (1,):
+            return is_latest_stable
+        return all_of(is_latest_stable, p.gt(Det()(projected), 0))
+
+
+def _bordered(matrix: Value, row: Value, column: Value) -> Value:
+    """Emit `matrix` with a new first row and column, and without its last ones."""
+    if (kept := matrix.shape[0] - 1) == 0:
+        return reshape(row, (1, 1))
+    rest = pushed(narrow(row, 0, 1, kept), narrow(matrix, 1, 0, kept))
+    return concat([reshape(column, (kept + 1, 1)), rest], 1)
+
+
 class _Iterates(NamedTuple):
     trial: Value  # the next point
     is_plain: Value  # whether that is `image`, with no extrapolation
     x: Value  # the latest point that was accepted
     image: Value  # the function's value there
-    image_changes: Value  # between accepted points, in rows, scaled as `residual_changes` are
-    residual_changes: Value
-    usable: Value  # 1 for each of those rows since the last failed extrapolation, and else 0
-    lowest: Value  # the lowest squared residual so far
+    square: Value  # of the residual there
+    secants: _Secants
+    lowest: Value  # the lowest `excess` of a residual so far
     idle: Value  # the steps since then
-    first_size: Value
+    first_residual: Value
+    has_diverged: Value
     steps: Value
 
 
 def anderson(
-    function: VectorFunction, x0: Value, tol: float | None, max_steps: int, eps: float
+    function: VectorFunction, x0: Value, tol: Value | None, max_steps: int, precision: Precision
 ) -> Solution:
-    """Emit a fixed point of `function`, starting at `x0`. `eps` is the function's precision.
+    """Emit a fixed point of `function`, starting at `x0`.
 
-    An extrapolation that does not lower the residual is replaced by a plain step, so the method
-    converges wherever `function` is a contraction.
+    Unguarded, the method finds any root of `function(x) - x`, where a plain loop finds one that
+    attracts. So an extrapolation is replaced by a plain step if it heads for a point that repels,
+    or if it fails to lower the residual. Only plain steps change the sign of an unknown, since many
+    functions are meant for positive ones.
     """
-    memory = fixed(x0.shape[0]) if x0.shape[0] < _MEMORY else _MEMORY
-    # A fixed point at zero has no rounding error, and is measured against the start.
-    least = p.minimum(max_norm(x0), 1) * eps**2
+    memory, floor = min(_MEMORY, estimate(x0.shape[0])), precision.floor(x0)
 
-    def is_within_tolerance(size: Value, scale: Value, has_stalled: Value) -> Value:
+    def merit(x: Value, residual: Value) -> Value:
         if tol is not None:
-            return p.le(size, p.maximum(scale, 1) * tol)
-        # The function's own rounding errors may be well above those of its result.
-        loose = scale * eps ** (2 / 3) + 4 * eps
-        return p.le(size, p.where(has_stalled, loose, scale * (4 * eps) + least))
+            return excess(p.absolute(residual), expand(tol, x.shape))
+        # An element near zero inherits the others' errors, but a large one must not hide the rest.
+        least = p.minimum(max_norm(x), 1) * precision.rounding + floor
+        return excess(
+            p.absolute(residual), p.absolute(x) * precision.rounding + expand(least, x.shape)
+        )
+
+    def is_noise(x: Value, size: Value, least: float = 0) -> Value:
+        limit = max_norm(x) * precision.noise + least
+        return p.le(size, limit) if tol is None else p.bitwise_not(truth(x))
 
     def advance(old: _Iterates, count: Value) -> tuple[_Iterates, Value]:
         image = function(old.trial)
-        residual, old_residual = image - old.trial, old.image - old.x
-        square = dot(residual, residual)
-        is_kept = any_of(old.is_plain, p.lt(square, dot(old_residual, old_residual)))
-        kept_x, kept_image = choose(is_kept, old.trial, old.x), choose(is_kept, image, old.image)
-        residual = kept_image - kept_x
-        change = residual - old_residual
-        length = max_norm(change)
-        image_changes = pushed(over(kept_image - old.image, length), old.image_changes)
-        residual_changes = pushed(over(change, length), old.residual_changes)
-        is_telling = all_of(p.gt(count, 0), p.gt(length, 0))
-        usable = pushed(p.cast(is_telling, x0.dtype), times(p.cast(is_kept, x0.dtype), old.usable))
-        weights = _least_squares(residual_changes, usable, residual)
-        is_lowest, size = p.lt(square, old.lowest), max_norm(residual)
+        square = dot(image - old.trial, image - old.trial)
+        is_kept = any_of(old.is_plain, p.lt(square, old.square))
+        x, image = choose(is_kept, old.trial, old.x), choose(is_kept, image, old.image)
+        residual = image - x
+        changes = image - old.image, residual - (old.image - old.x)
+        secants = old.secants.updated(*changes, p.gt(count, 0), is_kept)
+        size, surplus = max_norm(residual), merit(x, residual)
+        first_residual = p.where(p.eq(count, 0), size, old.first_residual)
+        # Where the plain loop has no answer, any fixed point will do.
+        has_diverged = any_of(old.has_diverged, p.gt(size * precision.eps, first_residual))
+        weights = secants.weights(residual)
+        is_bold = all_of(any_of(secants.attract(), has_diverged), p.gt(max_norm(weights), 0))
+        trial = image - vecmat(choose(is_bold, weights, full(weights.type, 0)), secants.images)
+        crosses = all_of(p.lt(trial * image, 0), p.gt(x * image, 0))
+        crosses = all_of(crosses, expand(p.bitwise_not(has_diverged), x.shape))
+        is_lowest = p.lt(surplus, old.lowest)
         new = _Iterates(
-            kept_image - vecmat(weights, image_changes),
-            p.eq(max_norm(weights), 0),
-            kept_x,
-            kept_image,
-            image_changes,
-            residual_changes,
-            usable,
-            p.where(is_lowest, square, old.lowest),
+            p.where(crosses, image * 0.1, trial),
+            p.bitwise_not(is_bold),
+            x,
+            image,
+            p.where(is_kept, square, old.square),
+            secants,
+            p.where(is_lowest, surplus, old.lowest),
             p.where(is_lowest, 0, old.idle + 1),
-            p.where(p.eq(count, 0), size, old.first_size),
+            first_residual,
+            has_diverged,
             count,
         )
-        has_stalled = p.ge(new.idle, _PATIENCE_WHEN_CLOSE)
-        is_done = is_within_tolerance(size, max_norm(new.x), has_stalled)
+        has_stalled = all_of(p.ge(new.idle, _PATIENCE_WHEN_CLOSE), is_noise(x, size))
         has_time = all_of(p.lt(count, max_steps), p.lt(new.idle, _PATIENCE))
-        return new, all_of(p.bitwise_not(is_done), is_finite(size), has_time)
+        return new, all_of(p.gt(surplus, 0), is_finite(size), p.bitwise_not(has_stalled), has_time)
 
-    true = full(x0.type.with_shape(()).with_dtype(torch.bool), True)
-    rows, infinity = full(x0.type.with_shape((memory, *x0.shape)), 0), scalar(x0, torch.inf)
-    none, zero = full(x0.type.with_shape((memory,)), 0), counter(x0, 0)
-    first = _Iterates(x0, true, x0, x0, rows, rows, none, infinity, zero, infinity, zero)
+    rows, square, flags = (
+        full(x0.type.with_shape(shape), 0)
+        for shape in [(memory, *x0.shape), (memory, memory), (memory,)]
+    )
+    true, infinity, zero = truth(x0), scalar(x0, torch.inf), counter(x0, 0)
+    secants = _Secants(rows, rows, square, square, flags)
+    false = p.bitwise_not(true)
+    first = _Iterates(x0, true, x0, x0, infinity, secants, infinity, zero, infinity, false, zero)
     last = iterate(advance, first, true)
-    size, scale = max_norm(last.image - last.x), max_norm(last.x)
-    is_late = p.ge(last.steps, max_steps)
-    has_stalled = any_of(is_late, p.ge(last.idle, _PATIENCE_WHEN_CLOSE))
-    is_lost = has_run_away(x0, last.x, last.first_size, size + scale * eps)
+    size, error = max_norm(last.image - last.x), max_norm(last.x) * precision.eps
+    # Terms of size 1 that cancel can keep a point near zero from settling, though it has fallen.
+    is_hidden = all_of(is_noise(last.x, size, precision.eps), p.lt(size * 2, last.first_residual))
+    has_converged = all_of(
+        any_of(p.eq(merit(last.x, last.image - last.x), 0), is_noise(last.x, size), is_hidden),
+        is_finite(size),
+        p.bitwise_not(precision.has_run_away(x0, last.x, last.first_residual, error)),
+    )
     code = failure(
-        all_of(
-            is_within_tolerance(size, scale, has_stalled), is_finite(size), p.bitwise_not(is_lost)
-        ),
+        has_converged,
         (p.bitwise_not(is_finite(size)), Failure.NOT_FINITE),
-        (is_late, Failure.STEP_LIMIT),
+        (p.ge(last.steps, max_steps), Failure.STEP_LIMIT),
         otherwise=Failure.NO_CONTRACTION,
     )
     return Solution(last.x, code, size)
-
-
-def _least_squares(rows: Value, usable: Value, b: Value) -> Value:
-    """Emit the weights with which the `usable` ones of `rows` come closest to `b`."""
-    gram = contract(rows, "in", rows, "jn", "ij") * contract(usable, "i", usable, "j", "ij")
-    # Successive rows are nearly parallel, so the normal equations need damping.
-    damping = torch.finfo(b.dtype).eps ** 0.75
-    damped = gram + p.identity_matrices(gram.type) * (gram + 1) * damping
-    weights, _ = Solve().emit(damped, reshape(matvec(rows, b) * usable, (rows.shape[0], 1)))
-    return reshape(weights, rows.shape[:1])

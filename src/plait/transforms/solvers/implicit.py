@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from plait.ir import Flags, Graph, Type, Value, current_builder, inline
+from plait.ops import pointwise as p
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import full
-from plait.ops.convergence import CheckSolve, Solved
+from plait.ops.convergence import CheckSolve, Failure, Solved
 from plait.ops.layout import repeat_in_front
 from plait.ops.markers import Detach, Marker
 from plait.transforms.analysis import influences, pick, unpick
@@ -38,6 +39,8 @@ class Implicit(Marker, VjpOp):
     residual: Graph
     jacobian: LinearSystem = field(repr=False)  # of `residual` in `x`
     check: CheckSolve = field(repr=False)  # for the solves of its derivatives
+    # Whether the residual is a user's `matvec(x) - b`, in which `b` is the second operand.
+    is_linear_solve: bool = field(default=False, repr=False)
     levels: tuple[tuple[Flags, int], ...] = field(default=(), repr=False)
 
     @property
@@ -111,8 +114,10 @@ class Implicit(Marker, VjpOp):
 
         def one_example(b: Value, *point: Value) -> list[Value]:
             current_builder().source = source
-            x, failure, size = system.solve(b, point)
-            x = choose(Solved(self.check)(failure, size), x, full(x.type, torch.nan))
+            x, code, size = system.solve(b, point)
+            if self.is_linear_solve:
+                code = p.where(system.is_faithful(point), code, int(Failure.HIDDEN_FROM_AUTOGRAD))
+            x = choose(Solved(self.check)(code, size), x, full(x.type, torch.nan))
             op = Implicit(build_flat(residual, [types[0], *types]), system, self.check)
             return [op(Detach()(x), b, *point)]
 

@@ -1,6 +1,6 @@
 """What iterative solvers are written with: a loop on named values, norms and scalar broadcasts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,7 +10,8 @@ from plait.ops import pointwise as p
 from plait.ops.constants import full
 from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
-from plait.ops.layout import expand, reshape
+from plait.ops.layout import expand, reduce_sum, reshape
+from plait.ops.linalg import Solve
 from plait.ops.reductions import Extremum
 from plait.ops.slicing import concat, narrow, resized
 from plait.transforms.analysis import partial_eval
@@ -33,17 +34,17 @@ class Solution(NamedTuple):
 def iterate(step: Callable[[State, Value], tuple[State, Value]], first: State, go: Value) -> State:
     """Emit `while go: state, go = step(state, count)`, and return the last state.
 
-    A state is a named tuple of values, and `count` is the number of earlier steps. `step` may read
-    values of the enclosing graphs, and must make `go` false in a finite number of steps. The loop
-    is not for differentiating.
+    A state is a named tuple of values or of such tuples, and `count` is the number of earlier
+    steps. `step` may read values of the enclosing graphs, and must make `go` false in a finite
+    number of steps. The loop is not for differentiating.
     """
-    carries = [go, counter(go, 0), *first]
+    carries = [go, counter(go, 0), *_flattened(first)]
     source = current_builder().source
     with Simplifier() as builder:
         builder.source = source
         _, count, *values = [builder.input(x.type) for x in carries]
-        state, goes_on = step(first._make(values), count)  # type: ignore[attr-defined]
-        body = builder.finish([goes_on, count + 1, *state])
+        state, goes_on = step(_like(first, iter(values)), count)
+        body = builder.finish([goes_on, count + 1, *_flattened(state)])
     defined = {y for node in body.nodes for y in node.outputs}.union(body.inputs)
     read = [x for node in body.nodes for x in node.inputs] + list(body.outputs)
     closure = [x for x in dict.fromkeys(read) if x not in defined]
@@ -55,7 +56,18 @@ def iterate(step: Callable[[State, Value], tuple[State, Value]], first: State, g
     )
     flat = build_flat(lambda *xs: inline(rest, xs), rest.input_types)
     loop = While(flat, len(carries), 0, is_finite=True)
-    return first._make(loop.emit(*carries, *inline(invariants, closure))[2:])  # type: ignore[attr-defined]
+    return _like(first, iter(loop.emit(*carries, *inline(invariants, closure))[2:]))
+
+
+def _flattened(state: Any) -> list[Value]:
+    return [state] if isinstance(state, Value) else [x for part in state for x in _flattened(part)]
+
+
+def _like(state: Any, values: Iterator[Value]) -> Any:
+    """Return `state` with the next of `values` in the place of each of its own."""
+    if isinstance(state, Value):
+        return next(values)
+    return state._make([_like(part, values) for part in state])
 
 
 def applied(graph: Graph, closure: Sequence[Value]) -> VectorFunction:
@@ -71,6 +83,11 @@ def scalar(like: Value, number: float) -> Value:
 def counter(like: Value, number: int) -> Value:
     """Emit an integer on the device of `like`. It has 32 bits, to take one lane of a register."""
     return full(like.type.with_shape(()).with_dtype(torch.int32), number)
+
+
+def truth(like: Value) -> Value:
+    """Emit true on the device of `like`."""
+    return full(like.type.with_shape(()).with_dtype(torch.bool), True)
 
 
 def times(factor: Value, x: Value) -> Value:
@@ -107,6 +124,13 @@ def vecmat(x: Value, matrix: Value) -> Value:
     return contract(x, "i", matrix, "ij", "j")
 
 
+def solved(matrix: Value, b: Value) -> Value:
+    """Emit the solution of a dense system, which is not finite if the matrix has a zero pivot."""
+    if b.shape == (1,):  # LAPACK is slow on a batch of these
+        return b / reshape(matrix, b.shape)
+    return reshape(Solve().emit(matrix, reshape(b, (*b.shape, 1)))[0], b.shape)
+
+
 def norm(x: Value) -> Value:
     return p.sqrt(dot(x, x))
 
@@ -137,11 +161,6 @@ def failure(has_converged: Value, *cases: tuple[Value, Failure], otherwise: Fail
     return code
 
 
-def has_run_away(x0: Value, x: Value, first_residual: Value, residual: Value) -> Value:
-    """Emit whether an iteration has moved far from its start, and gained little by it.
-
-    Far enough out, any residual is within the rounding error of `x`, and so looks like zero.
-    `residual` must include that error.
-    """
-    is_far = p.gt(max_norm(x - x0), max_norm(x0) + 1)
-    return all_of(is_far, p.gt(residual * 16, first_residual))
+def excess(magnitudes: Value, tolerances: Value) -> Value:
+    """Emit by how much `magnitudes` exceed their `tolerances` in all. It is NaN if one is."""
+    return reduce_sum(p.relu(magnitudes - tolerances))

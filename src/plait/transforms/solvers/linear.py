@@ -8,7 +8,7 @@ import torch
 from plait.ir import Flags, Graph, Value, inline
 from plait.ops import pointwise as p
 from plait.ops.base import VjpOp
-from plait.ops.constants import Basis, full
+from plait.ops.constants import Basis
 from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
 from plait.ops.linalg import inverse
@@ -23,14 +23,17 @@ from plait.transforms.solvers.iteration import (
     VectorFunction,
     all_of,
     applied,
+    dot,
     failure,
     is_finite,
     matvec,
     max_norm,
+    norm,
     over,
     vecmat,
 )
 from plait.transforms.solvers.krylov import Krylov, solve_iteratively
+from plait.transforms.solvers.rounding import Precision
 
 
 def first_input(graph: Graph) -> Flags:
@@ -69,7 +72,7 @@ def checked_inverse(matrix: Value) -> tuple[Value, Value]:
     return result, p.lt(condition, 0.25 / torch.finfo(matrix.dtype).eps)
 
 
-def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted: float) -> Solution:
+def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted: Value) -> Solution:
     """Emit the `x` with `operator(x, *closure) == b`, by way of the operator's matrix.
 
     It fails if the backward error is above `accepted`. Its residual is relative to `b`.
@@ -90,8 +93,12 @@ def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted:
         (is_regular, Failure.NOT_LINEAR),
         otherwise=Failure.SINGULAR,
     )
-    # Without a solution, the residual is that of zero.
-    return Solution(x, code, p.where(is_finite(residual), over(residual, max_norm(b)), 1))
+    return Solution(x, code, _relative(residual, b))
+
+
+def _relative(residual: Value, b: Value) -> Value:
+    """Emit a residual relative to `b`. Where a solve has overflowed, it is that of `x = 0`."""
+    return p.where(is_finite(residual), over(residual, max_norm(b)), 1)
 
 
 class LinearSystem(NamedTuple):
@@ -103,6 +110,7 @@ class LinearSystem(NamedTuple):
     function: Graph
     krylov: Krylov | None  # None is the dense method
     preconditioner: Graph | None = None  # of a vector, and of the last inputs of `function`
+    has_tol: bool = False  # whether its last input is the tolerance of a Krylov method
     is_transposed: bool = False
 
     def product(self, values: Sequence[Value]) -> VectorFunction:
@@ -117,12 +125,29 @@ class LinearSystem(NamedTuple):
             _, matrix = value_and_jacobian(self.function, point, reverse)
             result, is_regular = checked_inverse(matrix)
             x = vecmat(b, result) if self.is_transposed else matvec(result, b)
+            image = vecmat(x, matrix) if self.is_transposed else matvec(matrix, x)
             code = failure(is_regular, otherwise=Failure.SINGULAR)
-            return Solution(x, code, full(b.type.with_shape(()), 1))
+            return Solution(x, code, _relative(max_norm(b - image), b))
         preconditioner = preconditioning(self.preconditioner, values)
-        x, code, residual = solve_iteratively(self.product(values), preconditioner, b, self.krylov)
+        tol = values[-1] if self.has_tol else None
+        product = self.product(values)
+        x, code, residual = solve_iteratively(product, preconditioner, b, self.krylov, tol)
         # A tangent that is not finite may yet be masked out, as in autograd.
         return Solution(x, p.where(p.eq(code, int(Failure.NOT_FINITE)), 0, code), residual)
+
+    def is_faithful(self, point: Sequence[Value]) -> Value:
+        """For the function `matvec(x) - b`, emit whether its Jacobian acts on `x` as `matvec` does.
+
+        It does not if part of `matvec` is detached. The derivatives would then be another system's.
+        """
+        x, b = point[:2]
+        image = inline(self.function, point)[0] + b
+        u, v = (image, x) if self.is_transposed else (x, image)
+        u_size, v_size = max_norm(u), max_norm(v)
+        found, v = self.product(point)(over(u, u_size)), over(v, v_size)
+        want = dot(over(image, u_size), over(image, v_size))
+        margin = norm(found) * norm(v) * Precision.of(self.function, 0).coarsest ** (1 / 3)
+        return p.bitwise_not(p.gt(p.absolute(dot(found, v) - want), margin))
 
     def transposed(self, function: Graph) -> "LinearSystem":
         """Return the system that reverse mode gives for `function`, which has this Jacobian."""
@@ -133,7 +158,7 @@ class LinearSystem(NamedTuple):
             return self._replace(
                 preconditioner=preconditioner, is_transposed=not self.is_transposed
             )
-        return LinearSystem(function, self.krylov, preconditioner, True)
+        return LinearSystem(function, self.krylov, preconditioner, self.has_tol, True)
 
 
 def preconditioning(graph: Graph | None, values: Sequence[Value]) -> VectorFunction:

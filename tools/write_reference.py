@@ -8,7 +8,7 @@ from pathlib import Path
 import plait
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
-MODULES = [plait, plait.aot, plait.compat, plait.debug, plait.distributed]
+MODULES = [plait, plait.aot, plait.compat, plait.debug, plait.distributed, plait.tree]
 OPENING = """# Reference
 
 Written from the docstrings by `python tools/write_reference.py`. The examples assume

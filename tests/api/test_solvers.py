@@ -37,6 +37,11 @@ def test_a_tree_of_mixed_leaves():
 def test_python_numbers_and_empty_tensors():
     check(plait.root(lambda x: x * x - 2, 1), torch.tensor(2.0).sqrt())
     check(plait.root(lambda z: z * z + 1, 1 + 1j), torch.tensor(1j))
+    torch.set_default_dtype(torch.float32)
+    wide = torch.tensor(2, dtype=torch.float64)
+    check(
+        plait.grad(lambda a: plait.root(lambda x: x * x - a, 1.0))(wide), 0.5 / wide.sqrt(), 1e-14
+    )
     assert plait.fixed_point(torch.cos, torch.zeros(0, 3)).shape == (0, 3)
     assert plait.vmap(square_root)(torch.zeros(0)).shape == (0,)
 
@@ -46,6 +51,17 @@ def test_half_precision(dtype):
     a = torch.tensor([2.0, 9.0], dtype=dtype)
     check(square_root(a), a.sqrt(), 0.03)
     check(plait.grad(lambda a: square_root(a).sum())(a), 0.5 / a.sqrt(), 0.03)
+
+
+def test_under_autocast():
+    layer, x = torch.nn.Linear(16, 16).float(), torch.randn(16, 16).float()
+
+    def loss():
+        return plait.fixed_point(lambda z: (0.5 * layer(z) + x).tanh(), x * 0).square().mean()
+
+    with torch.autocast("cpu"):
+        coarse = loss()
+    check(weight_grads(coarse, layer), weight_grads(loss(), layer), 0.01)
 
 
 def test_the_result_may_be_written_to():
@@ -97,12 +113,14 @@ def test_a_compiled_training_step_with_an_equilibrium_layer():
         lambda a, c: plait.vmap(lambda a: square_root(c * a))(a),
         lambda a, c: square_root(c * a, linear_solver="dense"),
         lambda a, c: plait.linear_solve(lambda x: x * (c * a).sqrt(), c * a, method="cg"),
+        lambda a, c: square_root(c * a, linear_solver="gmres", tol=1e-10 * c),
+        lambda a, c: plait.linear_solve(lambda x: x * (c * a).sqrt(), c * a, tol=1e-10 * c),
         lambda a, c: plait.fixed_point(lambda x: (x + c * a / x) / 2, a),
     ],
 )
 def test_sizes_and_numbers_that_change_need_few_traces(fn):
     counting = Counting(fn)
-    for size in range(8, 15):
+    for size in range(9, 16):
         a = torch.rand(size) + 1
         check(counting(a, size / 7), (a * size / 7).sqrt())
     assert counting.runs() <= 2
@@ -160,7 +178,14 @@ def python_loop(func, x):
 @slow
 @pytest.mark.parametrize(
     "solver",
-    [bisection, descent, python_loop, scipy.optimize.fsolve, scipy.optimize.root],
+    [
+        bisection,
+        descent,
+        python_loop,
+        scipy.optimize.fsolve,
+        scipy.optimize.newton,
+        scipy.optimize.root,
+    ],
     ids=lambda solver: solver.__name__,
 )
 def test_a_solver_of_the_users(solver):
@@ -204,6 +229,8 @@ def test_a_wrong_answer_of_the_users_solver_raises():
     with pytest.raises(RuntimeError, match=r"did not converge.*no solution.*residual is 0.25"):
         square_root(a, solver=lambda func, x0: 1.5)
     check(square_root(a, solver=lambda func, x0: 1.5, tol=0.3), torch.tensor(1.5))
+    with pytest.raises(RuntimeError, match="no solution"):
+        plait.root(lambda x: 1e-6 * (x * x + 1), 1.0, solver=lambda func, x0: 0.0)
     with pytest.raises(RuntimeError, match="the solver's answer differs from x0 in structure"):
         square_root(a, solver=lambda func, x0: None)
 
@@ -240,7 +267,8 @@ def test_a_module_that_updates_its_buffers():
     z = x
     for _ in range(50):
         z = func(z)
-    check(*[weight_grads(y.sin().sum(), layer) for y in (plait.fixed_point(func, x), z)])
+    twice = (plait.fixed_point(func, x) + plait.fixed_point(func, x)) / 2
+    check(*[weight_grads(y.sin().sum(), layer) for y in (twice, z)])
 
 
 # Errors
@@ -276,6 +304,11 @@ def test_a_singular_jacobian_at_the_root_has_no_derivative(wrap, transform, meth
     slope = derivative(wrap(fn)) if transform is derivative else wrap(transform(fn))
     with pytest.raises(RuntimeError, match=r"derivative of root did not converge.*singular"):
         slope(torch.zeros(()))
+
+
+def test_a_double_root_at_zero_has_no_derivative():
+    with pytest.raises(RuntimeError, match="singular"):
+        plait.grad(square_root)(torch.zeros(()))
 
 
 def test_a_singular_jacobian_on_the_way_raises():

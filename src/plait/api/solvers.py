@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy
+
 from plait import _torch
 from plait.api.bodies import require_functions
 from plait.api.equations import Solver, solve
@@ -158,9 +160,9 @@ def _check_settings(kind: str, option: str, method: Any, tol: Any, max_steps: An
     if method is not None and not (isinstance(method, str) and method in _METHODS):
         problem = f'{kind}: {option} must be "cg", "gmres" or "dense", got {method!r}.'
         raise ValueError(located(problem, "Leave it out to choose by the number of unknowns."))
-    if tol is not None and not (isinstance(tol, numbers.Real) and tol >= 0):
+    if tol is not None and not (isinstance(tol, int | float | numpy.floating) and tol >= 0):
         problem = f"{kind}: tol must be a number that is not negative, got {tol!r}."
         raise ValueError(located(problem, "Leave it out to solve to the precision of the dtype."))
-    if max_steps is not None and not (isinstance(max_steps, numbers.Integral) and max_steps >= 0):
+    if max_steps is not None and (not isinstance(max_steps, numbers.Integral) or max_steps < 0):
         problem = f"{kind}: max_steps must be an int that is not negative, got {max_steps!r}."
         raise ValueError(located(problem))

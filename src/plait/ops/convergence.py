@@ -97,7 +97,7 @@ class CheckSolve(Check):
     source: Source | None = field(repr=False)
     is_derivative: bool = field(default=False, repr=False)
 
-    def axes(self, *inputs: Type) -> AxisLabels:  # type: ignore[override]
+    def axes(self, *inputs: Type) -> AxisLabels:
         return AxisLabels([range(x.ndim) for x in inputs], [])
 
     def run(self, failure: Tensor, residual: Tensor, *positions: Tensor) -> tuple[()]:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nestings import check_derivatives, check_outer_autograd
 from oracles import check, derivative, loop, peak_bytes
+from torch.autograd import forward_ad
 
 import plait
 
@@ -188,11 +189,49 @@ def test_each_mode_has_its_own_jacobian_under_no_grad():
 
     x, v = torch.randn(2, 3)
     check(plait.jacrev(plait.jacrev(fn(SOLVERS["root"])))(x), derivative(fn(unrolled), 2)(x))
-    with torch.autograd.forward_ad.dual_level():
-        dual = torch.autograd.forward_ad.make_dual(x, v)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, v)
         tangents = [fn(solve)(dual) for solve in (SOLVERS["root"], unrolled)]
-        check(*[torch.autograd.forward_ad.unpack_dual(y).tangent for y in tangents])
+        check(*[forward_ad.unpack_dual(y).tangent for y in tangents])
     check(plait.jvp(fn(SOLVERS["root"]), (x,), (v,))[1], plait.jvp(fn(unrolled), (x,), (v,))[1])
+
+
+@pytest.mark.parametrize(
+    ("fn", "slope"),
+    [
+        (lambda a: plait.root(lambda z: z * z - 2 * a, 1.0), 0.5),
+        (lambda a: plait.fixed_point(lambda z: z * a / 4 + 1, 1.0), 1.0),
+        (lambda a: plait.fixed_point(lambda z: z * a / 4 + 1 if z > 0 else -z, 1.0), 1.0),
+        (lambda a: plait.linear_solve(lambda v: (a + 2) * v, a, method="cg"), 0.125),
+    ],
+)
+def test_dual_tensors_in_a_closure(fn, slope):
+    with forward_ad.dual_level():
+        result = fn(forward_ad.make_dual(torch.tensor(2.0), torch.tensor(1.0)))
+        check(forward_ad.unpack_dual(result).tangent, torch.tensor(slope))
+
+
+@pytest.mark.parametrize("backend", [None, "native"])
+@pytest.mark.parametrize("solve", [by_root(None), by_fixed_point(None)])
+def test_an_elementwise_system_with_shared_coefficients(solve, backend):
+    def fn(solve):
+        def func(z, x):
+            return (0.2 * z.view(4, 3) * x.cos() + torch.arange(4)[:, None] * x[0]).sin().flatten()
+
+        return lambda x: solve(lambda z: func(z, x), torch.zeros(12)).view(2, 6).sum(1)
+
+    check_derivatives(fn(solve), 1 if backend else 2, backend, fn(unrolled))
+
+
+@pytest.mark.parametrize("transform", [plait.jacrev, plait.jacfwd, derivative])
+@pytest.mark.parametrize("method", ["cg", "dense"])
+def test_a_matvec_that_autograd_sees_in_part_has_no_derivative(transform, method):
+    def fn(b):
+        return plait.linear_solve(lambda v: 3 * v.detach() + v, b, method=method)
+
+    check(fn(torch.ones(2)), torch.full((2,), 0.25))
+    with pytest.raises(RuntimeError, match="sees only a part of matvec"):
+        transform(fn)(torch.ones(2))
 
 
 @pytest.mark.parametrize("method", ["dense", "gmres"])
@@ -206,9 +245,11 @@ def test_a_tangent_that_is_not_finite_can_be_masked_out(method):
 
 def test_memory_of_a_gradient_does_not_grow_with_the_steps():
     def peak(slowest):
-        rates = torch.linspace(0, slowest, 2000)
-        gradient = plait.grad(lambda b: plait.fixed_point(lambda x: rates * x + b, b).sum())
-        check(gradient(torch.ones(2000)), 1 / (1 - rates))
+        rates = slowest * torch.linspace(0, 3.14, 2000).sin()
+        gradient = plait.grad(
+            lambda b: plait.fixed_point(lambda x: (rates * x + b).flip(0), b).sum()
+        )
+        check(gradient(torch.ones(2000)), (1 + rates.flip(0)) / (1 - rates * rates.flip(0)))
         return peak_bytes(lambda: gradient(torch.ones(2000)))
 
     assert peak(0.97) < 1.2 * peak(0.3)

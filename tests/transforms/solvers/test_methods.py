@@ -71,6 +71,42 @@ def test_newton_raises_where_there_is_no_root(func, start, method, dtype):
         plait.root(func, torch.tensor(start, dtype=dtype), linear_solver=method)
 
 
+@pytest.mark.parametrize("method", [None, "gmres"])
+def test_one_equation_without_a_root_among_many_raises(method):
+    c = torch.ones(1000, dtype=torch.float32)
+    c[0] = -0.01
+    with pytest.raises(RuntimeError, match="did not converge"):
+        plait.root(lambda x: x * x - c, torch.full_like(c, 0.7), linear_solver=method)
+
+
+def test_a_large_unknown_does_not_excuse_a_small_one():
+    def residual(x):
+        return torch.stack([x[0] - 300, (x[1] * 1e4) ** 2 + 1])
+
+    with pytest.raises(RuntimeError, match="did not converge"):
+        plait.root(residual, torch.tensor([290, 7e-5]).float())
+    _, small = plait.fixed_point(
+        lambda x: (x[0] / 2 + 5e5, x[1].cos()), tuple(torch.zeros(2).float())
+    )
+    assert_accurate(small, 0.7390851332)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("wrap", [lambda fn: fn, plait.compile, plait.vmap])
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda z: plait.root(lambda w: w * w.exp() - z, torch.ones_like(z)),
+        lambda z: plait.fixed_point(lambda w: (w * w + z * (-w).exp()) / (w + 1), z.log1p()),
+    ],
+)
+def test_an_elementwise_system_is_solved_element_by_element(solve, wrap, dtype):
+    want = torch.logspace(-8, 1.2, 600).view(2, 3, 100)
+    z = (want * want.exp()).to(dtype)
+    assert_accurate(wrap(solve)(z), want)
+    assert_accurate(wrap(plait.grad(lambda z: solve(z).sum()))(z), want / (z * (1 + want)), 200)
+
+
 def second_difference(u):
     padded = torch.nn.functional.pad(u, (1, 1))
     return (2 * u - padded[2:] - padded[:-2]) * (len(u) + 1) ** 2
@@ -136,6 +172,53 @@ def test_anderson_converges_on_any_contraction(size, rate, dtype, seed):
     assert_accurate(got, want, ulps=500, least=1)
 
 
+def mixture_means(means):
+    """A step of expectation-maximisation, which has a saddle where the two means are equal."""
+    data = torch.cat([torch.linspace(-3, 0, 50), torch.linspace(0.2, 3, 50)])
+    shares = (-((data[:, None] - means) ** 2) / 2).softmax(1)
+    return data @ shares / shares.sum(0)
+
+
+def power_step(v):
+    image = torch.linspace(1, 3, len(v)) * v
+    return image / image.norm()
+
+
+@pytest.mark.parametrize(
+    ("func", "start"),
+    [
+        (lambda m: (1.5 * m).tanh(), 0.1),
+        (lambda m: (1.5 * m).tanh(), -1e-6),
+        (lambda x: x + 0.5 * x * (1 - x / 1e6), 1.0),
+        (mixture_means, [-0.1, 0.1]),
+        (power_step, [1, 1, 1, 1, 0.01]),
+    ],
+)
+def test_anderson_ends_where_a_plain_loop_does(func, start):
+    want = torch.tensor(start)
+    for _ in range(500):
+        want = func(want)
+    check(plait.fixed_point(func, torch.tensor(start)), want)
+
+
+def test_anderson_keeps_sinkhorns_scalings_positive():
+    for _ in range(3):
+        kernel = (-torch.cdist(torch.rand(40, 2), torch.rand(40, 2)).square() / 0.01).exp()
+        u = plait.fixed_point(lambda u, k=kernel: 1 / (k @ (1 / (k.T @ u))), torch.ones(40))
+        assert u.min() > 0
+        check((u[:, None] * kernel / (kernel.T @ u)).sum(1), torch.ones(40))
+
+
+def test_a_loose_tol_on_a_slow_contraction():
+    moves, rewards = torch.rand(3, 50, 50).softmax(-1), torch.rand(3, 50)
+
+    def bellman(v):
+        return (rewards + 0.999 * moves @ v).amax(0)
+
+    v = plait.fixed_point(bellman, torch.zeros(50), tol=1e-3)
+    assert (bellman(v) - v).abs().max() <= 1e-3
+
+
 def test_anderson_takes_fewer_steps_than_plain_iteration():
     rates = torch.linspace(0, 0.95, 50)  # plain iteration needs 650 steps
     check(plait.fixed_point(lambda x: rates * x + 1, rates * 0, max_steps=250), 1 / (1 - rates))
@@ -170,6 +253,18 @@ def test_linear_solve_matches_lapack(method, size, dtype, scale, is_mapped):
 def test_gmres_survives_complete_stagnation():
     b = torch.eye(20)[0]
     check(plait.linear_solve(lambda x: x.roll(1), b, method="gmres"), b.roll(-1))
+
+
+@pytest.mark.parametrize("method", ["cg", "gmres"])
+def test_a_residual_that_rounding_explains_is_accepted(method):
+    b = torch.rand(300)
+    want = torch.linalg.solve(loop(second_difference, torch.eye(300)), b)
+    assert_accurate(plait.linear_solve(second_difference, b.float(), method=method), want, 10_000)
+
+
+def test_gmres_lengthens_its_cycles_on_a_hard_system():
+    a, want = torch.randn(200, 200), torch.randn(200)
+    check(plait.linear_solve(a.mv, a @ want), want)
 
 
 def test_gmres_restarts_on_a_large_system():
@@ -245,3 +340,10 @@ def test_a_small_mapped_solve_and_its_gradient_are_one_kernel(solve):
     check(compiled(*args), gradients(*args))
     report = plait.explain(compiled, *args)
     assert report.count("Native kernel") == 1 and "ATen" not in report
+
+
+def test_a_mapped_elementwise_system_runs_in_kernels():
+    compiled = plait.compile(plait.vmap(lambda b: plait.root(lambda x: x + x**3 - b, b * 0)))
+    want = torch.randn(100, 200)
+    check(compiled(want + want**3), want)
+    assert "ATen" not in plait.explain(compiled, want)

@@ -145,7 +145,7 @@ def implicit_graph(
     has_tol = problem.has_tol and is_linear
 
     def emit(operands: Values, closure: Values) -> Values:
-        vectors, closure = operands[: 1 + is_linear], [*closure, *operands[-1:] * has_tol]
+        vectors, closure = operands[: 1 + is_linear], [*closure, *operands[1 + is_linear :]]
         # The checks and prints in these have run already.
         function, *others = [prune(x.flat(closure), effects=False) for x in bodies]
 

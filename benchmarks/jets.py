@@ -4,9 +4,9 @@
     python benchmarks/jets.py orders     # exits with 1 if order 8 costs over 5 times order 4
 
 The network has one input, two hidden layers of 32 tanh units and one output, and there are 4096
-points. Each contender runs in its own process, and the contenders take turns for three rounds. A
-time is the least of the rounds' medians of wall time. torch-jet is `jet-for-pytorch` on PyPI, and
-is left out if it is not installed.
+points. Each contender runs in its own process. A time is wall time on all cores: the least of the
+medians of three rounds. torch-jet is `jet-for-pytorch` on PyPI, which needs Python 3.12. It is left
+out if it is not installed.
 """
 
 import argparse
@@ -66,8 +66,7 @@ def by_nested_autograd(torch, fn, x, order):
 
 
 def by_torch_jet(torch, parameters, x, order):
-    """Return a function like `derivative` below. torch-jet traces once, so the parameters are
-    arguments of its graph."""
+    """Like `highest_derivative`. torch-jet traces once, and its graph keeps these parameters."""
     import jet
 
     traced = jet.jet(lambda x: network(torch, parameters, x), (x,))
@@ -113,7 +112,7 @@ def median_milliseconds(fn, *args):
 
 
 def measure_training(contender, form, dtype):
-    """Return the gradient, the milliseconds of a call, and the seconds of the first."""
+    """Return the gradient, and the milliseconds of a call."""
     fx, xp, finish = library(contender, dtype)
     parameters, x = arguments(xp, dtype)
     is_eager = contender in ("torch-jet", "nested autograd")
@@ -130,12 +129,10 @@ def measure_training(contender, form, dtype):
         return [xp.autograd.grad(loss(parameters, x), leaves, materialize_grads=True)]
 
     gradient = by_autograd if is_eager else finish(fx.grad(loss))
-    start = time.perf_counter()
     result = gradient(parameters, x)
-    first = time.perf_counter() - start
     parts = [leaf.detach() if is_eager else leaf for layer in result for leaf in layer]
     flat = np.concatenate([np.asarray(part).ravel() for part in parts])
-    return flat, median_milliseconds(gradient, parameters, x), first
+    return flat, median_milliseconds(gradient, parameters, x)
 
 
 def require_close(got, want, dtype):
@@ -146,10 +143,10 @@ def training():
     rows = [*itertools.product(["plait.compile", "JAX, jet", "JAX, nested jvp", "plait"], FORMS)]
     rows += [("torch-jet", FORMS[0])] * bool(importlib.util.find_spec("jet"))
     rows += [("nested autograd", FORMS[0])]
-    want, _, _ = isolated(measure_training, *rows[-1], "float64")
+    want, _ = isolated(measure_training, *rows[-1], "float64")
     best = dict.fromkeys(itertools.product(rows, DTYPES), math.inf)
     for _, (row, dtype) in itertools.product(range(ROUNDS), list(best)):
-        got, milliseconds, _ = isolated(measure_training, *row, dtype)
+        got, milliseconds = isolated(measure_training, *row, dtype)
         require_close(got, want, dtype)
         best[row, dtype] = min(best[row, dtype], milliseconds)
     print(f"{'':30}" + "".join(f"{dtype:>12}" for dtype in DTYPES))

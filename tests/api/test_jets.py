@@ -225,6 +225,19 @@ def test_a_solution_has_the_series_of_its_closed_form():
     check_jet(solution, x, 4, lambda a: a.sin() - a * (a @ a.sin()) / (1 + a @ a))
 
 
+def test_no_grad_in_an_equation_warns():
+    def solution(a):
+        def residual(x):
+            with torch.no_grad():
+                scale = a.exp()
+            return x * scale - a
+
+        return plait.root(residual, torch.ones(2))
+
+    with pytest.warns(UserWarning, match="Use detach"):
+        stacked_jet(solution, torch.randn(2), line(torch.ones(2), 2))
+
+
 def test_the_arguments_are_left_unchanged():
     x = torch.randn(3)
     series = random_series(x, 2)

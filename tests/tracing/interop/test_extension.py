@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from curves import check_jet
 from nestings import check_derivatives, check_outer_autograd
 from oracles import check, derivative, loop, weight_grads
 from torch.utils import cpp_extension
@@ -60,6 +61,11 @@ def test_own_backward_at_two_orders(routes, route, backend):
         check_derivatives(fn, order, backend)
     for order in 1, 2:
         check_outer_autograd(fn, order, backend)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_jet_follows_the_backward(routes, route):
+    check_jet(lambda x: routes[route](x * x.roll(1)).sin(), torch.randn(3), 3)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -453,7 +453,7 @@ def check_jet(case):
 
     def by_plait(t):
         terms = seeded(plait.jet, fn, *on_curve(inputs, series, t))[1]
-        return [inner(cotangents, term) for term in terms]
+        return [inner(cotangents, term) for term in zip(*terms)]
 
     def by_autograd(order):
         if order > 2 and case.entry.name in COSTLY_IN_AUTOGRAD:

@@ -24,7 +24,7 @@ def test_two_arguments_along_a_curve():
     check([value, *terms], list(torch.arange(7.0)))
 
 
-def test_each_term_is_a_tree_like_its_primal_or_the_output():
+def test_a_term_is_a_tree_like_its_primal_and_each_output_has_a_list():
     def fn(point, scale):
         return {"product": point["a"] * point["b"][0] * scale, "rest": (point["a"].exp(),)}
 
@@ -32,14 +32,15 @@ def test_each_term_is_a_tree_like_its_primal_or_the_output():
     first, second = {"a": one, "b": [one]}, {"b": [zero], "a": zero}  # keys in any order
     value, terms = plait.jet(fn, ({"a": a, "b": [b]}, 2 * one), ((first, second), (zero, zero)))
     # The product is 2 t (3 + t).
-    check([value, *terms], [{"product": y * one, "rest": (one,)} for y in (0, 6, 4)])
+    check(value, {"product": zero, "rest": (one,)})
+    check(terms, {"product": [6 * one, 4 * one], "rest": ([one, one],)})
 
 
 def test_integer_and_constant_outputs_have_zero_terms():
     x = torch.tensor([1.0, 3.0])
     value, terms = plait.jet(lambda x: (x.argmax(), x > 2, torch.ones(2)), (x,), ((x, x),))
     check(value, (x.argmax(), x > 2, torch.ones(2)))
-    check(terms, [tuple(map(torch.zeros_like, value))] * 2)
+    check(terms, tuple([torch.zeros_like(y)] * 2 for y in value))
 
 
 def test_a_series_of_zeros_gives_zeros():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.api.differentiated import Differentiated
+from plait.api.differentiated import Differentiated, with_classes
 from plait.api.wrapper import in_dynamo_graph
 from plait.ir import Flags, Graph, Type, build_graph, located
 from plait.ir.memo import memoised
@@ -27,11 +27,12 @@ _FORM = "Write jet(f, (x,), ((dx, d2x, d3x),)), with one tuple of derivatives fo
 @_torch.never_compiled
 def jet(
     func: Callable[..., Any], primals: Sequence[Any], series: Sequence[Sequence[Any]]
-) -> tuple[Any, list[Any]]:
+) -> tuple[Any, Any]:
     """Compute `func(*primals)`, and its first `k` derivatives along a curve (Taylor mode).
 
-    Returns `(output, terms)`, where `terms[i]` is derivative `i + 1`, and is a pytree like the
-    output. The cost is quadratic in `k`, where that of nested derivatives is exponential.
+    Returns `(output, terms)`, where `terms[i]` is derivative `i + 1`. If the output is a pytree,
+    `terms` is one like it, with such a list for each tensor. The cost is quadratic in `k`, where
+    that of nested derivatives is exponential.
 
     Args:
         primals: The point on the curve: a tuple of the arguments, which are pytrees of tensors.
@@ -54,8 +55,8 @@ def jet(
     call = _TaylorCall(func, primals, order)
     graph = _jet_graph(call.traced.graph, call.wrt, call.of, order)
     results, found = call.traced.run(graph, terms)
-    derivatives = [call.like_output(found[k::order], results) for k in range(order)]
-    return call.like_output(results, results), derivatives
+    by_order = [with_classes(found[k::order], call.output_classes(results)) for k in range(order)]
+    return call.like_output(results, results), call.output.fill_only(map(list, zip(*by_order)))
 
 
 class _TaylorCall(Differentiated):

@@ -18,7 +18,6 @@ from plait.transforms.solvers.iteration import (
     any_of,
     applied,
     choose,
-    counter,
     excess,
     failure,
     is_finite,
@@ -52,7 +51,7 @@ class _Search(NamedTuple):
     distance: Value  # 0 if `x` is a root in half of its digits, by its residuals and by its step
     error: Value  # the sum of the residuals' rounding errors
     first_residual: Value
-    points: Value  # how many were accepted, with the start
+    points: Value  # how many were accepted, with the start. As a float it has the others' width.
 
 
 def newton(
@@ -113,14 +112,14 @@ def newton(
             p.where(is_better, distance, old.distance),
             p.where(is_better, error, old.error),
             p.where(p.eq(old.points, 0), total, old.first_residual),
-            old.points + p.cast(is_better, old.points.dtype),
+            p.where(is_better, old.points + 1, old.points),
         )
         can_step = all_of(is_needed, is_finite(distance), p.le(new.points, max_steps))
         can_backtrack = all_of(p.gt(old.distance, 0), p.gt(old.fraction, precision.eps**2))
         return new, p.where(is_better, can_step, can_backtrack)
 
     zero, one, infinity = (scalar(x0, number) for number in (0, 1, torch.inf))
-    first = _Search(x0, full(x0.type, 0), one, infinity, zero, zero, zero, counter(x0, 0))
+    first = _Search(x0, full(x0.type, 0), one, infinity, zero, zero, zero, zero)
     last = iterate(advance, first, truth(x0))
     has_started, has_converged = p.gt(last.points, 0), p.eq(last.merit, 0)
     if tol is None:

@@ -15,15 +15,14 @@ import io
 import itertools
 import math
 import resource
-import statistics
 import sys
-import time
 
 import numpy as np
 from compare import jax_library, torch_library
+from jets import median_milliseconds
 from physics import isolated
 
-ROUNDS, SECONDS = 3, 0.5
+ROUNDS = 3
 DTYPES = {"float32": 1e-4, "float64": 1e-9}  # with the error allowed, relative to the largest entry
 
 
@@ -36,15 +35,6 @@ def drawn(xp, dtype, *specs):
     """Return a normal array for each `(scale, *shape)`. They are the same for every library."""
     draw = np.random.default_rng(0).standard_normal
     return [xp.asarray((scale * draw(shape)).astype(dtype)) for scale, *shape in specs]
-
-
-def median_milliseconds(fn, *args):
-    times = []
-    while len(times) < 3 or sum(times) < SECONDS:
-        start = time.perf_counter()
-        fn(*args)
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
 
 
 def peak_megabytes():

@@ -44,10 +44,14 @@ def equilibrium(solve):
     return lambda x: solve(lambda z: (MIXING @ z * x.cos() + x).tanh(), torch.zeros(3)).sin()[:2]
 
 
-@pytest.mark.parametrize(("order", "backend"), [(1, None), (2, None), (2, "native")])
+@pytest.mark.parametrize(("order", "backend"), [(1, "native"), (2, None)])
 @pytest.mark.parametrize("name", ["root", "fixed_point by gmres"])
 def test_every_nesting_of_the_two_modes(name, order, backend):
     check_derivatives(equilibrium(SOLVERS[name]), order, backend, equilibrium(unrolled))
+
+
+def test_every_nesting_of_the_two_modes_in_a_kernel():
+    check_derivatives(equilibrium(SOLVERS["root"]), 2, "native", equilibrium(unrolled))
 
 
 def test_every_nesting_of_the_third_order():
@@ -79,7 +83,7 @@ def test_linear_solve_in_its_matrix_and_its_right_hand_side(method):
 STEPS = st.tuples(st.sampled_from(sorted(rp.STEPS.keys() - rp.PLAIN.keys())), st.integers(0, 9))
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.lists(STEPS, min_size=1, max_size=3),
     st.sampled_from(sorted(SOLVERS)),

@@ -108,7 +108,7 @@ def linear_solve(
             `"gmres"`. It changes the number of steps, and not the answer or its derivatives.
         tol: The largest Euclidean norm that `matvec(x) - b` may have, relative to that of `b`. The
             default suits the dtype.
-        max_steps: The most steps for each example. The default is 10 for each unknown, plus 1,000.
+        max_steps: The most steps for each example. The default is 10 for each unknown, plus 10,000.
 
     Example:
         >>> weights = torch.tensor([1.0, 2.0, 4.0])

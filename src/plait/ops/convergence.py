@@ -67,8 +67,8 @@ _TEXTS = {
         f'Try "dense", or a preconditioner. {_PRECISION}',
     ),
     Failure.NOT_LINEAR: (
-        "matvec is not linear, or its matrix is nearly singular",
-        "Move constant terms into b, or use plait.root.",
+        "matvec is not linear, or its matrix is ill-conditioned",
+        f"Move constant terms into b, or use plait.root. {_PRECISION}",
     ),
     Failure.REJECTED: (
         "the answer of the solver that it was given is no solution",

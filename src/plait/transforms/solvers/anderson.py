@@ -12,6 +12,7 @@ from plait.ops.contraction import contract
 from plait.ops.convergence import Failure
 from plait.ops.layout import expand, reshape
 from plait.ops.linalg import Det
+from plait.ops.reductions import Extremum
 from plait.ops.slicing import concat, narrow, select
 from plait.transforms.solvers.iteration import (
     Solution,
@@ -39,8 +40,9 @@ from plait.transforms.solvers.rounding import Precision
 
 MAX_STEPS = 10_000
 _MEMORY = 5
-# How many steps may pass without a new lowest residual: near the rounding error, and anywhere.
-_PATIENCE_WHEN_CLOSE, _PATIENCE = 6, 1000
+# How many steps may pass without a new lowest residual: if each element of it is near its rounding
+# error, if all are near the largest one's, and in any case.
+_SHORT_PATIENCE, _LONG_PATIENCE, _MOST_PATIENCE = 6, 100, 1000
 
 
 class _Secants(NamedTuple):
@@ -119,23 +121,34 @@ def anderson(
 
     Unguarded, the method finds any root of `function(x) - x`, where a plain loop finds one that
     attracts. So an extrapolation is replaced by a plain step if it heads for a point that repels,
-    or if it fails to lower the residual. Only plain steps change the sign of an unknown, since many
-    functions are meant for positive ones.
+    or if it fails to lower the residual.
     """
     memory, floor = min(_MEMORY, estimate(x0.shape[0])), precision.floor(x0)
 
-    def merit(x: Value, residual: Value) -> Value:
+    def merit(x: Value, residual: Value, relative: float) -> Value:
+        """Emit the `excess` of a residual over `tol`, or else over a `relative` error in `x`."""
         if tol is not None:
             return excess(p.absolute(residual), expand(tol, x.shape))
         # An element near zero inherits the others' errors, but a large one must not hide the rest.
-        least = p.minimum(max_norm(x), 1) * precision.rounding + floor
-        return excess(
-            p.absolute(residual), p.absolute(x) * precision.rounding + expand(least, x.shape)
-        )
+        least = p.minimum(max_norm(x), 1) * relative + floor
+        return excess(p.absolute(residual), p.absolute(x) * relative + expand(least, x.shape))
 
-    def is_noise(x: Value, size: Value, least: float = 0) -> Value:
-        limit = max_norm(x) * precision.noise + least
-        return p.le(size, limit) if tol is None else p.bitwise_not(truth(x))
+    def has_settled(state: _Iterates) -> Value:
+        """Emit whether the residual has stopped falling, at a size that rounding errors explain."""
+        residual = state.image - state.x
+        is_small = p.eq(merit(state.x, residual, precision.noise), 0)
+        has_paused = any_of(p.ge(state.idle, _SHORT_PATIENCE), p.ge(state.steps, max_steps))
+        if tol is not None:
+            return is_small
+        # The absolute part is for terms of size 1 that cancel. A steady drift is no such noise.
+        size, noise = max_norm(residual), max_norm(state.x) * precision.noise
+        is_steady = any_of(
+            p.lt(size * 2, state.first_residual), p.le(max_norm(state.x - x0), noise * 8)
+        )
+        is_hidden = all_of(p.le(size, noise + precision.eps), is_steady)
+        return any_of(
+            all_of(is_small, has_paused), all_of(is_hidden, p.ge(state.idle, _LONG_PATIENCE))
+        )
 
     def advance(old: _Iterates, count: Value) -> tuple[_Iterates, Value]:
         image = function(old.trial)
@@ -145,18 +158,17 @@ def anderson(
         residual = image - x
         changes = image - old.image, residual - (old.image - old.x)
         secants = old.secants.updated(*changes, p.gt(count, 0), is_kept)
-        size, surplus = max_norm(residual), merit(x, residual)
+        size, surplus = max_norm(residual), merit(x, residual, precision.rounding)
         first_residual = p.where(p.eq(count, 0), size, old.first_residual)
         # Where the plain loop has no answer, any fixed point will do.
         has_diverged = any_of(old.has_diverged, p.gt(size * precision.eps, first_residual))
         weights = secants.weights(residual)
         is_bold = all_of(any_of(secants.attract(), has_diverged), p.gt(max_norm(weights), 0))
-        trial = image - vecmat(choose(is_bold, weights, full(weights.type, 0)), secants.images)
-        crosses = all_of(p.lt(trial * image, 0), p.gt(x * image, 0))
-        crosses = all_of(crosses, expand(p.bitwise_not(has_diverged), x.shape))
+        drop = vecmat(choose(is_bold, weights, full(weights.type, 0)), secants.images)
+        share = p.where(has_diverged, 1, _share_that_stays_positive(x, image, drop))
         is_lowest = p.lt(surplus, old.lowest)
         new = _Iterates(
-            p.where(crosses, image * 0.1, trial),
+            image - times(share, drop),
             p.bitwise_not(is_bold),
             x,
             image,
@@ -168,9 +180,9 @@ def anderson(
             has_diverged,
             count,
         )
-        has_stalled = all_of(p.ge(new.idle, _PATIENCE_WHEN_CLOSE), is_noise(x, size))
-        has_time = all_of(p.lt(count, max_steps), p.lt(new.idle, _PATIENCE))
-        return new, all_of(p.gt(surplus, 0), is_finite(size), p.bitwise_not(has_stalled), has_time)
+        has_time = all_of(p.lt(count, max_steps), p.lt(new.idle, _MOST_PATIENCE))
+        is_open = all_of(p.gt(surplus, 0), p.bitwise_not(has_settled(new)))
+        return new, all_of(is_open, is_finite(size), has_time)
 
     rows, square, flags = (
         full(x0.type.with_shape(shape), 0)
@@ -182,10 +194,8 @@ def anderson(
     first = _Iterates(x0, true, x0, x0, infinity, secants, infinity, zero, infinity, false, zero)
     last = iterate(advance, first, true)
     size, error = max_norm(last.image - last.x), max_norm(last.x) * precision.eps
-    # Terms of size 1 that cancel can keep a point near zero from settling, though it has fallen.
-    is_hidden = all_of(is_noise(last.x, size, precision.eps), p.lt(size * 2, last.first_residual))
     has_converged = all_of(
-        any_of(p.eq(merit(last.x, last.image - last.x), 0), is_noise(last.x, size), is_hidden),
+        any_of(p.eq(last.lowest, 0), has_settled(last)),
         is_finite(size),
         p.bitwise_not(precision.has_run_away(x0, last.x, last.first_residual, error)),
     )
@@ -196,3 +206,14 @@ def anderson(
         otherwise=Failure.NO_CONTRACTION,
     )
     return Solution(last.x, code, size)
+
+
+def _share_that_stays_positive(x: Value, image: Value, drop: Value) -> Value:
+    """Emit how much of `drop` to subtract from `image`: all, unless the iterates stay positive.
+
+    Many functions are meant for such points. Shortening the whole step, and not single elements,
+    keeps any sum that the function conserves.
+    """
+    is_positive = p.ge(Extremum((0,), largest=False)(p.minimum(x, image)), 0)
+    worst = Extremum((0,), largest=True)(p.where(p.gt(image, 0), drop / image, 0))
+    return p.where(all_of(is_positive, p.gt(worst, 1)), 0.9 / worst, 1)

@@ -75,7 +75,7 @@ def solve_iteratively(
     size, precision = max_norm(b), settings.precision
     b = over(b, size)  # so that no inner product overflows or underflows
     b_norm, max_steps = norm(b), settings.max_steps
-    limit = counter(b, 10 * b.shape[0] + 1000 if max_steps is None else max_steps)
+    limit = counter(b, 10 * b.shape[0] + 10_000 if max_steps is None else max_steps)
     target = b_norm * (precision.coarsest**0.8 if tol is None else tol)
     accepted = b_norm * precision.half if tol is None else target
 

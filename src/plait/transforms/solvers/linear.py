@@ -72,24 +72,30 @@ def checked_inverse(matrix: Value) -> tuple[Value, Value]:
     return result, p.lt(condition, 0.25 / torch.finfo(matrix.dtype).eps)
 
 
-def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted: Value) -> Solution:
+def solve_densely(
+    operator: Graph, closure: Sequence[Value], b: Value, tol: Value | None, precision: Precision
+) -> Solution:
     """Emit the `x` with `operator(x, *closure) == b`, by way of the operator's matrix.
 
-    It fails if the backward error is above `accepted`. Its residual is relative to `b`.
+    Its residual, like `tol`, is relative to `b`. With no `tol`, the test is on the backward error.
     """
-    (size,), product = b.shape, applied(operator, closure)
-    on_rows = batch_graph(operator, first_input(operator), size)
-    (columns,) = inline(on_rows, [Basis(size, b.dtype, b.type.device)(), *closure])
+    (count,), product = b.shape, applied(operator, closure)
+    on_rows = batch_graph(operator, first_input(operator), count)
+    (columns,) = inline(on_rows, [Basis(count, b.dtype, b.type.device)(), *closure])
     # One inverse serves all examples that share the matrix, and all derivatives. A step of
     # iterative refinement makes up for what it loses against a solve.
     result, is_regular = checked_inverse(columns)
     x = vecmat(b, result)
     x = x + vecmat(b - product(x), result)
-    residual = max_norm(b - product(x))
-    scale = max_norm(vecmat(p.absolute(x), p.absolute(columns)) + p.absolute(b))
+    residual, size = b - product(x), max_norm(b)
+    if tol is None:
+        scale = max_norm(vecmat(p.absolute(x), p.absolute(columns))) + size
+        is_accurate = p.le(max_norm(residual), scale * precision.half)
+    else:
+        is_accurate = p.le(norm(over(residual, size)), norm(over(b, size)) * tol)
     code = failure(
-        all_of(is_regular, p.le(residual, scale * accepted)),
-        (p.bitwise_not(is_finite(max_norm(b))), Failure.NOT_FINITE),
+        all_of(is_regular, is_accurate),
+        (p.bitwise_not(is_finite(size)), Failure.NOT_FINITE),
         (is_regular, Failure.NOT_LINEAR),
         otherwise=Failure.SINGULAR,
     )
@@ -97,8 +103,10 @@ def solve_densely(operator: Graph, closure: Sequence[Value], b: Value, accepted:
 
 
 def _relative(residual: Value, b: Value) -> Value:
-    """Emit a residual relative to `b`. Where a solve has overflowed, it is that of `x = 0`."""
-    return p.where(is_finite(residual), over(residual, max_norm(b)), 1)
+    """Emit a residual's norm over that of `b`. Where a solve has overflowed, it is that of zero."""
+    size = max_norm(b)
+    ratio = over(norm(over(residual, size)), norm(over(b, size)))
+    return p.where(is_finite(ratio), ratio, 1)
 
 
 class LinearSystem(NamedTuple):
@@ -127,7 +135,7 @@ class LinearSystem(NamedTuple):
             x = vecmat(b, result) if self.is_transposed else matvec(result, b)
             image = vecmat(x, matrix) if self.is_transposed else matvec(matrix, x)
             code = failure(is_regular, otherwise=Failure.SINGULAR)
-            return Solution(x, code, _relative(max_norm(b - image), b))
+            return Solution(x, code, _relative(b - image, b))
         preconditioner = preconditioning(self.preconditioner, values)
         tol = values[-1] if self.has_tol else None
         product = self.product(values)

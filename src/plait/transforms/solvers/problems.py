@@ -27,7 +27,6 @@ from plait.transforms.solvers.iteration import (
     failure,
     is_finite,
     max_norm,
-    scalar,
 )
 from plait.transforms.solvers.krylov import Krylov, solve_iteratively
 from plait.transforms.solvers.linear import LinearSystem, preconditioning, solve_densely
@@ -108,8 +107,7 @@ def _solve(
         limit = anderson.MAX_STEPS if problem.max_steps is None else problem.max_steps
         return anderson.anderson(applied(function, closure), given, tol, limit, precision)
     if krylov is None:
-        accepted = p.maximum(tol or scalar(given, 0), precision.half)
-        return solve_densely(function, closure, given, accepted)
+        return solve_densely(function, closure, given, tol, precision)
     precondition = preconditioning(preconditioner, closure)
     return solve_iteratively(applied(function, closure), precondition, given, krylov, tol)
 

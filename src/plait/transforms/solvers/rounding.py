@@ -41,7 +41,7 @@ class Precision(NamedTuple):
 
     def floor(self, x0: Value) -> Value:
         """Emit a size that counts as zero. A solution of zero has no scale but the start's."""
-        return p.minimum(max_norm(x0), 1) * self.eps**2
+        return p.minimum(max_norm(x0), 1) * self.eps**3
 
     def has_run_away(self, x0: Value, x: Value, first_residual: Value, error: Value) -> Value:
         """Emit whether an iteration has only seemed to converge, by moving far from its start.

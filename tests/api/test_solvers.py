@@ -339,6 +339,10 @@ def test_tol_and_max_steps():
         square_root(a, max_steps=2)
     with pytest.raises(RuntimeError, match="max_steps"):
         plait.fixed_point(torch.cos, 0.0, max_steps=2)
+    with pytest.raises(RuntimeError, match="max_steps"):
+        plait.fixed_point(lambda x: 1e-16 * (1e16 * x).cos(), 0.0, max_steps=2)
+    with pytest.raises(RuntimeError, match="larger tol"):
+        plait.linear_solve(torch.randn(9, 9).mv, torch.randn(9), method="dense", tol=1e-30)
     with pytest.raises(RuntimeError, match="larger tol"):
         square_root(torch.tensor(2.0), tol=1e-30)
 

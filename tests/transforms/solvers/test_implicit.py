@@ -80,7 +80,10 @@ def test_linear_solve_in_its_matrix_and_its_right_hand_side(method):
     check_derivatives(fn, 2, reference=lambda x: torch.linalg.solve(matrix(x), x.cos()))
 
 
-STEPS = st.tuples(st.sampled_from(sorted(rp.STEPS.keys() - rp.PLAIN.keys())), st.integers(0, 9))
+# With a jump, a map may have no fixed point.
+JUMPS = {name for name in rp.STEPS if name == "where" or name.startswith("integer")}
+NAMES = sorted(rp.STEPS.keys() - rp.PLAIN.keys() - JUMPS)
+STEPS = st.tuples(st.sampled_from(NAMES), st.integers(0, 9))
 
 
 @settings(max_examples=20)

@@ -31,6 +31,12 @@ ROOTS = {
     "leaves the domain": (lambda x: x.log() + 3, 10, math.exp(-3)),
     "far and linear": (lambda x: x - 1e12, 0, 1e12),
     "kink": (lambda x: x + 9 * x.relu() - 5, -3, 0.5),
+    "concentration": (lambda x: x * 1e14 - 1, 1, 1e-14),
+    "curved valley": (
+        plait.grad(lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2),
+        [-1.2, 1],
+        [1, 1],
+    ),
     "mixed scales": (lambda x: x * x - x.new_tensor([1e8, 1e-6]), [1, 1], [1e4, 1e-3]),
 }
 
@@ -62,6 +68,7 @@ def test_newton_finds_a_root_at_zero(func, start, dtype):
         (lambda x: x.sqrt() - 1, -1),
         (lambda x: x.abs() + 1e-3, 1),
         (lambda x: x.sign() + x - 0.5, 1),
+        (lambda x: (x * 1e9) ** 2 + 1, 3.3e-9),
         (lambda x: 1 / x, 1),
         (lambda x: x.tanh() - 2, 0),
     ],
@@ -120,6 +127,18 @@ def test_newton_on_an_ill_conditioned_boundary_value_problem(method, dtype):
     start = torch.zeros_like(load)
     got = plait.root(lambda u: second_difference(u) + u**3 - load, start, linear_solver=method)
     assert_accurate(got, want, ulps=20_000, least=1)
+
+
+def test_newton_goes_on_after_the_residual_has_reached_its_rounding_error():
+    def bratu(load, dtype):
+        start = torch.zeros(128, dtype=dtype)
+        return plait.root(lambda u: second_difference(u) - load * u.exp(), start)
+
+    want = bratu(3.4, torch.float64)
+    check(second_difference(want), 3.4 * want.exp())
+    check(bratu(3.4, torch.float32), want.float(), 3e-4)
+    with pytest.raises(RuntimeError, match="did not converge"):
+        bratu(3.52, torch.float32)  # just past the fold
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -207,6 +226,23 @@ def test_anderson_keeps_sinkhorns_scalings_positive():
         u = plait.fixed_point(lambda u, k=kernel: 1 / (k @ (1 / (k.T @ u))), torch.ones(40))
         assert u.min() > 0
         check((u[:, None] * kernel / (kernel.T @ u)).sum(1), torch.ones(40))
+
+
+def test_anderson_conserves_probability():
+    chains = (2 * torch.randn(300, 4, 4) + 4 * torch.eye(4)).softmax(1)
+    found = plait.vmap(lambda chain: plait.fixed_point(chain.mv, torch.full((4,), 0.25)))(chains)
+    check(found, torch.linalg.matrix_power(chains, 2**24).mean(2), 1e-6)
+
+
+def test_anderson_does_not_stop_at_the_rounding_error_of_a_large_unknown():
+    for _ in range(3):
+        a, b = 0.97 * torch.linalg.qr(torch.randn(20, 20))[0].float(), torch.randn(20).float()
+
+        def func(x, a=a, b=b):
+            return torch.cat([x[:1] / 2 + 5e3, a @ x[1:] + b])
+
+        want = torch.linalg.solve(torch.eye(20) - a, b.double())
+        assert_accurate(plait.fixed_point(func, torch.zeros(21).float())[1:], want, 4000, least=1)
 
 
 def test_a_loose_tol_on_a_slow_contraction():

@@ -37,8 +37,9 @@ MAX_STEPS = 200  # enough for a triple root, to which the method converges only 
 _MANY_STEPS = 100  # which no simple root takes, unless rounding slows the method down
 _ARMIJO = 1e-4
 # In a curved valley a full step raises the residual, and yet comes closer. It is accepted if the
-# step after it is shorter by the first factor, and the residual grows by at most the second.
-_SHRINKAGE, _MOST_GROWTH = 0.9, 1e8
+# step after it is shorter by the first factor, and the residual grows by at most the second. Only the
+# first steps may do so, or a search with no root would wander to its limit.
+_SHRINKAGE, _MOST_GROWTH, _UPHILL_STEPS = 0.9, 1e8, 25
 # An ill-conditioned problem has solved equations long before it has right digits. It is accepted
 # once its steps stop shrinking, if they are at most this share of `x`.
 _MOST_UNCERTAINTY = 0.01
@@ -99,7 +100,8 @@ def newton(
         merit = p.where(is_finite(error), excess(sizes, tolerances), torch.nan)
         merit = p.where(p.eq(total, 0), 0, merit)
         has_fallen = p.lt(merit, old.merit * (1 - old.fraction * _ARMIJO))
-        is_bounded = p.le(merit, (old.merit + old.error) * _MOST_GROWTH)
+        highest = (old.merit + old.error) * _MOST_GROWTH
+        is_bounded = p.le(merit, p.where(p.le(old.points, _UPHILL_STEPS), highest, 0))
         may_shrink = all_of(p.eq(old.fraction, 1), is_bounded)
         if krylov is not None:
             # Solved equations would drown out small ones. With none left, the solve takes no step.

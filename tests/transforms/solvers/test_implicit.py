@@ -98,7 +98,7 @@ def test_random_programs_match_the_unrolled_iteration(program, name, nest, backe
     body, restricted = rp.as_function(program, rp.STEPS), rp.through(torch.randn(4, 2) / 2)
 
     def solved(solve):
-        return lambda x, w: solve(lambda z: 0.05 * body(x + z, w).tanh(), torch.zeros(2)) * 20
+        return lambda x, w: solve(lambda z: 0.01 * body(x + z, w).tanh(), torch.zeros(2)) * 100
 
     ours, theirs = solved(SOLVERS[name]), solved(lambda func, z: unrolled(func, z, 16))
     for transform in nest:

@@ -37,8 +37,8 @@ MAX_STEPS = 200  # enough for a triple root, to which the method converges only 
 _MANY_STEPS = 100  # which no simple root takes, unless rounding slows the method down
 _ARMIJO = 1e-4
 # In a curved valley a full step raises the residual, and yet comes closer. It is accepted if the
-# step after it is shorter by the first factor, and the residual grows by at most the second. Only the
-# first steps may do so, or a search with no root would wander to its limit.
+# step after it is shorter by the first factor, and the residual grows by at most the second. Only
+# the first steps may do so, or a search with no root would wander to its limit.
 _SHRINKAGE, _MOST_GROWTH, _UPHILL_STEPS = 0.9, 1e8, 25
 # An ill-conditioned problem has solved equations long before it has right digits. It is accepted
 # once its steps stop shrinking, if they are at most this share of `x`.

@@ -54,11 +54,12 @@ def call_without_writes(title: str, function: Callable[..., Any], *operands: Any
 def fall_back(title: str, why: NeedsPython, in_python: Callable[[], Any]) -> Any:
     """Return `in_python()`, and warn that a body could not be traced."""
     result = in_python()
-    _warn_of_python(title, why)
+    warn_of_python(title, why)
     return result
 
 
-def _warn_of_python(title: str, why: NeedsPython) -> None:
+def warn_of_python(title: str, why: NeedsPython) -> None:
+    """Warn that a body could not be traced."""
     problem = f"{title}: a function that it was given {why.reason}, so it runs as plain Python."
     advice = "The answer is right, but slow. Keep to tensor operations, and return what changes."
     warn_once(problem, advice, why.source)

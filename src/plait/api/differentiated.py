@@ -9,7 +9,7 @@ from torch import Tensor
 from plait.ir import Flags, Type, located
 from plait.tracing.capture import Traced, capture
 from plait.tracing.core import rows, subclasses, trees
-from plait.tracing.core.inference_mode import outside_inference_mode
+from plait.tracing.core.inference_mode import autograd_enabled
 from plait.tracing.core.trace import Traceable
 from plait.tracing.core.tracer import require_static_shape
 
@@ -101,21 +101,14 @@ class Differentiated:
 
     def _capture(self, body: Traceable, reverse: bool, forbids_draws: bool) -> list[Type]:
         """Trace `body` on the inputs, and return the types of its results."""
-        # Reverse mode differentiates under `no_grad` and in inference mode too.
-        if reverse and torch.is_inference_mode_enabled():
-            with outside_inference_mode():
-                self.traced: Traced = capture(
-                    body, self.inputs, differentiated=True, forbids_draws=forbids_draws
-                )
-        else:
-            with torch.set_grad_enabled(reverse or torch.is_grad_enabled()):
-                self.traced = capture(
-                    body,
-                    self.inputs,
-                    differentiated=reverse,
-                    is_forward=not reverse,
-                    forbids_draws=forbids_draws,
-                )
+        with autograd_enabled() if reverse else torch.set_grad_enabled(torch.is_grad_enabled()):
+            self.traced: Traced = capture(
+                body,
+                self.inputs,
+                differentiated=reverse,
+                is_forward=not reverse,
+                forbids_draws=forbids_draws,
+            )
         return self.traced.graph.output_types
 
     @property

@@ -10,15 +10,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from plait import _torch
+from plait.api.bodies import warn_of_python
 from plait.api.unknowns import Unknowns
-from plait.ir import Type, build_graph, located, user_source, warn_once
+from plait.ir import Type, build_graph, located, user_source
 from plait.ops.convergence import CheckSolve
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.bodies import NeedsPython, call_bodies, placeholder, trace_body
 from plait.tracing.capture import Traced, capture, clone_written
 from plait.tracing.core import trees
-from plait.tracing.core.inference_mode import outside_inference_mode
+from plait.tracing.core.inference_mode import autograd_enabled
 from plait.tracing.core.real_tensors import NeedsRealTensors
 from plait.tracing.core.trace import tracing
 from plait.tracing.execute.program import Program
@@ -78,7 +79,7 @@ def _for_any_derivative() -> Iterator[None]:
     The tangents of dual tensors that it closes over are picked up when its graph is called.
     """
     with (
-        outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad(),
+        autograd_enabled(),
         _torch.forward_mode(False) if _torch.has_dual_level() else contextlib.nullcontext(),
     ):
         yield
@@ -107,9 +108,7 @@ def _as_foreign_call(title: str, function: OnVectors, like: Tensor, why: NeedsPy
     name = f"a function that {title} was given"
     if tracing.trace is not None:
         raise NeedsRealTensors(f"{title}, with a function that {why.reason},")
-    problem = f"{title}: a function that it was given {why.reason}, so it runs as plain Python."
-    advice = "The answer is right, but slow. Keep to tensor operations, and return what changes."
-    warn_once(problem, advice, why.source)
+    warn_of_python(title, why)
     graph = build_graph(Foreign(_Untraced(name, function), (Type.of(like),)).emit, [Type.of(like)])
     return capture(lambda x: (Program(graph, (), None)(x), None), [like.detach()])
 

@@ -14,7 +14,7 @@ from plait.ir.memo import memoised
 from plait.tracing.aten.sparse_tracers import is_sparse
 from plait.tracing.capture import capture
 from plait.tracing.core import subclasses, trees
-from plait.tracing.core.inference_mode import outside_inference_mode
+from plait.tracing.core.inference_mode import autograd_enabled
 from plait.tracing.core.trace import Traceable
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import pick
@@ -85,7 +85,7 @@ class _TaylorCall(Differentiated):
             return body(*[x.clone() for x in tracers])
 
         # The derivatives are autograd's, so the function is traced as for reverse mode.
-        with outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad():
+        with autograd_enabled():
             self.traced = capture(on_curve, self.inputs, differentiated=True, order=self.order)
         return self.traced.graph.output_types
 
@@ -129,8 +129,8 @@ def _checked_terms(position: int, primal: Any, terms: Sequence[Any]) -> list[Ten
             raise _error(problem, "Convert it with .float(), or close over it.")
     columns = []
     for k, term in enumerate(terms):
-        name, own = f"series[{position}][{k}]", trees.flatten_to_tensors(term)[1]
-        leaves = trees.flatten_to_tensors(term)[0] if own == structure else None
+        name, (found, own) = f"series[{position}][{k}]", trees.flatten_to_tensors(term)
+        leaves = found if own == structure else None
         # Two trees that are prefixes of each other differ at most in the order of a dict's keys.
         if leaves is None and trees.broadcast_prefix(primal, own) is not None:
             leaves = trees.broadcast_prefix(term, structure)

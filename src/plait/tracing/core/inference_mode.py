@@ -13,8 +13,13 @@ from plait.tracing.core.trace import tracing
 from plait.tracing.core.tracer import Tracer
 
 
+def autograd_enabled() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which autograd records, even under `no_grad` or in inference mode."""
+    return _outside_inference_mode() if torch.is_inference_mode_enabled() else torch.enable_grad()
+
+
 @contextlib.contextmanager
-def outside_inference_mode() -> Iterator[None]:
+def _outside_inference_mode() -> Iterator[None]:
     """Leave inference mode, and let autograd use the inference tensors that the code captures."""
     _torch.push_function_mode(_InferenceTensorMode())
     try:

@@ -75,6 +75,12 @@ def inputs_read(graph: Graph) -> Flags:
     return tuple(x in read for x in graph.inputs)
 
 
+def graph_may_raise(graph: Graph) -> bool:
+    """Return whether a flat graph has effects, or some inputs make it raise or never end."""
+    graph = drop_markers(graph)
+    return graph.has_effects or any(node.op.may_raise(*node.input_types) for node in graph.nodes)
+
+
 def with_inputs(graph: Graph, kept: Sequence[bool]) -> Graph:
     """Return `graph` with only the `kept` inputs. It must not read the others."""
     return Graph(pick(graph.inputs, kept), graph.nodes, graph.outputs)

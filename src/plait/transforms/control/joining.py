@@ -19,8 +19,9 @@ from plait.ops.decisions import Decided, GuardAny
 from plait.ops.layout import reshape
 from plait.ops.markers import Detach
 from plait.ops.slicing import select
+from plait.transforms.control.base import graph_may_raise
 from plait.transforms.control.switch import Switch, any_of
-from plait.transforms.simplify import build_flat, drop_markers
+from plait.transforms.simplify import build_flat
 
 _INDEX = Type((), torch.int64, torch.device("cpu"))
 _FLAG = _INDEX.with_dtype(torch.bool)
@@ -123,8 +124,7 @@ def _returning_guards(graph: Graph, depth: int) -> Graph:
     flags = [x.inputs[0] for x in nodes if isinstance(x.op, Guard)]
     others = [x for x in nodes if not isinstance(x.op, Guard)]
     body = Graph(graph.inputs, others, [*graph.outputs, *flags])
-    plain = drop_markers(body)
-    if plain.has_effects or any(x.op.may_raise(*x.input_types) for x in plain.nodes):
+    if graph_may_raise(body):
         body = Graph(graph.inputs, nodes, graph.outputs)
 
     def apply(*inputs: Value) -> Sequence[Value]:

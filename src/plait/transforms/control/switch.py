@@ -25,6 +25,7 @@ from plait.transforms.control.base import (
     both,
     derivatives_only,
     either,
+    graph_may_raise,
     inputs_read,
     present,
     replace_nodes,
@@ -35,7 +36,7 @@ from plait.transforms.control.base import (
 from plait.transforms.control.dispatch import dispatch, pays_to_dispatch
 from plait.transforms.derivatives import jvp_graph, vjp_graph
 from plait.transforms.inputs_outputs import with_own_outputs
-from plait.transforms.simplify import build_flat, drop_markers
+from plait.transforms.simplify import build_flat
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Switch(Control):
         return self.branches
 
     def may_raise(self, *inputs: Type) -> bool:
-        return any(map(_may_raise, self.branches))
+        return any(map(graph_may_raise, self.branches))
 
     def infer(self, index: Type, *operands: Type) -> list[Type]:
         assert not index.shape and list(operands) == self.branches[0].input_types, operands
@@ -235,7 +236,7 @@ def _as_select(op: MappedSwitch, for_reverse_mode: bool) -> Graph:
         for position, branch in enumerate(op.switch.branches):
             mask = p.eq(index, position)
             vectorized = batch_graph(branch, batched[1:], size)
-            if branch.nodes and (for_reverse_mode or _may_raise(branch)):
+            if branch.nodes and (for_reverse_mode or graph_may_raise(branch)):
                 taken = _emit_guarded(vectorized, batched[1:], mask, operands)
             else:
                 taken = inline(vectorized, operands)
@@ -306,9 +307,3 @@ def without_small_branches(graph: Graph) -> Graph:
 
 _MAX_IF_CONVERTED_ELEMENTS = 100_000  # elements computed in all branches together
 _MOST_SHARED_RATIO = 8  # between the elements that all examples share, and one example's own
-
-
-def _may_raise(graph: Graph) -> bool:
-    """Return whether a flat graph has effects, or some inputs make it raise or never end."""
-    graph = drop_markers(graph)
-    return graph.has_effects or any(node.op.may_raise(*node.input_types) for node in graph.nodes)

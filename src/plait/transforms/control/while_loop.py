@@ -19,6 +19,7 @@ from plait.transforms.control.base import (
     Control,
     Trimmed,
     derivatives_only,
+    graph_may_raise,
     present,
     simplified_body,
     trim,
@@ -43,7 +44,7 @@ class While(Recurrence):
     is_finite: bool = field(default=False, repr=False)  # whether it ends for any inputs
 
     def may_raise(self, *inputs: Type) -> bool:
-        return not self.is_finite or Switch((self.body,)).may_raise()
+        return not self.is_finite or graph_may_raise(self.body)
 
     def infer(self, *inputs: Type) -> list[Type]:
         assert list(inputs) == self.body.input_types, inputs

@@ -112,7 +112,7 @@ def _relative(residual: Value, b: Value) -> Value:
 class LinearSystem(NamedTuple):
     """The Jacobian of a flat graph in its first input, or its transpose, and how to solve with it.
 
-    Each method takes a list of values that ends with the inputs of `function`.
+    In each method, `point` holds the inputs of `function`.
     """
 
     function: Graph
@@ -121,24 +121,22 @@ class LinearSystem(NamedTuple):
     has_tol: bool = False  # whether its last input is the tolerance of a Krylov method
     is_transposed: bool = False
 
-    def product(self, values: Sequence[Value]) -> VectorFunction:
-        point = values[-len(self.function.inputs) :]
+    def product(self, point: Sequence[Value]) -> VectorFunction:
         return jacobian_product(self.function, point, self.is_transposed)
 
-    def solve(self, b: Value, values: Sequence[Value]) -> Solution:
+    def solve(self, b: Value, point: Sequence[Value]) -> Solution:
         """Emit the solution for the right-hand side `b`. If that has a NaN, so has the solution."""
         if self.krylov is None:
             reverse = self.is_transposed and not _modes_agree(self.function)
-            point = values[-len(self.function.inputs) :]
             _, matrix = value_and_jacobian(self.function, point, reverse)
             result, is_regular = checked_inverse(matrix)
             x = vecmat(b, result) if self.is_transposed else matvec(result, b)
             image = vecmat(x, matrix) if self.is_transposed else matvec(matrix, x)
             code = failure(is_regular, otherwise=Failure.SINGULAR)
             return Solution(x, code, _relative(b - image, b))
-        preconditioner = preconditioning(self.preconditioner, values)
-        tol = values[-1] if self.has_tol else None
-        product = self.product(values)
+        preconditioner = preconditioning(self.preconditioner, point)
+        tol = point[-1] if self.has_tol else None
+        product = self.product(point)
         x, code, residual = solve_iteratively(product, preconditioner, b, self.krylov, tol)
         # A tangent that is not finite may yet be masked out, as in autograd.
         return Solution(x, p.where(p.eq(code, int(Failure.NOT_FINITE)), 0, code), residual)

@@ -14,11 +14,10 @@ import contextlib
 import io
 import itertools
 import math
-import resource
 import sys
 
 import numpy as np
-from compare import jax_library, torch_library
+from compare import jax_library, peak_megabytes, torch_library
 from jets import median_milliseconds
 from physics import isolated
 
@@ -35,11 +34,6 @@ def drawn(xp, dtype, *specs):
     """Return a normal array for each `(scale, *shape)`. They are the same for every library."""
     draw = np.random.default_rng(0).standard_normal
     return [xp.asarray((scale * draw(shape)).astype(dtype)) for scale, *shape in specs]
-
-
-def peak_megabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 def print_times(measure, contenders, want):

@@ -489,18 +489,27 @@ def test_a_graph_too_long_for_a_kernel_runs_on_aten(monkeypatch):
 # Versions and optional parts
 
 
-def test_the_declared_version_of_pytorch_is_the_tested_one():
+def test_the_declared_version_of_pytorch_is_the_oldest_tested_one():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    major, minor = map(int, _versions.TESTED[-1].split("."))
-    assert f"torch>={_versions.TESTED[0]},<{major}.{minor + 1}" in project["dependencies"]
+    assert f"torch>={_versions.OLDEST}" in project["dependencies"]
 
 
-@pytest.mark.parametrize("version", ["2.1.3", "2.15.0", "2.130.0", "3.0.0a0"])
-def test_another_version_of_pytorch_is_refused(version):
-    with pytest.raises(
-        ImportError, match=f"needs PyTorch 2.13 or 2.14, but {version} is installed"
-    ):
+@pytest.mark.parametrize("version", ["1.13.1", "2.2.0", "2.10.0+cu128"])
+def test_an_older_pytorch_is_refused(version):
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.11 or newer, but \S+ is installed"):
         _versions.check_torch(version)
+
+
+@pytest.mark.parametrize("version", ["2.15.0", "2.130.0", "3.0.0a0+git1234"])
+def test_a_newer_pytorch_gets_a_warning(version):
+    with pytest.warns(UserWarning, match="untested with PyTorch"):
+        _versions.check_torch(version)
+
+
+@pytest.mark.parametrize("version", ["2.11.0+cu130", "2.11.0a0+eb65b36.nv26.02", "2.14.1"])
+def test_a_tested_pytorch_gets_no_warning(version, recwarn):
+    _versions.check_torch(version)
+    assert not recwarn
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,28 @@
-"""Check PyTorch's version. `plait` imports this first, before it uses any private name."""
+"""Check the installation. `plait` imports this first, before it uses any private name."""
+
+import warnings
 
 import torch
 
-TESTED = ("2.13", "2.14")
+OLDEST, NEWEST = "2.11", "2.14"  # the tested versions of PyTorch
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def check_torch(version: str) -> None:
-    # This is an error, not a warning: a changed internal can make derivatives silently wrong.
-    if ".".join(version.split(".")[:2]) not in TESTED:
+    """Raise for a version of PyTorch that is too old, and warn of one that is untested."""
+    if _release(version) < _release(OLDEST):
         raise ImportError(
-            f"plait needs PyTorch {' or '.join(TESTED)}, but {version} is installed. It relies on "
-            "PyTorch's internals, which change between versions. "
-            f"Run: pip install 'torch=={TESTED[-1]}.*'"
+            f"plait needs PyTorch {OLDEST} or newer, but {version} is installed. "
+            f"Run: pip install 'torch>={OLDEST}'"
+        )
+    if _release(version) > _release(NEWEST):
+        warnings.warn(
+            f"plait is untested with PyTorch {version}. It relies on PyTorch's internals, which "
+            f"change between versions. If something fails, run: pip install 'torch=={NEWEST}.*'",
+            stacklevel=2,
         )
 
 

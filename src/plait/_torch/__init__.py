@@ -38,6 +38,8 @@ from plait._torch.containers import (
 )
 from plait._torch.control_flow import intercept_control_flow
 from plait._torch.distributed import (
+    add_function_hook,
+    collective,
     ddp_post_forward,
     ddp_pre_forward,
     message_device,
@@ -127,7 +129,7 @@ from plait._torch.operators import (
     schema_of,
     symbolic_meta_functions,
 )
-from plait._torch.patching import redirect
+from plait._torch.patching import call_past_overrides, redirect
 from plait._torch.python_state import default_device, dict_version, is_global_hook_table
 from plait._torch.sparse import is_built_from_values, make_twice_differentiable, parts_of
 from plait._torch.subclasses import PLAIN_CLASSES, set_attributes

@@ -7,22 +7,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from plait._torch.patching import redirect, with_globals
+from plait._torch.patching import TorchWith, redirect, with_globals
 from plait._torch.versions import FLEX_ATTENTION_LOADS_SYMPY
 
 FLEX_ATTENTION = "torch.nn.attention.flex_attention"
 # Where it is cheap, import it, so that it is patched even if only a traced function imports it.
 if not FLEX_ATTENTION_LOADS_SYMPY:
     importlib.import_module(FLEX_ATTENTION)
-
-
-class _TorchWith(types.SimpleNamespace):
-    """The module `torch`, with some attributes replaced."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
 
 
 def intercept_flex_attention(
@@ -36,13 +27,13 @@ def intercept_flex_attention(
     dynamo = types.SimpleNamespace(is_dynamo_supported=lambda: True)
     without_dynamo = with_globals(
         flex.flex_attention,
-        torch=_TorchWith(_dynamo=dynamo),
+        torch=TorchWith(_dynamo=dynamo),
         flex_attention_hop=attend,
         setup_compilation_env=contextlib.nullcontext,
         _validate_device=lambda *tensors: None,
         _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True,
     )
-    to_dense = with_globals(flex._ordered_to_dense, torch=_TorchWith(vmap=vmap))
+    to_dense = with_globals(flex._ordered_to_dense, torch=TorchWith(vmap=vmap))
     redirect(flex.flex_attention, applies, lambda _, *xs, **named: without_dynamo(*xs, **named))
     redirect(flex._ordered_to_dense, applies, lambda _, *xs, **named: to_dense(*xs, **named))
     redirect(flex.create_mask, applies, lambda _, *xs, **named: create_mask(*xs, **named))

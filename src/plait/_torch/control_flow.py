@@ -1,8 +1,10 @@
 """PyTorch's control-flow operators: `torch.cond`, `while_loop`, `scan` and `map`."""
 
+import contextlib
 import contextvars
 import importlib
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 import torch.utils._pytree
 
 from plait._torch.dynamo import hidden_from_dynamo
+from plait._torch.patching import TorchWith, redirect, with_globals
 
 fx_cond = torch.ops.higher_order.cond
 fx_while_loop = torch.ops.higher_order.while_loop
@@ -68,16 +71,34 @@ def _for_onnx() -> tuple[torch.Tensor, ...]:
 def intercept_control_flow(applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:
     """Patch the operators, so that while `applies()` they call `stand_in(name, *arguments)`."""
     utils: Any = importlib.import_module("torch._higher_order_ops.utils")
-    original = utils._hop_compile_and_call
 
     @hidden_from_dynamo
     def intercepted(fn: Any, args: Any) -> Any:
         return stand_in(*_original_call(fn, args))
 
+    if (original := getattr(utils, "_hop_compile_and_call", None)) is None:
+        return _intercept_compile(utils, applies, intercepted)
+
     def compile_and_call(fn: Any, args: Any, kwargs: Any = None) -> Any:
         return intercepted(fn, args) if applies() else original(fn, args, kwargs)
 
     utils._hop_compile_and_call = compile_and_call
+
+
+def _intercept_compile(utils: Any, applies: Callable[[], bool], intercepted: Any) -> None:
+    """Patch the operators of PyTorch 2.11, which call `torch.compile` in three places."""
+    environment = utils.setup_compilation_env
+    utils.setup_compilation_env = lambda: contextlib.nullcontext() if applies() else environment()
+    without_dynamo = TorchWith(
+        compile=lambda fn, **options: lambda *args: intercepted(fn, args),
+        _dynamo=types.SimpleNamespace(is_dynamo_supported=lambda: True),
+    )
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return with_globals(original, torch=without_dynamo)(*args, **kwargs)
+
+    for function in torch.cond, torch.while_loop, utils._maybe_compile_and_run_fn:
+        redirect(function, applies, call)
 
 
 def _original_call(fn: Any, args: Any) -> tuple[Any, ...]:

@@ -1,11 +1,49 @@
 """Process groups, and the bookkeeping of `DistributedDataParallel`."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
+
+from plait._torch.patching import redirect
 
 ddp_pre_forward: Any = torch.nn.parallel.DistributedDataParallel._pre_forward
 ddp_post_forward: Any = torch.nn.parallel.DistributedDataParallel._post_forward
+
+_FORMER_NAMES = {
+    "all_gather_single": "all_gather_into_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+}
+
+
+def collective(name: str) -> Any:
+    """Return the function of `torch.distributed` that has this name in the newest PyTorch."""
+    found = getattr(torch.distributed, name, None)
+    return found or getattr(torch.distributed, _FORMER_NAMES[name])
+
+
+def add_function_hook(function: Any, applies: Callable[[], bool]) -> None:
+    """Let function modes see a collective while `applies()`. Older PyTorch shows them only a few.
+
+    They get it in PyTorch's form: the tensors by position, and every option by name.
+    """
+    inner = inspect.unwrap(function)
+    if "handle_torch_function" in inner.__code__.co_names:
+        return
+    signature = inspect.signature(inner)
+    required = [name for name, x in signature.parameters.items() if x.default is x.empty]
+
+    def hooked(original: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        operands = [bound.arguments.pop(name) for name in required]
+        if not has_torch_function(operands):
+            return original(*args, **kwargs)
+        return handle_torch_function(function, operands, *operands, **bound.arguments)
+
+    redirect(inner, applies, hooked)
 
 
 def message_device(group: Any) -> Any:

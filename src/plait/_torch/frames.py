@@ -69,6 +69,11 @@ class DynamoFrame:
 
         guards.install_guard(source.GlobalStateSource().make_guard(install))
 
+    def value_of(self, origin: Any) -> Any:
+        """Return the real object at a variable's source."""
+        root = self.output.root_tx
+        return origin.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {})
+
     def inputs_for(self, tensors: list[Tensor]) -> list[_Variable]:
         """Add real tensors as inputs of the graph, so that each call reads them and tracks them.
 
@@ -153,7 +158,7 @@ class Rebuilder:
             return self._method(variable)
         if variable.source is not None:
             self._guard(variable, guards.GuardBuilder.ID_MATCH)
-            return self.frame.output.resolve_source_value(variable.source)
+            return self.frame.value_of(variable.source)
         if kind is variables.FunctoolsPartialVariable:
             keywords = {name: self(x) for name, x in variable.keywords.items()}
             return functools.partial(self(variable.func), *map(self, variable.args), **keywords)

@@ -10,6 +10,16 @@ import torch
 
 from plait._torch.dynamo import never_compiled
 
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # PyTorch 2.11 has none
+_OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+class TorchWith(types.SimpleNamespace):
+    """The module `torch`, with some attributes replaced."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
 
 def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
     """Return a copy of `function`. Any `replaced` names have other values in its globals."""
@@ -20,6 +30,22 @@ def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
     functools.update_wrapper(copy, function)
     del vars(copy)["__wrapped__"]
     return copy
+
+
+def call_past_overrides(function: Any, args: Any, kwargs: Any) -> Any:
+    """Call a Python function of PyTorch's without its own `__torch_function__` dispatch.
+
+    Function modes and subclasses still see the calls that it makes.
+    """
+    if _redispatch is not None:
+        return _redispatch(function, (), args, kwargs)
+    # The copy is made for each call, since a library may have replaced another of the globals.
+    tests = {name: _never for name in _OVERRIDE_TESTS if name in function.__globals__}
+    return with_globals(function, **tests)(*args, **kwargs)
+
+
+def _never(*operands: Any) -> bool:
+    return False
 
 
 def redirect(function: Any, applies: Callable[[], bool], stand_in: Callable[..., Any]) -> None:

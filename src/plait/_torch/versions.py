@@ -1,12 +1,29 @@
-"""What differs between the supported versions of PyTorch, 2.13 and 2.14."""
+"""The operators and derivatives that differ between versions of PyTorch, found by trying them.
+
+A difference in a private name is handled in the file that uses the name.
+"""
 
 import torch
 
-_IS_2_13 = torch.__version__.startswith("2.13.")
+from plait._torch.modes import no_dispatch, without_torch_function
 
-# Operators that only the other supported version has.
-ABSENT_OPERATORS = ("linalg_matrix_sqrth", "linalg_polar") if _IS_2_13 else ("cholesky",)
-# Where the input of `clamp` equals a bound, 2.13 gives the input the whole derivative. 2.14 gives
-# it none if the bound is a number, and half if the bound is a tensor.
-CLAMP_PASSES_DERIVATIVE_AT_BOUND = _IS_2_13
-FLEX_ATTENTION_LOADS_SYMPY = not _IS_2_13
+# Operators that plait has rules for, and that the installed version lacks.
+ABSENT_OPERATORS = tuple(
+    name
+    for name in ("cholesky", "linalg_matrix_sqrth", "linalg_polar")
+    if not hasattr(torch.ops.aten, name)
+)
+
+
+def _slope_of_clamp_at_bound() -> float:
+    with no_dispatch(), without_torch_function(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        # A backward pass would start autograd's threads, after which a forked child cannot run one.
+        node = x.clamp(min=1).grad_fn
+        return node(x.detach()).item()  # type: ignore[misc]
+
+
+# Where the input of `clamp` equals a bound, PyTorch up to 2.13 gives the input the whole
+# derivative. 2.14 gives it none if the bound is a number, and half if the bound is a tensor.
+CLAMP_PASSES_DERIVATIVE_AT_BOUND = _slope_of_clamp_at_bound() == 1
+FLEX_ATTENTION_LOADS_SYMPY = hasattr(torch.ops.aten, "linalg_polar")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from plait import _torch
 from plait.ir import located
@@ -97,7 +97,7 @@ class _NestedPasses(TorchFunctionMode):
         """Call `func` with this mode on again, since it runs the user's backward code."""
         _torch.push_function_mode(self)
         try:
-            return redispatch_function(func, (), args, options)
+            return _torch.call_past_overrides(func, args, options)
         finally:
             _torch.pop_function_mode()
 

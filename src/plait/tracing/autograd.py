@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import redispatch_function
 
 from plait import _torch
 from plait._torch import autograd
@@ -35,7 +34,7 @@ def _call_traced(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     trace.require_tape()
     check_rules(trace)
     with Recording(trace):
-        result = redispatch_function(func, (), args, kwargs)
+        result = _torch.call_past_overrides(func, args, kwargs)
     if not kwargs.get("retain_graph") and not kwargs.get("create_graph"):
         trace.findings.rule_state = None  # what changes from here on, such as weights, comes after
     return result

@@ -150,7 +150,7 @@ def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
 def _multi_head_attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Keep the function mode on inside the call, so that it sees the attention there."""
     with Recording(trace):
-        return torch.overrides.redispatch_function(func, (), args, kwargs)
+        return _torch.call_past_overrides(func, args, kwargs)
 
 
 @composes("_scaled_dot_product_flash_attention_for_cpu.default")

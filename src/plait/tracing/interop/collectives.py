@@ -16,7 +16,13 @@ from torch import Tensor
 from plait import _torch
 from plait.ir import Type, build_graph, located
 from plait.ops.collectives import AllGather, AllSum, Collective, Ranks, concretizing
-from plait.tracing.core.modes import Handler, chooses_handler, overrides, untraced
+from plait.tracing.core.modes import (
+    Handler,
+    before_first_trace,
+    chooses_handler,
+    overrides,
+    untraced,
+)
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.exchanges import exchanges_of
 from plait.tracing.execute.program import Program
@@ -235,13 +241,22 @@ def _choose_c10d_handler(op: Any) -> Handler | None:
     return handler if name.startswith("c10d::") else None
 
 
+def _override(name: str, override: Handler) -> None:
+    function = _torch.collective(name)
+    overrides(function)(override)
+    before_first_trace(
+        lambda: _torch.add_function_hook(function, lambda: tracing.trace is not None)
+    )
+
+
 if dist.is_available():
     for _stand_in in (
         *(all_reduce, reduce, broadcast, all_gather, all_gather_single, gather, scatter),
         *(reduce_scatter, reduce_scatter_single, all_to_all, all_to_all_single),
     ):
-        overrides(getattr(dist, _stand_in.__name__))(functools.partial(_call, _stand_in))
-    overrides(dist.send, dist.recv, dist.isend, dist.irecv)(_refuse)
+        _override(_stand_in.__name__, functools.partial(_call, _stand_in))
+    for _name in "send", "recv", "isend", "irecv":
+        _override(_name, _refuse)
 
 
 # The functional collectives, which return their results and name their group.

@@ -30,3 +30,10 @@ def pytest_configure(config):
     # A test that fell back on the uncompiled function would compare eager code with itself.
     for text in "was traced .* times in", "is compiled anew":
         config.addinivalue_line("filterwarnings", f"error:compile.*{text}")
+    for marker in (
+        "real_gpu: needs a real GPU",
+        "pretend_gpu: needs the pretend CUDA device",
+        "two_gpus: needs two CUDA devices, real or pretend",
+        "device_side_assert: provokes one, so it needs the pretend CUDA device",
+    ):
+        config.addinivalue_line("markers", marker)

@@ -117,6 +117,7 @@ def test_no_modules_import_each_other():
 def test_tests_have_the_shape_of_the_source():
     tests = Path(__file__).parent
     folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    folders.discard(Path("cuda"))  # what needs the device, from any package
     assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
 
 

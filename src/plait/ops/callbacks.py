@@ -82,7 +82,7 @@ def changing_shape_error(callback: Callback) -> UntraceableError:
 
 
 class _Walks(Local):
-    nodes: list[set[Any]] | None = None  # that `history` has met, while they are being kept
+    nodes: dict[Any, int] | None = None  # that `history` has met, with their numbers, while kept
 
 
 _walks = _Walks()
@@ -94,14 +94,15 @@ def keeping_walked_nodes() -> Iterator[None]:
 
     PyTorch frees nodes that Python has seen recursively, so a long tape would overflow the stack.
     """
-    outer, walks = _walks.nodes, list[set[Any]]()
+    outer, numbers = _walks.nodes, dict[Any, int]()
     try:
-        _walks.nodes = walks
+        _walks.nodes = numbers
         yield
     finally:
         _walks.nodes = outer
-        nodes = sorted(set().union(*walks), key=_torch.node_number)
-        walks.clear()
+        # In PyTorch 2.11 a Function's node dies with its results, and then has no number.
+        nodes = sorted(numbers, key=numbers.__getitem__)
+        numbers.clear()
         while nodes:
             nodes.pop()
 
@@ -109,12 +110,12 @@ def keeping_walked_nodes() -> Iterator[None]:
 def history(tensors: Iterable[Tensor], since: int = 0) -> Iterator[Any]:
     """Yield the autograd nodes that lead to `tensors`, from node number `since` on."""
     todo, seen = [x.grad_fn for x in tensors], set[Any]()
-    if _walks.nodes is not None:
-        _walks.nodes.append(seen)
+    kept = {} if _walks.nodes is None else _walks.nodes
     while todo:
         node = todo.pop()
-        if node is not None and node not in seen and _torch.node_number(node) >= since:
+        if node is not None and node not in seen and (number := _torch.node_number(node)) >= since:
             seen.add(node)
+            kept[node] = number
             yield node
             todo += [edge for edge, _ in node.next_functions]
 

@@ -262,6 +262,8 @@ def _parts_for(condition: Condition) -> list[str]:
     if isinstance(condition, SameEntries | SameItems):
         if kind in (dict, OrderedDict, list, deque, set) and not owner:
             return ["empty"]  # most are a module's tables of hooks
+        if issubclass(kind, dict) and not dict.__len__(owner):
+            return ["other"]  # from Python 3.12, `update` leaves an empty dict's version as it is
         if isinstance(condition, SameEntries):
             return ["dict"]
         if issubclass(kind, dict):  # `move_to_end` leaves the version as it is

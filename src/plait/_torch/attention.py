@@ -2,17 +2,25 @@
 
 import contextlib
 import importlib
+import importlib.util
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 from plait._torch.patching import TorchWith, redirect, with_globals
-from plait._torch.versions import FLEX_ATTENTION_LOADS_SYMPY
 
 FLEX_ATTENTION = "torch.nn.attention.flex_attention"
+
+
+def _loads_sympy(name: str) -> bool:
+    """Return whether importing a module of PyTorch's imports the symbolic shapes, and so SymPy."""
+    spec: Any = importlib.util.find_spec(name)
+    return "\nfrom torch.fx.experimental.symbolic_shapes " in (spec.loader.get_source(name) or "")
+
+
 # Where it is cheap, import it, so that it is patched even if only a traced function imports it.
-if not FLEX_ATTENTION_LOADS_SYMPY:
+if not _loads_sympy(FLEX_ATTENTION):
     importlib.import_module(FLEX_ATTENTION)
 
 

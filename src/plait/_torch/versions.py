@@ -13,6 +13,12 @@ ABSENT_OPERATORS = tuple(
     for name in ("cholesky", "linalg_matrix_sqrth", "linalg_polar")
     if not hasattr(torch.ops.aten, name)
 )
+# Operators that a newer version can differentiate, and the installed one cannot.
+ABSENT_DERIVATIVES = frozenset(
+    getattr(torch.ops.aten, f"grid_sampler_{rank}d_backward").default
+    for rank in "23"
+    if not hasattr(torch._C._functions, f"GridSampler{rank}DBackwardBackward0")
+)
 
 
 def _slope_of_clamp_at_bound() -> float:
@@ -26,4 +32,3 @@ def _slope_of_clamp_at_bound() -> float:
 # Where the input of `clamp` equals a bound, PyTorch up to 2.13 gives the input the whole
 # derivative. 2.14 gives it none if the bound is a number, and half if the bound is a tensor.
 CLAMP_PASSES_DERIVATIVE_AT_BOUND = _slope_of_clamp_at_bound() == 1
-FLEX_ATTENTION_LOADS_SYMPY = hasattr(torch.ops.aten, "linalg_polar")

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from plait._torch import OpOverload
+from plait._torch.versions import ABSENT_DERIVATIVES
 from plait.ir import Graph, Type, Value, inline
 from plait.ir.threads import cached_property
 from plait.ops.base import Tangent, VjpOp
@@ -60,6 +61,10 @@ class Aten(VjpOp):
     @property
     def has_effects(self) -> bool:
         return not self.results  # an assertion
+
+    @property
+    def autograd_agrees(self) -> bool:
+        return self.operator not in ABSENT_DERIVATIVES
 
     @property
     def modes_agree(self) -> bool:

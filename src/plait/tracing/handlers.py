@@ -29,6 +29,7 @@ from plait.tracing.aten.rules import (
     batching,
     convolution,
     elementwise,
+    grid_sampling,
     indexing,
     layout,
     linalg,

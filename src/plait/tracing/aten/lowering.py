@@ -45,6 +45,7 @@ from plait.tracing.aten.rules.registry import (
     BATCH_RULES,
     DECOMPOSITIONS,
     DEFINITIONS,
+    DIFFERENTIABLE_FORMS,
     LIFTS_FLOATS,
     PRECONDITIONS,
     RULES,
@@ -387,13 +388,12 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
     def backward(*tensors: Tensor) -> Sequence[Tensor]:
         inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
         leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
-        pairs = [
-            (y, c)
-            for y, c in zip(
-                pick(op.kernel(map_numbers(op.settings, for_torch))(*inputs), given), cotangents
-            )
-            if y.requires_grad
-        ]
+        call = map_numbers(op.settings, for_torch)
+        if op.autograd_agrees:
+            results = op.kernel(call)(*inputs)
+        else:
+            results = call.tensors_from(DIFFERENTIABLE_FORMS[op.operator], inputs)
+        pairs = [(y, c) for y, c in zip(pick(results, given), cotangents) if y.requires_grad]
         if not pairs:
             return []
         outputs, seeds = zip(*pairs)

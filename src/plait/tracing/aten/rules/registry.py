@@ -21,6 +21,7 @@ LIFTS_FLOATS: set[Any] = set()  # `lowers`, with `floats`
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}  # `defines`
 BATCH_RULES: dict[Any, Callable[..., Any]] = {}  # `batches`
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}  # `decomposes`
+DIFFERENTIABLE_FORMS: dict[Any, Callable[..., Any]] = {}  # `differentiates`
 PRECONDITIONS: dict[Any, Callable[..., Any]] = {}  # `requires`
 
 # A rule returns this for a result that only the kernel's own backward would read. It becomes zeros.
@@ -68,6 +69,14 @@ def batches(*names: str) -> Callable[[Rule], Rule]:
 def decomposes(*names: str) -> Callable[[Rule], Rule]:
     """Register a rule like those of `lowers`, for a back end to decompose an opaque operator."""
     return _entry_in(DECOMPOSITIONS, names)
+
+
+def differentiates(*names: str) -> Callable[[Rule], Rule]:
+    """Register a definition like those of `defines`, to differentiate in place of the operator.
+
+    It is used if PyTorch has no derivative of the operator, whose kernel still gives the values.
+    """
+    return _entry_in(DIFFERENTIABLE_FORMS, names)
 
 
 def requires(*names: str) -> Callable[[Rule], Rule]:

@@ -37,6 +37,7 @@ from plait._torch.containers import (
     share_state,
 )
 from plait._torch.control_flow import intercept_control_flow
+from plait._torch.cuda_graphs import capture_cuda_graph, is_capturing, kernel_settings
 from plait._torch.distributed import (
     add_function_hook,
     collective,

@@ -57,6 +57,8 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
     names = {x: f"x{i}" for i, x in enumerate(graph.inputs)}
     nodes: list[Node] = []
     env = env_of(graph)
+    # A CUDA graph's capture would record the constants' kernels, and not run them.
+    folds = unfolded is not None and not _torch.is_capturing()
 
     def name(thing: Any) -> str:
         scope[key := f"op{len(scope)}"] = thing
@@ -64,7 +66,7 @@ def _generate(graph: Graph, nested: Backend, unfolded: Callable[[], Runner] | No
 
     for node in _with_implicit_broadcasts(graph):
         names.update({y: f"v{len(names) + i}" for i, y in enumerate(node.outputs)})
-        if unfolded and _is_small_constant(node, names, scope):
+        if folds and _is_small_constant(node, names, scope):
             kernel = (map_numbers(node.op, resolved) if env else node.op).bind(nested)
             # A tensor made in inference mode could not be saved for a later backward.
             with torch.inference_mode(False):
@@ -138,6 +140,10 @@ def _is_small_constant(node: Node, names: dict[Value, str], scope: dict[str, Any
     ):
         return False
     if _returns_a_sequence(node) or not node.op.autograd_agrees or has_symbols(node.op):
+        return False
+    # The node may lie behind a guard, or in a branch that is never taken.
+    is_on_device = node.outputs[0].type.device.type != "cpu"
+    if is_on_device and node.inputs and node.op.may_raise(*node.input_types):
         return False
     size = resolved(node.outputs[0].type.size)
     return isinstance(node.op, Broadcast) or size <= _LARGEST_FOLDED_CONSTANT

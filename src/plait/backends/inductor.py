@@ -1,31 +1,36 @@
 """The back end that compiles a flat graph with Inductor, PyTorch's code generator."""
 
-import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _torch
 from plait.backends import aten
+from plait.backends.cuda_graphs import Replayer
 from plait.backends.export import example_inputs, to_fx
+from plait.backends.segments import with_segments
 from plait.backends.specialization import with_frequent_sizes
-from plait.ir import Graph, Node, Type, located
+from plait.ir import Graph, Node, Type, Value, build_graph, interpret, located
 from plait.ir.sizes import resolved
 from plait.ir.substitution import env_of, map_numbers
-from plait.ir.threads import new_lock
 from plait.ops.base import Backend, Primitive, Runner
-from plait.ops.checks import Check
+from plait.ops.checks import Assertion, Require, is_device_assertion
 from plait.ops.cofactors import Cofactors
+from plait.ops.contraction import Contract, is_low_precision, is_tiny_product
 from plait.ops.convergence import Solved
+from plait.ops.exponential import MatrixExp
+from plait.ops.foreign import Foreign
+from plait.ops.layout import broadcast_in_dim, reduce_sum
 from plait.ops.linalg import MatrixOp
-from plait.ops.opaque import Aten
-from plait.ops.pointwise import Pointwise
-from plait.transforms.control.base import Control
+from plait.ops.opaque import Aten, ElementwiseAten
+from plait.ops.pointwise import Pointwise, ToDevice
+from plait.ops.qr import Qr
+from plait.transforms.analysis import is_free
 
 # Below this many elements, launching a GPU kernel takes longer than running it.
 _LAUNCH_BOUND_ELEMENTS = 1 << 20
@@ -43,30 +48,69 @@ def build(graph: Graph) -> Runner:
 
 
 def _with_segments(graph: Graph) -> Graph:
-    """Return `graph` with each run of consecutive supported nodes replaced by a `Segment`."""
-    # Checks have no results, so they can move to the end, where they split no segment. They stay
-    # in place if there is control flow, since a loop may not end on values that a check rejects.
-    can_defer_checks = not any(isinstance(node.op, Control) for node in graph.nodes)
-    nodes = sorted(graph.nodes, key=lambda node: can_defer_checks and isinstance(node.op, Check))
-    runs = [(supported, list(run)) for supported, run in itertools.groupby(nodes, _is_supported)]
-    needed, grouped = set(graph.outputs), []
-    for supported, run in reversed(runs):
-        defined = dict.fromkeys(y for node in run for y in node.outputs)
-        read = dict.fromkeys(x for node in run for x in node.inputs)
-        inputs = tuple(x for x in read if x not in defined) if supported else ()
-        if inputs:
-            outputs = tuple(y for y in defined if y in needed)
-            run = [Node(Segment(Graph(inputs, run, outputs)), inputs, outputs, run[0].source)]
-        needed.update(read)
-        grouped += reversed(run)
-    return Graph(graph.inputs, reversed(grouped), graph.outputs)
+    """Return `graph` with the nodes that Inductor should compile gathered into `Segment`s."""
+    uses_gpu = any(y.type.device.type == "cuda" for node in graph.nodes for y in node.outputs)
+    if uses_gpu:
+        graph = build_graph(lambda *xs: interpret(graph, xs, _fusible_form), graph.input_types)
+
+    def is_supported(node: Node) -> bool:
+        # Beside a GPU the host computes little but scalars, such as a learning rate. Outside the
+        # segments those need no C++ compiler, and a CUDA graph cannot fix their values.
+        is_on_host = any(x.type.device.type == "cpu" for x in (*node.inputs, *node.outputs))
+        return not (uses_gpu and is_on_host) and _is_supported(node)
+
+    return with_segments(graph, is_supported, Segment)
+
+
+def _fusible_form(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+    """Emit a node, in a form that Inductor can fuse with its neighbours on a GPU if it has one."""
+    op = node.op
+    if isinstance(op, Assertion) and is_device_assertion(node):
+        return Require(op.problem, waits=False).emit(_Passes(op)(*inputs))
+    if isinstance(op, Contract) and _is_stack_of_tiny_products(op, *node.input_types):
+        labels, lengths = (*op.result, *op.summed), op.lengths(inputs[0].shape, inputs[1].shape)
+        a, b = (
+            broadcast_in_dim(x, [lengths[i] for i in labels], [labels.index(i) for i in own])
+            for x, own in zip(inputs, (op.left, op.right))
+        )
+        return [reduce_sum(a * b, range(len(op.result), len(labels)))]
+    return op.emit(*inputs)
+
+
+def _is_stack_of_tiny_products(op: Contract, a: Type, b: Type) -> bool:
+    """Return whether each product would fill only a corner of one of cuBLAS's tiles."""
+    lengths = op.lengths(a.shape, b.shape)
+    stack = {label for label in op.result if label in op.left and label in op.right}
+    terms = math.prod(n for label, n in lengths.items() if label not in stack)
+    is_plain = a.dtype.is_floating_point and not is_low_precision(a.dtype)
+    return bool(stack) and is_plain and is_tiny_product(1, terms, 1)
+
+
+@dataclass(frozen=True)
+class _Passes(Primitive):
+    """Whether `assertion` holds for all elements of the operand."""
+
+    assertion: Assertion
+
+    def infer(self, x: Type) -> Type:
+        return Type((), torch.bool, x.device)
+
+    def may_raise(self, x: Type) -> bool:
+        return False
+
+    def run(self, x: Tensor) -> Tensor:
+        return self.assertion.holds(x).all()
 
 
 def _is_supported(node: Node) -> bool:
     """Return whether the op is a fixed sequence of ATen calls, with no Python that reads values."""
-    if node.op.has_effects or isinstance(node.op, Cofactors | Solved):
+    op = node.op
+    if op.has_effects or isinstance(op, Cofactors | Solved | Foreign | ToDevice):
         return False
-    return _is_traceable(node.op, tuple(x.type for x in node.inputs))
+    # An error in one of Inductor's parallel loops, such as a division by zero, aborts the process.
+    if isinstance(op, ElementwiseAten) and op.may_raise(*node.input_types):
+        return False
+    return _is_traceable(op, tuple(node.input_types))
 
 
 @lru_cache(maxsize=4096)
@@ -97,76 +141,50 @@ class Segment(Primitive):
         return self.body.output_types
 
     def bind(self, backend: Backend) -> Runner:
-        try:
-            code = _torch.compile_with_inductor(to_fx(self.body), example_inputs(self.body))
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            problem = f"Inductor could not compile this, so it runs on ATen: {reason}"
-            warnings.warn(located(problem, source=self.body.nodes[0].source), stacklevel=2)
+        if not self.body.inputs or all(map(is_free, self.body.nodes)):  # it has nothing to fuse
             return aten.build(self.body)
+        # Inductor's scatters use atomic additions, unless it compiles for deterministic algorithms.
+        is_deterministic = torch.are_deterministic_algorithms_enabled
+        compiled = {} if _torch.is_capturing() else {is_deterministic(): _compiled(self.body)}
 
         def run(*inputs: Tensor) -> tuple[Tensor, ...]:
-            return tuple(code(*[x.resolve_conj().resolve_neg().contiguous() for x in inputs]))
+            if (code := compiled.get(is_deterministic())) is None:
+                # Compiling and autotuning wait for the device, which would fail a capture.
+                if _torch.is_capturing():
+                    return aten.build(self.body)(*inputs)
+                with _torch.pristine_dispatcher(), torch.no_grad():
+                    code = compiled[is_deterministic()] = _compiled(self.body)
+            return code(*inputs)
 
-        return _CudaGraphRunner(run, self.body) if _is_launch_bound(self.body) else run
+        return run
+
+
+def _compiled(graph: Graph) -> Runner:
+    try:
+        code = _torch.compile_with_inductor(to_fx(graph), example_inputs(graph))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        problem = f"Inductor could not compile this, so it runs on ATen: {reason}"
+        warnings.warn(located(problem, source=graph.nodes[-1].source), stacklevel=2)
+        return aten.build(graph)
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(code(*[x.resolve_conj().resolve_neg().contiguous() for x in inputs]))
+
+    return Replayer(run, graph) if _is_launch_bound(graph) else run
 
 
 def _is_launch_bound(graph: Graph) -> bool:
     """Return whether capturing `graph` as a CUDA graph is both safe and worthwhile."""
-    # A Python float that varies between calls is a CPU input, whose value a CUDA graph would fix.
-    defined = [y for node in graph.nodes for y in node.outputs]
-    values = [*graph.inputs, *graph.outputs, *(y for y in defined if y.ndim)]
+    values = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]
     devices = {x.type.device for x in values}
     if len(devices) != 1 or devices.pop().type != "cuda":
         return False
-    # These may synchronise with the device, which would make the capture fail.
-    if any(isinstance(node.op, Aten | MatrixOp) for node in graph.nodes):
-        return False
-    return all(x.type.size < _LAUNCH_BOUND_ELEMENTS for x in values)
-
-
-class _CudaGraphRunner:
-    """Captures `run` as a CUDA graph on the first call, and then replays it.
-
-    The CUDA graph has static buffers, so each call copies its inputs in and its results out.
-    """
-
-    def __init__(self, run: Runner, graph: Graph) -> None:
-        self.run, self.lock = run, new_lock()
-        self.inputs = example_inputs(graph)
-        self.recording: Any = None  # the CUDA graph: None until captured, False if that failed
-        self.stream: Any = None
-
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with self.lock, torch.cuda.device(self.inputs[0].device):
-            stream = torch.cuda.current_stream()
-            # Captures cannot nest, and calls on different streams would race for the buffers.
-            may_race = self.stream is not None and stream != self.stream
-            if self.recording is False or may_race or torch.cuda.is_current_stream_capturing():
-                return self.run(*inputs)
-            self.stream = stream
-            for buffer, x in zip(self.inputs, inputs):
-                buffer.copy_(x)
-            if self.recording is None:
-                self.recording = self.record()
-            if self.recording is False:
-                return self.run(*inputs)
-            self.recording.replay()
-            return tuple(y.clone() for y in self.outputs)
-
-    def record(self) -> Any:
-        self.run(*self.inputs)  # warm up, so that lazy initialisation is not captured
-        recording = torch.cuda.CUDAGraph()
-        # Use a new stream, because PyTorch's default capture stream belongs to the device that
-        # first used it. Without "thread_local", a CUDA call from another thread, such as a data
-        # loader's, would make the capture fail.
-        capture = torch.cuda.graph(
-            recording, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
-        )
-        try:
-            with capture:
-                self.outputs: Sequence[Tensor] = self.run(*self.inputs)
-        except RuntimeError:  # some kernel synchronised with the device
-            torch.cuda.set_stream(self.stream)  # a failed capture leaves the side stream current
+    for node in graph.nodes:  # these may wait for the device, which would make the capture fail
+        is_opaque = isinstance(node.op, Aten) and not isinstance(node.op, ElementwiseAten)
+        if is_opaque or isinstance(node.op, MatrixOp | MatrixExp | Qr):
             return False
-        return recording
+    # A replay copies every input and output.
+    copied = sum(x.type.size for x in (*graph.inputs, *graph.outputs))
+    largest = max(x.type.size for x in values)
+    return largest < _LAUNCH_BOUND_ELEMENTS and copied < 8 * _LAUNCH_BOUND_ELEMENTS

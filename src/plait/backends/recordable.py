@@ -191,7 +191,8 @@ def _scatter_add(op: ScatterAdd, backend: Backend) -> Callable[..., Tensor]:
         rest, picks = shape[rank + len(indices) :], indices[0].shape[rank:]
         position: Any = None
         for index, length in zip(indices, indexed):
-            Require("index is out of bounds").run((index >= -length) & (index < length))
+            is_inside = (index >= -length) & (index < length)
+            Require("index is out of bounds", waits=False).run(is_inside)
             index = index.where(index >= 0, index + length)
             position = index if position is None else position * length + index
         leading = (*batch, math.prod(picks))

@@ -1,4 +1,4 @@
-"""A faster `where` for large tensors on ATen.
+"""A faster `where` for large tensors on the CPU.
 
 ATen's kernel branches on each element, which on a random mask takes several times as long as
 arithmetic on the operands' bits.
@@ -27,7 +27,7 @@ def with_branchless_selects(graph: Graph) -> Graph:
             return node
         y = node.outputs[0].type
         is_worthwhile = y.dtype in _BITS and estimate(y.size) >= _LEAST_ELEMENTS
-        return node._replace(op=_select) if is_worthwhile else node
+        return node._replace(op=_select) if is_worthwhile and y.device.type == "cpu" else node
 
     return Graph(graph.inputs, map(replaced, graph.nodes), graph.outputs)
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from plait._torch import aten_operator, check_linalg_info, dispatch_mode_count
-from plait.ir import Source, Type, Value
+from plait._torch import are_values_hidden, aten_operator, check_linalg_info, is_capturing
+from plait.ir import Node, Source, Type, Value
 from plait.ir.threads import Local
 from plait.ops.axes import AxisLabels
 from plait.ops.base import Primitive
 from plait.ops.printing import holding_output, write
+
+_assert_async = aten_operator("_assert_async.msg")
 
 
 class Check(Primitive):
@@ -43,48 +45,101 @@ class CheckInfo(Check):
         return ()
 
 
+class Assertion(Check):
+    """A check that a GPU can make by itself, with a device-side assert.
+
+    That does not wait for the device, but a failure ends the CUDA context. So each check does what
+    eager code does for the same mistake: if that raises in Python, the check `waits`, and raises.
+    """
+
+    waits = False
+
+    @property
+    def problem(self) -> str:
+        """The text of the assertion."""
+        raise NotImplementedError
+
+    def holds(self, x: Tensor) -> Tensor:
+        """Return a mask of the elements that pass."""
+        raise NotImplementedError
+
+    def check_on_host(self, x: Tensor) -> None:
+        """Read `x`, and raise if an element fails."""
+        raise NotImplementedError
+
+    def run(self, x: Tensor) -> tuple[()]:
+        is_readable = x.is_cpu or (self.waits and not x.is_meta and not is_capturing())
+        if is_readable and not are_values_hidden():  # `make_fx` cannot record an `if`
+            self.check_on_host(x)
+        else:
+            holds = self.holds(x)
+            _assert_async(holds.all() if holds.ndim else holds, self.problem)
+        return ()
+
+
+def is_device_assertion(node: Node) -> bool:
+    """Return whether `node` is a check that runs on a device, and that the host never reads."""
+    op = node.op
+    return isinstance(op, Assertion) and not op.waits and node.inputs[0].type.device.type != "cpu"
+
+
 @dataclass(frozen=True)
-class CheckIndex(Check):
+class CheckIndex(Assertion):
     """Raise `IndexError` on a negative index, for operators that do not count from the end."""
 
     function: str
 
-    def run(self, index: Tensor) -> tuple[()]:
-        if dispatch_mode_count():  # `make_fx` can record an assertion, but not an `if`
-            return Require(f"{self.function}: index is out of bounds").run(index >= 0)
-        if index.numel() and not index.is_meta and (lowest := int(index.min())) < 0:
+    @property
+    def problem(self) -> str:
+        return f"{self.function}: index is out of bounds"
+
+    def holds(self, index: Tensor) -> Tensor:
+        return index >= 0
+
+    def check_on_host(self, index: Tensor) -> None:
+        if index.numel() and (lowest := int(index.min())) < 0:
             raise IndexError(f"{self.function}: index {lowest} is out of bounds")
-        return ()
 
 
 @dataclass(frozen=True)
-class CheckBounds(Check):
+class CheckBounds(Assertion):
     """Raise `IndexError` unless `-length <= index < length`.
 
     Gathers and scatters check this too, but are removed if nothing reads their results.
     """
 
     length: int
+    waits: bool = field(default=False, repr=False)
 
-    def run(self, index: Tensor) -> tuple[()]:
-        if dispatch_mode_count() or not index.is_cpu:  # reading a value would wait for the device
-            is_inside = (index >= -self.length) & (index < self.length)
-            return Require(f"index is out of bounds for size {self.length}").run(is_inside)
+    @property
+    def problem(self) -> str:
+        return f"index is out of bounds for size {self.length}"
+
+    def holds(self, index: Tensor) -> Tensor:
+        return (index >= -self.length) & (index < self.length)
+
+    def check_on_host(self, index: Tensor) -> None:
         for end in map(int, index.aminmax()) if index.numel() else ():
             if not -self.length <= end < self.length:
                 raise IndexError(f"index {end} is out of bounds for size {self.length}")
-        return ()
 
 
 @dataclass(frozen=True)
-class Require(Check):
+class Require(Assertion):
     """Raise a `RuntimeError` unless `holds` is true everywhere."""
 
     message: str
+    waits: bool = field(default=True, repr=False)
 
-    def run(self, holds: Tensor) -> tuple[()]:
-        aten_operator("_assert_async.msg")(holds.all(), self.message)
-        return ()
+    @property
+    def problem(self) -> str:
+        return self.message
+
+    def holds(self, holds: Tensor) -> Tensor:
+        return holds
+
+    def check_on_host(self, holds: Tensor) -> None:
+        _assert_async(holds.all().cpu(), self.message)
 
 
 class RequireOfCotangent(Require):

@@ -88,7 +88,7 @@ class Cofactors(Primitive):
     def run(self, a: Tensor, *directions: Tensor) -> Tensor:
         if a.is_meta or a.numel() == 0 or len(directions) >= a.shape[-1]:
             return torch.zeros_like(a)
-        shape, values_hidden = a.shape, _torch.are_values_hidden()
+        shape, values_hidden = a.shape, _torch.are_values_hidden() or _torch.is_capturing()
         # `vmap` over directions broadcasts the matrix. Undo that, to factorise it only once.
         a, *views = (x if values_hidden else _without_repeats(x) for x in (a, *directions))
         determinant, inverse = _determinant_and_inverse(a)

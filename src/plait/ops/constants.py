@@ -50,7 +50,9 @@ class Literal(Nullary):
     def run(self) -> Tensor:
         # Convert from float64, so that a value out of range becomes inf and does not raise.
         wide = torch.float64 if self.dtype.is_floating_point else self.dtype
-        return torch.full((), self.value, dtype=wide, device="cpu").to(self.device, self.dtype)
+        # An upload would wait for a GPU. Other devices may lack float64.
+        home = self.device if self.device.type == "cuda" else "cpu"
+        return torch.full((), self.value, dtype=wide, device=home).to(self.device, self.dtype)
 
 
 @dataclass(frozen=True)

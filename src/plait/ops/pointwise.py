@@ -155,9 +155,10 @@ class Cast(Elementwise, LinearOp):
 
 @dataclass(frozen=True)
 class ToDevice(Elementwise, LinearOp):
-    """Copy to another device."""
+    """Copy to another device. Only an upload may be `non_blocking`."""
 
     device: torch.device
+    non_blocking: bool = field(default=False, repr=False)
 
     is_view = True
 
@@ -165,7 +166,10 @@ class ToDevice(Elementwise, LinearOp):
         return x._replace(device=self.device)
 
     def run(self, x: Tensor) -> Tensor:
-        return x.to(self.device)
+        if x.is_cpu and x.ndim == 0 and self.device.type == "cuda" and not self.non_blocking:
+            # As a kernel's argument, the number needs no upload, which would wait for the device.
+            return torch.empty((), dtype=x.dtype, device=self.device).fill_(x)
+        return x.to(self.device, non_blocking=self.non_blocking)
 
     def transpose(self, cotangent: Value, x: Type) -> Value:
         return to_device(cotangent, x.device)

@@ -15,8 +15,11 @@ from plait.tracing.core.trace import Trace
 
 
 def _require(trace: Trace, holds: Tensor, problem: str) -> None:
-    """Emit a check that raises `problem` unless all of the Boolean tensor `holds` is true."""
-    trace.emit(Require(problem), (trace.read(holds),))
+    """Emit a check that raises `problem` unless all of the Boolean tensor `holds` is true.
+
+    On a GPU it is a device-side assert, as PyTorch's are for these operators.
+    """
+    trace.emit(Require(problem, waits=False), (trace.read(holds),))
 
 
 @handles("_assert_async.default", "_assert_async.msg")

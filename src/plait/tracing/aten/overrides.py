@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from plait import _torch
 from plait.ir import user_source, warn_once
+from plait.ops.checks import CheckBounds
 from plait.tracing.aten import masks
 from plait.tracing.aten.dispatch import assign_data
 from plait.tracing.aten.integers import read_number
@@ -209,7 +210,9 @@ def _has_scalar_indices(index: Any) -> bool:
     return bool(rest) and all(map(_is_scalar_index, rest))
 
 
-def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _indexed_axes_first(
+    trace: Trace, x: Tensor, items: tuple[Any, ...]
+) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Apply the basic indices to `x`, and move the axes that scalar tensors index to the front.
 
     Returns that view, and the scalar tensors as index tensors of length 1.
@@ -220,7 +223,11 @@ def _indexed_axes_first(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tupl
     ellipsis = next((i for i, item in enumerate(kept) if item is ...), len(kept))
     axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_scalar_index(k)]
     positions = tuple(item.long()[None] for item in kept if _is_scalar_index(item))
-    return view.movedim(axes, list(range(len(axes)))), positions
+    view = view.movedim(axes, list(range(len(axes))))
+    if not x.is_cpu:  # eager code reads these indices, so a bad one is no device-side assert
+        for position, length in zip(positions, trace.view_of(view).layout.type.shape):
+            trace.emit(CheckBounds(length, waits=True), (trace.read(position),))
+    return view, positions
 
 
 def _with_bounds_read(trace: Trace, index: Any) -> Any:
@@ -267,7 +274,7 @@ def get_item(trace: Trace, func: Any, x: Tensor, index: Any) -> Tensor:
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index))
     items = index if isinstance(index, tuple) else (index,)
-    view, positions = _indexed_axes_first(x, items)
+    view, positions = _indexed_axes_first(trace, x, items)
     result: Any = view[positions][0]
     gathered = result.traced_view
     storage = IndexedCopy(gathered, trace.view_of(view).storage, (x, *items))
@@ -285,7 +292,7 @@ def set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     if not _has_scalar_indices(index) or subclasses.is_wrapper(x):
         return func(x, _as_tensors(index), new)
     items = index if isinstance(index, tuple) else (index,)
-    view, positions = _indexed_axes_first(x, items)
+    view, positions = _indexed_axes_first(trace, x, items)
     if isinstance(new, Tracer):
         note_stored_back(new.traced_view.storage, (x, *items))
     view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new

@@ -3,6 +3,7 @@
 A signature is the call with its tensors taken out. It is hashable, and keys the cache of lowerings.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -143,6 +144,9 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
     This runs the real kernel on zeros, because meta functions get some strides and dtypes wrong. It
     uses the meta function if the operands are large, or if the kernel rejects zeros.
     """
+    if _may_assert_on_zeros(signature, operands):
+        with contextlib.suppress(NotImplementedError):
+            return _probe_meta(signature, operands)
     sizes = [x.span() for x in operands if isinstance(x, Layout)]
     if max(sizes, default=0) > _LARGEST_PROBE:
         if _is_plain_reduction(signature, operands):
@@ -159,6 +163,18 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
         if not _torch.is_value_dependent_error(error):
             raise
         return _probe_meta(signature, operands)
+
+
+def _may_assert_on_zeros(signature: Signature, operands: Sequence[Layout | float]) -> bool:
+    """Return whether the call may index into an empty tensor on a GPU, where even 0 is a bad index.
+
+    The device-side assert would end the CUDA context, for a call that may never run.
+    """
+    types = [x.type for x in operands if isinstance(x, Layout)]
+    if torch.Tag.pointwise in signature.op.tags or all(x.device.type != "cuda" for x in types):
+        return False
+    has_indices = any(x.size and x.dtype in (torch.int64, torch.int32) for x in types)
+    return has_indices and any(x.size == 0 for x in types)
 
 
 def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]) -> bool:

@@ -186,9 +186,9 @@ def _noise(trace: Trace, op: Any, like: Tensor, given: dict[str, Any], **setting
     return _sample_like(trace, op, {"self": like, **settings, "generator": given.get("generator")})
 
 
-def _require(trace: Trace, holds: Tensor, problem: str) -> None:
+def _require(trace: Trace, holds: Tensor, problem: str, waits: bool = False) -> None:
     """Emit a check that raises `problem` when the graph runs, unless all of `holds` is true."""
-    trace.emit(Require(located(problem)), (trace.read(holds),))
+    trace.emit(Require(located(problem), waits), (trace.read(holds),))
 
 
 @_samples("normal")
@@ -197,7 +197,7 @@ def _normal(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     tensors = _parameters(trace, mean, std)
     like = tensors[0].new_empty(torch.broadcast_tensors(*tensors)[0].shape)
     if isinstance(std, Tensor):
-        _require(trace, std >= 0, "normal expects all elements of std >= 0.0")
+        _require(trace, std >= 0, "normal expects all elements of std >= 0.0", waits=True)
         deviation = _noise(trace, aten.normal_.default, like, given) * std
     else:
         deviation = _noise(trace, aten.normal_.default, like, given, mean=0.0, std=std)
@@ -223,7 +223,9 @@ def _multinomial(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     (weights,), count = _parameters(trace, given["self"]), given["num_samples"]
     with untraced():  # for PyTorch's checks of the shapes
         length = unwrap(weights.shape[-1])
-        ones = torch.ones((*[1] * (weights.ndim - 1), hint(length)), dtype=weights.dtype)
+        ones = torch.ones(
+            (*[1] * (weights.ndim - 1), hint(length)), dtype=weights.dtype, device="cpu"
+        )
         op(ones, hint(unwrap(count)), given.get("replacement", False), generator=torch.Generator())
     is_valid = (weights.isfinite() & (weights >= 0)).all(-1) & (weights.sum(-1) > 0)
     problem = "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
@@ -241,7 +243,7 @@ def _multinomial(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
 def _by_rejection(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
     generator = given.get("generator")
     parameters = torch.broadcast_tensors(*_parameters(trace, *given.values()))
-    return _draw_from_values(trace, op, parameters, lambda *xs: op(*xs, generator))
+    return _draw_from_values(trace, op, parameters, lambda *xs: op(*xs, generator), generator)
 
 
 @_samples("_standard_gamma")
@@ -260,16 +262,19 @@ def _random_relu(trace: Trace, op: Any, given: dict[str, Any]) -> Tensor:
         return noise
 
     if given.get("training"):
-        y = x * _assigned(
-            trace, given["noise"], _draw_from_values(trace, op, _parameters(trace, x), slopes)
-        )
+        noise = _draw_from_values(trace, op, _parameters(trace, x), slopes, given.get("generator"))
+        y = x * _assigned(trace, given["noise"], noise)
     else:
         y = aten.leaky_relu(x, (lower + upper) / 2)
     return y if op is aten.rrelu_with_noise.default else _assigned(trace, x, y)
 
 
 def _draw_from_values(
-    trace: Trace, op: Any, parameters: Sequence[Tensor], sampler: Callable[..., Tensor]
+    trace: Trace,
+    op: Any,
+    parameters: Sequence[Tensor],
+    sampler: Callable[..., Tensor],
+    generator: torch.Generator | None,
 ) -> Tensor:
     """Draw with `sampler` from the parameters' real values. The trace cannot be reused then.
 
@@ -294,7 +299,7 @@ def _draw_from_values(
 
     x = map_numbers(Type.of(parameters[0]), fixed)
     return outcome_of(
-        trace, Draw((op, x.shape, x.dtype), sample, x.device, None, is_data_dependent=True)
+        trace, Draw((op, x.shape, x.dtype), sample, x.device, generator, is_data_dependent=True)
     )
 
 

@@ -42,7 +42,7 @@ def without_implied_checks(graph: Graph) -> Graph:
         checked.update((sources.get(x, x), length) for x, length in _indexed_axes(node))
 
     def is_implied(node: Node) -> bool:
-        if not isinstance(node.op, CheckBounds):
+        if not isinstance(node.op, CheckBounds) or node.op.waits:
             return False
         return (sources.get(node.inputs[0], node.inputs[0]), node.op.length) in checked
 

@@ -206,8 +206,17 @@ lowers("threshold_backward")(_arithmetic(lambda grad, x, limit: p.where(p.le(x, 
 
 # Copies and factories
 
-lowers("clone", "_to_copy", "alias")(lambda out, x, *_: coerce(x, out))
-lowers("copy.default")(lambda out, target, source, *_: coerce(source, out))
+
+def _copy(out: Type, x: Value, non_blocking: bool) -> Value:
+    """Keep an upload asynchronous. A download always waits, since the graph may read it next."""
+    if non_blocking and x.type.device.type == "cpu" != out.device.type:
+        x = p.ToDevice(out.device, non_blocking=True)(x)
+    return coerce(x, out)
+
+
+lowers("clone", "alias")(lambda out, x, *_: coerce(x, out))
+lowers("_to_copy")(lambda out, x, *options: _copy(out, x, non_blocking=options[4]))
+lowers("copy.default")(lambda out, target, source, non_blocking: _copy(out, source, non_blocking))
 lowers("fill", floats=True)(lambda out, x, value: coerce(value, out))
 lowers("scalar_tensor", floats=True)(lambda out, value, *_: coerce(value, out))
 lowers("full", "full_like", floats=True)(lambda out, shape, value, *_: coerce(value, out))

@@ -1,7 +1,8 @@
 """The checks that ATen's kernels make on their operands' values, as ops of their own.
 
 A check is an effect, so it stays where the operator is decomposed, and where its result is dead
-code, as the value of a loss is under `grad`. The rules in `indexing` emit their own checks.
+code, as the value of a loss is under `grad`. The rules in `indexing` emit their own checks. On a
+GPU, a check waits for the device only if PyTorch's does.
 """
 
 from typing import Any
@@ -30,20 +31,26 @@ def _index_in_image(name: str, out: Type, x: Value, index: Value, size: Any, *_:
 @requires("searchsorted.Tensor", "searchsorted.Scalar")
 def _sorter(name: str, out: Type, sequence: Value, *arguments: Any) -> None:
     if (sorter := arguments[-1]) is not None:
-        checked_index(sorter, sequence.shape[-1], name)
+        if out.device.type == "cpu":
+            checked_index(sorter, sequence.shape[-1], name)
+        else:  # the kernel does not check, and PyTorch reads the sorter on the host
+            is_inside = p.bitwise_and(p.ge(sorter, 0), p.lt(sorter, sequence.shape[-1]))
+            Require("torch.searchsorted(): sorter index out of range").emit(is_inside)
 
 
 @requires("multilabel_margin_loss_forward.default")
 def _labels(name: str, out: Type, x: Value, target: Value, *_: Any) -> None:
     is_label = p.bitwise_and(p.ge(target, -1), p.lt(target, (x.shape or (1,))[-1]))
-    Require("multilabel_margin_loss: a target is out of range").emit(is_label)
+    Require("multilabel_margin_loss: a target is out of range", waits=False).emit(is_label)
 
 
 @requires("binary_cross_entropy.default")
 def _probabilities(name: str, out: Type, x: Value, target: Value, *_: Any) -> None:
     for role, values in ("input", x), ("target", target):
         is_probability = p.bitwise_and(p.ge(values, 0), p.le(values, 1))
-        Require(f"all elements of {role} should be between 0 and 1").emit(is_probability)
+        Require(f"all elements of {role} should be between 0 and 1", waits=False).emit(
+            is_probability
+        )
 
 
 @requires("masked_fill.Tensor")

@@ -532,3 +532,23 @@ def test_without_llvmlite_compile_warns_once_and_works(damage):
         "plait.explain(plait.vmap(torch.sin), xs)"
     )
     assert run_python(program).stderr.count("so it runs on ATen") == 1
+
+
+def test_each_missing_dependency_is_named_and_no_other():
+    program = """if True:
+        import sys, warnings, pytest, torch
+        warnings.filterwarnings("error", ".*llvmlite")
+
+        def train():
+            import plait
+            xs = torch.rand(5000, 3, requires_grad=True)
+            plait.compile(plait.vmap(lambda x: x.sin().cos() * x))(xs).sum().backward()
+
+        for name in "numpy", "platformdirs", "networkx":  # in the order of their first use
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(ImportError, match=name):
+                patch.setitem(sys.modules, name, None)
+                train()
+            for module in [x for x in sys.modules if x.startswith("plait") and name == "numpy"]:
+                del sys.modules[module]  # the import has failed half way
+    """
+    run_python(program)

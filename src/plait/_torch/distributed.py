@@ -70,7 +70,7 @@ def ddp_begin_forward(wrapper: Any, is_grad_enabled: bool, is_synced: bool) -> N
 
 def ddp_broadcast_buffers(wrapper: Any) -> list[torch.Tensor]:
     """Return the buffers that a forward pass of `wrapper` may overwrite with those of rank 0."""
-    return list(wrapper.module.buffers()) if wrapper.forward_sync_buffers else []
+    return list(wrapper.module.buffers()) if wrapper.broadcast_buffers else []
 
 
 def ddp_unusual_option(wrapper: Any) -> str | None:

@@ -31,6 +31,27 @@ _SETTING = re.compile(
 )
 
 
+def _versions_follow_attributes() -> bool:
+    """Return whether changing an attribute changes its dict's version. In Python 3.13.0, no."""
+    item = type("Probe", (), {})()
+    item.old = 0
+    versions = [dict_version(vars(item))]
+    for change, *arguments in (setattr, "old", 1), (setattr, "new", 1), (delattr, "old"):
+        change(item, *arguments)  # type: ignore[operator]
+        versions.append(dict_version(vars(item)))
+    return len(set(versions)) == len(versions)
+
+
+# The most attributes that an instance can keep in itself, and change without its dict's knowledge.
+_MOST_UNVERSIONED = 0 if _versions_follow_attributes() else 30
+
+
+def has_dict_version(table: dict[Any, Any]) -> bool:
+    """Return whether the next change to `table` is sure to change its `dict_version`."""
+    # From Python 3.12, `update` on an empty dict does not.
+    return dict.__len__(table) > (_MOST_UNVERSIONED if type(table) is dict else 0)
+
+
 def module_tables(attributes: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the dicts of parameters, buffers and children among a module's `attributes`."""
     return [attributes[name] for name in _MODULE_TABLES if type(attributes.get(name)) is dict]

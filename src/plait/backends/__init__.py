@@ -144,14 +144,14 @@ def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:
 
 @functools.cache
 def _has_llvm() -> bool:
-    try:
-        from plait.backends.native.cpu import jit
+    from plait.backends.native.cpu import jit  # which imports llvmlite only on first use
 
+    try:
         jit.try_out()
-    except Exception as error:  # not installed, wrong version, or executable memory is denied
+    except Exception as error:  # not installed, too old, or executable memory is denied
         warnings.warn(
             f"plait.compile cannot use llvmlite ({error}), so it runs on ATen, which is slower. "
-            "Reinstall llvmlite to get native kernels.",
+            "Native kernels need llvmlite 0.45 or newer: pip install --upgrade llvmlite",
             stacklevel=2,
         )
         return False

@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from plait import _torch
+from plait._torch.python_state import has_dict_version
 from plait.ir.threads import Local
 from plait.tracing.core.modes import apply_patches
 from plait.tracing.guards.bytecode import Access
@@ -262,8 +263,8 @@ def _parts_for(condition: Condition) -> list[str]:
     if isinstance(condition, SameEntries | SameItems):
         if kind in (dict, OrderedDict, list, deque, set) and not owner:
             return ["empty"]  # most are a module's tables of hooks
-        if issubclass(kind, dict) and not dict.__len__(owner):
-            return ["other"]  # from Python 3.12, `update` leaves an empty dict's version as it is
+        if issubclass(kind, dict) and not has_dict_version(owner):
+            return ["other"]
         if isinstance(condition, SameEntries):
             return ["dict"]
         if issubclass(kind, dict):  # `move_to_end` leaves the version as it is

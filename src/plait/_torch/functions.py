@@ -19,6 +19,7 @@ _module: Any = torch.autograd.function
 _native_apply = _C._FunctionBase.__dict__["apply"]
 _IS_NATIVE = vars(Function)["apply"] is _native_apply  # since PyTorch 2.14
 _NO_SETUP = _module._SingleLevelFunction.setup_context
+SyncBatchNormFunction = torch.nn.modules._functions.SyncBatchNorm
 MISSED_APPLY = "autograd.Function is missing clear_saved_tensors_on_access"
 
 Condition = Callable[[], bool]

@@ -24,6 +24,16 @@ def hooks_that_set(module: nn.Module, name: str) -> list[tuple[dict[Any, Any], A
     ]
 
 
+def weight_caches(module: nn.Module) -> list[tuple[dict[str, Any], str, list[Any]]]:
+    """Return the table, the key and a copy of each list in which a recurrent layer keeps weights.
+
+    The layer makes new lists when it finds other weights, and on CUDA moves those into one buffer.
+    """
+    table = vars(module)
+    keys = ("_flat_weights", "_flat_weight_refs") if isinstance(module, nn.RNNBase) else ()
+    return [(table, key, list(table[key])) for key in keys if key in table]
+
+
 def parametrization_cache() -> tuple[dict[Any, Any], str] | None:
     """Return the table and the key of the cache of `parametrize.cached()`, or None outside it."""
     return (vars(parametrize), "_cache") if parametrize._cache_enabled else None

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import is_tensor_like
 
 from plait import _torch
+from plait._torch.modules import weight_caches
 from plait.ir import located, user_source, warn_once
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.interop.eager_calls import Replacement, swapped, swapped_for_backward_too
@@ -55,6 +56,8 @@ def substituted(
         with swapped(replacements):
             yield slots
         return
+    owners = {name.rpartition(".")[0] for name in state}
+    replacements += [x for path in owners for x in weight_caches(module.get_submodule(path))]
     intercept_functions()
     originals = _unread_originals(tracing.trace, slots, [*state.values(), *args])
     with swapped_for_backward_too(replacements):

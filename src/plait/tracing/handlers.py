@@ -9,7 +9,9 @@ it, so registration causes no import cycle.
 from plait.tracing import autograd, observers
 from plait.tracing.aten import (
     assertions,
+    attention,
     boolean_ops,
+    cuda_operators,
     determinants,
     dispatch,
     dynamic_shapes,
@@ -42,5 +44,5 @@ from plait.tracing.aten.rules import (
     reductions,
     scattering,
 )
-from plait.tracing.interop import collectives, custom_ops, data_parallel
+from plait.tracing.interop import collectives, custom_ops, data_parallel, sync_batch_norm
 from plait.tracing.rng import sampling

@@ -3,7 +3,6 @@
 They make a write that their schema does not declare, read values, or lack derivatives.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait.tracing.aten.dispatch import composes, compute
-from plait.tracing.aten.signature import in_schema_order, tensors_in
-from plait.tracing.core import subclasses
+from plait.tracing.aten.signature import in_schema_order
 from plait.tracing.core.modes import Recording, handles, overrides, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.execute.concretization import concretize
@@ -58,6 +56,7 @@ def _public_forms(*names: str) -> Iterator[Any]:
 @overrides(
     *_public_forms("native_layer_norm", "native_batch_norm"),
     *_public_forms("_native_batch_norm_legit", "_batch_norm_with_update"),
+    *_public_forms("cudnn_batch_norm"),
 )
 def _with_constant_statistics(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Detach the statistics that a direct caller gets. Backward formulas get them undetached."""
@@ -77,104 +76,13 @@ def _normalise(*arguments: Any) -> tuple[Tensor, ...]:
 
 composes("_native_batch_norm_legit.no_stats")(lambda *xs: _normalise(*xs[:3], None, None, *xs[3:]))
 composes("cudnn_batch_norm.default")(lambda *xs: _with_reserve(_normalise(*xs)))
+composes("miopen_batch_norm.default")(_normalise)
+composes("_batch_norm_no_update.default")(
+    lambda *xs: _with_reserve(_normalise(*xs[:5], False, *xs[5:]))
+)
 composes("_batch_norm_with_update.default")(
     lambda *xs: _with_reserve(_normalise(*xs[:5], True, *xs[5:]))
 )
-
-# Attention
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _scale(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-
-
-def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    """Repeat keys or values for the query heads that share them."""
-    return x.repeat_interleave(query.shape[-3] // x.shape[-3], -3)
-
-
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Tensor:
-    scores = (_widened(query) * _scale(query, scale)) @ _widened(key).mT
-    if causal:
-        past = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = scores + torch.where(past, scores.new_zeros(()), -math.inf)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, scores.new_zeros(()), -math.inf)
-    return scores if mask is None else scores + mask.to(scores.dtype)
-
-
-def _weights(scores: Tensor) -> Tensor:
-    return _torch.safe_softmax(scores, -1)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Compute `scaled_dot_product_attention` from plain operators."""
-    dtype, device = query.dtype, query.device.type
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
-        query, key, value = (x.to(dtype) for x in (query, key, value))
-    if not dtype == key.dtype == value.dtype:
-        raise RuntimeError("Expected query, key, and value to have the same dtype.")
-    if enable_gqa:
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
-    with _torch.autocast_off():
-        weights = _weights(_scores(query, key, attn_mask, is_causal, scale))
-        return (torch.dropout(weights, dropout_p, True) @ _widened(value)).to(dtype)
-
-
-@overrides(F.scaled_dot_product_attention)
-def _attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Use plain operators on every device, since no fused kernel has a second derivative."""
-    # A subclass with rules of its own, such as a CausalBias, has had the call already.
-    if any(map(subclasses.is_wrapper, tensors_in([*args, *kwargs.values()]))):
-        return func(*args, **kwargs)
-    args = tuple(subclasses.plain(x) if isinstance(x, Tensor) else x for x in args)
-    return _attend(*args, **kwargs)
-
-
-@overrides(F.multi_head_attention_forward)
-def _multi_head_attention(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keep the function mode on inside the call, so that it sees the attention there."""
-    with Recording(trace):
-        return _torch.call_past_overrides(func, args, kwargs)
-
-
-@composes("_scaled_dot_product_flash_attention_for_cpu.default")
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, _: float, *settings: Any) -> Any:
-    """Replace the fused kernel where it is called directly, as by TorchScript and C++."""
-    causal, mask, scale = settings
-    scores = _scores(query, _repeat_heads(key, query), mask, causal, scale)
-    result = _weights(scores) @ _widened(_repeat_heads(value, query))
-    return result.to(query.dtype), scores.logsumexp(-1)
-
-
-@composes("_scaled_dot_product_flash_attention_for_cpu_backward.default")
-def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """Replace the kernel's backward, for `autograd.grad` through attention computed outside."""
-    *inputs, _, _, _, causal, mask, scale = arguments
-    query, key, value = (_widened(_repeat_heads(x, inputs[0])) for x in inputs)
-    grad, weights = _widened(grad), _weights(_scores(query, key, mask, causal, scale))
-    change = grad @ value.mT
-    change = weights * (change - (change * weights).sum(-1, keepdim=True)) * _scale(query, scale)
-    found = change @ key, change.mT @ query, weights.mT @ grad
-    return tuple(
-        y.unflatten(-3, (x.shape[-3], -1)).sum(-3).to(x.dtype) for x, y in zip(inputs, found)
-    )
-
 
 # Packed sequences
 
@@ -182,9 +90,10 @@ def _fused_attention_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ..
 @handles("_pack_padded_sequence.default")
 def _pack(trace: Trace, op: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor]:
     x, lengths, batch_first = in_schema_order(op, args, kwargs)
-    lengths, shape = concretize(trace, lengths), x.shape[:2]
+    lengths, shape, device = concretize(trace, lengths), x.shape[:2], x.device
     with untraced():
         places, sizes = op(torch.arange(shape.numel()).view(shape), lengths, batch_first)
+        places = places.to(device)  # once, and not on every call
     with Recording(trace):
         return x.flatten(0, 1)[places], sizes
 
@@ -195,6 +104,7 @@ def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any
     sizes = concretize(trace, sizes)
     with untraced():
         places, lengths = func(torch.arange(len(data)), sizes, batch_first, -1, length)
+        places = places.to(data.device)
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
 
 

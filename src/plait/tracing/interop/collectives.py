@@ -98,10 +98,11 @@ def _tied_to_arguments(x: Tensor) -> Tensor:
 
 def _from_rank(x: Tensor, source: int, group: Any) -> Tensor:
     """Return the `x` of rank `source` on every rank."""
-    return _gathered(_tied_to_arguments(x), group)[source].clone()
+    return gathered(_tied_to_arguments(x), group)[source].clone()
 
 
-def _gathered(x: Tensor, group: Any) -> Tensor:
+def gathered(x: Tensor, group: Any) -> Tensor:
+    """Return the `x` of every rank in `group`, stacked along a new first axis."""
     return _apply(AllGather, Ranks.of(group), x)
 
 
@@ -116,7 +117,7 @@ def _reduced(x: Tensor, how: Any, group: Any) -> Tensor:
     name = how if isinstance(how, str) else getattr(how, "op", how).name
     name = name.lower()
     if name in _COMBINE:
-        return _COMBINE[name](_gathered(x, group), 0).to(x.dtype)
+        return _COMBINE[name](gathered(x, group), 0).to(x.dtype)
     if name not in ("sum", "avg"):
         raise _unsupported_error(f"The reduction {name!r}")
     ranks = Ranks.of(group)
@@ -166,15 +167,15 @@ def broadcast(x: Tensor, *, src: Any, group: Any, group_src: Any) -> None:
 
 
 def all_gather(targets: Sequence[Tensor], x: Tensor, *, group: Any) -> None:
-    _copy_rows(targets, _gathered(x, group))
+    _copy_rows(targets, gathered(x, group))
 
 
 def all_gather_single(target: Tensor, x: Tensor, *, group: Any) -> None:
-    target.copy_(_gathered(x, group).reshape(target.shape))
+    target.copy_(gathered(x, group).reshape(target.shape))
 
 
 def gather(x: Tensor, *, gather_list: Any, dst: Any, group: Any, group_dst: Any) -> None:
-    rows = _gathered(x, group)
+    rows = gathered(x, group)
     if gather_list:
         _copy_rows(gather_list, rows)
 
@@ -193,13 +194,13 @@ def reduce_scatter_single(target: Tensor, x: Tensor, *, op: Any, group: Any) -> 
 
 
 def all_to_all(targets: Sequence[Tensor], parts: Sequence[Tensor], *, group: Any) -> None:
-    _copy_rows(targets, _gathered(torch.stack(list(parts)), group)[:, dist.get_rank(group)])
+    _copy_rows(targets, gathered(torch.stack(list(parts)), group)[:, dist.get_rank(group)])
 
 
 def all_to_all_single(target: Tensor, x: Tensor, *, group: Any, **split_sizes: Any) -> None:
     if any(len(set(sizes or ())) > 1 for sizes in split_sizes.values()):
         raise _unsupported_error("all_to_all_single with uneven splits")
-    target.copy_(torch.cat([_own_part(row, group) for row in _gathered(x, group)]))
+    target.copy_(torch.cat([_own_part(row, group) for row in gathered(x, group)]))
 
 
 class _FinishedWork:
@@ -277,7 +278,7 @@ _FUNCTIONAL = {
     "all_reduce": _functional(_reduced),
     "broadcast": _functional(_from_rank),
     "all_gather_into_tensor": _functional(
-        lambda x, _, group: _gathered(x, group).reshape(-1, *x.shape[1:])
+        lambda x, _, group: gathered(x, group).reshape(-1, *x.shape[1:])
     ),
     "reduce_scatter_tensor": _functional(
         lambda x, how, _, group: _own_part(_reduced(x, how, group), group).clone()

@@ -8,7 +8,7 @@ pass asks for it.
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,9 @@ from plait.tracing.interop.rule_tracing import expected_order
 from plait.tracing.interop.rules import Rule
 from plait.tracing.interop.transposition import emit_jvp
 from plait.transforms.custom import Custom, Rules, Tangents, Values
+
+# For a Function of PyTorch's, plain code that is traced in place of its `apply`.
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
 
 @functools.cache
@@ -67,6 +70,8 @@ def _apply(function: Any, args: Any, kwargs: Any) -> Any:
     if _torch.is_custom_op_function(function):
         raise NeedsRealTensors("An operator that is called from C++")
     with Recording(trace):
+        if function in REPLACEMENTS:
+            return REPLACEMENTS[function](*args)
         return apply_function(trace, function, args, kwargs)
 
 

@@ -111,7 +111,7 @@ batches(
 batches(
     *("lu_unpack", "linalg_lu_solve", "linalg_ldl_solve", "linalg_householder_product", "ormqr")
 )(_stack_of_matrices(2, 1, 2))
-batches("view.dtype")(_stack_of_matrices(0))
+batches("view.dtype", "_pin_memory")(_stack_of_matrices(0))
 batches("linalg_pinv.atol_rtol_tensor")(_stack_of_matrices(2, 0, 0))
 
 

@@ -1,4 +1,4 @@
-"""What the launcher of native kernels needs: a quick test of layouts, and the profiler's state."""
+"""What the launcher of native kernels needs: a test of layouts, the profiler's state, the stream."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,3 +28,8 @@ def layout_test(
         ],
     )
     return guards.check if guards.check(*tensors) else None
+
+
+def current_stream(device: torch.device) -> int:
+    """Return the handle of the stream on which PyTorch now launches its kernels for a GPU."""
+    return _C._cuda_getCurrentRawStream(device.index)

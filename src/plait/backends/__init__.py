@@ -8,6 +8,7 @@ from plait import _torch
 from plait.backends import aten
 from plait.ir import Flags, Graph
 from plait.ops.base import Runner
+from plait.transforms.analysis import devices_of
 from plait.transforms.chains import reorder_chains
 from plait.transforms.control.base import simplify_control_flow
 from plait.transforms.control.checkpointing import with_checkpoints
@@ -85,7 +86,7 @@ def build(graph: Graph, backend: Choice) -> Runner:
 def _with_native_choices(graph: Graph) -> Graph:
     """Return a graph for ATen that agrees with kernels where PyTorch leaves results unspecified."""
     if any(contains(node.op, is_factorisation) for node in graph.nodes) and _has_llvm():
-        from plait.backends.native.cpu.spectra import with_jacobi
+        from plait.backends.native.spectra import with_jacobi
 
         graph = with_jacobi(graph, signs_only=True)
     return with_stable_ties(graph)
@@ -135,7 +136,7 @@ def resolve(graph: Graph, backend: str | UserCompiler) -> str | UserCompiler:
     long or LLVM is unavailable.
     """
     if backend == "auto":
-        devices = {y.type.device.type for y in (*graph.inputs, *graph.outputs)}
+        devices = {device.type for device in devices_of(graph)}
         backend = "inductor" if "cuda" in devices else "native" if devices <= {"cpu"} else "aten"
     if backend == "native" and (len(graph.nodes) > _MOST_NATIVE_NODES or not _has_llvm()):
         return "aten"

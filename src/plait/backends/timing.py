@@ -53,15 +53,15 @@ def _run_native(
     graph: Graph, inputs: Sequence[Tensor] | None, parts: list[Part]
 ) -> Sequence[Tensor] | None:
     from plait.backends.native import backend as native
-    from plait.backends.native.target import host
 
-    graph, planned = native.planned(graph, host())
+    target = native.target_of(graph)
+    graph, planned = native.planned(graph, target)
     if inputs is None:
         parts += [Part(x.graph, "native", x) for x in planned]
         return None
     values = dict(zip(graph.inputs, inputs))
     for part in planned:
-        run = native.runner_of([part], part.graph.inputs, part.graph.outputs, host())
+        run = native.runner_of([part], part.graph.inputs, part.graph.outputs, target)
         seconds, results = _best_time(run, [values[x] for x in part.graph.inputs])
         values.update(zip(part.graph.outputs, results))
         parts.append(Part(part.graph, "native", part, seconds))

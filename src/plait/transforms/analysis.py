@@ -137,3 +137,9 @@ def evaluate_constant(
             return None
         tensors.update(zip(outputs, as_sequence(op.run(*[tensors[x] for x in inputs]))))
     return None if tensors[value].is_meta else tensors[value].cpu()
+
+
+def devices_of(graph: Graph) -> list[torch.device]:
+    """Return the devices of a graph's values, in the order of their first use."""
+    values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    return list(dict.fromkeys(x.type.device for x in values))

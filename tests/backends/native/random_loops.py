@@ -128,7 +128,7 @@ def check_random_loop(seed):
     target = list(TARGETS.values())[seed % 3]
     room = 1 if seed % 7 == 6 else 2**17  # with none, scans are done in pieces
     with (
-        mock.patch.object(native, "host", lambda: target),
+        mock.patch.object(native, "target_of", lambda graph: target),
         mock.patch.multiple(loop_forms, _FEWEST_STEPS=3, _MOST_EXAMPLE_BYTES=room),
         mock.patch.object(cost, "ATEN_CALL", 1e9),
         mock.patch.object(native, "with_native_loops", wraps=native.with_native_loops) as on_aten,

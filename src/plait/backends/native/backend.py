@@ -4,30 +4,28 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from plait import _torch
 from plait.backends import aten
 from plait.backends.calls import has_symbols, symbols_of
-from plait.backends.native.cpu.compiled import compiled
-from plait.backends.native.cpu.launch import launcher
 from plait.backends.native.cpu.loops import with_native_loops
-from plait.backends.native.cpu.spectra import with_jacobi
-from plait.backends.native.kernel_ir import KernelIR
-from plait.backends.native.partition import cost
+from plait.backends.native.devices import analyse, kernel_runner, target_for
 from plait.backends.native.partition.legalization import legalize
-from plait.backends.native.partition.plan import FallbackSegment, Kernel
+from plait.backends.native.partition.plan import FallbackSegment, Kernel, plan
 from plait.backends.native.partition.stencils import plan_with_stencils
 from plait.backends.native.partition.tasks import size_of
-from plait.backends.native.scalarize.expr import TooLarge
-from plait.backends.native.target import Target, host
+from plait.backends.native.spectra import with_jacobi
+from plait.backends.native.target import Target
 from plait.backends.specialization import with_frequent_sizes
 from plait.ir import Graph, Value
 from plait.ir.sizes import resolved
 from plait.ir.substitution import env_of, map_numbers
 from plait.ops.base import Runner
+from plait.transforms.analysis import devices_of
 from plait.transforms.control.checkpointing import with_checkpoints
 from plait.transforms.ties import with_stable_ties
 
-_MOST_WORKER_BYTES = 64 * 2**20
 # The results of the kernels of one native call. With more, a call takes far longer than its launch,
 # and would hold memory that is not needed all at once.
 _MOST_SEQUENCE_BYTES = 16 * 2**20
@@ -38,34 +36,28 @@ _FREQUENT_CALLS, _WORTHWHILE_SHARE = 12, 0.75
 _MOST_PLANS = 5  # the last one serves all sizes that are left
 
 
+def target_of(graph: Graph) -> Target:
+    """Return the target for the graph's first GPU if it uses one, and otherwise for the CPU."""
+    devices = (x for x in devices_of(graph) if x.type == "cuda")
+    return target_for(next(devices, torch.device("cpu")))
+
+
 def parts(graph: Graph, target: Target | None = None) -> list[Kernel | FallbackSegment]:
     """Return the kernels and fallback segments that `build` runs for a flat graph, in order."""
-    return planned(graph, target or host())[1]
+    return planned(graph, target or target_of(graph))[1]
 
 
 def planned(graph: Graph, target: Target) -> tuple[Graph, list[Kernel | FallbackSegment]]:
     """Return the graph or its legalized form, whichever is estimated faster, and its parts."""
     graph = with_jacobi(with_stable_ties(map_numbers(graph, resolved)))
     graphs = filter(None, (graph, legalize(graph)))
-    plans = [(each, plan_with_stencils(each, target, partial(_analyse, target))) for each in graphs]
+    make_plan = plan if target.is_gpu else plan_with_stencils
+    plans = [(each, make_plan(each, target, partial(analyse, target))) for each in graphs]
     return min(plans, key=lambda pair: _time(pair[1]))
 
 
 def _time(parts: Sequence[Kernel | FallbackSegment]) -> float:
     return sum(part.time for part in parts)
-
-
-def _analyse(target: Target, kernel_ir: KernelIR) -> tuple[float, float] | str:
-    """Return a kernel's instructions per example and per call, or why it cannot be used."""
-    try:
-        info = compiled(kernel_ir, target).info
-    except TooLarge:
-        return "its kernel would take too long to compile"
-    if info.worker_bytes > _MOST_WORKER_BYTES:
-        return "one example's values are too large for a kernel's scratch"
-    return (
-        info.block_instructions + cost.spilling(info.worker_bytes)
-    ) / info.width, info.uniform_instructions
 
 
 def build(graph: Graph, target: Target | None = None) -> Runner:
@@ -74,7 +66,7 @@ def build(graph: Graph, target: Target | None = None) -> Runner:
     If the graph has symbolic sizes, the caller must have bound them. The graph is planned for their
     current values, and again if a later call's are far from those of every plan so far.
     """
-    return _build(with_checkpoints(graph), target or host(), _MOST_PLANS)
+    return _build(with_checkpoints(graph), target or target_of(graph), _MOST_PLANS)
 
 
 def _build(original: Graph, target: Target, plans: int) -> Runner:
@@ -96,7 +88,7 @@ def _build(original: Graph, target: Target, plans: int) -> Runner:
         lines.append(" s = bound.values")
         is_near = _is_near(graph, env.bound.values)
         lines.append(f" if not ({is_near}): return replanned()({listed(graph.inputs)})")
-    groups, kept = _grouped(found), set(graph.outputs)
+    groups, kept = _grouped(found, target), set(graph.outputs)
     last_use = {x: i for i, group in enumerate(groups) for part in group for x in part.graph.inputs}
     for i, group in enumerate(groups):
         inputs, made = _boundary(group)
@@ -125,9 +117,10 @@ def runner_of(
 ) -> Runner:
     """Return a function that runs one fallback segment, or some kernels as one native call."""
     if isinstance(group[0], Kernel):
-        return launcher(group, inputs, outputs, target)
+        return kernel_runner(group, inputs, outputs, target)
     segment = Graph(inputs, group[0].graph.nodes, outputs)
-    segment = with_native_loops(segment, target, partial(_analyse, target), planned)
+    if not target.is_gpu:
+        segment = with_native_loops(segment, target, partial(analyse, target), planned)
     return aten.build(segment, partial(build, target=target))
 
 
@@ -139,7 +132,7 @@ def _is_near(graph: Graph, values: Sequence[int]) -> str:
     )
 
 
-def _grouped(parts: Sequence[Kernel | FallbackSegment]) -> list[list[Any]]:
+def _grouped(parts: Sequence[Kernel | FallbackSegment], target: Target) -> list[list[Any]]:
     """Return the parts in groups: one fallback segment, or the kernels of one native call."""
     groups: list[list[Any]] = []
     room = -1
@@ -147,7 +140,7 @@ def _grouped(parts: Sequence[Kernel | FallbackSegment]) -> list[list[Any]]:
         size = sum(size_of(y) * y.dtype.itemsize for y in part.graph.outputs)
         if not isinstance(part, Kernel) or size > room:
             groups.append([])
-            room = _MOST_SEQUENCE_BYTES if isinstance(part, Kernel) else -1
+            room = _MOST_SEQUENCE_BYTES if isinstance(part, Kernel) and not target.is_gpu else -1
         groups[-1].append(part)
         room -= size
     return groups

@@ -81,6 +81,7 @@ class KernelIR(NamedTuple):
     # inputs that hold its symbolic lengths.
     scattered: tuple[tuple[int, tuple[int, ...]], ...] = ()
     blocked: tuple[int, ...] = ()  # the input and output values that are laid out in blocks
+    by_value: tuple[int, ...] = ()  # the positions of the inputs that are scalars on the host
 
     def has_lanes(self, ref: ValueRef) -> bool:
         """Return whether the value has a batch dimension."""

@@ -43,6 +43,6 @@ class SignRule(Primitive):
 
 def _phases(adjoint: Tensor) -> Tensor:
     """Return the unit number by which to multiply each column of a matrix, given its adjoint."""
-    weights = torch.tensor(sign_weights(adjoint.shape[-1]), dtype=adjoint.dtype, device="cpu")
+    weights = adjoint.new_tensor(sign_weights(adjoint.shape[-1]))
     totals = (adjoint * weights).sum(-1)
     return totals.sgn().masked_fill(totals == 0, 1)

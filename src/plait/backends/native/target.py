@@ -3,6 +3,8 @@
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 
 class Target(NamedTuple):
     """LLVM's names for a processor, and the properties of it that scheduling needs."""
@@ -13,6 +15,11 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int  # vector registers
     has_fma: bool = True
+    device: torch.device = torch.device("cpu")  # of the tensors that kernels take
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
 
     @property
     def accumulators(self) -> int:
@@ -23,6 +30,15 @@ class Target(NamedTuple):
     def converts_int64_vectors(self) -> bool:
         """Whether one instruction converts a vector between floats and 64-bit integers."""
         return self.vector_bytes == 64 or not self.triple.startswith("x86_64")
+
+
+def gpu(device: torch.device) -> Target:
+    """Return the target for a CUDA device, on which each thread computes one example.
+
+    The driver compiles PTX for whichever GPU it has, so one old architecture serves all later ones.
+    A thread may have 255 registers, but the fewer it takes, the more threads run at once.
+    """
+    return Target("nvptx64-nvidia-cuda", "sm_70", "+ptx63", 8, 64, device=device)
 
 
 @cache

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import plait
-from plait.backends.native.cpu import compiled
+from plait.backends.native.llvm import cache_keys
 
 
 def test_the_key_covers_every_source_file_of_the_back_end(monkeypatch):
@@ -16,7 +16,7 @@ def test_the_key_covers_every_source_file_of_the_back_end(monkeypatch):
 
     def version_after_editing(edited):
         monkeypatch.setattr(Path, "read_bytes", lambda p: read_bytes(p) + b"#" * (p == edited))
-        return compiled._compiler_version.__wrapped__()
+        return cache_keys._compiler_version.__wrapped__()
 
     unedited = version_after_editing(None)
     assert [path for path in sources if version_after_editing(path) == unedited] == []

@@ -14,10 +14,11 @@ from oracles import check
 import plait
 from plait.backends.native import backend as native
 from plait.backends.native.cpu import jit, loop_driver, oversubscription, threads
+from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.stencils import generate_stencil
 from plait.backends.native.partition.stencils import plan_stencils
 from plait.backends.native.stencil_ir import Positions, Run, StencilIR
-from plait.backends.native.target import Target
+from plait.backends.native.target import Target, host
 
 
 @contextlib.contextmanager
@@ -88,7 +89,7 @@ def test_a_stencil_is_one_pass_on_all_threads(stencil, shape, built):
     *small, kernel = native.parts(graph)
     assert all(y.type.size <= 9 for part in small for y in part.graph.outputs)
     assert kernel.kernel_ir.shape == shape
-    info = native.compiled(kernel.kernel_ir, native.host()).info
+    info = compiled(kernel.kernel_ir, host()).info
     assert threads.divide_work(info, kernel.batch, 2, True)[1] == 1 + all(threads.team_functions())
 
 
@@ -159,7 +160,7 @@ def test_all_threads_flush_denormals_if_the_caller_does(monkeypatch):
     )
     with using_threads(2):
         assert compiled(u).all()
-        if not native.host().triple.startswith("x86_64") or not torch.set_flush_denormal(True):
+        if not host().triple.startswith("x86_64") or not torch.set_flush_denormal(True):
             pytest.skip("the processor's modes are not passed on")
         try:
             flushed = compiled(u)

@@ -127,7 +127,7 @@ def test_a_refused_kernel_leaves_a_complete_plan(monkeypatch):
     def loss(weights, x):
         return plait.functional_call(layer, weights, x[None]).sin().sum()
 
-    monkeypatch.setattr(backend, "_analyse", lambda target, kernel_ir: "it is refused")
+    monkeypatch.setattr(backend, "analyse", lambda target, kernel_ir: "it is refused")
     gradients = plait.vmap(plait.grad(loss), (None, 0))
     torch.testing.assert_close(plait.compile(gradients)(weights, xs), gradients(weights, xs))
 
@@ -158,7 +158,7 @@ def test_a_plan_defines_each_value_before_its_use_whichever_kernels_are_refused(
     def loss(weights, x):
         return plait.functional_call(layer, weights, (words(x) + places(positions))[None]).std()
 
-    monkeypatch.setattr(backend, "_analyse", lambda *_: choices.choice(["refused", (1, 1)]))
+    monkeypatch.setattr(backend, "analyse", lambda *_: choices.choice(["refused", (1, 1)]))
     monkeypatch.setattr(backend, "build", lambda graph: graphs.append(graph) or aten.build(graph))
     with torch.no_grad():
         plait.compile(plait.vmap(plait.grad(loss), (None, 0)))(weights, torch.randint(50, (16, 12)))

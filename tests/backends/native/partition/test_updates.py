@@ -5,6 +5,7 @@ import torch
 from backends.native.harness import assert_matches_aten, graph_of
 
 from plait.backends.native import backend as native
+from plait.backends.native import devices
 from plait.backends.native.partition.plan import Kernel
 from plait.ops import pointwise as p
 from plait.ops.layout import expand, matrix_transpose, reduce_sum, reshape
@@ -62,8 +63,8 @@ def test_more_tensors_need_no_more_code_and_no_more_calls(rule, monkeypatch):
     few, many = (native.parts(built(rule, SHAPES * n)[0]) for n in (1, 8))
     assert all(isinstance(part, Kernel) for part in many)
     assert len({part.kernel_ir for part in many}) <= len({part.kernel_ir for part in few}) + 1
-    calls, launcher = [], native.launcher
-    monkeypatch.setattr(native, "launcher", lambda *args: calls.append(args) or launcher(*args))
+    calls, launcher = [], devices.launcher
+    monkeypatch.setattr(devices, "launcher", lambda *args: calls.append(args) or launcher(*args))
     assert_matches_aten(*built(rule, SHAPES * 8))
     assert len(calls) == 1
 

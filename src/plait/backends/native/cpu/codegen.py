@@ -1,11 +1,11 @@
 """Generating a kernel's LLVM module: a function for each stage, and the driver that calls them."""
 
+from functools import partial
 from typing import NamedTuple
 
 from plait.backends.native.cpu import driver, matmuls, outer_products, prefetching, rows, transposes
 from plait.backends.native.cpu.estimates import (
     block_work,
-    instruction_count,
     native_width,
     vectors_per_block,
 )
@@ -32,12 +32,14 @@ from plait.backends.native.scalarize.scalarizer import scalarize
 from plait.backends.native.schedule.loop_fusion import fuse_loops
 from plait.backends.native.schedule.scheduler import Schedule, schedule
 from plait.backends.native.schedule.stages import LoopNest, Matmul, Stage
+from plait.backends.native.schedule.work import instruction_count, total_instructions
 from plait.backends.native.target import Target
 
 _SHORT_STEPS = {4: 16, 2: 64}  # for each width in registers, the most instructions in a step
 # A step of a while loop also waits for the test that ends the one before, so longer ones gain too.
 _SHORT_WHILE_STEPS = {4: 16, 2: 640}
 _MOST_STACK_BYTES = 2**20
+_ARGUMENTS = PARAMETERS.replace(" noalias", "")
 
 
 class KernelInfo(NamedTuple):
@@ -130,10 +132,11 @@ def _functions(
         if isinstance(stage, Expr) and stage.op is LOOP:
             code, body = FunctionBody(module), plan.bodies[stage]
             inner = _functions(module, buffers, plan, body, {})
-            work = sum(n * instruction_count(x) for xs, n in plan.with_bodies(body) for x in xs)
-            write_loop(
-                code, buffers, stage, [(f, x in plan.bodies) for x, f in inner.items()], work
-            )
+            calls = [
+                (partial(code.emit, f"call void {function}({_ARGUMENTS})"), x in plan.bodies)
+                for x, function in inner.items()
+            ]
+            write_loop(code, buffers, stage, calls, total_instructions(plan, body))
             code.emit("ret void")
             names[stage] = module.define(code, PARAMETERS)
         elif name := _define(module, buffers, stage, prefetches):

@@ -1,26 +1,20 @@
 """The machine code for a `KernelIR`: from memory, else from disk, else from the compiler."""
 
-import hashlib
 import struct
 from collections.abc import Callable
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 
-import llvmlite
-
-from plait.backends import native
 from plait.backends.native import disk
 from plait.backends.native.cpu import jit
 from plait.backends.native.cpu.codegen import KernelInfo, generate
 from plait.backends.native.cpu.scatters import generate_scatter
 from plait.backends.native.cpu.stencils import generate_stencil
 from plait.backends.native.kernel_ir import KernelIR, RowScatter
-from plait.backends.native.scalarize.registry import SCALARIZATION_RULES
+from plait.backends.native.llvm.cache_keys import cache_key, has_only_own_rules
 from plait.backends.native.stencil_ir import StencilIR
 from plait.backends.native.target import Target
 from plait.ir.threads import cached_property
 
-_SOURCE = Path(native.__file__).parent
 _HEADER = struct.Struct(f"<{len(KernelInfo._fields)}q")
 
 
@@ -33,10 +27,8 @@ class CompiledKernel:
 
     def __init__(self, kernel_ir: KernelIR | RowScatter | StencilIR, target: Target) -> None:
         self._target = target
-        self._key = hashlib.sha256(
-            repr((_compiler_version(), target, kernel_ir)).encode()
-        ).hexdigest()
-        self._is_storable = not isinstance(kernel_ir, KernelIR) or _has_only_own_rules(kernel_ir)
+        self._key = cache_key(kernel_ir, target)
+        self._is_storable = not isinstance(kernel_ir, KernelIR) or has_only_own_rules(kernel_ir)
         self._source: str | bytes  # LLVM IR, or object code
         if stored := disk.read(self._key):
             self._source, self.info = (
@@ -65,23 +57,3 @@ class CompiledKernel:
 def compiled(kernel_ir: KernelIR | RowScatter | StencilIR, target: Target) -> CompiledKernel:
     """Return the `CompiledKernel`, from a cache of the most recently used."""
     return CompiledKernel(kernel_ir, target)
-
-
-def _has_only_own_rules(kernel_ir: KernelIR) -> bool:
-    """Return whether `_compiler_version` covers the source of every rule that the kernel uses.
-
-    If not, the kernel must stay off the disk, where an edit of the rule would leave it stale.
-    """
-    rules = {
-        SCALARIZATION_RULES[instruction.kind].function for instruction in kernel_ir.instructions
-    }
-    return all(Path(rule.__code__.co_filename).is_relative_to(_SOURCE) for rule in rules)
-
-
-@cache
-def _compiler_version() -> str:
-    """Return a hash of llvmlite's version and of every source file of the native back end."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(_SOURCE.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

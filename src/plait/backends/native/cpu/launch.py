@@ -2,7 +2,6 @@
 
 import operator
 import struct
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -12,13 +11,13 @@ from torch import Tensor
 from plait import _torch
 from plait._torch import kernels as private
 from plait._torch.profiler import profiler_event
-from plait.backends import aten
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.sequences import KernelSequence
 from plait.backends.native.cpu.threads import available_threads
+from plait.backends.native.launching import as_plain_memory, event_name, on_aten
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
-from plait.ir import Graph, Type, Value
+from plait.ir import Type, Value
 from plait.ir.sizes import SCOPE, code_of, hint, is_symbolic
 from plait.ops.base import Runner
 
@@ -44,7 +43,7 @@ def launcher(
         "available_threads": available_threads,
         "profiler": private.profiler_state,
         # ATen runs for tensors that are not plain memory, and after a bailout, to raise its error.
-        "fallback": cache(lambda: in_turn(_on_aten)),
+        "fallback": cache(lambda: in_turn(on_aten)),
         "profiled": cache(lambda: in_turn(partial(_as_event, target=target))),
     }
     xs, ys = (
@@ -96,13 +95,9 @@ class _LayoutCheck:
         for x, (shape, dtype, _) in zip(inputs, self.types, strict=True):
             if x.shape != tuple(map(hint, shape)) or x.dtype is not dtype or not x.is_cpu:
                 return None
-            plain.append(
-                x if x.is_contiguous() and not x.is_neg() else x.resolve_neg().contiguous()
-            )
-            try:
-                plain[-1].data_ptr()
-            except RuntimeError:  # it has no storage, as under `is_grads_batched`
+            if (dense := as_plain_memory(x)) is None:
                 return None
+            plain.append(dense)
         if all(map(operator.is_, plain, inputs)) and len(set(map(id, plain))) == len(plain):
             varying = [list(map(is_symbolic, type.shape)) for type in self.types]
             self.matches = private.layout_test(plain, varying) or self.matches
@@ -129,27 +124,10 @@ def _in_turn(
     return run
 
 
-def _on_aten(kernel: Kernel) -> Runner:
-    """Return a function that runs a kernel's graph on ATen.
-
-    A kernel may take one value twice, or both take and compute it, with the lanes along different
-    axes. A graph must define each value once, so the repeats are dropped.
-    """
-    graph, inputs = kernel.graph, dict.fromkeys(kernel.graph.inputs)
-    nodes = [node for node in graph.nodes if inputs.keys().isdisjoint(node.outputs)]
-    run = aten.build(Graph(inputs, nodes, graph.outputs))
-    return lambda *tensors: tuple(y.contiguous() for y in run(*tensors))
-
-
 def _as_event(kernel: Kernel, target: Target) -> Runner:
-    """Return a function that runs a kernel as an event of `torch.profiler`.
-
-    The event is named after the user's line that most of the kernel's nodes come from.
-    """
-    graph = kernel.graph
+    """Return a function that runs a kernel as an event of `torch.profiler`."""
+    graph, name = kernel.graph, event_name(kernel)
     launch: Any = launcher([kernel], [*dict.fromkeys(graph.inputs)], graph.outputs, target)
-    lines = Counter(node.source for node in graph.nodes if node.source)
-    name = f"plait kernel: {lines.most_common(1)[0][0]}" if lines else "plait kernel"
 
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         with profiler_event(name):

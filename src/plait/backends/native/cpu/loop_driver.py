@@ -15,13 +15,13 @@ import numpy as np
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
-from plait.backends.native.cpu.sequences import packed_number
 from plait.backends.native.cpu.team import Team
 from plait.backends.native.cpu.threads import (
     address_of,
     divide_work,
     library_functions,
 )
+from plait.backends.native.launching import packed_number
 from plait.backends.native.llvm.abi import TableEntry
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target

@@ -16,13 +16,13 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from plait.backends.calls import symbols_of
 from plait.backends.native.cpu.compiled import compiled
 from plait.backends.native.cpu.driver import ENTRY
 from plait.backends.native.cpu.team import Team
 from plait.backends.native.cpu.threads import address_of, divide_work, library_functions
+from plait.backends.native.launching import packed_number
 from plait.backends.native.llvm.abi import TableEntry
 from plait.backends.native.llvm.buffer_assignment import rounded_up
 from plait.backends.native.partition.plan import Kernel
@@ -94,17 +94,6 @@ failed:
 @cache
 def _team(target: Target) -> Team:
     return Team(_DRIVER, target)
-
-
-def packed_number(number: Any, dtype: torch.dtype) -> bytes:
-    """Return 8 bytes that start with `number` in `dtype`, as a kernel reads a 0-d input."""
-    try:
-        return struct.pack(_FORMATS[dtype], number if dtype.is_floating_point else int(number))
-    except (OverflowError, struct.error):  # it is out of range
-        return torch.tensor([number, 0], dtype=torch.float64).to(dtype).numpy().tobytes()[:8]
-
-
-_FORMATS = {torch.float32: "f4x", torch.float64: "d", torch.int32: "i4x", torch.int64: "q"}
 
 
 class PreparedCall(NamedTuple):

@@ -28,6 +28,7 @@ from plait.backends.native.scalarize.opcodes import (
     NE,
     OR,
     POW,
+    QUOTIENT,
     REDUCE_MAX,
     REDUCE_MIN,
     REDUCE_SUM,
@@ -110,6 +111,8 @@ def write_pointwise(
         return code.assign(f"fmul contract {kind} {args[0]}, {constant(x.data, dtype, width)}")
     if op is DIV:
         return code.assign(f"fdiv {kind} {args[0]}, {args[1]}")
+    if op is QUOTIENT:
+        return code.assign(f"sdiv {kind} {args[0]}, {args[1]}")
     if op is SELECT:
         return code.select(args[0], args[1], args[2], dtype, width)
     if op in COMPARISONS:
@@ -200,6 +203,18 @@ def _call_libm(
     code: FunctionBody, function: LibmFunction, args: Sequence[str], dtype: ElementType, width: int
 ) -> str:
     """Emit a call of libm's double-precision `function` for each lane."""
+    wide = [arg if dtype == F64 else _cast(code, arg, dtype, F64, width) for arg in args]
+    if own := code.module.own_math_function(function.name):
+        listed = ", ".join(f"double {x}" for x in wide)
+        result = code.assign(f"call double {own}({listed}) noinline")
+    else:
+        result = _call_for_each_lane(code, function, wide, width)
+    return result if dtype == F64 else _cast(code, result, F64, dtype, width)
+
+
+def _call_for_each_lane(
+    code: FunctionBody, function: LibmFunction, args: Sequence[str], width: int
+) -> str:
     kind, body = f"<{width} x double>", FunctionBody(code.module)
     address = load_entry(body, TableEntry[function.name], "ptr")
     with body.loop(width, carried=[(kind, "poison")]) as loop:
@@ -216,11 +231,9 @@ def _call_libm(
 
     listed = ""
     for arg in args:
-        wide = arg if dtype == F64 else _cast(code, arg, dtype, F64, width)
-        listed += f", {kind} {code.assign(f'bitcast {vector_type(F64, width)} {wide} to {kind}')}"
+        listed += f", {kind} {code.assign(f'bitcast {vector_type(F64, width)} {arg} to {kind}')}"
     result = code.assign(f"call {kind} {helper}(ptr %table{listed})")
-    result = code.assign(f"bitcast {kind} {result} to {vector_type(F64, width)}")
-    return result if dtype == F64 else _cast(code, result, F64, dtype, width)
+    return code.assign(f"bitcast {kind} {result} to {vector_type(F64, width)}")
 
 
 def _libm_if_large(

@@ -11,9 +11,9 @@ A slot is reused once its value is dead. A varying element is one vector with a 
 example, so strides counted in elements are the same in every region.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
-from plait.backends.native.kernel_ir import BYTES, KernelIR
+from plait.backends.native.kernel_ir import BYTES, I64, KernelIR
 from plait.backends.native.llvm.abi import TableEntry, WorkerVariable, load_entry, worker_variable
 from plait.backends.native.llvm.text import FunctionBody
 from plait.backends.native.scalarize.accesses import buffer_size
@@ -78,6 +78,9 @@ class BufferAssignment:
     def element_bytes(self, x: Expr) -> int:
         return BYTES[x.dtype] * (self.width if x.varying else 1)
 
+    def alignment(self, x: Expr) -> int:
+        return min(LINE, BYTES[x.dtype] * (self.width if x.varying else 1))
+
     def base_and_offset(self, x: Expr) -> tuple[str | int, int]:
         """Return the parameter or table entry that points to `x`'s region, and a byte offset."""
         x = self._memory(x)
@@ -99,6 +102,14 @@ class BufferAssignment:
         """Emit the address of the index of the innermost fused loop or `LOOP` that is running."""
         return worker_variable(code, WorkerVariable.FUSED_INDEX) if varying else "%shared"
 
+    def has_failed(self, code: FunctionBody, varying: bool) -> str:
+        """Emit whether the kernel has bailed out."""
+        return code.compare("ne", load_entry(code, TableEntry.BAILOUT), 0)
+
+    def bail_out(self, code: FunctionBody, varying: bool, instruction: int | None) -> None:
+        """Emit the failure of an instruction's check, or with None, of a loop that does not end."""
+        code.store(1, code.gep("%table", int(TableEntry.BAILOUT), 8), I64)
+
     def output_entry(self, number: int) -> int:
         """Return the table entry that holds the address of output `number`."""
         return len(TableEntry) + len(self.kernel_ir.inputs) + number
@@ -107,6 +118,14 @@ class BufferAssignment:
         """Emit the address of `size` bytes that are valid only during the current stage."""
         self.temporary_bytes = max(self.temporary_bytes, rounded_up(size))
         return code.gep("%scratch", self.scratch_bytes)
+
+    def workspace(self, code: FunctionBody, size: int, varying: bool) -> str:
+        """Emit the address of `size` bytes for a routine. A uniform stage has no scratch."""
+        if varying:
+            return self.temporary(code, size)
+        start = self.shared_bytes
+        self.shared_bytes += rounded_up(size)
+        return code.gep("%shared", start)
 
     def persistent(self, code: FunctionBody, size: int) -> str:
         """Emit the address of `size` bytes that keep their contents from block to block."""
@@ -140,7 +159,7 @@ class BufferAssignment:
 
         The `persistent` ones keep their slots throughout.
         """
-        free: dict[int, list[int]] = {}
+        free: dict[Hashable, list[int]] = {}
         last_uses: dict[Expr, int] = {}
         stages: list[tuple[Stage, list[Expr], list[Expr]]] = []
         repeated: set[Expr] = set()
@@ -154,12 +173,12 @@ class BufferAssignment:
                 for x in read + written:
                     last_uses[x] = end if x in live_in else i
             stages += accesses
-        for x in persistent:
+        for x in filter(self._has_slot, persistent):
             self._assign_slot(x, free)
             del last_uses[x]
         expiring: dict[int, list[Expr]] = {}
         for x, i in last_uses.items():
-            if x.varying:
+            if self._has_slot(x):
                 expiring.setdefault(i, []).append(x)
         for i, (stage, read, written) in enumerate(stages):
             if isinstance(stage, LoopNest) and i in expiring and read == [*reads(stage)]:
@@ -169,16 +188,23 @@ class BufferAssignment:
                         self.in_place.add(x)
                         expiring[i].remove(old)
             for x in written:
-                if x not in self.offsets:
+                if x not in self.offsets and self._has_slot(x):
                     self._assign_slot(x, free)
             for x in expiring.get(i, ()):
-                free.setdefault(self._slot_bytes(x), []).append(self.offsets[x])
+                free.setdefault(self._slot_kind(x), []).append(self.offsets[x])
         self.scratch_bytes = rounded_up(self.scratch_bytes)
 
-    def _assign_slot(self, x: Expr, free: dict[int, list[int]]) -> None:
+    def _has_slot(self, x: Expr) -> bool:
+        return x.varying
+
+    def _slot_kind(self, x: Expr) -> Hashable:
+        """Return a key that is equal for values that can take each other's slots."""
+        return self._slot_bytes(x)
+
+    def _assign_slot(self, x: Expr, free: dict[Hashable, list[int]]) -> None:
         size = self._slot_bytes(x)
-        if free.get(size):
-            self.offsets[x] = free[size].pop()
+        if spare := free.get(self._slot_kind(x)):
+            self.offsets[x] = spare.pop()
         else:
             self.offsets[x] = rounded_up(self.scratch_bytes, min(size, LINE))
             self.scratch_bytes = self.offsets[x] + size

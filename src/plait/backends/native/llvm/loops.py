@@ -1,9 +1,8 @@
-"""Writing a `LOOP` stage: a function that calls the stages of the loop's body for each step."""
+"""Writing a `LOOP` stage: a loop that runs the stages of the loop's body for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from plait.backends.native.kernel_ir import I64
-from plait.backends.native.llvm.abi import PARAMETERS, TableEntry
 from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.text import FunctionBody, storage_type, vector_type
 from plait.backends.native.scalarize.expr import Expr
@@ -12,42 +11,40 @@ from plait.backends.native.scalarize.expr import Expr
 # many instructions take a second or two.
 _MOST_INSTRUCTIONS = 2**33
 _STEP_INSTRUCTIONS = 20  # besides those of the body
-_ARGUMENTS = PARAMETERS.replace(" noalias", "")
 
 
 def write_loop(
     code: FunctionBody,
     buffers: BufferAssignment,
     loop: Expr,
-    calls: Sequence[tuple[str, bool]],
+    stages: Sequence[tuple[Callable[[], None], bool]],
     instructions: int,
 ) -> None:
     """Write the stage for `loop`.
 
-    `calls` has the function of each stage of its body, and whether that is a loop too. A step takes
-    about `instructions`.
+    For each stage of its body, `stages` has a function that emits it, and whether it is a loop too.
+    A step takes as long as about `instructions` do on a CPU.
     """
     length, reverse, *_ = loop.data
     index, done = buffers.loop_index(code, loop.varying), code.new_name()
-    bailout = code.gep("%table", int(TableEntry.BAILOUT), 8)
     with code.loop(length or _MOST_INSTRUCTIONS // (instructions + _STEP_INSTRUCTIONS)) as steps:
         if length is None:
             runs = code.new_name()
-            is_valid = code.compare("eq", code.load(bailout, I64), 0)
+            is_valid = code.assign(f"xor i1 {buffers.has_failed(code, loop.varying)}, true")
             goes_on = code.assign(f"and i1 {is_valid}, {_any(code, buffers, loop.data.carries[0])}")
             code.emit(f"br i1 {goes_on}, label %{runs}, label %{done}")
             code.start_block(runs)
         position = code.sub(length - 1, steps.index) if reverse else steps.index
         is_stale = True
-        for function, is_loop in calls:
+        for write_stage, is_loop in stages:
             if is_stale:
                 code.store(position, index, I64)
-            code.emit(f"call void {function}({_ARGUMENTS})")
+            write_stage()
             is_stale = is_loop
         for carry, update in loop.data.updates.items():
             _copy(code, buffers, update, carry)
     if length is None:
-        code.store(1, bailout, I64)
+        buffers.bail_out(code, loop.varying, None)
     code.emit(f"br label %{done}")
     code.start_block(done)
 
@@ -68,7 +65,7 @@ def _copy(code: FunctionBody, buffers: BufferAssignment, source: Expr, target: E
     """Copy one allocation to another, unless they are the same memory."""
     if buffers.base_and_offset(source) != buffers.base_and_offset(target):
         dtype, width = storage_type(source.dtype), _width(buffers, source)
-        starts = [buffers.address(code, x) for x in (source, target)]
-        with code.for_range(source.data.size) as i:
-            old, new = (code.gep(start, i, buffers.element_bytes(source)) for start in starts)
+        ends = [(buffers.address(code, x), buffers.element_bytes(x)) for x in (source, target)]
+        for i in code.each_element(source.data.size):
+            old, new = (code.gep(start, i, pitch) for start, pitch in ends)
             code.store(code.load(old, dtype, width), new, dtype, width)

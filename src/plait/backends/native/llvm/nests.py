@@ -9,11 +9,12 @@ lane. A uniform nest is vectorized along its last outer axis if it can be, and i
 import itertools
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from plait.backends.native.kernel_ir import BOOL, BYTES, I32, I64, ElementType
 from plait.backends.native.llvm import arithmetic
-from plait.backends.native.llvm.abi import TableEntry, load_entry
+from plait.backends.native.llvm.abi import load_entry
 from plait.backends.native.llvm.buffer_assignment import LINE, BufferAssignment
 from plait.backends.native.llvm.text import (
     FunctionBody,
@@ -67,6 +68,15 @@ def write_nest(
 ) -> None:
     """Write the stage for `nest`, with the prefetches spread over its iterations."""
     _NestWriter(code, buffers, nest).write(prefetched)
+
+
+def write_nest_at(
+    code: FunctionBody, buffers: BufferAssignment, nest: LoopNest, indices: dict[int, LlvmValue]
+) -> None:
+    """Write one iteration of the outer loops of `nest`, given the index along each."""
+    writer = _NestWriter(code, buffers, replace(nest, outer=0))
+    writer.indices.update(indices)
+    writer.write([])
 
 
 class _NestWriter:
@@ -228,7 +238,7 @@ class _NestWriter:
             self._emit_store(x, point)
         elif x.op is BAIL_OUT:
             with code.if_then(code.any(self._value(x.args[0], point), width)):
-                code.store(1, code.gep("%table", int(TableEntry.BAILOUT), 8), I64)
+                self.buffers.bail_out(code, x.varying, x.data)
         else:
             value = self.values[x, point] = self._compute(x, point)
             if x in self.nest.live_out:
@@ -303,11 +313,8 @@ class _NestWriter:
                 buffer, [code.gep(pointer, i * step, size) for i in range(self.width)]
             )
         width = self.width if step else 1
-        alignment = min(64, self.buffers.element_bytes(buffer))
-        # "volatile" keeps LLVM from merging it with an earlier load.
-        value = code.assign(
-            f"load volatile {vector_type(stored, width)}, ptr {pointer}, align {alignment}"
-        )
+        kind, alignment = vector_type(stored, width), self.buffers.alignment(buffer)
+        value = code.assign(f"load {code.module.volatile}{kind}, ptr {pointer}, align {alignment}")
         return self._from_memory(code.splat(value, stored, self.width // width), buffer)
 
     def _gather(self, buffer: Expr, pointers: list[str]) -> str:
@@ -331,10 +338,10 @@ class _NestWriter:
                 f"zext {vector_type(BOOL, width)} {value} to {vector_type('i8', width)}"
             )
         if step == 1 or width == 1:
-            # "volatile" spares LLVM a search for stores to merge, which takes half its time.
-            alignment = min(64, self.buffers.element_bytes(buffer))
-            kind = vector_type(stored, width)
-            code.emit(f"store volatile {kind} {value}, ptr {pointer}, align {alignment}")
+            kind, alignment = vector_type(stored, width), self.buffers.alignment(buffer)
+            code.emit(
+                f"store {code.module.volatile}{kind} {value}, ptr {pointer}, align {alignment}"
+            )
         else:
             pointers = [code.gep(pointer, i * step, BYTES[buffer.dtype]) for i in range(width)]
             self._scatter(value, stored, pointers)
@@ -378,9 +385,11 @@ class _NestWriter:
             return code.gep(at, lane * BYTES[buffer.dtype] * buffer.varying)
 
         pointers = [pointer(lane) for lane in range(width if dynamic_offset.varying else 1)]
-        if dynamic_offset.varying:
+        if dynamic_offset.varying and width > 1:
             return self._gather(buffer, pointers), pointers
         return self._load(buffer, pointers[0], self._lane_stride(buffer, access)), pointers
 
     def _lane_numbers(self, dtype: ElementType) -> str:
+        if self.width == 1:
+            return "0"
         return "<" + ", ".join(f"{dtype} {lane}" for lane in range(self.width)) + ">"

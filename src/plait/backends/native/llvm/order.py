@@ -127,7 +127,7 @@ def _write_group(
     code = wires.code
 
     def wire(i: int) -> LaneArray:
-        offset = code.assign(f"load volatile i64, ptr {code.gep(offsets, 8 * i)}")
+        offset = code.assign(f"load {code.module.volatile}i64, ptr {code.gep(offsets, 8 * i)}")
         return replace(wires, pointer=code.gep(wires.pointer, offset))
 
     values = [[at[word] for word in words] for at in map(wire, range(size))]
@@ -167,5 +167,5 @@ def write_move(
             picked = indexed.advanced(code.assign(f"zext i32 {index} to i64"))
             ends = [in_order, picked] if routine.is_scatter else [picked, in_order]
             old, new = (code.gep(end.pointer, lane, size) for end in ends)
-            bits = code.assign(f"load volatile i{8 * size}, ptr {old}")
-            code.emit(f"store volatile i{8 * size} {bits}, ptr {new}")
+            bits = code.assign(f"load {code.module.volatile}i{8 * size}, ptr {old}")
+            code.emit(f"store {code.module.volatile}i{8 * size} {bits}, ptr {new}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from plait.backends.native.kernel_ir import BYTES
-from plait.backends.native.llvm.buffer_assignment import BufferAssignment, rounded_up
+from plait.backends.native.llvm.buffer_assignment import BufferAssignment
 from plait.backends.native.llvm.exponential import write_exponential
 from plait.backends.native.llvm.order import write_move, write_sort
 from plait.backends.native.llvm.qr import write_qr
@@ -36,7 +36,7 @@ def write_stack_routine(code: FunctionBody, buffers: BufferAssignment, x: Expr) 
     arrays, sizes = (x, *x.args), (routine.result_size, *routine.operand_sizes)
     starts = [buffers.address(code, each) for each in arrays]
     pitch = width * BYTES[x.dtype]
-    workspace = _workspace(code, buffers, routine.workspace * pitch, x.varying)
+    workspace = buffers.workspace(code, routine.workspace * pitch, x.varying)
     with code.for_range(routine.items) as item, code.for_range(lanes, step=width) as lane:
         pointers = [
             code.gep(code.gep(start, item, size * buffers.element_bytes(y)), lane, BYTES[y.dtype])
@@ -52,12 +52,3 @@ def write_stack_routine(code: FunctionBody, buffers: BufferAssignment, x: Expr) 
                     for y, name in zip(arrays, names[1:])
                 ],
             )
-
-
-def _workspace(code: FunctionBody, buffers: BufferAssignment, size: int, varying: bool) -> str:
-    """Emit the address of `size` bytes for this stage. A uniform stage has no scratch."""
-    if varying:
-        return buffers.temporary(code, size)
-    start = buffers.shared_bytes
-    buffers.shared_bytes += rounded_up(size)
-    return code.gep("%shared", start)

@@ -42,6 +42,15 @@ def _shuffle_mask(*indices: int) -> str:
 class Module:
     """The declarations, constant tables and functions of an LLVM module."""
 
+    # "volatile" keeps LLVM from merging loads, and spares it a search for stores to merge, which
+    # takes half its time.
+    volatile = "volatile "
+    attributes = (
+        'noinline nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        ' "tune-cpu"="generic"'
+    )
+    longest_unrolled_copy = 0
+
     def __init__(self) -> None:
         self._globals: list[str] = []
         self._declared: dict[str, None] = {}
@@ -50,6 +59,10 @@ class Module:
 
     def declare(self, declaration: str) -> None:
         self._declared[f"declare {declaration}"] = None
+
+    def add_global(self, definition: str) -> None:
+        """Add a global variable, unless it is there already."""
+        self._declared[definition] = None
 
     def table(self, numbers: Sequence[int]) -> str:
         """Add a constant array of int64, unless there is an equal one, and return its name."""
@@ -74,12 +87,13 @@ class Module:
             )
         return self._names[rest]
 
+    def own_math_function(self, name: str) -> str | None:
+        """Return the module's function that replaces libm's of this name, if it has no libm."""
+        return None
+
     def text(self) -> str:
         """Return the whole module, without a target triple or data layout."""
-        attributes = (
-            'attributes #0 = { noinline nounwind "min-legal-vector-width"="512"'
-            ' "prefer-vector-width"="512" "tune-cpu"="generic" }'
-        )
+        attributes = f"attributes #0 = {{ {self.attributes} }}"
         return "\n".join([*self._declared, *self._globals, attributes])
 
 
@@ -146,6 +160,20 @@ class FunctionBody:
     def compare(self, predicate: str, a: LlvmValue, b: LlvmValue) -> str:
         """Compare two int64 values by one of LLVM's `icmp` predicates."""
         return self.assign(f"icmp {predicate} i64 {a}, {b}")
+
+    def unravel(self, index: LlvmValue, lengths: Sequence[int]) -> list[LlvmValue]:
+        """Return the position along each axis, for an index into a row-major array."""
+        positions: list[LlvmValue] = []
+        position: LlvmValue
+        for length in lengths[:0:-1]:
+            if isinstance(index, int):
+                index, position = divmod(index, length)
+            else:  # a GPU divides 32-bit numbers much faster
+                narrow = self.assign(f"trunc i64 {index} to i32")
+                parts = [self.assign(f"{op} i32 {narrow}, {length}") for op in ("udiv", "urem")]
+                index, position = (self.assign(f"zext i32 {x} to i64") for x in parts)
+            positions.append(position)
+        return [index, *positions[::-1]][: len(lengths)]
 
     def gep(self, pointer: str, index: LlvmValue, stride: LlvmValue = 1) -> str:
         """Return `pointer` advanced by `index * stride` bytes."""
@@ -277,6 +305,14 @@ class FunctionBody:
             )
         ]
         self.start_block(after)
+
+    def each_element(self, count: int) -> Iterator[LlvmValue]:
+        """Yield the positions of a copy: as a loop's index, or one by one if it is short."""
+        if count <= self.module.longest_unrolled_copy:
+            yield from range(count)
+        else:
+            with self.for_range(count) as i:
+                yield i
 
     @contextmanager
     def for_range(

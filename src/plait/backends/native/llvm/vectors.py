@@ -107,11 +107,11 @@ class LaneArray:
         alignment = min(64, BYTES[self.dtype] * self.width)
         return f"ptr {self.code.gep(self.pointer, index, self.pitch)}, align {alignment}"
 
-    # "volatile" keeps LLVM from merging loads, and from searching for stores to merge.
     def __getitem__(self, index: LlvmValue) -> Vector:
         kind = vector_type(self.dtype, self.width)
-        text = self.code.assign(f"load volatile {kind}, {self._at(index)}")
+        text = self.code.assign(f"load {self.code.module.volatile}{kind}, {self._at(index)}")
         return Vector(self.code, text, self.dtype, self.width)
 
     def __setitem__(self, index: LlvmValue, value: Vector) -> None:
-        self.code.emit(f"store volatile {value.kind} {value.text}, {self._at(index)}")
+        stored = f"{self.code.module.volatile}{value.kind} {value.text}"
+        self.code.emit(f"store {stored}, {self._at(index)}")

@@ -7,12 +7,14 @@ batch is found as one such class.
 
 from collections.abc import Hashable, Sequence
 
+import torch
+
 from plait.backends.native.kernel_ir import Axes
 from plait.backends.native.partition.elements import shifts_a_large_grid
 from plait.backends.native.partition.loop_forms import with_loops_for_kernels
 from plait.backends.native.partition.loops import LoopTask, inlined
 from plait.backends.native.partition.tables import with_index_tables
-from plait.backends.native.partition.tasks import Task
+from plait.backends.native.partition.tasks import Task, is_on
 from plait.backends.native.scalarize.loops import LoopEnd, LoopStart
 from plait.ir import Builder, Graph, Node, Value, build_graph, rebuilt
 from plait.ir.sizes import hint, is_symbolic
@@ -49,12 +51,19 @@ class _Classes:
             self._owners[b] |= self._owners[a]
 
 
-def tasks_of(graph: Graph) -> list[Task]:
+def tasks_of(graph: Graph, device: torch.device) -> list[Task]:
     """Return a task for each node, in order, with its axis classes filled in.
 
-    Loops are first rewritten for kernels, so some nodes may be new.
+    Loops are first rewritten for kernels, so some nodes may be new. Only the nodes that a kernel on
+    `device` can compute get a rule.
     """
-    return _classified(graph.inputs, _tasks(with_loops_for_kernels(graph, _loop_alone)))
+    tasks = _tasks(with_loops_for_kernels(graph, _loop_alone))
+    for i, task in enumerate(tasks):
+        # Within a loop, a scalar of the host's never leaves the kernel.
+        inner = {y.type.device for each in inlined([task]) for y in each.node.outputs if y.ndim}
+        if task.rule and not (is_on(task.node, device) and inner <= {device}):
+            tasks[i] = Task(task.node, task.original, reason=f"it does not stay on {device}")
+    return _classified(graph.inputs, tasks)
 
 
 def _loop_alone(loop: Recurrence) -> LoopTask | None:

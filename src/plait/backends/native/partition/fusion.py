@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from plait.backends.native.kernel_ir import Axes
-from plait.backends.native.partition import cost
+from plait.backends.native.partition.cost_models import costs
 from plait.backends.native.partition.tasks import Task, is_row_scatter, size_of
 from plait.backends.native.target import Target
 from plait.ir import Value
@@ -105,7 +105,7 @@ class FusionPass:
     def __init__(
         self, tasks: list[Task], lanes: Lanes, tangents: frozenset[int], target: Target
     ) -> None:
-        self.tasks, self.lanes, self.tangents, self.target = tasks, lanes, tangents, target
+        self.tasks, self.lanes, self.tangents, self.costs = tasks, lanes, tangents, costs(target)
         self.producers = {y: task for task in tasks for y in task.node.outputs}
         self.kernel_of: dict[Task, int] = {}
         self.fallback_of: dict[Task, int] = {}
@@ -180,9 +180,7 @@ class FusionPass:
             return self._is_from_kernel(task.node.inputs[0])
         if task.scatters_across(lanes.classes):  # rows that are in memory need no transposes
             return not is_row_scatter(task.node) or self._is_from_kernel(task.node.inputs[0])
-        return cost.in_kernel(task, lanes.classes, self.target) < 1.1 * cost.on_aten(
-            task, self.target
-        )
+        return self.costs.in_kernel(task, lanes.classes) < 1.1 * self.costs.on_aten(task)
 
     def _is_from_kernel(self, value: Value) -> bool:
         while (task := self.producers.get(value)) and task.is_a(Broadcast) and task.is_copy:
@@ -200,7 +198,7 @@ class FusionPass:
             return False
         has_seeds = not self.tangents.isdisjoint(task.lengths)
         limit = _MOST_HOISTED_SEEDS_TIME if has_seeds else _MOST_HOISTED_TIME
-        return cost.in_kernel(task, self.lanes.classes, self.target) <= limit
+        return self.costs.in_kernel(task, self.lanes.classes) <= limit
 
     def _continues_sum(self, task: Task) -> int | None:
         """Return the kernel that can apply the task to each term of its sums over the batch.

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from plait.backends.native.kernel_ir import Axes
-from plait.backends.native.partition import cost
+from plait.backends.native.partition.cost_models import costs
 from plait.backends.native.partition.fusion import Lanes
 from plait.backends.native.partition.tasks import Task
 from plait.backends.native.target import Target
 
 _CANDIDATES = 3  # how many axis classes are tried as the lanes
 _SHORTEST_TANGENT_LANES = 65  # a shorter tangent axis is unrolled, so that its zeros fold
-_SHORTEST_ALONE = 64  # a shorter axis is also tried as the lanes together with the next one
 _LEAST_PAIRED_VOLUME = 2**13
 
 
@@ -31,8 +30,8 @@ def candidates(
     small = 0.0
     excluded = {axis for classes in tried for axis in classes}
     for task in tasks:
-        time = cost.on_aten(task, target)
-        is_small = task.rule is not None and cost.in_kernel(task, frozenset(), target) < time
+        time = costs(target).on_aten(task)
+        is_small = task.rule is not None and costs(target).in_kernel(task, frozenset()) < time
         small += time * is_small
         lengths.update(
             {a: task.symbolic.get(a, n) for a, n in task.lengths.items() if a not in task.mixed}
@@ -72,11 +71,13 @@ def _likeliest_pair(
     for task in tasks:
         pairs = {side[:2] for side in task.operands + task.results if len(side) > 1}
         for pair in pairs:
-            is_needed = task.lengths[pair[0]] < _SHORTEST_ALONE or pair[1] in task.symbolic
+            is_needed = (
+                task.lengths[pair[0]] < costs(target).shortest_alone or pair[1] in task.symbolic
+            )
             lanes = Lanes(frozenset(pair), order=pair)
             is_long = min(task.lengths[a] for a in pair) > 1 and task.volume >= _LEAST_PAIRED_VOLUME
             if is_needed and (is_long or len(task.symbolic) > 1) and lanes.suits(task):
-                times[pair] = times.get(pair, 0) + cost.on_aten(task, target)
+                times[pair] = times.get(pair, 0) + costs(target).on_aten(task)
     fresh = [x for x in times.items() if frozenset(x[0]) not in tried and tangents.isdisjoint(x[0])]
     return max(fresh, key=lambda item: item[1], default=None)
 

@@ -1,7 +1,7 @@
 """Turning a group of tasks into a function of its own: a `KernelIR`, or a graph for ATen."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from plait.backends.native.partition.fusion import Fusion, Use
 from plait.backends.native.partition.loops import inlined
 from plait.backends.native.partition.tasks import Task
 from plait.backends.native.scalarize.lengths import run_time_lengths
+from plait.backends.native.scalarize.rules import is_host_scalar
 from plait.ir import Graph, Node, Type, Value
 from plait.ir.sizes import is_symbolic
 from plait.ops.constants import Literal, Size
@@ -28,12 +29,20 @@ Number = tuple[Any, torch.dtype]
 _LENGTH = Type((), torch.int64, torch.device("cpu"))
 
 
+class Outline(NamedTuple):
+    """A `KernelIR`, and what ties it to a graph."""
+
+    kernel_ir: KernelIR
+    inputs: list[Use]  # in the order in which it takes them
+    numbers: tuple[Number, ...]  # which it takes after those: sizes, and literals made from one
+    nodes: tuple[Node, ...]  # for each instruction
+
+
 def outline(
     fusion: Fusion, inputs: list[Use], outputs: list[Use], tangents: frozenset[int]
-) -> tuple[KernelIR, list[Use], tuple[Number, ...]]:
-    """Return the `KernelIR` of a fusion, and the inputs in the order in which it takes them.
+) -> Outline:
+    """Return the `KernelIR` of a fusion that has these inputs and outputs.
 
-    After those it takes some numbers, which are returned too: sizes, and literals made from one.
     Values and axes are numbered by structure alone, so that equal kernels share a cache entry.
     """
     lanes, tasks = fusion.lanes, list(inlined(fusion.tasks))
@@ -81,9 +90,10 @@ def outline(
             tuple(map(ref, lanes.writes(task), task.results)),
         )
 
-    instructions = []
+    nodes, instructions = [], []
     for task in tasks:
         if (number := _passed_number(task, lanes.batch)) is None:
+            nodes.append(task.node)
             instructions.append(instruction(task))
         else:
             refs[task.node.outputs[0], ()] = passed_as(number, task.node.outputs[0])
@@ -101,8 +111,12 @@ def outline(
             for number, (y, _) in enumerate(outputs)
             if y in tables
         ),
+        by_value=(
+            *[i for i, (x, _) in enumerate(inputs) if is_host_scalar(x.type)],
+            *range(len(inputs), len(taken)),
+        ),
     )
-    return kernel_ir, inputs, tuple(number for number, _ in passed.values())
+    return Outline(kernel_ir, inputs, tuple(number for number, _ in passed.values()), tuple(nodes))
 
 
 def _passed_number(task: Task, batch: Any) -> Number | None:

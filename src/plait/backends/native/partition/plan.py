@@ -10,17 +10,17 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, KernelIR, RowScatter
-from plait.backends.native.partition import cost
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
+from plait.backends.native.partition.cost_models import costs
 from plait.backends.native.partition.fusion import Fusion, FusionPass, Lanes, Use
 from plait.backends.native.partition.lanes import candidates
 from plait.backends.native.partition.layouts import with_blocked_values
-from plait.backends.native.partition.outlining import Number, outline, subgraph
+from plait.backends.native.partition.outlining import Number, Outline, outline, subgraph
 from plait.backends.native.partition.rematerialization import with_recomputation
 from plait.backends.native.partition.tasks import Task, is_row_scatter
 from plait.backends.native.partition.updates import TailPiece, flattened, split_updates
 from plait.backends.native.target import Target
-from plait.ir import Graph, Source, Value
+from plait.ir import Graph, Node, Source, Value
 from plait.ir.sizes import hint
 from plait.transforms.rewrites.checks import without_implied_checks
 
@@ -44,6 +44,7 @@ class Kernel(NamedTuple):
     batch: Any  # an int or a symbolic size
     numbers: tuple[Number, ...]  # the inputs of `kernel_ir` after those of `graph`
     time: float = 0  # estimated, in nanoseconds
+    nodes: tuple[Node, ...] = ()  # for each instruction, to name a check that fails
 
     @property
     def table_bytes(self) -> Any:
@@ -73,27 +74,27 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
 
     Their inputs and outputs are values of `graph`, or new values that one part passes to another.
     """
-    head, pieces = split_updates(without_implied_checks(graph))
-    flat_kernel = cache(partial(_flat_kernel, analyse=analyse))
+    head, pieces = split_updates(without_implied_checks(graph), target.device)
+    flat_kernel = cache(partial(_flat_kernel, target=target, analyse=analyse))
     parts = _plan_along_lanes(head, target, analyse)
     parts += [_tail_part(piece, target, analyse, flat_kernel) for piece in pieces]
     # Adjacent kernels run in one native call, so even a tiny one saves a return to Python.
     for i, part in enumerate(parts if len(parts) > 2 else ()):
         is_between = all(isinstance(x, Kernel) for x in (*parts[i - 1 : i], *parts[i + 1 : i + 2]))
         if is_between and isinstance(part, FallbackSegment):
-            time = part.time + sum(cost.transfer(y, (), target) for y in part.graph.outputs)
+            time = part.time + sum(costs(target).transfer(y, ()) for y in part.graph.outputs)
             if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):
                 parts[i] = kernel._replace(time=part.time)
-    return with_blocked_values(parts, graph.outputs, target)
+    return parts if target.is_gpu else with_blocked_values(parts, graph.outputs, target)
 
 
 def _plan_along_lanes(
     graph: Graph, target: Target, analyse: CostAnalysis
 ) -> list[Kernel | FallbackSegment]:
-    tasks = tasks_of(graph)
+    tasks = tasks_of(graph, target.device)
     tangents, positions = tangent_axes(tasks), {task: i for i, task in enumerate(tasks)}
     needed = set(graph.outputs)
-    least = _LEAST_SHARE * sum(cost.unfusable(task, target) for task in tasks)
+    least = _LEAST_SHARE * sum(costs(target).unfusable(task) for task in tasks)
     # Parts are decided from last to first, so that the values needed from each are known.
     stack: list[_Pending | Fusion] = [_Pending(tasks, frozenset())]
     decided: list[Kernel | list[Task]] = []
@@ -156,7 +157,7 @@ def _around_scatters(tasks: list[Task], target: Target) -> list[Kernel | list[Ta
 
 def _scatter_kernel(task: Task, target: Target) -> Kernel | None:
     node = task.node
-    if not is_row_scatter(node):
+    if target.is_gpu or not is_row_scatter(node):
         return None
     (picked, index), (rows, *row) = node.inputs, node.op.shape
     scatter = RowScatter(ELEMENT_TYPES[picked.dtype], math.prod(row))
@@ -169,39 +170,39 @@ def _tail_part(
     piece: TailPiece,
     target: Target,
     analyse: CostAnalysis,
-    flat_kernel: Callable[[Graph], tuple[KernelIR, list[int], list[int], Any] | None],
+    flat_kernel: Callable[[Graph], tuple[Outline, list[int], list[int]] | None],
 ) -> Kernel | FallbackSegment:
     """Return the kernel for an update or for shared scalars, or else their fallback segment."""
     graph, size = piece
     if size is None:
         kernel = scalar_kernel(graph, target, analyse)
     elif found := flat_kernel(flattened(graph)):
-        kernel_ir, inputs, outputs, numbers = found
+        (kernel_ir, _, numbers, nodes), inputs, outputs = found
         graph = Graph(
             [graph.inputs[i] for i in inputs], graph.nodes, [graph.outputs[i] for i in outputs]
         )
-        time = sum(cost.transfer(x, (), target) for x in graph.inputs + graph.outputs)
-        kernel = Kernel(graph, kernel_ir, size, numbers, time)
+        time = sum(costs(target).transfer(x, ()) for x in graph.inputs + graph.outputs)
+        kernel = Kernel(graph, kernel_ir, size, numbers, time, nodes)
     else:
         kernel = None
-    return kernel or _fallback_segment(tasks_of(graph), set(graph.outputs), target)
+    return kernel or _fallback_segment(tasks_of(graph, target.device), set(graph.outputs), target)
 
 
 def _flat_kernel(
-    update: Graph, analyse: CostAnalysis
-) -> tuple[KernelIR, list[int], list[int], Any] | None:
-    """Return a flattened update's kernel, the positions of its inputs and outputs, and numbers."""
-    tasks = tasks_of(update)
+    update: Graph, target: Target, analyse: CostAnalysis
+) -> tuple[Outline, list[int], list[int]] | None:
+    """Return a flattened update's kernel, and the positions of its inputs and outputs."""
+    tasks = tasks_of(update, target.device)
     summed = {y for task in tasks for y in task.node.outputs if task.lengths and not y.ndim}
     fusion = Fusion(
         Lanes(frozenset(a for task in tasks for a in task.lengths)), tasks, set(), summed
     )
     inputs, outputs = fusion.boundary(set(update.outputs))
-    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, frozenset())
-    if isinstance(analyse(kernel_ir), str):
+    found = outline(fusion, inputs, outputs, frozenset())
+    if isinstance(analyse(found.kernel_ir), str):
         return None
-    reads = [update.inputs.index(x) for x, _ in inputs]
-    return kernel_ir, reads, [update.outputs.index(y) for y, _ in outputs], numbers
+    reads = [update.inputs.index(x) for x, _ in found.inputs]
+    return found, reads, [update.outputs.index(y) for y, _ in outputs]
 
 
 def _own_and_views(fusion: Fusion, earlier: set[Task]) -> list[Task]:
@@ -252,7 +253,7 @@ def _best_split(
                 continue
             inputs, outputs = segment.boundary(wanted)
             wanted.update(value for value, _ in inputs)
-            work = sum(cost.in_kernel(task, lanes.classes, target) for task in segment.tasks)
+            work = sum(costs(target).in_kernel(task, lanes.classes) for task in segment.tasks)
             gain += max(0, _saving(segment, inputs + outputs, work, target))
         # A later candidate must win clearly. The first is likely the batch, and with any other as
         # the lanes, the batch size becomes part of the code.
@@ -277,19 +278,23 @@ def _left_for_scalar_code(
     left = {task for segment in batched if not isinstance(segment, Fusion) for task in segment}
     fused = [task for segment in scalar if isinstance(segment, Fusion) for task in segment.own]
     return sum(
-        cost.on_aten(task, target) for task in fused if task in left and not lanes.is_varying(task)
+        costs(target).on_aten(task) for task in fused if task in left and not lanes.is_varying(task)
     )
 
 
 def _saving(fusion: Fusion, boundary: list[Use], work: float, target: Target) -> float:
     """Return the time that a kernel saves over ATen, if its arithmetic takes the time `work`."""
     distinct = {id(task.original): task for task in fusion.tasks}.values()
-    on_aten = sum(cost.on_aten(task, target) for task in distinct)
+    on_aten = sum(costs(target).on_aten(task) for task in distinct)
     return _ATEN_DISCOUNT * on_aten - _kernel_time(boundary, work, target)
 
 
 def _kernel_time(boundary: list[Use], work: float, target: Target) -> float:
-    return cost.KERNEL_CALL + sum(cost.transfer(x, dims, target) for x, dims in boundary) + work
+    return (
+        costs(target).kernel_call
+        + sum(costs(target).transfer(x, dims) for x, dims in boundary)
+        + work
+    )
 
 
 def _kernel(
@@ -304,21 +309,17 @@ def _kernel(
     inputs, outputs = fusion.boundary(needed)
     if _saving(fusion, inputs + outputs, 0, target) <= least:
         return "there is too little to fuse it with"
-    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, tangents)
+    kernel_ir, inputs, numbers, nodes = outline(fusion, inputs, outputs, tangents)
     analysis = analyse(kernel_ir)
     if isinstance(analysis, str):
         return analysis
     batch, (each, once) = fusion.lanes.batch, analysis
-    width = target.vector_bytes // 4
-    work = (each * cost.blocks(hint(batch), width) * width + once) * cost.PRODUCT_INSTRUCTION
-    if fusion.lanes.classes:
-        times = [(x, cost.in_kernel(x, fusion.lanes.classes, target, False)) for x in fusion.own]
-        idle = sum(time * cost.idle_factor(x, hint(batch), target) for x, time in times)
-        work *= max(1, idle / (sum(time for _, time in times) + 1))
+    work = costs(target).kernel_work(fusion.own, fusion.lanes.classes, hint(batch), each, once)
     if (saving := _saving(fusion, inputs + outputs, work, target)) <= least:
         return _SLOWER if saving <= 0 else "a kernel would save too little to be worth compiling"
     graph = subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
-    return Kernel(graph, kernel_ir, batch, numbers, _kernel_time(inputs + outputs, work, target))
+    time = _kernel_time(inputs + outputs, work, target)
+    return Kernel(graph, kernel_ir, batch, numbers, time, nodes)
 
 
 def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel | None:
@@ -326,24 +327,22 @@ def scalar_kernel(graph: Graph, target: Target, analyse: CostAnalysis) -> Kernel
 
     Return None if that is impossible, or slower than returning to Python to run it on ATen.
     """
-    fusion = Fusion(Lanes(), tasks_of(graph))
+    fusion = Fusion(Lanes(), tasks_of(graph, target.device))
     if not all(task.allows(frozenset()) for task in fusion.tasks):
         return None
     loss = sum(
-        cost.in_kernel(x, frozenset(), target) - cost.on_aten(x, target) for x in fusion.tasks
+        costs(target).in_kernel(x, frozenset()) - costs(target).on_aten(x) for x in fusion.tasks
     )
-    if loss > 4 * cost.KERNEL_CALL:
+    if loss > 4 * costs(target).kernel_call:
         return None
     inputs, outputs = fusion.boundary(set(graph.outputs))
-    kernel_ir, inputs, numbers = outline(fusion, inputs, outputs, frozenset())
-    if isinstance(analyse(kernel_ir), str):
+    kernel_ir, inputs, numbers, nodes = outline(fusion, inputs, outputs, frozenset())
+    if isinstance(analyse(kernel_ir), str) or any(
+        y.type.device != target.device for y, _ in outputs
+    ):
         return None
-    return Kernel(
-        subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs]),
-        kernel_ir,
-        1,
-        numbers,
-    )
+    graph = subgraph(fusion.tasks, [x for x, _ in inputs], [y for y, _ in outputs])
+    return Kernel(graph, kernel_ir, 1, numbers, nodes=nodes)
 
 
 def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> FallbackSegment:
@@ -362,7 +361,9 @@ def _fallback_segment(tasks: list[Task], needed: set[Value], target: Target) -> 
         if not task.is_view and (task.node.inputs or task.node.op.has_effects)
     ]
     time = sum(
-        cost.on_aten(task, target) + cost.unfusable(task, target) + cost.unvectorised(task)
+        costs(target).on_aten(task)
+        + costs(target).unfusable(task)
+        + costs(target).unvectorised(task)
         for task in tasks
     )
     return FallbackSegment(graph, reasons, time)

@@ -8,7 +8,7 @@ factors do. The best choice is a minimum cut between what is loaded and what is 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from plait.backends.native.partition import cost
+from plait.backends.native.partition.cost_models import costs
 from plait.backends.native.partition.fusion import Fusion, Lanes, Use
 from plait.backends.native.partition.tasks import Task, size_of
 from plait.backends.native.target import Target
@@ -58,7 +58,7 @@ def with_recomputation(
     for count, use in enumerate(uses):
         task = producers.get(use) if count < len(inputs) + _MOST_TASKS else None
         passes = 1 + (use in producers and use[0] not in needed)
-        time = passes * cost.transfer(*use, target)
+        time = passes * costs(target).transfer(*use)
         network.add_edge(task or "memory", ("read", use), capacity=round(time))
         if task:
             network.add_edge("memory", task, capacity=round(_time(task, lanes, target)))
@@ -81,5 +81,5 @@ def _time(task: Task, lanes: Lanes, target: Target) -> float:
     if task.is_a(Gather):
         use: Use = lanes.writes(task)[0]
         is_cached = _bytes(task.node.inputs[0]) <= _LARGEST_CACHED_TABLE
-        return cost.transfer(*use, target) * (0.4 if is_cached else 1)
-    return min(cost.in_kernel(task, lanes.classes, target, idle=False), 1e15)
+        return costs(target).transfer(*use) * (0.4 if is_cached else 1)
+    return min(costs(target).in_kernel(task, lanes.classes, idle=False), 1e15)

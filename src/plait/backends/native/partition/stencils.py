@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from plait.backends.native.kernel_ir import ELEMENT_TYPES
-from plait.backends.native.partition import cost
 from plait.backends.native.partition.convolutions import with_shifted_sums
+from plait.backends.native.partition.cost_models import costs
 from plait.backends.native.partition.elements import (
     MOST_UNROLLED,
     Elements,
@@ -319,7 +319,7 @@ class _Passes:
         points = math.prod(stencil.shape)
         moved = [min(x.type.size, MOST_UNROLLED * points) / x.type.size for x in inputs + outputs]
         time = sum(
-            share * cost.transfer(x, (), target) for x, share in zip(inputs + outputs, moved)
+            share * costs(target).transfer(x, ()) for x, share in zip(inputs + outputs, moved)
         )
         # Loads and stores overlap with the arithmetic, since no transpose separates them.
         time = max(time / 2, analysis[0] * stencil.batch * _INSTRUCTION)

@@ -12,6 +12,7 @@ from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes
 from plait.backends.native.scalarize import indexing  # noqa: F401 (it registers rules)
 from plait.backends.native.scalarize.lengths import run_time_lengths
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
+from plait.backends.native.scalarize.rules import is_host_scalar
 from plait.backends.native.scalarize.scalarizer import rule_for
 from plait.ir import Node, Value
 from plait.ir.sizes import hint, is_symbolic
@@ -124,6 +125,17 @@ def size_of(value: Value) -> int:
     return max(1, math.prod(map(hint, value.shape)))
 
 
+def is_on(node: Node, device: torch.device) -> bool:
+    """Return whether a kernel on `device` can reach the node's operands and results.
+
+    It gets scalars from the host as arguments, but could not return one without a wait.
+    """
+    results = () if isinstance(node.op, Nullary | Size) else node.outputs
+    return all(y.type.device == device for y in results) and all(
+        x.type.device == device or is_host_scalar(x.type) for x in node.inputs + node.outputs
+    )
+
+
 def is_row_scatter(node: Node) -> bool:
     """Return whether the node adds rows of a fixed length into a table, as `RowScatter` does."""
     op = node.op
@@ -186,7 +198,7 @@ def _unsupported(node: Node) -> str:
     if isinstance(node.op, Control):
         return "it calls the kernels of its own graphs"
     for value in node.inputs + node.outputs:
-        if value.type.device.type != "cpu":
+        if value.type.device.type not in ("cpu", "cuda"):
             return f"kernels do not run on {value.type.device}"
         if value.dtype not in ELEMENT_TYPES:
             return f"kernels do not compute in {value.dtype}"

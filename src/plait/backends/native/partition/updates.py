@@ -13,9 +13,11 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
+
 from plait.backends.native.partition.axes import tasks_of
 from plait.backends.native.partition.cost import calls_libm
-from plait.backends.native.partition.tasks import Task
+from plait.backends.native.partition.tasks import Task, is_on
 from plait.ir import Graph, Node, Type, Value, prune
 from plait.ops.constants import Nullary
 from plait.ops.contraction import Contract
@@ -45,15 +47,15 @@ class TailPiece(NamedTuple):
     size: Any
 
 
-def split_updates(graph: Graph) -> tuple[Graph, list[TailPiece]]:
+def split_updates(graph: Graph, device: torch.device) -> tuple[Graph, list[TailPiece]]:
     """Return the graph without its updates, and those in order. It may be left whole."""
     if len(graph.outputs) < _FEWEST_UPDATES:
         return graph, []
-    tail = _Tail(graph)
+    tail = _Tail(graph, device)
     updates = tail.updates()
     if len(updates) < _FEWEST_UPDATES:
         return graph, []
-    if len(updates) <= _MOST_IN_ONE_KERNEL and _share_an_axis(graph, updates):
+    if len(updates) <= _MOST_IN_ONE_KERNEL and _share_an_axis(tasks_of(graph, device), updates):
         return graph, []
     pieces = tail.pieces(tail.around(updates))
     made = {y for piece in pieces for y in piece.graph.outputs}
@@ -66,17 +68,17 @@ def _only_adds_axes(op: Broadcast) -> bool:
     return not op.repeats and list(op.dims) == sorted(op.dims)
 
 
-def _share_an_axis(graph: Graph, values: Sequence[Value]) -> bool:
+def _share_an_axis(tasks: list[Task], values: Sequence[Value]) -> bool:
     """Return whether one class of axes, and so one kernel's lanes, runs through all the values."""
-    axes = {y: x for task in tasks_of(graph) for y, x in zip(task.node.outputs, task.results)}
+    axes = {y: x for task in tasks for y, x in zip(task.node.outputs, task.results)}
     return bool(set.intersection(*[set(axes[y]) for y in values]))
 
 
 class _Tail:
     """The nodes of a graph's tail, each named by its one result."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.outputs = graph, set(graph.outputs)
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self.graph, self.outputs, self.device = graph, set(graph.outputs), device
         self.nodes = {node.outputs[0]: node for node in graph.nodes if len(node.outputs) == 1}
         self.kinds: dict[Value, _Kind] = {}  # in reverse order
         self.readers: dict[Value, list[Value]] = {}  # through `FREE` nodes
@@ -119,7 +121,7 @@ class _Tail:
             kind = _Kind.STACK if is_stack else None
         if kind is _Kind.TOTAL and not y.dtype.is_floating_point:
             return None
-        return kind if kind and Task.of(node).rule else None
+        return kind if kind and Task.of(node).rule and is_on(node, self.device) else None
 
     def _is_lone_scalar(self, x: Value) -> bool:
         node = self.nodes.get(x)

@@ -47,7 +47,7 @@ _SPECS = {
     o.LIBM_IF_LARGE: _OpcodeSpec([3, 4], FLOATS, o.LibmData),
     **dict.fromkeys(o.COMPARISONS, _OpcodeSpec([2], [BOOL])),
     **dict.fromkeys([o.AND, o.OR, o.XOR], _OpcodeSpec([2], (BOOL, *_INTEGERS))),
-    **dict.fromkeys([o.SHL, o.LSHR], _OpcodeSpec([2], _INTEGERS)),
+    **dict.fromkeys([o.SHL, o.LSHR, o.QUOTIENT], _OpcodeSpec([2], _INTEGERS)),
     o.SELECT: _OpcodeSpec([3], _ANY),
     **dict.fromkeys([o.CAST, o.BITCAST], _OpcodeSpec([1], _NUMBERS)),
     o.COPY: _OpcodeSpec([1], _ANY),
@@ -64,7 +64,7 @@ _SPECS = {
     o.SCATTER_OUTPUT: _OpcodeSpec([2], _NUMBERS, o.ScatterData),
     o.LOOP: _OpcodeSpec(range(_MANY), [BOOL], o.LoopData),
     o.LOOP_BUFFER: _OpcodeSpec([0, 1], _ANY, o.LoopBufferData),
-    o.BAIL_OUT: _OpcodeSpec([1], [BOOL]),
+    o.BAIL_OUT: _OpcodeSpec([1], [BOOL], int),
 }
 
 

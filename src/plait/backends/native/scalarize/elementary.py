@@ -42,7 +42,7 @@ from plait.backends.native.scalarize.opcodes import (
     Opcode,
 )
 
-_LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
+LN2 = Decimal("0.693147180559945309417232121458176568075500134360255254")
 _HALF_PI = Decimal("1.570796326794896619231321691639751442098584699687552910")
 
 
@@ -70,23 +70,23 @@ _FORMATS = {
 }
 
 
-def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+def fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
     return a.apply(FMA, b, c)
 
 
-def _bits(x: Expr) -> Expr:
+def as_bits(x: Expr) -> Expr:
     return x.builder.intern(BITCAST, (x,), _FORMATS[x.dtype].integer)
 
 
-def _float(bits: Expr) -> Expr:
+def as_float(bits: Expr) -> Expr:
     return bits.builder.intern(BITCAST, (bits,), F32 if bits.dtype == I32 else F64)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
 
 
@@ -102,40 +102,40 @@ def _range_reduced(x: Expr, period: Decimal, terms: int, offset: int = 0) -> tup
     subtracted as a sum of `terms` floats, for precision.
     """
     rounder = _FORMATS[x.dtype].rounder + offset
-    shifted = _fma(x, float(1 / period), rounder)
+    shifted = fma(x, float(1 / period), rounder)
     count = shifted - rounder
     for _ in range(terms):
         part = x.like(float(period)).data
-        x, period = _fma(count, -part, x), period - Decimal(part)
+        x, period = fma(count, -part, x), period - Decimal(part)
     return shifted, x
 
 
 def _power_of_two(shifted: Expr) -> Expr:
     """Return `2 ** n`, given `n + rounder`."""
-    return _float(_bits(shifted).apply(SHL, _FORMATS[shifted.dtype].fraction_bits))
+    return as_float(as_bits(shifted).apply(SHL, _FORMATS[shifted.dtype].fraction_bits))
 
 
 def _small_expm1(r: Expr) -> Expr:
     """Return `exp(r) - 1` by its Taylor series, for `|r|` up to `ln(2) / 2`."""
     series = [1 / math.factorial(n) for n in range(2, _FORMATS[r.dtype].exp_terms + 1)]
-    return _fma(r * r, _polynomial(r, series), r)
+    return fma(r * r, polynomial(r, series), r)
 
 
 def exp(x: Expr) -> Expr:
     fmt = _FORMATS[x.dtype]
     low, high = -(fmt.bias + fmt.fraction_bits + 2), fmt.bias + 2
-    shifted, r = _range_reduced(_clamp(x, low * math.log(2), high * math.log(2)), _LN2, 2)
+    shifted, r = _range_reduced(_clamp(x, low * math.log(2), high * math.log(2)), LN2, 2)
     # The power of two comes in two halves, so that it can underflow gradually and overflow.
-    half = _fma(shifted - fmt.rounder, 0.5, fmt.rounder)
+    half = fma(shifted - fmt.rounder, 0.5, fmt.rounder)
     first, second = _power_of_two(half), _power_of_two(shifted - (half - fmt.rounder))
-    return _fma(_small_expm1(r), first, first) * second
+    return fma(_small_expm1(r), first, first) * second
 
 
 def _moderate_expm1(x: Expr, terms: int = 2) -> Expr:
     """Return `exp(x) - 1`, for an `x` whose exponential is a normal float."""
-    shifted, r = _range_reduced(x, _LN2, terms)
+    shifted, r = _range_reduced(x, LN2, terms)
     power = _power_of_two(shifted)
-    return _fma(_small_expm1(r), power, power - 1)
+    return fma(_small_expm1(r), power, power - 1)
 
 
 def expm1(x: Expr) -> Expr:
@@ -146,11 +146,13 @@ def tanh(x: Expr) -> Expr:
     """Use the Padé form `exp(2r) = (even + odd) / (even - odd)`, so one division serves both."""
     magnitude, order = x.apply(ABS), _FORMATS[x.dtype].pade_order
     # One term of ln 2 is enough: where its error grows, the quotient no longer depends on it.
-    shifted, r = _range_reduced((magnitude > 20).where(20, magnitude), _LN2 / 2, 1, offset=-1)
+    shifted, r = _range_reduced((magnitude > 20).where(20, magnitude), LN2 / 2, 1, offset=-1)
     pade = [math.comb(order, n) / math.perm(2 * order, n) * 2**n for n in range(order + 1)]
-    even, odd = _polynomial(r * r, pade[::2]), _fma(r * (r * r), _polynomial(r * r, pade[3::2]), r)
-    above = _fma(_power_of_two(shifted) - 0.5, even + odd, odd)
-    return _float(_bits(above / (above + (even - odd))) | _bits(x).apply(XOR, _bits(magnitude)))
+    even, odd = polynomial(r * r, pade[::2]), fma(r * (r * r), polynomial(r * r, pade[3::2]), r)
+    above = fma(_power_of_two(shifted) - 0.5, even + odd, odd)
+    return as_float(
+        as_bits(above / (above + (even - odd))) | as_bits(x).apply(XOR, as_bits(magnitude))
+    )
 
 
 def log(x: Expr) -> Expr:
@@ -160,16 +162,16 @@ def log(x: Expr) -> Expr:
     is_denormal = x < 2.0 ** (1 - fmt.bias)
     # Offsetting the bits by those of sqrt(1/2) puts the mantissa between that and sqrt(2).
     offset = round((2 - math.sqrt(2)) * implicit_one)
-    bits = _bits(is_denormal.where(x * float(implicit_one), x)) + offset
-    f = _float((bits & (implicit_one - 1)) + (fmt.bias * implicit_one - offset)) - 1
-    biased = _float(
+    bits = as_bits(is_denormal.where(x * float(implicit_one), x)) + offset
+    f = as_float((bits & (implicit_one - 1)) + (fmt.bias * implicit_one - offset)) - 1
+    biased = as_float(
         bits.apply(LSHR, fmt.fraction_bits) | (fmt.bias + fmt.fraction_bits) * implicit_one
     )
     zero = float(implicit_one + fmt.bias)
     exponent = biased - is_denormal.where(x.like(zero + fmt.fraction_bits), zero)
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(fmt.log_terms)])
-    result = _fma(exponent, math.log(2), _fma(s, _fma(s * s, series, -f), f))
+    series = polynomial(s * s, [2 / (2 * n + 3) for n in range(fmt.log_terms)])
+    result = fma(exponent, math.log(2), fma(s, fma(s * s, series, -f), f))
     at_edge = x.apply(EQ, 0).where(x.like(-math.inf), math.nan)
     return (x > 0).where((x < math.inf).where(result, x), at_edge)
 
@@ -185,23 +187,27 @@ def _sine(function: LibmFunction, x: Expr) -> Expr:
     """Return the sine or cosine. Lanes with too large an angle call libm."""
     fmt = _FORMATS[x.dtype]
     shifted, r = _range_reduced(x, _HALF_PI, 3)
-    terms = range(1, fmt.sine_terms)
-    square = r * r
-    odd = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
-    even = _polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
-    quadrant = _bits(shifted) + ((function is LibmFunction.COS) - fmt.bias)
-    near = (quadrant & 1).apply(EQ, 0).where(_fma(r * square, odd, r), even)
-    sign = (quadrant & 2).apply(SHL, 30 if x.dtype == F32 else 62)
-    fast = _float(_bits(near).apply(XOR, sign))
+    fast = turned_sine(r, as_bits(shifted) + ((function is LibmFunction.COS) - fmt.bias))
     data = LibmData(function, fmt.largest_angle)
     return x.builder.intern(LIBM_IF_LARGE, (fast, x, x), x.dtype, data)
+
+
+def turned_sine(r: Expr, quadrant: Expr) -> Expr:
+    """Return `sin(r + quadrant * pi / 2)`, for an integer `quadrant` and `|r|` up to `pi / 4`."""
+    terms = range(1, _FORMATS[r.dtype].sine_terms)
+    square = r * r
+    odd = polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    even = polynomial(square, [1, *[(-1) ** n / math.factorial(2 * n) for n in terms]])
+    near = (quadrant & 1).apply(EQ, 0).where(fma(r * square, odd, r), even)
+    sign = (quadrant & 2).apply(SHL, 30 if r.dtype == F32 else 62)
+    return as_float(as_bits(near).apply(XOR, sign))
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
     """Return C's exact `fmod`. The rounded quotient may be one too large, which is undone."""
     magnitude, period = a.apply(ABS), b.apply(ABS)
     periods = magnitude / period
-    rest = _fma(-periods.apply(TRUNC), period, magnitude)
+    rest = fma(-periods.apply(TRUNC), period, magnitude)
     fast = (magnitude < period).where(a, (rest < 0).where(rest + period, rest).apply(COPYSIGN, a))
     data = LibmData(LibmFunction.FMOD, 2.0 ** _FORMATS[a.dtype].fraction_bits)
     return a.builder.intern(LIBM_IF_LARGE, (fast, periods, a, b), a.dtype, data)
@@ -236,7 +242,7 @@ def erf(x: Expr) -> Expr:
     limit, degree = (4.0, 11) if x.dtype == F32 else (6.0, 33)
     magnitude = x.apply(ABS)
     magnitude = (magnitude > limit).where(limit, magnitude)
-    exponent = _polynomial(_fma(magnitude, 2 / limit, -1), _fit(_erf_exponent, limit, degree))
+    exponent = polynomial(fma(magnitude, 2 / limit, -1), _fit(_erf_exponent, limit, degree))
     return _moderate_expm1(-magnitude * exponent, terms=1).apply(COPYSIGN, x)
 
 
@@ -251,13 +257,13 @@ def erfc(x: Expr) -> Expr:
     limit, degree = (11.0, 10) if x.dtype == F32 else (26.5, 23)
     magnitude = x.apply(ABS)
     magnitude = (magnitude > 30).where(30, magnitude)
-    tail = _polynomial(
-        _fma(magnitude / (magnitude + 3), 2 + 6 / limit, -1), _fit(_scaled_erfc, limit, degree)
+    tail = polynomial(
+        fma(magnitude / (magnitude + 3), 2 + 6 / limit, -1), _fit(_scaled_erfc, limit, degree)
     )
     # The exponential would magnify the square's rounding error, so the exact part goes first.
     coarse = (magnitude * 64).apply(TRUNC) / 64
     decay = exp(-coarse * coarse) * exp((coarse - magnitude) * (coarse + magnitude))
-    upper = tail / _fma(magnitude, 2, 1) * decay
+    upper = tail / fma(magnitude, 2, 1) * decay
     return (x < 0).where(2 - upper, upper)
 
 
@@ -299,9 +305,9 @@ def atan2(y: Expr, x: Expr) -> Expr:
     low, high = is_steep.where(abs_x, abs_y), is_steep.where(abs_y, abs_x)
     ratio = low.apply(EQ, high).where((low > 0).where(x.like(1), 0), low / high)
     series = _fit(_arctangent_ratio, 1.0, 9 if x.dtype == F32 else 21)
-    angle = ratio * _polynomial(_fma(ratio * ratio, 2, -1), series)
+    angle = ratio * polynomial(fma(ratio * ratio, 2, -1), series)
     angle = is_steep.where(math.pi / 2 - angle, angle)
-    return (_bits(x) < 0).where(math.pi - angle, angle).apply(COPYSIGN, y)
+    return (as_bits(x) < 0).where(math.pi - angle, angle).apply(COPYSIGN, y)
 
 
 def _sqrt_one_minus_square(x: Expr) -> Expr:
@@ -313,7 +319,7 @@ def asinh(x: Expr) -> Expr:
     is_large = magnitude > 1e9
     excess = is_large.where(
         magnitude - 1,
-        magnitude + magnitude * magnitude / (1 + _fma(magnitude, magnitude, 1).apply(SQRT)),
+        magnitude + magnitude * magnitude / (1 + fma(magnitude, magnitude, 1).apply(SQRT)),
     )
     return (log1p(excess) + is_large.where(x.like(math.log(2)), 0)).apply(COPYSIGN, x)
 
@@ -329,7 +335,7 @@ def hypot(a: Expr, b: Expr) -> Expr:
     high = maximum(a, b)
     ratio = high.apply(EQ, 0).where(0, minimum(a, b) / high)
     is_infinite = a.apply(EQ, math.inf) | b.apply(EQ, math.inf)
-    return is_infinite.where(math.inf, high * _fma(ratio, ratio, 1).apply(SQRT))
+    return is_infinite.where(math.inf, high * fma(ratio, ratio, 1).apply(SQRT))
 
 
 def xlogy(x: Expr, y: Expr) -> Expr:

@@ -22,6 +22,7 @@ from plait.backends.native.scalarize.opcodes import (
     ABS,
     ADD,
     AND,
+    BAIL_OUT,
     CAST,
     COMPARISONS,
     CONST,
@@ -177,12 +178,18 @@ class ExprBuilder:
 
     `lengths` holds the length of each axis. The arithmetic methods simplify, and `intern` and
     `create` do not.
+
+    A kernel `for_gpu` addresses memory for each example alone. It bails out only where eager code
+    would fail or wait for the device, since finding out whether it did so takes a wait.
     """
 
-    def __init__(self, lengths: Iterable[int], limit: float = math.inf) -> None:
+    def __init__(
+        self, lengths: Iterable[int], limit: float = math.inf, for_gpu: bool = False
+    ) -> None:
         self.lengths = list(lengths)
-        self.limit = limit
+        self.limit, self.for_gpu = limit, for_gpu
         self.bailouts: list[Expr] = []  # conditions under which ATen must run instead
+        self.origins: dict[Expr, int] = {}  # for each, the first instruction that has it
         self._count = 0
         self._known: dict[Any, Any] = {}
 
@@ -243,6 +250,10 @@ class ExprBuilder:
         if key not in self._known:
             self._known[key] = create()
         return self._known[key]
+
+    def bail_out(self, condition: Expr) -> Expr:
+        """Return the `BAIL_OUT` for one of the `bailouts`."""
+        return self.intern(BAIL_OUT, (condition,), BOOL, self.origins[condition])
 
     def const(self, value: Any, dtype: ElementType, op: Opcode = CONST) -> Expr:
         """Return the constant `value`, rounded to `dtype`."""

@@ -108,7 +108,7 @@ class _Indexing:
 
     def moves_rows(self, is_shared: bool) -> bool:
         """Return whether to move whole rows of a table, which the examples may share."""
-        if not any(offset.varying for offset in self.offsets.flat):
+        if self.space.builder.for_gpu or not any(offset.varying for offset in self.offsets.flat):
             return False
         if is_shared:
             return self.columns > 1

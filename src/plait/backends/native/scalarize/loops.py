@@ -29,7 +29,6 @@ from plait.backends.native.scalarize.buffers import store
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, axes_in, split_scale
 from plait.backends.native.scalarize.opcodes import (
     ALLOCATION,
-    BAIL_OUT,
     COPY,
     LOAD,
     LOOP,
@@ -184,7 +183,7 @@ def scalarize_loop_end(
 
     stacks = {x: stack_of(x) for x in dict.fromkeys(entries) if x in changing}
     checks = [x for x in dict.fromkeys(builder.bailouts) if x in changing]
-    effects = [builder.intern(BAIL_OUT, (x,), BOOL) for x in checks]
+    effects = list(map(builder.bail_out, checks))
     effects += [x for x in effects_of(builder) if x in changing]
     builder.bailouts[:] = [x for x in builder.bailouts if x not in changing]
     effects_of(builder)[:] = earlier_effects + [x for x in effects_of(builder) if x not in changing]

@@ -27,6 +27,7 @@ class Opcode(Enum):
     ADD = auto()  # (a, b[; UNFUSED]) a + b. Unless UNFUSED, it may fuse with a product.
     MUL = auto()  # (a, b) a * b
     ABS = auto()  # (a) |a|
+    QUOTIENT = auto()  # (a, b) a / b of integers, rounded towards zero. b must not be 0 or -1.
 
     # Arithmetic on floats.
     SCALE = auto()  # (a; factor) factor * a, where the factor is a signed power of two
@@ -85,13 +86,13 @@ class Opcode(Enum):
     OUTPUT = auto()  # (allocation; OutputData) copy the allocation to a range of an output
     OUTER_OUTPUT = auto()  # (u, v, u, v, ...; OuterOutputData) write the sum of u ⊗ v to an output
     SCATTER_OUTPUT = auto()  # (rows, offsets; ScatterData) add rows to an output at int64 offsets
-    BAIL_OUT = auto()  # (test) if the bool is true anywhere, have ATen run the kernel's graph
+    BAIL_OUT = auto()  # (test; instruction) fail if the bool is true anywhere
 
 
 # Code uses these aliases, since `Opcode.ADD` is several times slower to look up in Python 3.11.
 CONST, STRUCTURAL_CONST = Opcode.CONST, Opcode.STRUCTURAL_CONST
 LOOP_INDEX, BATCH_INDEX = Opcode.LOOP_INDEX, Opcode.BATCH_INDEX
-ADD, MUL, ABS = Opcode.ADD, Opcode.MUL, Opcode.ABS
+ADD, MUL, ABS, QUOTIENT = Opcode.ADD, Opcode.MUL, Opcode.ABS, Opcode.QUOTIENT
 SCALE, DIV, FMA, SQRT, POW = Opcode.SCALE, Opcode.DIV, Opcode.FMA, Opcode.SQRT, Opcode.POW
 FLOOR, CEIL, TRUNC, ROUNDEVEN = Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC, Opcode.ROUNDEVEN
 COPYSIGN, LIBM_IF_LARGE = Opcode.COPYSIGN, Opcode.LIBM_IF_LARGE

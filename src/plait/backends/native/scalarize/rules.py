@@ -34,14 +34,14 @@ from plait.backends.native.scalarize.tensors import (
     boxed,
     map_elements,
 )
-from plait.ir import Node
+from plait.ir import Node, Type
 from plait.ops.checks import CheckIndex, CheckInfo, Guard, Require, RequireOfCotangent
 from plait.ops.constants import Basis, Constant, Iota, Literal, Zero
 from plait.ops.contraction import Contract
 from plait.ops.convergence import CheckSolve, Solved
 from plait.ops.layout import Broadcast, Copy, Diagonal, Embed, Flip, Reshape, Sum
 from plait.ops.opaque import ElementwiseAten
-from plait.ops.pointwise import Cast, Pointwise, Power
+from plait.ops.pointwise import Cast, Pointwise, Power, ToDevice
 from plait.ops.reductions import ArgExtremum, Cumsum, Extremum
 from plait.ops.slicing import Concat, Pad, Slice, Update
 
@@ -56,6 +56,10 @@ _FAILING |= {Require: EQ, RequireOfCotangent: EQ, CheckSolve: NE}
 def is_float(node: Node) -> bool:
     """Return whether the node's first operand is floating-point."""
     return node.inputs[0].dtype.is_floating_point
+
+
+def is_host_scalar(x: Type) -> bool:
+    return not x.ndim and x.device.type == "cpu"
 
 
 def scattered_positions(node: Node) -> int:
@@ -165,6 +169,14 @@ def shared_division(
 )
 def scalarize_power(space: IndexSpace, instruction: Instruction, x: ScalarizedTensor) -> np.ndarray:
     return map_elements(lambda expr: elementary.power(expr, *instruction.attributes), x.array)
+
+
+@scalarizes(ToDevice, applies=lambda node: is_host_scalar(node.inputs[0].type))
+def scalarize_upload(
+    space: IndexSpace, instruction: Instruction, x: ScalarizedTensor
+) -> np.ndarray:
+    """A kernel gets such a scalar as an argument of its launch, so nothing is copied."""
+    return x.array
 
 
 @scalarizes(Cast)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.native.kernel_ir import BOOL, Instruction, KernelIR, ValueRef
+from plait.backends.native.kernel_ir import Instruction, KernelIR, ValueRef
 from plait.backends.native.scalarize import (  # noqa: F401 (they register rules)
     exponential,
     linalg,
@@ -18,7 +18,7 @@ from plait.backends.native.scalarize import (  # noqa: F401 (they register rules
 from plait.backends.native.scalarize.accesses import load
 from plait.backends.native.scalarize.expr import Expr, ExprBuilder, TooLarge
 from plait.backends.native.scalarize.loops import LoopEnd, LoopStart, effects_of
-from plait.backends.native.scalarize.opcodes import BAIL_OUT, INPUT, InputData
+from plait.backends.native.scalarize.opcodes import INPUT, InputData
 from plait.backends.native.scalarize.outputs import output_expressions
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
 from plait.backends.native.scalarize.rules import fusing_sum, shared_division
@@ -40,15 +40,16 @@ def rule_for(node: Node) -> ScalarizationRule | str:
     return rule
 
 
-def scalarize(kernel_ir: KernelIR) -> list[Expr]:
+def scalarize(kernel_ir: KernelIR, for_gpu: bool = False) -> list[Expr]:
     """Return the root expressions of a kernel: those that write outputs, and the bailouts.
 
     It starts again with more looped axes while there are too many expressions, and raises
     `TooLarge` if no choice is left.
     """
     for looped, limit in loop_choices(kernel_ir):
+        builder = ExprBuilder(kernel_ir.lengths, limit, for_gpu)
         try:
-            return _scalarize(kernel_ir, IndexSpace(ExprBuilder(kernel_ir.lengths, limit), looped))
+            return _scalarize(kernel_ir, IndexSpace(builder, looped))
         except TooLarge:
             continue
     raise TooLarge
@@ -65,8 +66,11 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
         data = InputData(number, space.size(ref.axes))
         buffer = builder.create(INPUT, (), data, ref.dtype, 0, kernel_ir.has_lanes(ref))
         values[ref.value] = space.read(functools.partial(load, buffer), ref.axes, ref.dtype)
-    for instruction, rule in zip(kernel_ir.instructions, _rules(kernel_ir.instructions)):
+    for position, rule in enumerate(_rules(kernel_ir.instructions)):
+        instruction, earlier = kernel_ir.instructions[position], len(builder.bailouts)
         results = rule(space, instruction, *map(fetch, instruction.operands))
+        for condition in builder.bailouts[earlier:]:
+            builder.origins.setdefault(condition, position)
         results = results if type(results) is tuple else (results,)
         for ref, x in zip(instruction.results, results):
             x = ScalarizedTensor(x, ref.axes, ref.dtype) if isinstance(x, np.ndarray) else x
@@ -84,7 +88,7 @@ def _scalarize(kernel_ir: KernelIR, space: IndexSpace) -> list[Expr]:
         )
     for bailout in dict.fromkeys(builder.bailouts):
         if not bailout.is_constant or bailout.data:
-            roots.append(builder.intern(BAIL_OUT, (bailout,), BOOL))
+            roots.append(builder.bail_out(bailout))
     return roots + effects_of(builder)
 
 

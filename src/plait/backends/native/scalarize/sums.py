@@ -211,6 +211,8 @@ def _sum_by_factors(x: Expr, axes: int) -> Expr | None:
         # Among so many sums, one would often cancel by chance. So there is no bailout, and
         # only a clamp that keeps a later square root from giving NaN.
         return (total < 0).where(0, total)
+    if builder.for_gpu:
+        return None
     builder.bailouts.append(total < builder.add_all(magnitudes, x.dtype) * _CANCELLED[x.dtype])
     return total
 

@@ -57,6 +57,8 @@ _LONGEST_FUNCTION = 600
 # The processor overlaps chains of dependent instructions by itself, up to about this length.
 _LONGEST_HIDDEN_CHAIN = 10
 _MOST_DUPLICATED = 12_000  # expressions in a kernel, beyond which nothing is interleaved
+# On a GPU, a store and a load of scratch take about as long as this many instructions.
+_MOST_RECOMPUTED = 48
 
 
 class StageGroup(NamedTuple):
@@ -174,7 +176,9 @@ class _Scheduler:
 
     def level(self, roots: list[Expr], varying: bool) -> list[Stage]:
         """Return the stages that compute `roots`, and the pointwise expressions they need."""
-        matmuls = matmuls_among(x for x in roots if x not in self.done)
+        # A GPU has no microkernel. Its products are loop nests, which are tiled too.
+        due = (x for x in roots if x not in self.done and not self.target.is_gpu)
+        matmuls = matmuls_among(due)
         standalone: list[Stage] = []
         wanted: dict[int, dict[Expr, None]] = {}
 
@@ -231,12 +235,26 @@ class _Scheduler:
                 free = self.target.registers - (len(chunk) if inner else 0)
                 free = free // interleave + 2 if domain and interleave > 1 else free
                 nodes = list_schedule(needed, max(free, 6), self.uses, operands)
-                self.done.update(chunk, [x for x in nodes if not _is_cheaper_to_recompute(x)])
+                self.done.update(chunk, self._worth_keeping(nodes, domain))
                 nests += [
                     LoopNest(domain & ~inner, inner, part, interleave)
                     for part in _split_into_functions(nodes)
                 ]
         return nests
+
+    def _worth_keeping(self, nodes: list[Expr], domain: int) -> list[Expr]:
+        """Return the nodes of a nest that later nests should load, and not compute again."""
+        if not (self.target.is_gpu and domain and nodes and nodes[0].varying):
+            return [x for x in nodes if not _is_cheaper_to_recompute(x)]
+        kept: list[Expr] = []
+        needs: dict[Expr, set[Expr]] = {}  # what a later nest would compute for each
+        for x in nodes:
+            own = {x}.union(*[needs.get(arg, ()) for arg in x.args])
+            if len(own) > _MOST_RECOMPUTED or x.op in REDUCTIONS or x.op is LOAD:
+                kept.append(x)
+            else:
+                needs[x] = own
+        return kept
 
     def _interleave_count(self, nodes: list[Expr], domain: int) -> int:
         """Return how many iterations to interleave: 1, 2 or 4.

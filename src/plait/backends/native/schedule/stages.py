@@ -48,7 +48,7 @@ class LoopNest:
         A varying nest gives None, since its lanes hold examples.
         """
         first, axis = self.nodes[0], self.outer.bit_length() - 1
-        if first.varying or axis < 0:
+        if first.varying or axis < 0 or target.is_gpu:
             return None
         if any(x.op in (LOAD, STORE) and len(x.args) > 1 for x in self.nodes):
             return None

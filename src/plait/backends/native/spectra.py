@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from plait._torch import ABSENT_OPERATORS, aten_operator
-from plait.backends.native.cpu.launch import launcher
+from plait.backends.native.devices import kernel_runner, target_for
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, LANES, Instruction, KernelIR, ValueRef
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES
 from plait.backends.native.scalarize.spectra import Jacobi
 from plait.backends.native.sign_rule import SignRule
-from plait.backends.native.target import host
 from plait.ir import Graph, Node, Op, Type, Value, build_graph, interpret
 from plait.ir.memo import memoised
 from plait.ir.sizes import is_symbolic
@@ -114,8 +113,12 @@ def _with_jacobi(graph: Graph, signs_only: bool, has_loops: bool) -> Graph:
 def _exception(op: Jacobi, a: Value, has_loops: bool) -> str:
     """Return what keeps `op` from applying to `a`, or an empty string."""
     shape, count = a.shape[-2:], 1 + a.dtype.is_complex
-    if a.type.device.type != "cpu" or a.type.size == 0 or any(map(is_symbolic, shape)):
-        return "of matrices that are empty, that change size or that are not on the CPU"
+    if (
+        a.type.device.type not in ("cpu", "cuda")
+        or a.type.size == 0
+        or any(map(is_symbolic, shape))
+    ):
+        return "of matrices that are empty, that change size or that are on another device"
     if count * op.largest_matrix(*shape) > _MOST_NUMBERS:
         return "of matrices this large"
     if not has_loops and count * min(shape) > _LARGEST_ALONE and math.prod(a.shape[:-2]) == 1:
@@ -163,4 +166,4 @@ def _kernel(op: Jacobi, types: tuple[Type, ...]) -> Runner:
     instruction = Instruction(Jacobi, SCALARIZATION_RULES[Jacobi].attributes(op), inputs, outputs)
     kernel_ir = KernelIR(tuple(lengths), (), inputs, (instruction,), outputs, ())
     kernel = Kernel(graph, kernel_ir, math.prod(types[0].shape[:rank]), ())
-    return launcher([kernel], graph.inputs, graph.outputs, host())
+    return kernel_runner([kernel], graph.inputs, graph.outputs, target_for(types[0].device))

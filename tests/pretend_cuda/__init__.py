@@ -106,15 +106,16 @@ def install():
         _cuda_init=lambda: setattr(torch.cuda, "default_generators", generators),
         _cuda_getDeviceCount=lambda: DEVICES,
         _cuda_getDevice=lambda: library.exchange_device(-1),
-        _cuda_setDevice=library.exchange_device,
+        _cuda_setDevice=lambda index: library.exchange_device(index),
+        _cuda_getCurrentRawStream=lambda index: 0,
         _cuda_synchronize=lambda: torch.zeros((), device="cuda").item(),
         _cuda_get_sync_debug_mode=lambda: 2 * forbids_waiting.value,
         _cuda_set_sync_debug_mode=lambda mode: setattr(forbids_waiting, "value", mode == 2),
     )
     vars(torch.cuda).update(
         _cudart=library,
-        _exchange_device=library.exchange_device,
-        _maybe_exchange_device=library.exchange_device,
+        _exchange_device=lambda index: library.exchange_device(index),
+        _maybe_exchange_device=lambda index: library.exchange_device(index),
         _device_count_nvml=lambda: DEVICES,
         is_bf16_supported=lambda including_emulation=True: True,
     )

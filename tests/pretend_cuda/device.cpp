@@ -238,8 +238,35 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
 }
 
+const std::string SPARSE_METADATA =
+    "_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors empty empty_like clone "
+    "copy_ copy_sparse_to_sparse_ sparse_resize_ sparse_resize_and_clear_ resize_as_sparse_ zero_ "
+    "sparse_dim dense_dim _dimI _dimV _nnz is_coalesced _coalesced_ indices values _indices _values";
+
 void run_sparse(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::SparseCPU), stack);
+}
+
+// A sparse tensor has no one storage to lend, so its kernels get copies.
+void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& formals = op.schema().arguments();
+  const size_t first = stack->size() - formals.size();
+  std::optional<Device> device;
+  Tensor target;
+  for (size_t i = 0; i < formals.size(); ++i)
+    (*stack)[first + i] = map_tensors((*stack)[first + i], [&](const Tensor& x) {
+      if (!x.defined() || (x.is_cpu() && x.dim() == 0)) return x;
+      TORCH_CHECK(x.is_cuda() && x.device() == device.value_or(x.device()), "Expected all tensors to be on the same device");
+      if (formals[i].alias_info() && formals[i].alias_info()->isWrite()) target = x;
+      device = x.device();
+      return x.cpu();
+    });
+  op.callBoxed(stack);
+  for (size_t i = first; i < stack->size(); ++i)
+    (*stack)[i] = map_tensors((*stack)[i], [&](const Tensor& y) {
+      if (!target.defined()) return y.to(*device);
+      return (target.is_sparse() ? target : target.resize_(y.sizes())).copy_(y.to(*device));
+    });
 }
 
 void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -334,12 +361,15 @@ extern "C" void install() {
     const std::string name = full.name.substr(strlen("aten::")), overload = c10::toString(full);
     const c10::OperatorHandle op = *dispatcher.findOp(full);
     if (op.hasKernelForDispatchKey(DispatchKey::SparseCPU))
-      sparse->impl(overload.c_str(), Function::makeFromBoxedFunction<run_sparse>());
+      sparse->impl(overload.c_str(), among(name, SPARSE_METADATA) ? Function::makeFromBoxedFunction<run_sparse>()
+                                                                  : Function::makeFromBoxedFunction<run_on_copies>());
     if (!op.hasKernelForDispatchKey(DispatchKey::CPU) && !among(name, "convolution convolution_backward")) continue;
     // These touch no element, and their CPU kernels work on any device's tensors.
     bool is_view = among(name, "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to");
     if (is_view || (name == "set_" && !full.overload_name.empty()))
       dense->impl(overload.c_str(), Function::makeFromBoxedFunction<run_on_cpu>());
+    else if (name == "_to_sparse")
+      dense->impl(overload.c_str(), Function::makeFromBoxedFunction<run_on_copies>());
     else
       dense->impl(overload.c_str(), Function::makeFromBoxedFunction<run_kernel>());
   }

@@ -37,7 +37,7 @@ from plait._torch.containers import (
     share_state,
 )
 from plait._torch.control_flow import intercept_control_flow
-from plait._torch.cuda_graphs import capture_cuda_graph, is_capturing, kernel_settings
+from plait._torch.cuda_graphs import capture_cuda_graph, is_capturing
 from plait._torch.distributed import (
     add_function_hook,
     collective,
@@ -75,6 +75,7 @@ from plait._torch.fx import (
 from plait._torch.generators import generator_id
 from plait._torch.modes import (
     DispatchMode,
+    autocast_dtypes,
     autocast_off,
     detects_nan,
     dispatch_mode_count,
@@ -131,7 +132,12 @@ from plait._torch.operators import (
     symbolic_meta_functions,
 )
 from plait._torch.patching import call_past_overrides, redirect
-from plait._torch.python_state import default_device, dict_version, is_global_hook_table
+from plait._torch.python_state import (
+    current_gpu,
+    default_device,
+    dict_version,
+    is_global_hook_table,
+)
 from plait._torch.sparse import is_built_from_values, make_twice_differentiable, parts_of
 from plait._torch.subclasses import PLAIN_CLASSES, set_attributes
 from plait._torch.tape import (

@@ -1,17 +1,20 @@
 """Process groups, and the bookkeeping of `DistributedDataParallel`."""
 
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed.utils
 from torch.overrides import handle_torch_function, has_torch_function
 
 from plait._torch.patching import redirect
 
-ddp_pre_forward: Any = torch.nn.parallel.DistributedDataParallel._pre_forward
 ddp_post_forward: Any = torch.nn.parallel.DistributedDataParallel._post_forward
 
+# The device of each group's latest message.
+_message_devices: weakref.WeakKeyDictionary[Any, torch.device] = weakref.WeakKeyDictionary()
 _FORMER_NAMES = {
     "all_gather_single": "all_gather_into_tensor",
     "reduce_scatter_single": "reduce_scatter_tensor",
@@ -46,9 +49,16 @@ def add_function_hook(function: Any, applies: Callable[[], bool]) -> None:
     redirect(inner, applies, hooked)
 
 
-def message_device(group: Any) -> Any:
-    """Return the device that the group's back end needs small messages to be on."""
-    return torch.distributed.distributed_c10d._get_object_coll_device(group)
+def message_device(group: Any, tensors: Sequence[torch.Tensor] = ()) -> torch.device:
+    """Return the device that the group's back end needs a small message about `tensors` to be on.
+
+    Each rank must use its own GPU, which is the current one only if the program has made it so.
+    """
+    group = group or torch.distributed.group.WORLD
+    kind = torch.device(torch.distributed.distributed_c10d._get_object_coll_device(group))
+    known = [group.bound_device_id, *(x.device for x in tensors), _message_devices.get(group)]
+    device = _message_devices[group] = next((x for x in known if x and x.type == kind.type), kind)
+    return device
 
 
 def process_group(named: Any) -> Any:
@@ -57,12 +67,25 @@ def process_group(named: Any) -> Any:
     return resolve(named) if isinstance(named, str) else named  # type: ignore[arg-type]
 
 
+def ddp_pre_forward(wrapper: Any) -> None:
+    """Do what precedes a forward pass of `wrapper`, apart from moving the arguments."""
+    wrapper._pre_forward(None)  # with `device_ids`, it needs an argument
+
+
+def ddp_arguments(wrapper: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return a call's arguments on the device of `wrapper`, if it has `device_ids`."""
+    if not wrapper.device_ids or not (args or kwargs):
+        return args, kwargs
+    (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, wrapper.device, False)
+    return args, kwargs
+
+
 def ddp_begin_forward(wrapper: Any, is_grad_enabled: bool, is_synced: bool) -> None:
     """Do the communication of a forward pass, without making the reducer expect a backward pass."""
     was_synced, wrapper.require_backward_grad_sync = wrapper.require_backward_grad_sync, is_synced
     try:
         with torch.set_grad_enabled(is_grad_enabled):
-            wrapper._pre_forward()
+            ddp_pre_forward(wrapper)
     finally:
         wrapper.require_backward_grad_sync = was_synced
     wrapper.require_forward_param_sync = is_grad_enabled and is_synced

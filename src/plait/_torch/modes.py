@@ -29,8 +29,35 @@ function_mode_count = _C._len_torch_function_stack
 dispatch_mode_count = _C._len_torch_dispatch_stack
 
 is_inside_torch_transform = _C._are_functorch_transforms_active
-is_any_autocast_enabled = _C._is_any_autocast_enabled
 autocast_off = _C._DisableAutocast
+_excluded_keys = _C._dispatch_tls_local_exclude_set
+
+
+def _autocast_key(device: str) -> int:
+    """Return the bit that the thread's excluded dispatch keys have while its autocast is off."""
+    before = _excluded_keys().raw_repr()
+    torch.set_autocast_enabled(device, not torch.is_autocast_enabled(device))
+    after = _excluded_keys().raw_repr()
+    torch.set_autocast_enabled(device, not torch.is_autocast_enabled(device))
+    return before ^ after
+
+
+_AUTOCAST_KEYS = {device: _autocast_key(device) for device in _C._autocast_supported_devices()}
+_NO_AUTOCAST = sum(_AUTOCAST_KEYS.values())
+
+
+def autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
+    """Return each type of device for which autocast is on, with the dtype that it casts to."""
+    if (off := _excluded_keys().raw_repr() & _NO_AUTOCAST) == _NO_AUTOCAST:
+        return ()
+    return tuple(
+        [(x, torch.get_autocast_dtype(x)) for x, key in _AUTOCAST_KEYS.items() if key & ~off]
+    )
+
+
+# PyTorch's own test is faster, but overlooks two kinds of device.
+_has_overlooked = getattr(torch.accelerator.current_accelerator(), "type", "") in ("mps", "maia")
+is_any_autocast_enabled = autocast_dtypes if _has_overlooked else _C._is_any_autocast_enabled
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):

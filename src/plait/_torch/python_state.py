@@ -98,6 +98,11 @@ def default_device() -> torch.device | None:
     return None
 
 
+def current_gpu() -> int:
+    """Return the index that the device "cuda" stands for, without initialising CUDA."""
+    return _C._cuda_getDevice() if torch.cuda._initialized else 0
+
+
 def script_module_of(item: Any) -> Any:
     """Return the C++ module that `item` is, or is a method of, or else None."""
     if type(item) is _C.ScriptMethod:

@@ -22,6 +22,7 @@ from plait.ir import Type
 from plait.ops.foreign import history, tracked
 from plait.tracing.capture import Traced
 from plait.tracing.core import subclasses, trees
+from plait.tracing.core.generators import has_drawn_from_others
 from plait.tracing.core.trace import Traceable, tracing
 from plait.transforms.simplify import Composite, simplify
 
@@ -66,6 +67,8 @@ class GradientHistory:
         def inspected(*args: Any, **kwargs: Any) -> Any:
             since, result = _torch.next_node_number(), func(*args, **kwargs)
             outputs = [y for y in trees.flatten_to_tensors(result)[0] if isinstance(y, Tensor)]
+            if has_drawn_from_others():  # unseen in a run on real tensors, which may be repeated
+                self.uses_autograd = False
             with _torch.without_torch_function():
                 nodes = [*history(outputs, since)]
                 self._has_plain_tape = _are_known(nodes, _FIRST_ORDER) and all(

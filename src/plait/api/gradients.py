@@ -22,6 +22,7 @@ from plait.api.wrapping import transformed
 from plait.ir import Type, located
 from plait.ops.anomaly import checked_for_nan
 from plait.tracing.core import subclasses, trees
+from plait.tracing.core.generators import GeneratorStates, default_generators
 from plait.tracing.core.tracer import require_static_shape
 from plait.transforms.analysis import outputs_depending_on
 from plait.transforms.control.checkpointing import split_vjp_with_checkpoints
@@ -100,14 +101,14 @@ def _gradient(
     call: Any = None
     history = None if holomorphic else history_of(func, (*args, *kwargs.values()))
     if history and history.uses_autograd:
-        state = torch.get_rng_state()
+        states = GeneratorStates(default_generators())
         try:
             call = TapedCall(_GRAD, func, args, kwargs, argnums, has_aux)
             _require_scalar(call, holomorphic)
             results, gradients = call.gradient(skip)
         except NeedsTrace:
             history.uses_autograd, call = False, None
-            torch.set_rng_state(state)
+            states.rewind()
     if call is None:
         watched = history.watching(func) if history else func
         call = differentiate(_GRAD, watched, args, kwargs, argnums, has_aux)

@@ -252,11 +252,9 @@ def _emit_minor(node: Node, operands: Sequence[Value]) -> Value:
             return move_axis(op(move_axis(operands[0], -1, 0)), 0, -1)
         case Contract():
             values, labels = (*node.inputs, y), (op.left, op.right, op.result)
-            moved = [tuple(own[d] for d in _order(x)) for x, own in zip(values, labels)]
-            is_shared = _product_sizes(node) is None
-            return (
-                _stacked(Contract(*moved), *operands) if is_shared else Contract(*moved)(*operands)
-            )
+            left, right, result = (tuple(k[d] for d in _order(x)) for x, k in zip(values, labels))
+            op = Contract(left, right, result, op.precision)
+            return _stacked(op, *operands) if _product_sizes(node) is None else op(*operands)
     if isinstance(op, _ALONG_ONE_AXIS):
         return dataclasses.replace(op, dim=order.index(op.dim))(*operands)
     return dataclasses.replace(op, dims=tuple(sorted(map(order.index, op.dims))))(*operands)
@@ -268,13 +266,15 @@ def _stacked(op: Contract, a: Value, b: Value) -> Value:
     As one product it would have to transpose a batch-minor operand, to bring its axes together.
     """
     if _batch_axis(a) is None:
-        return _stacked(Contract(op.right, op.left, op.result), b, a)
+        return _stacked(dataclasses.replace(op, left=op.right, right=op.left), b, a)
     if op.left[-1] in op.summed:
         stack = op.summed[:-1]
-        return reduce_sum(Contract(op.left, op.right, stack + op.result)(a, b), range(len(stack)))
+        return reduce_sum(
+            dataclasses.replace(op, result=stack + op.result)(a, b), range(len(stack))
+        )
     stack = tuple(itertools.takewhile(lambda label: label not in op.right, op.left))
     if not op.summed or _batch_axis(b) is not None:
         return op(a, b)
     shape = (*a.shape[: len(stack)], *b.shape)
     repeated = broadcast_in_dim(b, shape, range(len(stack), len(shape)))
-    return Contract(op.left, stack + op.right, op.result)(a, repeated)
+    return dataclasses.replace(op, right=stack + op.right)(a, repeated)

@@ -29,11 +29,14 @@ from plait.ops.layout import broadcast_in_dim, reduce_sum
 from plait.ops.linalg import MatrixOp
 from plait.ops.opaque import Aten, ElementwiseAten
 from plait.ops.pointwise import Pointwise, ToDevice
+from plait.ops.precision import FULL, ReadsFlags, current_flags
 from plait.ops.qr import Qr
 from plait.transforms.analysis import is_free
+from plait.transforms.precision import flags_read
 
 # Below this many elements, launching a GPU kernel takes longer than running it.
 _LAUNCH_BOUND_ELEMENTS = 1 << 20
+_MOST_FLOPS_PER_ELEMENT = 16  # up to which memory, and not arithmetic, limits a product
 
 
 def build(graph: Graph) -> Runner:
@@ -44,7 +47,18 @@ def build(graph: Graph) -> Runner:
     graph = map_numbers(graph, resolved)
     if env_of(graph):
         return with_frequent_sizes(graph, aten.build(graph), build, calls=2)
-    return aten.build(_with_segments(graph), build)
+    # Which nodes must set the precision flags, and so stay out of the segments, depends on them.
+    if not (names := flags_read(graph)):
+        return aten.build(_with_segments(graph), build)
+    runners = {current_flags(names): aten.build(_with_segments(graph), build)}
+
+    def run(*inputs: Tensor) -> tuple[Tensor, ...]:
+        if (runner := runners.get(flags := current_flags(names))) is None:
+            with _torch.pristine_dispatcher(), torch.no_grad():
+                runner = runners[flags] = aten.build(_with_segments(graph), build)
+        return runner(*inputs)
+
+    return run
 
 
 def _with_segments(graph: Graph) -> Graph:
@@ -67,7 +81,10 @@ def _fusible_form(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
     op = node.op
     if isinstance(op, Assertion) and is_device_assertion(node):
         return Require(op.problem, waits=False).emit(_Passes(op)(*inputs))
-    if isinstance(op, Contract) and _is_stack_of_tiny_products(op, *node.input_types):
+    if isinstance(op, Contract) and (
+        _is_stack_of_tiny_products(op, *node.input_types)
+        or _is_thin_and_exact(op, *node.input_types)
+    ):
         labels, lengths = (*op.result, *op.summed), op.lengths(inputs[0].shape, inputs[1].shape)
         a, b = (
             broadcast_in_dim(x, [lengths[i] for i in labels], [labels.index(i) for i in own])
@@ -75,6 +92,12 @@ def _fusible_form(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         )
         return [reduce_sum(a * b, range(len(op.result), len(labels)))]
     return op.emit(*inputs)
+
+
+def _is_thin_and_exact(op: Contract, a: Type, b: Type) -> bool:
+    """Return whether `op` must avoid the TF32 in force, and uses each element only a few times."""
+    moved = a.size + b.size + op.infer(a, b).size
+    return FULL[0] in op.overrides(a, b) and op.flops(a, b) <= _MOST_FLOPS_PER_ELEMENT * moved
 
 
 def _is_stack_of_tiny_products(op: Contract, a: Type, b: Type) -> bool:
@@ -109,6 +132,8 @@ def _is_supported(node: Node) -> bool:
         return False
     # An error in one of Inductor's parallel loops, such as a division by zero, aborts the process.
     if isinstance(op, ElementwiseAten) and op.may_raise(*node.input_types):
+        return False
+    if isinstance(op, ReadsFlags) and op.overrides(*node.input_types):
         return False
     return _is_traceable(op, tuple(node.input_types))
 

@@ -144,7 +144,7 @@ class _Recorded(AnySize):
 
 def _einsum(op: Contract, backend: Backend) -> Callable[..., Tensor]:
     equation = op.attributes()["axes"]
-    return lambda a, b: torch.einsum(equation, a, b)
+    return functools.partial(op.multiply, functools.partial(torch.einsum, equation))
 
 
 def _bind_count(op: Any, backend: Backend) -> Callable[..., tuple[()]]:

@@ -28,6 +28,24 @@ def _parts(x: Any) -> Sequence[Any]:
     return [getattr(x, name) for name in _fields(type(x))]  # type: ignore[arg-type]
 
 
+def _map_parts(x: Any, function: Callable[[Any], Any]) -> Any:
+    """Return `x` with `function` applied to each of its `_parts`, or itself if none changes."""
+    old = _parts(x)
+    new = [function(part) for part in old]
+    if all(a is b for a, b in zip(old, new)):
+        return x
+    if isinstance(x, tuple | list):
+        return x._make(new) if hasattr(x, "_make") else type(x)(new)
+    return dataclasses.replace(x, **dict(zip(_fields(type(x)), new)))  # type: ignore[arg-type]
+
+
+def map_subgraphs(x: Any, function: Callable[[Graph], Graph]) -> Any:
+    """Return an op with `function` applied to each graph among its attributes."""
+    if type(x) is Graph:
+        return function(x)
+    return _map_parts(x, lambda part: map_subgraphs(part, function))
+
+
 def symbolic_numbers(x: Any) -> list[Symbolic]:
     """Return the `Symbolic`s in a type, an op, a graph or a tuple of them."""
     found: dict[int, Symbolic] = {}
@@ -79,13 +97,7 @@ def map_numbers(x: T, function: Callable[[Symbolic], Any]) -> T:
             return function(x)
         if type(x) is Graph:
             return x if env_of(x) is None else rebuild_graph(x)
-        old = _parts(x)
-        new = [visit(part) for part in old]
-        if all(a is b for a, b in zip(old, new)):
-            return x
-        if isinstance(x, tuple | list):
-            return x._make(new) if hasattr(x, "_make") else type(x)(new)
-        return dataclasses.replace(x, **dict(zip(_fields(type(x)), new)))  # type: ignore[arg-type]
+        return _map_parts(x, visit)
 
     def rebuild_graph(graph: Graph) -> Graph:
         defined = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
+_PF_FORKNOEXEC = 0x40
 
 
 class Local(threading.local):
@@ -53,8 +54,21 @@ def _release_locks_after_fork() -> None:
             lock._at_fork_reinit()
 
 
+def _began_as_fork() -> bool:
+    """Return whether Linux says that this process was forked, and has started no new program."""
+    try:
+        with open("/proc/self/stat", "rb") as status:
+            return bool(int(status.read().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+    except (OSError, IndexError, ValueError):
+        return False
+
+
+# Not empty in a forked child, whether plait was imported before the fork or after it.
+forks = [True] if _began_as_fork() else []
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_release_locks_after_fork)
+    os.register_at_fork(after_in_child=lambda: forks.append(True))
 
 
 class cached_property(Generic[T]):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait import _torch
 from plait._torch import tensors as _tensors
+from plait._torch.precision import PRECISION_FLAGS
 from plait.backends import NAMES
 from plait.ir import Source
 from plait.jit.effects import AliasGuard, GradGuard
@@ -24,6 +25,7 @@ from plait.tracing.execute.program import Program
 from plait.tracing.guards.snapshot import Snapshot
 from plait.tracing.rng.draws import outcome_of, rewound_on
 from plait.transforms.inputs_outputs import with_outputs
+from plait.transforms.precision import flags_read
 
 
 def metadata_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -38,10 +40,6 @@ def _offsets(tensors: Sequence[Tensor]) -> list[int]:
 
 def current_modes() -> tuple[Any, ...]:
     """Return the thread's settings that a trace depends on."""
-    autocast = _torch.is_any_autocast_enabled() and tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in ("cpu", "cuda")
-    )
     # In forward mode, code that calls autograd may conclude from `requires_grad` that no derivative
     # is wanted, and take another path. In a `try`, a factorisation must raise while it is traced.
     is_forward = is_caught = False
@@ -54,7 +52,8 @@ def current_modes() -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         dtype,
         device,
-        autocast,
+        _torch.current_gpu(),
+        _torch.autocast_dtypes(),
         is_forward,
         is_caught,
         _torch.tool_state(),
@@ -84,6 +83,9 @@ class CacheEntry:
         self.captured_metadata = metadata_of(self.captured)
         # Where the tensors lie in their storages, if the function depends on that.
         self.offsets = _offsets(tensors) if traced.depends_on_offsets else None
+        # What the function does to these flags, and so the graph, depends on how it found them.
+        names = flags_read(traced.graph)
+        self._flags = [(PRECISION_FLAGS[k].read, value) for k, value in traced.flags if k in names]
         self._has_rare_guards = bool(self.offsets or self.read_versions or self._continued)
         self._modes: tuple[Any, ...] = ()
         self._tensor_guard: Callable[..., bool] | None = None
@@ -142,7 +144,7 @@ class CacheEntry:
             return False
         tensors = self._guarded_tensors(arguments)
         return (
-            self._snapshot_holds()
+            self._state_holds()
             and tensors is not None
             and metadata_of(self.captured) == self.captured_metadata
             and (self._grads is None or self._grads.has_layouts(tensors))
@@ -172,7 +174,7 @@ class CacheEntry:
             tensors is not None
             and tensor_guard(*tensors)
             and current_modes() == self._modes
-            and self._snapshot_holds()
+            and self._state_holds()
             and (not self._has_rare_guards or self._rare_guards_hold(tensors))
             and (self._aliases is None or self._aliases.holds_for_plain(tensors))
         )
@@ -186,7 +188,10 @@ class CacheEntry:
         tensors = [*arguments, *self.captured]
         return self._grads.completed(tensors) if self._grads else tensors
 
-    def _snapshot_holds(self) -> bool:
+    def _state_holds(self) -> bool:
+        for read, value in self._flags:
+            if read() != value:
+                return False
         self.is_stale = is_stale = not self.snapshot.holds()
         return not is_stale
 
@@ -206,6 +211,8 @@ class CacheEntry:
         """Return, for `explain`, why the trace was not valid for a call with its key."""
         if not self.snapshot.holds():
             return self.snapshot.change()
+        if any(read() != value for read, value in self._flags):
+            return "the precision of matrix products or convolutions changed"
         if self._grads and (reason := self._grads.mismatch):
             return reason
         if any(x.requires_grad != was[3] for x, was in zip(self.captured, self.captured_metadata)):

@@ -117,7 +117,7 @@ class Ranks:
         if len(header) >= _HEADER_BYTES:
             header = header[: _HEADER_BYTES - 17] + b"... (%08x)" % crc32(header)
         size = _HEADER_BYTES + _PAYLOAD_BYTES // self.count // _ALIGNMENT * _ALIGNMENT
-        device, places = _torch.message_device(self.group), _places(tensors, size)
+        device, places = _torch.message_device(self.group, tensors), _places(tensors, size)
         message = bytearray(header.ljust(_HEADER_BYTES - 1) + bytes([places is not None]))
         message += bytes(size - _HEADER_BYTES)
         with _torch.pristine_dispatcher():

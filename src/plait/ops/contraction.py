@@ -1,7 +1,7 @@
 """The contraction of two tensors (XLA's `dot_general`): matrix, dot and outer products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from string import ascii_letters
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import Type, Value
 from plait.ir.threads import cached_property
 from plait.ops.axes import AxisLabels
-from plait.ops.base import Groups, Primitive, Tangent, is_linear
+from plait.ops.base import Groups, Tangent, is_linear
 from plait.ops.pointwise import add_all, conj
+from plait.ops.precision import FULL, FlagValues, ReadsFlags, product_flags, with_flags
 
 _Subscripts = tuple[int, ...]
 # ATen's `bmm` calls BLAS for products of this many multiply-adds, and runs scalar code for fewer.
@@ -40,7 +42,7 @@ def suits_broadcasting(rows: int, depth: int, columns: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Contract(Primitive):
+class Contract(ReadsFlags):
     """An einsum of two operands, with an integer label on each axis.
 
     Each label is in at least two of `left`, `right` and `result`, and at most once in each. Emit it
@@ -50,6 +52,7 @@ class Contract(Primitive):
     left: _Subscripts
     right: _Subscripts
     result: _Subscripts
+    precision: FlagValues = FULL
 
     def attributes(self) -> dict[str, Any]:
         left, right, result = (
@@ -57,6 +60,9 @@ class Contract(Primitive):
             for labels in (self.left, self.right, self.result)
         )
         return {"axes": f"{left},{right}->{result}"}
+
+    def flags(self, a: Type, b: Type) -> tuple[str, ...]:  # type: ignore[override]
+        return product_flags(a)
 
     @cached_property
     def summed(self) -> _Subscripts:
@@ -94,11 +100,23 @@ class Contract(Primitive):
         m, k, n = map(math.prod, (rows, second.shape[batch : batch + terms], columns))
         if k == 1 or (k and batch and self._is_faster_by_broadcasting(a, m, k, n)):
             return self._by_broadcasting(a, b, k)
+        if not (a.is_cpu or a.is_floating_point() or a.is_complex()):  # no GPU library has these
+            return (torch.mul(*self._aligned(a, b))).sum(tuple(range(terms)), dtype=a.dtype)
         first, second = _reshaped(first, (*stack, m, k)), _reshaped(second, (*stack, k, n))
         if batch:
             first, second = _for_blas(first), _for_blas(second)
-        product = torch.matmul(first, second)
+        product = self.multiply(torch.matmul, first, second)
         return _permuted(_reshaped(product, (*stack, *rows, *columns)), plan.order)
+
+    def multiply(self, kernel: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+        """Return `kernel(a, b)`, a matrix product, at the op's precision."""
+        if not (changes := self.overrides(a, b)):
+            return kernel(a, b)
+        # A recorded program cannot set a flag, and no flag lowers the precision of float64.
+        if FULL[0] in changes and _torch.are_values_hidden() and (a.is_cpu or a.is_cuda):
+            wide = torch.promote_types(a.dtype, torch.float64)
+            return kernel(a.to(wide), b.to(wide)).to(a.dtype)
+        return with_flags(changes, kernel, a, b)
 
     def _is_faster_by_broadcasting(self, a: Tensor, rows: int, depth: int, columns: int) -> bool:
         if is_low_precision(a.dtype):
@@ -113,8 +131,7 @@ class Contract(Primitive):
 
     def _by_broadcasting(self, a: Tensor, b: Tensor, depth: int) -> Tensor:
         """Return the contraction from elementwise products, which keep the operands' layout."""
-        (left, into_left), (right, into_right) = self._alignments
-        a, b = _permuted(a, left)[into_left], _permuted(b, right)[into_right]
+        a, b = self._aligned(a, b)
         terms = len(self.summed)
         if depth == 1:
             return (a * b)[(0,) * terms] if terms else a * b
@@ -125,6 +142,10 @@ class Contract(Primitive):
         for x, y in rest:
             product.addcmul_(x, y)
         return product
+
+    def _aligned(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        (left, into_left), (right, into_right) = self._alignments
+        return _permuted(a, left)[into_left], _permuted(b, right)[into_right]
 
     @cached_property
     def _alignments(self) -> list[tuple[list[int], tuple[slice | None, ...]]]:
@@ -158,7 +179,7 @@ class Contract(Primitive):
     def batch_some(self, inputs: Sequence[Value], batched: Sequence[bool], size: int) -> Value:
         left = (-1, *self.left) if batched[0] else self.left
         right = (-1, *self.right) if batched[1] else self.right
-        return contract(inputs[0], left, inputs[1], right, (-1, *self.result))
+        return contract(inputs[0], left, inputs[1], right, (-1, *self.result), self.precision)
 
     def jvp(self, inputs: Sequence[Value], outputs: Sequence[Value], tangents: Any) -> Tangent:
         (a, b), (da, db) = inputs, tangents
@@ -166,9 +187,10 @@ class Contract(Primitive):
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         (a, b), (cotangent,) = inputs, cotangents
+        left, right, result, precision = self.left, self.right, self.result, self.backward_precision
         if is_linear(a):
-            return [contract(cotangent, self.result, conj(b), self.right, self.left), None]
-        return [None, contract(conj(a), self.left, cotangent, self.result, self.right)]
+            return [contract(cotangent, result, conj(b), right, left, precision), None]
+        return [None, contract(conj(a), left, cotangent, result, right, precision)]
 
 
 # These two skip no-op views, which cost as much as a small product, and more under autograd.
@@ -199,18 +221,23 @@ class _MatmulPlan:
 
 
 def contract(
-    a: Value, left: Sequence[Any], b: Value, right: Sequence[Any], result: Sequence[Any]
+    a: Value,
+    left: Sequence[Any],
+    b: Value,
+    right: Sequence[Any],
+    result: Sequence[Any],
+    precision: FlagValues = FULL,
 ) -> Value:
     """Return `einsum(a, left, b, right, result)`, for any hashable labels.
 
     The labels are renumbered in order of appearance, so that equal contractions are equal ops.
     """
     number = {label: i for i, label in enumerate(dict.fromkeys((*left, *right)))}
-    op = Contract(*(tuple(number[label] for label in labels) for labels in (left, right, result)))
-    return op(a, b)
+    left, right, result = (tuple(map(number.__getitem__, own)) for own in (left, right, result))
+    return Contract(left, right, result, precision)(a, b)
 
 
-def matmul(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value, precision: FlagValues = FULL) -> Value:
     """Return the product of two stacks of matrices with the same leading axes."""
     stack = range(a.ndim - 2)
-    return contract(a, [*stack, "i", "k"], b, [*stack, "k", "j"], [*stack, "i", "j"])
+    return contract(a, [*stack, "i", "k"], b, [*stack, "k", "j"], [*stack, "i", "j"], precision)

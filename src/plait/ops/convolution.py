@@ -8,7 +8,7 @@ class covers them all and is closed under differentiation. The layouts are PyTor
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from plait.ir import Shape, Type, Value
 from plait.ops.axes import AxisLabels
-from plait.ops.base import Groups, Primitive, Tangent, is_linear
+from plait.ops.base import Groups, Tangent, is_linear
 from plait.ops.constants import zeros
 from plait.ops.contraction import contract
 from plait.ops.layout import move_axis, reshape
 from plait.ops.pointwise import add_all
+from plait.ops.precision import AMBIENT, FlagValues, ReadsFlags, layer_flags, with_flags
 from plait.ops.slicing import select, stack
 from plait.ops.windows import Window
 
@@ -50,7 +51,7 @@ def _labels(role: Role) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Convolve(Primitive):
+class Convolve(ReadsFlags):
     """Compute the tensor with the role `result`, of `shape`, from the other two.
 
     The operands are real, and come in the order of `Role`.
@@ -62,6 +63,7 @@ class Convolve(Primitive):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    precision: FlagValues = field(default=AMBIENT, repr=False)
 
     @property
     def operands(self) -> list[Role]:
@@ -87,7 +89,13 @@ class Convolve(Primitive):
         shapes = {self.result: self.shape, **dict(zip(self.operands, (a.shape, b.shape)))}
         return 2 * math.prod(shapes[Role.RESPONSE]) * math.prod(shapes[Role.KERNEL][1:])
 
+    def flags(self, a: Type, b: Type) -> tuple[str, ...]:  # type: ignore[override]
+        return layer_flags(a)
+
     def run(self, a: Tensor, b: Tensor) -> Tensor:
+        return with_flags(self.overrides(a, b), self._convolve, a, b)
+
+    def _convolve(self, a: Tensor, b: Tensor) -> Tensor:
         window = self.stride, self.padding, self.dilation
         no_output_padding = [0] * len(self.stride)
         if self.result is Role.RESPONSE:
@@ -175,8 +183,9 @@ class Convolve(Primitive):
 
     def transpose_rule(self, inputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Tangent]:
         known = {**dict(zip(self.operands, inputs)), self.result: cotangents[0]}
+        op = replace(self, precision=self.backward_precision)
         return [
-            self.solve_for(role, x.shape, known) if is_linear(x) else None
+            op.solve_for(role, x.shape, known) if is_linear(x) else None
             for role, x in zip(self.operands, inputs)
         ]
 

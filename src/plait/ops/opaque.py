@@ -1,5 +1,6 @@
 """Opaque calls of the ATen operators that plait has no primitive for, like XLA's `custom_call`."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,21 @@ from plait.ir.threads import cached_property
 from plait.ops.base import Tangent, VjpOp
 from plait.ops.constants import zeros
 from plait.ops.pointwise import Elementwise, add_all, cast
+from plait.ops.precision import (
+    AMBIENT,
+    FlagValues,
+    ReadsFlags,
+    layer_flags,
+    product_flags,
+    with_flags,
+)
 
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+# The names of the operators that call cuDNN or oneDNN, and of others with matrix products inside.
+_LAYERS, _PRODUCTS = (
+    re.compile("conv(?!ert)|rnn|lstm"),
+    re.compile(r"attention|cdist|linear\b|mm\b"),
+)
 # The elementwise operators that return for any operands, in bounded time. Others may reject a
 # value, or loop up to one, as the orthogonal polynomials do.
 _TOTAL = frozenset(
@@ -31,7 +45,7 @@ _TOTAL = frozenset(
 
 
 @dataclass(frozen=True)
-class Aten(VjpOp):
+class Aten(VjpOp, ReadsFlags):
     """One call of `operator`. Its VJP is a trace of PyTorch's backward formula.
 
     The tracer supplies the four callables, because `ops` cannot import it.
@@ -49,6 +63,7 @@ class Aten(VjpOp):
     trace_batched: Callable[..., Graph | None] = field(compare=False, repr=False)
     # `(op, inputs) -> results`, or `NotImplemented`, as for `decompose`
     decomposition: Callable[..., Any] = field(compare=False, repr=False)
+    precision: FlagValues = field(default=AMBIENT, repr=False)
 
     @property
     def name(self) -> str:
@@ -73,8 +88,13 @@ class Aten(VjpOp):
     def infer(self, *inputs: Type) -> list[Type]:
         return list(self.results)
 
+    def flags(self, *inputs: Type) -> tuple[str, ...]:
+        if inputs and _LAYERS.search(self.name):
+            return layer_flags(inputs[0])
+        return product_flags(inputs[0]) if inputs and _PRODUCTS.search(self.name) else ()
+
     def run(self, *inputs: Tensor) -> Any:
-        return self.call(*inputs)
+        return with_flags(self.overrides(*inputs), self.call, *inputs)
 
     def batch(self, *inputs: Value) -> Any:
         if inputs[0].shape[0] == 0:  # few kernels accept an empty batch

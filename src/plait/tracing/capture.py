@@ -22,8 +22,10 @@ from plait.ir.memo import memoised
 from plait.ir.sizes import resolved
 from plait.ir.substitution import map_numbers
 from plait.ops.callbacks import keeping_walked_nodes
+from plait.ops.precision import FlagValues, current_flags
 from plait.tracing import optimizers
 from plait.tracing.core import gradients
+from plait.tracing.core.generators import GeneratorStates, attempt_at_drawing
 from plait.tracing.core.gradients import Gradients
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import Recording
@@ -53,6 +55,7 @@ from plait.tracing.interop.torchscript import intercept_scripts
 from plait.transforms.analysis import outputs_depending_on, pick
 from plait.transforms.gradient_paths import mask_of
 from plait.transforms.inputs_outputs import with_outputs
+from plait.transforms.precision import with_precision
 from plait.transforms.simplify import simplify
 
 
@@ -87,6 +90,7 @@ class Traced:
     gradients: Gradients
     optimizer_states: list[optimizers.SavedState]  # as they were before the trace
     surroundings: exchanges.Surroundings
+    flags: FlagValues  # the global flags as they were before the trace
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -245,48 +249,42 @@ def capture(
         forbids_draws=forbids_draws,
         shapes=shapes,
     )
-    parent = tracing.trace
     # A second attempt must draw the same random numbers. A `vmap` keeps its outcomes instead.
-    state = torch.get_rng_state() if batch is None and parent is None else None
+    if batch is not None or tracing.trace is not None:
+        return _attempts(body, arguments, options, GeneratorStates())
+    with attempt_at_drawing() as states:
+        return _attempts(body, arguments, options, states)
+
+
+def _attempts(
+    body: Traceable, arguments: Sequence[Tensor], options: TraceOptions, states: GeneratorStates
+) -> Traced:
+    """Trace `body` until that succeeds. After each failure, rewind the generators to `states`."""
+    parent, shapes = tracing.trace, options.shapes
     try:
         try:
             return _trace(first := Trace(parent, options), body, arguments)
         except Exception:
             if not first.findings.needs_tape:
                 raise
-        _rewind(state)
+        states.rewind()
         with torch.inference_mode(False), torch.enable_grad():
             with_tape = options._replace(arguments_require_grad=True)
             return _trace(Trace(parent, with_tape), body, arguments)
     except Exception as error:
         if shapes and shapes.may_explain(error) and not should_run_eagerly(error):
             shapes.fix(error)
-            _rewind(state)
-            return capture(
-                body,
-                arguments,
-                batch=batch,
-                differentiated=differentiated,
-                is_forward=is_forward,
-                order=order,
-                is_reused=is_reused,
-                forbids_draws=forbids_draws,
-                shapes=shapes,
-            )
-        if batch is not None or not should_run_eagerly(error):
+            states.rewind()
+            return _attempts(body, arguments, options, states)
+        if options.batch is not None or not should_run_eagerly(error):
             raise
     if shapes is not None:
         shapes.fix()
-    _rewind(state)
+    states.rewind()
+    with without_tangents(options.is_forward):
+        stand_in = replayed(body, arguments, bool(options.order), options.forbids_draws)
     options = options._replace(arguments_require_grad=False, is_replay=True)
-    with without_tangents(is_forward):
-        stand_in = replayed(body, arguments, bool(order), forbids_draws)
     return _trace(Trace(parent, options), stand_in, arguments)
-
-
-def _rewind(state: Tensor | None) -> None:
-    if state is not None:
-        torch.set_rng_state(state)
 
 
 def _trace(trace: Trace, body: Traceable, arguments: Sequence[Tensor]) -> Traced:
@@ -446,6 +444,8 @@ def _finish(
     graph = Graph(inputs, without_early_gradients(trace, leaves), outputs + kept)
     if trace.shapes is not None and trace.shapes.env.version:
         graph = map_numbers(graph, resolved)
+    if current_flags() != trace.flags:  # the function has left them changed
+        graph = with_precision(graph, trace.flags)
     return Traced(
         graph,
         tuple(trace.bindings.floats.values()),
@@ -471,6 +471,7 @@ def _finish(
         slots,
         optimizers.take_saved_states(trace),
         exchanges.surroundings_of(trace),
+        trace.flags,
     )
 
 

@@ -16,6 +16,7 @@ from plait.ir.sizes import hint, unwrap
 from plait.tracing.aten.sparse import as_row
 from plait.tracing.capture import Traced, capture, clone_written, varying_outputs
 from plait.tracing.core.aliases import shares_memory
+from plait.tracing.core.generators import GeneratorStates, attempt_at_drawing
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.trace import Batch, Sharding, tracing
@@ -53,6 +54,21 @@ def map_examples(
 
     If `sharding` reduces, axis 0 may hold partial sums instead of the examples, in any order.
     """
+    if randomness == "error" or tracing.trace is not None:
+        return _map_groups(body, batches, randomness, chunk, sharding, GeneratorStates())
+    with attempt_at_drawing() as states:
+        return _map_groups(body, batches, randomness, chunk, sharding, states)
+
+
+def _map_groups(
+    body: Callable[..., tuple[Sequence[Tensor], R]],
+    batches: Sequence[Tensor],
+    randomness: str,
+    chunk: int | None,
+    sharding: Sharding | None,
+    states: GeneratorStates,
+) -> tuple[Sequence[Tensor], R]:
+    """Do the work of `map_examples`. An eager loop starts from the generators' `states`."""
     size = unwrap(batches[0].shape[0])
     outcomes: dict[Any, list[Any]] = {}
 
@@ -76,6 +92,7 @@ def map_examples(
         except Exception as error:
             if not size or not should_run_eagerly(error):
                 raise
+            states.rewind()
             return _map_eagerly(body, batches, randomness)
         if batch.active is None:
             return tensors, traced.static

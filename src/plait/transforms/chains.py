@@ -30,6 +30,7 @@ from plait.ir.sizes import estimate
 from plait.ops import pointwise as p
 from plait.ops.contraction import Contract, contract
 from plait.ops.layout import Broadcast, Embed, Sum, broadcast_in_dim, reduce_sum
+from plait.ops.precision import FULL, FlagValues, common_precision
 from plait.transforms.analysis import dependents, pick
 from plait.transforms.rewrites.matching import made_by, unbroadcast
 from plait.transforms.simplify import Simplifier
@@ -110,6 +111,7 @@ class _ChainOrdering(Simplifier):
         self.uses: Counter[Value] = Counter()
         self.varying: set[Value] = set()
         self.lengths: dict[Any, Any] = {}  # of the labels of the node that is being planned
+        self.precisions: set[FlagValues] = set()  # of the products that its plans look into
 
     def _emit_new(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         outputs = super()._emit_new(op, inputs)
@@ -122,6 +124,7 @@ class _ChainOrdering(Simplifier):
         node, results = old._replace(inputs=operands), None
         if isinstance(node.op, Contract | Sum) and _is_precise(operands[0]):
             work = self._work(node)
+            self.precisions = {node.op.precision} if isinstance(node.op, Contract) else set()
             best = min(self._plans(node), key=lambda plan: plan.work, default=None)
             if best and work - best.work > max(self.least_gain, work / 4):
                 results, self.has_changed = (best.emit(),), True
@@ -165,6 +168,7 @@ class _ChainOrdering(Simplifier):
     def _product(self, x: Value, labels: Labels) -> list[_ChainOperand] | None:
         """Return the two factors of `x` if it is a contraction or an outer product."""
         if node := made_by(x, Contract):
+            self.precisions.add(node.op.precision)
             names = {label: object() for label in node.op.summed}
             names.update(zip(node.op.result, labels))
             sides = [[names[label] for label in side] for side in (node.op.left, node.op.right)]
@@ -172,6 +176,7 @@ class _ChainOrdering(Simplifier):
         if node := made_by(x, p.mul):
             (a, left), (b, right) = map(unbroadcast, node.inputs)
             if max(len(left), len(right)) < len({*left, *right}) == x.ndim:
+                self.precisions.add(FULL)
                 sides = [[labels[d] for d in dims] for dims in (left, right)]
                 return list(map(self._factor, (a, b), sides))
         return None
@@ -275,11 +280,15 @@ class _ChainOrdering(Simplifier):
             if rest and a.value and b.value and _unscaled(a.value) is _unscaled(b.value):
                 work = math.inf
             product = _ChainOperand(
-                partial(_contracted, a, b, labels), labels, max(a.repeats, b.repeats)
+                partial(self._contracted, a, b, labels), labels, max(a.repeats, b.repeats)
             )
             plan = self._einsum([*rest, product], result)
             plans.append(plan._replace(work=plan.work + work * product.repeats))
         return min(plans, key=lambda plan: plan.work)
+
+    def _contracted(self, a: _ChainOperand, b: _ChainOperand, result: Labels) -> Value:
+        precision = common_precision(self.precisions)
+        return contract(a.emit(), a.labels, b.emit(), b.labels, result, precision)
 
 
 def _unscaled(x: Value) -> Value:
@@ -297,10 +306,6 @@ def _scaled(op: p.Pointwise, scale: Callable[[], Value], x: Value) -> Value:
 
 def _summed(x: _ChainOperand, dims: Sequence[int]) -> Value:
     return reduce_sum(x.emit(), dims)
-
-
-def _contracted(a: _ChainOperand, b: _ChainOperand, result: Labels) -> Value:
-    return contract(a.emit(), a.labels, b.emit(), b.labels, result)
 
 
 def _is_precise(x: Value) -> bool:

@@ -15,6 +15,7 @@ from plait.ops import pointwise as p
 from plait.ops.contraction import contract
 from plait.ops.indexing import ScatterAdd
 from plait.ops.layout import broadcast_in_dim, broadcast_new_dims, reduce_sum, reshape, without
+from plait.ops.precision import FULL, FlagValues, common_precision
 
 
 class EinsumIndex:
@@ -56,10 +57,13 @@ class FactoredProduct(NamedTuple):
 
     factors: list[Factor]
     axes: list[list[EinsumIndex]]
+    precision: FlagValues
 
     @staticmethod
     def of(
-        operands: Sequence[tuple[Value, Sequence[int]]], result: Sequence[int]
+        operands: Sequence[tuple[Value, Sequence[int]]],
+        result: Sequence[int],
+        precision: FlagValues = FULL,
     ) -> "FactoredProduct":
         """Return the einsum of `operands`, which are pairs of a tensor and its axis labels."""
         lengths = {label: n for x, labels in operands for label, n in zip(labels, x.shape)}
@@ -67,6 +71,7 @@ class FactoredProduct(NamedTuple):
         return FactoredProduct(
             [Factor(x, [indices[k] for k in labels if k in indices]) for x, labels in operands],
             [[indices[label]] if label in indices else [] for label in result],
+            precision,
         )
 
     @property
@@ -149,7 +154,8 @@ class FactoredProduct(NamedTuple):
             names.update(zip(theirs[label], ours[label]))
         factors = [Factor(x, [names[i] for i in indices]) for x, indices in other.factors]
         axes = [ours[k] if k in ours else [names[i] for i in theirs[k]] for k in result]
-        return FactoredProduct(self.factors + factors, axes)
+        precision = common_precision([self.precision, other.precision])
+        return FactoredProduct(self.factors + factors, axes, precision)
 
     def batched_dot(self, other: "FactoredTerm") -> Value | None:
         """Emit the dot product with `other` for each position of `batch_dims`.
@@ -168,7 +174,8 @@ class FactoredProduct(NamedTuple):
         """Emit the product, contracting pairs of factors in the cheapest order."""
         factors = [factor.squeezed() for factor in self.factors]
         for first, second, indices, _ in self._cheapest_order():
-            factors.append(Factor(contract(*factors[first], *factors[second], indices), indices))
+            product = contract(*factors[first], *factors[second], indices, self.precision)
+            factors.append(Factor(product, indices))
         return reshape(factors[-1].value, self.shape)
 
     def _cheapest_order(self) -> list[_PairContraction]:

@@ -234,7 +234,7 @@ def _single_term(node: Node) -> FactoredTerm | None:
     if isinstance(op, ScatterAdd):
         return ScatteredRows(op, *inputs) if len(inputs) == 2 else None
     if isinstance(op, Contract):
-        return FactoredProduct.of(list(zip(inputs, (op.left, op.right))), op.result)
+        return FactoredProduct.of(list(zip(inputs, (op.left, op.right))), op.result, op.precision)
     if op is p.mul:
         term = FactoredProduct.of(list(map(unbroadcast, inputs)), range(y.ndim))
         return term if term.shape == y.shape else None  # both are broadcast along some axis

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plait.ir import located
 from plait.ops.checks import RequireOfCotangent
-from plait.tracing.aten.dispatch import compute
+from plait.tracing.aten.dispatch import compute, require_same_device
 from plait.tracing.aten.masks import is_leading_mask, select, true_count
 from plait.tracing.core.modes import Recording, handles
 from plait.tracing.core.trace import Trace
@@ -76,16 +76,18 @@ def _index_put(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
     x, indices, new, *accumulate = args
     mask, start = indices[-1], len(indices) - 1
     is_one_mask = _is_mask(mask) and all(index is None for index in indices[:-1])
+    is_one_mask = is_one_mask and (mask.is_cpu or mask.device == x.device)
     if is_one_mask and new.numel() == 1 and mask.shape == x.shape[start : start + mask.ndim]:
         with Recording(trace):  # `x[mask] = 0` needs no values
             mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - start - mask.ndim))
-            new = new.reshape(()).to(x.device)
+            mask, new = mask.to(x.device), new.reshape(()).to(x.device)
             return torch.where(mask, x + new if any(accumulate) else new, x)
     return compute(trace, op, (x, _without_masks(trace, x, indices), new, *accumulate), kwargs)
 
 
 @handles("masked_select.default")
 def _masked_select(trace: Trace, op: Any, args: Any, kwargs: Any) -> Tensor:
+    require_same_device(*args)
     with Recording(trace):
         x, mask = torch.broadcast_tensors(*args)
         return x.flatten()[mask.flatten()]

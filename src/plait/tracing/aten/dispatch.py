@@ -35,6 +35,7 @@ from plait.tracing.core.modes import (
 )
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Layout, NotDense, Tracer, View, ViewStep, not_dense_error
+from plait.transforms.simplify import call_of
 
 aten = torch.ops.aten
 
@@ -66,7 +67,10 @@ def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         lowered, inputs = lower(trace, op, args, kwargs)
     except NotDense:
         return apply_sparse(trace, op, args, kwargs)
-    values = trace.emit(lowered.call, inputs)
+    call = lowered.call
+    if lowered.reads_flags:
+        call = call_of(trace.at_current_precision(call.body))
+    values = trace.emit(call, inputs)
     return lowered.pack([*map(trace.wrap, values, lowered.layouts)])
 
 
@@ -329,6 +333,7 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
 
     With `may_resize`, as for `out=`, the target takes the shape of `new`.
     """
+    require_same_device(target, new)
     if not torch.can_cast(new.dtype, target.dtype):
         problem = f"result type {new.dtype} can't be cast to the desired output type {target.dtype}"
         raise RuntimeError(located(problem))
@@ -345,6 +350,13 @@ def assign(trace: Trace, target: Tensor, new: Tensor, *, may_resize: bool = Fals
     else:
         shapes = f"{list(target.shape)} doesn't match the broadcast shape {list(new.shape)}"
         raise RuntimeError(located(f"output with shape {shapes}"))
+
+
+def require_same_device(a: Tensor, b: Tensor) -> None:
+    """Raise PyTorch's error if two operands of a kernel are on different devices."""
+    if a.device != b.device:
+        problem = "Expected all tensors to be on the same device, but found at least two devices"
+        raise RuntimeError(located(f"{problem}, {a.device} and {b.device}!"))
 
 
 def _require_own_dtype(view: View) -> None:

@@ -66,13 +66,14 @@ def _handled_ranges(code: CodeType) -> list[range]:
     """Return the bytecode ranges that have a handler, or none if no handler can catch an error.
 
     `with` and `finally` have handlers too. They count only in code that also has an `except` or
-    uses `contextlib.suppress`.
+    an `except*`, or uses `contextlib.suppress`.
     """
     bytecode: Any = dis.Bytecode(code)
     if not bytecode.exception_entries:
         return []
     names = [instruction.opname for instruction in bytecode]
     has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
-    if not (has_bare_except or "CHECK_EXC_MATCH" in names or "suppress" in code.co_names):
+    has_except = has_bare_except or "CHECK_EXC_MATCH" in names or "CHECK_EG_MATCH" in names
+    if not (has_except or "suppress" in code.co_names):
         return []
     return [range(entry.start, entry.end) for entry in bytecode.exception_entries]

@@ -14,6 +14,7 @@ its own backward formula is the reference.
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ from plait.ops.constants import Constant, full, zeros
 from plait.ops.layout import expand, reshape
 from plait.ops.opaque import Aten, ElementwiseAten
 from plait.ops.pointwise import cast, to_device
+from plait.ops.precision import FULL
 from plait.tracing.aten.rules.registry import (
     BATCH_RULES,
     DECOMPOSITIONS,
@@ -61,9 +63,11 @@ from plait.tracing.core.symints import for_torch
 from plait.tracing.core.trace import PYTHON_FLOAT, Trace, TraceOptions
 from plait.tracing.core.tracer import Layout
 from plait.transforms.analysis import pick
+from plait.transforms.precision import flags_read, with_precision
 from plait.transforms.simplify import Call, call_of
 
 _log = logging.getLogger(__name__)
+_LINEAR_ALGEBRA = re.compile("linalg|cholesky|solve|lu_unpack|ormqr")
 
 
 class Lowered(NamedTuple):
@@ -73,6 +77,7 @@ class Lowered(NamedTuple):
     layouts: list[Layout]
     offsets: list[int]  # the storage offsets of views, relative to their base's
     pack: Callable[[Sequence[Tensor]], Any]  # arranges tensors as the operator returns them
+    reads_flags: bool  # whether global flags, such as that for TF32, choose its kernels
 
 
 def unsupported_error(
@@ -167,7 +172,7 @@ def _from_results(signature: Signature, layouts: Sequence[Any], results: _Result
     )
     if signature.op in PRECONDITIONS:
         graph = _with_preconditions(graph, signature)
-    return Lowered(call_of(graph), *results)
+    return Lowered(call_of(graph), *results, reads_flags=bool(flags_read(graph)))
 
 
 def _with_preconditions(graph: Graph, signature: Signature) -> Graph:
@@ -376,7 +381,7 @@ def _trace_batched(op: Aten, types: tuple[Type, ...]) -> Graph | None:
         arguments = dict(zip(names, signature.in_schema_order(tensors)))
         return tensors_in(signature.wanted(rule(op.operator, arguments)))
 
-    graph = _trace_formula(batched, types, op)
+    graph = with_precision(_trace_formula(batched, types, op), op.precision)
     results = [type.with_shape((types[0].shape[0], *type.shape)) for type in op.results]
     return _conforming(graph, results)
 
@@ -409,6 +414,6 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         problem = f"plait cannot differentiate {op.name}: {error}"
         advice = "Detach its inputs, or express it with other operators."
         raise NotImplementedError(located(problem, advice, current_builder().source)) from error
-    if graph.outputs:
-        return graph
+    if graph.outputs:  # PyTorch's formulas for linear algebra turn TF32 off
+        return with_precision(graph, FULL) if _LINEAR_ALGEBRA.search(op.name) else graph
     return build_graph(lambda *_: [zeros(type) for type in pick(types, wanted)], operands)

@@ -222,7 +222,8 @@ def _indexed_axes_first(
     kept = [item for item in items if type(item) is not int]
     ellipsis = next((i for i, item in enumerate(kept) if item is ...), len(kept))
     axes = [i if i < ellipsis else i - len(kept) for i, k in enumerate(kept) if _is_scalar_index(k)]
-    positions = tuple(item.long()[None] for item in kept if _is_scalar_index(item))
+    scalars = [item for item in kept if _is_scalar_index(item)]  # eager code reads them anywhere
+    positions = tuple((i if i.is_cpu else i.to(x.device)).long()[None] for i in scalars)
     view = view.movedim(axes, list(range(len(axes))))
     if not x.is_cpu:  # eager code reads these indices, so a bad one is no device-side assert
         for position, length in zip(positions, trace.view_of(view).layout.type.shape):
@@ -295,7 +296,7 @@ def set_item(trace: Trace, func: Any, x: Tensor, index: Any, new: Any) -> None:
     view, positions = _indexed_axes_first(trace, x, items)
     if isinstance(new, Tracer):
         note_stored_back(new.traced_view.storage, (x, *items))
-    view[positions] = new.to(x.dtype) if isinstance(new, Tensor) else new
+    view[positions] = new.to(x.device, x.dtype) if isinstance(new, Tensor) else new
 
 
 def _is_like(a: Tensor, b: Tensor) -> bool:
@@ -342,6 +343,7 @@ def from_data(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor:
     if len(args) > at and not isinstance(args[at], Tensor) and _holds_tensor(args[at]):
         dtype = kwargs.get("dtype", args[0].dtype if at else None)
         device = kwargs.get("device", args[0].device if at else None)
+        device = _torch.default_device() or "cpu" if device is None else device
         result = _stacked(args[at], dtype).to(device, dtype)
         return result.requires_grad_(kwargs.get("requires_grad", False))
     return func(*args, **kwargs)

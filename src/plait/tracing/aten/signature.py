@@ -50,6 +50,8 @@ def split_arguments(argument: Any, lifts_floats: bool, taken: list[Any]) -> Any:
     if kind in SYMBOLIC_TYPES:
         number = resolved(unwrap(argument))
         return ExactNumber(number, repr(number)) if type(number) is float else number
+    if kind is torch.device and argument.index is None and argument.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())  # which a later call may change
     return bool(argument) if kind is torch.SymBool else argument
 
 
@@ -148,7 +150,7 @@ def probe(signature: Signature, operands: Sequence[Layout | float]) -> Any:
         with contextlib.suppress(NotImplementedError):
             return _probe_meta(signature, operands)
     sizes = [x.span() for x in operands if isinstance(x, Layout)]
-    if max(sizes, default=0) > _LARGEST_PROBE:
+    if max(sizes, default=0) > _LARGEST_PROBE and not _mixes_devices(signature, operands):
         if _is_plain_reduction(signature, operands):
             shape, dtype, device = operands[0].type  # type: ignore[union-attr]
             zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
@@ -175,6 +177,22 @@ def _may_assert_on_zeros(signature: Signature, operands: Sequence[Layout | float
         return False
     has_indices = any(x.size and x.dtype in (torch.int64, torch.int32) for x in types)
     return has_indices and any(x.size == 0 for x in types)
+
+
+def _mixes_devices(signature: Signature, operands: Sequence[Layout | float]) -> bool:
+    """Return whether only the real kernel knows if these devices go together, and which one wins.
+
+    A CPU scalar goes with any device, and so do the CPU indices of `x[i]`.
+    """
+    types = [x.type for x in operands if isinstance(x, Layout)]
+    takes_indices = signature.op.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put)
+    devices = {
+        x.device
+        for i, x in enumerate(types)
+        if x.device.type != "cpu"
+        or (x.shape and not (takes_indices and i and not x.is_differentiable))
+    }
+    return len(devices) > 1
 
 
 def _is_plain_reduction(signature: Signature, operands: Sequence[Layout | float]) -> bool:

@@ -52,7 +52,7 @@ def _masked_select(trace: Trace, func: Any, *args: Any, **kwargs: Any) -> Tensor
     """Select by indexing. PyTorch's backward formula takes only fixed sizes."""
     given = dict(zip(("input", "mask"), args), **kwargs)
     is_plain = given.keys() == {"input", "mask"} and given["mask"].dtype == torch.bool
-    if trace.shapes is None or not is_plain:
+    if trace.shapes is None or not is_plain or given["input"].device != given["mask"].device:
         return func(*args, **kwargs)
     x, mask = torch.broadcast_tensors(given["input"], given["mask"])
     return x.flatten()[mask.flatten()]

@@ -19,12 +19,13 @@ from torch import Tensor
 from plait import _torch
 from plait._torch.tensors import without_transform_wrappers
 from plait.backends import Choice
-from plait.ir import Builder, Shape, Source, Type, Value, located, user_source
+from plait.ir import Builder, Graph, Shape, Source, Type, Value, located, user_source
 from plait.ir.sizes import unwrap
 from plait.ir.threads import Local
 from plait.ops.anomaly import CheckCotangent, Watched
 from plait.ops.collectives import Ranks
 from plait.ops.markers import NoGrad, NoTangent
+from plait.ops.precision import current_flags
 from plait.tracing.core.aliases import AliasIndex
 from plait.tracing.core.functionalization import refresh_alias
 from plait.tracing.core.shapes import SymbolicShapes, exported_shapes, with_shape
@@ -38,6 +39,7 @@ from plait.tracing.core.tracer import (
     retire,
     view_if_tracer,
 )
+from plait.transforms.precision import with_precision
 
 # The type of a graph input that stands for a Python float.
 PYTHON_FLOAT = Type((), torch.float64, torch.device("cpu"))
@@ -195,6 +197,7 @@ class Trace(Builder):
         self._marks = [(0, 0, 0)]
         # The operands by their memory. It stays empty until one of them is written to.
         self._sharing: AliasIndex[Operand] = AliasIndex()
+        self.flags = current_flags()  # those that the graph may expect when it runs
         self._had_forward_mode = _torch.is_forward_mode_enabled()
         self._detects_nan = not options.is_definition and _torch.detects_nan()
 
@@ -221,6 +224,12 @@ class Trace(Builder):
         """Make reuse of the trace depend on an array's contents, or on a tensor's `.grad`."""
         for trace in self.lineage():
             trace.findings.guarded_state.append(item)
+
+    def at_current_precision(self, graph: Graph) -> Graph:
+        """Return `graph`, which is called now, with any flags that the function has changed."""
+        if self.options.is_definition or (flags := current_flags()) == self.flags:
+            return graph
+        return with_precision(graph, flags)
 
     def require_tape(self) -> None:
         """Record that autograd's tape is needed. A forward-mode trace first runs without one."""

@@ -15,6 +15,7 @@ from plait.ir.memo import memoised
 from plait.ir.substitution import binder, env_of
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
+from plait.ops.precision import FULL, ReadsFlags
 from plait.tracing.core.interrupts import undone_if_interrupted
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.subclasses import real_operands
@@ -33,8 +34,13 @@ class Executable:
 
     def __init__(self, graph: Graph, backend: backends.Choice) -> None:
         self.graph, self.backend = graph, backend
-        # Whether autograd, recording the ATen calls, would find the graph's own derivatives.
-        self.suits_autograd = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
+        self._agrees = backend is None and all(n.op.autograd_agrees for n in graph.nodes)
+        # One of each kind of product whose backward pass must have full precision too.
+        self._full_products = {
+            node.inputs[0].dtype: node
+            for node in graph.nodes
+            if isinstance(node.op, ReadsFlags) and node.op.precision == FULL
+        }.values()
         self.env = env_of(graph)
         env = None if self.env is None or self.env.is_exported else self.env
         self._bind = binder(env, graph.input_types) if env else None
@@ -45,6 +51,11 @@ class Executable:
         self.expected_backward: dict[Flags, Flags] = {}
         # A loop is there to bound memory, and copying its results to be contiguous would double it.
         self._keeps_strides = any(isinstance(node.op, Loop) for node in graph.nodes)
+
+    @property
+    def suits_autograd(self) -> bool:
+        """Whether autograd, recording the ATen calls, would find the graph's own derivatives."""
+        return self._agrees and not any(n.op.overrides(*n.inputs) for n in self._full_products)
 
     def run(self, inputs: Sequence[Tensor], runner: Runner | None = None) -> Sequence[Tensor]:
         """Run the graph on real tensors, or else run `runner`, which is one half of a `pair`."""

@@ -133,7 +133,7 @@ class Program:
         env = env_of(graph.input_types)
         if env is not None and not (trace.shapes and trace.shapes.env is env):
             graph = _with_sizes(graph, tuple(env.bound.values))
-        results = trace.emit(ProgramCall(graph, paths), tuple(values))
+        results = trace.emit(ProgramCall(trace.at_current_precision(graph), paths), tuple(values))
         return [trace.wrap(value) for value in results]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -141,6 +141,7 @@ class Program:
         if _torch.dispatch_mode_count() and self.backend not in backends.VISIBLE_TO_DISPATCH_MODES:
             # An exported program has no pass in kernels to agree with.
             is_native = self.backend in ("auto", "native") and not torch.compiler.is_exporting()
+            is_native = is_native and backends.resolve(self.graph, self.backend) != "inductor"
             backend = backends.LIKE_NATIVE if is_native else "aten"
             return Program(self.graph, self.floats, backend).run(tensors)
         executable, floats = self._bound or self.bound()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from plait.tracing.core.generators import GeneratorStates, attempt_at_drawing
 from plait.tracing.guards.authors import (
     Author,
     author_of,
@@ -50,13 +51,12 @@ def rolled_back(roots: Iterable[Any]) -> Iterator[None]:
         if type(item := queue.popleft()) not in ATOMS and id(item) not in seen:
             seen[id(item)] = item
             queue += _save(item, undo)
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(list(gpus), device_type="cuda"):
+    with attempt_at_drawing() as states:
+        try:
             yield
-    finally:
-        for restore in undo:
-            restore()
+        finally:
+            for restore in states.rewind, *undo:
+                restore()
 
 
 def _save(item: Any, undo: list[Callable[[], Any]]) -> list[Any]:
@@ -125,7 +125,9 @@ def restorer_of(item: Any) -> Callable[[], Any] | None:
         return functools.partial(item.setstate, item.getstate())
     if kind is np.ndarray and item.flags.writeable and item.nbytes <= _MOST_ARRAY_BYTES:
         return functools.partial(np.copyto, item, item.copy())
-    if kind is torch.Generator or ("numpy.random" in sys.modules and kind is np.random.RandomState):
+    if kind is torch.Generator:
+        return GeneratorStates([item]).rewind
+    if "numpy.random" in sys.modules and kind is np.random.RandomState:
         return functools.partial(item.set_state, item.get_state())
     if "numpy.random" in sys.modules and kind is np.random.Generator:
         bits = item.bit_generator

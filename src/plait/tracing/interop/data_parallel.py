@@ -50,6 +50,7 @@ def _beginning(wrapper: DistributedDataParallel) -> BeginForward:
 
 def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
     """Trace the inner module, and prepare the wrapper for a backward pass as its `forward` does."""
+    args, kwargs = distributed.ddp_arguments(wrapper, args, kwargs)
     state = [*wrapper.parameters(), *wrapper.buffers()]
     if any(isinstance(x, Tracer) for x in state):
         return wrapper.module(*args, **kwargs)  # substitutes, whose gradients reach no DDP hook
@@ -58,8 +59,6 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
         if option := distributed.ddp_unusual_option(wrapper):
             raise NeedsRealTensors(f"DistributedDataParallel with {option}")
         _add_beginning(outermost, inner, wrapper)
-        if wrapper.device_ids:
-            args, kwargs = _moved((args, kwargs), wrapper.device)
         return wrapper.module(*args, **kwargs)
     if wrapper.static_graph or wrapper.mixed_precision is not None:
         problem = "DistributedDataParallel with static_graph or mixed_precision is not supported"
@@ -76,11 +75,6 @@ def _forward(trace: Trace, wrapper: DistributedDataParallel, args: Any, kwargs: 
             outputs = [y for y in _torch.flatten_tree(result)[0] if isinstance(y, Tensor)]
             wrapper.reducer.prepare_for_backward(outputs)
     return result
-
-
-def _moved(tree: Any, device: torch.device) -> Any:
-    leaves, structure = _torch.flatten_tree(tree)
-    return structure.unflatten([x.to(device) if isinstance(x, Tensor) else x for x in leaves])
 
 
 def _add_beginning(trace: Trace, inner: Sequence[Trace], wrapper: DistributedDataParallel) -> None:

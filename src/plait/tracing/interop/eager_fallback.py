@@ -98,7 +98,7 @@ def run_in_loop(
     """Run `body` on each row of `batches`, and return what each call returned."""
     watcher, outcomes = DrawWatcher("vmap" if randomness == "error" else None), []
     for i in range(len(batches[0])):
-        watcher.rewind()
+        watcher.starts.rewind()
         with contextlib.nullcontext() if randomness == "different" else watcher.watching():
             outcomes.append(body(*[x[i] for x in batches]))
     return outcomes

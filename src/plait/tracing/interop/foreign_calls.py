@@ -17,6 +17,13 @@ from plait.ir.sizes import fixed, hint, unwrap
 from plait.ir.substitution import env_of, map_numbers
 from plait.ops.foreign import Callback, Foreign
 from plait.tracing.core import subclasses
+from plait.tracing.core.generators import (
+    AnyGenerator,
+    GeneratorStates,
+    default_generators,
+    generator_key,
+    restored,
+)
 from plait.tracing.core.modes import untraced
 from plait.tracing.core.real_tensors import NeedsRealTensors, local_fallback, needs_real_tensors
 from plait.tracing.core.shapes import with_fixed_sizes
@@ -26,6 +33,7 @@ from plait.tracing.core.tracer import EscapedTracerError
 from plait.tracing.core.trees import Skeleton, key_of, take_call_tensors
 from plait.tracing.execute.concretization import evaluate
 from plait.tracing.execute.program import Program
+from plait.tracing.rng.eager_draws import DrawWatcher
 
 _MAX_TRIALS = 64
 
@@ -40,6 +48,7 @@ class Invocation(Callback):
 
     It returns the tensors in the result, and then the new values of the `written` inputs. If it
     `is_random` it takes a seed as its last input, so that its derivatives get the same numbers.
+    That seeds the default generators, and the `generators` of the user's that it draws from.
     """
 
     def __init__(
@@ -50,12 +59,14 @@ class Invocation(Callback):
         has_jvp: bool = False,
         written: tuple[int, ...] = (),
         is_random: bool = False,
+        generators: Sequence[AnyGenerator] = (),
     ) -> None:
         self.function, self.name, self.arguments, self.has_jvp = function, name, arguments, has_jvp
         self.written, self.is_random, self.source = written, is_random, user_source()
         arguments.leaves = [*map(with_fixed_sizes, arguments.leaves)]  # it runs on real tensors
         leaves = tuple(zip(arguments.is_tensor, map(_argument_key, arguments.leaves)))
-        self._key = (function, leaves, written, is_random)
+        self.generators = generators
+        self._key = (function, leaves, written, is_random, *map(generator_key, generators))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -73,12 +84,12 @@ class Invocation(Callback):
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.is_random:
-            with _generators_restored(seed=int(inputs[-1])):
+            with _generators_restored(inputs, self.generators, seed=int(inputs[-1])):
                 result, copies = self.call(inputs[:-1])
         else:
-            state = _fingerprint(_generator_states())
+            has_drawn = _draw_detector(inputs)
             result, copies = self.call(inputs)
-            if state != _fingerprint(_generator_states()):
+            if has_drawn():
                 problem = f"{self.name} draws random numbers, and plait must run it a second time."
                 advice = "Draw them outside it, and pass them in."
                 raise RuntimeError(located(problem, advice, self.source))
@@ -96,7 +107,7 @@ def _checksum(tensors: Sequence[Tensor]) -> Tensor:
     """Return a number for each tensor, which depends on its elements and on their order."""
     flat = [subclasses.plain(x).detach().to_dense().flatten().abs().float() for x in tensors]
     sums = [x @ torch.linspace(1, 2, len(x), dtype=x.dtype, device=x.device) for x in flat]
-    return torch.tensor([float(x) for x in sums])
+    return torch.tensor([float(x) for x in sums], device="cpu")
 
 
 def _compare_with_trial(
@@ -121,28 +132,58 @@ def _compare_with_trial(
         warn_once(problem, advice, callback.source)
 
 
-def _generator_states() -> tuple[Any, ...]:
-    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+def _python_states() -> tuple[Any, ...]:
+    return np.random.get_state(), random.getstate()
 
 
 def _fingerprint(states: tuple[Any, ...]) -> Hashable:
-    return states[0].numpy().tobytes(), states[1][1].tobytes(), states[1][2:], states[2]
+    return states[0][1].tobytes(), states[0][2:], states[1]
+
+
+def _draw_detector(inputs: Sequence[Tensor]) -> Callable[[], bool]:
+    """Return a function that tells whether a later call on `inputs` used a default generator."""
+    states = GeneratorStates(default_generators({x.device for x in inputs}))
+    before = _fingerprint(_python_states())
+    return lambda: any(states.changed()) or before != _fingerprint(_python_states())
 
 
 @contextlib.contextmanager
-def _generators_restored(seed: int | None = None) -> Iterator[tuple[Any, ...]]:
-    """Restore the generators of PyTorch, NumPy and Python after a block, which `seed` seeds."""
-    states = _generator_states()
+def _generators_restored(
+    inputs: Sequence[Tensor], own: Sequence[AnyGenerator], seed: int | None = None
+) -> Iterator[None]:
+    """Restore the `own` generators and the defaults, also NumPy's and Python's, after a block.
+
+    The block is a call on `inputs`, and a `seed` seeds them all for it.
+    """
+    states = _python_states()
     if seed is not None:
-        torch.default_generator.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
     try:
-        yield states
+        with restored([*default_generators({x.device for x in inputs}), *own], seed):
+            yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+
+
+def _trial(callback: Invocation, samples: Sequence[Tensor]) -> tuple[Any, list[Tensor], list[Any]]:
+    """Return what `callback.call` does, and the generators other than the defaults that it used."""
+
+    def watched() -> tuple[Any, list[Tensor], dict[Hashable, AnyGenerator]]:
+        watcher = DrawWatcher(None)
+        with watcher.watching():
+            result, copies = callback.call(samples)
+        others = {generator_key(x): x for x in watcher.starts}
+        for x in default_generators({x.device for x in samples}):
+            others.pop(generator_key(x), None)
+        watcher.starts.rewind(others)
+        return result, copies, others
+
+    result, copies, others = watched()
+    if others:  # one that the call makes for itself gives it the same numbers each time
+        others = {key: x for key, x in watched()[2].items() if key in others}
+    return result, copies, [*others.values()]
 
 
 @contextlib.contextmanager
@@ -174,16 +215,17 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
     The call first runs on the first example, to find out what it returns, writes and draws.
     """
     samples, are_real = _trial_inputs(trace, tensors)
-    with untraced(), torch.no_grad(), _generators_restored() as states:
+    with untraced(), torch.no_grad(), _generators_restored(samples, ()):
+        has_drawn = _draw_detector(samples)
         try:
-            result, copies = callback.call(samples)
+            result, copies, generators = _trial(callback, samples)
         except Exception as error:
             if stems_from(error, EscapedTracerError):  # it closes over a tracer
                 raise NeedsRealTensors(callback.name) from error
             if are_real:
                 raise
             raise ConcretizationError from error
-        is_random = _fingerprint(states) != _fingerprint(_generator_states())
+        is_random = bool(generators) or has_drawn()
         written = tuple(i for i, pair in enumerate(zip(samples, copies)) if _is_changed(*pair))
         found, tree = take_call_tensors(result)
         types = tuple(map(Type.of, found + [copies[i] for i in written]))
@@ -194,10 +236,9 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
     )
     if tree.has_objects and serves_other_values:
         raise NeedsRealTensors(f"{callback.name}, which returns more than tensors,")
-    operands = [*tensors, torch.randint(1 << 31, ())] if is_random else tensors
-    callback = Invocation(
-        callback.function, callback.name, callback.arguments, callback.has_jvp, written, is_random
-    )
+    operands = [*tensors, _seed(*generators[:1])] if is_random else tensors
+    traits = callback.has_jvp, written, is_random, generators
+    callback = Invocation(callback.function, callback.name, callback.arguments, *traits)
     if are_real and not is_random and not any(x.is_meta for x in samples):
         if len(_trials) >= _MAX_TRIALS:
             _trials.clear()
@@ -215,6 +256,13 @@ def call_foreign(trace: Trace, callback: Invocation, tensors: Sequence[Tensor]) 
             tensors[i] if y is copies[i] else z for y, z in zip(found, outputs)
         ]
     return tree.fill(outputs)
+
+
+def _seed(generator: Any = None) -> Tensor:
+    """Draw the seed of a call, from the user's own generator if it has one."""
+    if generator is None:
+        return torch.randint(1 << 31, (), device="cpu")
+    return torch.randint(1 << 31, (), generator=generator, device=generator.device)
 
 
 def _symbolic_types(
@@ -259,5 +307,8 @@ def _trial_inputs(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor]
     types = list(map(Type.of, tensors))
     with untraced():
         generator = torch.Generator().manual_seed(0)
-        made_up = [torch.rand([*map(hint, type.shape)], generator=generator) for type in types]
+        made_up = [
+            torch.rand([*map(hint, type.shape)], generator=generator, device="cpu")
+            for type in types
+        ]
         return [x.to(type.device, type.dtype) for x, type in zip(made_up, types)], False

@@ -19,6 +19,7 @@ from plait.ir.threads import Local
 from plait.tracing.aten.integers import IntegerRead
 from plait.tracing.aten.linalg_errors import may_be_caught
 from plait.tracing.core import trees
+from plait.tracing.core.generators import attempt_at_drawing
 from plait.tracing.core.modes import overrides
 from plait.tracing.core.shapes import RAISED_FOR_REAL_SIZES
 from plait.tracing.core.symints import SYMBOLIC_TYPES, for_python
@@ -154,13 +155,13 @@ class NumberCall:
             self._generators = watched.walk.generators if watched else []
             if trace and watched and self.history.is_enabled and not is_recording():
                 attempt = _Attempt(trace, self.history, watched)
-                generator = torch.get_rng_state()
                 try:
-                    return self._record(attempt, body, tracers[:own], tracers[own:])
+                    with attempt_at_drawing() as states:
+                        return self._record(attempt, body, tracers[:own], tracers[own:])
                 except (TypeError, RuntimeError, Refusal) as error:
                     if not attempt.has_stand_ins or not _may_be_refusal(trace, error):
                         raise
-                    torch.set_rng_state(generator)
+                    states.rewind()
                     self.rewind()
                     if isinstance(error, Refusal):
                         raise

@@ -19,6 +19,7 @@ from plait.ir.errors import ConcretizationError
 from plait.ir.sizes import fixed, hint, symbols_in
 from plait.ir.source import is_library_file
 from plait.ir.substitution import map_numbers
+from plait.tracing.core.generators import GeneratorStates, default_generator, note_draw
 from plait.tracing.core.modes import untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Batch, Trace
 from plait.tracing.rng.distributions import Distribution
@@ -50,6 +51,7 @@ def outcome_of(trace: Trace | None, draw: Draw) -> Tensor:
     if not draw.is_random:
         return draw.sample(())
     if trace is None:
+        note_draw(draw.generator, draw.device)
         with untraced_with_other_modes():
             return draw.sample(tuple(map(hint, draw.leading)))
     if trace.options.is_definition:
@@ -125,13 +127,13 @@ def active_examples(batch: Batch) -> Tensor:
 @contextlib.contextmanager
 def rewound_on(failure: type[Exception], draws: Iterable[Draw]) -> Iterator[None]:
     """Rewind the generators if the block raises `failure`, so a retry gets the same numbers."""
-    generators = {x.generator or default_generator(x.device) for x in draws if x.is_random}
-    states = [(generator, generator.get_state()) for generator in generators]
+    states = GeneratorStates(
+        {x.generator or default_generator(x.device) for x in draws if x.is_random}
+    )
     try:
         yield
     except failure:
-        for generator, state in states:
-            generator.set_state(state)
+        states.rewind()
         raise
 
 
@@ -151,12 +153,3 @@ def _warn_of_reseeding(source: Source) -> None:
     problem = "compile: the function seeds a random generator, so every call is traced again."
     advice = "The answer is right, but slow. Seed it before the call instead."
     warn_once(problem, advice, source)
-
-
-def default_generator(device: torch.device) -> torch.Generator:
-    """Return the generator that random operators use on `device` when they are given none."""
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    index = module.current_device() if device.index is None else device.index
-    return module.default_generators[index]

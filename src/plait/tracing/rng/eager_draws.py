@@ -2,14 +2,20 @@
 
 import contextlib
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import _torch
-from plait.tracing.rng.draws import default_generator, randomness_error
+from plait.tracing.core.generators import (
+    AnyGenerator,
+    GeneratorStates,
+    default_generator,
+    default_generators,
+)
+from plait.tracing.rng.draws import randomness_error
 
 
 class DrawWatcher(_torch.DispatchMode):
@@ -23,8 +29,7 @@ class DrawWatcher(_torch.DispatchMode):
     def __init__(self, forbidden_by: str | None) -> None:
         super().__init__()
         self.forbidden_by = forbidden_by
-        # Each generator, with its state before the first draw.
-        self.starts: dict[Hashable, tuple[torch.Generator, Tensor]] = {}
+        self.starts = GeneratorStates()  # as they were before their first draws
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -37,46 +42,42 @@ class DrawWatcher(_torch.DispatchMode):
             _torch.pop_dispatch_mode()
         # No mode sees what C++ or a custom operator draws. Seeding changes the state too.
         if self._seed == torch.initial_seed():
-            self._note_if_changed(torch.default_generator, self._state)
-
-    def rewind(self) -> None:
-        """Put each generator back to its state before the first draw."""
-        for generator, state in self.starts.values():
-            generator.set_state(state)
+            self._note_changes(self._states)
 
     def _mark(self) -> None:
-        self._seed, self._state = torch.initial_seed(), torch.default_generator.get_state()
+        self._seed, self._states = torch.initial_seed(), GeneratorStates(default_generators())
 
-    def _note_if_changed(self, generator: torch.Generator, state: Tensor) -> None:
-        if torch.equal(state, generator.get_state()):
+    def _note_changes(self, states: GeneratorStates) -> None:
+        if not [*(changed := states.changed())]:
             return  # such as attention with a dropout of 0
         if any(
             frame.f_code is _torch.LAZY_INITIALISATION for frame, _ in traceback.walk_stack(None)
         ):
             return self._mark()
         if self.forbidden_by:
-            generator.set_state(state)
+            changed.rewind()
             raise randomness_error(self.forbidden_by)
-        self.starts.setdefault(_torch.generator_id(generator), (generator, state))
+        self.starts.update(changed)
 
     @_torch.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        arguments = [*args, *kwargs.values()]
+        is_seeded = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        if not is_seeded and torch.Generator not in map(type, arguments):
             return op(*args, **kwargs)
-        states = [(each, each.get_state()) for each in _generators([*args, *kwargs.values()])]
+        states = GeneratorStates(_generators(arguments))
         result = op(*args, **kwargs)
-        for generator, state in states:
-            self._note_if_changed(generator, state)
+        self._note_changes(states)
         return result
 
 
-def _generators(arguments: list[Any]) -> list[torch.Generator]:
+def _generators(arguments: list[Any]) -> Sequence[AnyGenerator]:
     """Return the generators that a random operator with these arguments may draw from."""
     if given := [x for x in arguments if isinstance(x, torch.Generator)]:
         return given
     devices = {x.device if isinstance(x, Tensor) else x for x in arguments if _has_device(x)}
-    return [default_generator(x) for x in devices or [torch.device("cpu")] if x.type != "meta"]
+    return [*map(default_generator, devices or [torch.device("cpu")])]
 
 
 def _has_device(argument: Any) -> bool:

@@ -25,10 +25,11 @@ from plait.ops.constants import Iota, positions
 from plait.ops.layout import broadcast_in_dim
 from plait.ops.pointwise import cast, to_device
 from plait.ops.random import INCREMENT, RandomBits
+from plait.tracing.core.generators import default_generator, restored
 from plait.tracing.core.modes import untraced, untraced_with_other_modes
 from plait.tracing.core.trace import Trace
 from plait.tracing.rng.distributions import Bits
-from plait.tracing.rng.draws import Draw, default_generator, outcome_of
+from plait.tracing.rng.draws import Draw, outcome_of
 
 # A sample that was rounded to a narrower float could reach the end of its range.
 _COUNTER_BASED = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
@@ -108,14 +109,8 @@ def _keys(draw: Draw, leading: Shape) -> Tensor:
 
 def _table(draw: Draw, seed: int, rows: int) -> Tensor:
     """Sample `rows` outcomes from this seed, and leave the generator as it was."""
-    generator = draw.generator or default_generator(draw.device)
-    with _generator_lock:
-        state = generator.get_state()
-        try:
-            generator.manual_seed(seed)
-            return draw.sample((rows, *map(hint, draw.leading)))
-        finally:
-            generator.set_state(state)
+    with _generator_lock, restored([draw.generator or default_generator(draw.device)], seed):
+        return draw.sample((rows, *map(hint, draw.leading)))
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from plait.ops.constants import zeros
 from plait.ops.contraction import Contract, contract
 from plait.ops.indexing import ScatterAdd
 from plait.ops.layout import Broadcast, Sum, move_axis, reduce_sum
+from plait.ops.precision import FULL, FlagValues
 from plait.transforms.analysis import dependents
 from plait.transforms.control.fission import operand_types
 from plait.transforms.control.scan import Recurrence, Scan
@@ -44,6 +45,7 @@ class _Product(NamedTuple):
     b: Value
     right: tuple[int, ...]
     result: tuple[int, ...]
+    precision: FlagValues = FULL
 
 
 # Emits a sum over the steps, after the loop. It takes the functions that give, for a value of the
@@ -151,9 +153,8 @@ class _Deferral:
         if not self.changing.issuperset(node.inputs):
             return None
         if isinstance(node.op, Contract):
-            found = _Product(
-                node.inputs[0], node.op.left, node.inputs[1], node.op.right, node.op.result
-            )
+            (a, b), op = node.inputs, node.op
+            found = _Product(a, op.left, b, op.right, op.result, op.precision)
         elif node.op is p.mul:
             labels = tuple(range(node.outputs[0].ndim))
             (a, left), (b, right) = (
@@ -185,7 +186,7 @@ class _Deferral:
         return product._replace(result=(kept, *product.result))
 
     def _is_large(self, product: _Product) -> bool:
-        a, left, b, right, result = self._widened(product)
+        a, left, b, right, result, _ = self._widened(product)
         lengths = dict(zip(left + right, a.shape + b.shape))
         size = math.prod(estimate(lengths[label]) for label in result)
         return size > _LEAST_GROWTH * (estimate(a.type.size) + estimate(b.type.size))
@@ -216,10 +217,10 @@ class _Deferral:
             return lambda summed, stack, invariant: summed(x)
         node = self.producers[x]
         if (product := self._product(node)) and self._is_large(product):
-            a, left, b, right, result = product
+            a, left, b, right, result, precision = product
             self.stacked.update(dict.fromkeys([a, b]))
             return lambda summed, stack, invariant: contract(
-                stack(a), ("step", *left), stack(b), ("step", *right), result
+                stack(a), ("step", *left), stack(b), ("step", *right), result, precision
             )
         if product:
             with self.builder:

@@ -158,10 +158,10 @@ def _jacobians(node: Node, incoming: Jacobians) -> Jacobians:
     """Emit the Jacobians of the node's results from those of its operands."""
     op = node.op
     if isinstance(op, Contract):
-        a, b = node.inputs
+        (a, b), rest = node.inputs, (op.result, op.precision)
         return [
-            [contract_term(term, op.left, b, op.right, op.result) for term in incoming[0]]
-            + [contract_term(term, op.right, a, op.left, op.result) for term in incoming[1]]
+            [contract_term(term, op.left, b, op.right, *rest) for term in incoming[0]]
+            + [contract_term(term, op.right, a, op.left, *rest) for term in incoming[1]]
         ]
     if isinstance(op, Sum):
         axes, one = range(node.inputs[0].ndim), full(node.inputs[0].type.with_shape(()), 1)
@@ -237,7 +237,7 @@ def _hessian_terms(node: Node, incoming: Jacobians) -> Sequence[Tangent]:
     if not any(incoming):
         return [None] * len(node.outputs)
     if isinstance(op, Contract):
-        mixed = inner(incoming[0], op.left, incoming[1], op.right, op.result)
+        mixed = inner(incoming[0], op.left, incoming[1], op.right, op.result, op.precision)
         return [mixed and mixed * 2]
     is_real = not any(x.dtype.is_complex for x in node.inputs)
     is_holomorphic = op in _HOLOMORPHIC or isinstance(op, p.Power)

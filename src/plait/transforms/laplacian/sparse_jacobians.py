@@ -17,6 +17,7 @@ from plait.ops.constants import positions, zeros
 from plait.ops.contraction import contract
 from plait.ops.layout import Diagonal, Embed, broadcast_in_dim, move_axis, permute, reduce_sum
 from plait.ops.pointwise import add_all, eq, keep_where
+from plait.ops.precision import FULL, FlagValues
 from plait.ops.slicing import Pad, narrow, resized
 from plait.transforms.rewrites.matching import is_zero, unbroadcast
 
@@ -147,6 +148,7 @@ def contract_term(
     other: Value,
     other_labels: Sequence[int],
     result: Any,
+    precision: FlagValues = FULL,
 ) -> JacobianTerm:
     """Return the term of the einsum `labels, other_labels -> result` of a value and `other`.
 
@@ -160,7 +162,8 @@ def contract_term(
     }
     dense_labels = [~i for i in term.dense_axes]
     leading = [densified_labels.get(i, ~i) for i in sorted([*term.dense_axes, *densified_labels])]
-    data = _einsum(term.data, [*dense_labels, *labels], other, other_labels, [*leading, *result])
+    own, kept = [*dense_labels, *labels], [*leading, *result]
+    data = _einsum(term.data, own, other, other_labels, kept, precision)
     for input_axis in densified_labels:
         term = term.without_delta(input_axis, data)
         data = term.data
@@ -176,15 +179,20 @@ def inner(
     b: list[JacobianTerm],
     right: Sequence[int],
     result: Sequence[int],
+    precision: FlagValues = FULL,
 ) -> Value | None:
     """Emit the einsum `left, right -> result` of two Jacobians, also summed over the input axes.
 
     Returns None if it is zero. Labels must not be negative, since `~i` labels input axis `i`.
     """
+
+    def product(s: JacobianTerm, t: JacobianTerm) -> Value | None:
+        return _inner(s, left, t, right, result, precision)
+
     if a is not b or list(left) != list(right):
-        return add_all(_inner(s, left, t, right, result) for s in a for t in b)
-    mixed = add_all(_inner(s, left, t, right, result) for s, t in itertools.combinations(a, 2))
-    return add_all([*(_inner(s, left, s, right, result) for s in a), mixed and mixed * 2])
+        return add_all(product(s, t) for s in a for t in b)
+    mixed = add_all(product(s, t) for s, t in itertools.combinations(a, 2))
+    return add_all([*map(product, a, a), mixed and mixed * 2])
 
 
 def _inner(
@@ -193,6 +201,7 @@ def _inner(
     b: JacobianTerm,
     right: Sequence[int],
     result: Sequence[int],
+    precision: FlagValues,
 ) -> Value | None:
     """Like `inner`, for one pair of terms."""
     if a.leaf != b.leaf:
@@ -219,7 +228,7 @@ def _inner(
             x = _keep_diagonal(x, left_labels, *constraint)
         elif constraint not in on_result:
             y = _keep_diagonal(y, right_labels, *constraint)
-    summed = _einsum(x, left_labels, y, right_labels, result)
+    summed = _einsum(x, left_labels, y, right_labels, result, precision)
     for constraint in on_result:
         summed = _keep_diagonal(summed, result, *constraint)
     return summed
@@ -253,7 +262,12 @@ def _keep_diagonal(x: Value, labels: Sequence[int], first: int, second: int, gap
 
 
 def _einsum(
-    a: Value, left: Sequence[int], b: Value, right: Sequence[int], result: Sequence[int]
+    a: Value,
+    left: Sequence[int],
+    b: Value,
+    right: Sequence[int],
+    result: Sequence[int],
+    precision: FlagValues,
 ) -> Value:
     """Emit an einsum that does not repeat work along broadcast axes.
 
@@ -265,7 +279,7 @@ def _einsum(
     a, left = _summed_out(a, left, [*right, *result])
     b, right = _summed_out(b, right, [*left, *result])
     stored = [label for label in result if label in left or label in right]
-    value = contract(a, left, b, right, stored)
+    value = contract(a, left, b, right, stored, precision)
     for length in repeats:
         value = value * length
     return broadcast_in_dim(value, [lengths[label] for label in result], map(result.index, stored))

@@ -52,7 +52,7 @@ def drop_unit_labels(op: Contract, a: Value, b: Value) -> Value | None:
         for labels in (op.left, op.right, op.result)
     )
     a, b = reshape(a, map(lengths.__getitem__, left)), reshape(b, map(lengths.__getitem__, right))
-    return _arranged(contract(a, left, b, right, result), result, op.result, lengths)
+    return _arranged(contract(a, left, b, right, result, op.precision), result, op.result, lengths)
 
 
 @rewrites(Contract)
@@ -79,9 +79,9 @@ def contract_before_broadcast(op: Contract, a: Value, b: Value) -> Value | None:
             )
         result = [label for label in op.result if label in base_labels or label in other_labels]
         if x is a:
-            product = contract(base, base_labels, other, other_labels, result)
+            product = contract(base, base_labels, other, other_labels, result, op.precision)
         else:
-            product = contract(other, other_labels, base, base_labels, result)
+            product = contract(other, other_labels, base, base_labels, result, op.precision)
         return _arranged(product, result, op.result, lengths)
     return None
 
@@ -120,7 +120,7 @@ def contract_before_merge(op: Contract, a: Value, b: Value) -> Value | None:
         for labels in (op.left, op.right, op.result)
     )
     a, b = reshape(a, left.values()), reshape(b, right.values())
-    product = contract(a, list(left), b, list(right), list(result))
+    product = contract(a, list(left), b, list(right), list(result), op.precision)
     return reshape(product, map(lengths.__getitem__, op.result))
 
 
@@ -142,7 +142,9 @@ def contract_piece_by_piece(op: Contract, a: Value, b: Value) -> Value | None:
         )
         if estimate(saved) >= _MIN_SAVED_PER_PIECE * len(lengths):
             pairs = zip(node.inputs, split(other, other_labels.index(label), lengths))
-            parts = [contract(u, labels, v, other_labels, op.result) for u, v in pairs]
+            parts = [
+                contract(u, labels, v, other_labels, op.result, op.precision) for u, v in pairs
+            ]
             return add_all(sorted(parts, key=lambda part: estimate(unbroadcast(part)[0].type.size)))
     return None
 

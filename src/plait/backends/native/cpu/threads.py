@@ -10,6 +10,7 @@ import torch
 from plait import _torch
 from plait.backends.native.cpu.codegen import KernelInfo
 from plait.backends.native.llvm.abi import TableEntry
+from plait.ir.threads import forks
 
 _INSTRUCTIONS_PER_THREAD = 60_000  # below this, waking a thread costs more than it saves
 _INSTRUCTIONS_PER_AWAKE_THREAD = 25_000  # and below this, so does passing it cache lines
@@ -17,11 +18,6 @@ _SLICES_PER_THREAD = 8  # or fewer, if clearing and adding their partial sums wo
 _TABLE_BYTES_PER_INSTRUCTION = 4  # that a thread may clear and add, for each of its own work
 _LONGEST_SUM = 1024  # blocks in one running sum, whose rounding error grows with its length
 _MOST_PARTIAL_BYTES = 32 * 2**20
-
-# OpenMP's threads do not survive a fork, and the child would wait for them for ever.
-_was_forked: list[bool] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _was_forked.append(True))
 
 
 def address_of(function: Any) -> int:
@@ -83,4 +79,5 @@ def divide_work(
 
 def available_threads() -> int:
     """Return how many threads a kernel may use."""
-    return 1 if _was_forked else torch.get_num_threads()
+    # OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+    return 1 if forks else torch.get_num_threads()

@@ -13,11 +13,12 @@ from plait.ops.checks import CheckInfo
 from plait.ops.contraction import contract, matmul
 from plait.ops.layout import expand, matrix_transpose, reshape, without
 from plait.ops.markers import Overwrite
+from plait.ops.precision import AMBIENT
 from plait.ops.slicing import concat, split
 from plait.tracing.aten.rules.registry import UNUSED, broadcast_shape, coerce, defines, lowers
 
-lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b))
-lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i"))
+lowers("mm.default", "bmm.default")(lambda out, a, b: matmul(a, b, AMBIENT))
+lowers("mv")(lambda out, a, x: contract(a, "ij", x, "j", "i", AMBIENT))
 lowers("dot")(lambda out, a, b: contract(a, "i", b, "i", ""))
 lowers("vdot")(lambda out, a, b: contract(p.conj(a), "i", b, "i", ""))
 
@@ -29,12 +30,12 @@ def _scaled_sum(out: Type, bias: Value, product: Value, beta: Any, alpha: Any) -
 
 @lowers("addmm.default", "baddbmm.default")
 def _addmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
-    return _scaled_sum(out, bias, matmul(a, b), beta, alpha)
+    return _scaled_sum(out, bias, matmul(a, b, AMBIENT), beta, alpha)
 
 
 @lowers("addmv")
 def _addmv(out: Type, bias: Value, a: Value, x: Value, beta: Any, alpha: Any) -> Value:
-    return _scaled_sum(out, bias, contract(a, "ij", x, "j", "i"), beta, alpha)
+    return _scaled_sum(out, bias, contract(a, "ij", x, "j", "i", AMBIENT), beta, alpha)
 
 
 def _with_factors(name: str, at: int) -> None:
@@ -140,7 +141,7 @@ def _cross(out: Type, a: Value, b: Value, dim: int) -> Value:
 
 @lowers("addbmm.default")
 def _addbmm(out: Type, bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
-    return _scaled_sum(out, bias, contract(a, "bik", b, "bkj", "ij"), beta, alpha)
+    return _scaled_sum(out, bias, contract(a, "bik", b, "bkj", "ij", AMBIENT), beta, alpha)
 
 
 @defines("_trilinear.default")

@@ -19,10 +19,10 @@ from plait._torch.functions import MISSED_APPLY
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# The instructions at which Python code raises. The last two are where `generator.throw` does.
-_RAISING = {
-    dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", "RETURN_GENERATOR", "YIELD_VALUE")
-}
+# Where `generator.throw` raises. From Python 3.13 it is one instruction later: the last two.
+_THROWING = "RETURN_GENERATOR", "YIELD_VALUE", "POP_TOP", "RESUME"
+# The instructions at which Python code raises.
+_RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", *_THROWING)}
 # C++ that turns a Python exception into a `RuntimeError` lists its frames, innermost first.
 _QUOTED_FRAME = re.compile(r"\n\nAt:\n  (.+)\((\d+)\): ")
 

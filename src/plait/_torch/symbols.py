@@ -1,5 +1,6 @@
 """PyTorch's own symbolic sizes, which fake tensors have under `torch.export` and `make_fx`."""
 
+import importlib
 import math
 import operator
 import sys
@@ -83,3 +84,12 @@ def placeholder_size(env: Any) -> torch.SymInt:
 def require(condition: Any) -> None:
     """Guard `condition`, or if the data decides it, make the recorded program check it."""
     torch._check(condition)
+
+
+def divide_pooled_sizes_plainly() -> None:
+    """Make the meta functions of pooling divide a size by a stride with `//`, as 2.13 does.
+
+    Older versions get the same result, but test the remainder, which guards a symbolic size.
+    """
+    meta: Any = importlib.import_module("torch._meta_registrations")
+    meta.div_rtn = operator.floordiv

@@ -19,6 +19,7 @@ from plait.ir import Type, located
 from plait.ir.errors import UntraceableOperationError
 from plait.ir.sizes import is_symbolic
 from plait.tracing.aten.dispatch import composes
+from plait.tracing.aten.size_products import linear
 from plait.tracing.core.modes import Recording, before_first_trace, overrides, untraced
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.execute.concretization import concretize
@@ -110,7 +111,7 @@ def _single_step(trace: Trace, func: Any, x: Tensor, *args: Any, **kwargs: Any) 
     parts = [state] if isinstance(state, Tensor) else state
     if any(part.shape[0] != x.shape[0] for part in parts):
         return func(x, *args)  # for PyTorch's error
-    given = F.linear(x, weight, bias)
+    given = linear(x, weight, bias)
     new, hidden = _step(_SINGLE_STEPS[func], recurrent_weight, recurrent_bias, None, parts, given)
     return hidden if isinstance(state, Tensor) else new
 
@@ -132,7 +133,7 @@ def _layers(loop: Any, cell: Cell, x: Tensor, state: Any, weights: Any, *setting
             own = weights[i * count :][:count]
             from_input, from_state = own[2:4] if has_bias else (None, None)
             step = partial(_step, cell, own[1], from_state, own[-1] if count % 2 else None)
-            first, given = tuple(part[i] for part in state), F.linear(x, own[0], from_input)
+            first, given = tuple(part[i] for part in state), linear(x, own[0], from_input)
             last, outputs = loop(step, first, given, is_reversed=bool(i % directions))
             halves.append(outputs)
             finals.append(last)

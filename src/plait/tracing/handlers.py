@@ -24,6 +24,7 @@ from plait.tracing.aten import (
     overrides,
     resampling,
     size_overrides,
+    size_products,
     sparse_rules,
 )
 from plait.tracing.aten.rules import (

@@ -16,6 +16,7 @@ from plait.ir import located
 from plait.ir.errors import UntraceableOperationError
 from plait.tracing.aten.dispatch import composes
 from plait.tracing.aten.signature import tensors_in
+from plait.tracing.aten.size_products import matmul
 from plait.tracing.core import subclasses
 from plait.tracing.core.modes import Recording, overrides
 from plait.tracing.core.trace import Trace
@@ -54,7 +55,8 @@ class _Attention(NamedTuple):
         return 1 / math.sqrt(max(self.query.shape[-1], 1)) if self.scale is None else self.scale
 
     def scores(self) -> Tensor:
-        scores, mask = (_widened(self.query) * self.factor()) @ _widened(self.key).mT, self.mask
+        scores = matmul(_widened(self.query) * self.factor(), _widened(self.key).mT)
+        mask = self.mask
         if self.diagonal is not None:
             past = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
             scores = scores + torch.where(past.tril(self.diagonal), scores.new_zeros(()), -math.inf)
@@ -124,7 +126,7 @@ def _attend(
     call = call.with_all_heads() if enable_gqa else call
     with _torch.autocast_off():
         weights = torch.dropout(_torch.safe_softmax(call.scores(), -1), dropout_p, True)
-        result = (weights @ _widened(call.value)).to(dtype)
+        result = matmul(weights, _widened(call.value)).to(dtype)
     # Code that merges the heads with `view` relies on the layout of a fused kernel's result.
     is_fused = query.is_cuda and query.ndim == result.ndim == 4 and dtype != torch.float64
     return _heads_inside(result) if is_fused and not query.is_contiguous() else result

@@ -4,12 +4,15 @@ The fake and functional tensors that `torch.compile` traces with are such subcla
 tracer with symbolic sizes, where C++ asks it for plain ones.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from plait.ir.sizes import fixed
 from plait.ir.substitution import map_numbers
+from plait.ir.threads import Local
 from plait.tracing.core.modes import Handler, chooses_handler, untraced
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Tracer
@@ -18,6 +21,27 @@ _QUERIES = {
     *("device", "dim", "layout", "numel", "size", "storage_offset", "stride"),
     *("is_contiguous", "is_non_overlapping_and_dense", "is_strides_like_format"),
 }
+
+
+class FixedSizesRefused(Exception):
+    """C++ has asked for the plain sizes of a tensor, inside `refusing_fixed_sizes`."""
+
+
+class _SizeRefusal(Local):
+    is_on: bool = False
+
+
+_refusal = _SizeRefusal()
+
+
+@contextlib.contextmanager
+def refusing_fixed_sizes() -> Iterator[None]:
+    """Run a block in which a query that would fix symbolic sizes raises `FixedSizesRefused`."""
+    outer, _refusal.is_on = _refusal.is_on, True
+    try:
+        yield
+    finally:
+        _refusal.is_on = outer
 
 
 @chooses_handler
@@ -35,6 +59,8 @@ def _forward_to_subclass(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
 
 def _with_fixed_sizes(tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
     """Answer C++ that takes no symbolic sizes, and guard the answer."""
+    if _refusal.is_on:
+        raise FixedSizesRefused
     view = tracer.traced_view
     layout, offset = map_numbers((view.layout, view.offset), fixed)
     with untraced():

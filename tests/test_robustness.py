@@ -195,6 +195,25 @@ def test_a_forked_child_runs_a_kernel_that_used_threads():
 
 
 @needs_fork
+@pytest.mark.parametrize("in_parent", ["import plait", ""], ids=["compiles", "imports"])
+def test_a_forked_child_that_is_the_first_to_use_plait(in_parent):
+    program = f"""
+import os, signal, torch
+{in_parent}
+torch.set_num_threads(2)
+torch.randn(1_000_000).sin()  # starts OpenMP's threads
+xs = torch.randn(30_000, 4)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    import plait
+    plait.compile(plait.vmap(lambda x: x.sin().exp().cos().tanh().erf().sum()), "native")(xs)
+    os._exit(0)
+raise SystemExit(os.waitpid(child, 0)[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@needs_fork
 def test_a_fork_while_another_thread_holds_every_lock():
     function, xs = plait.compile(plait.vmap(plait.grad(energy)), "aten"), torch.randn(5, 3)
     function(xs)
@@ -204,7 +223,7 @@ def test_a_fork_while_another_thread_holds_every_lock():
         from plait.backends.native.cpu import jit
 
         locks = [reference() for reference in list(threads._locks)]
-        held = [lock for lock in locks if lock and lock is not jit._lock]
+        held = [lock for lock in locks if lock and lock is not jit.lock]
         for lock in held:
             lock.acquire()
         is_holding.set()

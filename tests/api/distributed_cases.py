@@ -315,6 +315,17 @@ def per_example_gradients_of_a_wrapped_module():
     assert_close(list(got.values()), [torch.stack(column) for column in zip(*rows)])
 
 
+@case(wrap=AS_IT_IS)
+def a_wrapper_with_device_ids(wrap):
+    net, xs = nn.Linear(2, 1), torch.randn(2, 3, 2)
+    wrapper = DistributedDataParallel(net)
+    # A module on a GPU gets these from its constructor.
+    wrapper.device_ids, wrapper.use_side_stream_for_tensor_copies = [0], False
+    want = torch.autograd.grad(net(xs).square().sum() / 2, list(net.parameters()))
+    wrap(plait.vmap(wrapper))(xs[dist.get_rank()]).square().sum().backward()
+    assert_close([p.grad for p in net.parameters()], list(want))
+
+
 # Failures. Other cases run after each one, which shows that the ranks are synchronized again.
 
 

@@ -88,6 +88,15 @@ def capturing():
         _variable("is_capturing").value = False
 
 
+def _new_storage(kind, *args, device=None, **kwargs):
+    """Make an `UntypedStorage`, as `copy.deepcopy` does. A CPU build's own knows no CUDA."""
+    if device is None or torch.device(device).type != "cuda":
+        options = kwargs if device is None else kwargs | {"device": device}
+        return torch._C.StorageBase.__new__(kind, *args, **options)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
+
+
 def install():
     """Give PyTorch the devices. The first call on a machine compiles them."""
     if is_installed():
@@ -98,6 +107,8 @@ def install():
     library.install()
     for name, kernel in cells.KERNELS.items():
         kernels.impl(name, kernel, "CUDA")
+    for name in "_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor":
+        kernels.impl(name, lambda *_: False, "CUDA")
     generators = tuple(torch.Generator(f"cuda:{index}") for index in range(DEVICES))
     forbids_waiting = _variable("forbids_waiting")
 
@@ -119,4 +130,5 @@ def install():
         _device_count_nvml=lambda: DEVICES,
         is_bf16_supported=lambda including_emulation=True: True,
     )
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: bool(_variable("is_capturing").value)

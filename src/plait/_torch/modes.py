@@ -198,8 +198,10 @@ def pristine_dispatcher() -> Iterator[None]:
     """
     dispatch = [pop_dispatch_mode() for _ in range(dispatch_mode_count())]
     function = [pop_function_mode() for _ in range(_C._len_torch_function_stack())]
+    has_threads = is_multithreaded_backward()
     try:
         with _C._InferenceMode(False), _C._ForceDispatchKeyGuard(*_default_dispatch_keys()):
+            set_multithreaded_backward(has_threads)  # the first guard sets it, and restores it
             yield
     finally:
         for mode in reversed(function):

@@ -3,10 +3,11 @@
 In every function here, `title` is the name that opens an error message.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from plait import _torch
@@ -94,6 +95,26 @@ def same_structure(a: trees.Skeleton, b: trees.Skeleton) -> bool:
     return trees.without_classes(a.structure) == trees.without_classes(b.structure) and (
         a.structure != b.structure or a.is_tensor == b.is_tensor
     )
+
+
+def common_types(*alternatives: Sequence[Type]) -> list[Type] | None:
+    """Return the types that several lists of tensors can all take, or None if they differ.
+
+    As in PyTorch's arithmetic, a scalar on the CPU joins one on another device.
+    """
+    common = []
+    for types in zip(*alternatives):
+        chosen = next((x for x in types if x.device.type != "cpu"), types[0])
+        scalar = chosen._replace(shape=(), device=torch.device("cpu"))
+        if any(x != chosen and (chosen.shape or x != scalar) for x in types):
+            return None
+        common.append(chosen)
+    return common if len(set(map(len, alternatives))) == 1 else None
+
+
+def on_devices(tensors: Sequence[Tensor], types: Sequence[Type]) -> list[Tensor]:
+    """Return `tensors` on the devices of these `types`."""
+    return [x if x.device == type.device else x.to(type.device) for x, type in zip(tensors, types)]
 
 
 def same_leaves(a: trees.Skeleton, b: trees.Skeleton) -> bool:

@@ -9,6 +9,7 @@ from plait import _torch
 from plait.api.bodies import (
     as_predicate,
     call_without_writes,
+    common_types,
     fall_back,
     format_tree,
     mismatch_error,
@@ -18,8 +19,9 @@ from plait.api.bodies import (
     same_structure,
     take_tensors_like,
 )
-from plait.ir import Type, located, user_source
+from plait.ir import Graph, Type, build_graph, inline, located, user_source
 from plait.ir.errors import ConcretizationError
+from plait.ops.pointwise import to_device
 from plait.tracing.bodies import NeedsPython, call_bodies, is_recording, trace_body
 from plait.tracing.capture import Traced
 from plait.tracing.core import trees
@@ -112,6 +114,7 @@ def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands:
             return fall_back(title, traced, in_python)
         traces.append(traced)
     first, (first_name, *names) = traces[0], branches
+    types = first.graph.output_types
     for name, other in zip(names, traces[1:]):
         sides = {first_name: _result_of(first), name: _result_of(other)}
         if not same_structure(first.static, other.static):
@@ -119,18 +122,31 @@ def _choose(title: str, index: int | Tensor, branches: dict[str, Any], operands:
         if first.static.structure != other.static.structure:
             reason = NeedsPython("returns a tensor with its own class or attributes", user_source())
             return fall_back(title, reason, in_python)
-        if first.graph.output_types != other.graph.output_types:
+        if types != other.graph.output_types:
             if _is_known(tracing.trace, index):
                 return in_python()
-            raise mismatch_error(f"{title}: the branches differ in shape or dtype.", sides)
+            if (common := common_types(types, other.graph.output_types)) is None:
+                raise mismatch_error(f"{title}: the branches differ in shape or dtype.", sides)
+            types = common
     if not all(same_leaves(first.static, other.static) for other in traces):
         reason = NeedsPython("returns a Python value of its own", user_source())
         return fall_back(title, reason, in_python)
+    for traced in traces:
+        traced.graph = _with_results_on_devices(traced.graph, types)
     return first.static.fill(call_bodies(switch_graph, [index, *tensors], traces, len(tensors)))
 
 
 def _body(function: Callable[..., Any], operands: trees.Skeleton, like: trees.Structure) -> Any:
     return lambda *tracers: take_tensors_like(function(*operands.fill(tracers)), like)
+
+
+def _with_results_on_devices(graph: Graph, types: list[Type]) -> Graph:
+    if graph.output_types == types:
+        return graph
+    return build_graph(
+        lambda *xs: [to_device(y, type.device) for y, type in zip(inline(graph, xs), types)],
+        graph.input_types,
+    )
 
 
 def _result_of(traced: Traced) -> str:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from plait import _torch
 from plait.api.bodies import (
     as_predicate,
     call_without_writes,
+    common_types,
     fall_back,
     format_tree,
     mismatch_error,
+    on_devices,
     require_functions,
     require_tuple,
     same_leaves,
@@ -39,9 +41,14 @@ from plait.tracing.rng.loops import draw_in_scan, draw_in_while_loop
 from plait.transforms.analysis import pick
 from plait.transforms.control.closure_conversion import STEPS, scan_graph, while_graph
 
+T = TypeVar("T")
+
 
 class _TreeType:
-    """The structure, shapes and dtypes that a pytree must keep at every step of a loop."""
+    """The structure, shapes and dtypes that a pytree must keep at every step of a loop.
+
+    A scalar may start on the CPU, as a Python number does. Once on a GPU, it stays there.
+    """
 
     def __init__(self, subject: str, tree: Any) -> None:
         self.subject = subject
@@ -55,12 +62,13 @@ class _TreeType:
         types = list(map(Type.of, tensors))
         if not same_structure(skeleton, self.skeleton):
             change = "structure"
-        elif types != self.types:
+        elif (common := types if types == self.types else common_types(self.types, types)) is None:
             change = "shape or dtype"
         elif not same_leaves(skeleton, self.skeleton):
             change = "a value that is not a tensor"
         else:
-            return skeleton.fill(tensors)
+            self.types = common
+            return skeleton.fill(tensors if types is common else on_devices(tensors, common))
         sides = {
             "before": format_tree(self.skeleton, self.types),
             "after": format_tree(skeleton, types),
@@ -79,6 +87,16 @@ class _Carry(_TreeType):
 
     def checked(self, tree: Any) -> Any:
         return super().checked(_with_tensors_for_numbers(tree))
+
+    def traced_by(self, trace: Callable[[], T | NeedsPython]) -> T | NeedsPython:
+        """Return `trace()`, which is repeated if a step takes a scalar from the CPU to a GPU."""
+        while isinstance(result := trace(), NeedsPython):
+            tensors, skeleton = take_tensors_like(self.first, None, trees.flatten_to_tensors)
+            if list(map(Type.of, tensors)) == self.types:
+                break
+            self.first = skeleton.fill(on_devices(tensors, self.types))
+            self.tensors, self.traced = trees.take_tensors(self.first)
+        return result
 
     def tensors_of(self, tree: Any) -> list[Tensor]:
         """Return what a graph carries for a step's result, if one trace can serve all steps."""
@@ -163,9 +181,9 @@ def while_loop(
     if not is_recording():
         return in_python()
     if max_steps is None:
-        last = _traced_while(carry, test, step)
+        last = carry.traced_by(partial(_traced_while, carry, test, step))
     else:
-        last = _traced_bounded_while(carry, test, step, max_steps)
+        last = carry.traced_by(partial(_traced_bounded_while, carry, test, step, max_steps))
     if isinstance(last, NeedsPython):
         return fall_back(title, last, in_python)
     return carry.traced.fill(last)
@@ -299,7 +317,7 @@ def scan(
             problem = "scan: the length is 0 and fn cannot be traced, so ys have no known shapes."
             raise RuntimeError(located(problem, "Skip the scan where xs is empty."))
         ys = [
-            torch.stack(y, dim_of(y[0])) if trees.is_array(y[0]) else y[0]
+            _stacked(y, dim_of(y[0])) if trees.is_array(y[0]) else y[0]
             for y in zip(*steps[:: -1 if reverse else 1])
         ]
         return value, trees.unflatten(structure, ys)
@@ -320,16 +338,24 @@ def scan(
         return fall_back(title, reason, in_python)
     stacks = [x for batches, _ in parts.values() for x in batches]
     slices = [placeholder(_row_type(Type.of(x)), x.requires_grad) for x in stacks]
-    arguments = carry.placeholders() + slices
-    traced = trace_body(title, body, arguments, partial(draw_in_scan, length))
+    draw = partial(draw_in_scan, length)
+    traced = carry.traced_by(lambda: trace_body(title, body, carry.placeholders() + slices, draw))
     if isinstance(traced, NeedsPython):
         return fall_back(title, traced, in_python)
     own = [*carry.tensors, *stacks, *pick(traced.operands, traced.batched)]
     assemble = partial(scan_graph, count, length, bool(reverse))
-    results = call_bodies(assemble, own, [traced], len(arguments))
+    results = call_bodies(assemble, own, [traced], count + len(slices))
     structure, skeletons, dims = traced.static
     ys = rows.stack_all(skeletons, results[count:], length, dims)
     return carry.traced.fill(results[:count]), trees.unflatten(structure, ys)
+
+
+def _stacked(steps: Sequence[Any], dim: int) -> Tensor:
+    """Stack a scan's results, of which the first few may be scalars that were still on the CPU."""
+    if isinstance(steps[0], Tensor) and steps[0].device != steps[-1].device:
+        device = steps[-1].device if steps[0].is_cpu else steps[0].device
+        steps = [y.to(device) for y in steps]
+    return torch.stack(tuple(steps), dim)
 
 
 def _row_type(stack: Type) -> Type:

@@ -14,14 +14,17 @@ from plait.tracing.core import subclasses, trees
 
 
 class NeedsPromotion(Exception):
-    """The Python number at `position` must have the `dtype` of the function's result."""
+    """The scalars that `types` has, by position, must take those of the function's result."""
 
-    def __init__(self, position: int, dtype: torch.dtype) -> None:
-        self.position, self.dtype = position, dtype
+    def __init__(self, types: dict[int, Type]) -> None:
+        self.types = types
 
     def applied_to(self, tree: Any) -> Any:
         leaves, structure = trees.flatten_to_tensors(tree)
-        leaves[self.position] = torch.full((), leaves[self.position], dtype=self.dtype)
+        for i, (_, dtype, device) in self.types.items():
+            x = leaves[i]
+            is_tensor = isinstance(x, Tensor)
+            leaves[i] = x.to(device) if is_tensor else torch.full((), x, dtype=dtype, device=device)
         return trees.unflatten(structure, leaves)
 
 
@@ -82,12 +85,8 @@ class Unknowns:
             difference = "shape"
         elif [x[1:] for x in types] != [x[1:] for x in self._types]:
             difference = "dtype or device"
-            for i in self._numbers:
-                if (
-                    torch.promote_types(types[i].dtype, self._types[i].dtype)
-                    != self._types[i].dtype
-                ):
-                    raise NeedsPromotion(i, types[i].dtype)
+            if promoted := {i: x for i, x in enumerate(types) if self._gives_way(i, x)}:
+                raise NeedsPromotion(promoted)
         else:
             return self._joined(tensors)
         sides = {
@@ -96,6 +95,15 @@ class Unknowns:
         }
         problem = f"{self._title}: {subject} differs from {self._name} in {difference}."
         raise mismatch_error(problem, sides)
+
+    def _gives_way(self, position: int, other: Type) -> bool:
+        """Return whether a leaf is a Python number or a CPU scalar that must take another type."""
+        own = self._types[position]
+        is_number = position in self._numbers
+        if is_number and torch.promote_types(other.dtype, own.dtype) != own.dtype:
+            return True
+        is_moved = not own.shape and own.device.type == "cpu" != other.device.type
+        return is_moved and own.dtype == other.dtype
 
     def unravel(self, vector: Tensor) -> Any:
         """Return the tree for `vector`. Its leaves share no memory, so they may be written to."""

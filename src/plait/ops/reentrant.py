@@ -34,7 +34,8 @@ def gradients(
     if not any(live):
         return [torch.zeros_like(x) for x in xs]
     ys, seeds, targets = list(compress(ys, live)), list(compress(seeds, live)), [*xs, *edges]
-    with _NestedPasses(xs) as nested:
+    # The user's backward code may call plait, whose state belongs to this thread.
+    with _NestedPasses(xs) as nested, torch.autograd.set_multithreading_enabled(False):
         found = torch.autograd.grad(ys, targets, seeds, True, create_graph, allow_unused=True)  # type: ignore[arg-type]
     added = {
         x: _Undifferentiable.apply(g, x) if create_graph and not g.requires_grad else g

@@ -203,6 +203,18 @@ def test_a_failure_outside_a_try_needs_no_split():
     assert calls == [1, "caught"]
 
 
+def test_except_star_catches_a_failure():
+    def root(a):
+        try:
+            y = torch.linalg.cholesky(a)
+        except* torch.linalg.LinAlgError:
+            y = -a
+        return y
+
+    matrices = torch.tensor([4.0, -1.0]).view(2, 1, 1)
+    check(plait.vmap(root)(matrices), loop(root, matrices))
+
+
 def test_python_runs_once_for_each_path():
     calls = []
     plait.vmap(lambda x: calls.append(1) or two_ifs(x))(torch.randn(500, 3))

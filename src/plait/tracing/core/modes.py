@@ -217,8 +217,12 @@ class Recording:
             _torch.push_dispatch_mode(_OPERATOR_MODE)
         if self.pushes_functions:
             _torch.insert_function_mode(_FUNCTION_MODE)
+        # A GPU's backward pass would leave this thread. `inference_mode(False)` allows that again.
+        self.had_threads = _torch.is_multithreaded_backward()
+        if self.had_threads:
+            _torch.set_multithreaded_backward(False)
         if self.outer is None:
-            self.settings = _apply_settings(hooks_off=True, cast_cache=False, threads=False)
+            self.settings = _apply_settings(hooks_off=True, cast_cache=False)
             shapes = self.trace.shapes
             self.shadowed = shadow_len(shapes.len_callers) if shapes else []
             self.pauses_dynamo = _torch.dynamo_pause.begin()
@@ -234,6 +238,8 @@ class Recording:
                 _torch.switch_export_modes(True)
             if self.pauses_dynamo:
                 _torch.dynamo_pause.end()
+        if self.had_threads:
+            _torch.set_multithreaded_backward(True)
         if self.pushes_functions:
             _torch.remove_function_mode()
         if self.pushes_operators:
@@ -241,18 +247,13 @@ class Recording:
         tracing.trace = self.outer
 
 
-def _apply_settings(hooks_off: bool, cast_cache: bool, threads: bool) -> tuple[bool, bool, bool]:
-    """Set three features that would leak a tracer, and return their previous settings.
+def _apply_settings(hooks_off: bool, cast_cache: bool) -> tuple[bool, bool]:
+    """Set two features that would leak a tracer, and return their previous settings.
 
-    They are saved-tensor hooks, autocast's cache, and the threads of the backward pass.
+    They are saved-tensor hooks and autocast's cache.
     """
-    previous = (
-        _torch.suspend_saved_tensor_hooks(hooks_off),
-        torch.is_autocast_cache_enabled(),
-        _torch.is_multithreaded_backward(),
-    )
+    previous = _torch.suspend_saved_tensor_hooks(hooks_off), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(cast_cache)
-    _torch.set_multithreaded_backward(threads)
     return previous
 
 

@@ -63,7 +63,10 @@ def _as_groups(call: "_RecordedProgram", inputs: Sequence[Tensor]) -> list[Tenso
     groups, call.passes = call.links.groups, {}
     with torch.no_grad():
         results, residuals = call.forward(inputs, True)
-    tokens = [_deliver(call, group, *[inputs[i] for i in group.inputs]) for group in groups]
+    # Autograd has a thread for each device. With one device for all tokens, no group can hand on
+    # its gradients while another is still computing them.
+    device = next((y.device for y in results if not y.is_cpu), results[0].device)
+    tokens = [_deliver(call, g, device, *[inputs[i] for i in g.inputs]) for g in groups]
     for group, token in zip(groups, tokens):
         reused = [results[i] if i in group.results else None for i in call.links.reused]
         saved = [*call.to_save(inputs, group), *reused, *residuals]
@@ -262,10 +265,12 @@ class _DeliverGradients(torch.autograd.Function):
     """The node with a group's edges. It pulls back all cotangents that were collected so far."""
 
     @staticmethod
-    def forward(ctx: Any, call: _RecordedProgram, group: Group, *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, call: _RecordedProgram, group: Group, device: torch.device, *inputs: Tensor
+    ) -> Tensor:
         ctx.call, ctx.group = call, group
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=inputs[0].device)
+        return torch.empty(0, device=device)
 
     @staticmethod
     def backward(ctx: Any, token: None) -> Any:
@@ -279,7 +284,7 @@ class _DeliverGradients(torch.autograd.Function):
             for i, new in enumerate(call.backward(list(state.saved.values()), cotangents)):
                 if new is not None:
                     state.gradients[i] = state.gradients[i] + new if i in state.gradients else new
-        return None, None, *[state.gradients.pop(i, None) for i in ctx.group.inputs]
+        return None, None, None, *[state.gradients.pop(i, None) for i in ctx.group.inputs]
 
 
 _as_one_node = _torch.direct_apply(_ProgramFunction)

@@ -78,7 +78,8 @@ def replayed(
         else:
             with torch.inference_mode(False), torch.enable_grad(), recorded_functions() as edges:
                 inputs = [tracked(x) if Type.of(x).is_differentiable else x for x in arguments]
-                results, static = body(*inputs)
+                with torch.autograd.set_multithreading_enabled(False):  # `edges` is this thread's
+                    results, static = body(*inputs)
         _torch.make_twice_differentiable(history(results))
 
     def stand_in(*tracers: Tensor) -> tuple[Sequence[Tensor], Any]:

@@ -123,16 +123,13 @@ OTHERS = {
         ),
         lambda x: F.conv_transpose2d(x, kernel(x), None, [2, 1], 1, [1, 0]),
     ),
-}
-CTC = {
     "cudnn_ctc": (
         lambda x: aten._cudnn_ctc_loss(frames(x), *LABELS, 0, True, False)[0],
         lambda x: F.ctc_loss(frames(x), *LABELS, reduction="none"),
     ),
     "ctc": (lambda x: F.ctc_loss(frames(x), *LABELS, reduction="none"),) * 2,
 }
-TWICE = ATTENTIONS | OTHERS
-ALL = TWICE | CTC
+ALL = ATTENTIONS | OTHERS
 
 
 @pytest.mark.parametrize(("operator", "reference"), ALL.values(), ids=ALL)
@@ -143,7 +140,7 @@ def test_an_operator_and_its_backward_are_batched(operator, reference):
         check(plait.vmap(gradient)(xs.cuda()).cpu(), loop(derivative(scalar(reference)), xs))
 
 
-@pytest.mark.parametrize(("operator", "reference"), TWICE.values(), ids=TWICE)
+@pytest.mark.parametrize(("operator", "reference"), ALL.values(), ids=ALL)
 def test_an_operator_has_a_second_derivative(operator, reference):
     (x, v), slope, step = torch.randn(2, 1, 2, 8, 8), by_autograd(scalar(reference)), 1e-7
     got = plait.jvp(plait.grad(scalar(operator)), (x.cuda(),), (v.cuda(),))[1]

@@ -13,12 +13,12 @@ ABSENT_OPERATORS = tuple(
     for name in ("cholesky", "linalg_matrix_sqrth", "linalg_polar")
     if not hasattr(torch.ops.aten, name)
 )
-# Operators that a newer version can differentiate, and the installed one cannot.
+# Operators that plait can differentiate, and the installed version cannot.
 ABSENT_DERIVATIVES = frozenset(
     getattr(torch.ops.aten, f"grid_sampler_{rank}d_backward").default
     for rank in "23"
     if not hasattr(torch._C._functions, f"GridSampler{rank}DBackwardBackward0")
-)
+) | {torch.ops.aten._ctc_loss_backward.default}
 
 
 def _slope_of_clamp_at_bound() -> float:

@@ -259,3 +259,20 @@ def test_autograd_through_weight_norm_is_batched(dim):
 
     batch = torch.randn(2, 3)
     torch.testing.assert_close(plait.vmap(gradients)(batch), torch.stack([*map(gradients, batch)]))
+
+
+@pytest.mark.parametrize(
+    "targets", [[[1, 1], [2, -1], [1, 2], [0, 0]], [1, 1, 2, 1, 2]], ids=["padded", "joined"]
+)
+def test_ctc_has_a_second_derivative(targets):
+    def loss(x):  # the third sequence is too short for its labels
+        lengths = [4, 3, 1, 2], [2, 1, 2, 0]
+        return F.ctc_loss(x.log_softmax(2), torch.tensor(targets), *lengths, zero_infinity=True)
+
+    def slope(x):
+        return torch.autograd.grad(loss(x := x.detach().requires_grad_()), x)[0]
+
+    xs, v = torch.randn(2, 4, 4, 3), torch.randn(4, 4, 3)
+    want = loop(lambda x: finite_difference(slope, x, v), xs)
+    check(plait.vmap(lambda x: plait.hvp(loss, (x,), (v,))[-1])(xs), want)
+    check(plait.vmap(plait.grad(lambda x: (plait.grad(loss)(x) * v).sum()))(xs), want)

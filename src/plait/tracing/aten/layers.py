@@ -108,6 +108,18 @@ def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
 
 
+# CTC
+
+
+@overrides(F.ctc_loss)
+def _ctc_loss(trace: Trace, func: Any, *args: Any, **options: Any) -> Tensor:
+    """Take the mean here if the lengths are numbers, which PyTorch would write to raw memory."""
+    if options["reduction"] != "mean" or isinstance(lengths := args[3], Tensor):
+        return func(*args, **options)
+    losses = func(*args, **options | {"reduction": "none"})
+    return (losses / losses.new_tensor([max(n, 1) for n in lengths])).mean()
+
+
 # Bags of embeddings
 
 

@@ -4,10 +4,15 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plait import _torch
-from plait.tracing.aten.rules.registry import defines
+from plait.ops.callbacks import tracked
+from plait.tracing.aten.rules.registry import defines, differentiates
+
+# The logarithm of an impossible path's probability. With -inf, derivatives would be NaN.
+_IMPOSSIBLE = -1e30
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -52,9 +57,49 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tenso
 
 @defines("_ctc_loss_backward.default")
 def _ctc_backward(grad: Tensor, *arguments: Any) -> Tensor:
-    """Factor `grad` out of the kernel, which has no derivative. Forward mode then needs none."""
+    """Factor `grad` out of the kernel, so that forward mode need not differentiate that."""
     unit = _torch.aten_operator("_ctc_loss_backward.default")(torch.ones_like(grad), *arguments)
     return unit * grad[:, None]
+
+
+@differentiates("_ctc_loss_backward.default")
+def _ctc_gradient(grad: Tensor, log_probs: Tensor, targets: Tensor, *arguments: Any) -> Tensor:
+    """Return the kernel's result by differentiable operators, with a step for each frame.
+
+    The kernel adds the probabilities to the true gradient, a term that `log_softmax` cancels.
+    """
+    frames, lengths, losses, _, blank = arguments[:5]
+    log_probs, device = tracked(log_probs), log_probs.device
+    if targets.ndim == 1:
+        rows = targets[: sum(lengths)].split(lengths)
+        targets = torch.stack([F.pad(row, (0, max(lengths) - len(row))) for row in rows])
+    frames, lengths = (torch.tensor(x, device=device)[:, None] for x in (frames, lengths))
+    is_label = torch.arange(targets.shape[1], device=device) < lengths
+    labels = torch.where(is_label, targets.long(), blank)
+    is_frame = torch.arange(len(log_probs), device=device)[:, None, None] < frames
+    safe = torch.where(is_frame, log_probs, 0).clamp(min=_IMPOSSIBLE)
+    total = safe.exp().sum() - _ctc_likelihoods(safe, labels, lengths, is_frame, blank).sum()
+    (gradient,) = torch.autograd.grad(total, log_probs, create_graph=True)
+    return gradient * torch.where(losses.isinf(), 0, grad)[:, None]
+
+
+def _ctc_likelihoods(
+    log_probs: Tensor, labels: Tensor, lengths: Tensor, is_frame: Tensor, blank: int
+) -> Tensor:
+    """Return the log-likelihood of each sequence of `labels`, by the forward algorithm."""
+    # A path goes through the labels, with a blank before, between and after them.
+    states = torch.stack([labels, torch.full_like(labels, blank)], 2).flatten(1)
+    states = F.pad(states, (1, 0), value=blank)
+    places = torch.arange(states.shape[1], device=states.device)
+    may_skip = states != F.pad(states, (2, 0), value=blank)[:, :-2]
+    emitted = log_probs.gather(2, states.expand(len(log_probs), -1, -1))
+    paths = torch.zeros_like(emitted[0]).masked_fill(places > 0, _IMPOSSIBLE)
+    for step, is_running in zip(emitted.unbind(), is_frame.unbind()):
+        behind = F.pad(paths, (2, 0), value=_IMPOSSIBLE)
+        sources = [paths, behind[:, 1:-1], torch.where(may_skip, behind[:, :-2], _IMPOSSIBLE)]
+        paths = torch.where(is_running, torch.stack(sources).logsumexp(0) + step, paths)
+    is_final = (places == 2 * lengths) | (places == 2 * lengths - 1)
+    return torch.where(is_final, paths, _IMPOSSIBLE).logsumexp(1)
 
 
 def _distance(gaps: Tensor, order: float) -> Tensor:

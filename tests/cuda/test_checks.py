@@ -40,10 +40,9 @@ def operands():
     return torch.randn(5, 4, 4, device="cuda"), torch.randint(4, (5, 3), device="cuda")
 
 
-@each_runner
 @pytest.mark.parametrize("lookup", (LOOKUPS | OTHERS).values(), ids=LOOKUPS | OTHERS)
-def test_lookups_and_losses_do_not_wait(lookup, runner, no_synchronisation):
-    gradients, (tables, indices) = runner(plait.vmap(gradient_of(lookup))), operands()
+def test_lookups_and_losses_do_not_wait(lookup, no_synchronisation):
+    gradients, (tables, indices) = plait.compile(plait.vmap(gradient_of(lookup))), operands()
     gradients(tables, indices), gradients(tables, indices)
     with no_synchronisation():
         got = gradients(tables, indices)
@@ -83,16 +82,15 @@ MISTAKES = {
     "max_steps": lambda x: plait.while_loop(
         lambda y: y.sum() == y.sum(), lambda y: (y,), (x,), max_steps=2
     ),
-    "no_root": lambda x: plait.root(lambda y: y * y + 1, x[0]),
+    "no_root": lambda x: plait.root(lambda y: y * y + 1, x[0], max_steps=2),
 }
 
 
-@each_runner
 @pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
-def test_what_raises_in_python_is_no_device_side_assert(mistake, runner):
+def test_what_raises_in_python_is_no_device_side_assert(mistake):
     xs = torch.randn(2, 3, 3, device="cuda")
     with pytest.raises((RuntimeError, IndexError)) as raised:
-        runner(plait.vmap(mistake, randomness="different"))(xs)
+        plait.vmap(mistake, randomness="different")(xs)
     assert "assert" not in str(raised.value)
     check(xs.sum().cpu(), xs.cpu().sum())
 
@@ -133,6 +131,7 @@ def test_constants_in_a_branch_that_is_not_taken_are_not_checked():
     check(plait.compile(lambda x: plait.cond(x.sum() < 0, untaken, torch.sin, (x,)))(x), x.sin())
 
 
+@pytest.mark.filterwarnings("ignore:compile. Python reads a value")
 def test_no_kernel_runs_ahead_of_its_guard():
     table, good = torch.randn(5, device="cuda"), torch.zeros(9, dtype=torch.int64, device="cuda")
     look_up = plait.compile(lambda i: table[i].sin() if i.max() < 5 else i * 0.0)

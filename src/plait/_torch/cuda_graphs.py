@@ -15,20 +15,6 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def kernel_settings() -> tuple[Any, ...]:
-    """Return the global flags by which cuBLAS and cuDNN choose their kernels."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    return (
-        _C._get_fp32_precision_getter("cuda", "matmul"),
-        _C._get_fp32_precision_getter("cuda", "conv"),
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-        cudnn.enabled,
-        cudnn.deterministic,
-    )
-
-
 def capture_cuda_graph(function: Callable[[], T]) -> tuple[Any, T] | None:
     """Capture `function` on the current stream, which must not be the default one.
 

@@ -211,7 +211,7 @@ def _cudnn_rnn_backward(x: Tensor, weights: Any, count: int, _: Any, *arguments:
     if dropout and training and layers > 1:
         problem = "plait cannot trace the dropout of a recurrent layer that cuDNN has computed."
         raise UntraceableOperationError(located(problem, "Call the layer inside the function."))
-    results, pullback = vjp(lambda *xs: _as_cudnn(*xs, count, settings), x, weights, state)
+    results, pullback = vjp(partial(_as_cudnn, count=count, settings=settings), x, weights, state)
     seeds = [torch.zeros_like(y) if grad is None else grad for y, grad in zip(results, grads)]
     by_input, by_weights, by_state = pullback(tuple(seeds))
     return by_input, *[*by_state, None][:2], by_weights

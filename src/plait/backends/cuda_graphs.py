@@ -12,13 +12,11 @@ from plait._torch.tensors import write_all
 from plait.ir import Graph
 from plait.ir.threads import new_lock
 from plait.ops.base import Runner
-from plait.ops.contraction import Contract
-from plait.ops.convolution import Convolve
 
 _MOST_RECORDINGS = 4  # of one function. Each holds the memory of all its intermediate results.
 
 
-class _Recording(NamedTuple):
+class _CapturedGraph(NamedTuple):
     """A `CUDAGraph`, and the static buffers that it reads and writes."""
 
     graph: Any
@@ -36,29 +34,27 @@ class _Recording(NamedTuple):
 class Replayer:
     """Captures `run`, the compiled form of `graph`, on the first call, and then replays it.
 
-    Each stream has its own recording, since calls on two would race for the buffers. So has each
-    setting of the precision flags, which a recording fixes.
+    Each stream has its own recording, since calls on two would race for the buffers. A recording
+    fixes the precision flags, so the caller needs a `Replayer` for each setting of those.
     """
 
     def __init__(self, run: Runner, graph: Graph) -> None:
         self.run, self.types = run, graph.input_types
-        self.calls_libraries = any(isinstance(x.op, Contract | Convolve) for x in graph.nodes)
-        self.recordings: dict[Any, _Recording | None] = {}  # None where the capture failed
+        self.recordings: dict[Any, _CapturedGraph | None] = {}  # None where the capture failed
         self.lock = new_lock()
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.cuda.device(self.types[0].device):
             if not _torch.is_capturing():  # if it is, the kernels go into the user's own graph
                 stream = torch.cuda.current_stream()
-                key = stream, self.calls_libraries and _torch.kernel_settings()
                 with self.lock:
-                    if key not in self.recordings and len(self.recordings) < _MOST_RECORDINGS:
-                        self.recordings[key] = self._record(inputs, stream)
-                    if (recording := self.recordings.get(key)) is not None:
+                    if stream not in self.recordings and len(self.recordings) < _MOST_RECORDINGS:
+                        self.recordings[stream] = self._record(inputs, stream)
+                    if (recording := self.recordings.get(stream)) is not None:
                         return recording.replay(inputs)
         return self.run(*inputs)
 
-    def _record(self, inputs: Sequence[Tensor], stream: Any) -> _Recording | None:
+    def _record(self, inputs: Sequence[Tensor], stream: Any) -> _CapturedGraph | None:
         # Later calls could not write to tensors that were made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
             buffers = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in self.types]
@@ -71,7 +67,7 @@ class Replayer:
                     captured = _torch.capture_cuda_graph(lambda: self.run(*buffers))
             finally:
                 stream.wait_stream(side)
-        return captured and _Recording(captured[0], buffers, captured[1])
+        return captured and _CapturedGraph(captured[0], buffers, captured[1])
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def _fusible_form(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
     """Emit a node, in a form that Inductor can fuse with its neighbours on a GPU if it has one."""
     op = node.op
     if isinstance(op, Assertion) and is_device_assertion(node):
-        return Require(op.problem, waits=False).emit(_Passes(op)(*inputs))
+        return Require(op.problem, waits=False).emit(_AllHold(op)(*inputs))
     if isinstance(op, Contract) and (
         _is_stack_of_tiny_products(op, *node.input_types)
         or _is_thin_and_exact(op, *node.input_types)
@@ -110,7 +110,7 @@ def _is_stack_of_tiny_products(op: Contract, a: Type, b: Type) -> bool:
 
 
 @dataclass(frozen=True)
-class _Passes(Primitive):
+class _AllHold(Primitive):
     """Whether `assertion` holds for all elements of the operand."""
 
     assertion: Assertion

@@ -182,12 +182,13 @@ def _dispatch_keys() -> tuple[Any, Any]:
 
 @functools.cache
 def _default_dispatch_keys() -> tuple[Any, Any]:
-    """Return the included and the excluded dispatch keys of a new thread."""
-    found: list[tuple[Any, Any]] = []
-    fresh = threading.Thread(target=lambda: found.append(_dispatch_keys()))
-    fresh.start()
-    fresh.join()
-    return found[0]
+    """Return the included and the excluded dispatch keys of a new thread.
+
+    It starts none to find out, which Python 3.12 may refuse once the main thread has ended.
+    """
+    included = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)
+    with _C._ForceDispatchKeyGuard(included, included - included), autocast_off():
+        return _dispatch_keys()
 
 
 @contextlib.contextmanager

@@ -24,7 +24,8 @@ REPRESENTATIVES = [
     *("nn.functional.conv_transpose2d", "nn.functional.embedding", "nn.functional.group_norm"),
 ]
 SMOOTH = [name for name, entry in ENTRIES.items() if "." not in name and entry.supports_autograd]
-DRAWN = random.Random(0).sample(sorted(SMOOTH), 10)
+# The draw depends on PyTorch's catalogue. A loop is no oracle for the random numbers of `normal`.
+DRAWN = [name for name in random.Random(0).sample(sorted(SMOOTH), 10) if name != "normal"]
 # Each entry takes only some of these checks, to keep the tests quick.
 IN_TURN = [key for key in CHECKS if ":" in key or key in ("vjp(jvp)", "jvp(jvp)")]
 ALWAYS = [key for key in CHECKS if key not in IN_TURN]

@@ -355,6 +355,16 @@ class SteepWithSetup(Steep):
         _, ctx.slope = inputs
 
 
+def takes_keywords():
+    """Whether `Function.apply` does in eager code. In older versions of PyTorch it does not."""
+    try:
+        Steep.apply(torch.ones(1), slope=1.0)
+    except TypeError:
+        return False
+    return True
+
+
+TAKES_KEYWORDS = takes_keywords()
 # Bound on collection, which is before the first trace.
 ALIASES = {"old_style": Steep.apply, "with_setup": SteepWithSetup.apply}
 
@@ -363,6 +373,8 @@ ALIASES = {"old_style": Steep.apply, "with_setup": SteepWithSetup.apply}
 @pytest.mark.parametrize("apply", ALIASES.values(), ids=ALIASES)
 def test_alias_of_apply_keeps_its_backward_however_it_is_called(apply):
     def fn(x):
+        if not TAKES_KEYWORDS:
+            return (apply(x) + apply(x, 5.0) + apply(x, 7.0) + apply(x, 11.0)).sum()
         return (apply(x) + apply(x, 5.0) + apply(x, slope=7.0) + apply(x=x, slope=11.0)).sum()
 
     batch = torch.randn(2, 3)

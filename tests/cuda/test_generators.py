@@ -9,6 +9,7 @@ import pretend_cuda
 import pytest
 import torch
 import torch.nn.functional as F
+from counting import Counting
 from oracles import check
 from torch.utils.checkpoint import checkpoint
 
@@ -176,6 +177,27 @@ def test_chunks_and_loop_bodies(source):
     check(slopes.sum(1), values)
     check(source.seeded(chunked, xs), ((slopes, values), after))
     assert len(set(values.tolist())) == 4 and torch.equal(host, torch.get_rng_state())
+
+
+def test_a_loop_draws_on_the_current_gpu():
+    def walk(x):
+        return plait.scan(lambda c, y: (c + y * torch.rand((), device="cuda"), None), x[0], x)[0]
+
+    xs, call = torch.ones(4, 3, device="cuda"), plait.grad_and_value(walk)
+    slopes, values = plait.vmap(call, randomness="different")(xs)
+    check(slopes.sum(1), values)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_rate_of_dropout_that_changes_is_an_input(inplace):
+    def fn(x, p):
+        return F.dropout(x * 2, p, inplace=inplace)
+
+    source, counted = Source("cuda:0", False), Counting(fn)
+    for p in 0.1, 0.2, 0.3, 0.4, 0.5:
+        x = source.ones(64)
+        check(source.seeded(counted, x, p), source.seeded(fn, x, p), tol=1e-6)
+    assert counted.runs() <= 2
 
 
 def test_explain_draws_nothing(source):

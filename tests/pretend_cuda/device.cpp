@@ -155,6 +155,7 @@ struct BorrowedGenerator {
 
 Tensor laid_out_like(const Tensor& x, c10::Storage storage) {
   c10::DispatchKeySet keys(storage.device().is_cpu() ? DispatchKey::CPU : DispatchKey::CUDA);
+  if (x._is_zerotensor()) keys = keys.add(DispatchKey::ZeroTensor);
   Tensor y = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, x.dtype());
   y.unsafeGetTensorImpl()->set_sizes_and_strides(x.sizes(), x.strides(), x.storage_offset());
   y._set_conj(x.is_conj());

@@ -145,6 +145,15 @@ def test_drawing_in_blocks_of_steps_changes_no_result_or_gradient(reverse):
     torch.testing.assert_close(seeded(fn, *args), seeded(plait.compile(fn), *args))
 
 
+def test_a_rate_that_changes_between_compiled_calls_reaches_the_loop():
+    def dropped(xs, rate):
+        return plait.scan(lambda c, x: (c, torch.dropout(x, rate, True)), xs[0], xs)[1]
+
+    compiled = plait.compile(dropped, "aten")
+    for rate in 0.1, 0.2, 0.5, 0.9:
+        assert abs((compiled(torch.ones(4, 2500), rate) == 0).double().mean() - rate) < 0.02
+
+
 def test_a_loop_that_draws_is_recorded_with_a_symbolic_batch():
     mapped = plait.vmap(walk, randomness="different")
     recorded, x = make_fx(mapped, tracing_mode="symbolic")(torch.zeros(3, 2)), torch.zeros(5, 2)

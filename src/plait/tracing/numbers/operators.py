@@ -23,6 +23,7 @@ from plait.tracing.core.modes import Recording, overrides
 from plait.tracing.core.trace import Trace, tracing
 from plait.tracing.numbers.arrays import SymbolicArray, real_array, tracer_of
 from plait.tracing.numbers.expressions import Expression, StandIn, expression_of, pinned
+from plait.tracing.rng.sampling import dropout_mask
 
 Rule = Callable[..., Any]
 
@@ -468,7 +469,12 @@ class _Parameter:
 
 
 def _parameter(x: Any) -> Any:
-    if isinstance(x, StandIn) and not expression_of(x).is_late:
+    # A loop computes its samples in its own graph, where a parameter is a literal.
+    bodies = (
+        [level.options.control_flow for level in tracing.trace.lineage()] if tracing.trace else []
+    )
+    is_in_loop = any(body and body.draw for body in bodies)
+    if isinstance(x, StandIn) and not expression_of(x).is_late and not is_in_loop:
         return _Parameter(expression_of(x))
     return pinned(x)
 
@@ -502,7 +508,10 @@ def _normal(generator: Any, mean: Any, std: Any = 1.0, size: Any = None, **optio
 def _dropout(func: Any, input: Tensor, p: Any, train: bool) -> Any:
     if not train and 0 <= p <= 1:
         return input
-    if not input.is_cpu or not 0 < p < 1 or not math.prod(input.shape):
+    trace = tracing.trace
+    if not (input.is_cpu or input.is_cuda) or not 0 < p < 1 or not math.prod(input.shape):
         return NotImplemented
+    if trace and input.is_cuda and not _is_in_place(func):  # eager code has a fused kernel
+        return input * dropout_mask(trace, input, _parameter(p)) * (1 / (1 - p))
     noise = torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
     return input.mul_(noise) if _is_in_place(func) else input * noise

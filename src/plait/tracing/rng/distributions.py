@@ -105,7 +105,7 @@ def distribution_of(name: str, given: dict[str, Any]) -> Distribution | None:
         case "bernoulli":
             return partial(_bernoulli, get("p", 0.5))
         case "native_dropout":
-            return partial(_bernoulli, 1 - given["p"])
+            return lambda bits, dtype: _bernoulli(1 - given["p"], bits, dtype)
         case "randint" if hint(given["high"] - get("low", 0)) <= _MOST_INTEGERS:
             return partial(_integer, get("low", 0), given["high"])
     return None

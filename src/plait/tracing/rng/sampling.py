@@ -73,6 +73,9 @@ def _draw(
     settings = {name: x for name, x in given.items() if name != "generator"}
     like = given.get("self")
     device = torch.device(given.get("device") or (like.type.device if like else "cpu"))
+    if device.index is None and device.type != "cpu":
+        with untraced():
+            device = torch.empty(0, device=device).device  # with the index that its tensors have
     key, generator = (op, repr(settings)), given.get("generator")
     distribution = distribution_of(op.overloadpacket.__name__, given)
     draw = Draw(key, sample, device, generator, shape=tuple(shape), distribution=distribution)
@@ -174,8 +177,13 @@ def _dropout(trace: Trace, op: Any, given: dict[str, Any]) -> tuple[Tensor, Tens
     x, p = given["input"], given["p"]
     if given["train"] is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = _sample_like(trace, op, {"self": x, "p": p, "train": True})
+    kept = dropout_mask(trace, x, p)
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def dropout_mask(trace: Trace, x: Tensor, p: Any) -> Tensor:
+    """Draw the elements of `x` that PyTorch's fused dropout keeps."""
+    return _sample_like(trace, aten.native_dropout.default, {"self": x, "p": p, "train": True})
 
 
 # Distributions given by tensors

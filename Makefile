@@ -5,7 +5,7 @@ VENV ?= .venv$(addprefix -,$(filter-out 2.13.0,$(TORCH)))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint benchmark gpu clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/kinetic_energy.py
@@ -23,6 +23,12 @@ benchmark: $(VENV)/installed
 	$(INSTALL) ".[benchmarks]"
 	$(BIN)/python benchmarks/compare.py --save
 	$(BIN)/python benchmarks/training.py
+
+# This installs nothing: it uses the environment of $(PYTHON), which has the machine's own PyTorch.
+gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu: PyTorch finds no GPU")'
+	PYTHONPATH="src:$$PYTHONPATH" OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8 -q tests/cuda; \
+	tests=$$?; PYTHONPATH="src:$$PYTHONPATH" $(PYTHON) benchmarks/gpu.py --save && exit $$tests
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

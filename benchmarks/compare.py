@@ -53,12 +53,18 @@ def scan_in_python(step, carry, xs):
     return carry, torch.stack(ys)
 
 
-def jax_library(contender, dtype):
+def set_jax_cpu_flags():
     # With XLA's library fusions on, JAX 0.10 gets the cluster Hessians wrong, and takes all the
     # machine's memory on the kinetic gradients of 6 particles.
     os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     # Two concurrent batched factorisations deadlock in a pool of two threads.
     os.environ["PJRT_NPROC"] = str(max(3, os.cpu_count()))
+
+
+def jax_library(contender, dtype, device="cpu"):
+    os.environ["JAX_PLATFORMS"] = device
+    if device == "cpu":
+        set_jax_cpu_flags()
     import jax
 
     jax.config.update("jax_enable_x64", dtype == "float64")
@@ -144,6 +150,10 @@ def isolated(*arguments):
             return pool.apply_async(measure, arguments).get(TIME_LIMIT)
 
 
+def agrees(got, want):
+    return all(abs(a - b).max() <= TOLERANCE * max(abs(b).max(), 1e-6) for a, b in zip(got, want))
+
+
 def run(name, job, contenders, options, is_checked=True):
     """Return a dict from each contender to its `Timing`, or to "fails" or "wrong"."""
     want = isolated(job, "torch.func", "float64", 0)[0] if is_checked else []
@@ -157,9 +167,7 @@ def run(name, job, contenders, options, is_checked=True):
             print(f"{contender}: {str(error).strip().splitlines()[:1]}")
             row[contender] = "fails"
         else:
-            if not all(
-                abs(a - b).max() <= TOLERANCE * max(abs(b).max(), 1e-6) for a, b in zip(got, want)
-            ):
+            if not agrees(got, want):
                 row[contender] = "wrong"
         print(f"{name:32}{contender:15}{row[contender]}", flush=True)
     return row
@@ -180,12 +188,16 @@ def job_parser(description):
     return parser
 
 
+def is_chosen(name, options, group=None):
+    return any(word == group or word in name for word in options.words or [""])
+
+
 def chosen_jobs(options):
     return {
         name: job
         for group, jobs in GROUPS.items()
         for name, job in jobs.items()
-        if any(word == group or word in name for word in options.words or [""])
+        if is_chosen(name, options, group)
     }
 
 

@@ -49,8 +49,8 @@ def lead(row):
     return f"**{rounded(speed_up(row)[0])}x**" if has_lead(row) else ""
 
 
-def markdown(table, field):
-    contenders = [c for c in CONTENDERS if any(c in row for row in table.values())]
+def markdown(table, field, contenders=CONTENDERS):
+    contenders = [c for c in contenders if any(c in row for row in table.values())]
     is_time = field == "milliseconds"
     header = ["", *contenders, *["lead over the best peer"] * is_time]
     lines = [header, ["---", *["--:"] * (len(header) - 1)]]
@@ -145,8 +145,12 @@ def write():
         "![Time for 2 particles' kinetic gradients, by batch and width](growth.png)",
     ]
     plot_leads(table)
-    page = DOCS / "performance.md"
-    between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+    fill(DOCS / "performance.md", "results", sections)
+
+
+def fill(page, name, sections):
+    """Replace what a page has between the two comments with this name."""
+    between = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: "\n\n".join(sections) + "\n", page.read_text()))
 
 

@@ -30,6 +30,7 @@ def pytest_configure(config):
     # A test that fell back on the uncompiled function would compare eager code with itself.
     for text in "was traced .* times in", "is compiled anew":
         config.addinivalue_line("filterwarnings", f"error:compile.*{text}")
+    config.addinivalue_line("filterwarnings", "error:A CUDA kernel of plait's")
     for marker in (
         "real_gpu: needs a real GPU",
         "pretend_gpu: needs the pretend CUDA device",

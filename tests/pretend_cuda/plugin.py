@@ -1,13 +1,18 @@
 """Importing this installs the pretend device, as `pytest -p pretend_cuda.plugin` does.
 
 Inductor needs Triton for CUDA, so plait's ATen back end stands in for it on graphs that use the
-device.
+device. Lane kernels get the stand-in for the driver.
 """
+
+import stand_in_driver
+import torch
 
 import pretend_cuda
 from plait.backends import aten, inductor
 
 pretend_cuda.install()
+_installation = stand_in_driver.installed(on_wait=torch.cuda.synchronize)
+_installation.__enter__()
 build_with_inductor = inductor.build
 
 

@@ -109,7 +109,8 @@ class Driver:
     CUstream = int
     _host_memory = []  # noqa: RUF012 (flags are read until the process ends)
 
-    def __init__(self):
+    def __init__(self, on_wait):
+        self._on_wait = on_wait
         self.launches, self.modules, self.waits, self._local = [], [], 0, threading.local()
 
     def contexts(self):
@@ -152,6 +153,7 @@ class Driver:
     @_in_context
     def cuStreamSynchronize(self, stream):
         self.waits += 1
+        self._on_wait()
         return (OK,)
 
     @_in_context
@@ -165,12 +167,14 @@ class Driver:
 
 
 @contextlib.contextmanager
-def installed():
-    """Give plait a new stand-in for the block, and yield it. The disk cache must start empty."""
-    stand_in = Driver()
+def installed(on_wait=lambda: None):
+    """Give plait a new stand-in for the block, and yield it."""
+    stand_in = Driver(on_wait)
     with (
+        # It could not run PTX that another process has stored.
+        mock.patch.object(compiled, "disk", mock.Mock(read=lambda key: None)),
         mock.patch.object(driver, "bindings", lambda: stand_in),
-        mock.patch.object(driver, "context_of", functools.cache(driver.Context)),
+        mock.patch.object(driver, "context_of", functools.cache(driver.PrimaryContext)),
         mock.patch.object(private, "current_stream", lambda device: STREAM),
         mock.patch.object(compiled, "to_ptx", functools.partial(_recorded, compiled.to_ptx)),
     ):

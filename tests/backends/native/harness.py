@@ -4,9 +4,10 @@ import torch
 
 from plait.backends import aten
 from plait.backends.native import backend as native
+from plait.backends.native import spectra
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import host
-from plait.ir import Type, build_graph
+from plait.ir import Type, build_graph, memo
 
 # Other widths and register counts on the host's instruction set. LLVM splits what is too wide.
 TARGETS = {
@@ -24,6 +25,12 @@ def graph_of(fn, *tensors):
         return result if isinstance(result, list | tuple) else [result]
 
     return build_graph(listed, [Type.of(x) for x in tensors])
+
+
+def clear_launchers():
+    """Forget every compiled graph, so that the next call of a kernel is its first."""
+    for cache in *memo._caches.members, spectra._kernel:
+        cache.cache_clear()
 
 
 def kernels_of(graph, target=None):

@@ -15,8 +15,12 @@ _SHORT, _LONG = (1, 2, 3, 4, 5), (13, 16, 21, 40)
 
 
 class _Generator:
-    def __init__(self, seed, dtype, long):
-        self.random, self.dtype = random.Random(seed), dtype
+    def __init__(self, seed, dtype, long, device="cpu"):
+        self.random, self.dtype, self.device = (
+            random.Random(seed),
+            dtype,
+            torch.empty(0, device=device).device,
+        )
         self.source = torch.Generator().manual_seed(seed)
         self.builder, self.tensors, self.values = Builder(), [], []
         self.batch = self.random.choice([2, 7, 8, 19, 33, 64, 70])
@@ -27,7 +31,7 @@ class _Generator:
     def given(self, tensor):
         if tensor.ndim > 1 and self.random.random() < 0.2:
             tensor = tensor.mT.contiguous().mT
-        self.tensors.append(tensor)
+        self.tensors.append(tensor := tensor.to(self.device))
         return self.builder.input(Type.of(tensor))
 
     def fresh(self, shape):
@@ -60,7 +64,7 @@ class _Generator:
 
     def indices(self, shape, length):
         if self.random.random() < 0.3 and shape and shape[-1] <= length:
-            return positions(Type(tuple(shape), torch.int64, torch.device("cpu")), -1)
+            return positions(Type(tuple(shape), torch.int64, self.device), -1)
         dims = [d for d in range(len(shape)) if self.random.random() < 0.7]
         small = torch.randint(-length, length, [shape[d] for d in dims], generator=self.source)
         return layout.broadcast_in_dim(self.given(small), shape, dims)
@@ -232,7 +236,7 @@ class _Generator:
             return self.builder.finish([layout.Copy()(y) for y in outputs])
 
 
-def random_graph(seed, dtype=torch.float64, long=False):
+def random_graph(seed, dtype=torch.float64, long=False, device="cpu"):
     """A graph and its inputs. If `long`, each example starts as a matrix whose axes are loops."""
-    generator = _Generator(seed, dtype, long)
+    generator = _Generator(seed, dtype, long, device)
     return generator.graph(), generator.tensors

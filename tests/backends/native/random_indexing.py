@@ -31,7 +31,7 @@ def passing_messages(batch_rank, rounds):
     return fn
 
 
-def random_case(seed):
+def random_case(seed, device="cpu"):
     """Return a graph and its inputs, whose indices are unsorted, repeated and partly negative."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     dtype, row = _DTYPES[seed // 3 % len(_DTYPES)], _ROWS[seed % len(_ROWS)]
@@ -46,7 +46,7 @@ def random_case(seed):
     if dtype.is_floating_point:
         weights /= math.prod(picks)
     indices = [torch.randint(-n, n, batch + picks, generator=generator) for n in indexed * 2]
-    tensors = [table, weights, *indices]
+    tensors = [x.to(device) for x in (table, weights, *indices)]
     return graph_of(passing_messages(len(batch), rng.choice([1, 1, 2])), *tensors), tensors
 
 

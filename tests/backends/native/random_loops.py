@@ -114,7 +114,7 @@ def _forms(loss):
     ]
 
 
-def check_random_loop(seed):
+def check_random_loop(seed, target=None):
     """Compare a random case with autograd. Return whether all its scans were inside kernels."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -125,7 +125,7 @@ def check_random_loop(seed):
     w = [torch.randn(shape, dtype=dtype) / width**0.5 for shape in shapes]
     xs = torch.randn(batch, length, columns, dtype=dtype)
     ours, by_autograd = _forms(random_loss(rng))[seed % 5]
-    target = list(TARGETS.values())[seed % 3]
+    target = target or list(TARGETS.values())[seed % 3]
     room = 1 if seed % 7 == 6 else 2**17  # with none, scans are done in pieces
     with (
         mock.patch.object(native, "target_of", lambda graph: target),

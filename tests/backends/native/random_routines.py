@@ -62,10 +62,16 @@ class _RoutineGenerator(_Generator):
         return super().graph()
 
 
+def random_routines(seed, dtype, device="cpu"):
+    """Return a graph and its inputs."""
+    generator = _RoutineGenerator(seed, dtype, False, device)
+    return generator.graph(), generator.tensors
+
+
 def check_seed(seed):
     dtype, tolerance = (torch.float32, 3e-3) if seed % 2 else (torch.float64, 1e-8)
-    generator, target = _RoutineGenerator(seed, dtype, False), list(TARGETS.values())[seed % 3]
-    assert_matches_aten(generator.graph(), generator.tensors, target, tolerance)
+    target = list(TARGETS.values())[seed % 3]
+    assert_matches_aten(*random_routines(seed, dtype), target, tolerance)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def small_kernel():
     allocation = new(o.ALLOCATION, [store], o.AllocationData(3, False))
     output = new(o.OUTPUT, [allocation], o.OutputData(0, 0, False))
     outer = new(o.OUTER_OUTPUT, [column, row], o.OuterOutputData(1, 0, False, ROW, COLUMN))
-    bailout = builder.intern(o.BAIL_OUT, (bits < 0,), BOOL)
+    bailout = builder.intern(o.BAIL_OUT, (bits < 0,), BOOL, 0)
     roots = [output, outer, bailout]
     foreign = ExprBuilder([3, 4]).const(0.3, F32)
     return locals()
@@ -116,14 +116,14 @@ def test_a_store_is_not_a_buffer():
     kernel = small_kernel()
     test = load(kernel["store"], AffineAccess(0)) < 0
     with pytest.raises(TypeError, match="should take a buffer"):
-        check_expressions([kernel["builder"].intern(o.BAIL_OUT, (test,), BOOL)])
+        check_expressions([kernel["builder"].intern(o.BAIL_OUT, (test,), BOOL, 0)])
 
 
 def test_only_a_fused_loop_of_the_right_length_supplies_an_axis():
     kernel = small_kernel()
     builder, access = kernel["builder"], kernel["column"].data
     element = builder.create(o.LOAD, (kernel["buffer"],), access, F32, 0, True)
-    roots = [builder.intern(o.BAIL_OUT, (element < 0,), BOOL)]
+    roots = [builder.intern(o.BAIL_OUT, (element < 0,), BOOL, 0)]
     check_expressions(roots, {element}, trip_count=3)
     for in_fused_loop, trip_count in ({element}, 4), ((), 3):
         with pytest.raises(TypeError, match="should have the axes"):

@@ -23,7 +23,7 @@ def test_division_is_exact(built, monkeypatch, dtype, bits):
     a, b = spread(dtype, bits), spread(dtype, min(bits, 51))
     a[:2], b[:2] = torch.tensor([-(2**bits), 2**bits - 1]), 3
     b[b == 0] = 1
-    monkeypatch.delattr(launch, "aten")  # so that a bailout fails
+    monkeypatch.delattr(launch, "on_aten")  # so that a bailout fails
     torch.testing.assert_close(plait.compile(divisions)(a, b), divisions(a, b), rtol=0, atol=0)
     (graph,) = built
     assert is_one_kernel(graph)

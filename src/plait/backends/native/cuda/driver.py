@@ -31,7 +31,7 @@ def _checked(name: str, returned: Sequence[Any]) -> Any:
     return returned[-1]
 
 
-class Context:
+class PrimaryContext:
     """The primary context of one GPU. The other methods must be called within `with context`.
 
     PyTorch makes it current only once it needs to, so a new thread may have none, or another GPU's.
@@ -76,4 +76,4 @@ class Context:
         return _checked(name, getattr(self._api, name)(*args))
 
 
-context_of = cache(Context)
+context_of = cache(PrimaryContext)

@@ -1,8 +1,8 @@
 """Finding out that a kernel's check has failed, if possible without waiting for the device.
 
 A thread that fails sets a flag in the host's memory, goes on with a harmless index or divisor, and
-writes NaN for its results. Where eager code leaves the check to the device too, the error is raised
-by the first call that sees the flag. For any other check, the call waits for its kernel.
+writes NaN for its results. The error for an index, or for a check that eager code also leaves to
+the device, is raised by the first call that sees the flag. For any other check, the call waits.
 """
 
 import atexit
@@ -10,7 +10,8 @@ import ctypes
 import warnings
 from collections.abc import Sequence
 
-from plait.backends.native.cuda.driver import Context
+from plait.backends.native.cuda.driver import PrimaryContext
+from plait.backends.native.partition.plan import Kernel
 from plait.ir import Node, located
 from plait.ops.checks import Assertion, Require
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
@@ -26,23 +27,29 @@ def _error(node: Node | None) -> tuple[type[Exception], str] | None:
     """Return the error for a failure at `node`, or None if ATen must run to find out."""
     op = node and node.op
     if isinstance(op, Assertion):
-        kind = RuntimeError if isinstance(op, Require) else IndexError
-        return None if op.waits else (kind, op.problem)
+        return (RuntimeError if isinstance(op, Require) else IndexError), op.problem
     if isinstance(op, Gather | Scatter | ScatterAdd):
         return IndexError, "index is out of bounds"
     return (RuntimeError, "integer division by zero") if isinstance(op, ElementwiseAten) else None
 
 
-class FailureFlags:
-    """The flags of one kernel's `checks`, which are positions among its `nodes`."""
+def _must_wait(node: Node | None, kernel: Kernel) -> bool:
+    """Return whether the call itself must learn of a failure at `node`."""
+    if node is None or not isinstance(node.op, Assertion):
+        return _error(node) is None
+    # Where eager code raises for an index, ATen must not get it, or the context would be lost.
+    return node.op.waits and (isinstance(node.op, Require) or kernel.protects_aten)
 
-    def __init__(self, context: Context, checks: Sequence[int], nodes: Sequence[Node]) -> None:
+
+class FailureFlags:
+    """The flags of a kernel's `checks`, which are positions among its instructions."""
+
+    def __init__(self, context: PrimaryContext, checks: Sequence[int], kernel: Kernel) -> None:
         self.flags, self.address = context.host_memory(len(checks) + 1)
+        nodes = dict(enumerate(kernel.nodes))
         # In program order, so that a guard comes before the index that it protects.
-        self._checks = [
-            (checks.index(i) + 1, nodes[i] if i < len(nodes) else None) for i in sorted(checks)
-        ]
-        self.waits = not all(_error(node) for _, node in self._checks)
+        self._checks = [(checks.index(i) + 1, nodes.get(i)) for i in sorted(checks)]
+        self.waits = any(_must_wait(node, kernel) for _, node in self._checks)
         _ALL.append(self)
 
     def take(self, is_late: bool) -> bool:

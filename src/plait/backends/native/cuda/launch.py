@@ -148,14 +148,18 @@ class Launcher:
                     return None
         return results if self._is_verified or self._verify(results, tensors) else None
 
-    def _load(self, context: driver.Context) -> None:
+    def _load(self, context: driver.PrimaryContext) -> None:
         info = self._code.info
         if info.checks:
-            self._failures = FailureFlags(context, info.checks, self._kernel.nodes)
+            self._failures = FailureFlags(context, info.checks, self._kernel)
         self._functions = {name: context.function(self._code.ptx, name) for name in info.entries}
 
     def _launch(
-        self, context: driver.Context, stream: int, tensors: list[Tensor], call: _PreparedLaunch
+        self,
+        context: driver.PrimaryContext,
+        stream: int,
+        tensors: list[Tensor],
+        call: _PreparedLaunch,
     ) -> list[Tensor]:
         device, functions, words = self._device, self._functions, self._words
         results = [

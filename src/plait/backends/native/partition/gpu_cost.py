@@ -17,7 +17,7 @@ from plait.backends.native.partition.cost import (
     matrix_order,
 )
 from plait.backends.native.partition.loops import LoopTask, complex_nodes, inlined
-from plait.backends.native.partition.routine_costs import ROUTINE_OPS
+from plait.backends.native.partition.routine_costs import ROUTINE_OPS, routine_on_aten
 from plait.backends.native.partition.tasks import Task, size_of
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
 from plait.backends.native.scalarize.spectra import Jacobi
@@ -102,6 +102,7 @@ class GpuCosts:
             return 0
         node = task.node
         time = ATEN_CALL + 2 * _BYTE * sum(map(bytes_of, node.inputs + node.outputs))
+        time += routine_on_aten(node, ATEN_CALL)  # cuSOLVER takes small matrices one at a time too
         if node.op.subgraphs:
             time += 2 * ATEN_CALL * complex_nodes(Graph((), [node], ()))
         if isinstance(node.op, Contract | Convolve):

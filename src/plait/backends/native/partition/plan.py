@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
+
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, KernelIR, RowScatter
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.cost_models import costs
@@ -45,6 +47,7 @@ class Kernel(NamedTuple):
     numbers: tuple[Number, ...]  # the inputs of `kernel_ir` after those of `graph`
     time: float = 0  # estimated, in nanoseconds
     nodes: tuple[Node, ...] = ()  # for each instruction, to name a check that fails
+    protects_aten: bool = False  # whether a later fallback segment may use an index that it checks
 
     @property
     def table_bytes(self) -> Any:
@@ -85,7 +88,26 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
             time = part.time + sum(costs(target).transfer(y, ()) for y in part.graph.outputs)
             if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):
                 parts[i] = kernel._replace(time=part.time)
-    return parts if target.is_gpu else with_blocked_values(parts, graph.outputs, target)
+    if target.is_gpu:
+        return _with_protection(parts)
+    return with_blocked_values(parts, graph.outputs, target)
+
+
+def _with_protection(parts: list[Kernel | FallbackSegment]) -> list[Kernel | FallbackSegment]:
+    """Set `protects_aten` of each kernel."""
+    marked, may_fail = [], False
+    for part in reversed(parts):
+        if isinstance(part, Kernel):
+            part = part._replace(protects_aten=may_fail)
+        else:
+            may_fail |= any(map(_may_index, part.graph.nodes))
+        marked.append(part)
+    return marked[::-1]
+
+
+def _may_index(node: Node) -> bool:
+    has_integers = any(x.dtype in (torch.int32, torch.int64) for x in node.inputs)
+    return has_integers and node.op.may_raise(*node.input_types)
 
 
 def _plan_along_lanes(

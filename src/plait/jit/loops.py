@@ -88,5 +88,8 @@ def record_of(loop: Hashable, fn: Callable[..., Any]) -> CompilingLoop:
 @functools.lru_cache(maxsize=256)
 def _loops_of(code: CodeType) -> list[range]:
     """Return the offsets of the instructions in each loop."""
-    jumps = [x for x in dis.get_instructions(code) if "JUMP_BACKWARD" in x.opname]
-    return [range(x.argval, x.offset) for x in jumps]
+    bytecode: Any = dis.Bytecode(code)
+    spans = [range(x.argval, x.offset) for x in bytecode if "JUMP_BACKWARD" in x.opname]
+    # From Python 3.12 a handler lies at the end, and jumps back to the code after its block.
+    handlers = bytecode.exception_entries
+    return [x for x in spans if not any(y.start < x.start and y.target in x for y in handlers)]

@@ -162,3 +162,46 @@ def test_a_function_on_two_gpus():
     same(plait.compile(plait.vmap(plait.grad(fn)))(xs), 2 * xs.cos())
     with pytest.raises(RuntimeError, match="same device"):
         plait.vmap(lambda x: x + x.to("cuda:1"))(xs)
+
+
+def with_if(x):
+    return x.sin() if x.sum() > 0 else x.cos()
+
+
+def with_storage(x):
+    x.data_ptr()
+    return x * torch.arange(3)
+
+
+class Untraceable(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: with_storage(x))
+    backward = staticmethod(lambda ctx, g: g * torch.arange(3, device=g.device))
+
+
+@pytest.mark.filterwarnings("ignore:.*(needs real tensors|cannot look inside)")
+@pytest.mark.parametrize("fn", [with_if, with_storage, Untraceable.apply])
+def test_fallbacks_when_the_gpu_is_the_default_device(fn):
+    with torch.device("cuda"):
+        xs = torch.randn(6, 3)
+        check(plait.vmap(fn)(xs), loop(fn, xs))
+        check(plait.vmap(plait.jacrev(fn))(xs), loop(derivative(fn), xs))
+
+
+def test_the_cpus_tensors_stay_there_when_the_gpu_is_the_default_device():
+    matrix = torch.eye(3).to_sparse()
+    with torch.device("cuda"):
+        assert plait.sparse_jacobian(torch.sin)(HOST).is_cpu
+        check(plait.vmap(lambda x: matrix @ x)(HOST[None]), HOST[None])
+        check(plait.compile(plait.vmap(plait.grad(torch.prod)))(HOST[None]), 6 / HOST[None])
+
+
+def test_an_encoder_takes_no_fast_path_with_a_default_device():
+    with torch.device("cuda"), torch.no_grad():
+        layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        encoder, xs = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 1, 3, 4)
+        padding = torch.tensor([[False, False, True]])
+
+        def fn(x):
+            return encoder(x, src_key_padding_mask=padding)
+
+        check(plait.vmap(fn)(xs), loop(fn, xs))

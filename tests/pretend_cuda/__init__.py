@@ -107,8 +107,9 @@ def install():
     library.install()
     for name, kernel in cells.KERNELS.items():
         kernels.impl(name, kernel, "CUDA")
-    for name in "_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor":
-        kernels.impl(name, lambda *_: False, "CUDA")
+    for name in torch._C._dispatch_get_all_op_names():
+        if re.match(r"aten::_use_(cudnn|miopen)_ctc_loss", name):
+            kernels.impl(name, lambda *_: False, "CUDA")
     generators = tuple(torch.Generator(f"cuda:{index}") for index in range(DEVICES))
     forbids_waiting = _variable("forbids_waiting")
 

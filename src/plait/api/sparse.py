@@ -75,8 +75,9 @@ def _assembled(children: Any, pattern: _SparsityPattern) -> Any:
         raise RuntimeError(located(problem, "Use out_dims=0, or call to_dense() on it first."))
     if tracing.trace is not None:
         return matrix
+    parts = matrix.indices(), matrix.values(), matrix.shape
     return torch.sparse_coo_tensor(
-        matrix.indices(), matrix.values(), matrix.shape, is_coalesced=True, check_invariants=False
+        *parts, device=matrix.values().device, is_coalesced=True, check_invariants=False
     )
 
 

@@ -55,9 +55,10 @@ class SparseProduct(Primitive):
             product = self._by_rows(entries, table, rows, columns)
         else:
             indices, shape = torch.stack([rows, columns]), (self.height, len(x))
-            product = (
-                torch.sparse_coo_tensor(indices, entries, shape, check_invariants=False) @ table
+            matrix = torch.sparse_coo_tensor(
+                indices, entries, shape, device=x.device, check_invariants=False
             )
+            product = matrix @ table
         return product.view(self.height, *x.shape[1:])
 
     def _by_rows(self, entries: Tensor, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

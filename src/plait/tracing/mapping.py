@@ -161,7 +161,7 @@ def _map_eagerly(body: Any, batches: Sequence[Tensor], randomness: str) -> tuple
         rows = [
             y if is_unbatched else as_row(y) for y, is_unbatched in zip(tensors, results.unbatched)
         ]
-        groups.append((torch.tensor([i]), rows))
+        groups.append((torch.tensor([i], device="cpu"), rows))
         statics.append(results)
         _check_alike(statics[0], groups[0][1], results, rows)
     first = _agreed(statics, groups)

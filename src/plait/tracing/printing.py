@@ -54,9 +54,11 @@ class _Formatter(string.Formatter):
 def _symbol_as_tensor(leaf: Any) -> Any:
     """Return a symbolic size or number as a tensor, since formatting it would fix its value."""
     if isinstance(leaf, torch.SymInt):
-        return torch.full((), leaf, dtype=torch.int64)  # type: ignore[call-overload]
+        return torch.full((), leaf, dtype=torch.int64, device="cpu")  # type: ignore[call-overload]
     if isinstance(leaf, int | float) and not issubclass(type(leaf), int | float):
-        return torch.full((), leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.int64)
+        return torch.full(
+            (), leaf, dtype=torch.float64 if isinstance(leaf, float) else torch.int64, device="cpu"
+        )
     return leaf
 
 

@@ -72,6 +72,6 @@ def _binder(op: BindSize) -> Callable[[Tensor], None]:
         if env.holds(values, index):
             env.bound.values = values
         else:
-            Guard().run(torch.tensor(False))
+            Guard().run(torch.tensor(False, device="cpu"))
 
     return bind

@@ -28,6 +28,7 @@ def _takes_fast_path(encoder: Any, src: Tensor) -> bool:
         src.ndim == 3
         and not src.is_nested
         and not _torch.has_user_function_mode()
+        and _torch.default_device() is None  # that is a function mode too
         and all(
             type(x) is Tensor or x.__torch_function__ is _torch.no_torch_function for x in tensors
         )

@@ -65,8 +65,15 @@ class Invocation(Callback):
         self.written, self.is_random, self.source = written, is_random, user_source()
         arguments.leaves = [*map(with_fixed_sizes, arguments.leaves)]  # it runs on real tensors
         leaves = tuple(zip(arguments.is_tensor, map(_argument_key, arguments.leaves)))
-        self.generators = generators
-        self._key = (function, leaves, written, is_random, *map(generator_key, generators))
+        self.generators, self.device = generators, _torch.default_device()
+        self._key = (
+            function,
+            leaves,
+            written,
+            is_random,
+            self.device,
+            *map(generator_key, generators),
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -80,7 +87,9 @@ class Invocation(Callback):
         """Call the function on copies of `inputs`. Return its result, and the copies."""
         copies = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
         args, kwargs = self.arguments.fill(copies)
-        return self.function(*args, **kwargs), copies
+        # A trial call and a backward pass run without the user's default device.
+        with self.device or contextlib.nullcontext():
+            return self.function(*args, **kwargs), copies
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         if self.is_random:

@@ -8,6 +8,7 @@ side, and are then timed one at a time. It fails if an answer of plait's is wron
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import statistics
@@ -31,7 +32,9 @@ LARGE_JOBS = {
     f"{name}, {LARGE_BATCH} examples": partial(workloads.JOBS[name], batch=LARGE_BATCH)
     for name in ("kinetic gradients, 2 particles", "cluster Hessians", "Lorenz Jacobians")
 }
-CALLS_PER_WAIT = 10  # so that, as in a training loop, launches overlap the device's work
+# Short calls are repeated for this long before each wait, so that, as in a training loop, launches
+# overlap the device's work.
+BURST_SECONDS = 0.005
 
 
 def torch_on(device):
@@ -81,13 +84,15 @@ def work(pipe, job, contender, options, cache):
         )
         pipe.send(leaves)
         pipe.recv()
-        while len(times) < 3 or sum(times) < options.seconds:
+        end, calls = time.perf_counter() + options.seconds, 1
+        while len(times) < 5 or time.perf_counter() < end:
             start = time.perf_counter()
-            for _ in range(CALLS_PER_WAIT):
+            for _ in range(calls):
                 result = fn(*args)
             wait(result)
-            times.append(time.perf_counter() - start)
-        pipe.send(report.Timing(1e3 * statistics.median(times) / CALLS_PER_WAIT, first, 0))
+            times.append((time.perf_counter() - start) / calls)
+            calls = math.ceil(BURST_SECONDS / times[-1])
+        pipe.send(report.Timing(1e3 * statistics.median(times), first, 0))
     except Exception as error:
         print(f"{contender}: {str(error).strip().splitlines()[:1]}", flush=True)
         pipe.send("fails")

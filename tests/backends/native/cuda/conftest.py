@@ -4,7 +4,6 @@ import torch
 from backends.native.harness import clear_launchers
 
 from plait.backends.native import backend as native
-from plait.backends.native import spectra
 from plait.backends.native.target import gpu
 
 
@@ -12,7 +11,6 @@ from plait.backends.native.target import gpu
 def driver(monkeypatch):
     """Compile graphs of CPU tensors for CUDA, and run them on the stand-in, which this yields."""
     monkeypatch.setattr(native, "target_of", lambda graph: gpu(torch.device("cpu")))
-    monkeypatch.setattr(spectra, "target_for", gpu)
     clear_launchers()
     with stand_in_driver.installed() as stand_in:
         yield stand_in

@@ -288,3 +288,15 @@ def test_gradients_of_results_whose_size_a_mask_decides():
     assert_close(got, want)
     assert_close(*[torch.autograd.grad(torch.cat(ys).square().sum(), xs) for ys in (got, want)])
     assert counted.runs() == 2
+
+
+def test_a_kernel_does_not_keep_the_first_value_of_an_index():
+    def fn(x, k):
+        y = x * k + x[k]
+        y[k] = 0
+        return y + x[k : k + 2].sum()
+
+    compiled = plait.compile(fn, "native")
+    for k in 2, 3, 4, 5:
+        x = torch.randn(8)
+        torch.testing.assert_close(compiled(x, k), fn(x, k))

@@ -181,7 +181,8 @@ def _needs_fixed_size(node: Node) -> str:
         return ""
     shapes = [value.shape for value in node.inputs + node.outputs]
     if not any(is_symbolic(n) for shape in shapes for n in shape):
-        return ""
+        # Kernels are cached by their attributes, so one that read a symbol's value would be reused.
+        return "its position changes between calls" if has_symbols(rule.attributes(node.op)) else ""
     if labels := _labels(node):
         axes = dict(zip(sum(map(tuple, (*labels.operands, *labels.results)), ()), sum(shapes, ())))
         if isinstance(node.op, Gather | ScatterAdd):

@@ -106,7 +106,6 @@ class Driver:
     """Records each launch as `(entry, blocks, threads)`, and counts the waits."""
 
     CU_MEMHOSTALLOC_DEVICEMAP = 2
-    CUstream = int
     _host_memory = []  # noqa: RUF012 (flags are read until the process ends)
 
     def __init__(self, on_wait):

@@ -21,7 +21,7 @@ from backends.native.random_loops import check_random_loop
 from backends.native.random_routines import random_routines
 from stand_in_driver.ptxas import assemble
 
-from plait.backends.native.cuda import codegen, launch
+from plait.backends.native.cuda import codegen, grids
 from plait.backends.native.partition import gpu_cost
 from plait.backends.native.scalarize.checker import check_expressions
 from plait.backends.native.schedule import loop_fusion
@@ -42,7 +42,7 @@ def fenced_allocations():
         return blocks[-1][_MARGIN:-_MARGIN].view(dtype).view(shape)
 
     fenced = {"empty": empty, "zeros": lambda *args, **kwargs: empty(*args, **kwargs).zero_()}
-    with mock.patch.object(launch, "torch", types.SimpleNamespace(**vars(torch) | fenced)):
+    with mock.patch.object(grids, "torch", types.SimpleNamespace(**vars(torch) | fenced)):
         yield
     for block in blocks:
         assert (block[:_MARGIN] == _JUNK).all() and (block[-_MARGIN:] == _JUNK).all()

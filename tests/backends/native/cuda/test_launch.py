@@ -13,7 +13,7 @@ from oracles import loop
 
 import plait
 from plait.backends.native import disk
-from plait.backends.native.cuda import compiled, launch, outputs, verification
+from plait.backends.native.cuda import compiled, grids, launch, outputs, verification
 from plait.backends.native.cuda import driver as cuda_driver
 from plait.ir.source import warn_once
 
@@ -64,14 +64,14 @@ def test_sums_have_the_same_bits_for_any_grid(driver, monkeypatch):
     args = arguments(4200)  # more warps than a block of the final sums has threads
     first = plait.compile(gradients, "native")(*args)
     torch.testing.assert_close(first[1], first[0].sum(0))
-    monkeypatch.setattr(launch, "_LARGEST_SPREAD_BATCH", 0)
-    monkeypatch.setattr(launch, "_MOST_SCRATCH_BYTES", 2**21)
+    monkeypatch.setattr(grids, "_LARGEST_SPREAD_BATCH", 0)
+    monkeypatch.setattr(grids, "_MOST_SCRATCH_BYTES", 2**21)
     clear_launchers()
     driver.launches.clear()
     with fenced_allocations():
         second = plait.compile(gradients, "native")(*args)
-    grids = [(blocks, threads) for name, blocks, threads in driver.launches if "examples" in name]
-    assert len(grids) > 2 and sum(blocks for blocks, _ in grids) == -(-4200 // 128)
+    parts = [(blocks, threads) for name, blocks, threads in driver.launches if "examples" in name]
+    assert len(parts) > 2 and sum(blocks for blocks, _ in parts) == -(-4200 // 128)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 

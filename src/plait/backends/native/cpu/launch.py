@@ -1,6 +1,5 @@
 """Calling a sequence of kernels on tensors, from a generated Python function."""
 
-import operator
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -14,11 +13,11 @@ from plait._torch.profiler import profiler_event
 from plait.backends.native.cpu import memory
 from plait.backends.native.cpu.sequences import KernelSequence
 from plait.backends.native.cpu.threads import available_threads
-from plait.backends.native.launching import as_plain_memory, event_name, on_aten
+from plait.backends.native.launching import LayoutCheck, event_name, on_aten
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
-from plait.ir import Type, Value
-from plait.ir.sizes import SCOPE, code_of, hint, is_symbolic
+from plait.ir import Value
+from plait.ir.sizes import SCOPE
 from plait.ops.base import Runner
 
 
@@ -30,7 +29,7 @@ def launcher(
     It runs the kernels in one native call. Values that only pass between them never become tensors.
     """
     sequence = KernelSequence(kernels, inputs, outputs, target)
-    layout = _LayoutCheck([x.type for x in inputs])
+    layout = LayoutCheck([x.type for x in inputs])
     in_turn = partial(_in_turn, kernels, inputs, outputs)
     scope: dict[str, Any] = {
         **SCOPE,
@@ -69,39 +68,6 @@ def launcher(
     code = "\n ".join([f"def launch({given}watched=True):", is_profiled, *lines])
     exec(compile(code, "<plait kernel>", "exec"), scope)
     return scope["launch"]
-
-
-class _LayoutCheck:
-    """Checks that a kernel's inputs are contiguous CPU memory of the expected types."""
-
-    def __init__(self, types: Sequence[Type]) -> None:
-        self.types = types
-        # A quick test that inputs are laid out like the latest ones that needed no copy. It ignores
-        # symbolic sizes.
-        self.matches: Callable[..., bool] = lambda *inputs: not inputs
-
-    def size_tests(self, names: Sequence[str]) -> list[str]:
-        """Return the Python conditions on the inputs that `matches` leaves out."""
-        tests = []
-        for x, type in zip(names, self.types):
-            dims = [dim for dim, n in enumerate(type.shape) if is_symbolic(n)]
-            tests += [f"{x}.shape[{dim}] == {code_of(type.shape[dim])}" for dim in dims]
-            tests += [f"{x}.is_contiguous()"] * any(dims)  # a stride depends on a later size
-        return tests
-
-    def in_plain_memory(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        """Return the inputs as contiguous CPU memory, or None if a kernel cannot take them."""
-        plain = []
-        for x, (shape, dtype, _) in zip(inputs, self.types, strict=True):
-            if x.shape != tuple(map(hint, shape)) or x.dtype is not dtype or not x.is_cpu:
-                return None
-            if (dense := as_plain_memory(x)) is None:
-                return None
-            plain.append(dense)
-        if all(map(operator.is_, plain, inputs)) and len(set(map(id, plain))) == len(plain):
-            varying = [list(map(is_symbolic, type.shape)) for type in self.types]
-            self.matches = private.layout_test(plain, varying) or self.matches
-        return plain
 
 
 def _in_turn(

@@ -43,7 +43,7 @@ class PrimaryContext:
         self._modules: dict[str, Any] = {}  # never unloaded, as a CUDA graph may still run them
 
     def __enter__(self) -> None:
-        self._call("cuCtxPushCurrent", self._handle)
+        _checked("cuCtxPushCurrent", self._api.cuCtxPushCurrent(self._handle))
 
     def __exit__(self, *exception: object) -> None:
         self._api.cuCtxPopCurrent()
@@ -56,11 +56,13 @@ class PrimaryContext:
 
     def launch(self, function: Any, blocks: int, threads: int, stream: int, pointers: int) -> None:
         """Start an entry. `pointers` is the address of an array of its parameters' addresses."""
-        grid = blocks, 1, 1, threads, 1, 1
-        self._call("cuLaunchKernel", function, *grid, 0, self._api.CUstream(stream), pointers, 0)
+        status = self._api.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0
+        )
+        _checked("cuLaunchKernel", status)
 
     def wait_for(self, stream: int) -> None:
-        self._call("cuStreamSynchronize", self._api.CUstream(stream))
+        self._call("cuStreamSynchronize", stream)
 
     def host_memory(self, size: int) -> tuple["ctypes.Array[ctypes.c_uint8]", int]:
         """Return zeroed bytes of the host's that a kernel can write, and their address for it.

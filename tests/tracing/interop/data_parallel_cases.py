@@ -108,7 +108,10 @@ def communication_hook(wrap, rank):
 
 @case()
 def accumulation_inside_the_step(wrap, rank):
-    model, optimizer = set_up(find_unused_parameters=True)
+    # In older PyTorch, a second pass's broadcast invalidates the buffers that the first saved.
+    names = DistributedDataParallel._sync_buffers.__code__.co_names
+    options = {} if "_unsafe_preserve_version_counter" in names else {"broadcast_buffers": False}
+    model, optimizer = set_up(find_unused_parameters=True, **options)
 
     @wrap
     def step(xs):

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-import torch.distributed as dist
-from oracles import check, derivative, loop, weight_grads
-from torch import nn
+from oracles import check, derivative
 
 import plait
 
@@ -40,21 +38,3 @@ def test_a_backward_pass_knows_the_sizes_of_its_own_call():
     for x, got in zip(xs, torch.autograd.grad(sum(losses), xs, create_graph=True)):
         check(got, derivative(fn)(x))
         check(torch.autograd.grad(got.sum(), x, retain_graph=True)[0], derivative(fn, 2)(x).sum(0))
-
-
-@pytest.fixture
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-@pytest.mark.real_gpu
-def test_distributed_data_parallel_with_device_ids(process_group):
-    net = nn.Linear(3, 1).cuda()
-    wrapper, xs = nn.parallel.DistributedDataParallel(net, device_ids=[0]), torch.randn(4, 3)
-    want = weight_grads(loop(net, xs.cuda()).square().sum(), net)
-    for call in plait.vmap(wrapper), plait.compile(plait.vmap(wrapper), "aten"):
-        net.zero_grad()
-        call(xs).square().sum().backward()
-        check([p.grad for p in net.parameters()], list(want))

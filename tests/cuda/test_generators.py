@@ -1,8 +1,10 @@
 """Every generator is rewound when plait runs a function again, and is checked for draws."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pretend_cuda
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import plait
 from plait.api import eager_gradients
+from plait.tracing.core import generators
 
 pytestmark = pytest.mark.filterwarnings("ignore:This needs real tensors")
 
@@ -212,6 +215,34 @@ def test_no_state_is_touched_during_a_capture():
     with pretend_cuda.capturing():
         first, second = call(x), call(x)
     assert not torch.equal(first, second)
+
+
+def test_a_device_whose_module_shows_no_generator(monkeypatch):
+    functions = {name: getattr(torch.cuda, name) for name in ("get_rng_state", "set_rng_state")}
+    monkeypatch.setattr(
+        torch, "get_device_module", lambda _: SimpleNamespace(**functions)
+    )  # as MPS
+    monkeypatch.setattr(generators, "default_generators", lambda: [])
+    source = Source("cuda:0", False)
+    call = plait.grad(lambda x: needs_storage(x * source.draw()).sum())
+    check(source.seeded(call, source.ones(3)), source.seeded(source.draw))
+
+
+def on_the_cpu():
+    torch.set_num_threads(1)
+    x = torch.randn(3)
+    check(plait.compile(plait.grad(lambda x: (x * x + torch.rand(3)).sum()), "aten")(x), 2 * x)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_of_a_process_that_uses_cuda():
+    torch.rand(1, device="cuda")
+    child = multiprocessing.get_context("fork").Process(target=on_the_cpu)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_program_on_the_cpu_does_not_initialise_cuda():

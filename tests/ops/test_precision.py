@@ -158,6 +158,11 @@ WITHOUT_PRODUCTS = {
     "outer_products": lambda xs: (xs[:, :, None] * xs[:, None]).sum(0),
     "gradient": plait.grad(lambda xs: (xs[:, None] * W).sum(-1).sin().sum()),
     "inverse": lambda xs: plait.grad(lambda a: torch.linalg.inv(a).sin().sum())(A + xs.mean()),
+    "backward": lambda xs: torch.autograd.grad(
+        torch.linalg.inv(a := (A + xs.mean()).requires_grad_()).sin().sum(), a
+    ),
+    "cofactors": lambda xs: plait.hvp(torch.det, (A + xs.mean(),), (A,)),
+    "least_squares": lambda xs: torch.linalg.lstsq(xs, xs.sin()).solution,
     "eigh": lambda xs: plait.grad(lambda a: torch.linalg.eigh(a)[1].pow(4).sum())(A + xs.mean()),
 }
 

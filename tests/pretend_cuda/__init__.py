@@ -12,6 +12,7 @@ CPU's. In these ways they act as CUDA does:
 - Operands must share a device, apart from the CPU scalars and indices that CUDA accepts. There
   are no integer matrix products.
 - Each has a generator of its own, and `torch.Generator("cuda")` makes more.
+- The child of a fork cannot use them, if the parent has.
 - `counts()` tells how often the host waited, and `torch.cuda.set_sync_debug_mode` forbids it.
 - A bad index or a failed assertion in a kernel is a device-side assert. It is counted and raised
   at once, and the device stays usable.
@@ -22,6 +23,7 @@ They have no cuDNN, fused attention, TF32, Triton, `torch.cuda.Stream` or CUDA g
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import shutil
 from pathlib import Path
@@ -113,11 +115,22 @@ def install():
     generators = tuple(torch.Generator(f"cuda:{index}") for index in range(DEVICES))
     forbids_waiting = _variable("forbids_waiting")
 
+    forks = []
+    os.register_at_fork(after_in_child=lambda: forks.append(torch.cuda._initialized))
+
+    def unless_forked(function):
+        def call(*args):
+            if any(forks):
+                raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+            return function(*args)
+
+        return call
+
     # What a CUDA build has below `torch.cuda`, which then initialises itself on first use.
     vars(torch._C).update(
         _cuda_init=lambda: setattr(torch.cuda, "default_generators", generators),
         _cuda_getDeviceCount=lambda: DEVICES,
-        _cuda_getDevice=lambda: library.exchange_device(-1),
+        _cuda_getDevice=unless_forked(lambda: library.exchange_device(-1)),
         _cuda_setDevice=lambda index: library.exchange_device(index),
         _cuda_getCurrentRawStream=lambda index: 0,
         _cuda_synchronize=lambda: torch.zeros((), device="cuda").item(),
@@ -126,10 +139,13 @@ def install():
     )
     vars(torch.cuda).update(
         _cudart=library,
+        _is_in_bad_fork=lambda: any(forks),
         _exchange_device=lambda index: library.exchange_device(index),
         _maybe_exchange_device=lambda index: library.exchange_device(index),
         _device_count_nvml=lambda: DEVICES,
         is_bf16_supported=lambda including_emulation=True: True,
     )
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
-    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: bool(_variable("is_capturing").value)
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = unless_forked(
+        lambda: bool(_variable("is_capturing").value)
+    )

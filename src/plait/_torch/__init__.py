@@ -132,6 +132,7 @@ from plait._torch.operators import (
     symbolic_meta_functions,
 )
 from plait._torch.patching import call_past_overrides, redirect
+from plait._torch.precision import avoids_tf32, is_tf32_suspended
 from plait._torch.python_state import (
     current_gpu,
     default_device,

@@ -6,6 +6,7 @@ two disagree, so flags are read through the newer one, and are set so that they 
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 _C: Any = torch._C
 _read, _write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
 _RESOLVED = {"none": "ieee", "ieee": "ieee", "tf32": "tf32", "bf16": "bf16"}
+_LINEAR_ALGEBRA = re.compile("linalg|cholesky|solve|lu_?unpack|ormqr", re.IGNORECASE)
 _CONVOLUTIONS = ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "conv"), ("mkldnn", "rnn")
 
 
@@ -83,3 +85,15 @@ PRECISION_FLAGS = {
     "float16_reduction": _plain("cublas_allow_fp16_reduced_precision_reduction"),
     "bfloat16_reduction": _plain("cublas_allow_bf16_reduced_precision_reduction"),
 }
+
+
+def avoids_tf32(name: str) -> bool:
+    """Return whether PyTorch turns TF32 off in the operator or the autograd node of this name."""
+    return _LINEAR_ALGEBRA.search(name) is not None
+
+
+def is_tf32_suspended() -> bool:
+    """Return whether autograd is in a formula that turns TF32 off. No flag shows that."""
+    node = _C._current_autograd_node()
+    is_builtin = node is not None and not isinstance(node, torch.autograd.function.FunctionCtx)
+    return is_builtin and avoids_tf32(node.name())

@@ -100,7 +100,8 @@ def default_device() -> torch.device | None:
 
 def current_gpu() -> int:
     """Return the index that the device "cuda" stands for, without initialising CUDA."""
-    return _C._cuda_getDevice() if torch.cuda._initialized else 0
+    is_usable = torch.cuda._initialized and not torch.cuda._is_in_bad_fork()
+    return _C._cuda_getDevice() if is_usable else 0
 
 
 def script_module_of(item: Any) -> Any:

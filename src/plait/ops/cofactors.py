@@ -20,6 +20,7 @@ from plait.ops.axes import AxisLabels
 from plait.ops.base import Groups, Primitive, Tangent, is_linear
 from plait.ops.constants import full, positions, zeros
 from plait.ops.pointwise import add_all, bitwise_and, conj, eq, where
+from plait.ops.precision import at_full_precision
 from plait.ops.slicing import concat, narrow
 
 # Up to this size the Laplace expansion is as fast as a factorisation, and needs no separate path
@@ -85,6 +86,7 @@ class Cofactors(Primitive):
     def may_raise(self, *inputs: Type) -> bool:
         return False
 
+    @at_full_precision
     def run(self, a: Tensor, *directions: Tensor) -> Tensor:
         if a.is_meta or a.numel() == 0 or len(directions) >= a.shape[-1]:
             return torch.zeros_like(a)

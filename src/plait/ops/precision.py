@@ -5,6 +5,7 @@ carries a *precision*: the flags that it sets while it runs.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -79,6 +80,17 @@ class ReadsFlags(Primitive):
     def backward_precision(self) -> FlagValues:
         """That of its transpose. Autograd uses the flags that are in force when it runs."""
         return FULL if self.precision == FULL else AMBIENT
+
+
+def at_full_precision(function: Callable[..., T]) -> Callable[..., T]:
+    """Decorate PyTorch code whose float32 matrix products must not use TF32 or bfloat16."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> T:
+        is_full = current_flags(["matmul"]) == FULL[:1]
+        return with_flags(() if is_full else FULL[:1], function, *args)
+
+    return call
 
 
 def with_flags(values: FlagValues, function: Callable[..., T], *args: Any) -> T:

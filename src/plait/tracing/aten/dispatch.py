@@ -18,6 +18,7 @@ from plait.ir.errors import UntraceableError, UntraceableOperationError
 from plait.ir.sizes import fixed, unwrap
 from plait.ir.substitution import map_numbers
 from plait.ops.base import as_sequence
+from plait.ops.precision import FULL
 from plait.tracing.aten.lowering import lower, unsupported_error
 from plait.tracing.aten.signature import in_schema_order, tensors_in
 from plait.tracing.aten.sparse import apply_sparse
@@ -35,6 +36,7 @@ from plait.tracing.core.modes import (
 )
 from plait.tracing.core.trace import Trace
 from plait.tracing.core.tracer import Layout, NotDense, Tracer, View, ViewStep, not_dense_error
+from plait.transforms.precision import with_precision
 from plait.transforms.simplify import call_of
 
 aten = torch.ops.aten
@@ -69,7 +71,8 @@ def compute(trace: Trace, op: Any, args: Any, kwargs: Any) -> Any:
         return apply_sparse(trace, op, args, kwargs)
     call = lowered.call
     if lowered.reads_flags:
-        call = call_of(trace.at_current_precision(call.body))
+        body = with_precision(call.body, FULL) if _torch.is_tf32_suspended() else call.body
+        call = call_of(trace.at_current_precision(body))
     values = trace.emit(call, inputs)
     return lowered.pack([*map(trace.wrap, values, lowered.layouts)])
 

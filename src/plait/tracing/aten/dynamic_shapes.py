@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.ir import located
+from plait.ops.precision import at_full_precision
 from plait.tracing.aten.dispatch import composes
 from plait.tracing.aten.masks import size_from
 from plait.tracing.aten.rules.scattering import segment_reduce
@@ -90,6 +91,7 @@ def _repeat_interleave(repeats: Tensor, length: int | None) -> Tensor:
 
 
 @composes("linalg_lstsq.default")
+@at_full_precision
 def _least_squares(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> Any:
     """Solve by the pseudoinverse. Whether there are residuals depends on the matrices' ranks."""
     driver = (driver or ("gelsy" if a.is_cpu else "gels")).lower()

@@ -14,7 +14,6 @@ its own backward formula is the reference.
 import contextlib
 import logging
 import math
-import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -67,7 +66,6 @@ from plait.transforms.precision import flags_read, with_precision
 from plait.transforms.simplify import Call, call_of
 
 _log = logging.getLogger(__name__)
-_LINEAR_ALGEBRA = re.compile("linalg|cholesky|solve|lu_unpack|ormqr")
 
 
 class Lowered(NamedTuple):
@@ -172,6 +170,8 @@ def _from_results(signature: Signature, layouts: Sequence[Any], results: _Result
     )
     if signature.op in PRECONDITIONS:
         graph = _with_preconditions(graph, signature)
+    if _torch.avoids_tf32(signature.op.name()):
+        graph = with_precision(graph, FULL)
     return Lowered(call_of(graph), *results, reads_flags=bool(flags_read(graph)))
 
 
@@ -414,6 +414,6 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
         problem = f"plait cannot differentiate {op.name}: {error}"
         advice = "Detach its inputs, or express it with other operators."
         raise NotImplementedError(located(problem, advice, current_builder().source)) from error
-    if graph.outputs:  # PyTorch's formulas for linear algebra turn TF32 off
-        return with_precision(graph, FULL) if _LINEAR_ALGEBRA.search(op.name) else graph
+    if graph.outputs:
+        return with_precision(graph, FULL) if _torch.avoids_tf32(op.name) else graph
     return build_graph(lambda *_: [zeros(type) for type in pick(types, wanted)], operands)

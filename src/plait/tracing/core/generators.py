@@ -51,7 +51,10 @@ def default_generator(device: torch.device) -> AnyGenerator:
 
 def default_generators(devices: Iterable[torch.device] = ()) -> list[AnyGenerator]:
     """Return the default generators of the CPU, of any GPUs that are in use, and of `devices`."""
-    found = [torch.default_generator, *torch.cuda.default_generators, *torch.xpu.default_generators]
+    found = [torch.default_generator]
+    for module in torch.cuda, torch.xpu:
+        if module.default_generators and module.is_initialized():  # not so in a forked child
+            found += module.default_generators
     return [*dict.fromkeys([*found, *map(default_generator, devices)])]
 
 
@@ -65,7 +68,7 @@ def is_captured(generator: AnyGenerator) -> bool:
 
     Each replay draws new numbers, so none of them has to be repeated.
     """
-    return generator.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return generator.device.type == "cuda" and _torch.is_capturing()
 
 
 class GeneratorStates:

@@ -62,8 +62,9 @@ def compile(
 
     Args:
         fn: The function or module. Without it, the result is a decorator with these options.
-        backend: `"native"` makes SIMD kernels for the CPU, `"inductor"` hands the graph to
-            Inductor, and `"aten"` calls PyTorch's kernels. `"auto"` chooses by the device.
+        backend: `"native"` makes kernels with one example in each SIMD lane or CUDA thread,
+            `"inductor"` hands the graph to Inductor, and `"aten"` calls PyTorch's kernels.
+            `"auto"` is `"native"` on the CPU and `"inductor"` on CUDA.
         check: Whether to run the Python on every call, and raise if a change went unnoticed.
         dynamic: When a size or a number becomes an input of the graph, so that another value
             needs no new trace. `None` means once it has changed, `True` from the first call, and

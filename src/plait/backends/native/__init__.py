@@ -7,6 +7,7 @@
     schedule    orders the expressions into stages: loop nests, matmuls and routines
     llvm        assigns buffers, and writes loop nests and routines as LLVM IR
     cpu         adds matmul tiles, transposes and threading, and compiles and calls the result
+    cuda        does so for a GPU, where each thread is one lane
 
 A value is *varying* if it differs between examples, and *uniform* otherwise. A *block* is as many
 examples as there are lanes. Varying work runs once for each block, and uniform work once per call.

@@ -19,10 +19,9 @@ from plait._torch.functions import MISSED_APPLY
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLAIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Where `generator.throw` raises. From Python 3.13 it is one instruction later: the last two.
-_THROWING = "RETURN_GENERATOR", "YIELD_VALUE", "POP_TOP", "RESUME"
-# The instructions at which Python code raises.
-_RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", *_THROWING)}
+# The instructions at which Python code raises, and those at which `generator.throw` does.
+_RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE")}
+_SUSPENDING = {dis.opmap[name] for name in ("RETURN_GENERATOR", "YIELD_VALUE")}
 # C++ that turns a Python exception into a `RuntimeError` lists its frames, innermost first.
 _QUOTED_FRAME = re.compile(r"\n\nAt:\n  (.+)\((\d+)\): ")
 
@@ -43,16 +42,23 @@ class KnownError(NamedTuple):
             return False
         if (origin := _innermost(error.__traceback__)) is None:
             return False
-        code, at = origin.tb_frame.f_code, origin.tb_lasti
         if self.file is not None:
-            return code.co_filename == os.path.normpath(_TORCH + self.file)
-        return _RAISING.isdisjoint(code.co_code[at : at + 1]) and not _quotes_users_raise(error)
+            return origin.tb_frame.f_code.co_filename == os.path.normpath(_TORCH + self.file)
+        return not _is_raise(origin) and not _quotes_users_raise(error)
 
 
 def _innermost(entry: TracebackType | None) -> TracebackType | None:
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
     return entry
+
+
+def _is_raise(entry: TracebackType) -> bool:
+    """Return whether Python code raised at this entry, and not native code that it had called."""
+    opcodes, at = entry.tb_frame.f_code.co_code[::2], entry.tb_lasti // 2
+    # From Python 3.13, `generator.throw` raises one instruction after the suspension.
+    is_thrown = not _SUSPENDING.isdisjoint(opcodes[max(at - 1, 0) : at + 1])
+    return is_thrown or not _RAISING.isdisjoint(opcodes[at : at + 1])
 
 
 def _quotes_users_raise(error: BaseException) -> bool:
@@ -154,6 +160,5 @@ def is_users_raise(error: BaseException) -> bool:
     """Return whether a `raise` or `assert` outside PyTorch and plait made `error`."""
     if (origin := _innermost(error.__traceback__)) is None:
         return False
-    code, at = origin.tb_frame.f_code, origin.tb_lasti
-    is_users = not code.co_filename.startswith((_TORCH, _PLAIT))
-    return (is_users and code.co_code[at] in _RAISING) or _quotes_users_raise(error)
+    is_users = not origin.tb_frame.f_code.co_filename.startswith((_TORCH, _PLAIT))
+    return (is_users and _is_raise(origin)) or _quotes_users_raise(error)

@@ -563,11 +563,15 @@ def test_each_missing_dependency_is_named_and_no_other():
             xs = torch.rand(5000, 3, requires_grad=True)
             plait.compile(plait.vmap(lambda x: x.sin().cos() * x))(xs).sum().backward()
 
-        for name in "numpy", "platformdirs", "networkx":  # in the order of their first use
+        for name in "numpy", "networkx":  # in the order of their first use
             with pytest.MonkeyPatch.context() as patch, pytest.raises(ImportError, match=name):
                 patch.setitem(sys.modules, name, None)
                 train()
             for module in [x for x in sys.modules if x.startswith("plait") and name == "numpy"]:
                 del sys.modules[module]  # the import has failed half way
+        sys.modules["platformdirs"] = None
+        with pytest.warns(UserWarning, match="no kernels on disk.*platformdirs"):
+            import plait
+            plait.compile(torch.nn.functional.gelu)(torch.rand(5000).exp()), train()
     """
     run_python(program)

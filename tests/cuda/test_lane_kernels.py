@@ -200,6 +200,39 @@ def test_a_bad_index_gives_nan_and_raises_at_the_next_call(index):
     torch.testing.assert_close(run(good), want)
 
 
+def test_a_bad_index_is_raised_by_any_later_kernel():
+    run, good, (_, xs) = lookups()
+    other = native(lambda x: (x.sin() * x).exp())
+    run(good), other(xs), run(good + 7).cpu()
+    with pytest.raises(IndexError, match=r"table\[i\]"):
+        other(xs)
+    assert other(xs).isfinite().all() and run(good).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:A CUDA kernel of plait's gives way")
+def test_the_first_comparison_makes_no_index_of_its_own():
+    def interpolated(table, x):
+        place = x.log() * 100
+        i = place.detach().floor().long()
+        return torch.lerp(table.gather(0, i), table.gather(0, i + 1), place - i).sum()
+
+    # Rounding decides on which side of a knot these lie, so the slopes may differ from ATen's.
+    table, knots = randn(1002).float(), (torch.arange(1000, device="cuda") / 100).float().exp()
+    slopes = native(plait.grad(interpolated, 1))(table, knots)
+    torch.testing.assert_close(slopes[0], 100 * (table[1] - table[0]))
+
+
+@pytest.mark.parametrize("case", ["scan", "while_loop"])
+def test_a_loop_stays_in_its_kernel_when_the_batch_changes(launches, case):
+    fn, oracle, shape = CASES[case]
+    run = native(plait.vmap(fn))
+    for batch in 300, 257, 412, 333:
+        launches.clear()
+        xs = randn(batch, *shape)
+        torch.testing.assert_close(run(xs)[::67], loop(oracle, xs[::67]))
+        assert launches == [-(-batch // 32)]
+
+
 def test_a_bad_index_in_the_first_call_raises_at_once():
     run, good, _ = lookups()
     with pytest.raises(IndexError, match="out of bounds"):
@@ -224,7 +257,7 @@ def test_a_failure_that_no_call_sees_warns_at_exit():
     run, good, _ = lookups()
     run(good), run(good + 7).cpu()
     with pytest.warns(UserWarning, match="out of bounds"):
-        failures._warn_of_unseen_failures()
+        failures.alarm_of(driver.context_of(0)).warn()
 
 
 def test_a_bad_index_into_weights_spoils_every_example():

@@ -26,6 +26,8 @@ def _ptxas():
 
 def assemble(ptx, architecture):
     """Return the module's `Usage`. Fail if ptxas refuses it or warns."""
+    # Assembling does not show it, but a load of 16 bytes from a table would be misaligned.
+    assert not re.search(r"(?m)^\.global \.align [1248] ", ptx)
     command = [_ptxas(), "-v", "-Werror", "-arch", architecture, "-o", os.devnull, "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

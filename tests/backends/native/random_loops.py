@@ -133,7 +133,10 @@ def check_random_loop(seed, target=None):
         mock.patch.object(cost, "ATEN_CALL", 1e9),
         mock.patch.object(native, "with_native_loops", wraps=native.with_native_loops) as on_aten,
     ):
-        got = plait.compile(ours, "native")(w, xs)
+        run = plait.compile(ours, "native")
+        if batch > 1 and seed % 4 == 3:  # the second size makes the batch symbolic
+            run(w, torch.cat([xs, xs[:2]]))
+        got = run(w, xs)
     for actual, expected in zip(got, by_autograd(w, xs), strict=True):
         scale = max(1, float(expected.abs().max()))
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale)

@@ -10,15 +10,21 @@ import stat
 import tempfile
 from pathlib import Path
 
-import platformdirs
+from plait.ir.source import warn_once
 
 MOST_BYTES = 256 * 2**20
 MOST_ENTRIES = 4096
+_UNAVAILABLE = OSError, ImportError, RuntimeError, KeyError  # the last two with no home directory
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
     """Return the cache's folder, which may not exist yet."""
+    try:
+        import platformdirs
+    except ImportError:
+        warn_once("plait keeps no kernels on disk, since platformdirs is not installed.", "", None)
+        raise
     return platformdirs.user_cache_path("plait") / "kernels"
 
 
@@ -40,7 +46,7 @@ def read(key: str) -> bytes | None:
         if not (_is_private(path.parent.stat()) and _is_private(path.stat())):
             return None
         data = path.read_bytes()
-    except (OSError, RuntimeError, KeyError):  # the last two if there is no home directory
+    except _UNAVAILABLE:
         return None
     digest, content = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
     if digest != _digest(key, content):
@@ -52,7 +58,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     """Store an entry if the folder allows it, and evict old ones."""
-    with contextlib.suppress(OSError, RuntimeError, KeyError):
+    with contextlib.suppress(*_UNAVAILABLE):
         directory = folder()
         directory.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_private(directory.stat()):

@@ -82,7 +82,7 @@ def test_only_the_first_call_waits_and_runs_aten(driver, monkeypatch):
     run = plait.compile(gradients, "native")
     run(*strided())
     assert driver.waits == 1
-    monkeypatch.delattr(launch, "difference")
+    monkeypatch.delattr(launch, "difference_from_aten")
     args = strided()
     torch.testing.assert_close(run(*args), by_autograd(*args))
     assert driver.waits == 1 and len(driver.launches) == 6
@@ -149,8 +149,8 @@ def test_a_comparison_allows_for_cancellation_and_for_nothing_more():
         return [x.sin().square() + x.cos().square() - 1]
 
     x = torch.randn(1000)
-    assert not verification.difference([noise(x)[0].flip(0)], noise, [x], 1e-7)
-    assert "1e-09" in verification.difference([noise(x)[0] + 1e-9], noise, [x], 1e-7)
+    assert not verification.difference([noise(x)[0].flip(0)], noise, [x], [True], 1e-7)
+    assert "1e-09" in verification.difference([noise(x)[0] + 1e-9], noise, [x], [True], 1e-7)
     one_nan = noise(x)[0].index_fill(0, torch.tensor(5), torch.nan)
-    assert "inf" in verification.difference([one_nan], noise, [x], 1e-7)
-    assert verification.difference([x.long() + 1], lambda x: [x.long()], [x], 1e-7)
+    assert "inf" in verification.difference([one_nan], noise, [x], [True], 1e-7)
+    assert verification.difference([x.long() + 1], lambda x: [x.long()], [x], [True], 1e-7)

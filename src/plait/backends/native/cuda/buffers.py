@@ -38,8 +38,7 @@ ENDLESS_LOOP = 2**31  # stands for the instruction whose check fails, if a loop 
 class ThreadBuffers(BufferAssignment):
     """The addresses of a kernel's values, and its checks, which are collected as it is written.
 
-    `checks` lists the instructions that can fail. The flag of check `i` is byte `i + 1` of
-    `%flags`, and byte 0 is set by any of them.
+    `checks` lists the instructions that can fail. Each has the byte of `%flags` at its position.
     """
 
     def __init__(self, kernel_ir: KernelIR, schedule: Schedule, target: Target) -> None:
@@ -92,8 +91,8 @@ class ThreadBuffers(BufferAssignment):
         if instruction not in self.checks:
             self.checks.append(instruction)
         code.store(1, self.failure(varying), I64)
-        for flag in self.checks.index(instruction) + 1, 0:
-            code.store(1, code.gep("%flags", flag), "i8")
+        for flag in code.gep("%flags", self.checks.index(instruction)), "%alarm":
+            code.store(1, flag, "i8")
 
     @staticmethod
     def failure(varying: bool) -> str:

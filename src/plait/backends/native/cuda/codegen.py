@@ -52,7 +52,8 @@ _PARAMETERS = (
     "ptr %shared",  # the uniform values
     "ptr %scratch",
     "ptr %partial",  # the sums of each warp
-    "ptr %flags",  # in the host's memory, for checks that fail
+    "ptr %flags",  # in the host's memory: a byte for each check
+    "ptr %alarm",  # likewise: a byte that any failure sets
 )
 FIXED_PARAMETERS = len(_PARAMETERS)
 _THREADS_PER_CACHE = 256  # about how many share one L1 cache

@@ -2,13 +2,15 @@
 
 A thread that fails sets a flag in the host's memory, goes on with a harmless index or divisor, and
 writes NaN for its results. The error for an index, or for a check that eager code also leaves to
-the device, is raised by the first call that sees the flag. For any other check, the call waits.
+the device, is raised by the first launch on that GPU that sees the flag. For any other check, the
+call waits.
 """
 
 import atexit
 import ctypes
 import warnings
 from collections.abc import Sequence
+from functools import cache
 
 from plait.backends.native.cuda.driver import PrimaryContext
 from plait.backends.native.partition.plan import Kernel
@@ -45,30 +47,44 @@ class FailureFlags:
     """The flags of a kernel's `checks`, which are positions among its instructions."""
 
     def __init__(self, context: PrimaryContext, checks: Sequence[int], kernel: Kernel) -> None:
-        self.flags, self.address = context.host_memory(len(checks) + 1)
+        self._flags, self.address = context.host_memory(len(checks) + 1)
+        self.spare_byte = self.address + len(checks)  # in place of the alarm, if a call waits
         nodes = dict(enumerate(kernel.nodes))
         # In program order, so that a guard comes before the index that it protects.
-        self._checks = [(checks.index(i) + 1, nodes.get(i)) for i in sorted(checks)]
+        self._checks = [(checks.index(i), nodes.get(i)) for i in sorted(checks)]
         self.waits = any(_must_wait(node, kernel) for _, node in self._checks)
-        _ALL.append(self)
 
     def take(self, is_late: bool) -> bool:
         """Clear the flags. Raise the first failure's error, or return whether ATen must run."""
-        failed = [node for flag, node in self._checks if self.flags[flag]]
-        ctypes.memset(self.flags, 0, len(self.flags))
-        if failed and (node := failed[0]) and (error := _error(node)):
+        if not (failed := [node for flag, node in self._checks if self._flags[flag]]):
+            return False
+        ctypes.memset(self._flags, 0, len(self._flags))
+        if (node := failed[0]) and (error := _error(node)):
             kind, problem = error
             raise kind(located(problem, _LATE * is_late, node.source))
-        return bool(failed)
+        return True
 
 
-_ALL: list[FailureFlags] = []
+class Alarm:
+    """A flag that any kernel on one GPU sets when it fails in a call that does not wait."""
 
+    def __init__(self, context: PrimaryContext) -> None:
+        self.flag, self.address = context.host_memory(1)
+        self.watched: list[FailureFlags] = []
+        atexit.register(self.warn)
 
-@atexit.register
-def _warn_of_unseen_failures() -> None:
-    for each in _ALL:
-        try:
+    def raise_failure(self) -> None:
+        """Raise the error of one failed kernel. The flag is cleared once there is none left."""
+        for each in self.watched:
             each.take(is_late=True)
+        self.flag[0] = 0
+
+    def warn(self) -> None:
+        """Warn of a failure that no call has seen."""
+        try:
+            self.raise_failure()
         except (IndexError, RuntimeError) as error:
             warnings.warn(str(error), stacklevel=1)
+
+
+alarm_of = cache(Alarm)

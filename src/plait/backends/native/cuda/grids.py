@@ -54,8 +54,8 @@ def enqueuer(
 ) -> Enqueue:
     """Return `enqueue(start, flags, *tensors)`, which starts the kernel and returns its outputs.
 
-    `tensors` are for `inputs`, and `flags` is the address for failures. It returns None if a tensor
-    is empty or is not plain memory. Two threads must not call it at once.
+    `tensors` are for `inputs`, and `flags` are the two addresses for failures. It returns None if a
+    tensor is empty or is not plain memory. Two threads must not call it at once.
     """
     graph, kernel_ir, types = kernel.graph, kernel.kernel_ir, [x.type for x in inputs]
     assert isinstance(kernel_ir, KernelIR)
@@ -116,8 +116,8 @@ def enqueuer(
         ],
         # PyTorch gives this memory again only to later work on the same stream.
         "at = size and (memory := empty(size, dtype=uint8, device=device)).data_ptr()",
-        "pack_into(words, 0, 0, batch, at, at + scratch, at + partial, flags, *operands, *numbers,",
-        f" {''.join(y + '.data_ptr(), ' for y in ys)})",
+        "pack_into(words, 0, 0, batch, at, at + scratch, at + partial, *flags, *operands,",
+        f" *numbers, {''.join(y + '.data_ptr(), ' for y in ys)})",
         "for name, words[0], blocks, threads in grids:",
         f" start(name, blocks, threads, {ctypes.addressof(pointers)})",
         f"return ({results})",

@@ -11,9 +11,9 @@ from plait._torch import kernels as private
 from plait._torch.profiler import profiler_event
 from plait.backends.native.cuda import driver
 from plait.backends.native.cuda.compiled import compiled
-from plait.backends.native.cuda.failures import FailureFlags
+from plait.backends.native.cuda.failures import Alarm, FailureFlags, alarm_of
 from plait.backends.native.cuda.grids import enqueuer
-from plait.backends.native.cuda.verification import difference
+from plait.backends.native.cuda.verification import difference_from_aten
 from plait.backends.native.kernel_ir import KernelIR
 from plait.backends.native.launching import (
     event_name,
@@ -45,7 +45,7 @@ class Launcher:
         self._kept = [kernel.graph.outputs.index(y) for y in outputs]
         self._scatters = bool(kernel.kernel_ir.scattered)
         self._lock = new_lock()  # for the parameters, the stream and the flags
-        self._context: driver.PrimaryContext | None = None
+        self._loaded: tuple[driver.PrimaryContext, Alarm] | None = None
         self._functions: dict[str, Any] = {}
         self._failures: FailureFlags | None = None
         self._stream = 0
@@ -76,32 +76,41 @@ class Launcher:
 
     def _run_kernel(self, tensors: Sequence[Tensor], waits: bool) -> Sequence[Tensor] | None:
         """Return the results, or None if ATen must compute them."""
-        context = self._context or self._load()
+        context, alarm = self._loaded or self._load()
         failures, self._stream = self._failures, private.current_stream(self._device)
+        flags = (0, 0)
+        if failures:
+            flags = failures.address, failures.spare_byte if waits else alarm.address
         with context:
-            if failures and failures.flags[0] and not _torch.is_capturing():
-                context.wait_for(self._stream)
-                failures.take(is_late=True)
-            results = self._enqueue(self._start, failures.address if failures else 0, *tensors)
+            if alarm.flag[0] and not _torch.is_capturing():
+                context.wait_for(self._stream)  # or the failed kernel might set its flag again
+                alarm.raise_failure()
+            results = self._enqueue(self._start, flags, *tensors)
             if results is None or not waits:
                 return results
             context.wait_for(self._stream)
         if failures and failures.take(is_late=False):
             return None
-        return results if self._is_verified or self._verify(results, tensors) else None
+        if not self._is_verified:
+            if not self._verify(results, tensors):
+                return None
+            self._is_verified = True
+            if failures and not failures.waits:
+                alarm.watched.append(failures)
+        return results
 
-    def _load(self) -> driver.PrimaryContext:
+    def _load(self) -> tuple[driver.PrimaryContext, Alarm]:
         context, info = driver.context_of(self._device.index or 0), self._code.info
         with context:
             self._functions = {x: context.function(self._code.ptx, x) for x in info.entries}
             if info.checks:
                 self._failures = FailureFlags(context, info.checks, self._kernel)
-        self._context = context
-        return context
+            self._loaded = context, alarm_of(context)
+        return self._loaded
 
     def _start(self, name: str, blocks: int, threads: int, pointers: int) -> None:
-        assert self._context is not None
-        self._context.launch(self._functions[name], blocks, threads, self._stream, pointers)
+        assert self._loaded is not None
+        self._loaded[0].launch(self._functions[name], blocks, threads, self._stream, pointers)
 
     @cached_property
     def _on_aten(self) -> Runner:
@@ -110,12 +119,9 @@ class Launcher:
 
     def _verify(self, results: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
         """Compare a launch's results with ATen's, and return whether to trust the kernel."""
-        graph = self._kernel.graph
-        values = (x for node in graph.nodes for x in node.inputs + node.outputs)
-        tolerance = 2**-8 if any(x.dtype == torch.float32 for x in values) else 2**-24
         try:
             inputs = [tensors[i] for i in self._distinct]
-            if problem := difference(results, self._on_aten, inputs, tolerance):
+            if problem := difference_from_aten(self._kernel, results, inputs):
                 self._give_up(problem)
                 return False
         except torch.OutOfMemoryError:
@@ -124,7 +130,6 @@ class Launcher:
                 "To have it compared, call the function on a smaller batch.",
                 main_source(self._kernel),
             )
-        self._is_verified = True
         return True
 
     def _give_up(self, reason: str) -> None:

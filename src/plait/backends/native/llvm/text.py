@@ -69,7 +69,9 @@ class Module:
         listed = ", ".join(f"i64 {number}" for number in numbers)
         if listed not in self._tables:
             name = self._tables[listed] = f"@table{len(self._tables)}"
-            self._globals.append(f"{name} = private constant [{len(numbers)} x i64] [{listed}]")
+            # LLVM assumes 16 bytes for wide loads, but unless told so declares only 8 in PTX.
+            array = f"[{len(numbers)} x i64] [{listed}], align 16"
+            self._globals.append(f"{name} = private constant {array}")
         return self._tables[listed]
 
     def define(

@@ -16,7 +16,7 @@ from plait.backends.native.partition.cost import (
     instructions,
     matrix_order,
 )
-from plait.backends.native.partition.loops import LoopTask, complex_nodes, inlined
+from plait.backends.native.partition.loops import LoopTask, complex_nodes, inlined, steps_of
 from plait.backends.native.partition.routine_costs import ROUTINE_OPS, routine_on_aten
 from plait.backends.native.partition.tasks import Task, size_of
 from plait.backends.native.scalarize.linalg import LARGEST_UNROLLED
@@ -26,6 +26,7 @@ from plait.ir.sizes import hint
 from plait.ops.contraction import Contract
 from plait.ops.convolution import Convolve
 from plait.ops.indexing import Gather, Scatter, ScatterAdd
+from plait.transforms.control.scan import Recurrence
 
 ATEN_CALL = 6000.0
 _LATENCY = 2.0  # of an instruction, in a thread that shares its core with few others
@@ -103,6 +104,8 @@ class GpuCosts:
         node = task.node
         time = ATEN_CALL + 2 * _BYTE * sum(map(bytes_of, node.inputs + node.outputs))
         time += routine_on_aten(node, ATEN_CALL)  # cuSOLVER takes small matrices one at a time too
+        if isinstance(node.op, Recurrence):
+            time += steps_of(node.op) * (self.kernel_call + ATEN_CALL)
         if node.op.subgraphs:
             time += 2 * ATEN_CALL * complex_nodes(Graph((), [node], ()))
         if isinstance(node.op, Contract | Convolve):

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
-
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, KernelIR, RowScatter
 from plait.backends.native.partition.axes import tangent_axes, tasks_of
 from plait.backends.native.partition.cost_models import costs
@@ -19,7 +17,7 @@ from plait.backends.native.partition.lanes import candidates
 from plait.backends.native.partition.layouts import with_blocked_values
 from plait.backends.native.partition.outlining import Number, Outline, outline, subgraph
 from plait.backends.native.partition.rematerialization import with_recomputation
-from plait.backends.native.partition.tasks import Task, is_row_scatter
+from plait.backends.native.partition.tasks import Task, indices_of, is_row_scatter
 from plait.backends.native.partition.updates import TailPiece, flattened, split_updates
 from plait.backends.native.target import Target
 from plait.ir import Graph, Node, Source, Value
@@ -81,6 +79,8 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
     flat_kernel = cache(partial(_flat_kernel, target=target, analyse=analyse))
     parts = _plan_along_lanes(head, target, analyse)
     parts += [_tail_part(piece, target, analyse, flat_kernel) for piece in pieces]
+    if target.is_gpu:
+        return _with_protection(parts)
     # Adjacent kernels run in one native call, so even a tiny one saves a return to Python.
     for i, part in enumerate(parts if len(parts) > 2 else ()):
         is_between = all(isinstance(x, Kernel) for x in (*parts[i - 1 : i], *parts[i + 1 : i + 2]))
@@ -88,8 +88,6 @@ def plan(graph: Graph, target: Target, analyse: CostAnalysis) -> list[Kernel | F
             time = part.time + sum(costs(target).transfer(y, ()) for y in part.graph.outputs)
             if time < _LONGEST_BRIDGED and (kernel := scalar_kernel(part.graph, target, analyse)):
                 parts[i] = kernel._replace(time=part.time)
-    if target.is_gpu:
-        return _with_protection(parts)
     return with_blocked_values(parts, graph.outputs, target)
 
 
@@ -100,14 +98,9 @@ def _with_protection(parts: list[Kernel | FallbackSegment]) -> list[Kernel | Fal
         if isinstance(part, Kernel):
             part = part._replace(protects_aten=may_fail)
         else:
-            may_fail |= any(map(_may_index, part.graph.nodes))
+            may_fail |= any(map(indices_of, part.graph.nodes))
         marked.append(part)
     return marked[::-1]
-
-
-def _may_index(node: Node) -> bool:
-    has_integers = any(x.dtype in (torch.int32, torch.int64) for x in node.inputs)
-    return has_integers and node.op.may_raise(*node.input_types)
 
 
 def _plan_along_lanes(

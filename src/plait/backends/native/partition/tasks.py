@@ -11,6 +11,7 @@ from plait.backends.calls import has_symbols
 from plait.backends.native.kernel_ir import ELEMENT_TYPES, Axes
 from plait.backends.native.scalarize import indexing  # noqa: F401 (it registers rules)
 from plait.backends.native.scalarize.lengths import run_time_lengths
+from plait.backends.native.scalarize.loops import LoopEnd
 from plait.backends.native.scalarize.registry import SCALARIZATION_RULES, ScalarizationRule
 from plait.backends.native.scalarize.rules import is_host_scalar
 from plait.backends.native.scalarize.scalarizer import rule_for
@@ -136,6 +137,12 @@ def is_on(node: Node, device: torch.device) -> bool:
     )
 
 
+def indices_of(node: Node) -> list[Value]:
+    """Return the integer operands of a node that may raise, as for an index out of range."""
+    integers = [x for x in node.inputs if x.dtype in (torch.int32, torch.int64)]
+    return integers if integers and node.op.may_raise(*node.input_types) else []
+
+
 def is_row_scatter(node: Node) -> bool:
     """Return whether the node adds rows of a fixed length into a table, as `RowScatter` does."""
     op = node.op
@@ -177,7 +184,8 @@ def _may_scatter_from_lanes(node: Node) -> bool:
 
 def _needs_fixed_size(node: Node) -> str:
     """Return why the node's symbolic sizes keep it out of any kernel, or an empty string."""
-    if (rule := SCALARIZATION_RULES.get(type(node.op))) is None:
+    # Whether a loop mixes an axis depends on its body, so `LoopTask.allows` decides that.
+    if (rule := SCALARIZATION_RULES.get(type(node.op))) is None or isinstance(node.op, LoopEnd):
         return ""
     shapes = [value.shape for value in node.inputs + node.outputs]
     if not any(is_symbolic(n) for shape in shapes for n in shape):

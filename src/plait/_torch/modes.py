@@ -217,6 +217,7 @@ _THREAD_FLAGS = {
     _C._is_fwd_grad_enabled: _C._set_fwd_grad_enabled,
     torch.is_autocast_cache_enabled: torch.set_autocast_cache_enabled,
     is_multithreaded_backward: set_multithreaded_backward,
+    _C._get_torch_function_state: _C._set_torch_function_state,
 }
 
 

@@ -37,7 +37,7 @@ def _versions_follow_attributes() -> bool:
     item.old = 0
     versions = [dict_version(vars(item))]
     for change, *arguments in (setattr, "old", 1), (setattr, "new", 1), (delattr, "old"):
-        change(item, *arguments)  # type: ignore[operator]
+        change(item, *arguments)
         versions.append(dict_version(vars(item)))
     return len(set(versions)) == len(versions)
 

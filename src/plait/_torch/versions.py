@@ -3,6 +3,8 @@
 A difference in a private name is handled in the file that uses the name.
 """
 
+from typing import Any
+
 import torch
 
 from plait._torch.modes import no_dispatch, without_torch_function
@@ -25,8 +27,8 @@ def _slope_of_clamp_at_bound() -> float:
     with no_dispatch(), without_torch_function(), torch.inference_mode(False), torch.enable_grad():
         x = torch.ones((), device="cpu", requires_grad=True)
         # A backward pass would start autograd's threads, after which a forked child cannot run one.
-        node = x.clamp(min=1).grad_fn
-        return node(x.detach()).item()  # type: ignore[misc]
+        node: Any = x.clamp(min=1).grad_fn
+        return node(x.detach()).item()
 
 
 # Where the input of `clamp` equals a bound, PyTorch up to 2.13 gives the input the whole

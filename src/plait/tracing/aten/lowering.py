@@ -393,7 +393,7 @@ def _trace_backward(op: Aten, types: tuple[Type, ...], wanted: Flags, given: Fla
     def backward(*tensors: Tensor) -> Sequence[Tensor]:
         inputs, cotangents = tensors[: len(types)], tensors[len(types) :]
         leaves = [x.requires_grad_() for x in pick(inputs, wanted)]
-        call = map_numbers(op.settings, for_torch)
+        call: Any = map_numbers(op.settings, for_torch)
         if op.autograd_agrees:
             results = op.kernel(call)(*inputs)
         else:

@@ -20,7 +20,7 @@ def sampling_backward(grad: Tensor, image: Tensor, grid: Tensor, *settings: Any)
     """Return the gradients of `image` and `grid`, computed by differentiable operators."""
     inputs = tracked(image), tracked(grid)
     dtype = torch.promote_types(grid.dtype, torch.float32)  # half precision cannot count pixels
-    sampled = _sample(*(x.to(dtype) for x in inputs), *settings[:3])
+    sampled = _sample(inputs[0].to(dtype), inputs[1].to(dtype), *settings[:3])
     seed = grad.flatten(2).to(dtype)
     return torch.autograd.grad(sampled, inputs, seed, create_graph=True, materialize_grads=True)
 

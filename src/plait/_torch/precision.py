@@ -17,6 +17,7 @@ _read, _write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
 _RESOLVED = {"none": "ieee", "ieee": "ieee", "tf32": "tf32", "bf16": "bf16"}
 _LINEAR_ALGEBRA = re.compile("linalg|cholesky|solve|lu_?unpack|ormqr", re.IGNORECASE)
 _CONVOLUTIONS = ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "conv"), ("mkldnn", "rnn")
+_has_older_getter = True
 
 
 class GlobalFlag(NamedTuple):
@@ -49,6 +50,17 @@ def _set_float32(
     return undo
 
 
+def _read_matmul() -> tuple[str, ...]:
+    """Every compiled call with a product reads this, and the older getter is the faster by far."""
+    global _has_older_getter
+    try:
+        if _has_older_getter and _C._get_float32_matmul_precision() == "highest":
+            return "ieee", "ieee"
+    except RuntimeError:  # the program uses the newer interface, and raising is slow
+        _has_older_getter = False
+    return _RESOLVED[_read("cuda", "matmul")], _RESOLVED[_read("mkldnn", "matmul")]
+
+
 def _set_matmul(values: tuple[str, ...]) -> Callable[[], None]:
     older = "highest" if values[0] == "ieee" else "medium" if values[1] == "bf16" else "high"
     places = ("cuda", "matmul"), ("mkldnn", "matmul")
@@ -72,10 +84,7 @@ def _plain(name: str) -> GlobalFlag:
 
 PRECISION_FLAGS = {
     # The values of the first two have an item for CUDA, and then one for the CPU.
-    "matmul": GlobalFlag(
-        lambda: (_RESOLVED[_read("cuda", "matmul")], _RESOLVED[_read("mkldnn", "matmul")]),
-        _set_matmul,
-    ),
+    "matmul": GlobalFlag(_read_matmul, _set_matmul),
     "convolution": GlobalFlag(
         lambda: tuple([_RESOLVED[_read(*place)] for place in _CONVOLUTIONS]), _set_convolution
     ),

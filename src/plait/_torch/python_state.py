@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from plait._torch.modes import autocast_dtypes
+
 _C: Any = torch._C
 
 # Returns a number that grows whenever a dict's items change.
@@ -84,10 +86,12 @@ def is_global_hook_table(name: str) -> bool:
     return name.startswith("_global_") and "hooks" in name
 
 
-def is_setting_getter(function: BuiltinFunctionType) -> bool:
-    """Return whether `function()` returns a global setting that no cache key includes."""
+def setting_getter(function: BuiltinFunctionType) -> Callable[[], Any] | None:
+    """If `function` reads a global setting that no cache key includes, return a getter for that."""
+    if function is torch.is_autocast_enabled:  # it may ask about a device that the machine lacks
+        return autocast_dtypes
     name = function.__name__
-    return vars(_C).get(name) is function and _SETTING.fullmatch(name) is not None
+    return function if vars(_C).get(name) is function and _SETTING.fullmatch(name) else None
 
 
 def default_device() -> torch.device | None:

@@ -53,7 +53,7 @@ def current_modes() -> tuple[Any, ...]:
         dtype,
         device,
         _torch.current_gpu(),
-        _torch.autocast_dtypes(),
+        _torch.is_any_autocast_enabled() and _torch.autocast_dtypes(),
         is_forward,
         is_caught,
         _torch.tool_state(),

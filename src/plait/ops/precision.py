@@ -72,9 +72,12 @@ class ReadsFlags(Primitive):
         """Given the operands or their types, return the flags that the op would have to change."""
         if not self.precision or not (names := self.flags(*inputs)):
             return ()
+        changes: FlagValues = ()
         with _lock:
-            own = [pair for pair in self.precision if pair[0] in names]
-            return tuple([pair for pair in own if PRECISION_FLAGS[pair[0]].read() != pair[1]])
+            for name, value in self.precision:
+                if name in names and PRECISION_FLAGS[name].read() != value:
+                    changes += ((name, value),)
+        return changes
 
     @property
     def backward_precision(self) -> FlagValues:

@@ -643,8 +643,8 @@ class StateWalk:
             self._queue.append((owner, Access.WRITE if is_writing else Access.ANY, route))
         if source := hidden_state.outside_source(function):
             self._sources.append((route, *source))
-        elif python_state.is_setting_getter(function):
-            self._settings.append(function)
+        elif getter := python_state.setting_getter(function):
+            self._settings.append(getter)
         elif hidden_state.reads_any_attribute(function, route.name):
             self._read_anything()
 

@@ -27,6 +27,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {need}")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def backward_thread_has_a_context():
+    """If cuBLAS is the first to run on autograd's thread, PyTorch warns, and that fails a test."""
+    torch.ones(2, device="cuda", requires_grad=True).sin().sum().backward()
+
+
 @pytest.fixture(autouse=True)
 def no_device_side_assert(request):
     """Fail a test in which a kernel asserts, even if the error was caught."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 
 import pretend_cuda
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 import plait
 from plait import _torch
 from plait.backends import cuda_graphs, inductor
+from plait.ir import Type, build_graph
 
 
 class PretendStream:
@@ -202,6 +204,23 @@ def test_a_backward_pass_that_is_first_built_during_a_capture(replays):
         result.zero_()
         run()
         check(result, want)
+
+
+def test_no_recording_is_destroyed_during_a_capture(replays):
+    x = torch.ones(3, device="cuda")
+    graph = build_graph(lambda x: [x], [Type.of(x)])
+    replayers = [cuda_graphs.Replayer(lambda x: (x.sin(),), graph) for _ in range(2)]
+    replayers[0](x)
+    recording = weakref.ref(replays.pop())
+
+    def step():
+        del replayers[:-1]
+        return x.cos()
+
+    captured(step)()
+    assert recording() is not None
+    replayers.clear()
+    assert recording() is None
 
 
 @pytest.mark.filterwarnings("ignore:compile. Python reads a value")

@@ -149,7 +149,8 @@ def test_an_operator_has_a_second_derivative(operator, reference):
 
 @pytest.mark.real_gpu
 @pytest.mark.parametrize("name", ALL)
-def test_a_rule_agrees_with_the_kernel(name):
+def test_a_rule_agrees_with_the_kernel(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if name in ATTENTIONS and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("fused attention needs compute capability 8.0")
     dtype, tol = (torch.float16, 5e-2) if name in ATTENTIONS else (torch.float32, 2e-2)
@@ -282,7 +283,6 @@ def test_record_stream_is_accepted():
     check(plait.vmap(recorded)(xs), xs.sin())
 
 
-@pytest.mark.real_gpu
 def test_pinned_memory_inside_a_transform():
     xs = torch.randn(3, 2)
     moved = plait.vmap(plait.grad(lambda x: x.pin_memory().cuda(non_blocking=True).sin().sum()))

@@ -1,6 +1,7 @@
 """PyTorch's own graph tools: `make_fx`, `torch.export`, functionalization and Inductor."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -88,4 +89,7 @@ def compile_with_inductor(module: Any, inputs: list[Any]) -> Callable[..., Any]:
     """Compile a `GraphModule` of ATen operators for tensors like `inputs`."""
     from torch._inductor import compile as inductor_compile  # slow to import
 
-    return inductor_compile(module, inputs)
+    # This advice on tuning is no fault, but where warnings are errors it would end the compilation.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax")
+        return inductor_compile(module, inputs)

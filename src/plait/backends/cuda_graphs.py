@@ -1,6 +1,7 @@
 """Replaying compiled code as a CUDA graph, which launches all of its kernels with one call."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from plait.ir.threads import new_lock
 from plait.ops.base import Runner
 
 _MOST_RECORDINGS = 4  # of one function. Each holds the memory of all its intermediate results.
+_discarded: list[Any] = []  # recordings that wait to be destroyed
 
 
 class _CapturedGraph(NamedTuple):
@@ -42,6 +44,7 @@ class Replayer:
         self.run, self.types = run, graph.input_types
         self.recordings: dict[Any, _CapturedGraph | None] = {}  # None where the capture failed
         self.lock = new_lock()
+        weakref.finalize(self, _discard, self.recordings).atexit = False
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.cuda.device(self.types[0].device):
@@ -64,10 +67,20 @@ class Replayer:
             try:
                 with torch.cuda.stream(side):
                     self.run(*buffers)  # autotuning and lazy initialisation cannot be captured
-                    captured = _torch.capture_cuda_graph(lambda: self.run(*buffers))
+                    captured = _torch.capture_cuda_graph(functools.partial(self.run, *buffers))
             finally:
                 stream.wait_stream(side)
         return captured and _CapturedGraph(captured[0], buffers, captured[1])
+
+
+def _discard(recordings: Any) -> None:
+    """Destroy `recordings`, but not during a capture, which that would invalidate.
+
+    The garbage collector may free a `Replayer` at any time, also while the user is capturing.
+    """
+    _discarded.append(recordings)
+    if not _torch.is_capturing():
+        _discarded.clear()
 
 
 @functools.cache

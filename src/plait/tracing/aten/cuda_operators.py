@@ -189,7 +189,9 @@ def _add_product(bias: Tensor, a: Tensor, b: Tensor, dtype: Any, beta: Any, alph
     return add(bias.to(dtype), a.to(dtype), b.to(dtype), beta=beta, alpha=alpha)
 
 
-# Streams
+# Streams, and pinned memory. A graph holds for any input, so `pin_memory` must always make a copy.
+
+composes("is_pinned.default")(lambda *_: False)
 
 
 @handles("record_stream.default")

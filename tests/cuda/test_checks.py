@@ -28,6 +28,8 @@ OTHERS = {
     "index": lambda w, i: w[i - 2],
     "binary_cross_entropy": lambda w, i: F.binary_cross_entropy(w.sigmoid(), w.detach().sigmoid()),
     "assertion": lambda w, i: torch._assert_async((i >= 0).all()) or w,
+    "take": lambda w, i: w.take(i[0]),
+    "repeat": lambda w, i: w[:2].repeat_interleave(torch.stack([i[0], 4 - i[0]]), 0, output_size=4),
     "number": lambda w, i: w.index_put((i,), torch.tensor(2.0)) * w,
 }
 

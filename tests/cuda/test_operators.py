@@ -216,6 +216,16 @@ def test_the_fused_encoder_layer_is_batched(kind, norm_first):
     check(plait.vmap(layers)(xs.cuda()).cpu(), loop(layers, xs))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_lengths_of_ctc_may_lie_on_either_device(device):
+    def loss(x, device="cpu"):
+        return F.ctc_loss(frames(x), LABELS[0], *torch.tensor(LABELS[1:], device=device))
+
+    xs = torch.randn(2, 1, 2, 8, 8)
+    got = plait.vmap(plait.grad(partial(loss, device=device)))(xs.cuda())
+    check(got.cpu(), loop(derivative(loss), xs))
+
+
 def test_a_product_with_a_wider_result():
     a = torch.randn(2, 3, 3, device="cuda", dtype=torch.float16)
     got = plait.vmap(lambda a: torch.addmm(a[0], a, a, out_dtype=torch.float32, beta=2))(a)

@@ -57,6 +57,8 @@ MIXING = {
     "write_host_element": lambda x: written(x, x.argmax(), x.cpu().sum()),
     "write_to_host": lambda x: written(HOST, 1, x.sum()) + written(HOST, slice(None), x),
     "write_to_host_at_own_index": lambda x: written(HOST, x.argmax(), x.sum()),
+    "scatter_from_host": lambda x: x.select_scatter(TWO, 0, 1).slice_scatter(HOST[:1], 0, 2),
+    "diagonal_from_host": lambda x: x.outer(x).diagonal_scatter(HOST),
     "accumulate": accumulated,
     "tensor": lambda x: torch.tensor([x[0], x[1]]),
     "as_tensor": lambda x: torch.as_tensor([[x[0], 1.0], [TWO, x[1]]]),

@@ -89,7 +89,8 @@ def compile_with_inductor(module: Any, inputs: list[Any]) -> Callable[..., Any]:
     """Compile a `GraphModule` of ATen operators for tensors like `inputs`."""
     from torch._inductor import compile as inductor_compile  # slow to import
 
-    # This advice on tuning is no fault, but where warnings are errors it would end the compilation.
-    with warnings.catch_warnings():
+    # Inductor gives advice on tuning, and calls deprecated functions. Neither is a fault, but where
+    # warnings are errors they would end the compilation.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
         warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax")
         return inductor_compile(module, inputs)

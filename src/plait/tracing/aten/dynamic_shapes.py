@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import _torch
 from plait.ir import located
 from plait.ops.precision import at_full_precision
 from plait.tracing.aten.dispatch import composes
@@ -16,6 +17,7 @@ from plait.tracing.aten.masks import size_from
 from plait.tracing.aten.rules.scattering import segment_reduce
 
 aten = torch.ops.aten
+_assert = _torch.aten_operator("_assert_async.msg")
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,11 +83,16 @@ def _bincount(x: Tensor, weights: Tensor | None, least: int) -> Tensor:
 
 @composes("repeat_interleave.Tensor")
 def _repeat_interleave(repeats: Tensor, length: int | None) -> Tensor:
-    is_valid = repeats.ndim == 1 and not repeats.is_floating_point() and (repeats >= 0).all()
-    _require(is_valid, "repeats must be a 1-d tensor of integers, and can not be negative.")
-    total = size_from(repeats.sum())
-    if length is not None and length != total:
-        raise RuntimeError(located(f"output_size is {length}, but repeats add up to {total}."))
+    problem = "repeats must be a 1-d tensor of integers, and can not be negative."
+    _require(repeats.ndim == 1 and not repeats.is_floating_point(), problem)
+    if length is not None and repeats.is_cuda:  # as in eager code, the call then does not wait
+        total, is_valid = length, (repeats >= 0).all() & (repeats.sum() == length)
+        _assert(is_valid, "repeats can not be negative, and must add up to output_size")
+    else:
+        _require((repeats >= 0).all(), problem)
+        total = size_from(repeats.sum())
+        if length is not None and length != total:
+            raise RuntimeError(located(f"output_size is {length}, but repeats add up to {total}."))
     places = torch.arange(total, device=repeats.device)
     return torch.searchsorted(repeats.cumsum(0), places, right=True).to(repeats.dtype)
 

@@ -113,11 +113,16 @@ def _unpack(trace: Trace, func: Any, data: Tensor, sizes: Tensor, *settings: Any
 
 @overrides(F.ctc_loss)
 def _ctc_loss(trace: Trace, func: Any, *args: Any, **options: Any) -> Tensor:
-    """Take the mean here if the lengths are numbers, which PyTorch would write to raw memory."""
-    if options["reduction"] != "mean" or isinstance(lengths := args[3], Tensor):
+    """Take the mean here, since under a trace PyTorch cannot divide by lengths on the host.
+
+    It would write numbers to raw memory, and leave a tensor on the CPU beside a GPU's losses.
+    """
+    if options["reduction"] != "mean":
         return func(*args, **options)
-    losses = func(*args, **options | {"reduction": "none"})
-    return (losses / losses.new_tensor([max(n, 1) for n in lengths])).mean()
+    losses, lengths = func(*args, **options | {"reduction": "none"}), args[3]
+    if not isinstance(lengths, Tensor):
+        lengths = torch.tensor(lengths, device=losses.device)
+    return (losses / lengths.to(losses.device).reshape(losses.shape).clamp(min=1)).mean()
 
 
 # Bags of embeddings

@@ -225,7 +225,9 @@ def _indexed_axes_first(
     scalars = [item for item in kept if _is_scalar_index(item)]  # eager code reads them anywhere
     positions = tuple((i if i.is_cpu else i.to(x.device)).long()[None] for i in scalars)
     view = view.movedim(axes, list(range(len(axes))))
-    if not x.is_cpu:  # eager code reads these indices, so a bad one is no device-side assert
+    # Eager code reads these indices, so a bad one is no device-side assert. A definition stands for
+    # a kernel, which does not read them.
+    if not (x.is_cpu or trace.options.is_definition):
         for position, length in zip(positions, trace.view_of(view).layout.type.shape):
             trace.emit(CheckBounds(length, waits=True), (trace.read(position),))
     return view, positions

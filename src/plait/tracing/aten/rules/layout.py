@@ -71,7 +71,7 @@ def _slice(out: Type, x: Value, *window: Any) -> Value:
 
 @lowers("slice_scatter")
 def _slice_scatter(out: Type, x: Value, new: Value, *window: Any) -> Value:
-    return Update(*_window(x, *window))(x, p.cast(new, out.dtype))
+    return Update(*_window(x, *window))(x, coerce(new, out.with_shape(new.shape)))
 
 
 @lowers("select_scatter")
@@ -185,7 +185,8 @@ def _diagonal_scatter(out: Type, x: Value, new: Value, offset: int, first: int, 
     pair = axis(x, first), axis(x, second)
     is_on = p.eq(positions(out, pair[1]) - positions(out, pair[0]), offset)
     along = pair[0] if offset >= 0 else pair[1]  # the axis whose positions number the diagonal
-    line = Pad(new.ndim - 1, 0, new.shape[-1], 1, out.shape[along])(p.cast(new, out.dtype))
+    new = coerce(new, out.with_shape(new.shape))
+    line = Pad(new.ndim - 1, 0, new.shape[-1], 1, out.shape[along])(new)
     dims = [*without(range(x.ndim), pair), along]
     return p.where(is_on, broadcast_in_dim(line, out.shape, dims), x)
 

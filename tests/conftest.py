@@ -26,6 +26,13 @@ def seeded_float64():
     torch.set_default_dtype(previous)
 
 
+@pytest.fixture(autouse=True)
+def settable_flags():
+    """Importing PyTorch's catalogue of operators freezes `torch.backends` for the process."""
+    with torch.backends.__allow_nonbracketed_mutation():
+        yield
+
+
 def pytest_configure(config):
     # A test that fell back on the uncompiled function would compare eager code with itself.
     for text in "was traced .* times in", "is compiled anew":

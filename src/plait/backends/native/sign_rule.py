@@ -43,6 +43,7 @@ class SignRule(Primitive):
 
 def _phases(adjoint: Tensor) -> Tensor:
     """Return the unit number by which to multiply each column of a matrix, given its adjoint."""
-    weights = adjoint.new_tensor(sign_weights(adjoint.shape[-1]))
+    numbers = sign_weights(adjoint.shape[-1])
+    weights = torch.tensor(numbers, dtype=adjoint.dtype, device=adjoint.device)
     totals = (adjoint * weights).sum(-1)
     return totals.sgn().masked_fill(totals == 0, 1)

@@ -1,4 +1,4 @@
-"""What the launcher of native kernels needs: a test of layouts, the profiler's state, the stream."""
+"""What the launchers of native kernels need: layout tests, the profiler's state and streams."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

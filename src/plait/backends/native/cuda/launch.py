@@ -15,11 +15,7 @@ from plait.backends.native.cuda.failures import Alarm, FailureFlags, alarm_of
 from plait.backends.native.cuda.grids import enqueuer
 from plait.backends.native.cuda.verification import difference_from_aten
 from plait.backends.native.kernel_ir import KernelIR
-from plait.backends.native.launching import (
-    event_name,
-    main_source,
-    on_aten,
-)
+from plait.backends.native.launching import event_name, main_source, on_aten
 from plait.backends.native.partition.plan import Kernel
 from plait.backends.native.target import Target
 from plait.ir import Value

@@ -19,6 +19,7 @@ def test_the_cuda_tests_pass_on_the_pretend_device():
         pytest.skip(obstacle)
     paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "pretend_cuda.plugin", TESTS / "cuda"]
+    command += ["-n", "2"]  # this file has one test, so it runs last, while other workers are idle
     done = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
     )

@@ -217,6 +217,36 @@ def test_attention_agrees_with_the_fused_kernel(options):
     check(vmap(row)(seeds), loop(row, seeds))
 
 
+@settings(max_examples=40)
+@given(
+    st.permutations(range(4)),
+    st.sampled_from([(2, 3, 5, 4), (1, 3, 5, 4), (2, 3, 5, 6)]),
+    st.sampled_from([None, (5, 5), (3, 5, 5), (2, 1, 1, 5)]),
+)
+def test_attention_has_the_layout_of_eager_code(order, values, mask):
+    def attend(key):
+        result = F.scaled_dot_product_attention(query, key, value, mask)
+        strides.append(result.stride())
+        return result
+
+    query = torch.empty_permuted((2, 3, 5, 4), order).normal_()
+    value, keys, strides = torch.randn(values), torch.randn(2, 2, 3, 5, 4), []
+    mask = mask and torch.randn(mask)
+    check(vmap(attend)(keys), loop(attend, keys))
+    assert strides[0] == strides[-1]
+
+
+def test_the_heads_of_an_attention_can_be_merged_with_view():
+    def merged(x):
+        heads = [part.unflatten(-1, (2, 2)).transpose(1, 2) for part in x.chunk(3, -1)]
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).view(1, -1, 4).sin().sum()
+
+    compiled = plait.compile(vmap(grad(merged)), backend="aten")
+    for length in range(3, 9):
+        xs = torch.randn(2, 1, length, 12)
+        check(compiled(xs), loop(derivative(merged), xs))
+
+
 def test_fused_attention_called_directly():
     def attend(x):
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, is_causal=True)

@@ -36,6 +36,13 @@ def _heads_inside(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def _like(query: Tensor, result: Tensor) -> Tensor:
+    """Return `result` with the layout that a flash kernel gives it for `query`."""
+    if query.is_contiguous():
+        return result
+    return torch.empty_like(query).copy_(result) if query.is_cpu else _heads_inside(result)
+
+
 class _Attention(NamedTuple):
     """The arguments of one call. The last two axes of each tensor are position and feature."""
 
@@ -104,6 +111,26 @@ def _unsupported(what: str) -> UntraceableOperationError:
 # Calls from Python
 
 
+def _has_fused_kernel(call: _Attention, result: Tensor) -> bool:
+    """Whether eager code would compute `result` in one kernel."""
+    query, mask = call.query, call.mask
+    if not query.ndim == result.ndim == 4:
+        return False
+    if not query.is_cpu:
+        return query.is_cuda and query.dtype != torch.float64
+    return (
+        not call.dropout
+        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+        and all(
+            x.ndim == 4
+            and x.shape[:2] == query.shape[:2]
+            and x.shape[3] == query.shape[3]
+            and x.stride(3) == 1
+            for x in call[:3]
+        )
+    )
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -128,8 +155,8 @@ def _attend(
         weights = torch.dropout(_torch.safe_softmax(call.scores(), -1), dropout_p, True)
         result = matmul(weights, _widened(call.value)).to(dtype)
     # Code that merges the heads with `view` relies on the layout of a fused kernel's result.
-    is_fused = query.is_cuda and query.ndim == result.ndim == 4 and dtype != torch.float64
-    return _heads_inside(result) if is_fused and not query.is_contiguous() else result
+    is_fused = not query.is_contiguous() and _has_fused_kernel(call, result)
+    return _like(query, result) if is_fused else result
 
 
 @overrides(F.scaled_dot_product_attention)
@@ -160,14 +187,11 @@ def _call(inputs: Any, mask: Any, dropout: float, alignment: int, scale: Any) ->
     return _Attention(query, key, value, mask, dropout, diagonal if alignment else None, scale)
 
 
-def _like(query: Tensor, result: Tensor) -> Tensor:
-    return result if query.is_contiguous() else _heads_inside(result)
-
-
 @composes("_scaled_dot_product_flash_attention_for_cpu.default")
 def _on_cpu(*arguments: Any) -> Any:
     *inputs, _, causal, mask, scale = arguments
-    return _call(inputs, mask, 0.0, causal * _FIRST_KEY, scale).forward()[:2]
+    result, sums, _ = _call(inputs, mask, 0.0, causal * _FIRST_KEY, scale).forward()
+    return _like(inputs[0], result), sums
 
 
 @composes("_scaled_dot_product_flash_attention_for_cpu_backward.default")

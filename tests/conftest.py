@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -14,6 +16,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# With PyTorch's catalogue of operators and transformers loaded, a full collection takes a second.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -94,6 +94,18 @@ def test_symbolic_sizes_that_do_not_match_raise_pytorchs_error(fn):
     assert counted.runs() == 2
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (3, 7), (2, 6)])
+def test_a_new_diagonal_must_have_the_size_of_the_old_one(shape):
+    counted = Counted(lambda x, new: x.diagonal_scatter(new, 1, 1, 2))
+    compiled = plait.compile(counted, dynamic=True)
+    for n in 9, 7:
+        x, new = torch.randn(n - 4, n, n), torch.randn(n - 4, n - 1)
+        assert_close(compiled(x, new), x.diagonal_scatter(new, 1, 1, 2))
+    assert counted.runs() == 1
+    with pytest.raises(RuntimeError, match="expected src to have a size equal to the slice"):
+        compiled(x, torch.randn(shape))
+
+
 def test_an_index_is_checked_against_the_size_of_its_call():
     compiled = plait.compile(lambda x, index: x[index].exp() + x[4], dynamic=True)
     compiled(torch.ones(9), torch.tensor([7, 8]))

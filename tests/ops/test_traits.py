@@ -227,7 +227,9 @@ def test_may_raise_knows_every_pointwise_operator_of_pytorch(dtype):
     raising = set()
     for info in [*unary_ufuncs, *binary_ufuncs]:
         if dtype in info.supported_dtypes("cpu") and "jiterator" not in info.name:  # CUDA only
-            sample = next(s for s in info.sample_inputs("cpu", dtype) if s.input.numel())
+            # `sample_inputs` searches the stack for a unittest, which takes most of the time.
+            samples = info.sample_inputs_func(info, "cpu", dtype, False)
+            sample = next(s for s in samples if s.input.numel())
 
             def call(x, info=info, sample=sample):
                 return list(as_sequence(info(x, *sample.args, **sample.kwargs))), None

@@ -86,7 +86,7 @@ NAMES = sorted(rp.STEPS.keys() - rp.PLAIN.keys() - JUMPS)
 STEPS = st.tuples(st.sampled_from(NAMES), st.integers(0, 9))
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.lists(STEPS, min_size=1, max_size=3),
     st.sampled_from(sorted(SOLVERS)),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait.ir import Type, Value
-from plait.ir.sizes import guarded, hint, is_symbolic
+from plait.ir.sizes import equal, guarded, hint, is_symbolic
 from plait.ops import pointwise as p
 from plait.ops.constants import full, positions
 from plait.ops.indexing import Gather
@@ -183,6 +183,9 @@ def _diagonal_scatter(out: Type, x: Value, new: Value, offset: int, first: int, 
     if not is_symbolic(out.size) and (new.type.size == 0 or new.shape[-1] > 32):
         return NotImplemented
     pair = axis(x, first), axis(x, second)
+    length = min(x.shape[first] - max(-offset, 0), x.shape[second] - max(offset, 0))
+    for size, wanted in zip(new.shape, [*without(x.shape, pair), max(length, 0)]):
+        equal(size, wanted)  # a guard, which PyTorch's meta function does not add
     is_on = p.eq(positions(out, pair[1]) - positions(out, pair[0]), offset)
     along = pair[0] if offset >= 0 else pair[1]  # the axis whose positions number the diagonal
     new = coerce(new, out.with_shape(new.shape))

@@ -562,7 +562,8 @@ def resized(operands, new_size):
 
 def check_other_sizes(case, product=None):
     """Trace with symbolic sizes, and call with others. Each call must act as eager code does."""
-    if case.entry.name in (*WITH_OFFSETS, "resize_", "resize_as_"):  # other sizes are malformed
+    # With other sizes these calls are malformed, and some of their kernels then corrupt memory.
+    if case.entry.name in (*WITH_OFFSETS, "resize_", "resize_as_", "_segment_reduce"):
         raise NotApplicable
 
     def function(product):
@@ -571,7 +572,8 @@ def check_other_sizes(case, product=None):
 
         def pulled_back(*operands):
             fn, inputs = case.differentiable_part(operands)
-            return product(fn, inputs, [y.detach().cos() for y in fn(*inputs)])
+            # These cotangents are insensitive to the rounding of a huge result, such as a product.
+            return product(fn, inputs, [y.detach().tanh() + 2 for y in fn(*inputs)])
 
         return pulled_back
 

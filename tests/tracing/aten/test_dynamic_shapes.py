@@ -49,3 +49,16 @@ def test_an_operator_with_no_rule_loops_and_warns_once():
         for rows in xs, xs[:2]:
             check(vmap(lambda x: x.histc(3))(rows), loop(lambda x: x.histc(3), rows))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("bad", [[0, 3, 2], [-1, 2, 4], [0, 2, 5]])
+@pytest.mark.parametrize("finish", [lambda fn: fn, plait.compile], ids=["plain", "compiled"])
+def test_offsets_of_segments_are_checked(finish, bad):
+    def sums(x, offsets):
+        return torch.segment_reduce(x, "sum", offsets=offsets)
+
+    mapped, xs = finish(vmap(sums)), torch.randn(2, 4)
+    offsets = torch.tensor([[0, 0, 4], [1, 2, 3]])
+    check(mapped(xs, offsets), torch.stack([*map(sums, xs, offsets)]))
+    with pytest.raises(RuntimeError, match="offsets must lie within the axis"):
+        mapped(xs, torch.tensor([[0, 0, 4], bad]))

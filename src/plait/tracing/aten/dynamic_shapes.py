@@ -128,6 +128,9 @@ def _segment_reduce(x: Tensor, how: str, lengths: Any, _: Any, bounds: Any, *set
         is_valid = unsafe or ((lengths >= 0).all() & (lengths.sum(-1) == x.shape[axis]).all())
         _require(is_valid, "segment_reduce: lengths must add up to the size of the axis.")
         bounds = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
+    else:
+        is_valid = (bounds.diff() >= 0).all() & ((bounds >= 0) & (bounds <= x.shape[axis])).all()
+        _assert(is_valid, "segment_reduce: offsets must lie within the axis, and never decrease.")
     how = {"amax": "max", "amin": "min"}.get(how, how)
     return segment_reduce(x, how, bounds, axis % x.ndim, initial)
 

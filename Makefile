@@ -5,7 +5,7 @@ VENV ?= .venv$(addprefix -,$(filter-out 2.13.0,$(TORCH)))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint benchmark gpu clean
+.PHONY: demo test exhaustive lint benchmark gpu clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/kinetic_energy.py
@@ -13,6 +13,10 @@ demo: $(VENV)/installed
 # One thread for each worker, or they would fight over the cores.
 test: $(VENV)/tools
 	PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -q
+
+# `make test` runs a seeded third of the cases of each test that is marked as a sweep.
+exhaustive: $(VENV)/tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 -q -m sweep --exhaustive
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
 import gc
+import itertools
+import random
 
 import pytest
 import torch
@@ -37,12 +39,29 @@ def settable_flags():
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of the sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("exhaustive"):
+        return
+    sweeps = [item for item in items if item.get_closest_marker("sweep")]
+    left_out = set()
+    for name, group in itertools.groupby(sweeps, lambda item: item.originalname):
+        cases = list(group)
+        left_out.update(random.Random(name).sample(cases, len(cases) * 2 // 3))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_configure(config):
     # A test that fell back on the uncompiled function would compare eager code with itself.
     for text in "was traced .* times in", "is compiled anew":
         config.addinivalue_line("filterwarnings", f"error:compile.*{text}")
     config.addinivalue_line("filterwarnings", "error:A CUDA kernel of plait's")
     for marker in (
+        "sweep: only a seeded third of its cases run, unless --exhaustive is given",
         "real_gpu: needs a real GPU",
         "pretend_gpu: needs the pretend CUDA device",
         "two_gpus: needs two CUDA devices, real or pretend",

@@ -151,6 +151,7 @@ def check(runners, model, reference):
 
 
 @pytest.mark.parametrize(("function", "reference"), FOR_ONNX.values(), ids=FOR_ONNX)
+@pytest.mark.sweep
 def test_onnx_runtime_takes_other_sizes(function, reference):
     torch.set_default_dtype(torch.float32)  # ONNX Runtime lacks many kernels for float64
     program = exported(model := Model(function))

@@ -23,6 +23,7 @@ ON_ATEN = {"convolutions", "transformer", "recurrences", "sequences", "message_p
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_one_symbolic_trace_serves_every_size(name):
     fn, eager, arguments = PROGRAMS[name]()
     counted = Counted(fn)

@@ -75,6 +75,7 @@ def with_slope(fn):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep
 def test_one_symbolic_trace_serves_every_size(name):
     counted = Counted(fn := with_slope(FUNCTIONS[name]))
     compiled = plait.compile(counted)

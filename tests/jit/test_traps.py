@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import itertools
 import logging
 import warnings
@@ -225,7 +226,9 @@ def test_printing_a_tensor_points_to_debug_print(caught, capsys):
     assert "debug.print" in str(warning.message)
 
 
-def test_logging_a_number_points_to_debug_print(caught, caplog):
+def test_logging_a_number_points_to_debug_print(caught, caplog, request):
+    gc.freeze()  # each trace collects garbage, which is slow among other tests' objects
+    request.addfinalizer(gc.unfreeze)
     fast = compiled(lambda x: logging.getLogger("user").warning("%.1f", x.sum().item()))
     for i in range(20):
         fast(X + i)

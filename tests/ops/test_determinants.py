@@ -72,6 +72,7 @@ MODES = [m for n in (1, 2, 3) for m in itertools.product(["jacrev", "jacfwd"], r
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=["real", "complex"])
 @pytest.mark.parametrize("size", [1, 2, 4, 5])
+@pytest.mark.sweep
 def test_det_at_every_rank_in_every_nesting(size, dtype):
     matrices, t = awkward_matrices(size, dtype), torch.zeros(2)
     planes = torch.randn(2, size, size, dtype=dtype)

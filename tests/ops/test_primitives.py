@@ -22,6 +22,7 @@ def along(mode, fn, direction):
 
 @each_case
 @pytest.mark.parametrize("backend", [None, "aten", "native"])
+@pytest.mark.sweep
 def test_batched_value_and_jacobians_match_a_loop(core, shape, backend):
     fn, batch = curved(core), torch.randn(19, *shape)
     batched = plait.vmap(lambda x: (fn(x), plait.jacrev(fn)(x), plait.jacfwd(fn)(x)))
@@ -31,6 +32,7 @@ def test_batched_value_and_jacobians_match_a_loop(core, shape, backend):
 
 
 @each_case
+@pytest.mark.sweep
 def test_every_nesting_to_third_order_matches_finite_differences(core, shape):
     """Each order is checked against finite differences of the one below, down to plain PyTorch."""
     x, below = torch.randn(shape), [curved(core)]
@@ -53,6 +55,7 @@ def test_results_join_ordinary_autograd(core, shape):
 
 
 @each_case
+@pytest.mark.sweep
 def test_a_recorded_gradient_holds_for_other_values_and_strides(core, shape):
     def loss(x):
         return curved(core)(x).sum()

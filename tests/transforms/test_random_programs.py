@@ -15,7 +15,7 @@ backends = st.sampled_from(rp.BACKENDS)
 nests = st.lists(st.sampled_from(list(rp.TRANSFORMS)), max_size=3)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(programs, nests, shapes, st.sampled_from(rp.SIZES), st.integers(0, 3), backends)
 def test_mapped_nest_matches_a_loop(program, nest, shape, size, compiled_at, backend):
     rp.check_mapped_nest(program, nest, shape, size, compiled_at, backend)

@@ -99,6 +99,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("backend", [None, "aten"])
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.sweep
 def test_two_orders(name, backend):
     kernel = KERNELS[name]()
 

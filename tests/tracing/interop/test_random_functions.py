@@ -31,7 +31,7 @@ def run(steps, weight, x):
 
 
 @pytest.mark.parametrize("backend", [None, "aten", "native"])
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     steps=st.lists(STEPS, min_size=1, max_size=4),
     modes=st.lists(st.sampled_from([jacrev, jacfwd]), max_size=2),

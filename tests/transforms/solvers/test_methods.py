@@ -328,6 +328,7 @@ def test_a_preconditioner_saves_steps(method):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("method", ["cg", "gmres", "dense"])
 @pytest.mark.parametrize("size", [2, 5, 30])
+@pytest.mark.sweep
 def test_a_matrix_that_is_singular_up_to_rounding_raises(size, method, dtype):
     for _ in range(5):
         factor = torch.randn(size, size - 1, dtype=dtype)

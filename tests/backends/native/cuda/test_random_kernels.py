@@ -8,6 +8,7 @@ from stand_in_driver.ptxas import assemble
 
 
 @pytest.mark.parametrize("seed", range(48))
+@pytest.mark.sweep
 def test_kernels_agree_with_aten_and_assemble(driver, seed):
     check_seed(seed)
     assert driver.launches

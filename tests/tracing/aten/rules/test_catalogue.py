@@ -43,6 +43,7 @@ def require_passes(found):
 
 
 @pytest.mark.parametrize("name", REPRESENTATIVES + DRAWN)
+@pytest.mark.sweep
 def test_entry_passes_without_a_loop(name):
     require_passes(verdicts(name, checks=ALWAYS + random.Random(name).sample(IN_TURN, 2)))
 
